@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+SCHEMES := technical,directional,anatomical,biological,irma
+
+.PHONY: install demo test test-slow lint soak
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/irmanet train -m experiment=quick scheme=$(SCHEMES)
+
+test: install
+	$(BIN)/pytest --numprocesses=2 -m 'not slow'
+
+# The tests that start many processes, a server or a browser.
+test-slow: install
+	$(BIN)/pytest --numprocesses=2 -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: install
+	$(BIN)/python benchmarks/soak.py

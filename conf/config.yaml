@@ -1,0 +1,72 @@
+# Later entries win, so a model can adjust the trainer and an experiment can adjust anything.
+defaults:
+  - _self_
+  - data: demo
+  - scheme: irma
+  - input: padded_layered
+  - recipe: default
+  - model: inception_v3
+  - features: radon
+  - trainer: default
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0 # Weights, batches and augmentation. The split has its own.
+output_root: outputs # Runs, the MLflow store and the cache.
+code_table: null # The official IRMA code table, for the terms of codes outside the ImageCLEF labels.
+
+split:
+  validation: 0.1 # Share of the training images; 0 trains on all.
+  test: 0.2 # Only for a table that names no test images.
+  folds: 1 # More than one cross-validates, instead of holding out `validation`.
+  seed: 0
+
+augment:
+  rotation: 8 # Degrees.
+  shift: 0.05
+  zoom: 0.1
+  brightness: 0.0
+  contrast: 0.0
+  saturation: 0.0
+  crop: 0.0 # The most of the area that is cut away.
+  flip: false # IRMA codes tell left from right.
+
+retrieval:
+  top_classes: 5 # Images of the most probable classes come first; null treats all alike.
+  weighted: true # Divide a distance by 1 + the probability of the image's class.
+  distance: cosine
+
+trainer:
+  max_epochs: 10
+  max_steps: null # If set, counts instead of max_epochs.
+
+tracking:
+  experiment: irmanet
+  upload_pictures: false # Whether pictures of radiographs may go to an MLflow server.
+
+hydra:
+  # Empty: a new folder below output_root.
+  run:
+    dir: ""
+  sweep:
+    dir: ""
+    subdir: ""
+  output_subdir: null
+  job:
+    name: irmanet
+  help:
+    template: |
+      usage: irmanet train [-m] [OVERRIDE ...]
+
+      Train, test and save a model. With -m, sweep over comma-separated values:
+
+        irmanet train -m experiment=quick scheme=anatomical,irma
+
+      Choose with group=option:
+
+      $APP_CONFIG_GROUPS
+      Change any of these with key=value:
+
+      $CONFIG
+      Hydra's own flags: irmanet train --hydra-help

@@ -1,0 +1,4 @@
+# Synthetic radiographs of twelve codes.
+name: demo
+images: 240
+seed: 0

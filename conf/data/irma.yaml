@@ -1,0 +1,3 @@
+name: irma
+root: ??? # The folder that IRMA 2009 was unpacked into.
+skip_unreadable: false

@@ -1,0 +1,3 @@
+defaults: [hog, _self_]
+
+orientations: 4

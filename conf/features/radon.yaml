@@ -1,0 +1,3 @@
+name: radon
+size: 256
+angles: 16

@@ -1,0 +1,3 @@
+defaults: [radon, _self_]
+
+angles: 8

@@ -1,0 +1,2 @@
+name: raw
+size: 64

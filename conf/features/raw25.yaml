@@ -1,0 +1,5 @@
+# @package _global_
+defaults: [raw@features, _self_]
+
+model:
+  reduction: 25

@@ -1,0 +1,4 @@
+defaults: [original, _self_]
+
+name: layered
+layers: [original, nlmeans, clahe]

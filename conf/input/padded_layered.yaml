@@ -1,0 +1,5 @@
+defaults: [original, _self_]
+
+name: padded_layered
+layers: [original, nlmeans, clahe]
+padding: repeat

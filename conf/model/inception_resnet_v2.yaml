@@ -1,0 +1,3 @@
+method: finetuning
+name: inception_resnet_v2.tf_in1k
+pretrained: true

@@ -1,0 +1,3 @@
+method: finetuning
+name: inception_v3.tv_in1k
+pretrained: true

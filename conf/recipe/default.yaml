@@ -1,0 +1,19 @@
+# How a pretrained network is fine-tuned. trainer.max_epochs is the length of the second phase.
+name: default
+head: # The first phase trains only the new head,
+  cached: true # on the trunk's features of unchanged images, which all schemes share.
+  epochs: 3
+  steps: 100 # Whichever is longer.
+  lr: 1e-3
+  schedule: one_cycle
+optimiser: adamw # Or rmsprop, as in TensorFlow.
+lr: 5e-4
+schedule: one_cycle # Or constant, or exponential: times 0.94 every two epochs.
+weight_decay: 0.02
+batch_size: 16
+label_smoothing: 0.1
+auxiliary_loss: 0.0 # The weight of Inception's second classifier.
+grid: 2 # Pool the last feature map to grid x grid cells, which keeps coarse position.
+batch_norm: true # Before the head.
+dropout: 0.2
+centre: 1.0 # The share of each side that evaluation sees.

@@ -1,0 +1,12 @@
+# @package _global_
+# Only the head is trained, on cached features: seconds a job once the features exist.
+defaults: [default@recipe, _self_]
+
+recipe:
+  name: frozen
+  batch_size: 128
+  head:
+    epochs: 20
+
+trainer:
+  max_epochs: 0

@@ -1,0 +1,3 @@
+# Any column of the label table.
+name: column
+column: ???

@@ -1,0 +1,44 @@
+"""The kinds of part that a saved model may name. Loading builds these and nothing else."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from irmanet.data.features import FeatureVectors, GivenVectors
+from irmanet.data.inputs import SquareImages
+from irmanet.data.keypoints import BagOfKeypoints
+from irmanet.errors import IrmanetError
+from irmanet.models.forest import Forest, Projection
+from irmanet.models.heads import EncodedHead, LinearHead, Standardise
+from irmanet.models.trunk import Trunk
+
+# The keys are part of the stored format.
+_KINDS: dict[str, type[nn.Module]] = {
+    "square_images": SquareImages,
+    "feature_vectors": FeatureVectors,
+    "given_vectors": GivenVectors,
+    "bag_of_keypoints": BagOfKeypoints,
+    "trunk": Trunk,
+    "standardise": Standardise,
+    "projection": Projection,
+    "linear_head": LinearHead,
+    "encoded_head": EncodedHead,
+    "forest": Forest,
+}
+_NAMES = {part: kind for kind, part in _KINDS.items()}
+
+
+def describe_part(part: nn.Module) -> dict[str, Any]:
+    return {"kind": _NAMES[type(part)], "arguments": part.arguments}
+
+
+def build_part(kind: str, arguments: dict[str, Any]) -> Any:
+    if kind not in _KINDS:
+        raise IrmanetError(f"The model has a part of the unknown kind {kind!r}. Upgrade irmanet.")
+    part = _KINDS[kind]
+    # Keyword-only parameters, such as where to fetch weights, are for training and never come from a file.
+    parameters = inspect.signature(part).parameters
+    if any(parameters[name].kind is inspect.Parameter.KEYWORD_ONLY for name in arguments):
+        raise ValueError(f"a stored {kind} cannot have the arguments {sorted(arguments)}")
+    return part(**arguments)

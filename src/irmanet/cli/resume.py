@@ -1,0 +1,23 @@
+"""Continue a run or a sweep where it stopped, or train a finished one further."""
+
+from argparse import ArgumentParser
+
+from irmanet.runs.signals import stop_request
+
+
+def run(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument("target", metavar="DIR", help="a run or a sweep, a checkpoint, or an MLflow run id")
+    parser.add_argument(
+        "overrides",
+        metavar="OVERRIDE",
+        nargs="*",
+        default=[],
+        help="other hardware, such as trainer.devices=2; longer training, such as trainer.max_epochs=12; "
+        "or where the data is now",
+    )
+    arguments = parser.parse_args(argv)
+
+    from irmanet.runs.resuming import resume
+
+    with stop_request.listening():
+        return 0 if resume(arguments.target, arguments.overrides) else 1

@@ -1,0 +1,24 @@
+"""Print the official IRMA error of a file of predictions."""
+
+from argparse import ArgumentParser
+from pathlib import Path
+
+
+def run(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument(
+        "truth", type=Path, help="`id code` lines, an IRMA label file, or a run's predictions.csv"
+    )
+    parser.add_argument("predictions", type=Path, help='in any of the same forms; * stands for "don\'t know"')
+    parser.add_argument("--out", type=Path, metavar="FILE.csv", help="also write each image's error")
+    arguments = parser.parse_args(argv)
+
+    from irmanet.data.code_lists import score_files
+    from irmanet.files import require_distinct, write_csv
+
+    require_distinct(arguments.out, [arguments.truth, arguments.predictions])
+    errors = score_files(arguments.truth, arguments.predictions)
+    if arguments.out:
+        write_csv(arguments.out, ("image_id", "error"), errors.items())
+    total = sum(errors.values())
+    print(f"IRMA error {total:.6f} over {len(errors)} images (mean {total / len(errors):.6f})")
+    return 0

@@ -1,0 +1,28 @@
+"""Serve the MLflow UI on this machine only, and print the link that opens on the runs."""
+
+import os
+from argparse import ArgumentParser
+from pathlib import Path
+
+from irmanet.runs.signals import stop_request
+from irmanet.terminal import tell
+
+
+def run(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument("--port", type=int, default=5000, help="default 5000; 0 takes any free one")
+    parser.add_argument("--output-root", type=Path, default=Path("outputs"), help="default outputs")
+    arguments = parser.parse_args(argv)
+
+    from irmanet.runs.store import configured_server
+    from irmanet.runs.ui import runs_page, serving, store_uri
+
+    uri = os.environ.get("MLFLOW_TRACKING_URI") or store_uri(arguments.output_root.resolve())
+    page = runs_page(uri)
+    if uri.startswith(("http:", "https:")):
+        print(f"{str(configured_server()).rstrip('/')}{page}")
+        return 0
+    tell("Starting MLflow...")
+    with stop_request.listening(), serving(uri, arguments.port) as (address, server):
+        print(address + page, flush=True)
+        tell("Open this link in a browser. Ctrl-C stops the server.")
+        return server.wait()

@@ -1,0 +1,131 @@
+"""The one DataModule. A step's batch and randomness follow from its number, so resuming is exact."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningDataModule, Trainer
+from torch import Tensor, nn
+
+from irmanet.fingerprints import derive_seed
+from irmanet.ops import to_unit
+
+_RESIDENT_SHARE = 0.4  # Of a GPU's free memory; the network needs the rest.
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Which rows make a batch and, in training, the seed of its augmentation and dropout."""
+
+    positions: np.ndarray
+    seed: int | None = None
+
+
+class _Loader:
+    """Keeps an epoch's whole length, as Lightning expects, while it yields only the steps still to come."""
+
+    def __init__(self, length: int, draws: Callable[[], Iterator[Draw]]) -> None:
+        self._length, self._draws = length, draws
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Draw]:
+        return self._draws()
+
+
+class RowsDataModule(LightningDataModule):
+    """Batches of ``(inputs, targets)`` from cached rows: bytes for images, floats for vectors.
+
+    Rows reach the device as they are stored, and stay there if they fit. Scaling and augmentation
+    happen on the device. No worker process is needed, since nothing is decoded.
+
+    Args:
+        rows: One input for each record.
+        targets: One class number for each record.
+        train: Positions to train on.
+        val: Positions to validate on; may be empty.
+        batch_size: Over all devices together, so that other hardware takes the same steps.
+        limit: The most batches in an epoch: a number, or as a float a share.
+    """
+
+    def __init__(
+        self,
+        rows: np.ndarray,
+        targets: np.ndarray,
+        train: np.ndarray,
+        val: np.ndarray,
+        *,
+        batch_size: int,
+        seed: int,
+        augment: nn.Module | None = None,
+        limit: int | float | None = None,
+    ) -> None:
+        super().__init__()
+        self.rows, self.train, self.val = rows, train, val
+        self._targets = torch.from_numpy(targets)
+        self._batch_size, self._seed, self._augment = batch_size, seed, augment
+        # Batches of nearly equal size lose no image, and none is too small for batch normalisation.
+        self._parts = max(1, min(math.ceil(len(train) / batch_size), len(train) // 2))
+        most = math.ceil(limit * self._parts) if isinstance(limit, float) else limit
+        self.steps_per_epoch = min(self._parts, most or self._parts)
+        self._resident: Tensor | None = None
+
+    def draws(self, epoch: int, start: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Draw]:
+        """One process's share of an epoch's batches, from batch ``start`` on."""
+        order = np.random.default_rng(derive_seed(self._seed, epoch)).permutation(self.train)
+        for step, batch in list(enumerate(np.array_split(order, self._parts)))[start : self.steps_per_epoch]:
+            share = np.resize(batch, max(len(batch), 2 * ranks))[rank::ranks]
+            yield Draw(share, derive_seed(self._seed, epoch, step, rank))
+
+    def train_dataloader(self) -> _Loader:
+        return _Loader(self.steps_per_epoch, self._remaining_draws)
+
+    def val_dataloader(self) -> _Loader:
+        # Every process validates on all images, so that all agree on when to stop.
+        size = self._batch_size
+        draws = [Draw(self.val[start : start + size]) for start in range(0, len(self.val), size)]
+        return _Loader(len(draws), draws.__iter__)
+
+    def transfer_batch_to_device(self, batch: Draw, device: torch.device, dataloader_idx: int) -> Any:
+        if self._resident is None and device.type == "cuda" and self._fits(device):
+            self._resident = torch.tensor(self.rows, device=device)
+        positions = torch.from_numpy(batch.positions)
+        if self._resident is None:
+            inputs = torch.from_numpy(self.rows[batch.positions]).to(device, non_blocking=True)
+        else:
+            inputs = self._resident[positions.to(device, non_blocking=True)]
+        return inputs, self._targets[positions].to(device, non_blocking=True), batch.seed
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> tuple[Tensor, Tensor]:
+        inputs, targets, seed = batch
+        inputs = to_unit(inputs)
+        if seed is not None:
+            torch.manual_seed(seed)
+            if self._augment is not None:
+                inputs = self._augment(inputs)
+        return inputs, targets
+
+    def teardown(self, stage: str) -> None:
+        self._resident = None
+
+    def _fits(self, device: torch.device) -> bool:
+        return self.rows.nbytes < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+
+    def _remaining_draws(self) -> Iterator[Draw]:
+        trainer = self.trainer
+        assert isinstance(trainer, Trainer)
+        epoch, start = divmod(trainer.global_step, self.steps_per_epoch)
+        yield from self.draws(epoch, start, trainer.global_rank, trainer.world_size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # DDP's processes map the cache file themselves instead of receiving a copy of it.
+        return {**self.__dict__, "rows": getattr(self.rows, "filename", None) or self.rows}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if not isinstance(self.rows, np.ndarray):
+            self.rows = np.load(self.rows, mmap_mode="r")

@@ -1,0 +1,43 @@
+"""One row of a data set, whatever its source."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from irmanet.data.tables import Row
+from irmanet.errors import IrmanetError
+from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_code
+
+Side = Literal["train", "val", "test"]
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """An image and its labels.
+
+    Attributes:
+        place: The file and line that it comes from, for messages.
+        side: Where its source puts it, if anywhere.
+        content: The digest of its pixels, once they were read.
+    """
+
+    id: str
+    place: str
+    path: Path
+    labels: Mapping[str, str]
+    side: Side | None = None
+    patient: str | None = None
+    content: str | None = None
+
+    @property
+    def code(self) -> str | None:
+        return self.labels.get(CODE_COLUMN)
+
+
+def code_in(row: Row, column: str = CODE_COLUMN, parse: Callable[[str], str] = parse_code) -> str:
+    """The IRMA code in a row, or an error that names the line."""
+    try:
+        return parse(row[column])
+    except InvalidCodeError as error:
+        raise IrmanetError(f"{row.place}: {error}") from error

@@ -1,0 +1,62 @@
+"""The places that a data set can come from."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from irmanet.data.demo import draw_demo
+from irmanet.data.irma_layouts import read_irma
+from irmanet.data.label_table import read_label_table
+from irmanet.data.records import Record
+from irmanet.files import exclusive, replacing
+from irmanet.settings import Location, Settings
+
+_DRAWING_VERSION = 1
+
+
+class DemoSource(Settings):
+    """Synthetic radiographs, drawn into the cache when they are first needed."""
+
+    name: Literal["demo"]
+    images: int = Field(ge=24, le=1_000_000)
+    seed: NonNegativeInt
+    skip_unreadable: bool = False
+
+    def read(self, cache_root: Path, with_images: bool = True) -> list[Record]:
+        folder = cache_root / "demo" / f"v{_DRAWING_VERSION}-{self.images}-images-seed-{self.seed}"
+        with exclusive(folder):
+            if not folder.exists():
+                with replacing(folder) as partial:
+                    draw_demo(partial, self.images, self.seed)
+        return read_label_table(folder / "labels.csv")
+
+
+class IrmaSource(Settings):
+    """A copy of IRMA 2009, or a part of it."""
+
+    name: Literal["irma"]
+    root: Location
+    skip_unreadable: bool = False
+
+    def read(self, cache_root: Path, with_images: bool = True) -> list[Record]:
+        return read_irma(self.root, with_images)
+
+
+class TableSource(Settings):
+    """A user's table of image paths and labels."""
+
+    name: Literal["table"]
+    file: Location
+    skip_unreadable: bool = False
+
+    def read(self, cache_root: Path, with_images: bool = True) -> list[Record]:
+        return read_label_table(self.file)
+
+
+Source = Annotated[DemoSource | IrmaSource | TableSource, Field(discriminator="name")]
+
+
+def source_at(path: Path) -> IrmaSource | TableSource:
+    """A folder is IRMA, and a file is a table."""
+    return IrmaSource(name="irma", root=path) if path.is_dir() else TableSource(name="table", file=path)

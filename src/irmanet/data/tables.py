@@ -1,0 +1,168 @@
+"""Tables as people save them: any usual separator or xlsx, a title above the header, empty rows."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from charset_normalizer import from_bytes
+
+from irmanet.errors import IrmanetError
+from irmanet.files import unguarded
+
+MAX_BYTES = 2**30
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 50
+_END = "\uffff"
+_NO_VALUE = {"", "\\N"}
+
+Lines = Iterable[tuple[int, Sequence[str]]]
+
+
+class NoHeaderError(IrmanetError):
+    """No line names the columns that were asked for."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row's cells by column, without the empty ones."""
+
+    file: Path
+    line: int
+    cells: dict[str, str]
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+    def __getitem__(self, column: str) -> str:
+        if column not in self.cells:
+            raise IrmanetError(f"{self.place}: the column '{column}' is empty.")
+        return self.cells[column]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Column names, and rows that are read as they are asked for."""
+
+    columns: list[str]
+    rows: Iterator[Row]
+
+
+def column_name(text: str) -> str:
+    """``IRMA Code`` and ``irma-code`` both mean ``irma_code``."""
+    return re.sub(r"[\s_-]+", "_", unguarded(text).strip().casefold())
+
+
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, UTF-16 or Windows-1252."""
+    _require_file(path)
+    match = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    if match is None:
+        raise IrmanetError(f"{path} is not a text file. Save it as CSV or xlsx.")
+    return str(match)
+
+
+def read_table(path: Path, *keys: str) -> Table:
+    """Read the table whose header is the first line that names one of ``keys`` and another column."""
+    if path.suffix.lower() == ".xlsx":
+        found = [table for sheet in _sheets(path) if (table := _below_header(path, sheet, keys))]
+        if len(found) > 1:
+            raise IrmanetError(f"{path} has {len(found)} sheets with a column '{keys[0]}'. Keep one of them.")
+    else:
+        text = read_text(path)
+        readings = (_below_header(path, _lines(path, text, separator), keys) for separator in _SEPARATORS)
+        found = list(islice(filter(None, readings), 1))
+    if not found:
+        raise NoHeaderError(f"{path} has no header line with a column '{keys[0]}' and at least one more.")
+    return found[0]
+
+
+def once_each(rows: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
+    """Pass rows on by their image, and refuse an image's second row."""
+    first: dict[str, tuple[Path, int]] = {}
+    for image, row in rows:
+        file, line = first.setdefault(image, (row.file, row.line))
+        if (file, line) != (row.file, row.line):
+            where = f"line {line}" if file == row.file else f"{file.name}, line {line},"
+            raise IrmanetError(f"{row.place}: image {image} is in {where} too. Keep one of them.")
+        yield image, row
+
+
+def image_id(text: str) -> str:
+    """An image's name as IRMA's files write it: ``00001877.png`` and ``1877`` are one image."""
+    number = re.fullmatch(r"0*(\d+)(\.0+|\.[A-Za-z]\w+)?", text)
+    return number[1] if number else text.replace("\\", "/")
+
+
+def _require_file(path: Path) -> None:
+    if not path.is_file():
+        raise IrmanetError(f"{path} is not a file.")
+    if path.stat().st_size > MAX_BYTES:
+        raise IrmanetError(f"{path} is larger than the {MAX_BYTES >> 30} GiB that a table may have.")
+
+
+def _lines(path: Path, text: str, separator: str) -> Lines:
+    # A last line of our own shows whether an open quote has swallowed the rest of the file.
+    source = io.StringIO(f"{text}\n{_END}", newline="")
+    reader = csv.reader(source, delimiter=separator, skipinitialspace=True)
+    line = 1
+    try:
+        for cells in reader:
+            if cells == [_END]:
+                return
+            if cells and cells[-1].endswith(_END):
+                raise csv.Error("the cell runs to the end of the file")
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise IrmanetError(f"{path}, line {line}: {error}. Is a quote left open?") from error
+
+
+def _sheets(path: Path) -> list[Lines]:
+    from openpyxl import load_workbook
+
+    _require_file(path)
+    try:
+        workbook = load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+    except Exception as error:
+        raise IrmanetError(f"{path} is not an xlsx workbook ({error}).") from error
+    for sheet in workbook:
+        sheet.reset_dimensions()  # Some programs record a wrong size, which would cut the table short.
+    return [
+        enumerate((["" if cell is None else str(cell) for cell in row] for row in sheet.values), start=1)
+        for sheet in workbook
+    ]
+
+
+def _below_header(path: Path, lines: Lines, keys: Sequence[str]) -> Table | None:
+    lines = iter(lines)
+    for line, cells in islice(lines, _HEADER_WITHIN):
+        header = [column_name(cell) for cell in cells]
+        named = [name for name in header if name]
+        if len(named) > 1 and any(key in named for key in keys):
+            name, count = Counter(named).most_common(1)[0]
+            if count > 1:
+                raise IrmanetError(f"{path}, line {line}: {count} columns are named '{name}'.")
+            return Table(named, _rows(path, lines, header))
+    return None
+
+
+def _rows(path: Path, lines: Lines, header: list[str]) -> Iterator[Row]:
+    for line, written in lines:
+        cells = [unguarded(cell).strip() for cell in written]
+        if any(cells[len(header) :]):
+            raise IrmanetError(
+                f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}. "
+                "Put a cell that holds the separator in quotes."
+            )
+        row = {
+            name: cell for name, cell in zip(header, cells, strict=False) if name and cell not in _NO_VALUE
+        }
+        # Files joined end to end repeat their header.
+        if row and not all(column_name(cell) == name for name, cell in row.items()):
+            yield Row(path, line, row)

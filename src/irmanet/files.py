@@ -1,0 +1,135 @@
+"""Writing files so that a kill or a full disk never leaves half of one, and reading them back."""
+
+import csv
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from irmanet.errors import IrmanetError
+
+# Spreadsheets run a cell that starts with one of these; an apostrophe before it keeps it text.
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yield a path beside ``target`` to write a file or folder to, and rename it once it is whole.
+
+    The temporary name is fixed, so the next attempt clears what a killed one left.
+    Processes that may write the same target hold a lock.
+    """
+    partial = target.with_name(f".partial-{target.name}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _remove(partial)
+        yield partial
+        for path in [*partial.rglob("*"), partial]:
+            if path.is_file():
+                with path.open("rb+") as file:
+                    os.fsync(file.fileno())
+        if partial.is_dir():
+            _remove(target)
+        partial.replace(target)
+    except OSError as error:
+        raise IrmanetError(f"{target} cannot be written: {error.strerror or error}.") from error
+    finally:
+        with suppress(OSError):
+            _remove(partial)
+
+
+def exclusive(target: Path) -> FileLock:
+    """A lock under which one process at a time makes ``target``. The system frees it if that one dies."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(target.with_name(f".{target.name}.lock"))
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def duplicate(source: Path, target: Path) -> None:
+    """Copy a file or folder that never changes; where the file system allows, without taking more space."""
+    with replacing(target) as partial:
+        if source.is_dir():
+            shutil.copytree(source, partial, copy_function=_link_or_copy)
+        else:
+            _link_or_copy(source, partial)
+
+
+def _link_or_copy(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, version: int | None = None) -> Any:
+    """Read one of irmanet's own files, and check its ``format`` if a version is expected."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise IrmanetError(f"{path} is damaged, or was not written by irmanet ({error}).") from error
+    if version is not None:
+        require_format(path, content, version)
+    return content
+
+
+def require_format(path: Path, content: object, version: int) -> None:
+    """Refuse what a later release stored, rather than misread it."""
+    if not isinstance(content, dict) or "format" not in content:
+        raise IrmanetError(f"{path} is damaged, or was not written by irmanet (it names no format).")
+    if content["format"] != version:
+        raise IrmanetError(
+            f"{path} has format {content['format']}, but this irmanet reads {version}. Upgrade irmanet."
+        )
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Stream rows to a CSV file in which text stays text when a spreadsheet opens it."""
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(_guarded, header))
+        writer.writerows(map(_guarded, row) for row in rows)
+
+
+def _guarded(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def unguarded(cell: str) -> str:
+    """The text that ``write_csv`` was given for this cell."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """Read back what ``write_csv`` wrote. Users' tables go through ``irmanet.data.tables``."""
+    with path.open(encoding="utf-8", newline="") as file:
+        return [{name: unguarded(cell) for name, cell in row.items()} for row in csv.DictReader(file)]
+
+
+def require_distinct(output: Path | None, inputs: Iterable[Path]) -> None:
+    """Refuse to write a result over one of the files that it is made from."""
+    if output is not None and output.exists():
+        if output.is_dir():
+            raise IrmanetError(f"{output} is a folder. Name a file to write.")
+        if any(path.exists() and path.samefile(output) for path in inputs):
+            raise IrmanetError(f"{output} is also an input, and would be overwritten. Name another file.")

@@ -1,0 +1,20 @@
+"""The IRMA code: parsing, hierarchy, schemes and the official error."""
+
+from irmanet.irma.code import AXES, Axis, InvalidCodeError, parse_code, parse_prediction, parse_truth
+from irmanet.irma.error import axis_error, irma_error
+from irmanet.irma.schemes import CODE_COLUMN, Scheme
+from irmanet.irma.terms import Terms
+
+__all__ = [
+    "AXES",
+    "CODE_COLUMN",
+    "Axis",
+    "InvalidCodeError",
+    "Scheme",
+    "Terms",
+    "axis_error",
+    "irma_error",
+    "parse_code",
+    "parse_prediction",
+    "parse_truth",
+]

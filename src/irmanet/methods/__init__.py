@@ -1,0 +1,15 @@
+"""The methods: each is a short sequence of stages from a data set to an Annotator."""
+
+from irmanet.methods.autoencoder import Autoencoding
+from irmanet.methods.finetuning import FineTuning
+from irmanet.methods.forest import KeypointForest
+from irmanet.methods.method import Method
+
+# By the `method` of a file in conf/model.
+METHODS: dict[str, type[Method]] = {
+    "finetuning": FineTuning,
+    "autoencoder": Autoencoding,
+    "forest": KeypointForest,
+}
+
+__all__ = ["METHODS", "Method"]

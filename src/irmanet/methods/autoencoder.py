@@ -1,0 +1,190 @@
+"""The Radon paper's method: an autoencoder on feature vectors, then an MLP on its deepest layer."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from irmanet.annotator import Annotator
+from irmanet.data.augmentation import AugmentSettings
+from irmanet.data.datamodule import RowsDataModule
+from irmanet.data.dataset import DataSet
+from irmanet.data.features import (
+    AugmentedVectors,
+    FeatureSettings,
+    FeatureVectors,
+    GivenVectors,
+    HogFeatures,
+    PrecomputedFeatures,
+)
+from irmanet.data.inputs import Prepare
+from irmanet.errors import IrmanetError
+from irmanet.fingerprints import derive_seed
+from irmanet.methods.method import Fitted, Length, Method, Task
+from irmanet.methods.stages import Runner, Stage
+from irmanet.models.heads import Activation, EncodedHead, Standardise, dense_layers
+from irmanet.models.inference import infer
+from irmanet.models.learners import Classifier, Reconstructor
+from irmanet.models.optimisation import Optimisation
+from irmanet.settings import Fraction, Settings
+
+# float32 for the weight, its gradient, Adam's two moments and the best epoch's copy, and as much again
+# for the best copy's successor and a checkpoint being read.
+_BYTES_PER_WEIGHT = 4 * 8
+_SHOWN = 6
+
+
+class Phase(Settings):
+    """One stage's optimiser. It stops after ``patience`` epochs without a lower validation loss."""
+
+    lr: PositiveFloat
+    weight_decay: NonNegativeFloat
+    patience: PositiveInt | None
+
+
+class AutoencoderSettings(Settings):
+    """conf/model/autoencoder.yaml explains each setting."""
+
+    method: Literal["autoencoder"]
+    reduction: Literal[25, 50]
+    max_width: int | None = Field(ge=2)
+    hidden: tuple[PositiveInt, ...]
+    activation: Activation
+    dropout: Fraction
+    label_smoothing: Fraction
+    batch_size: int = Field(ge=2)
+    augmented_copies: NonNegativeInt
+    fine_tune: bool
+    autoencoder: Phase
+    mlp: Phase
+    joint: Phase
+
+    def widths(self, inputs: int) -> list[int]:
+        """From the input to the deepest layer. A cap narrows both hidden layers by the same factor."""
+        first = min(0.75 * inputs, self.max_width or inputs)
+        hidden = [first] if self.reduction == 25 else [first, first * 2 / 3]
+        return [inputs, *(max(1, round(width)) for width in hidden)]
+
+
+class Autoencoding(Method):
+    model: AutoencoderSettings
+    features: FeatureSettings
+    augment: AugmentSettings
+
+    @property
+    def feature_file(self) -> Path | None:
+        return self.features.file if isinstance(self.features, PrecomputedFeatures) else None
+
+    def idle_keys(self, length: Length) -> Sequence[str]:
+        switches = {"augment": self.model.augmented_copies, "model.joint": self.model.fine_tune}
+        return [key for key, used in switches.items() if not used]
+
+    def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
+        features = self.features
+        if not (length.max_epochs or length.max_steps):
+            raise IrmanetError("trainer.max_epochs=0 would leave the autoencoder at random weights.")
+        if isinstance(features, HogFeatures) and features.cells > features.size:
+            raise IrmanetError(f"features.cells={features.cells} is more than features.size={features.size}.")
+        if isinstance(features, PrecomputedFeatures):
+            if self.model.augmented_copies:
+                raise IrmanetError("model.augmented_copies needs images, which features=precomputed lacks.")
+            inputs = np.shape(dataset.features)[1]
+        else:
+            inputs = features.width
+        widths = self.model.widths(inputs)
+        weights = sum(a * b for a, b in pairwise([*widths, *widths[-2::-1]]))
+        weights += sum(a * b for a, b in pairwise([widths[-1], *self.model.hidden]))
+        needed = weights * _BYTES_PER_WEIGHT
+        if memory and needed > memory:
+            raise IrmanetError(
+                f"An autoencoder of {weights:,} weights needs about {needed / 2**30:.0f} GiB "
+                f"to train, and there are {memory / 2**30:.0f}. Lower model.max_width or features.size."
+            )
+
+    def fit(self, task: Task, runner: Runner) -> Fitted:
+        model = self.model
+        prepare = self._prepare()
+        rows, rows_key = self._rows(task, prepare)
+        annotator, decoder = self._networks(task, prepare, rows)
+        scale, head = annotator.embed, annotator.head
+        assert isinstance(head, EncodedHead)
+
+        def plan(phase: Phase, batches: RowsDataModule) -> Optimisation:
+            return Optimisation(phase.lr, task.length.steps(batches), phase.weight_decay)
+
+        def classify(
+            name: str, phase: Phase, body: nn.Module, top: nn.Module, rows: np.ndarray, after: str
+        ) -> str:
+            batches = task.batches(rows, model.batch_size, name)
+            learner = Classifier(
+                body,
+                top,
+                plan(phase, batches),
+                label_smoothing=model.label_smoothing,
+                patience=phase.patience,
+            )
+            return runner.train(Stage(name, [after, task.labels_key, model]), learner, batches)
+
+        # No label shapes the autoencoder, so all schemes share it.
+        own_settings = model.model_dump(include={"activation", "dropout", "batch_size", "autoencoder"})
+        shaped_by = [rows_key, self.features.standardised, task.split_key, task.seed, own_settings]
+        batches = task.batches(rows, model.batch_size, "autoencoder", labelled=False)
+        trained = runner.train(
+            Stage("autoencoder", [*shaped_by, head.arguments["encoder"]], shared=not task.start),
+            Reconstructor(
+                scale, head.encoder, decoder, plan(model.autoencoder, batches), model.autoencoder.patience
+            ),
+            batches,
+        )
+        pictures = self._reconstructions(task, rows, nn.Sequential(scale, head.encoder, decoder), runner)
+        codes = infer(nn.Sequential(scale, head.encoder), rows, runner.device, "encoding").numpy()
+        trained = classify("mlp", model.mlp, nn.Identity(), head.mlp, codes, after=trained)
+        if model.fine_tune:
+            classify("joint", model.joint, scale, head.layers, rows, after=trained)
+        return Fitted(annotator, spare=decoder.state_dict(), pictures=pictures)
+
+    def _prepare(self) -> Prepare:
+        return GivenVectors() if self.feature_file else FeatureVectors(self.features.model_dump())
+
+    def _rows(self, task: Task, prepare: Prepare) -> tuple[np.ndarray, list[str]]:
+        """The data set's vectors, followed by those of its augmented copies."""
+        copies = [
+            AugmentedVectors(self.features.model_dump(), self.augment, derive_seed(task.seed, copy))
+            for copy in range(self.model.augmented_copies)
+        ]
+        blocks = [task.cache.rows(part) for part in (prepare, *copies)]
+        return np.concatenate(blocks) if copies else blocks[0], [
+            task.cache.key(p) for p in (prepare, *copies)
+        ]
+
+    def _networks(self, task: Task, prepare: Prepare, rows: np.ndarray) -> tuple[Annotator, nn.Module]:
+        model = self.model
+        widths = model.widths(rows.shape[1])
+        task.seed_weights("decoder")
+        decoder = dense_layers(widths[::-1], model.activation, model.dropout, linear_output=True)
+        if task.start:
+            decoder.load_state_dict(task.start.spare)
+            return task.start.annotator, decoder
+        scale = Standardise(widths[0])
+        if self.features.standardised:
+            scale.fit(torch.from_numpy(rows[task.train]))
+        task.seed_weights("encoder")
+        head = EncodedHead(widths, list(model.hidden), len(task.classes), model.activation, model.dropout)
+        return Annotator(prepare, scale, head, task.scheme, task.classes), decoder
+
+    def _reconstructions(
+        self, task: Task, rows: np.ndarray, autoencoder: nn.Sequential, runner: Runner
+    ) -> dict[str, Tensor]:
+        held_out = task.val if len(task.val) else task.train
+        inputs = rows[np.unique(held_out[np.linspace(0, len(held_out) - 1, _SHOWN).astype(int)])]
+        outputs = infer(autoencoder, inputs, runner.device, "reconstructing")
+        scale = autoencoder[0]
+        assert isinstance(scale, Standardise)
+        restored = outputs * scale.std.cpu() + scale.mean.cpu()
+        shape = (len(inputs), self.features.picture_rows, -1)
+        return {"input": torch.from_numpy(inputs).view(shape), "reconstruction": restored.view(shape)}

@@ -1,0 +1,186 @@
+"""Fine-tuning a pretrained network in two phases: the new head, then everything."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from torch import Tensor, nn
+
+from irmanet.annotator import Annotator
+from irmanet.data.augmentation import AugmentSettings
+from irmanet.data.datamodule import RowsDataModule
+from irmanet.data.dataset import DataSet
+from irmanet.data.images import WORKING_SIDE
+from irmanet.data.inputs import InputSettings, SquareImages
+from irmanet.errors import IrmanetError
+from irmanet.methods.method import Fitted, Length, Method, Task
+from irmanet.methods.stages import Runner, Stage
+from irmanet.models.auxiliary import LEAST_SIZE, TAPS, AuxiliaryHead
+from irmanet.models.heads import LinearHead
+from irmanet.models.inference import infer
+from irmanet.models.learners import Classifier
+from irmanet.models.optimisation import Optimisation, OptimiserName, ScheduleName
+from irmanet.models.trunk import Trunk, native_size
+from irmanet.settings import Fraction, Settings
+from irmanet.tensor_files import tensors_digest
+
+_EPOCHS_PER_DECAY = 2
+
+
+class NetworkSettings(Settings):
+    method: Literal["finetuning"]
+    name: str
+    pretrained: bool
+
+
+class HeadPhase(Settings):
+    """The first phase, which lasts ``epochs`` or ``steps``, whichever is longer."""
+
+    cached: bool
+    epochs: NonNegativeInt
+    steps: NonNegativeInt
+    lr: PositiveFloat
+    schedule: ScheduleName
+
+
+class Recipe(Settings):
+    """How the network is trained; conf/recipe explains each setting."""
+
+    name: str
+    head: HeadPhase
+    optimiser: OptimiserName
+    lr: PositiveFloat
+    schedule: ScheduleName
+    weight_decay: NonNegativeFloat
+    batch_size: int = Field(ge=2)
+    label_smoothing: Fraction
+    auxiliary_loss: NonNegativeFloat
+    grid: int = Field(ge=1, le=8)
+    batch_norm: bool
+    dropout: Fraction
+    centre: float = Field(gt=0, le=1)
+
+
+class FineTuning(Method):
+    model: NetworkSettings
+    input: InputSettings
+    recipe: Recipe
+    augment: AugmentSettings
+
+    def idle_keys(self, length: Length) -> Sequence[str]:
+        if length.max_steps or length.max_epochs:
+            return ()
+        return ("recipe.lr", "recipe.schedule", *(["augment"] if self.recipe.head.cached else []))
+
+    def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
+        if len(self.input.layers) == 2:
+            raise IrmanetError("input.layers: a network takes one layer or three.")
+        _try_network(self.model, self._size)
+        if self.recipe.auxiliary_loss and (_architecture(self.model) not in TAPS or self._size < LEAST_SIZE):
+            raise IrmanetError(
+                f"The auxiliary head needs {' or '.join(TAPS)} at {LEAST_SIZE} pixels or more. "
+                "Go without it by recipe.auxiliary_loss=0."
+            )
+
+    def fit(self, task: Task, runner: Runner) -> Fitted:
+        annotator = task.start.annotator if task.start else self._untrained(task)
+        auxiliary = self._auxiliary_head(task)
+        rows = task.cache.rows(annotator.prepare)
+        trunk_key = [task.cache.key(annotator.prepare), annotator.embed.arguments]
+        trunk_key.append(tensors_digest(annotator.embed.state_dict()))
+        shaped_by = [trunk_key, task.labels_key, task.seed, self.recipe, self.augment]
+        augment = self.augment.build(self._size, len(self.input.layers))
+
+        def train(name: str, body: nn.Module, rows: np.ndarray, head_only: bool) -> bool:
+            batches = task.batches(rows, self.recipe.batch_size, name, augment if rows.ndim == 4 else None)
+            optimisation = self.optimisation(task.length, batches, head_only)
+            if optimisation.steps:
+                learner = Classifier(
+                    body,
+                    annotator.head.get_submodule("layers"),
+                    optimisation,
+                    frozen=head_only,
+                    label_smoothing=self.recipe.label_smoothing,
+                    auxiliary=auxiliary if rows.ndim == 4 else None,
+                )
+                runner.train(Stage(name, shaped_by), learner, batches)
+            return optimisation.steps > 0
+
+        features: Tensor | None = None
+        if not task.start and self.recipe.head.cached:
+            features = runner.compute(
+                Stage("features", trunk_key, shared=True),
+                lambda: {"vectors": infer(annotator.embed, rows, runner.device, "frozen features")},
+            )["vectors"]
+            train("head", nn.Identity(), features.numpy(), head_only=True)
+        elif not task.start:
+            train("head", annotator.embed, rows, head_only=True)
+        trunk_changed = train("finetune", annotator.embed, rows, head_only=False)
+        return Fitted(
+            annotator, None if trunk_changed else features, auxiliary.state_dict() if auxiliary else {}
+        )
+
+    def optimisation(self, length: Length, batches: RowsDataModule, head_only: bool) -> Optimisation:
+        """The optimiser and schedule of the first phase, or of the second."""
+        recipe, head = self.recipe, self.recipe.head
+        phase = head if head_only else recipe
+        return Optimisation(
+            lr=phase.lr,
+            steps=max(head.steps, head.epochs * batches.steps_per_epoch)
+            if head_only
+            else length.steps(batches),
+            weight_decay=recipe.weight_decay,
+            optimiser=recipe.optimiser,
+            schedule=phase.schedule,
+            decay_every=max(1, _EPOCHS_PER_DECAY * len(batches.train) // recipe.batch_size),
+        )
+
+    @property
+    def _size(self) -> int:
+        return self.input.size or native_size(self.model.name)
+
+    def _untrained(self, task: Task) -> Annotator:
+        recipe, size = self.recipe, self._size
+        # Crops are cut from a larger picture, so that they keep their detail.
+        cached_size = (
+            max(size, min(2 * size, WORKING_SIDE)) if recipe.centre < 1 or self.augment.crop else size
+        )
+        prepare = SquareImages(self.input.channels(), self.input.padding, cached_size)
+        task.seed_weights("trunk")
+        trunk = _trunk(self.model, size, recipe.grid, recipe.centre)
+        task.seed_weights("head")
+        head = LinearHead(trunk.width, len(task.classes), recipe.dropout, recipe.batch_norm)
+        return Annotator(prepare, trunk, head, task.scheme, task.classes)
+
+    def _auxiliary_head(self, task: Task) -> AuxiliaryHead | None:
+        if not self.recipe.auxiliary_loss:
+            return None
+        task.seed_weights("auxiliary")
+        auxiliary = AuxiliaryHead(_architecture(self.model), len(task.classes), self.recipe.auxiliary_loss)
+        if task.start:
+            auxiliary.load_state_dict(task.start.spare)
+        return auxiliary
+
+
+def _architecture(network: NetworkSettings) -> str:
+    return network.name.partition(".")[0]
+
+
+def _trunk(network: NetworkSettings, size: int, grid: int = 1, centre: float = 1.0) -> Trunk:
+    return Trunk(
+        _architecture(network), size, grid, centre, weights=network.name if network.pretrained else None
+    )
+
+
+@lru_cache
+def _try_network(network: NetworkSettings, size: int) -> None:
+    """Fetch the weights, and see that the network takes images of this size."""
+    native_size(network.name)
+    try:
+        with torch.no_grad():
+            _trunk(network, size).eval()(torch.zeros(1, 1, size, size))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise IrmanetError(f"{network.name} does not work on input.size={size}: {error}") from error

@@ -1,0 +1,129 @@
+"""The annotation paper's baseline: a bag of keypoints, principal components and a random forest."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveInt
+from sklearn.cluster import KMeans
+from sklearn.decomposition import PCA
+
+from irmanet.annotator import Annotator
+from irmanet.data.dataset import DataSet
+from irmanet.data.inputs import InputSettings
+from irmanet.data.keypoints import BagOfKeypoints
+from irmanet.errors import IrmanetError
+from irmanet.fingerprints import derive_seed
+from irmanet.methods.method import Fitted, Length, Method, Task
+from irmanet.methods.stages import Runner, Stage
+from irmanet.models.forest import Forest, Projection, grow
+from irmanet.models.inference import infer
+from irmanet.ops.sift import DESCRIPTOR_WIDTH
+from irmanet.settings import Settings
+from irmanet.tensor_files import Tensors
+from irmanet.terminal import progress
+
+_SAMPLED_IMAGES = 100
+_ITERATIONS = 20
+# scikit-learn keeps a float64 for every class at every node, and a tree has about a node for each row.
+_GROVE_BYTES = 2**29
+
+
+class ForestSettings(Settings):
+    """conf/model/forest.yaml explains each setting."""
+
+    method: Literal["forest"]
+    height: int = Field(ge=32)
+    bin_sizes: tuple[PositiveInt, ...] = Field(min_length=1)
+    step: PositiveInt
+    words: int = Field(ge=2)
+    descriptors: PositiveInt
+    search_dimensions: PositiveInt | None
+    grid: int = Field(ge=1, le=8)
+    components: int = Field(ge=1, le=10_000)
+    trees: PositiveInt
+
+
+class KeypointForest(Method):
+    trains_networks: ClassVar[bool] = False
+    model: ForestSettings
+    input: InputSettings
+
+    def idle_keys(self, length: Length) -> Sequence[str]:
+        return ("input.size",)
+
+    def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
+        if self.model.descriptors < self.model.words:
+            raise IrmanetError(f"model.descriptors={self.model.descriptors} is fewer than model.words.")
+
+    def fit(self, task: Task, runner: Runner) -> Fitted:
+        model = self.model
+        width = DESCRIPTOR_WIDTH * len(self.input.layers)
+        bag = BagOfKeypoints(
+            self.input.channels(),
+            self.input.padding,
+            model.height,
+            model.bin_sizes,
+            model.step,
+            model.words,
+            min(width, model.search_dimensions or width),
+            model.grid,
+        )
+        # No label shapes the vocabulary, the histograms or their components, so all schemes share them.
+        unlabelled = [task.split_key, task.seed]
+        stage = Stage("vocabulary", [task.cache.key(bag), unlabelled, model.descriptors], shared=True)
+        bag.load_state_dict(runner.compute(stage, lambda: self._vocabulary(task, bag)))
+        histograms = task.cache.rows(bag)
+
+        stage = Stage("components", [task.cache.key(bag), unlabelled, model.components], shared=True)
+        components = runner.compute(stage, lambda: self._components(histograms[task.train], task.seed))
+        projection = Projection(*components["basis"].shape)
+        projection.load_state_dict(components)
+        vectors = infer(projection, histograms, runner.device, "projecting")
+
+        forest = self._forest(task, runner, vectors.numpy(), stage)
+        return Fitted(Annotator(bag, projection, forest, task.scheme, task.classes), vectors)
+
+    def _vocabulary(self, task: Task, bag: BagOfKeypoints) -> Tensors:
+        seed = derive_seed(task.seed, "vocabulary")
+        rng = np.random.default_rng(seed)
+        images = rng.permutation(task.train)[:_SAMPLED_IMAGES].tolist()
+        samples = []
+        for stacks in task.cache.stacks(bag.layers, images, "sampling descriptors"):
+            for stack in stacks:
+                descriptors = bag.describe(stack).flatten(1, 3)
+                chosen = rng.permutation(descriptors.shape[1])[
+                    : math.ceil(self.model.descriptors / len(images))
+                ]
+                samples.append(descriptors[:, chosen].transpose(0, 1).flatten(1).cpu().numpy())
+        sample = np.concatenate(samples)
+        if len(sample) < max(self.model.words, bag.basis.shape[1]):
+            raise IrmanetError(f"The images give only {len(sample)} descriptors. Lower model.words.")
+        basis = PCA(bag.basis.shape[1], svd_solver="covariance_eigh").fit(sample).components_.T
+        clusters = KMeans(self.model.words, init="random", n_init=1, max_iter=_ITERATIONS, random_state=seed)
+        words = clusters.fit(sample @ basis).cluster_centers_
+        return {"basis": torch.tensor(basis.copy()), "vocabulary": torch.tensor(words)}
+
+    def _components(self, histograms: np.ndarray, seed: int) -> Tensors:
+        count = min(self.model.components, *histograms.shape)
+        pca = PCA(count, svd_solver="randomized", random_state=derive_seed(seed, "components")).fit(
+            histograms
+        )
+        return {"mean": torch.tensor(pca.mean_), "basis": torch.tensor(pca.components_.T.copy())}
+
+    def _forest(self, task: Task, runner: Runner, vectors: np.ndarray, components: Stage) -> Forest:
+        train, trees = task.labelled(task.train), self.model.trees
+        at_once = int(np.clip(_GROVE_BYTES // (8 * len(train) * len(task.classes)), 1, 250))
+        groves = []
+        with progress("growing trees", trees, unit="tree") as bar:
+            for first in range(0, trees, at_once):
+                count, seed = min(at_once, trees - first), derive_seed(task.seed, "trees", first)
+                stage = Stage("trees", [components.fingerprint, task.labels_key, count, seed])
+                groves.append(
+                    runner.compute(stage, partial(grow, vectors[train], task.targets[train], count, seed))
+                )
+                bar.update(count)
+        return Forest.of(groves, len(task.classes))

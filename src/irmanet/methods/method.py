@@ -1,0 +1,130 @@
+"""What a method is given, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from irmanet.annotator import Annotator
+from irmanet.data.cache import InputCache
+from irmanet.data.datamodule import RowsDataModule
+from irmanet.data.dataset import DataSet
+from irmanet.fingerprints import derive_seed, fingerprint
+from irmanet.irma import Scheme
+from irmanet.methods.stages import Runner
+from irmanet.retrieval import NO_CLASS
+from irmanet.settings import Settings
+from irmanet.tensor_files import Tensors
+
+
+class Length(Settings):
+    """How long the main stages train. ``max_steps``, if set, counts instead of ``max_epochs``."""
+
+    max_epochs: NonNegativeInt
+    max_steps: PositiveInt | None = None
+    limit_train_batches: PositiveInt | float | None = Field(default=None, gt=0)
+
+    def steps(self, batches: RowsDataModule) -> int:
+        return self.max_steps or self.max_epochs * batches.steps_per_epoch
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A method's result.
+
+    Attributes:
+        vectors: Every record's embedding, if a stage has them already.
+        spare: Trained weights that the Annotator does not need, but further training does.
+        pictures: Grey pictures to show, by the name of their row.
+    """
+
+    annotator: Annotator
+    vectors: Tensor | None = None
+    spare: Tensors = field(default_factory=dict)
+    pictures: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Task:
+    """One fold's problem. It holds no test label, so a method cannot learn from one.
+
+    Attributes:
+        targets: Each record's number in ``classes``, or ``NO_CLASS``.
+        train: Positions of the training records, with or without a class.
+        val: Positions of the validation records, likewise.
+        start: A finished model to train further.
+    """
+
+    cache: InputCache
+    scheme: Scheme
+    classes: Sequence[str]
+    targets: np.ndarray
+    train: np.ndarray
+    val: np.ndarray
+    length: Length
+    seed: int
+    start: Fitted | None = None
+
+    @property
+    def split_key(self) -> str:
+        return fingerprint(self.train.tolist(), self.val.tolist())
+
+    @property
+    def labels_key(self) -> str:
+        return fingerprint(self.split_key, self.classes, self.targets.tolist())
+
+    def labelled(self, positions: np.ndarray) -> np.ndarray:
+        """Those of these records that have a class."""
+        return positions[self.targets[positions] != NO_CLASS]
+
+    def batches(
+        self,
+        rows: np.ndarray,
+        batch_size: int,
+        stage: str,
+        augment: nn.Module | None = None,
+        labelled: bool = True,
+    ) -> RowsDataModule:
+        """Batches of ``rows``. Where these hold several copies of the data set, all copies are trained on."""
+        train, val = (self.labelled(part) if labelled else part for part in (self.train, self.val))
+        copies = len(rows) // len(self.targets)
+        return RowsDataModule(
+            rows,
+            np.tile(self.targets, copies),
+            np.concatenate([train + copy * len(self.targets) for copy in range(copies)]),
+            val,
+            batch_size=batch_size,
+            seed=derive_seed(self.seed, stage, self.start is not None),
+            augment=augment,
+            limit=self.length.limit_train_batches,
+        )
+
+    def seed_weights(self, part: str) -> None:
+        """Make a part's first weights the same whether the stages before it ran or were loaded."""
+        torch.manual_seed(derive_seed(self.seed, part))
+
+
+class Method(Settings):
+    """A way to train. Its fields are the top-level config keys that it reads."""
+
+    trains_networks: ClassVar[bool] = True
+
+    @property
+    def feature_file(self) -> Path | None:
+        """The table that stands in for the image files, if any."""
+        return None
+
+    def idle_keys(self, length: Length) -> Sequence[str]:
+        """Config keys that change nothing, given the other settings."""
+        return ()
+
+    def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
+        """Raise what would go wrong later, before any job starts. ``memory`` is in bytes, if known."""
+
+    def fit(self, task: Task, runner: Runner) -> Fitted:
+        raise NotImplementedError

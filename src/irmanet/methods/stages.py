@@ -1,0 +1,47 @@
+"""Stages: named steps whose results are stored. They give resuming, folds and sharing between jobs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from irmanet.data.datamodule import RowsDataModule
+from irmanet.fingerprints import fingerprint
+from irmanet.models.learners import Learner
+from irmanet.tensor_files import Tensors
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step of a method.
+
+    Attributes:
+        shaped_by: Everything that the result depends on, as JSON-like values or settings. The length
+            of training is left out, since a checkpoint stays good when training is lengthened.
+        shared: Whether other jobs may reuse the result.
+    """
+
+    name: str
+    shaped_by: object
+    shared: bool = False
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.name, self.shaped_by)
+
+
+class Runner(Protocol):
+    """Runs the stages that have no stored result yet."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def compute(self, stage: Stage, work: Callable[[], Tensors]) -> Tensors:
+        """The stage's tensors."""
+
+    def train(self, stage: Stage, learner: Learner, batches: RowsDataModule) -> str:
+        """Give the learner its trained weights, and return what identifies them to later stages."""
+
+    def within(self, fold: str) -> "Runner":
+        """A runner whose stages and curves are filed under a fold's name."""

@@ -1,0 +1,1 @@
+"""Networks as plain modules, and the Lightning modules that train them."""

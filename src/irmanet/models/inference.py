@@ -1,0 +1,27 @@
+"""Running a module over many rows."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from irmanet.terminal import progress
+
+
+@torch.no_grad()
+def infer(module: nn.Module, rows: np.ndarray, device: torch.device, task: str) -> Tensor:
+    """The module's output for every row, on the CPU.
+
+    Always in float32, so that a saved model repeats a run's predictions on other hardware.
+    """
+    module.to(device).eval()
+    # On a CPU, small batches of images are faster, since their feature maps stay in its cache.
+    batch_size = 256 if rows.ndim == 2 else 4 if device.type == "cpu" else 64
+    outputs = torch.empty(0)
+    with progress(task, len(rows)) as bar:
+        for start in range(0, len(rows), batch_size):
+            batch = module(torch.tensor(rows[start : start + batch_size], device=device))
+            if start == 0:
+                outputs = torch.empty(len(rows), *batch.shape[1:])
+            outputs[start : start + batch_size] = batch
+            bar.update(len(batch))
+    return outputs

@@ -1,0 +1,21 @@
+"""Pure, batched functions on ``(B, C, H, W)`` tensors, for CPU and GPU, with the papers' defaults."""
+
+from irmanet.ops.contrast import clahe
+from irmanet.ops.denoising import nl_means
+from irmanet.ops.geometry import pad_to_square, resize
+from irmanet.ops.gradients import hog
+from irmanet.ops.levels import to_bytes, to_unit
+from irmanet.ops.projections import radon
+from irmanet.ops.sift import dense_sift
+
+__all__ = [
+    "clahe",
+    "dense_sift",
+    "hog",
+    "nl_means",
+    "pad_to_square",
+    "radon",
+    "resize",
+    "to_bytes",
+    "to_unit",
+]

@@ -1,0 +1,84 @@
+"""Dense SIFT at several scales, after VLFeat's PHOW."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from kornia.filters import gaussian_blur2d
+from torch import Tensor
+from torch.nn import functional as F
+
+from irmanet.ops.levels import require_grey
+
+_BINS = 4
+_ORIENTATIONS = 8
+_WINDOW_SIGMA = 1.5  # In bins.
+DESCRIPTOR_WIDTH = _BINS * _BINS * _ORIENTATIONS
+
+
+def dense_sift(
+    images: Tensor, sizes: Sequence[int] = (4, 6, 8, 10), step: int = 4, contrast: float = 0.005
+) -> Tensor:
+    """Describe the surroundings of every point of a grid by 4x4 histograms of 8 gradient directions.
+
+    All scales share their centres. Each is blurred with ``sigma = size / 6`` first.
+
+    Args:
+        images: ``(B, 1, H, W)`` in [0, 1], with both sides above ``3 * max(sizes)``.
+        sizes: The width of one spatial bin at each scale, in pixels.
+        step: The distance between centres.
+        contrast: Descriptors with a mean gradient below this are zero.
+
+    Returns:
+        ``(B, len(sizes), rows, columns, 128)``, ordered by bin row, bin column and direction.
+    """
+    require_grey(images)
+    span = (_BINS - 1) * max(sizes)
+    if min(images.shape[-2:]) <= span:
+        raise ValueError(
+            f"Bins of {max(sizes)} pixels need sides above {span}, got {tuple(images.shape[-2:])}."
+        )
+    rows, columns = ((side - 1 - span) // step + 1 for side in images.shape[-2:])
+    descriptors = images.new_empty(len(images), len(sizes), rows, columns, DESCRIPTOR_WIDTH)
+    for scale, size in enumerate(sizes):
+        stride = math.gcd(step, size)
+        pooled = _pool(_oriented_gradients(images, size / 6), size, (span - (_BINS - 1) * size) // 2, stride)
+        extent = (_BINS - 1) * size // stride + 1
+        frames = pooled.unfold(1, extent, step // stride).unfold(2, extent, step // stride)
+        bins = frames[:, :rows, :columns, :, :: size // stride, :: size // stride].permute(0, 1, 2, 4, 5, 3)
+        raw = bins.flatten(3) * _window(size, images)
+        visible = raw.sum(-1, keepdim=True) >= contrast * ((_BINS - 1) * size + 1) ** 2
+        clipped = F.normalize(raw, dim=-1).clamp_(max=0.2)
+        descriptors[:, scale] = clipped * (visible / clipped.norm(dim=-1, keepdim=True).clamp(min=1e-12))
+    return descriptors
+
+
+def _oriented_gradients(images: Tensor, sigma: float) -> Tensor:
+    """``(B, 8, H, W)``: each gradient's length, shared between the two directions nearest to it."""
+    width = 2 * math.ceil(4 * sigma) + 1
+    blurred = gaussian_blur2d(images, width, (sigma, sigma), border_type="replicate")[:, 0]
+    down, right = torch.gradient(blurred, dim=(1, 2))
+    direction = torch.atan2(down, right) * (_ORIENTATIONS / (2 * math.pi))
+    lower, length = direction.floor(), torch.hypot(down, right)
+    upper_share = (direction - lower) * length
+    nearest = torch.stack([lower, lower + 1], dim=-1).long() & (_ORIENTATIONS - 1)
+    planes = images.new_zeros(*blurred.shape, _ORIENTATIONS)
+    return planes.scatter_(-1, nearest, torch.stack([length - upper_share, upper_share], -1)).movedim(-1, 1)
+
+
+def _pool(planes: Tensor, size: int, first: int, stride: int) -> Tensor:
+    """``(B, h, w, 8)``: sums under a triangle that reaches the next bin, from pixel ``first`` on."""
+    offsets = torch.arange(1 - size, size, device=planes.device, dtype=planes.dtype)
+    triangle = (1 - offsets.abs() / size).expand(_ORIENTATIONS, 1, 1, -1)
+    before, after = size - 1 - first, size - 1
+    padded = F.pad(planes, (before, after, before, after), mode="replicate")
+    across = F.conv2d(padded, triangle, stride=(1, stride), groups=_ORIENTATIONS)
+    return F.conv2d(across, triangle.mT, stride=(stride, 1), groups=_ORIENTATIONS).movedim(1, -1)
+
+
+def _window(size: int, like: Tensor) -> Tensor:
+    """SIFT's Gaussian window, averaged over each bin, as VLFeat's fast mode has it."""
+    centres = (torch.arange(_BINS, device=like.device) - (_BINS - 1) / 2) * size
+    distances = centres[:, None] + torch.arange(1 - size, size, device=like.device)
+    weights = torch.exp(-0.5 * (distances / (_WINDOW_SIGMA * size)) ** 2).mean(1)
+    return torch.outer(weights, weights).flatten().repeat_interleave(_ORIENTATIONS).to(like.dtype)

@@ -1,0 +1,136 @@
+"""What a test shows beyond its figures: predictions, classes, confusions, mistakes and matches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from irmanet.data.images import UnreadableImageError, read_working_copy
+from irmanet.evaluation.metrics import image_error, per_class
+from irmanet.files import write_csv
+from irmanet.irma import Scheme, Terms
+from irmanet.methods.assessment import Assessment, Verdict
+from irmanet.reports.confusion import confusion_matrix
+from irmanet.reports.drawing import RIGHT, WRONG, Tile, as_picture, contact_sheet, save_picture
+
+PICTURES = "pictures"  # Everything that shows a radiograph is in this folder, and nothing else is.
+_QUERIES, _MISTAKES, _PER_ROW = 6, 12, 6
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Writes an assessment into a folder."""
+
+    assessment: Assessment
+    scheme: Scheme
+    terms: Terms
+
+    def write(self, folder: Path, with_images: bool = True) -> None:
+        verdicts = self.assessment.verdicts
+        write_csv(
+            folder / "predictions.csv",
+            ("image_id", "truth", "prediction", "confidence"),
+            ((v.record.id, v.truth, v.prediction, round(v.confidence, 6)) for v in verdicts),
+        )
+        if pairs := [(truth, verdict.prediction) for truth, verdict in self.assessment.scored]:
+            self._write_classes(folder, pairs)
+        if with_images:
+            self._draw_mistakes(folder / PICTURES / "mistakes.png")
+            self._draw_matches(folder / PICTURES / "matches.png")
+
+    def _write_classes(self, folder: Path, pairs: Sequence[tuple[str, str]]) -> None:
+        classes = per_class([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+        write_csv(
+            folder / "classes.csv",
+            ("class", "terms", "images", "predicted", "correct", "recall", "precision"),
+            (
+                (
+                    c.label,
+                    self.terms.describe(c.label, self.scheme.axes),
+                    c.images,
+                    c.predicted,
+                    c.correct,
+                    *ratios,
+                )
+                for c in classes
+                for ratios in [[None if r is None else round(r, 4) for r in (c.recall, c.precision)]]
+            ),
+        )
+        labels = [figures.label for figures in classes]
+        if self.scheme.name == "irma":  # By anatomy, so that likely confusions lie near the diagonal.
+            labels.sort(key=lambda code: code.split("-")[2])
+        names = {label: f"{self._brief(label)}  {label}".strip() for label in labels}
+        save_picture(confusion_matrix(pairs, names), folder / "confusion.png")
+
+    def _draw_mistakes(self, path: Path) -> None:
+        wrong = [(truth, verdict) for truth, verdict in self.assessment.scored if truth != verdict.prediction]
+        wrong.sort(
+            key=lambda pair: (-image_error(self.scheme, pair[0], pair[1].prediction), -pair[1].confidence)
+        )
+        tiles = [
+            Tile(
+                _pixels(verdict.record.path),
+                [
+                    verdict.record.id,
+                    f"true {truth}",
+                    self._brief(truth),
+                    f"said {verdict.prediction} ({verdict.confidence:.0%})",
+                    self._brief(verdict.prediction),
+                ],
+            )
+            for truth, verdict in wrong[:_MISTAKES]
+        ]
+        if tiles:
+            rows = [tiles[start : start + _PER_ROW] for start in range(0, len(tiles), _PER_ROW)]
+            save_picture(contact_sheet(f"The worst {len(tiles)} of {len(wrong)} test mistakes", rows), path)
+
+    def _draw_matches(self, path: Path) -> None:
+        queries = [verdict for verdict in self.assessment.verdicts if verdict.matches]
+        if queries:
+            chosen = np.random.default_rng(0).permutation(len(queries))[:_QUERIES]
+            title = "Test images (left) and their best matches: blue has the same label, orange another"
+            save_picture(contact_sheet(title, [_match_row(queries[at]) for at in chosen], side=160), path)
+
+    def _brief(self, label: str) -> str:
+        if self.scheme.name == "irma":
+            _, direction, anatomy, _ = self.terms.brief(label).split("; ")
+            return f"{anatomy}; {direction.partition(' (')[0]}"
+        return self.terms.brief(label, self.scheme.axes)
+
+
+def draw_reconstructions(pictures: Mapping[str, Tensor], folder: Path) -> None:
+    """One row for each name, and one column for each image, on the grey scale of its first row."""
+    first = next(iter(pictures.values()))
+    rows = [
+        [
+            Tile(as_picture(values.numpy(), float(reference.min()), float(reference.max())), [name])
+            for values, reference in zip(batch, first, strict=True)
+        ]
+        for name, batch in pictures.items()
+    ]
+    save_picture(
+        contact_sheet("Features, and what the autoencoder makes of them", rows),
+        folder / PICTURES / "reconstructions.png",
+    )
+
+
+def _match_row(query: Verdict) -> list[Tile]:
+    wanted = query.record.code or query.truth
+    row = [Tile(_pixels(query.record.path), [query.record.id, wanted or ""])]
+    for match in query.matches:
+        label = match.code if query.record.code else match.label
+        row.append(
+            Tile(_pixels(Path(match.path)), [match.id, label or ""], RIGHT if label == wanted else WRONG)
+        )
+    return row
+
+
+def _pixels(path: Path) -> np.ndarray:
+    try:
+        return read_working_copy(path)
+    except (
+        UnreadableImageError
+    ):  # An archive may have moved since it was indexed; the caption still names it.
+        return np.zeros((1, 1), dtype=np.uint8)

@@ -1,0 +1,154 @@
+"""Exact search by vector, guided by class probabilities as in the Radon paper's Algorithm 2."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+from torch.nn import functional as F
+
+from irmanet.errors import IrmanetError
+from irmanet.files import require_format
+from irmanet.settings import Settings
+from irmanet.tensor_files import read_tensors, write_tensors
+
+FORMAT = 1
+NO_CLASS = -1
+_FILE = "index.safetensors"
+_REMEASURED = 32
+
+
+class Ranking(Settings):
+    """How matches are ordered.
+
+    Attributes:
+        top_classes: Images of this many most probable classes come first; None treats all alike.
+        weighted: Divide a distance by one plus the probability of the image's class.
+        distance: ``cosine`` is the Euclidean distance between vectors of length one.
+    """
+
+    top_classes: PositiveInt | None
+    weighted: bool
+    distance: Literal["euclidean", "cosine"]
+
+
+class Entry(NamedTuple):
+    """An indexed image, with its class and whole code where they are known."""
+
+    id: str
+    path: str
+    label: str | None
+    code: str | None
+
+
+@dataclass(frozen=True)
+class Matches:
+    """For each query, positions in the index from best to worst, and their unweighted distances."""
+
+    positions: Tensor
+    distances: Tensor
+
+
+@dataclass(frozen=True)
+class Index:
+    """An archive's vectors.
+
+    Attributes:
+        classes: Each entry's class number, or ``NO_CLASS``.
+        model: The fingerprint of the Annotator that made the vectors.
+    """
+
+    entries: Sequence[Entry]
+    vectors: Tensor
+    classes: Tensor
+    ranking: Ranking
+    model: str
+
+    def search(self, vectors: Tensor, probabilities: Tensor, top: int | None = None) -> Matches:
+        """The ``top`` matches of each query, or the whole archive in order. Ties go to the earlier entry."""
+        queries = F.normalize(vectors) if self.ranking.distance == "cosine" else vectors
+        scale, squares = self._lengths
+        products = (self.vectors @ queries.T).T * scale
+        distances = (queries.square().sum(1, keepdim=True) + squares - 2 * products).clamp_(min=0).sqrt_()
+        # The expansion above is fast but loses digits for near vectors, so the leaders are measured again.
+        leaders = self._order(distances, probabilities, self.classes, (top or 0) + _REMEASURED).sort().values
+        for query, row, chosen in zip(queries, distances, leaders, strict=True):
+            row[chosen] = (self.vectors[chosen] * scale[chosen, None] - query).norm(dim=1)
+        if top is None:
+            positions = self._order(distances, probabilities, self.classes)
+        else:
+            order = self._order(distances.gather(1, leaders), probabilities, self.classes[leaders])
+            positions = leaders.gather(1, order[:, :top])
+        return Matches(positions, distances.gather(1, positions))
+
+    def _order(
+        self, distances: Tensor, probabilities: Tensor, classes: Tensor, most: int | None = None
+    ) -> Tensor:
+        # One more column stands for NO_CLASS, which is improbable and never among the top classes.
+        columns = (classes % (probabilities.shape[1] + 1)).expand_as(distances)
+        scores = distances.double()
+        if self.ranking.weighted:
+            scores = scores / (1 + F.pad(probabilities, (0, 1)).gather(1, columns))
+        if self.ranking.top_classes:
+            ranks = probabilities.argsort(descending=True, stable=True).argsort()
+            passed_over = F.pad(ranks >= self.ranking.top_classes, (0, 1), value=True).gather(1, columns)
+            scores = scores + passed_over * (scores.amax(1, keepdim=True) + 1)
+        if most is None:
+            return scores.argsort(stable=True)
+        return scores.topk(min(most, scores.shape[1]), largest=False).indices
+
+    @cached_property
+    def _lengths(self) -> tuple[Tensor, Tensor]:
+        """What scales each vector for comparison, and its squared length after that."""
+        lengths = self.vectors.norm(dim=1)
+        scale = (
+            1 / lengths.clamp(min=1e-12) if self.ranking.distance == "cosine" else torch.ones_like(lengths)
+        )
+        return scale, (lengths * scale).square()
+
+    def extended(self, other: "Index") -> "Index":
+        """Both archives. Where both have a path, the other's entry replaces this one's."""
+        replaced = {entry.path for entry in other.entries}
+        kept = [at for at, entry in enumerate(self.entries) if entry.path not in replaced]
+        return Index(
+            [*(self.entries[at] for at in kept), *other.entries],
+            torch.cat(
+                [self.vectors if len(kept) == len(self.entries) else self.vectors[kept], other.vectors]
+            ),
+            torch.cat([self.classes[kept], other.classes]),
+            self.ranking,
+            self.model,
+        )
+
+    def save(self, folder: Path) -> None:
+        # One file, so that adding to an index either happens whole or not at all.
+        entries = torch.frombuffer(bytearray(json.dumps(list(self.entries)).encode()), dtype=torch.uint8)
+        write_tensors(
+            folder / _FILE,
+            {"vectors": self.vectors, "classes": self.classes, "entries": entries},
+            {"format": FORMAT, "model": self.model, "ranking": self.ranking.model_dump()},
+        )
+
+    @staticmethod
+    def exists(folder: Path) -> bool:
+        return (folder / _FILE).is_file()
+
+    @classmethod
+    def load(cls, folder: Path, model: str) -> "Index":
+        """Open an index, unless another model than this one built it."""
+        if not cls.exists(folder):
+            raise IrmanetError(f"{folder} holds no index. Build one with `irmanet index`.")
+        tensors, notes = read_tensors(folder / _FILE)
+        require_format(folder / _FILE, notes, FORMAT)
+        if notes["model"] != model:
+            raise IrmanetError(
+                f"{folder} was built by another model, whose vectors cannot be compared with this one's. "
+                "Use that model, or build a new index."
+            )
+        entries = [Entry(*entry) for entry in json.loads(tensors["entries"].numpy().tobytes())]
+        return cls(entries, tensors["vectors"], tensors["classes"], Ranking(**notes["ranking"]), model)

@@ -1,0 +1,78 @@
+"""A run's two newest checkpoints, written whole or not at all."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning.plugins import CheckpointIO
+
+from irmanet.files import replacing, require_format
+from irmanet.tensor_files import Tensors
+from irmanet.terminal import tell
+
+FORMAT = 1
+_FINISHED = "finished"
+
+
+class Checkpoints(CheckpointIO):
+    """Lightning's own writer goes through the temporary folder and swallows a refused write.
+
+    Args:
+        stage: The fingerprint of the stage that new checkpoints belong to.
+    """
+
+    def __init__(self, folder: Path, stage: str = _FINISHED) -> None:
+        super().__init__()
+        self.last, self._previous, self._stage = folder / "last.ckpt", folder / "previous.ckpt", stage
+
+    def newest(self) -> Path | None:
+        """The stage's newest checkpoint that is whole."""
+        for path in (self.last, self._previous):
+            if not path.exists():
+                continue
+            try:
+                with zipfile.ZipFile(path) as archive:
+                    whole = archive.testzip() is None  # torch itself never looks at the checksums.
+                label = self.load_checkpoint(path)["irmanet"]
+            except Exception:  # Damage raises anything from BadZipFile to UnpicklingError.
+                whole = False
+            if not whole:
+                tell(f"{path} is damaged, so training goes on from what was saved before it.")
+                path.unlink()  # Or it would take the place of the good one at the next save.
+                continue
+            require_format(path, label, FORMAT)
+            return path if label["stage"] == self._stage else None
+        return None
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        is_last = Path(path) == self.last  # DDP also hands its final weights back through this method.
+        if is_last:
+            checkpoint = {**checkpoint, "irmanet": {"format": FORMAT, "stage": self._stage}}
+        with replacing(Path(path)) as partial:
+            with partial.open("wb") as file:
+                try:
+                    torch.save(checkpoint, file)
+                except (
+                    RuntimeError
+                ) as error:  # Closing the archive hides the failed write behind its own error.
+                    raise error.__context__ or error from None
+            if is_last and self.last.exists():
+                self.last.replace(self._previous)
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: Any = None
+    ) -> dict[str, Any]:
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)
+
+    def keep_only(self, spare: Mapping[str, torch.Tensor]) -> None:
+        """Once the model is saved, all that lengthening needs are the weights that it leaves out."""
+        self.save_checkpoint({"state_dict": {name: value.cpu() for name, value in spare.items()}}, self.last)
+        self._previous.unlink(missing_ok=True)
+
+    def spare(self) -> Tensors:
+        return self.load_checkpoint(self.last)["state_dict"]

@@ -1,0 +1,168 @@
+"""One job's settings, checked and typed."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, NonNegativeInt, SerializeAsAny, ValidationError, field_validator
+
+from irmanet.data.dataset import DataSet, open_dataset
+from irmanet.data.sources import Source
+from irmanet.data.splits import SplitSettings
+from irmanet.data.tables import column_name
+from irmanet.errors import IrmanetError
+from irmanet.fingerprints import fingerprint
+from irmanet.irma import Scheme
+from irmanet.methods import METHODS, Method
+from irmanet.methods.method import Length
+from irmanet.methods.study import Study
+from irmanet.retrieval import Ranking
+from irmanet.runs.hardware import Hardware
+from irmanet.settings import Location, Settings
+
+LENGTH_KEYS = ("trainer.max_epochs", "trainer.max_steps")
+HARDWARE_KEYS = ("trainer.accelerator", "trainer.devices", "trainer.precision")
+LOCATION_KEYS = ("data.root", "data.file", "features.file")
+# Where and how a job runs, as opposed to what it computes.
+CIRCUMSTANCES = ("output_root", "code_table", "trainer.checkpoint_seconds", "tracking.upload_pictures")
+_METHOD_KEYS = {key for method in METHODS.values() for key in method.model_fields}
+_NETWORK_KEYS = (
+    *LENGTH_KEYS,
+    "trainer.limit_train_batches",
+    "trainer.gradient_clip_val",
+    "trainer.precision",
+)
+
+
+class TrainerSettings(Length, Hardware):
+    gradient_clip_val: float | None = Field(gt=0)
+    checkpoint_seconds: float = Field(ge=0)
+
+
+class TrackingSettings(Settings):
+    experiment: str = Field(min_length=1, max_length=250)
+    upload_pictures: bool
+
+
+class Continuation(Settings):
+    """The finished run that a run trains further, and how far that one came."""
+
+    run: str
+    name: str
+    fold: NonNegativeInt
+    max_epochs: NonNegativeInt
+    max_steps: NonNegativeInt
+
+
+class RunConfig(Settings):
+    """In YAML, the keys of ``method`` stand at the top level."""
+
+    data: Source
+    scheme: Scheme
+    method: SerializeAsAny[Method]
+    split: SplitSettings
+    retrieval: Ranking
+    trainer: TrainerSettings
+    seed: int
+    output_root: Location
+    code_table: Location | None
+    tracking: TrackingSettings
+    continues: Continuation | None = None
+
+    @field_validator("scheme")
+    @classmethod
+    def _column_as_tables_name_it(cls, scheme: Scheme) -> Scheme:
+        return scheme.model_copy(update={"column": column_name(scheme.column)})
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Check a resolved config. The groups that its model does not read are dropped."""
+        kind = method_of(values)
+        try:
+            method = kind.model_validate({key: values[key] for key in kind.model_fields if key in values})
+            common = {key: value for key, value in values.items() if key not in _METHOD_KEYS}
+            return cls.model_validate({**common, "method": method})
+        except ValidationError as error:
+            raise IrmanetError(_explain(error, values)) from error
+
+    def as_dict(self) -> dict[str, Any]:
+        values = self.model_dump(mode="json", exclude=None if self.continues else {"continues"})
+        first = {key: values.pop(key) for key in ("data", "scheme")}
+        return {**first, **values.pop("method"), **values}
+
+    def flat(self) -> dict[str, Any]:
+        """Every value by its dotted key."""
+        return dict(flatten(self.as_dict()))
+
+    def effective(self) -> dict[str, Any]:
+        """The values that have an effect on this job, given the others."""
+        idle = [*self.method.idle_keys(self.trainer), *([] if self.method.trains_networks else _NETWORK_KEYS)]
+        idle += ["trainer.max_epochs"] if self.trainer.max_steps else []
+        idle += ["split.validation"] if self.split.folds > 1 else []
+        idle += ["split.test"] if self.data.name != "table" else []
+        return {key: value for key, value in self.flat().items() if not any(_within(key, i) for i in idle)}
+
+    def uses(self, key: str) -> bool:
+        """Whether this key, or any below it, has an effect."""
+        return any(_within(name, key) or _within(key, name) for name in self.effective())
+
+    def fingerprint(self) -> str:
+        """Identifies the job."""
+        return fingerprint(
+            {key: value for key, value in self.effective().items() if key not in CIRCUMSTANCES}
+        )
+
+    @property
+    def cache_root(self) -> Path:
+        return self.output_root / "cache"
+
+    def open_dataset(self) -> DataSet:
+        return open_dataset(self.data, self.cache_root, self.method.feature_file)
+
+    def study(self, dataset: DataSet) -> Study:
+        total, done = self.trainer, self.continues
+        length = Length(
+            max_epochs=max(0, total.max_epochs - (done.max_epochs if done else 0)),
+            max_steps=total.max_steps and total.max_steps - (done.max_steps if done else 0),
+            limit_train_batches=total.limit_train_batches,
+        )
+        return Study(self.method, dataset, self.scheme, self.retrieval, length, self.seed)
+
+
+def method_of(values: Mapping[str, Any]) -> type[Method]:
+    name = (values.get("model") or {}).get("method")
+    if name not in METHODS:
+        raise IrmanetError(f"model.method={name} is none of {', '.join(METHODS)}.")
+    return METHODS[name]
+
+
+def unread_groups(values: Mapping[str, Any]) -> set[str]:
+    """The top-level keys that only other methods read."""
+    return _METHOD_KEYS - set(method_of(values).model_fields)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _within(key: str, group: str) -> bool:
+    return key == group or key.startswith(f"{group}.")
+
+
+def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
+    problem = error.errors()[0]
+    # pydantic's path also names the members of unions, which are no keys of the config.
+    path, node = [], values
+    for step in problem["loc"]:
+        if isinstance(node, Mapping) and step in node:
+            path.append(str(step))
+            node = node[str(step)]
+    if problem["type"] == "missing":
+        return f"{'.'.join([*path, str(problem['loc'][-1])])} is missing from the config."
+    if problem["type"] == "extra_forbidden":
+        return f"{'.'.join(path)} is not a setting. `irmanet train --help` lists them."
+    return f"{'.'.join(path)}={node}: {problem['msg'].removeprefix('Value error, ')}."

@@ -1,0 +1,208 @@
+"""A run's folder, which is the whole truth about the run. MLflow only mirrors it."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+from filelock import FileLock, Timeout
+from pydantic import Field
+
+from irmanet.errors import IrmanetError
+from irmanet.files import read_json, write_json, write_text
+from irmanet.settings import Settings
+
+FORMAT = 1
+Status = Literal["SCHEDULED", "RUNNING", "KILLED", "FAILED", "FINISHED"]
+# What a finished or failed run has to show, apart from pictures of radiographs.
+RESULTS = (
+    "config.yaml",
+    "metrics.json",
+    "predictions.csv",
+    "split.csv",
+    "classes.csv",
+    "confusion.png",
+    "folds.csv",
+    "skipped.csv",
+    "traceback.txt",
+    "model",
+)
+_OWN_NAMES = (
+    *RESULTS,
+    "index",
+    "pictures",
+    "checkpoints",
+    "stages",
+    "start",
+    "curves.csv",
+    "fingerprints.json",
+)
+
+
+class DataSummary(Settings):
+    """What a run was trained and tested on.
+
+    Attributes:
+        test_set: Equal for runs that are scored on the same images and codes.
+        official: Whether the split is all of ImageCLEF 2009's, so that published figures compare.
+    """
+
+    name: str
+    fingerprint: str
+    test_set: str
+    official: bool
+    images: int
+    left_out: int
+
+
+class RunState(Settings):
+    """``run.json``.
+
+    Attributes:
+        job: The fingerprint of the config that the run was launched with.
+        choices: The option of each config group that the run uses.
+        swept: The run's value of each key that its sweep varied.
+        to_output_root: The way there from the run's folder, in case both are moved together.
+        server: The MLflow tracking URI, unless the embedded store is used.
+        published: The status that MLflow is known to show.
+    """
+
+    format: int = FORMAT
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    name: str
+    job: str
+    choices: dict[str, str]
+    swept: dict[str, str] = Field(default_factory=dict)
+    sweep: str | None = None
+    to_output_root: str
+    data: DataSummary
+    status: Status = "SCHEDULED"
+    error: str | None = None
+    started: int | None = None
+    ended: int | None = None
+    versions: dict[str, str] = Field(default_factory=dict)
+    server: str | None = None
+    mlflow_run_id: str | None = None
+    published: Status | None = None
+
+
+@contextmanager
+def holding(folder: Path) -> Iterator[None]:
+    """Keep other processes out of a folder. The system ends the hold when this process ends."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise FolderInUseError(f"{folder} is in use by a running irmanet. Wait for it, or stop it.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class FolderInUseError(IrmanetError):
+    """A live process holds the folder."""
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def stages(self) -> Path:
+        return self.path / "stages"
+
+    @property
+    def start(self) -> Path:
+        """A copy of the finished run that this one trains further."""
+        return self.path / "start"
+
+    @property
+    def curves(self) -> Path:
+        return self.path / "curves.csv"
+
+    @property
+    def traceback(self) -> Path:
+        return self.path / "traceback.txt"
+
+    @property
+    def image_fingerprints(self) -> Path:
+        return self.path / "fingerprints.json"
+
+    @property
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "metrics.json").is_file()
+
+    @property
+    def state(self) -> RunState:
+        state = RunState(**read_json(self.path / "run.json", FORMAT))
+        return state.model_copy(update={"status": "FINISHED"}) if self.finished else state
+
+    def update(self, **changes: object) -> None:
+        write_json(self.path / "run.json", self.state.model_copy(update=changes).model_dump())
+
+    def claim(self) -> None:
+        """Mark the folder as a run in the making, unless it holds something that a run would overwrite."""
+        mark = self.path / ".claimed"
+        if not mark.exists() and (taken := [name for name in _OWN_NAMES if (self.path / name).exists()]):
+            raise IrmanetError(f"{self.path} is no run, but holds {taken[0]}, which a run would overwrite.")
+        write_text(mark, "")
+
+    def create(self, state: RunState, config: Mapping[str, Any], images: Mapping[str, str]) -> None:
+        """``run.json`` comes last, and makes the folder a run."""
+        self.claim()
+        self.write_config(config)
+        write_json(self.image_fingerprints, images)
+        write_json(self.path / "run.json", state.model_dump())
+        (self.path / ".claimed").unlink()
+
+    def config(self) -> dict[str, Any]:
+        """The stored config, with ``output_root`` followed if it was moved along with the run."""
+        try:
+            config = yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8"))
+            recorded = Path(config["output_root"])
+        except (yaml.YAMLError, TypeError, KeyError) as error:
+            raise IrmanetError(f"{self.path / 'config.yaml'} is damaged.") from error
+        nearby = (self.path / self.state.to_output_root).resolve()
+        if (nearby / "mlflow.db").exists():
+            config["output_root"] = str(nearby)
+        elif not recorded.exists():
+            config["output_root"] = str(nearby if (nearby / "cache").is_dir() else Path("outputs").resolve())
+        return config
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        write_text(
+            self.path / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
+        )
+
+    def way_to(self, output_root: Path) -> str:
+        return os.path.relpath(output_root, self.path)
+
+    def metrics(self) -> dict[str, float]:
+        return read_json(self.path / "metrics.json") if self.finished else {}
+
+    def tidy(self) -> None:
+        """Delete what only an unfinished run needs."""
+        for folder in (self.stages, self.start):
+            shutil.rmtree(folder, ignore_errors=True)
+        self.traceback.unlink(missing_ok=True)
+
+
+def runs_in(folder: Path) -> list[RunFolder]:
+    """The run that a folder is, or else the runs that are its direct subfolders."""
+    if RunFolder(folder).exists:
+        return [RunFolder(folder)]
+    return [RunFolder(path.parent) for path in sorted(folder.glob("*/run.json"))]

@@ -1,0 +1,60 @@
+"""Which device, how many of them, and which precision."""
+
+from typing import Annotated, Literal
+
+import psutil
+import torch
+from pydantic import BeforeValidator, PositiveInt
+
+from irmanet.errors import IrmanetError
+from irmanet.settings import Settings
+
+Precision = Literal["32-true", "bf16-mixed", "16-mixed"]
+_SHORT_NAMES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+
+
+class Hardware(Settings):
+    accelerator: Literal["auto", "cpu", "gpu", "cuda"]
+    devices: PositiveInt | Literal["auto"]
+    precision: Annotated[Precision | Literal["auto"], BeforeValidator(lambda v: _SHORT_NAMES.get(str(v), v))]
+
+    @property
+    def on_gpu(self) -> bool:
+        return torch.cuda.is_available() if self.accelerator == "auto" else self.accelerator != "cpu"
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda" if self.on_gpu else "cpu")
+
+    @property
+    def processes(self) -> int:
+        if self.devices == "auto":
+            return torch.cuda.device_count() if self.on_gpu else 1
+        return self.devices
+
+    @property
+    def chosen_precision(self) -> Precision:
+        """bfloat16 only where the hardware computes in it; emulated, it is slower than float32."""
+        if self.precision != "auto":
+            return self.precision
+        if self.on_gpu:
+            return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"
+        native = torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
+        return "bf16-mixed" if native else "32-true"
+
+    @property
+    def memory(self) -> int:
+        """The bytes of one device."""
+        if self.on_gpu and torch.cuda.is_available():
+            return torch.cuda.get_device_properties(0).total_memory
+        return psutil.virtual_memory().total
+
+    def require(self) -> None:
+        """Refuse hardware that this machine lacks."""
+        if self.on_gpu and (found := torch.cuda.device_count()) < max(1, self.processes):
+            raise IrmanetError(
+                f"trainer.accelerator={self.accelerator} with trainer.devices={self.devices} needs more "
+                f"than the {found} GPUs here. Lower the number, or use trainer.accelerator=cpu."
+            )
+        if not self.on_gpu and self.precision == "16-mixed":
+            raise IrmanetError("trainer.precision=16-mixed needs a GPU. Use bf16-mixed or 32-true.")

@@ -1,0 +1,114 @@
+"""Carries one run's folder from wherever it stands to its end."""
+
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from irmanet.annotator import Annotator
+from irmanet.data.cache import InputCache
+from irmanet.data.dataset import DataSet
+from irmanet.data.splits import Split, make_splits
+from irmanet.errors import IrmanetError, explain
+from irmanet.files import write_csv, write_json, write_text
+from irmanet.irma import Terms
+from irmanet.methods.method import Fitted
+from irmanet.methods.study import Outcome
+from irmanet.reports.findings import Findings, draw_reconstructions
+from irmanet.runs.checkpoints import Checkpoints
+from irmanet.runs.config import RunConfig
+from irmanet.runs.folder import RunFolder, Status, holding
+from irmanet.runs.provenance import image_fingerprints, require_same_data, versions
+from irmanet.runs.signals import Interrupted, stop_request
+from irmanet.runs.stage_runner import StageRunner
+from irmanet.runs.tracking import Tracker
+from irmanet.terminal import tell
+
+
+def run_job(folder: RunFolder) -> None:
+    """Train what is left to train, in a folder that the caller holds. A failure is recorded, not raised."""
+    config = RunConfig.parse(folder.config())
+    tracker = Tracker(folder, config)
+    try:
+        if not folder.finished:
+            started = folder.state.started or _now()
+            folder.update(status="RUNNING", error=None, started=started, ended=None, versions=versions())
+            tracker.publish()
+            _train(folder, config, tracker)
+    except Interrupted:
+        close(folder, "KILLED")
+        raise
+    except Exception as error:
+        tell(explain(error) or traceback.format_exc())
+        close(folder, "FAILED", explain(error) or f"{type(error).__name__}: {error}", traceback.format_exc())
+    else:
+        close(folder, "FINISHED")
+
+
+def close(folder: RunFolder, status: Status, error: str | None = None, details: str | None = None) -> None:
+    """Record how a run ended, in its folder and in MLflow."""
+    with stop_request.deferred():
+        try:
+            folder.update(status=status, error=error, ended=folder.state.ended or _now())
+            if details:
+                write_text(folder.traceback, details)
+        except IrmanetError as failure:  # The disk may be why the run failed, and other jobs must go on.
+            tell(str(failure))
+        if folder.finished:
+            folder.tidy()
+        Tracker(folder, RunConfig.parse(folder.config())).publish()
+
+
+def _train(folder: RunFolder, config: RunConfig, tracker: Tracker) -> None:
+    config.trainer.require()
+    dataset = config.open_dataset()
+    require_same_data(folder, image_fingerprints(config, dataset))
+    config.method.check(dataset, config.trainer, config.trainer.memory)
+    splits = make_splits(dataset.records, config.split)
+    _write_split(folder.path, dataset, splits[0])
+    if dataset.left_out:
+        rows = ((item.record.id, item.reason) for item in dataset.left_out)
+        write_csv(folder.path / "skipped.csv", ("image_id", "reason"), rows)
+    cache = InputCache(config.cache_root, dataset, config.trainer.device)
+    runner = StageRunner(folder, config.cache_root, config.trainer, tracker.publish_curves)
+    study = config.study(dataset)
+    if config.continues:
+        start = Fitted(Annotator.load(folder.start, "cpu"), spare=Checkpoints(folder.start).spare())
+        outcome = study.run_fold(splits, config.continues.fold, cache, runner, start)
+    else:
+        outcome = study.run(splits, cache, runner)
+    _write_split(folder.path, dataset, splits[outcome.fold])
+    _write_results(folder, config, outcome)
+
+
+def _write_split(folder: Path, dataset: DataSet, split: Split) -> None:
+    sides = {at: side for side in ("train", "val", "test") for at in getattr(split, side).tolist()}
+    rows = ((record.id, sides[at]) for at, record in enumerate(dataset.records))
+    write_csv(folder / "split.csv", ("image_id", "split"), rows)
+
+
+def _write_results(folder: RunFolder, config: RunConfig, outcome: Outcome) -> None:
+    path, fitted = folder.path, outcome.fitted
+    fitted.annotator.save(path / "model")
+    outcome.index.save(path / "index")
+    findings = Findings(outcome.test, config.scheme, Terms(config.code_table))
+    findings.write(path, with_images=config.method.feature_file is None)
+    if fitted.pictures:
+        draw_reconstructions(fitted.pictures, path)
+    if outcome.folds:
+        names = list(outcome.folds[0])
+        rows = ((number, *map(fold.get, names)) for number, fold in enumerate(outcome.folds, start=1))
+        write_csv(path / "folds.csv", ("fold", *names), rows)
+    Checkpoints(folder.checkpoints).keep_only(fitted.spare)
+    metrics = {**outcome.metrics, "data/skipped_images": folder.state.data.left_out}
+    write_json(path / "metrics.json", metrics)
+
+
+def _now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+if __name__ == "__main__":  # How a launcher runs a job in a process of its own.
+    job = RunFolder(Path(sys.argv[1]))
+    with stop_request.listening(), holding(job.path):
+        run_job(job)

@@ -1,0 +1,53 @@
+"""Hydra's override syntax, with paths taken as they are typed."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+import irmanet
+from irmanet.errors import IrmanetError
+
+_PACKAGE = Path(irmanet.__file__).parent
+# A wheel carries conf/ inside the package; a checkout has it at the top.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+
+_INPUT_PATHS = ("data.root", "data.file", "features.file")
+_ONE_VALUE = ("output_root", "code_table", "hydra.run.dir", "hydra.sweep.dir", "tracking.experiment")
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def with_quoted_paths(arguments: Sequence[str], multirun: bool) -> list[str]:
+    """Quote paths, in which Hydra's grammar would trip over ``=``, brackets, commas and accents.
+
+    In a sweep, commas part the data sets, unless there is one by that whole name.
+    """
+    result = []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if key in (*_INPUT_PATHS, *_ONE_VALUE) and value != "null" and not re.match(r"['\"]|$", value):
+            several = multirun and key in _INPUT_PATHS and not Path(value).expanduser().exists()
+            value = ",".join(map(quoted, value.split(",") if several else [value]))
+        result.append(key + equals + value)
+    return result
+
+
+def parse_overrides(arguments: Sequence[str], loader: ConfigLoader | None = None) -> list[Override]:
+    parser = OverridesParser.create(loader)
+    overrides = []
+    for argument in arguments:
+        try:
+            overrides += parser.parse_overrides([argument])
+        except HydraException as error:
+            raise IrmanetError(
+                f"{argument!r} is not an override such as key=value. A value with special characters needs "
+                "inner quotes: \"key='a (b)'\"."
+            ) from error
+    return overrides

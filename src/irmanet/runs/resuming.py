@@ -1,0 +1,177 @@
+"""``irmanet resume``: continue a run or a sweep from what its folders hold."""
+
+import copy
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.override_parser.types import Override
+from omegaconf import OmegaConf
+
+from irmanet.errors import IrmanetError
+from irmanet.files import duplicate, read_json
+from irmanet.runs.checkpoints import Checkpoints
+from irmanet.runs.composing import hydra_loader, load
+from irmanet.runs.config import (
+    CIRCUMSTANCES,
+    HARDWARE_KEYS,
+    LENGTH_KEYS,
+    LOCATION_KEYS,
+    Continuation,
+    RunConfig,
+)
+from irmanet.runs.folder import RunFolder, RunState, holding, runs_in
+from irmanet.runs.launchers import runs_here
+from irmanet.runs.overrides import parse_overrides, with_quoted_paths
+from irmanet.runs.preflight import Preflight
+from irmanet.runs.provenance import require_same_data
+from irmanet.runs.sweep import Sweep, run_all
+from irmanet.runs.tracking import folder_of
+
+_CHANGEABLE = (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS, *CIRCUMSTANCES)
+
+
+def resume(target: str, arguments: Sequence[str]) -> bool:
+    """Continue a folder, a checkpoint's run or an MLflow run, and say whether all of it finished."""
+    overrides = parse_overrides(with_quoted_paths(arguments, multirun=False))
+    if swept := [override for override in overrides if override.is_sweep_override() or override.is_delete()]:
+        raise IrmanetError(f"{swept[0].input_line}: resuming takes one value for a key.")
+    changes = {o.key_or_group: o.value() for o in overrides if not o.is_hydra_override()}
+    home = _find(target, Path(str(changes.get("output_root", "outputs"))).expanduser().resolve())
+    sweep = _relaunched(Sweep.at(home), [override for override in overrides if override.is_hydra_override()])
+    with holding(home):
+        plans = _plan(runs_in(home), changes)
+        preflight = Preflight(runs_here(sweep.launcher) if sweep else True)
+        for run, config in plans.items():
+            if config:
+                require_same_data(run, preflight.check(config).images)
+        applied = {_apply(run, config, inside=home): None for run, config in plans.items()}
+        if sweep:
+            sweep.save()
+        folders = list(applied)
+        if sweep or folders[0].path == home:
+            return run_all(home, folders, sweep)
+        with holding(folders[0].path):
+            return run_all(folders[0].path, folders, None)
+
+
+def _find(target: str, output_root: Path) -> Path:
+    path = Path(target).expanduser().resolve()
+    if not path.exists() and re.fullmatch(r"[0-9a-f]{32}", target):
+        folder = folder_of(target, output_root)
+        if folder is None:
+            raise IrmanetError(f"MLflow has no irmanet run {target}. Name its folder, or the output_root.")
+        path = folder
+    if path.suffix == ".ckpt":
+        path = path.parent.parent
+    if not (RunFolder(path).exists or Sweep.at(path)):
+        raise IrmanetError(f"{path} is neither a run nor a sweep. They are below outputs/runs by default.")
+    return path
+
+
+def _relaunched(sweep: Sweep | None, overrides: Sequence[Override]) -> Sweep | None:
+    """The sweep with the launcher that the overrides ask for."""
+    for override in overrides:
+        if sweep is None or not re.match(r"hydra[./]launcher(\.|$)", override.key_or_group):
+            raise IrmanetError(
+                f"{override.key_or_group} would have no effect. Only a sweep's launcher can change."
+            )
+    if sweep is None or not overrides:
+        return sweep
+    with hydra_loader() as loader:
+        chosen = [str(o.input_line) for o in overrides if o.key_or_group == "hydra/launcher"]
+        launcher = load(loader, chosen).hydra.launcher if chosen else OmegaConf.create(sweep.launcher)
+        OmegaConf.set_struct(launcher, True)
+        for override in overrides:
+            if key := override.key_or_group.partition("hydra.launcher.")[2]:
+                OmegaConf.update(launcher, key, override.value(), force_add=override.is_add())
+        return Sweep(sweep.path, cast(dict[str, Any], OmegaConf.to_container(launcher)))
+
+
+def _plan(runs: Sequence[RunFolder], changes: dict[str, Any]) -> dict[RunFolder, RunConfig | None]:
+    """Each run's config from now on, or None where there is nothing left to train."""
+    stored = {run: RunConfig.parse(run.config()) for run in runs}
+    superseded = {config.continues.run for config in stored.values() if config.continues}
+    plans: dict[RunFolder, RunConfig | None] = {}
+    unused = set(changes)
+    for run, old in stored.items():
+        relevant = {key: value for key, value in changes.items() if key in old.effective()}
+        new = _changed(old, relevant)
+        differing = [key for key in relevant if new.flat()[key] != old.flat()[key]]
+        longer = any(key in LENGTH_KEYS for key in differing) and run.state.id not in superseded
+        for key in differing:
+            _require_changeable(run, key, old, new)
+        plans[run] = new if longer or not run.finished else None
+        unused -= set(relevant) if plans[run] else {*relevant} - {*differing} | {"output_root"}
+    if unused:
+        reason = (
+            "there is nothing left to train" if not any(plans.values()) else "no unfinished run here uses it"
+        )
+        raise IrmanetError(f"{min(unused)} would have no effect: {reason}.")
+    return plans
+
+
+def _changed(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
+    values = copy.deepcopy(config.as_dict())
+    for key, value in changes.items():
+        *groups, name = key.split(".")
+        node = values
+        for group in groups:
+            node = node[group]
+        node[name] = value
+    return RunConfig.parse(values)
+
+
+def _require_changeable(run: RunFolder, key: str, old: RunConfig, new: RunConfig) -> None:
+    before, after = old.flat()[key], new.flat()[key]
+    if key not in _CHANGEABLE:
+        raise IrmanetError(
+            f"{key} cannot change in a run that has begun ({run.state.name} has {before}). Resuming can "
+            f"change {', '.join(_CHANGEABLE)}; for anything else, train a new run."
+        )
+    if key in LENGTH_KEYS and (before is None or after is None or after < before):
+        raise IrmanetError(f"{key} can only grow, and {run.state.name} has {before}.")
+
+
+def _apply(run: RunFolder, config: RunConfig | None, inside: Path) -> RunFolder:
+    if config is None:
+        return run
+    if run.finished:
+        return _continuation(run, config)
+    with nullcontext() if run.path == inside else holding(run.path):
+        run.write_config(config.as_dict())
+        run.update(to_output_root=run.way_to(config.output_root))
+    return run
+
+
+def _continuation(parent: RunFolder, config: RunConfig) -> RunFolder:
+    """The run beside a finished one that trains it further. Asking twice gives the same run."""
+    old, before = parent.state, RunConfig.parse(parent.config())
+    fold = before.continues.fold if before.continues else int(parent.metrics().get("cv/chosen_fold", 1)) - 1
+    so_far = before.trainer
+    continues = Continuation(
+        run=old.id, name=old.name, fold=fold, max_epochs=so_far.max_epochs, max_steps=so_far.max_steps or 0
+    )
+    config = config.model_copy(update={"continues": continues})
+    key = "max_steps" if config.trainer.max_steps else "max_epochs"
+    length = str(getattr(config.trainer, key))
+    folder = RunFolder(parent.path.with_name(f"{parent.path.name},{key}={length}"))
+    if folder.exists:
+        found = RunConfig.parse(folder.config()).continues
+        if found != continues:
+            raise IrmanetError(f"{folder.path} is in the way of the longer run. Move it.")
+        return folder
+    state = RunState(
+        **old.model_dump(include={"choices", "sweep", "data", "server"}),
+        name=f"{old.name},{key}={length}",
+        job=config.fingerprint(),
+        swept={**old.swept, f"trainer.{key}": length},
+        to_output_root=folder.way_to(config.output_root),
+    )
+    folder.claim()
+    duplicate(parent.path / "model", folder.start / "model")
+    duplicate(Checkpoints(parent.checkpoints).last, Checkpoints(folder.start).last)
+    folder.create(state, config.as_dict(), read_json(parent.image_fingerprints))
+    return folder

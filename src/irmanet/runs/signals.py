@@ -1,0 +1,70 @@
+"""Stopping on request: at once where nothing is lost, and after a checkpoint in training."""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+# submitit has Slurm send SIGUSR2 shortly before a job's time is up.
+STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2") if hasattr(signal, name)
+]
+
+
+class Interrupted(SystemExit):
+    """Ends a process with the shell's code for a signal."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+
+
+class _StopRequest:
+    """Signals belong to the process, so there is one of these."""
+
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self._when_deferred: Callable[[], None] | None = None
+
+    def listen(self) -> None:
+        for number in STOP_SIGNALS:
+            # Under nohup a closed terminal is meant to go unnoticed.
+            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._handle)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        self.received.clear()
+        self.listen()
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def deferred(self, on_signal: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Only take note of a signal, and call ``on_signal``. A second Ctrl-C still stops at once."""
+        before, self._when_deferred = self._when_deferred, on_signal
+        try:
+            yield
+        finally:
+            self._when_deferred = before
+
+    def defer_for_good(self) -> None:
+        """For DDP's processes, which do nothing but train."""
+        self._when_deferred = self._when_deferred or (lambda: None)
+        self.listen()
+
+    def honour(self) -> None:
+        if self.received:
+            raise Interrupted(self.received[0])
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.received.append(number)
+        if self._when_deferred is None or self.received.count(signal.SIGINT) > 1:
+            raise Interrupted(number)
+        self._when_deferred()
+
+
+stop_request = _StopRequest()

@@ -1,0 +1,87 @@
+"""Runs a method's stages, and stores each result in the run's folder and, if shared, in the cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from irmanet.data.datamodule import RowsDataModule
+from irmanet.files import duplicate, exclusive
+from irmanet.fingerprints import fingerprint
+from irmanet.methods.stages import Stage
+from irmanet.models.learners import Learner
+from irmanet.runs.checkpoints import Checkpoints
+from irmanet.runs.config import TrainerSettings
+from irmanet.runs.curves import Point, extend_curves, read_curves
+from irmanet.runs.folder import RunFolder
+from irmanet.runs.signals import stop_request
+from irmanet.runs.training import Keeper, train
+from irmanet.tensor_files import Tensors, read_tensors, write_tensors
+
+# Part of the cache's path: raise it when a shared stage would come out differently.
+_VERSION = 1
+
+
+@dataclass(frozen=True)
+class StageRunner:
+    folder: RunFolder
+    cache_root: Path
+    settings: TrainerSettings
+    on_curves: Callable[[], None] = lambda: None
+    prefix: str = ""
+
+    @property
+    def device(self) -> torch.device:
+        return self.settings.device
+
+    def within(self, fold: str) -> "StageRunner":
+        return replace(self, prefix=f"{self.prefix}{fold}/")
+
+    def compute(self, stage: Stage, work: Callable[[], Tensors]) -> Tensors:
+        return self._result(stage, stage.fingerprint, stage.fingerprint, work)
+
+    def train(self, stage: Stage, learner: Learner, batches: RowsDataModule) -> str:
+        settings = self.settings
+        key = fingerprint(stage.fingerprint, learner.optimisation.steps, batches.steps_per_epoch)
+
+        def work() -> Tensors:
+            checkpoints = Checkpoints(self.folder.checkpoints, stage.fingerprint)
+            name = self.prefix + stage.name
+            keeper = Keeper(
+                name, checkpoints, settings.checkpoint_seconds, self.folder.curves, self.on_curves
+            )
+            train(learner, batches, settings, keeper)
+            return learner.state_dict()
+
+        # A run keeps its finished stages on other hardware, but takes from others only what it would compute.
+        shared_key = fingerprint(
+            key, settings.chosen_precision, settings.processes, settings.gradient_clip_val
+        )
+        learner.load_state_dict(self._result(stage, key, shared_key, work))
+        return key
+
+    def _result(self, stage: Stage, key: str, shared_key: str, work: Callable[[], Tensors]) -> Tensors:
+        stop_request.honour()
+        curve_prefix = f"{self.prefix}{stage.name}/"
+
+        def store(path: Path) -> None:
+            tensors = work()
+            points = [
+                point for point in read_curves(self.folder.curves) if point.name.startswith(curve_prefix)
+            ]
+            write_tensors(path, tensors, [(name.removeprefix(curve_prefix), *rest) for name, *rest in points])
+
+        own = self.folder.stages / f"{self.prefix}{stage.name}-{key}.safetensors"
+        if not own.exists() and stage.shared:
+            shared = self.cache_root / f"stages-v{_VERSION}" / f"{stage.name}-{shared_key}.safetensors"
+            with exclusive(shared):
+                if not shared.exists():
+                    store(shared)
+            duplicate(shared, own)  # So that clearing the cache cannot change a run that is under way.
+        elif not own.exists():
+            store(own)
+        stop_request.honour()
+        tensors, points = read_tensors(own)
+        extend_curves(self.folder.curves, [Point(curve_prefix + name, *rest) for name, *rest in points])
+        return tensors

@@ -1,0 +1,64 @@
+"""The embedded MLflow store: one SQLite file and a folder of artifacts below ``output_root``."""
+
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+from irmanet.files import exclusive, replacing
+
+_DATABASE = "mlflow.db"
+
+
+def configured_server() -> str | None:
+    """``MLFLOW_TRACKING_URI`` without a password, which must not be written into a run."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI")
+    if not uri:
+        return None
+    credentials, at, _ = urlsplit(uri).netloc.rpartition("@")
+    return uri.replace(credentials + at, "", 1)
+
+
+def has_store(output_root: Path) -> bool:
+    return (output_root / _DATABASE).is_file()
+
+
+def artifact_root(output_root: Path) -> str:
+    return (output_root / "artifacts").as_uri()
+
+
+def open_store(output_root: Path) -> str:
+    """The store's tracking URI, after creating the store if there is none."""
+    database = output_root / _DATABASE
+    # Two jobs that set up the schema at once, or a kill during it, would leave a file that never opens.
+    with exclusive(database):
+        if not database.exists():
+            from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+            with replacing(database) as partial:
+                partial.with_name(f"{partial.name}-journal").unlink(missing_ok=True)
+                SqlAlchemyStore(_uri(partial), artifact_root(output_root)).engine.dispose()
+                SqlAlchemyStore._engine_map.pop(_uri(partial), None)
+        _follow_move(database, artifact_root(output_root))
+    return _uri(database)
+
+
+def _uri(database: Path) -> str:
+    return f"sqlite:///{quote(database.as_posix(), safe='/: ')}"
+
+
+def _follow_move(database: Path, root: str) -> None:
+    """MLflow records where artifacts are as absolute paths, and has no call to change them."""
+    with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
+        (default,) = connection.execute(
+            "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
+        ).fetchone()
+        recorded = default.removesuffix("/0")
+        if recorded != root and recorded.endswith("/artifacts"):
+            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
+                connection.execute(
+                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                    f"WHERE substr({column}, 1, length(:old)) = :old",
+                    {"old": recorded, "new": root},
+                )

@@ -1,0 +1,179 @@
+"""Mirrors a run's folder into MLflow. Every step can be repeated, so an outage only delays it."""
+
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag
+
+from irmanet.errors import IrmanetError
+from irmanet.files import duplicate
+from irmanet.reports.findings import PICTURES
+from irmanet.runs.config import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS, RunConfig
+from irmanet.runs.curves import Point, read_curves
+from irmanet.runs.folder import RESULTS, RunFolder, RunState
+from irmanet.runs.store import artifact_root, has_store, open_store
+from irmanet.terminal import tell
+
+_ID_TAG, _FOLDER_TAG = "irmanet.id", "irmanet.folder"
+_SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
+
+
+class Tracker:
+    def __init__(self, folder: RunFolder, config: RunConfig) -> None:
+        self._folder, self._config = folder, config
+        self._sent: set[Point] = set()
+        self._next_update = 0.0
+        self._warned = False
+
+    def publish(self) -> None:
+        """Bring the MLflow run up to date, or say why that failed."""
+        state = self._folder.state
+        try:
+            self._mirror(state)
+        except Exception as error:  # Whatever is wrong with MLflow, the run's folder has everything.
+            self._next_update = time.monotonic() + _SECONDS_AFTER_OUTAGE
+            if not self._warned:
+                reason = str(error).strip().partition("\n")[0][:200]
+                tell(f"MLflow could not be updated ({reason}). The results stay in the run's folder.")
+            self._warned = True
+        else:
+            self._next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+
+    def publish_curves(self) -> None:
+        """Like ``publish``, but not so often that training would notice."""
+        if time.monotonic() >= self._next_update:
+            self.publish()
+
+    def _mirror(self, state: RunState) -> None:
+        # The environment's URI may carry the password that the recorded one lacks.
+        uri = os.environ.get("MLFLOW_TRACKING_URI") or state.server if state.server else None
+        client = MlflowClient(uri or open_store(self._config.output_root))
+        run = self._run(client, state)
+        run_id, ended = run.info.run_id, state.status != "RUNNING"
+        points = set(read_curves(self._folder.curves)) - self._sent
+        # The store drops a point that it has already, since the time is the recorded one.
+        metrics = [
+            Metric(point.name, point.value, point.milliseconds, point.step) for point in sorted(points)
+        ]
+        metrics += [
+            Metric(name, value, state.ended or 0, 0) for name, value in self._folder.metrics().items()
+        ]
+        params = [
+            Param(key, value) for key, value in self._params(state).items() if key not in run.data.params
+        ]
+        tags = [
+            RunTag(key, value) for key, value in self._tags(state).items() if run.data.tags.get(key) != value
+        ]
+        client.log_batch(run_id, metrics, params, tags)
+        self._sent |= points
+        if not run.inputs or not run.inputs.dataset_inputs:
+            client.log_inputs(run_id, [_dataset(state)])
+        if state.error is None and "error" in run.data.tags:
+            client.delete_tag(run_id, "error")
+        if ended or state.published != state.status:
+            self._send_artifacts(client, run, remote=_is_remote(client, run))
+        if ended:
+            client.set_terminated(run_id, state.status, state.ended)
+        elif run.info.status != "RUNNING":
+            client.update_run(run_id, "RUNNING")
+        if (state.mlflow_run_id, state.published) != (run_id, state.status):
+            self._folder.update(mlflow_run_id=run_id, published=state.status)
+
+    def _run(self, client: MlflowClient, state: RunState) -> Run:
+        experiment = self._experiment(client)
+        # Found by our own id, so a kill just after its creation does not lead to a second one.
+        found = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{state.id}'", max_results=1)
+        if not found:
+            self._sent.clear()
+        return (
+            found[0]
+            if found
+            else client.create_run(experiment, state.started, {_ID_TAG: state.id}, state.name)
+        )
+
+    def _experiment(self, client: MlflowClient) -> str:
+        name = self._config.tracking.experiment
+        if client.get_experiment_by_name(name) is None:
+            location = artifact_root(self._config.output_root) if _is_file(client.tracking_uri) else None
+            with suppress(MlflowException):  # Another job was faster; any other cause shows just below.
+                client.create_experiment(
+                    name, location, {"mlflow.experimentKind": "custom_model_development"}
+                )
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None or experiment.lifecycle_stage != "active":
+            raise IrmanetError(
+                f"the experiment {name!r} is deleted or cannot be created; see tracking.experiment"
+            )
+        return experiment.experiment_id
+
+    def _params(self, state: RunState) -> dict[str, str]:
+        """A parameter can never change, so those that resuming may change wait until the run is finished."""
+        later = () if state.status == "FINISHED" else (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS)
+        values = {
+            key: value
+            for key, value in self._config.effective().items()
+            if key not in (*CIRCUMSTANCES, *later) and not _repeats_choice(key, value, state)
+        }
+        return {key: str(value) for key, value in {**state.choices, **values}.items()}
+
+    def _tags(self, state: RunState) -> dict[str, str]:
+        tags = {
+            _FOLDER_TAG: str(self._folder.path),
+            "sweep": state.sweep,
+            "swept": " ".join(state.swept),
+            "error": state.error and state.error[:2000],
+            "data.fingerprint": state.data.fingerprint,
+            **{f"version.{name}": number for name, number in state.versions.items()},
+        }
+        return {key: value for key, value in tags.items() if value}
+
+    def _send_artifacts(self, client: MlflowClient, run: Run, remote: bool) -> None:
+        with_pictures = not remote or self._config.tracking.upload_pictures
+        for name in (*RESULTS, *([PICTURES] if with_pictures else [])):
+            path = self._folder.path / name
+            if not path.exists():
+                continue
+            if not remote and name == "model":  # By far the largest, and it never changes.
+                duplicate(path, Path(url2pathname(urlsplit(run.info.artifact_uri).path)) / name)
+            elif path.is_dir():
+                client.log_artifacts(run.info.run_id, str(path), name)
+            else:
+                client.log_artifact(run.info.run_id, str(path))
+
+
+def folder_of(run_id: str, output_root: Path) -> Path | None:
+    """Where the run with this MLflow id was last seen."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI") or (has_store(output_root) and open_store(output_root))
+    with suppress(MlflowException, KeyError):
+        return Path(MlflowClient(uri).get_run(run_id).data.tags[_FOLDER_TAG]) if uri else None
+    return None
+
+
+def _is_file(uri: str) -> bool:
+    return urlsplit(uri).scheme in ("", "file", "sqlite")
+
+
+def _is_remote(client: MlflowClient, run: Run) -> bool:
+    return not (_is_file(client.tracking_uri) and _is_file(run.info.artifact_uri))
+
+
+def _repeats_choice(key: str, value: Any, state: RunState) -> bool:
+    group, _, rest = key.partition(".")
+    return rest == "name" and state.choices.get(group) == value
+
+
+def _dataset(state: RunState) -> DatasetInput:
+    data = state.data
+    source, profile = (
+        json.dumps({"uri": data.name}),
+        json.dumps({"num_rows": data.images, "left_out": data.left_out}),
+    )
+    dataset = Dataset(data.name, data.fingerprint, "local", source, profile=profile)
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", "train and test")])

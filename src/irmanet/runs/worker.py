@@ -1,0 +1,68 @@
+"""What a launcher's worker does: start a job's process, and pass requests to stop on to it.
+
+Kept free of torch, since it lives as long as the job does.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import cycle
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from hydra.core.hydra_config import HydraConfig
+
+from irmanet.runs.folder import RunFolder
+from irmanet.runs.signals import stop_request
+from irmanet.terminal import tell
+
+
+@dataclass(frozen=True)
+class Task:
+    """Hydra's task function.
+
+    Attributes:
+        shares: Environments that give a job its GPUs or cores. Each serves one job at a time.
+    """
+
+    home: Path
+    folders: Sequence[Path]
+    shares: Sequence[Mapping[str, str]]
+
+    def __call__(self, _config: object) -> None:
+        if stop_request.received:
+            return
+        folder = self.folders[HydraConfig.get().job.num]
+        requeue = signal.getsignal(signal.SIGUSR2)
+        stop_request.defer_for_good()
+        with self._share() as share, (folder / "job.log").open("ab") as log:
+            command = [sys.executable, "-P", "-m", "irmanet.runs.job", str(folder)]
+            job = subprocess.Popen(command, env={**os.environ, **share}, stdout=log, stderr=log)
+            with stop_request.deferred(job.terminate):
+                job.wait()
+        state = RunFolder(folder).state
+        tell(f"{state.name}: {'killed' if state.status == 'RUNNING' else state.status.lower()}")
+        # submitit's handler requeues the job. It comes last, so that the checkpoint is written by then.
+        if signal.SIGUSR2 in stop_request.received and callable(requeue) and state.status != "FINISHED":
+            requeue(signal.SIGUSR2, None)
+
+    @contextmanager
+    def _share(self) -> Iterator[Mapping[str, str]]:
+        if not self.shares:
+            yield {}
+            return
+        for number, share in cycle(enumerate(self.shares)):
+            lock = FileLock(self.home / f".share-{number}.lock")
+            try:
+                lock.acquire(timeout=0.05)
+            except Timeout:
+                continue
+            try:
+                yield share
+            finally:
+                lock.release()
+            return
