@@ -29,4 +29,4 @@ lint: install
 	$(BIN)/lint-imports
 
 soak: install
-	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python -m benchmarks.soak

@@ -105,7 +105,10 @@ def require_format(path: Path, content: object, version: int) -> None:
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Stream rows to a CSV file in which text stays text when a spreadsheet opens it."""
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+    with (
+        replacing(path) as partial,
+        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
         writer = csv.writer(file)
         writer.writerow(map(_guarded, header))
         writer.writerows(map(_guarded, row) for row in rows)
@@ -133,3 +136,10 @@ def require_distinct(output: Path | None, inputs: Iterable[Path]) -> None:
             raise IrmanetError(f"{output} is a folder. Name a file to write.")
         if any(path.exists() and path.samefile(output) for path in inputs):
             raise IrmanetError(f"{output} is also an input, and would be overwritten. Name another file.")
+
+
+def require_suffix(output: Path, *suffixes: str) -> str:
+    """The output's extension in lower case, if it is one of these."""
+    if output.suffix.lower() not in suffixes:
+        raise IrmanetError(f"{output}: the file to write must end in {' or '.join(suffixes)}.")
+    return output.suffix.lower()

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 def tell(message: str) -> None:
     """Write a line without tearing a progress bar."""
-    tqdm.write(message, file=sys.stderr)
+    tqdm.write(_printable(message), file=sys.stderr)
 
 
 def progress(description: str, total: int | None, unit: str = "image", done: int = 0) -> tqdm:
@@ -22,12 +22,27 @@ def progress(description: str, total: int | None, unit: str = "image", done: int
     )
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None) -> None:
+def show(heading: str, *details: str) -> None:
+    """Print one result of many, with its details indented."""
+    tqdm.write("\n  ".join(map(_printable, (heading, *details))))
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], title: str = "", note: str = ""
+) -> None:
     """Print cells as plain text: nothing in them is read as markup, and nothing is cut."""
-    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for name in header:
-        table.add_column(name, overflow="fold")
+        table.add_column(_printable(name), overflow="fold")
     for row in rows:
-        table.add_row(*row)
-    width = None if sys.stdout.isatty() else 1000
-    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+        table.add_row(*map(_printable, row))
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000)
+    if title:
+        console.print(_printable(title), style="bold")
+    console.print(table)
+    console.print(f"{note}\n" if note else "", style="dim")
+
+
+def _printable(text: str) -> str:
+    """A label or a file name must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)

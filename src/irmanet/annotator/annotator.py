@@ -17,6 +17,8 @@ from irmanet.errors import IrmanetError
 from irmanet.files import read_json, replacing, write_json
 from irmanet.fingerprints import fingerprint
 from irmanet.irma import Scheme
+from irmanet.ops import to_unit
+from irmanet.retrieval import Ranking
 from irmanet.tensor_files import read_tensors, tensors_digest, write_tensors
 
 FORMAT = 1
@@ -53,14 +55,21 @@ class Annotator(nn.Module):
         prepare: From radiographs to inputs.
         embed: From inputs to the vectors to search by.
         head: From vectors to the probabilities of ``classes``.
+        ranking: How a search compares its vectors.
     """
 
     def __init__(
-        self, prepare: Prepare, embed: nn.Module, head: nn.Module, scheme: Scheme, classes: Sequence[str]
+        self,
+        prepare: Prepare,
+        embed: nn.Module,
+        head: nn.Module,
+        scheme: Scheme,
+        classes: Sequence[str],
+        ranking: Ranking,
     ) -> None:
         super().__init__()
         self.prepare, self.embed, self.head = prepare, embed, head
-        self.scheme, self.classes = scheme, list(classes)
+        self.scheme, self.classes, self.ranking = scheme, list(classes), ranking
         self.eval()
 
     @classmethod
@@ -69,10 +78,9 @@ class Annotator(nn.Module):
         folder = model_folder(Path(run))
         description = read_json(folder / _DESCRIPTION, FORMAT)
         try:
-            parts = [build_part(**description[name]) for name in _PARTS]
-            annotator = cls(
-                parts[0], parts[1], parts[2], Scheme(**description["scheme"]), description["classes"]
-            )
+            prepare, embed, head = (build_part(**description[name]) for name in _PARTS)
+            scheme, ranking = Scheme(**description["scheme"]), Ranking(**description["ranking"])
+            annotator = cls(prepare, embed, head, scheme, description["classes"], ranking)
             annotator.load_state_dict(read_tensors(folder / _WEIGHTS)[0])
         except (KeyError, TypeError, ValueError, RuntimeError, OSError) as error:
             raise IrmanetError(f"The model in {folder} is damaged: {str(error).splitlines()[0]}") from error
@@ -112,18 +120,18 @@ class Annotator(nn.Module):
 
     def analyse(self, paths: Iterable[str | PathLike[str]]) -> Iterator[Analysis | UnreadableImageError]:
         """Stream one result for each file, in order, holding only a batch in memory."""
-        remaining, device = map(Path, paths), self.device
+        remaining = map(Path, paths)
         while batch := list(islice(remaining, _BATCH)):
             read = [_read(path) for path in batch]
-            images = [image.to(device) for image in read if isinstance(image, Tensor)]
-            with torch.no_grad():
-                outputs = (
-                    zip(*(part.cpu() for part in self(self.prepare(images))), strict=True)
-                    if images
-                    else zip()
-                )
+            outputs = self._outputs([image for image in read if isinstance(image, Tensor)])
             for path, image in zip(batch, read, strict=True):
                 yield Analysis(path, *next(outputs)) if isinstance(image, Tensor) else image
+
+    @torch.no_grad()
+    def inputs(self, paths: Iterable[str | PathLike[str]]) -> Tensor:
+        """Image files as the batch of floats that ``forward``, or the exported network, takes."""
+        images = [torch.from_numpy(read_working_copy(Path(path)))[None] for path in paths]
+        return to_unit(self.prepare([image.to(self.device) for image in images]))
 
     def decide(self, analysis: Analysis) -> Prediction:
         """Name the most probable classes."""
@@ -131,9 +139,22 @@ class Annotator(nn.Module):
         best, *others = [(self.classes[at], float(analysis.probabilities[at])) for at in order]
         return Prediction(analysis.image, *best, others)
 
+    @torch.no_grad()
+    def _outputs(self, images: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        if not images:
+            return iter(())
+        device = self.device
+        vectors, probabilities = self(self.prepare([image.to(device) for image in images]))
+        return zip(vectors.cpu(), probabilities.cpu(), strict=True)
+
     def _description(self) -> dict[str, Any]:
         parts = {name: describe_part(getattr(self, name)) for name in _PARTS}
-        return {**parts, "scheme": self.scheme.model_dump(), "classes": self.classes}
+        return {
+            **parts,
+            "scheme": self.scheme.model_dump(),
+            "ranking": self.ranking.model_dump(),
+            "classes": self.classes,
+        }
 
 
 def model_folder(run: Path) -> Path:

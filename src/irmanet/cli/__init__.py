@@ -1,6 +1,7 @@
-"""The ``irmanet`` command. Each module here is one subcommand, and imports what it needs when it runs."""
+"""The ``irmanet`` command. Each subcommand is a module, and imports what it needs when it runs."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -12,6 +13,14 @@ _COMMANDS = {
     "train": "train, test and save a model; with -m, a whole sweep",
     "resume": "continue a run or a sweep",
     "ui": "compare runs in the MLflow UI",
+    "report": "compare runs in tables, with intervals and tests",
+    "check": "read a data set, and report its counts and problems",
+    "preview": "draw the six inputs and the Radon projections of an image",
+    "predict": "annotate files or folders",
+    "evaluate": "score a trained model on other labelled data",
+    "index": "build a searchable archive, or add to one",
+    "search": "find similar radiographs",
+    "export": "write a model's network as ONNX",
     "score": "the official IRMA error of a file of predictions",
 }
 
@@ -34,6 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return command.run(argparse.ArgumentParser(f"irmanet {name}", description=command.__doc__), arguments)
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except Exception as error:
         if (message := explain(error)) is None:
             raise

@@ -10,11 +10,11 @@ import numpy as np
 from irmanet.data.feature_table import read_features
 from irmanet.data.image_store import ImageStore
 from irmanet.data.images import UnreadableImageError
-from irmanet.data.records import Record
+from irmanet.data.records import Record, by_name
 from irmanet.data.sources import Source
 from irmanet.data.splits import related_groups
 from irmanet.errors import IrmanetError, first_few
-from irmanet.files import exclusive
+from irmanet.files import exclusive, write_csv
 from irmanet.fingerprints import digest, fingerprint
 from irmanet.irma import Scheme
 from irmanet.terminal import progress
@@ -61,18 +61,14 @@ class DataSet:
 
 def open_dataset(source: Source, cache_root: Path, feature_file: Path | None = None) -> DataSet:
     """Read a source and check it. With a table of features, no image file is needed."""
-    listed = source.read(cache_root, with_images=feature_file is None)
-    records = sorted(listed, key=lambda record: (len(record.id), record.id))
+    records = listed = by_name(source.read(cache_root, with_images=feature_file is None))
     unreadable: list[LeftOut] = []
     if feature_file is None:
         store = ImageStore(cache_root)
         with exclusive(store.root):
             records, unreadable = read_images(records, store.admit)
-    if unreadable and not source.skip_unreadable:
-        raise IrmanetError(
-            f"{len(unreadable)} of {len(listed)} images cannot be read:\n  {_listed(unreadable)}\n"
-            "Mend them, or go on without them by adding data.skip_unreadable=true."
-        )
+    if not source.skip_unreadable:
+        refuse_unreadable(unreadable, len(listed), "data.skip_unreadable=true")
     leaking = find_leaks(records)
     # IRMA's split is given and cannot be mended by its user, so there the training copy gives way.
     if leaking and source.name != "irma":
@@ -99,6 +95,19 @@ def read_images(
                 unreadable.append(LeftOut(record, error.reason))
             bar.update()
     return readable, unreadable
+
+
+def refuse_unreadable(unreadable: Sequence[LeftOut], total: int, switch: str) -> None:
+    if unreadable:
+        raise IrmanetError(
+            f"{len(unreadable)} of {total} images cannot be read:\n  {_listed(unreadable)}\n"
+            f"Mend them, or go on without them by adding {switch}."
+        )
+
+
+def write_left_out(folder: Path, left_out: Sequence[LeftOut]) -> None:
+    if left_out:
+        write_csv(folder / "skipped.csv", ("image_id", "reason"), ((x.record.id, x.reason) for x in left_out))
 
 
 def find_leaks(records: Sequence[Record]) -> list[LeftOut]:

@@ -20,6 +20,11 @@ def pixel_digest(pixels: np.ndarray) -> str:
     return digest(repr(pixels.shape).encode() + pixels.tobytes())
 
 
+def identify(path: Path) -> str:
+    """Decode a file and return the digest of its pixels, without storing anything."""
+    return pixel_digest(read_working_copy(path))
+
+
 class ImageStore:
     """Writers hold ``exclusive(store.root)``."""
 

@@ -101,7 +101,8 @@ def grey(channels: np.ndarray) -> np.ndarray:
 
 
 def _read_picture(path: Path) -> np.ndarray:
-    with Image.open(path, formats=_FORMATS) as image:
+    # Given a path, Pillow maps a plain TIFF into memory, and scrambles one that its tags say is turned.
+    with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
         # A camera's JPEG may carry a preview as a second frame.
         frames = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
         require_one_frame(frames, image.height, image.width)

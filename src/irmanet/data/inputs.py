@@ -55,7 +55,7 @@ def by_shape(function: Callable[[Tensor], Tensor], images: Sequence[Tensor]) -> 
     groups = defaultdict(list)
     for position, image in enumerate(images):
         groups[image.shape].append(position)
-    results = {}
+    results: dict[int, Tensor] = {}
     for positions in groups.values():
         results.update(zip(positions, function(torch.stack([images[at] for at in positions])), strict=True))
     return [results[position] for position in range(len(images))]

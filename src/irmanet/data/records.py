@@ -1,6 +1,6 @@
 """One row of a data set, whatever its source."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -33,6 +33,11 @@ class Record:
     @property
     def code(self) -> str | None:
         return self.labels.get(CODE_COLUMN)
+
+
+def by_name(records: Iterable[Record]) -> list[Record]:
+    """In an order that does not depend on that of the table's rows."""
+    return sorted(records, key=lambda record: (len(record.id), record.id))
 
 
 def code_in(row: Row, column: str = CODE_COLUMN, parse: Callable[[str], str] = parse_code) -> str:

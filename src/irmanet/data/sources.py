@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt
 from irmanet.data.demo import draw_demo
 from irmanet.data.irma_layouts import read_irma
 from irmanet.data.label_table import read_label_table
-from irmanet.data.records import Record
+from irmanet.data.records import Record, by_name
 from irmanet.files import exclusive, replacing
 from irmanet.settings import Location, Settings
 
@@ -57,6 +57,6 @@ class TableSource(Settings):
 Source = Annotated[DemoSource | IrmaSource | TableSource, Field(discriminator="name")]
 
 
-def source_at(path: Path) -> IrmaSource | TableSource:
+def read_path(path: Path) -> list[Record]:
     """A folder is IRMA, and a file is a table."""
-    return IrmaSource(name="irma", root=path) if path.is_dir() else TableSource(name="table", file=path)
+    return by_name(read_irma(path) if path.is_dir() else read_label_table(path))

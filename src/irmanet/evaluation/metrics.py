@@ -54,6 +54,11 @@ def image_error(scheme: Scheme, truth: str, prediction: str) -> float:
     return axis_error(scheme.axis, truth, prediction) if scheme.axis else irma_error(truth, prediction)
 
 
+def match_error(code: str, match: str | None) -> float:
+    """The IRMA error of answering a query with an image of this code, or of none."""
+    return irma_error(code, match) if match else 1.0
+
+
 def annotation_metrics(scheme: Scheme, truths: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
     """Accuracies and errors. An image whose class was never trained counts, as wrong."""
     if not truths:

@@ -40,5 +40,11 @@ class Terms:
         return "; ".join(", ".join(words) for words in map(self.along, axes, label.split("-")))
 
     def brief(self, label: str, axes: Sequence[Axis] = AXES) -> str:
-        """Only the most specific term of each axis."""
-        return "; ".join(words[-1] for words in map(self.along, axes, label.split("-")))
+        """A label in few words; of a whole code, the body part and view: ``left hand; posteroanterior``."""
+        words = {
+            axis.name: self.along(axis, path) for axis, path in zip(axes, label.split("-"), strict=False)
+        }
+        if "direction" in words:  # Its last level is a posture, which says little without the view above it.
+            view = words["direction"][1:] or words["direction"]
+            words["direction"] = [", ".join(term.partition(" (")[0] for term in view)]
+        return "; ".join(words[name][-1] for name in (["anatomy", "direction"] if len(axes) > 1 else words))

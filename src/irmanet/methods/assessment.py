@@ -1,7 +1,9 @@
 """Scoring a model on labelled images: its annotations, and the matches that it retrieves."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -10,23 +12,37 @@ from torch import Tensor
 
 from irmanet.annotator import Annotator
 from irmanet.data.records import Record
-from irmanet.evaluation.metrics import annotation_metrics, ranking_figures
-from irmanet.irma import irma_error
-from irmanet.retrieval import Entry, Index
+from irmanet.evaluation.metrics import annotation_metrics, match_error, ranking_figures
+from irmanet.retrieval import Index
 
 _QUERIES_AT_ONCE = 128
 _MATCHES_KEPT = 5
 
 
 @dataclass(frozen=True)
+class Match:
+    """A retrieved image, with its whole code or, in data without codes, its class."""
+
+    id: str
+    path: Path
+    label: str | None
+
+
+@dataclass(frozen=True)
 class Verdict:
-    """One image's result. ``truth`` is None where the scheme gives it no class."""
+    """One image's result.
+
+    Attributes:
+        truth: None where the scheme gives it no class.
+        sought: The label that a right match has.
+    """
 
     record: Record
     truth: str | None
     prediction: str
     confidence: float
-    matches: Sequence[Entry]
+    sought: str | None
+    matches: Sequence[Match]
 
 
 @dataclass(frozen=True)
@@ -53,43 +69,47 @@ def assess(
     predictions = [annotator.classes[number] for number in numbers.tolist()]
     pairs = [(truth, given) for truth, given in zip(truths, predictions, strict=True) if truth is not None]
     metrics = annotation_metrics(annotator.scheme, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
-    matches: list[list[Entry]] = [[] for _ in records]
-    if index is not None and records:
-        matches, retrieval = _retrieve(
-            index, [record.code for record in records], truths, vectors, probabilities
-        )
+    matches: list[list[Match]] = [[] for _ in records]
+    sought = truths
+    if index is not None:
+        by_code = any(record.code for record in records) and any(entry.code for entry in index.entries)
+        sought = [record.code for record in records] if by_code else truths
+        held = [entry.code if by_code else entry.label for entry in index.entries]
+        leaders, retrieval = _retrieve(index, held, sought, vectors, probabilities)
+        matches = [
+            [Match(index.entries[at].id, Path(index.entries[at].path), held[at]) for at in row]
+            for row in leaders
+        ]
+        if by_code:
+            errors = [
+                match_error(code, row[0].label) for code, row in zip(sought, matches, strict=True) if code
+            ]
+            retrieval |= {"irma_error": sum(errors), "irma_error_mean": fmean(errors)}
         metrics |= {f"retrieval_{name}": value for name, value in retrieval.items()}
     return Assessment(
-        list(map(Verdict, records, truths, predictions, confidences.tolist(), matches)), metrics
+        list(map(Verdict, records, truths, predictions, confidences.tolist(), sought, matches)), metrics
     )
 
 
 def _retrieve(
-    index: Index, codes: list[str | None], truths: list[str | None], vectors: Tensor, probabilities: Tensor
-) -> tuple[list[list[Entry]], dict[str, float]]:
-    """A match is right if its whole code is the query's or, in data without codes, its class."""
-    by_code = any(codes) and any(entry.code for entry in index.entries)
-    wanted = codes if by_code else truths
-    held = [entry.code if by_code else entry.label for entry in index.entries]
-    numbers = {key: number for number, key in enumerate({*wanted, *held})}
-    held_numbers = np.array([numbers[key] for key in held])
-    wanted_numbers = np.array([numbers[key] for key in wanted])
-    matches, batches = [], []
-    for part in torch.arange(len(wanted)).split(_QUERIES_AT_ONCE):
+    index: Index, held: list[str | None], sought: list[str | None], vectors: Tensor, probabilities: Tensor
+) -> tuple[list[list[int]], dict[str, float]]:
+    """Each query's leading positions in the index, and the precisions of the whole rankings."""
+    numbers = {label: number for number, label in enumerate({*sought, *held})}
+    held_numbers, sought_numbers = (
+        np.array([numbers[label] for label in labels]) for labels in (held, sought)
+    )
+    leaders: list[list[int]] = []
+    figures: dict[str, list[float]] = defaultdict(list)
+    for part in torch.arange(len(sought)).split(_QUERIES_AT_ONCE):
         order = index.search(vectors[part], probabilities[part]).positions.numpy()
-        matches += [[index.entries[at] for at in row] for row in order[:, :_MATCHES_KEPT]]
-        figures = ranking_figures(held_numbers[order] == wanted_numbers[part.numpy(), None])
-        batches.append({name: values.copy() for name, values in figures.items()})
-    known = np.array([key is not None for key in wanted])
-    if not known.any():
-        return matches, {}
-    means = {name: float(np.concatenate([b[name] for b in batches])[known].mean()) for name in batches[0]}
-    metrics = {"images": int(known.sum()), "accuracy": means["precision_at_1"], **means}
-    if by_code:
-        errors = [
-            irma_error(code, best.code) if best.code else 1.0
-            for code, (best, *_) in zip(codes, matches, strict=True)
-            if code
-        ]
-        metrics |= {"irma_error": sum(errors), "irma_error_mean": fmean(errors)}
-    return matches, metrics
+        leaders += order[:, :_MATCHES_KEPT].tolist()
+        for name, values in ranking_figures(
+            held_numbers[order] == sought_numbers[part.numpy(), None]
+        ).items():
+            figures[name] += values.tolist()
+    known = [at for at, label in enumerate(sought) if label is not None]
+    if not known:
+        return leaders, {}
+    means = {name: fmean(values[at] for at in known) for name, values in figures.items()}
+    return leaders, {"images": len(known), "accuracy": means["precision_at_1"], **means}

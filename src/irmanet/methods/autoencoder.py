@@ -93,7 +93,8 @@ class Autoencoding(Method):
         if isinstance(features, PrecomputedFeatures):
             if self.model.augmented_copies:
                 raise IrmanetError("model.augmented_copies needs images, which features=precomputed lacks.")
-            inputs = np.shape(dataset.features)[1]
+            assert dataset.features is not None
+            inputs = dataset.features.shape[1]
         else:
             inputs = features.width
         widths = self.model.widths(inputs)
@@ -175,7 +176,7 @@ class Autoencoding(Method):
             scale.fit(torch.from_numpy(rows[task.train]))
         task.seed_weights("encoder")
         head = EncodedHead(widths, list(model.hidden), len(task.classes), model.activation, model.dropout)
-        return Annotator(prepare, scale, head, task.scheme, task.classes), decoder
+        return task.annotator(prepare, scale, head), decoder
 
     def _reconstructions(
         self, task: Task, rows: np.ndarray, autoencoder: nn.Sequential, runner: Runner

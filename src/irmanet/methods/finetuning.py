@@ -153,7 +153,7 @@ class FineTuning(Method):
         trunk = _trunk(self.model, size, recipe.grid, recipe.centre)
         task.seed_weights("head")
         head = LinearHead(trunk.width, len(task.classes), recipe.dropout, recipe.batch_norm)
-        return Annotator(prepare, trunk, head, task.scheme, task.classes)
+        return task.annotator(prepare, trunk, head)
 
     def _auxiliary_head(self, task: Task) -> AuxiliaryHead | None:
         if not self.recipe.auxiliary_loss:

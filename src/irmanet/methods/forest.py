@@ -11,7 +11,6 @@ from pydantic import Field, PositiveInt
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 
-from irmanet.annotator import Annotator
 from irmanet.data.dataset import DataSet
 from irmanet.data.inputs import InputSettings
 from irmanet.data.keypoints import BagOfKeypoints
@@ -85,7 +84,7 @@ class KeypointForest(Method):
         vectors = infer(projection, histograms, runner.device, "projecting")
 
         forest = self._forest(task, runner, vectors.numpy(), stage)
-        return Fitted(Annotator(bag, projection, forest, task.scheme, task.classes), vectors)
+        return Fitted(task.annotator(bag, projection, forest), vectors)
 
     def _vocabulary(self, task: Task, bag: BagOfKeypoints) -> Tensors:
         seed = derive_seed(task.seed, "vocabulary")

@@ -14,10 +14,11 @@ from irmanet.annotator import Annotator
 from irmanet.data.cache import InputCache
 from irmanet.data.datamodule import RowsDataModule
 from irmanet.data.dataset import DataSet
+from irmanet.data.inputs import Prepare
 from irmanet.fingerprints import derive_seed, fingerprint
 from irmanet.irma import Scheme
 from irmanet.methods.stages import Runner
-from irmanet.retrieval import NO_CLASS
+from irmanet.retrieval import NO_CLASS, Ranking
 from irmanet.settings import Settings
 from irmanet.tensor_files import Tensors
 
@@ -63,6 +64,7 @@ class Task:
     cache: InputCache
     scheme: Scheme
     classes: Sequence[str]
+    ranking: Ranking
     targets: np.ndarray
     train: np.ndarray
     val: np.ndarray
@@ -77,6 +79,9 @@ class Task:
     @property
     def labels_key(self) -> str:
         return fingerprint(self.split_key, self.classes, self.targets.tolist())
+
+    def annotator(self, prepare: Prepare, embed: nn.Module, head: nn.Module) -> Annotator:
+        return Annotator(prepare, embed, head, self.scheme, self.classes, self.ranking)
 
     def labelled(self, positions: np.ndarray) -> np.ndarray:
         """Those of these records that have a class."""

@@ -86,7 +86,16 @@ class Study:
         targets = np.array([numbers.get(label or "", NO_CLASS) for label in labels])
         targets[split.test] = NO_CLASS
         task = Task(
-            cache, self.scheme, classes, targets, split.train, split.val, self.length, self.seed, start
+            cache,
+            self.scheme,
+            classes,
+            self.ranking,
+            targets,
+            split.train,
+            split.val,
+            self.length,
+            self.seed,
+            start,
         )
         fitted = self.method.fit(task, runner)
         vectors, probabilities = _outputs(fitted, cache, runner.device)
@@ -94,7 +103,10 @@ class Study:
 
         def index_of(positions: np.ndarray) -> Index:
             entries = [
-                Entry(records[at].id, str(records[at].path), labels[at], records[at].code) for at in positions
+                Entry(
+                    records[at].id, str(records[at].path), labels[at], records[at].code, records[at].content
+                )
+                for at in positions
             ]
             return Index(
                 entries, vectors[positions], torch.from_numpy(targets[positions]), self.ranking, model
@@ -137,7 +149,7 @@ def _outputs(fitted: Fitted, cache: InputCache, device: torch.device) -> tuple[T
 
 def _across(folds: Sequence[dict[str, float]]) -> dict[str, float]:
     """The mean and standard deviation of each metric that all folds have."""
-    summary = {}
+    summary: dict[str, float] = {}
     for name in folds[0]:
         if all(name in fold for fold in folds) and not name.endswith("images"):
             values = [fold[name] for fold in folds]

@@ -85,6 +85,7 @@ def _download(name: str, size: int) -> Any:
 
 def _create(name: str, size: int, pretrained: bool) -> Any:
     # Transformers learn a vector for each position, so they must know the size when they are built.
-    sized = {"img_size": size} if timm.get_pretrained_cfg(name).fixed_input_size else {}
+    config = timm.get_pretrained_cfg(name)
+    sized: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
     network = timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
     return network.to(memory_format=torch.channels_last)

@@ -10,6 +10,7 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from irmanet.data.images import UnreadableImageError, read_working_copy
 from irmanet.files import replacing
 
 INK, RIGHT, WRONG = "#1f2933", "#1b6ca8", "#c8500a"  # Blue and orange stay apart for colour-blind readers.
@@ -56,6 +57,14 @@ def as_picture(values: np.ndarray, low: float, high: float, side: int = 200) -> 
     """A matrix of any shape as a grey square, from black at ``low`` to white at ``high``."""
     levels = ((values - low) / (high - low or 1)).clip(0, 1) * 255
     return np.asarray(Image.fromarray(levels.astype(np.uint8)).resize((side, side), Image.Resampling.BOX))
+
+
+def pixels_or_blank(path: Path) -> np.ndarray:
+    """An archive may have moved since it was indexed; a caption then still names the image."""
+    try:
+        return read_working_copy(path)
+    except UnreadableImageError:
+        return np.zeros((1, 1), dtype=np.uint8)
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:

@@ -7,13 +7,20 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from irmanet.data.images import UnreadableImageError, read_working_copy
-from irmanet.evaluation.metrics import image_error, per_class
+from irmanet.evaluation.metrics import ClassFigures, image_error, per_class
 from irmanet.files import write_csv
 from irmanet.irma import Scheme, Terms
 from irmanet.methods.assessment import Assessment, Verdict
 from irmanet.reports.confusion import confusion_matrix
-from irmanet.reports.drawing import RIGHT, WRONG, Tile, as_picture, contact_sheet, save_picture
+from irmanet.reports.drawing import (
+    RIGHT,
+    WRONG,
+    Tile,
+    as_picture,
+    contact_sheet,
+    pixels_or_blank,
+    save_picture,
+)
 
 PICTURES = "pictures"  # Everything that shows a radiograph is in this folder, and nothing else is.
 _QUERIES, _MISTAKES, _PER_ROW = 6, 12, 6
@@ -34,6 +41,12 @@ class Findings:
             ("image_id", "truth", "prediction", "confidence"),
             ((v.record.id, v.truth, v.prediction, round(v.confidence, 6)) for v in verdicts),
         )
+        if retrieved := [verdict for verdict in verdicts if verdict.matches]:
+            write_csv(
+                folder / "matches.csv",
+                ("image_id", "truth", "match_id", "match"),
+                ((v.record.id, v.sought, v.matches[0].id, v.matches[0].label) for v in retrieved),
+            )
         if pairs := [(truth, verdict.prediction) for truth, verdict in self.assessment.scored]:
             self._write_classes(folder, pairs)
         if with_images:
@@ -45,24 +58,18 @@ class Findings:
         write_csv(
             folder / "classes.csv",
             ("class", "terms", "images", "predicted", "correct", "recall", "precision"),
-            (
-                (
-                    c.label,
-                    self.terms.describe(c.label, self.scheme.axes),
-                    c.images,
-                    c.predicted,
-                    c.correct,
-                    *ratios,
-                )
-                for c in classes
-                for ratios in [[None if r is None else round(r, 4) for r in (c.recall, c.precision)]]
-            ),
+            map(self._class_row, classes),
         )
         labels = [figures.label for figures in classes]
         if self.scheme.name == "irma":  # By anatomy, so that likely confusions lie near the diagonal.
             labels.sort(key=lambda code: code.split("-")[2])
         names = {label: f"{self._brief(label)}  {label}".strip() for label in labels}
         save_picture(confusion_matrix(pairs, names), folder / "confusion.png")
+
+    def _class_row(self, figures: ClassFigures) -> list[object]:
+        ratios = [ratio and round(ratio, 4) for ratio in (figures.recall, figures.precision)]
+        words = self.terms.describe(figures.label, self.scheme.axes)
+        return [figures.label, words, figures.images, figures.predicted, figures.correct, *ratios]
 
     def _draw_mistakes(self, path: Path) -> None:
         wrong = [(truth, verdict) for truth, verdict in self.assessment.scored if truth != verdict.prediction]
@@ -71,7 +78,7 @@ class Findings:
         )
         tiles = [
             Tile(
-                _pixels(verdict.record.path),
+                pixels_or_blank(verdict.record.path),
                 [
                     verdict.record.id,
                     f"true {truth}",
@@ -94,9 +101,6 @@ class Findings:
             save_picture(contact_sheet(title, [_match_row(queries[at]) for at in chosen], side=160), path)
 
     def _brief(self, label: str) -> str:
-        if self.scheme.name == "irma":
-            _, direction, anatomy, _ = self.terms.brief(label).split("; ")
-            return f"{anatomy}; {direction.partition(' (')[0]}"
         return self.terms.brief(label, self.scheme.axes)
 
 
@@ -117,20 +121,10 @@ def draw_reconstructions(pictures: Mapping[str, Tensor], folder: Path) -> None:
 
 
 def _match_row(query: Verdict) -> list[Tile]:
-    wanted = query.record.code or query.truth
-    row = [Tile(_pixels(query.record.path), [query.record.id, wanted or ""])]
-    for match in query.matches:
-        label = match.code if query.record.code else match.label
-        row.append(
-            Tile(_pixels(Path(match.path)), [match.id, label or ""], RIGHT if label == wanted else WRONG)
-        )
-    return row
-
-
-def _pixels(path: Path) -> np.ndarray:
-    try:
-        return read_working_copy(path)
-    except (
-        UnreadableImageError
-    ):  # An archive may have moved since it was indexed; the caption still names it.
-        return np.zeros((1, 1), dtype=np.uint8)
+    return [
+        Tile(pixels_or_blank(query.record.path), [query.record.id, query.sought or ""]),
+        *(
+            Tile(pixels_or_blank(m.path), [m.id, m.label or ""], RIGHT if m.label == query.sought else WRONG)
+            for m in query.matches
+        ),
+    ]

@@ -38,12 +38,13 @@ class Ranking(Settings):
 
 
 class Entry(NamedTuple):
-    """An indexed image, with its class and whole code where they are known."""
+    """An indexed image, with its class, whole code and pixel digest where they are known."""
 
     id: str
     path: str
     label: str | None
     code: str | None
+    content: str | None
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from irmanet.errors import IrmanetError
-from irmanet.runs.config import RunConfig, flatten, unread_groups
+from irmanet.runs.config import RunConfig, unread_groups
+from irmanet.runs.keys import flatten, within
 from irmanet.runs.overrides import CONF, parse_overrides, quoted, with_quoted_paths
 
 _NAMING_GROUPS = ("model", "input", "features", "scheme")
@@ -115,7 +116,7 @@ class _Composer:
         known = [key for key, _ in flatten(_values(config))]
         for override in overrides:
             key = override.key_or_group
-            exists = any(f"{name}.".startswith(f"{key}.") for name in known)
+            exists = any(within(name, key) for name in known)
             if not _is_hydras(override) and (exists or override.is_add() or override.is_force_add()):
                 with open_dict(config):
                     OmegaConf.update(config, key, override.value(), force_add=True)

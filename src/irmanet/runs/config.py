@@ -1,6 +1,6 @@
 """One job's settings, checked and typed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,13 +18,9 @@ from irmanet.methods.method import Length
 from irmanet.methods.study import Study
 from irmanet.retrieval import Ranking
 from irmanet.runs.hardware import Hardware
+from irmanet.runs.keys import CIRCUMSTANCES, LENGTH_KEYS, flatten, within
 from irmanet.settings import Location, Settings
 
-LENGTH_KEYS = ("trainer.max_epochs", "trainer.max_steps")
-HARDWARE_KEYS = ("trainer.accelerator", "trainer.devices", "trainer.precision")
-LOCATION_KEYS = ("data.root", "data.file", "features.file")
-# Where and how a job runs, as opposed to what it computes.
-CIRCUMSTANCES = ("output_root", "code_table", "trainer.checkpoint_seconds", "tracking.upload_pictures")
 _METHOD_KEYS = {key for method in METHODS.values() for key in method.model_fields}
 _NETWORK_KEYS = (
     *LENGTH_KEYS,
@@ -100,11 +96,11 @@ class RunConfig(Settings):
         idle += ["trainer.max_epochs"] if self.trainer.max_steps else []
         idle += ["split.validation"] if self.split.folds > 1 else []
         idle += ["split.test"] if self.data.name != "table" else []
-        return {key: value for key, value in self.flat().items() if not any(_within(key, i) for i in idle)}
+        return {key: value for key, value in self.flat().items() if not any(within(key, i) for i in idle)}
 
     def uses(self, key: str) -> bool:
         """Whether this key, or any below it, has an effect."""
-        return any(_within(name, key) or _within(key, name) for name in self.effective())
+        return any(within(name, key) or within(key, name) for name in self.effective())
 
     def fingerprint(self) -> str:
         """Identifies the job."""
@@ -139,18 +135,6 @@ def method_of(values: Mapping[str, Any]) -> type[Method]:
 def unread_groups(values: Mapping[str, Any]) -> set[str]:
     """The top-level keys that only other methods read."""
     return _METHOD_KEYS - set(method_of(values).model_fields)
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def _within(key: str, group: str) -> bool:
-    return key == group or key.startswith(f"{group}.")
 
 
 def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:

@@ -24,6 +24,7 @@ RESULTS = (
     "config.yaml",
     "metrics.json",
     "predictions.csv",
+    "matches.csv",
     "split.csv",
     "classes.csv",
     "confusion.png",

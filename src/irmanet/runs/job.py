@@ -7,7 +7,7 @@ from pathlib import Path
 
 from irmanet.annotator import Annotator
 from irmanet.data.cache import InputCache
-from irmanet.data.dataset import DataSet
+from irmanet.data.dataset import DataSet, write_left_out
 from irmanet.data.splits import Split, make_splits
 from irmanet.errors import IrmanetError, explain
 from irmanet.files import write_csv, write_json, write_text
@@ -19,6 +19,7 @@ from irmanet.runs.checkpoints import Checkpoints
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder, Status, holding
 from irmanet.runs.provenance import image_fingerprints, require_same_data, versions
+from irmanet.runs.serving import declare_mlflow_model
 from irmanet.runs.signals import Interrupted, stop_request
 from irmanet.runs.stage_runner import StageRunner
 from irmanet.runs.tracking import Tracker
@@ -37,6 +38,7 @@ def run_job(folder: RunFolder) -> None:
             _train(folder, config, tracker)
     except Interrupted:
         close(folder, "KILLED")
+        tell(f"{folder.state.name} was stopped.")
         raise
     except Exception as error:
         tell(explain(error) or traceback.format_exc())
@@ -47,6 +49,7 @@ def run_job(folder: RunFolder) -> None:
 
 def close(folder: RunFolder, status: Status, error: str | None = None, details: str | None = None) -> None:
     """Record how a run ended, in its folder and in MLflow."""
+    status = "FINISHED" if folder.finished else status
     with stop_request.deferred():
         try:
             folder.update(status=status, error=error, ended=folder.state.ended or _now())
@@ -66,9 +69,7 @@ def _train(folder: RunFolder, config: RunConfig, tracker: Tracker) -> None:
     config.method.check(dataset, config.trainer, config.trainer.memory)
     splits = make_splits(dataset.records, config.split)
     _write_split(folder.path, dataset, splits[0])
-    if dataset.left_out:
-        rows = ((item.record.id, item.reason) for item in dataset.left_out)
-        write_csv(folder.path / "skipped.csv", ("image_id", "reason"), rows)
+    write_left_out(folder.path, dataset.left_out)
     cache = InputCache(config.cache_root, dataset, config.trainer.device)
     runner = StageRunner(folder, config.cache_root, config.trainer, tracker.publish_curves)
     study = config.study(dataset)
@@ -90,6 +91,7 @@ def _write_split(folder: Path, dataset: DataSet, split: Split) -> None:
 def _write_results(folder: RunFolder, config: RunConfig, outcome: Outcome) -> None:
     path, fitted = folder.path, outcome.fitted
     fitted.annotator.save(path / "model")
+    declare_mlflow_model(path / "model")
     outcome.index.save(path / "index")
     findings = Findings(outcome.test, config.scheme, Terms(config.code_table))
     findings.write(path, with_images=config.method.feature_file is None)

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from hydra import compose, initialize_config_dir
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
@@ -11,12 +13,12 @@ from hydra.errors import HydraException
 
 import irmanet
 from irmanet.errors import IrmanetError
+from irmanet.runs.keys import LOCATION_KEYS
 
 _PACKAGE = Path(irmanet.__file__).parent
 # A wheel carries conf/ inside the package; a checkout has it at the top.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
-_INPUT_PATHS = ("data.root", "data.file", "features.file")
 _ONE_VALUE = ("output_root", "code_table", "hydra.run.dir", "hydra.sweep.dir", "tracking.experiment")
 
 
@@ -32,8 +34,8 @@ def with_quoted_paths(arguments: Sequence[str], multirun: bool) -> list[str]:
     result = []
     for argument in arguments:
         key, equals, value = argument.partition("=")
-        if key in (*_INPUT_PATHS, *_ONE_VALUE) and value != "null" and not re.match(r"['\"]|$", value):
-            several = multirun and key in _INPUT_PATHS and not Path(value).expanduser().exists()
+        if key in (*LOCATION_KEYS, *_ONE_VALUE) and value != "null" and not re.match(r"['\"]|$", value):
+            several = multirun and key in LOCATION_KEYS and not Path(value).expanduser().exists()
             value = ",".join(map(quoted, value.split(",") if several else [value]))
         result.append(key + equals + value)
     return result
@@ -51,3 +53,9 @@ def parse_overrides(arguments: Sequence[str], loader: ConfigLoader | None = None
                 "inner quotes: \"key='a (b)'\"."
             ) from error
     return overrides
+
+
+def packaged(group: str, option: str | None = None) -> dict[str, Any]:
+    """The values that a job gets for a top-level key, by default or with this option."""
+    with initialize_config_dir(str(CONF), version_base="1.3"):
+        return dict(compose("config", [f"{group}={option}"] if option else [])[group])

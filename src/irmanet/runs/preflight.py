@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from irmanet.data.dataset import DataSet
-from irmanet.data.splits import make_splits
+from irmanet.data.splits import Split, make_splits
 from irmanet.errors import first_few
 from irmanet.fingerprints import fingerprint
 from irmanet.irma import Terms
@@ -49,8 +49,17 @@ class Preflight:
             splits = make_splits(dataset.records, config.split)
             for split in splits:
                 config.study(dataset).classes(split)
+            _tell_of_unseen(config, dataset, splits[0])
             self._checked[key] = CheckedData(
                 summarise(config, dataset, splits[0]), image_fingerprints(config, dataset)
             )
         config.method.check(dataset, config.trainer, config.trainer.memory if self._runs_here else None)
         return self._checked[key]
+
+
+def _tell_of_unseen(config: RunConfig, dataset: DataSet, split: Split) -> None:
+    labels, known = dataset.labels(config.scheme), {None, *config.study(dataset).classes(split)}
+    if unseen := sum(labels[at] not in known for at in split.test):
+        tell(
+            f"scheme={config.scheme.name}: {unseen} test images have an untrained class, and count as wrong."
+        )

@@ -14,15 +14,9 @@ from irmanet.errors import IrmanetError
 from irmanet.files import duplicate, read_json
 from irmanet.runs.checkpoints import Checkpoints
 from irmanet.runs.composing import hydra_loader, load
-from irmanet.runs.config import (
-    CIRCUMSTANCES,
-    HARDWARE_KEYS,
-    LENGTH_KEYS,
-    LOCATION_KEYS,
-    Continuation,
-    RunConfig,
-)
+from irmanet.runs.config import Continuation, RunConfig
 from irmanet.runs.folder import RunFolder, RunState, holding, runs_in
+from irmanet.runs.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
 from irmanet.runs.launchers import runs_here
 from irmanet.runs.overrides import parse_overrides, with_quoted_paths
 from irmanet.runs.preflight import Preflight

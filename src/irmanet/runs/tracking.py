@@ -15,9 +15,10 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run,
 from irmanet.errors import IrmanetError
 from irmanet.files import duplicate
 from irmanet.reports.findings import PICTURES
-from irmanet.runs.config import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS, RunConfig
+from irmanet.runs.config import RunConfig
 from irmanet.runs.curves import Point, read_curves
 from irmanet.runs.folder import RESULTS, RunFolder, RunState
+from irmanet.runs.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
 from irmanet.runs.store import artifact_root, has_store, open_store
 from irmanet.terminal import tell
 

@@ -151,7 +151,7 @@ class ProgressBar(Callback):
         if trainer.is_global_zero:
             self._bar = progress(self._name, trainer.max_steps, "step", done=trainer.global_step)
 
-    def on_train_batch_end(self, *args: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, *args: Any) -> None:
         if self._bar is not None:
             self._bar.update()
 
@@ -162,8 +162,9 @@ class ProgressBar(Callback):
             }
             self._bar.set_postfix(figures, refresh=False)
 
-    def on_train_end(self, *args: Any) -> None:  # type: ignore[override]
+    def on_train_end(self, *args: Any) -> None:
         if self._bar is not None:
             self._bar.close()
 
-    on_exception = on_train_end
+    def on_exception(self, *args: Any) -> None:
+        self.on_train_end()

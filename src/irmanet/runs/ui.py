@@ -33,7 +33,9 @@ _RESULTS = (
 
 def store_uri(output_root: Path) -> str:
     if not has_store(output_root):
-        raise IrmanetError(f"{output_root} holds no runs yet. Train one, or name the folder with --output-root.")
+        raise IrmanetError(
+            f"{output_root} holds no runs yet. Train one, or name the folder with --output-root."
+        )
     return open_store(output_root)
 
 
@@ -65,7 +67,10 @@ def _columns(runs: list[Run]) -> list[str]:
     swept = [key for run in runs for key in run.data.tags.get("swept", "").split()]
     present = {key for run in runs for key in (*run.data.params, *run.data.metrics)}
     params = [key for key in dict.fromkeys([*_GROUPS, *swept]) if key in present][:_MOST_PARAMS]
-    return [*(f"params.`{key}`" for key in params), *(f"metrics.`{key}`" for key in _RESULTS if key in present)]
+    return [
+        *(f"params.`{key}`" for key in params),
+        *(f"metrics.`{key}`" for key in _RESULTS if key in present),
+    ]
 
 
 @contextmanager
@@ -90,8 +95,9 @@ def serving(uri: str, port: int) -> Iterator[tuple[str, subprocess.Popen[bytes]]
         yield f"http://{_HOST}:{port}", server
     finally:
         with suppress(psutil.NoSuchProcess):
-            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
-                process.terminate()
+            for worker in psutil.Process(server.pid).children(recursive=True):
+                worker.terminate()
+        server.terminate()
         server.wait()
 
 

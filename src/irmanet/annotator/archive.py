@@ -1,0 +1,75 @@
+"""An Annotator at work on many files: annotating, indexing and searching them as they stream by."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from irmanet.annotator.annotator import Analysis, Annotator, Prediction, model_folder
+from irmanet.data.files_to_read import files_to_read
+from irmanet.data.images import UnreadableImageError
+from irmanet.errors import IrmanetError, first_few
+from irmanet.retrieval import Entry, Index
+from irmanet.terminal import progress, tell
+
+_QUERIES_AT_ONCE = 32
+
+
+class Reading:
+    """One pass over files and folder trees, which reports an unreadable file instead of stopping."""
+
+    def __init__(self, annotator: Annotator, paths: Sequence[Path]) -> None:
+        self._annotator, self._paths = annotator, paths
+        self._total, self._unreadable = sum(1 for _ in files_to_read(paths)), 0
+        if not self._total:
+            raise IrmanetError(f"There are no image files in {first_few([str(path) for path in paths])}.")
+
+    def results(self) -> Iterator[Analysis | UnreadableImageError]:
+        with progress("annotating", self._total) as bar:
+            for result in self._annotator.analyse(files_to_read(self._paths)):
+                if isinstance(result, UnreadableImageError):
+                    self._unreadable += 1
+                    tell(str(result))
+                bar.update()
+                yield result
+
+    def analyses(self) -> Iterator[Analysis]:
+        return (result for result in self.results() if isinstance(result, Analysis))
+
+    def exit_code(self) -> int:
+        if self._unreadable:
+            tell(f"{self._unreadable} of {self._total} files could not be read.")
+        return int(self._unreadable > 0)
+
+
+def own_index(run: Path) -> Path:
+    """Where the index of a model's training images is, if the model is still in its run."""
+    return model_folder(run).resolve().parent / "index"
+
+
+def build_index(annotator: Annotator, analyses: Iterable[Analysis]) -> Index:
+    """Index images under their predicted classes."""
+    found: dict[str, tuple[Entry, torch.Tensor, int]] = {}
+    for analysis in analyses:
+        path, number = str(analysis.image.resolve()), int(analysis.probabilities.argmax())
+        found[path] = Entry(path, path, annotator.classes[number], None, None), analysis.vector, number
+    if not found:
+        raise IrmanetError("None of these files could be read, so there is nothing to index.")
+    entries, vectors, classes = zip(*found.values(), strict=True)
+    return Index(
+        entries, torch.stack(vectors), torch.tensor(classes), annotator.ranking, annotator.fingerprint()
+    )
+
+
+def search(
+    annotator: Annotator, index: Index, analyses: Iterable[Analysis], top: int
+) -> Iterator[tuple[Prediction, Sequence[tuple[Entry, float]]]]:
+    """Each query's annotation, and its best matches with their distances."""
+    remaining = iter(analyses)
+    while batch := list(islice(remaining, _QUERIES_AT_ONCE)):
+        vectors = torch.stack([analysis.vector for analysis in batch])
+        matches = index.search(vectors, torch.stack([analysis.probabilities for analysis in batch]), top)
+        for analysis, positions, distances in zip(batch, matches.positions, matches.distances, strict=True):
+            found = [index.entries[at] for at in positions.tolist()]
+            yield annotator.decide(analysis), list(zip(found, distances.tolist(), strict=True))

@@ -1,0 +1,20 @@
+"""Arguments that several commands share."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+from pathlib import Path
+
+
+def add_run(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", type=Path, help="a finished run's folder, or its model/")
+
+
+def add_code_table(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--code-table", type=Path, metavar="FILE", help="the official IRMA code table, for every code's terms"
+    )
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

@@ -1,0 +1,35 @@
+"""Annotate image files, or all images below folders."""
+
+from argparse import ArgumentParser
+from pathlib import Path
+
+from irmanet.cli.arguments import add_code_table, add_run
+
+
+def run(parser: ArgumentParser, argv: list[str]) -> int:
+    add_run(parser)
+    parser.add_argument("paths", metavar="PATH", type=Path, nargs="+")
+    parser.add_argument("--out", type=Path, metavar="FILE.csv", help="write a table instead of printing")
+    add_code_table(parser)
+    arguments = parser.parse_intermixed_args(argv)
+
+    from irmanet.annotator import Annotator
+    from irmanet.annotator.archive import Reading
+    from irmanet.files import require_suffix, write_csv
+    from irmanet.irma import Terms
+    from irmanet.reports.predictions import COLUMNS, prediction_row
+    from irmanet.terminal import show
+
+    if arguments.out:
+        require_suffix(arguments.out, ".csv")
+    annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
+    reading = Reading(annotator, arguments.paths)
+    rows = (prediction_row(annotator, result, terms) for result in reading.results())
+    if arguments.out:
+        write_csv(arguments.out, COLUMNS, rows)
+        print(f"Wrote {arguments.out}")
+    else:
+        for image, label, confidence, words, others, error in rows:
+            if error is None:
+                show(f"{image}: {label} ({confidence:.3f})", *filter(None, [words, f"runners-up: {others}"]))
+    return reading.exit_code()

@@ -1,0 +1,53 @@
+"""Compare runs: tables in the terminal, and one self-contained page."""
+
+from argparse import ArgumentParser
+from pathlib import Path
+
+_MEASURES = ("accuracy", "error", "retrieval_accuracy", "retrieval_error")
+
+
+def run(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument(
+        "folders", metavar="DIR", type=Path, nargs="+", help="runs, sweeps, or a folder of them"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help=".html, .csv, .md or .tex; may be given several times; default outputs/report.html",
+    )
+    parser.add_argument(
+        "--measure", choices=_MEASURES, help="default accuracy; for autoencoders, retrieval_error"
+    )
+    parser.add_argument("--baseline", help="a row's name or a run's folder; default the first row")
+    arguments = parser.parse_intermixed_args(argv)
+
+    from irmanet.files import require_suffix, write_text
+    from irmanet.reports import formats
+    from irmanet.reports.comparison import compare
+    from irmanet.reports.pages import write_report_page
+    from irmanet.reports.results import MEASURES, usual_measure
+    from irmanet.reports.tables import Section
+    from irmanet.runs.results import read_results
+
+    outputs = {
+        out: require_suffix(out, ".html", ".csv", ".md", ".tex")
+        for out in arguments.out or [Path("outputs/report.html")]
+    }
+    runs = read_results(arguments.folders)
+    measure = MEASURES[arguments.measure] if arguments.measure else usual_measure(runs)
+    baseline = arguments.baseline
+    if baseline and Path(baseline, "run.json").exists():
+        baseline = str(Path(baseline).resolve())
+    sections = [Section(comparison) for comparison in compare(runs, measure, baseline)]
+    formats.print_report(sections)
+    for out, suffix in outputs.items():
+        if suffix == ".html":
+            write_report_page(out, sections)
+        elif suffix == ".csv":
+            formats.write_cells(out, sections)
+        else:
+            write_text(out, formats.markdown(sections) if suffix == ".md" else formats.latex(sections))
+        print(f"Wrote {out}")
+    return 0

@@ -1,0 +1,42 @@
+"""Scoring a finished model on other labelled images."""
+
+from collections.abc import Sequence
+
+import torch
+
+from irmanet.annotator import Annotator
+from irmanet.annotator.archive import Reading
+from irmanet.data.dataset import DataSet, LeftOut, read_images, refuse_unreadable
+from irmanet.data.image_store import identify
+from irmanet.data.records import Record
+from irmanet.errors import IrmanetError
+from irmanet.methods.assessment import Assessment, assess
+from irmanet.retrieval import Index
+
+
+def evaluate(
+    annotator: Annotator, listed: Sequence[Record], index: Index | None, skip_unreadable: bool
+) -> tuple[Assessment, list[LeftOut]]:
+    """Score the test images, or all if none are named, except those that the model was trained on.
+
+    Args:
+        index: The model's training images. Without it, retrieval is not scored and overlap goes unseen.
+    """
+    chosen = [record for record in listed if record.side == "test"] or listed
+    DataSet(chosen).labels(annotator.scheme)
+    records, left_out = read_images(chosen, identify)
+    if not skip_unreadable:
+        refuse_unreadable(left_out, len(chosen), "--skip-unreadable")
+    seen = {entry.content: entry.id for entry in index.entries} if index else {}
+    left_out += [
+        LeftOut(r, f"the model was trained on it, as {seen[r.content]}") for r in records if r.content in seen
+    ]
+    records = [record for record in records if record.content not in seen]
+    if not records:
+        raise IrmanetError(
+            "Nothing is left to score: each image is unreadable, or the model was trained on it."
+        )
+    analyses = list(Reading(annotator, [record.path for record in records]).analyses())
+    vectors = torch.stack([analysis.vector for analysis in analyses])
+    probabilities = torch.stack([analysis.probabilities for analysis in analyses])
+    return assess(annotator, records, vectors, probabilities, index), left_out

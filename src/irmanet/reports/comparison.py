@@ -1,0 +1,203 @@
+"""Runs arranged in grids by what was varied, with intervals and tests against a baseline."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean, stdev
+from typing import TypeVar
+
+import numpy as np
+
+from irmanet.errors import IrmanetError
+from irmanet.evaluation.intervals import Estimate, bootstrap, holm, paired_p_value
+from irmanet.reports.results import Measure, RunResult
+
+NONE = "-"
+_USUAL_ORDER = (
+    *("original", "clahe", "nlmeans", "layered", "padded", "padded_layered"),
+    *("technical", "directional", "anatomical", "biological", "irma"),
+    *("radon", "hog", "raw"),
+)
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The runs that differ only by seed."""
+
+    runs: Sequence[RunResult]
+    measure: Measure
+
+    @cached_property
+    def _per_run(self) -> list[np.ndarray]:
+        return [values for run in self.runs if (values := self.measure.per_image(run)) is not None]
+
+    @property
+    def finished(self) -> int:
+        return sum(run.status == "FINISHED" for run in self.runs)
+
+    @cached_property
+    def values(self) -> np.ndarray | None:
+        """Each test image's value, averaged over the seeds."""
+        return np.mean(self._per_run, axis=0) if self._per_run else None
+
+    @cached_property
+    def estimate(self) -> Estimate | None:
+        return None if self.values is None else bootstrap(self.values)
+
+    @property
+    def seed_spread(self) -> float | None:
+        return stdev(float(values.mean()) for values in self._per_run) if len(self._per_run) > 1 else None
+
+    def mean_of(self, prefix: str) -> float | None:
+        """The finished runs' mean of the measure's metric under a prefix such as ``val``, if all have it."""
+        name = f"{prefix}/{self.measure.metric(self.runs[0].scheme)}"
+        finished = [run.metrics for run in self.runs if run.metrics]
+        return (
+            fmean(run[name] for run in finished)
+            if finished and all(name in run for run in finished)
+            else None
+        )
+
+    @property
+    def validation(self) -> float | None:
+        """What a setting is chosen by: the mean over folds where there are folds."""
+        over_folds = self.mean_of("cv_mean/val")
+        return self.mean_of("val") if over_folds is None else over_folds
+
+
+@dataclass(frozen=True)
+class Change:
+    """A cell less its baseline, image by image. ``adjusted_p`` allows for all tests in the grid."""
+
+    estimate: Estimate
+    p: float
+    adjusted_p: float
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Cells by row and column, for one value of every other factor."""
+
+    fixed: Mapping[str, str]
+    row_factor: str
+    column_factor: str
+    cells: Mapping[tuple[str, str], Cell]
+    baseline: str = field(default="")
+
+    @property
+    def rows(self) -> list[str]:
+        return ordered(row for row, _ in self.cells)
+
+    @property
+    def columns(self) -> list[str]:
+        return ordered(column for _, column in self.cells)
+
+    @property
+    def title(self) -> str:
+        return ", ".join(f"{factor}={value}" for factor, value in self.fixed.items())
+
+    @cached_property
+    def changes(self) -> dict[tuple[str, str], Change]:
+        differences = {}
+        for (row, column), cell in self.cells.items():
+            base = self.cells.get((self.baseline, column))
+            if row != self.baseline and base and base.values is not None and cell.values is not None:
+                differences[row, column] = cell.values - base.values
+        p_values = [paired_p_value(values) for values in differences.values()]
+        estimates = map(bootstrap, differences.values())
+        return dict(zip(differences, map(Change, estimates, p_values, holm(p_values)), strict=True))
+
+    def best(self, column: str) -> list[str]:
+        """The rows with the best validation figure. None win unless every finished one was validated."""
+        cells = {
+            row: cell for (row, at), cell in self.cells.items() if at == column and cell.values is not None
+        }
+        scores = {
+            row: round(cell.validation, 9) for row, cell in cells.items() if cell.validation is not None
+        }
+        if not scores or len(scores) < len(cells):
+            return []
+        top = (min if next(iter(cells.values())).measure.is_error else max)(scores.values())
+        return ordered(row for row, score in scores.items() if score == top)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The runs of one test set."""
+
+    runs: Sequence[RunResult]
+    measure: Measure
+    grids: Sequence[Grid]
+
+
+def compare(runs: Sequence[RunResult], measure: Measure, baseline: str | None = None) -> list[Comparison]:
+    """One comparison for each test set. ``baseline`` is a row's name or a run's folder."""
+    comparisons = [
+        Comparison(group, measure, _grids(group, measure, baseline))
+        for group in _grouped(runs, lambda run: run.test_set).values()
+    ]
+    grids = [grid for comparison in comparisons for grid in comparison.grids]
+    if baseline and not any(_named_row(grid.cells, baseline) for grid in grids):
+        rows = ", ".join(ordered(row for grid in grids for row in grid.rows))
+        raise IrmanetError(f"The baseline {baseline} is neither one of these runs nor a row ({rows}).")
+    return comparisons
+
+
+def _grids(runs: Sequence[RunResult], measure: Measure, baseline: str | None) -> list[Grid]:
+    factors = list(dict.fromkeys(factor for run in runs for factor in run.factors))
+    varied = [factor for factor in factors if len({run.factors.get(factor) for run in runs}) > 1]
+    # Different schemes are different questions, so they are never rows, which are tested against each other.
+    by_preference = sorted(
+        (factor for factor in varied if factor != "scheme"), key=lambda factor: factor != "input"
+    )
+    row_factor, *others = by_preference or ["model"]
+    numeric = [factor for factor in others if "." in factor and all(factor in run.factors for run in runs)]
+    column_factor = "scheme" if "scheme" in varied or not numeric else numeric[0]
+    # Where models are the rows, what only some of them have must not part them into grids of their own.
+    rest = [
+        factor
+        for factor in factors
+        if factor not in (row_factor, column_factor)
+        and (
+            row_factor != "model"
+            or len({run.factors[factor] for run in runs if factor in run.factors}) > 1
+            or all(factor in run.factors for run in runs)
+        )
+    ]
+    grids = []
+    for fixed, members in _grouped(
+        runs, lambda run: tuple((f, run.factors[f]) for f in rest if f in run.factors)
+    ).items():
+        places = _grouped(
+            members, lambda run: (run.factors.get(row_factor, NONE), run.factors[column_factor])
+        )
+        cells = {place: Cell(replicates, measure) for place, replicates in places.items()}
+        base = _named_row(cells, baseline) or ordered(row for row, _ in cells)[0]
+        grids.append(Grid(dict(fixed), row_factor, column_factor, cells, base))
+    return sorted(grids, key=lambda grid: [_rank(value) for value in grid.fixed.values()])
+
+
+def _named_row(cells: Mapping[tuple[str, str], Cell], name: str | None) -> str | None:
+    rows = (row for (row, _), cell in cells.items() if name in (row, *(str(run.folder) for run in cell.runs)))
+    return next(rows, None)
+
+
+def _grouped(runs: Iterable[RunResult], key: Callable[[RunResult], Key]) -> dict[Key, list[RunResult]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return groups
+
+
+def ordered(values: Iterable[str]) -> list[str]:
+    """Distinct values in the papers' order, and numbers by size."""
+    return sorted(set(values), key=_rank)
+
+
+def _rank(value: str) -> tuple[int, str, float, str]:
+    numbered = re.fullmatch(r"(.*?)(\d+\.?\d*(?:e-?\d+)?)", value)
+    stem, number = (numbered[1], float(numbered[2])) if numbered else (value, 0.0)
+    return (_USUAL_ORDER.index(stem) if stem in _USUAL_ORDER else len(_USUAL_ORDER), stem, number, value)

@@ -1,0 +1,43 @@
+"""The results of a search: in the terminal, as CSV, or as a page."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from irmanet.annotator import Prediction
+from irmanet.files import write_csv
+from irmanet.irma import Scheme, Terms
+from irmanet.reports.pages import Shown, write_search_page
+from irmanet.retrieval import Entry
+from irmanet.terminal import show
+
+
+def report_matches(
+    results: Iterable[tuple[Prediction, Sequence[tuple[Entry, float]]]],
+    scheme: Scheme,
+    terms: Terms,
+    out: Path | None,
+) -> None:
+    def shown(path: Path, label: str | None, distance: float = 0.0) -> Shown:
+        return Shown(path, label or "", terms.brief(label, scheme.axes) if label else "", round(distance, 6))
+
+    found = (
+        (shown(query.image, query.label), [shown(Path(entry.path), entry.label, d) for entry, d in matches])
+        for query, matches in results
+    )
+    if out is None:
+        for query, matches in found:
+            lines = (
+                f"{rank}. {m.distance:.4f}  {m.label}  {m.path}" for rank, m in enumerate(matches, start=1)
+            )
+            show(f"{query.path}: {query.label}  {query.terms}".rstrip(), *lines)
+        return
+    if out.suffix.lower() == ".html":
+        write_search_page(out, found)
+    else:
+        rows = (
+            (str(query.path), rank, str(match.path), match.distance, match.label)
+            for query, matches in found
+            for rank, match in enumerate(matches, start=1)
+        )
+        write_csv(out, ("query", "rank", "match", "distance", "label"), rows)
+    print(f"Wrote {out}")

@@ -1,0 +1,162 @@
+"""A comparison as tables of text, which every output format shows alike."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+
+import yaml
+
+from irmanet.evaluation.intervals import Estimate
+from irmanet.reports.comparison import NONE, Cell, Change, Comparison, Grid
+
+SIGNIFICANCE = 0.05
+_PUBLISHED = yaml.safe_load(files(__package__).joinpath("published.yaml").read_text(encoding="utf-8"))
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """``grid`` is set on the table of a grid's own figures, which a page also plots."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+    grid: Grid | None = None
+
+
+@dataclass(frozen=True)
+class Section:
+    """All tables of one test set."""
+
+    comparison: Comparison
+
+    @property
+    def title(self) -> str:
+        runs = self.comparison.runs
+        split = "the official split" if self._official else "not comparable with published figures"
+        return f"{', '.join(sorted({run.data for run in runs}))} (test set {runs[0].test_set[:6]}; {split})"
+
+    @property
+    def unit(self) -> str:
+        measure = self.comparison.measure
+        if not measure.is_error:
+            return f"Test {measure.title} in %"
+        return f"{'Total' if self._official else 'Mean'} test {measure.title}"
+
+    def scale(self, cell: Cell) -> float:
+        """From a mean to the figure shown. Errors on the official split are totals, as published."""
+        if not self.comparison.measure.is_error:
+            return 100
+        return len(cell.values) if self._official and cell.values is not None else 1
+
+    def tables(self) -> Iterator[TextTable]:
+        for grid in self.comparison.grids:
+            yield self._figures(grid)
+            if grid.changes:
+                yield self._changes(grid)
+            if self._official:
+                yield from self._published(grid)
+        if best := [row for grid in self.comparison.grids if len(grid.rows) > 1 for row in self._best(grid)]:
+            grid = self.comparison.grids[0]
+            header = [grid.column_factor, "runs", f"best {grid.row_factor}", "validation", "test"]
+            yield TextTable("The best of each column, chosen on validation", header, best)
+        if self._official:
+            yield TextTable(
+                "Published on this split", ["source", "method", "measure", "figure"], _PUBLISHED["headlines"]
+            )
+        if unfinished := [run for run in self.comparison.runs if run.status != "FINISHED"]:
+            yield TextTable(
+                "Unfinished runs", ["run", "status"], [[run.name, run.status] for run in unfinished]
+            )
+
+    @property
+    def _official(self) -> bool:
+        return all(run.official for run in self.comparison.runs)
+
+    def _number(self, value: float, cell: Cell, sign: str = "") -> str:
+        scale = self.scale(cell)
+        return f"{value * scale:{sign}.{3 if scale == 1 else 1}f}"
+
+    def _interval(self, estimate: Estimate, cell: Cell, sign: str = "") -> str:
+        mean, low, high = (self._number(v, cell, sign) for v in (estimate.mean, estimate.low, estimate.high))
+        return f"{mean} [{low}, {high}]"
+
+    def _figure(self, cell: Cell) -> str:
+        if cell.estimate is None:
+            return "no such measure" if cell.finished else cell.runs[0].status.lower()
+        parts = [self._interval(cell.estimate, cell)]
+        if (spread := cell.seed_spread) is not None:
+            parts.append(f"{cell.finished} runs ± {self._number(spread, cell)}")
+        mean, spread = cell.mean_of("cv_mean/test"), cell.mean_of("cv_std/test")
+        if mean is not None and spread is not None:
+            parts.append(f"folds {self._number(mean, cell)} ± {self._number(spread, cell)}")
+        if unfinished := len(cell.runs) - cell.finished:
+            parts.append(f"{unfinished} unfinished")
+        return "; ".join(parts)
+
+    def _change(self, change: Change, cell: Cell) -> str:
+        clear = change.adjusted_p < SIGNIFICANCE
+        better = (change.estimate.mean < 0) == self.comparison.measure.is_error
+        verdict = (" better" if better else " worse") if clear else ""
+        p = "p<0.01" if change.adjusted_p < 0.01 else f"p={change.adjusted_p:.2f}"
+        return f"{self._interval(change.estimate, cell, '+')} {p}{verdict}"
+
+    def _figures(self, grid: Grid) -> TextTable:
+        rows = _pivot(grid, grid.rows, lambda place: self._figure(grid.cells[place]))
+        note = "In brackets: 95% bootstrap interval over the test images."
+        if any("±" in text for row in rows for text in row):
+            note += " ±: standard deviation over runs or folds."
+        return TextTable(f"{self.unit}: {grid.title}", _header(grid), rows, note, grid)
+
+    def _changes(self, grid: Grid) -> TextTable:
+        changes = grid.changes
+        rows = _pivot(
+            grid,
+            [row for row in grid.rows if row != grid.baseline],
+            lambda place: self._change(changes[place], grid.cells[place]) if place in changes else NONE,
+        )
+        note = (
+            f"Paired by image; p is adjusted for the {len(changes)} tests of this table (Holm). "
+            'Without "better" or "worse", these test images do not show a difference.'
+        )
+        return TextTable(
+            f"Change from {grid.row_factor}={grid.baseline}: {grid.title}", _header(grid), rows, note
+        )
+
+    def _best(self, grid: Grid) -> Iterator[list[str]]:
+        for column in grid.columns:
+            winners = [grid.cells[row, column] for row in grid.best(column)]
+            cells = [cell for (_, at), cell in grid.cells.items() if at == column]
+            if not winners:
+                reason = "no validation" if any(cell.finished for cell in cells) else "unfinished"
+                yield [column, grid.title, f"none: {reason}", NONE, NONE]
+                continue
+            names = " = ".join(grid.best(column)) + (
+                "" if all(cell.finished for cell in cells) else " (so far)"
+            )
+            validation = winners[0].validation or 0.0
+            shown = (
+                f"{validation:.3f}"
+                if self.comparison.measure.is_error
+                else self._number(validation, winners[0])
+            )
+            tests = [self._number(cell.estimate.mean, cell) for cell in winners if cell.estimate]
+            yield [column, grid.title, names, shown, ", ".join(tests)]
+
+    def _published(self, grid: Grid) -> Iterator[TextTable]:
+        figures = _PUBLISHED.get(self.comparison.measure.title, {}).get(grid.fixed.get("model"), {})
+        rows = _pivot(grid, grid.rows, lambda place: str(figures.get(place[0], {}).get(place[1], NONE)))
+        if any(text != NONE for row in rows for text in row[1:]):
+            yield TextTable(f"As published for model={grid.fixed['model']}", _header(grid), rows)
+
+
+def _header(grid: Grid) -> list[str]:
+    prefix = "" if grid.column_factor == "scheme" else f"{grid.column_factor}="
+    return [grid.row_factor, *(prefix + column for column in grid.columns)]
+
+
+def _pivot(grid: Grid, rows: Sequence[str], text: Callable[[tuple[str, str]], str]) -> list[list[str]]:
+    return [
+        [row, *(text((row, column)) if (row, column) in grid.cells else NONE for column in grid.columns)]
+        for row in rows
+    ]

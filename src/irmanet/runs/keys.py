@@ -1,0 +1,23 @@
+"""Dotted config keys, and those of them that are special."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+LENGTH_KEYS = ("trainer.max_epochs", "trainer.max_steps")
+HARDWARE_KEYS = ("trainer.accelerator", "trainer.devices", "trainer.precision")
+LOCATION_KEYS = ("data.root", "data.file", "features.file")
+# Where and how a job runs, as opposed to what it computes.
+CIRCUMSTANCES = ("output_root", "code_table", "trainer.checkpoint_seconds", "tracking.upload_pictures")
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def within(key: str, group: str) -> bool:
+    """Whether a key is this one, or lies below it."""
+    return key == group or key.startswith(f"{group}.")

@@ -1,0 +1,41 @@
+"""A model's folder as an MLflow model. One text file makes it one, so nothing is pickled."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import yaml
+
+from irmanet.annotator import Annotator
+from irmanet.files import write_text
+from irmanet.irma import Terms
+from irmanet.reports.predictions import COLUMNS, prediction_row
+
+
+def declare_mlflow_model(folder: Path) -> None:
+    # No environment is declared: MLflow would install whatever an index calls `irmanet`.
+    flavour = {"loader_module": __name__, "data": "."}
+    signature = {"inputs": '[{"type": "binary", "name": "image", "required": true}]', "outputs": None}
+    write_text(
+        folder / "MLmodel", yaml.safe_dump({"flavors": {"python_function": flavour}, "signature": signature})
+    )
+
+
+class _Service:
+    def __init__(self, annotator: Annotator) -> None:
+        self._annotator, self._terms = annotator, Terms()
+
+    def predict(self, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
+        """One row for each posted file. A request holds a file's bytes, and never names one on the server."""
+        with tempfile.TemporaryDirectory() as folder:
+            paths = [Path(folder, str(number)) for number in range(len(model_input))]
+            for path, content in zip(paths, model_input["image"], strict=True):
+                path.write_bytes(content)
+            rows = [prediction_row(self._annotator, r, self._terms) for r in self._annotator.analyse(paths)]
+        return pd.DataFrame(rows, columns=COLUMNS, dtype=object).drop(columns="image")
+
+
+def _load_pyfunc(path: str) -> _Service:
+    """MLflow's entry point."""
+    return _Service(Annotator.load(path))

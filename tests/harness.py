@@ -1,0 +1,144 @@
+"""Running irmanet as its users do, and looking at what it leaves behind."""
+
+import json
+import multiprocessing
+import os
+import socket
+import sqlite3
+import subprocess
+import sys
+import time
+from collections import Counter
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from irmanet.files import read_csv
+
+IRMANET = str(Path(sys.executable).with_name("irmanet"))
+SCHEMES = "technical,directional,anatomical,biological,irma"
+
+# Each method on a few synthetic images, with nothing to download. Augmentation and dropout are on.
+NETWORK = (
+    *("data.images=48", "model=timm", "model.name=test_resnet", "model.pretrained=false", "input.size=48"),
+    *("recipe.batch_size=8", "recipe.head.steps=12", "trainer.max_epochs=3"),
+)
+AUTOENCODER = (
+    *("data.images=48", "model=autoencoder", "features.size=16", "model.hidden=[32]", "model.batch_size=8"),
+    "trainer.max_epochs=4",
+)
+FOREST = (
+    *("data.images=48", "model=forest", "model.height=56", "model.words=24", "model.descriptors=2000"),
+    *("model.components=12", "model.trees=20"),
+)
+METHODS = {"network": NETWORK, "autoencoder": AUTOENCODER, "forest": FOREST}
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["irmanet.runs.launching", "irmanet.runs.resuming", "torch._dynamo"])
+
+
+def _command(arguments, folder, log, environment):
+    from irmanet.cli import main
+
+    os.chdir(folder)
+    os.environ.update(environment)
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    sys.exit(main(arguments))
+
+
+def start(*arguments, cwd, **environment):
+    """The command in a process of its own, writing to ``cwd/log``. Forking skips seconds of imports."""
+    process = _forks.Process(target=_command, args=(list(map(str, arguments)), cwd, cwd / "log", environment))
+    process.start()
+    return process
+
+
+def finish(process, seconds=240):
+    process.join(seconds)
+    if process.is_alive():
+        kill_tree(process.pid)
+        raise TimeoutError("the command did not end")
+    return process.exitcode
+
+
+def kill_tree(pid):
+    with suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        for process in [parent, *parent.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("the condition did not come true")
+        time.sleep(0.002)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def server(command, port, **environment):
+    """A program that listens on a loopback port, from when it does."""
+
+    def listens():
+        assert process.poll() is None, f"{command} ended"
+        time.sleep(0.2)
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == 0
+
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    process = subprocess.Popen(list(map(str, command)), env={**os.environ, "PATH": path, **environment})
+    try:
+        wait_until(listens)
+        yield process
+    finally:
+        kill_tree(process.pid)
+        process.wait()
+
+
+def state_of(run):
+    return json.loads((run / "run.json").read_text())
+
+
+def metrics_of(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+def curves_of(run):
+    return {(row["name"], int(row["step"])): float(row["value"]) for row in read_csv(run / "curves.csv")}
+
+
+def query(database, statement):
+    with closing(sqlite3.connect(database, timeout=30)) as connection:
+        return connection.execute(statement).fetchall()
+
+
+def mlflow_statuses(database):
+    return sorted(status for (status,) in query(database, "SELECT status FROM runs"))
+
+
+def assert_same_result(run, reference):
+    """Bit-identical weights, predictions and figures, and curves with the same steps."""
+    for name in ("model/weights.safetensors", "predictions.csv", "metrics.json"):
+        assert (run / name).read_bytes() == (reference / name).read_bytes(), f"{name} differs"
+    if (reference / "curves.csv").exists():
+        assert curves_of(run).keys() == curves_of(reference).keys()
+
+
+def assert_mirrored(run, database):
+    """One finished MLflow run, in which each step of each curve stands once."""
+    state = state_of(run)
+    tagged = f"SELECT run_uuid, status FROM runs JOIN tags USING (run_uuid) WHERE value = '{state['id']}'"
+    assert query(database, tagged) == [(state["mlflow_run_id"], "FINISHED")]
+    logged = query(database, f"SELECT key, step FROM metrics WHERE run_uuid = '{state['mlflow_run_id']}'")
+    curves = curves_of(run) if (run / "curves.csv").exists() else {}
+    assert Counter(logged) == Counter([*curves, *((name, 0) for name in metrics_of(run))])

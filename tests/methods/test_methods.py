@@ -1,0 +1,242 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from irmanet import Annotator
+from irmanet.data.datamodule import RowsDataModule
+from irmanet.files import read_csv, write_csv
+from irmanet.runs.composing import compose_launch
+from tests.harness import AUTOENCODER, FOREST, METHODS, NETWORK, curves_of, metrics_of
+
+ON_ARCHIVE = ("data=table", "data.file=archive/labels.csv")
+
+
+def without_demo(arguments):
+    return [argument for argument in arguments if not argument.startswith("data.")]
+
+
+def rewrite(table, change):
+    rows = [change(row) for row in read_csv(table)]
+    write_csv(table, list(rows[0]), [list(row.values()) for row in rows])
+
+
+def weights_of(run):
+    return load_file(run / "model" / "weights.safetensors")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [(*NETWORK, "trainer.max_epochs=12", "recipe.lr=5e-3"), (*AUTOENCODER, "trainer.max_epochs=25"), FOREST],
+    ids=METHODS,
+)
+def test_each_method_learns(work, irmanet, arguments):
+    irmanet("train", *arguments, "hydra.run.dir=run")
+    metrics = metrics_of(work / "run")
+    assert metrics["test/accuracy"] >= 0.5 > metrics["test/majority_accuracy"]
+    assert metrics["test/retrieval_irma_error_mean"] < 0.2
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_test_images_and_their_labels_decide_nothing(work, irmanet, archive, trained, method):
+    def spoil(row):
+        if row["split"] == "test":
+            Image.open(archive.parent / row["image"]).rotate(90).save(archive.parent / row["image"])
+        return {**row, "irma_code": "1121-120-961-700"} if row["split"] == "test" else row
+
+    rewrite(archive, spoil)
+    irmanet("train", *without_demo(METHODS[method]), *ON_ARCHIVE, "hydra.run.dir=run")
+    torch.testing.assert_close(weights_of(work / "run"), weights_of(trained(method)), atol=1e-6, rtol=0)
+    metrics = metrics_of(work / "run")
+    assert (metrics["test/images"], metrics["test/accuracy"], metrics["test/retrieval_map"]) == (12, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shared"),
+    [
+        ((*NETWORK, "trainer.max_epochs=0"), ["features"]),
+        (AUTOENCODER, ["autoencoder"]),
+        (FOREST, ["components", "vocabulary"]),
+    ],
+    ids=METHODS,
+)
+def test_schemes_share_what_no_label_shapes_and_get_the_same_as_alone(work, irmanet, arguments, shared):
+    irmanet("train", "-m", *arguments, "scheme=technical,irma", "hydra.sweep.dir=sweep")
+    assert sorted(path.name.partition("-")[0] for path in work.glob("outputs/cache/stages*/[a-z]*")) == shared
+    assert len(list(work.glob("outputs/cache/inputs/*.npy"))) == 1
+    for path in work.glob("outputs/cache/stages*/[a-z]*"):
+        path.unlink()
+    irmanet("train", *arguments, "hydra.run.dir=alone")
+    torch.testing.assert_close(
+        weights_of(work / "alone"), weights_of(work / "sweep/scheme=irma"), atol=0, rtol=0
+    )
+    if shared == ["autoencoder"]:
+        assert curves_of(work / "alone") == curves_of(work / "sweep/scheme=irma")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_cross_validation_reports_each_fold_and_chooses_on_validation(work, irmanet, method):
+    irmanet("train", *METHODS[method], "split.folds=3", "hydra.run.dir=run")
+    folds, metrics = read_csv(work / "run/folds.csv"), metrics_of(work / "run")
+    accuracies = torch.tensor([float(fold["val/accuracy"]) for fold in folds], dtype=torch.float64)
+    assert metrics["cv_mean/val/accuracy"] == pytest.approx(accuracies.mean().item())
+    assert metrics["cv_std/val/accuracy"] == pytest.approx(accuracies.std().item())
+    assert metrics["cv/chosen_fold"] == accuracies.argmax() + 1
+    assert metrics["test/irma_error"] == pytest.approx(float(folds[accuracies.argmax()]["test/irma_error"]))
+
+
+def test_early_stopping_ends_on_the_best_epoch(work, irmanet):
+    overfitting = (
+        "trainer.max_epochs=200",
+        "model.mlp.lr=0.05",
+        "model.mlp.patience=2",
+        "model.autoencoder.lr=0.02",
+    )
+    irmanet(
+        "train",
+        *AUTOENCODER,
+        *overfitting,
+        "model.label_smoothing=0",
+        "split.validation=0.3",
+        "hydra.run.dir=run",
+    )
+    losses = [value for (name, _), value in curves_of(work / "run").items() if name == "mlp/val_loss"]
+    assert losses.index(min(losses)) == len(losses) - 3
+    images = next(work.glob("outputs/cache/demo/*/labels.csv"))
+    codes = {row["image"]: row["irma_code"] for row in read_csv(images)}
+    held_out = [row["image_id"] for row in read_csv(work / "run/split.csv") if row["split"] == "val"]
+    annotator = Annotator.load(work / "run")
+    analyses = annotator.analyse([images.parent / name for name in held_out])
+    chances = [
+        a.probabilities[annotator.classes.index(codes[n])] for a, n in zip(analyses, held_out, strict=True)
+    ]
+    assert -torch.stack(chances).log().mean().item() == pytest.approx(min(losses), rel=1e-3)
+
+
+def test_the_autoencoders_options_work_together(work, irmanet):
+    options = ("features=raw50", "model.activation=tanh", "model.augmented_copies=2", "model.fine_tune=true")
+    irmanet("train", *AUTOENCODER, *options, "hydra.run.dir=run")
+    assert json.loads((work / "run/model/annotator.json").read_text())["head"]["arguments"]["encoder"] == [
+        256,
+        192,
+        128,
+    ]
+    last_steps = dict(list(curves_of(work / "run")))
+    assert last_steps["joint/train_accuracy"] == 4 * 12  # Three times 32 images, in batches of 8.
+    assert (work / "run/pictures/reconstructions.png").exists()
+
+
+def test_images_without_a_class_are_queries_but_are_not_scored(work, irmanet, archive):
+    rewrite(
+        archive,
+        lambda row: {**row, "05_class": "\\N" if "-500-" in row["irma_code"] else row["irma_code"][9:12]},
+    )
+    irmanet("train", *without_demo(AUTOENCODER), *ON_ARCHIVE, "scheme=irma2005", "hydra.run.dir=run")
+    metrics = metrics_of(work / "run")
+    assert (metrics["test/images"], metrics["test/retrieval_images"]) == (10, 12)
+    assert "test/irma_error" not in metrics
+    assert sum(not row["truth"] for row in read_csv(work / "run/predictions.csv")) == 2
+
+
+def test_precomputed_features_need_no_image_files(work, irmanet, archive):
+    rows = [(row["image"], *map(ord, row["irma_code"])) for row in read_csv(archive)]
+    write_csv(work / "features.csv", ["image_id", *(f"f{n}" for n in range(16))], rows)
+    for image in archive.parent.rglob("*.png"):
+        image.unlink()
+    given = (
+        "model=autoencoder",
+        "features=precomputed",
+        "features.file=features.csv",
+        "trainer.max_epochs=2",
+    )
+    irmanet("train", *ON_ARCHIVE, *given, "retrieval.top_classes=null", "hydra.run.dir=run")
+    assert metrics_of(work / "run")["test/retrieval_irma_error"] == 0
+    (work / "a.pgm").write_bytes(b"P5 20 20 255\n" + bytes(400))
+    assert "precomputed features" in irmanet("predict", "run", "a.pgm", expect=1).err
+
+
+def test_the_grids_are_exactly_the_papers_cells():
+    radon = compose_launch(["experiment=radon_grid"], multirun=False).jobs
+    cells = {
+        (*job.config.method.features.model_dump().values(), job.config.method.model.reduction)
+        for job in radon
+    }
+    kinds = [("radon", n, 25) for n in (8, 10, 16, 20)] + [("hog", n, 8, 25) for n in (4, 8, 10, 16)]
+    assert cells == {
+        (size, *kind) for size in (32, 64, 128, 256) for kind in [*kinds, ("raw", 25), ("raw", 50)]
+    }
+    annotation = compose_launch(["experiment=annotation_grid"], multirun=False).jobs
+    assert (
+        len({(job.choices["model"], job.choices["input"], job.choices["scheme"]) for job in annotation}) == 90
+    )
+    assert len(annotation) == 90
+
+
+def test_the_radon_papers_setting_is_uncapped_and_has_ten_folds():
+    (job,) = compose_launch(["experiment=radon_paper"], multirun=False).jobs
+    method = job.config.method
+    assert method.model.widths(method.features.width) == [5808, 4356]
+    assert (job.config.split.folds, job.config.scheme.name) == (10, "irma2005")
+
+
+def test_slims_schedule_has_its_defined_rates():
+    (job,) = compose_launch(["experiment=annotation_paper"], multirun=False).jobs
+    train = np.arange(12677)
+    batches = RowsDataModule(train, train, train, train[:0], batch_size=32, seed=0)
+    first, second = (
+        job.config.method.optimisation(job.config.trainer, batches, head) for head in (True, False)
+    )
+    assert (first.steps, first.rate(0), first.rate(999)) == (1000, 0.01, 0.01)
+    assert (second.steps, second.optimiser, second.weight_decay) == (10_000, "rmsprop", 4e-5)
+    # Two epochs are int(2 * 12677 / 32) = 792 steps.
+    rates = [second.rate(step) for step in (0, 791, 792, 9999)]
+    assert rates == pytest.approx([0.01, 0.01, 0.0094, 0.01 * 0.94**12])
+
+
+def test_slims_first_phase_moves_only_the_head_and_the_second_everything(work, irmanet):
+    slim = (*NETWORK[:5], "experiment=annotation_paper", "recipe.auxiliary_loss=0", "trainer.max_steps=null")
+    phases = {"none": (0, 0), "first": (3, 0), "both": (3, 1)}
+    for name, (steps, epochs) in phases.items():
+        irmanet(
+            "train",
+            *slim,
+            f"recipe.head.steps={steps}",
+            f"trainer.max_epochs={epochs}",
+            f"hydra.run.dir={name}",
+        )
+    none, first, both = (dict(Annotator.load(work / name).named_parameters()) for name in phases)
+    assert [name for name in none if not none[name].equal(first[name])] == [
+        "head.layers.2.weight",
+        "head.layers.2.bias",
+    ]
+    assert not first["embed.network.conv1.0.weight"].equal(both["embed.network.conv1.0.weight"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", METHODS)
+def test_a_model_from_a_gpu_predicts_alike_on_a_cpu(trained, demo_table, method):
+    images = sorted(demo_table.parent.rglob("*.png"))[:8]
+    on_gpu, on_cpu = (Annotator.load(trained(method), device).predict(images) for device in ("cuda", "cpu"))
+    assert [p.confidence for p in on_gpu] == pytest.approx([p.confidence for p in on_cpu], abs=0.1)
+
+
+def test_the_official_protocol_on_edge_histograms(work, irmanet, real_data):
+    folder = real_data / "irma-2009"
+    given = ("model=autoencoder", "features=precomputed", f"features.file={folder / 'edge-histograms.csv'}")
+    plain = ("retrieval.top_classes=null", "retrieval.weighted=false", "features.standardised=false")
+    irmanet(
+        "train",
+        "data=irma",
+        f"data.root={folder}",
+        *given,
+        *plain,
+        "trainer.max_epochs=1",
+        "hydra.run.dir=run",
+    )
+    metrics = metrics_of(work / "run")
+    assert metrics["test/images"] == 1733
+    assert metrics["test/retrieval_irma_error"] == pytest.approx(308.97, abs=1.5)  # Plain nearest neighbour.
+    assert "the official split" in irmanet("report", "run").out

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.ensemble import RandomForestClassifier
+
+from irmanet.models.auxiliary import AuxiliaryHead
+from irmanet.models.forest import Forest, flatten
+from irmanet.models.heads import Standardise
+from irmanet.models.optimisation import Optimisation
+from irmanet.models.trunk import Trunk
+
+
+@pytest.mark.parametrize(
+    ("architecture", "size"),
+    [
+        ("test_resnet", 64),
+        ("test_vit", 96),
+        ("test_convnext", 64),
+        ("test_mambaout", 64),
+        ("inception_v3", 96),
+    ],
+)
+def test_any_kind_of_timm_network_gives_vectors_of_its_stated_width(architecture, size):
+    trunk = Trunk(architecture, size, grid=2).eval()
+    assert trunk(torch.zeros(2, 1, size, size, dtype=torch.uint8)).shape == (2, trunk.width)
+
+
+def test_the_trunk_creates_nothing_on_another_device():
+    trunk = Trunk("test_resnet", 32, grid=2, centre=0.875).to("meta").eval()
+    assert trunk(torch.empty(2, 3, 64, 64, device="meta")).is_meta
+
+
+def test_evaluation_sees_only_the_centre():
+    trunk = Trunk("test_resnet", 32, grid=1, centre=0.875).eval()
+    images = torch.rand(1, 1, 64, 64)
+    framed = torch.nn.functional.pad(images[..., 4:-4, 4:-4], (4, 4, 4, 4), value=1)
+    assert torch.equal(trunk(images), trunk(framed))
+
+
+@pytest.mark.parametrize("architecture", ["inception_v3", "inception_resnet_v2"])
+def test_the_auxiliary_head_fits_both_inceptions(architecture):
+    with torch.device("meta"):
+        trunk, auxiliary = Trunk(architecture, 299, grid=1), AuxiliaryHead(architecture, 7, 0.4)
+        vectors, logits = auxiliary.tap(trunk, torch.empty(2, 3, 299, 299))
+    assert (vectors.shape, logits.shape) == ((2, trunk.width), (2, 7))
+
+
+def test_rmsprop_takes_tensorflows_steps_and_decays_only_weights():
+    weight, bias = torch.nn.Parameter(torch.tensor([[2.0]])), torch.nn.Parameter(torch.tensor([2.0]))
+    optimiser = Optimisation(0.01, 3, weight_decay=0.1, optimiser="rmsprop").build([weight, bias])
+    expected = {weight: [2.0, 1.0, 0.0], bias: [2.0, 1.0, 0.0]}  # Value, mean square and momentum.
+    for gradient, rate in ((3.0, 0.01), (-1.0, 0.01), (0.5, 0.0094)):
+        for parameter, (value, square, momentum) in expected.items():
+            parameter.grad = torch.full_like(parameter, gradient)
+            total = gradient + (0.1 * value if parameter is weight else 0)
+            square = 0.9 * square + 0.1 * total**2
+            momentum = 0.9 * momentum + rate * total / (square + 1.0) ** 0.5
+            expected[parameter] = [value - momentum, square, momentum]
+        for group in optimiser.param_groups:
+            group["lr"] = rate
+        optimiser.step()
+    assert [weight.item(), bias.item()] == pytest.approx([expected[weight][0], expected[bias][0]], rel=1e-6)
+
+
+@given(st.integers(1, 400))
+def test_one_cycle_rises_to_its_rate_falls_again_and_wastes_no_step(steps):
+    rates = np.array([Optimisation(0.5, steps, schedule="one_cycle").rate(step) for step in range(steps)])
+    peak = rates.argmax()
+    assert rates[peak] == pytest.approx(0.5)
+    assert (rates > 0).all()
+    assert (np.diff(rates[: peak + 1]) > 0).all()
+    assert (np.diff(rates[peak:]) < 0).all()
+
+
+def test_standardising_survives_values_that_never_vary():
+    scale = Standardise(3)
+    scale.fit(torch.tensor([[1.0, 5, 0], [3, 5, 1e-9]]))
+    assert scale(torch.tensor([[3.0, 6, 1]]))[0].tolist() == pytest.approx([1, 1, 300], rel=1e-3)
+
+
+def test_the_flat_forest_votes_as_scikit_learns():
+    rng = np.random.default_rng(0)
+    vectors, targets = rng.normal(size=(200, 6)).astype(np.float32), rng.choice([0, 1, 3, 4], 200)
+    groves = [RandomForestClassifier(7, random_state=seed).fit(vectors, targets) for seed in (0, 1)]
+    forest = Forest.of([flatten(grove) for grove in groves], classes=5)
+    on_thresholds = groves[0].estimators_[0].tree_.threshold.astype(np.float32)[:, None].repeat(6, 1)
+    queries = np.concatenate([vectors, on_thresholds])
+    expected = np.mean([grove.predict_proba(queries) for grove in groves], axis=0)
+    np.testing.assert_allclose(forest(torch.from_numpy(queries))[:, [0, 1, 3, 4]], expected, atol=1e-6)

@@ -1,0 +1,55 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from irmanet.errors import IrmanetError
+from irmanet.retrieval import NO_CLASS, Entry, Index, Ranking
+
+PLAIN = Ranking(top_classes=None, weighted=False, distance="euclidean")
+
+
+def index_of(vectors, classes=None, ranking=PLAIN, first=0):
+    entries = [Entry(str(at), f"/{at}", "a", None, None) for at in range(first, first + len(vectors))]
+    classes = torch.zeros(len(vectors), dtype=torch.long) if classes is None else classes
+    return Index(entries, vectors, classes, ranking, "model")
+
+
+def plain_ranking(index, query, probabilities):
+    ranking, scores = index.ranking, []
+    likely = probabilities.argsort(descending=True)[: ranking.top_classes].tolist()
+    for vector, number in zip(index.vectors, index.classes.tolist(), strict=True):
+        a, b = (
+            v / v.norm() if ranking.distance == "cosine" else v for v in (vector.double(), query.double())
+        )
+        weight = 1 + probabilities[number] if ranking.weighted and number != NO_CLASS else 1
+        scores.append((bool(ranking.top_classes) and number not in likely, float((a - b).norm() / weight)))
+    return sorted(range(len(scores)), key=scores.__getitem__)
+
+
+@given(
+    st.builds(Ranking, top_classes=st.none() | st.integers(1, 9), weighted=st.booleans()),
+    st.integers(1, 90),
+    st.none() | st.integers(1, 100),
+)
+def test_search_equals_the_papers_algorithm_written_plainly(ranking, size, top):
+    torch.manual_seed(size)
+    index = index_of(torch.randn(size, 5), torch.randint(NO_CLASS, 7, (size,)), ranking)
+    queries, probabilities = torch.randn(3, 5), torch.randn(3, 7).softmax(1)
+    found = index.search(queries, probabilities, top).positions.tolist()
+    assert found == [plain_ranking(index, *pair)[:top] for pair in zip(queries, probabilities, strict=True)]
+
+
+def test_near_copies_far_from_the_origin_are_told_apart():
+    vectors = 1000 + torch.arange(10.0)[:, None].expand(10, 64) / 128
+    matches = index_of(vectors).search(vectors[7:8], torch.ones(1, 1), top=1)
+    assert (matches.positions.item(), matches.distances.item()) == (7, 0)
+
+
+def test_adding_replaces_a_path_and_survives_saving(tmp_path):
+    index_of(torch.zeros(3, 2)).extended(index_of(torch.ones(2, 2), first=2)).save(tmp_path)
+    index = Index.load(tmp_path, "model")
+    assert [entry.id for entry in index.entries] == ["0", "1", "2", "3"]
+    assert index.vectors[:, 0].tolist() == [0, 0, 1, 1]
+    with pytest.raises(IrmanetError, match="another model"):
+        Index.load(tmp_path, "other")
