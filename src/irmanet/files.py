@@ -58,7 +58,7 @@ def _remove(path: Path) -> None:
 
 
 def duplicate(source: Path, target: Path) -> None:
-    """Copy a file or folder that never changes; where the file system allows, without taking more space."""
+    """Copy a file or folder that is never changed in place, if possible without taking more space."""
     with replacing(target) as partial:
         if source.is_dir():
             shutil.copytree(source, partial, copy_function=_link_or_copy)

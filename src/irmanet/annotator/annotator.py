@@ -81,6 +81,8 @@ class Annotator(nn.Module):
             prepare, embed, head = (build_part(**description[name]) for name in _PARTS)
             scheme, ranking = Scheme(**description["scheme"]), Ranking(**description["ranking"])
             annotator = cls(prepare, embed, head, scheme, description["classes"], ranking)
+            if len(annotator.classes) != head.arguments["classes"]:
+                raise ValueError("its list of classes does not fit its head")
             annotator.load_state_dict(read_tensors(folder / _WEIGHTS)[0])
         except (KeyError, TypeError, ValueError, RuntimeError, OSError) as error:
             raise IrmanetError(f"The model in {folder} is damaged: {str(error).splitlines()[0]}") from error

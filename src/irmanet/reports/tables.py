@@ -144,10 +144,16 @@ class Section:
             yield [column, grid.title, names, shown, ", ".join(tests)]
 
     def _published(self, grid: Grid) -> Iterator[TextTable]:
-        figures = _PUBLISHED.get(self.comparison.measure.title, {}).get(grid.fixed.get("model"), {})
-        rows = _pivot(grid, grid.rows, lambda place: str(figures.get(place[0], {}).get(place[1], NONE)))
+        by_model = _PUBLISHED.get(self.comparison.measure.title, {})
+
+        def figure(place: tuple[str, str]) -> str:
+            factors = grid.cells[place].runs[0].factors
+            by_column = by_model.get(factors["model"], {}).get(factors["input"], {})
+            return str(by_column.get(factors.get("features.size", factors["scheme"]), NONE))
+
+        rows = _pivot(grid, grid.rows, figure)
         if any(text != NONE for row in rows for text in row[1:]):
-            yield TextTable(f"As published for model={grid.fixed['model']}", _header(grid), rows)
+            yield TextTable(f"As published, beside {grid.title}", _header(grid), rows)
 
 
 def _header(grid: Grid) -> list[str]:

@@ -141,7 +141,7 @@ class Tracker:
             path = self._folder.path / name
             if not path.exists():
                 continue
-            if not remote and name == "model":  # By far the largest, and it never changes.
+            if not remote:  # Linked, so that a model takes its space only once.
                 duplicate(path, Path(url2pathname(urlsplit(run.info.artifact_uri).path)) / name)
             elif path.is_dir():
                 client.log_artifacts(run.info.run_id, str(path), name)

@@ -1,0 +1,52 @@
+import pytest
+
+from irmanet.files import read_csv
+from tests.harness import metrics_of
+
+TRUTH = "1\t318a-000-000-000\n2\tCCCC-CCC-CCC-CCC\n3\t1121-127-700-500\n"
+TOTAL = f"{0.048931 / 4:.6f}"
+
+
+@pytest.mark.parametrize(
+    "predictions",
+    [
+        "1 3187-000-000-000\n2 1121-127-700-500\n3 1121-127-700-500\n9 1121-127-700-500\n",
+        "3;1121127700500\r\n\r\n002.png;1***-***-***-***\r\n1;3187-000-000-000\r\n",
+        "image_id;irma_code;05_class\n1;3187-000-000-000;\\N\n2;1121-127-700-500;1\n3;1121-127-700-500;1\n",
+        "image,prediction\nscans/1.png,3187-000-000-000\nscans\\2.png,1121-127-700-500\n3.png,1121-127-700-500\n",
+    ],
+    ids=["ImageCLEF", "from a spreadsheet", "IRMA labels", "irmanet predict"],
+)
+def test_every_form_of_predictions_scores_alike(work, irmanet, predictions):
+    (work / "truth").write_text(TRUTH)
+    (work / "predictions").write_text(predictions)
+    assert f"{TOTAL} over 3 images" in irmanet("score", "truth", "predictions", "--out", "errors.csv").out
+    errors = {row["image_id"]: float(row["error"]) for row in read_csv(work / "errors.csv")}
+    assert errors == pytest.approx({"1": float(TOTAL), "2": 0, "3": 0}, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("predictions", "message"),
+    [
+        ("1 318a-000-000-000\n2 318a-000-000-000\n", "no prediction for 1 of 3 images: 3"),
+        ("1 318a-000-000-000\n01 318a-000-000-000\n", "line 2: image 1 is in line 1 too"),
+        ("1 318a-000-000-000\n2 318a-00-000-000\n", "line 2: '318a-00-000-000' is not an IRMA code"),
+        ("image,prediction\na/1.png,318a000000000\nb/1.png,318a000000000\n", "could both be image 1"),
+        ("", "lists no images"),
+    ],
+)
+def test_nothing_gets_a_free_pass(work, irmanet, predictions, message):
+    (work / "truth").write_text(TRUTH)
+    (work / "predictions").write_text(predictions)
+    assert message in irmanet("score", "truth", "predictions", expect=1).err
+
+
+def test_a_runs_predictions_score_as_its_metrics_say_and_are_not_overwritten(irmanet, trained):
+    file = trained("network") / "predictions.csv"
+    assert f"{metrics_of(trained('network'))['test/irma_error']:.6f}" in irmanet("score", file, file).out
+    assert "also an input" in irmanet("score", file, file, "--out", file, expect=1).err
+
+
+def test_a_real_truth_file_with_clutter_scores_zero_against_itself(irmanet, real_data):
+    file = real_data / "irma-2009" / "train_label_2007.txt"
+    assert "IRMA error 0.000000" in irmanet("score", file, file).out

@@ -1,0 +1,131 @@
+import re
+from statistics import fmean
+
+import pytest
+
+from irmanet.files import read_csv, write_csv
+from irmanet.irma import Scheme
+from irmanet.reports import formats
+from irmanet.reports.comparison import compare
+from irmanet.reports.confusion import confusion_matrix
+from irmanet.reports.results import MEASURES, RunResult
+from irmanet.reports.tables import Section
+from tests.harness import AUTOENCODER, FOREST, metrics_of
+
+
+@pytest.fixture
+def result(tmp_path):
+    """A run that gets the first ``right`` of 100 images right."""
+
+    def make(option, right, val=0.5, status="FINISHED", test_set="aaaaaa", official=False, **factors):
+        folder = tmp_path / str(len(list(tmp_path.iterdir())))
+        rows = [[f"{at:03}", "a", "a" if at < right else "b"] for at in range(100)]
+        write_csv(folder / "predictions.csv", ["image_id", "truth", "prediction"], rows)
+        metrics = {"test/accuracy": right / 100, **({"val/accuracy": val} if val else {})}
+        factors = {"model": "forest", "input": option, "scheme": "irma", **factors}
+        finished = metrics if status == "FINISHED" else {}
+        return RunResult(
+            folder, option, status, factors, Scheme(name="irma"), finished, "data", test_set, official
+        )
+
+    return make
+
+
+def text_of(*runs, baseline=None):
+    return formats.markdown([Section(part) for part in compare(runs, MEASURES["accuracy"], baseline)])
+
+
+def test_only_a_clear_difference_is_called_better(result):
+    runs = result("padded", 62), result("original", 60), result("clahe", 80), result("nlmeans", 45)
+    text = text_of(*runs)
+    assert re.search(r"\| clahe \| \+20.0 \[.*\] p\\<0.01 better \|", text)
+    assert re.search(r"\| nlmeans \| -15.0 \[.*\] p\\<0.01 worse \|", text)
+    assert re.search(r"\| padded \| \+2.0 \[.*\] p=0.\d\d \|", text)
+    assert "| original | -20.0" in text_of(*runs, baseline=str(runs[2].folder))
+
+
+def test_the_best_is_chosen_on_validation_or_not_at_all(result):
+    assert "| clahe | 90.0 | 50.0 |" in text_of(result("original", 99, val=0.8), result("clahe", 50, val=0.9))
+    assert "| original = clahe |" in text_of(result("original", 99), result("clahe", 50))
+    assert "none: no validation" in text_of(result("original", 99, val=None), result("clahe", 50))
+
+
+def test_seeds_are_averaged_and_unfinished_runs_show(result):
+    text = text_of(result("original", 60), result("original", 70), result("clahe", 0, status="KILLED"))
+    assert re.search(r"\| original \| 65.0 \[.*\]; 2 runs ± 7.1 \|", text)
+    assert "| clahe | killed |" in text
+    assert "original (so far)" in text
+
+
+def test_different_test_sets_are_never_pooled(result):
+    text = text_of(result("original", 60), result("original", 80, test_set="bbbbbb"))
+    assert (text.count("\n## "), "2 runs" in text, "Change" in text) == (1, False, False)
+
+
+def test_models_are_compared_although_only_some_have_a_recipe(result):
+    text = text_of(result("padded", 60), result("padded", 80, model="inception_v3", recipe="default"))
+    assert "| inception_v3 | +20.0" in text
+
+
+def test_published_figures_appear_only_on_the_official_split(result):
+    assert "48.67" not in text_of(result("padded", 60), result("original", 60))
+    assert "| padded | 48.67 |" in text_of(
+        result("padded", 60, official=True), result("original", 60, official=True)
+    )
+    assert "| forest | 48.67 |" in text_of(result("padded", 60, official=True))
+
+
+def test_the_confusion_matrix_keeps_its_cells_legible_at_193_classes():
+    labels = [f"class {number}" for number in range(193)]
+    assert (
+        min(
+            confusion_matrix(
+                [(label, label) for label in labels], dict(zip(labels, labels, strict=True))
+            ).size
+        )
+        > 193 * 20
+    )
+
+
+def test_a_report_pivots_on_what_was_swept_and_repeats_the_runs_figures(work, irmanet):
+    irmanet(
+        "train",
+        "-m",
+        *AUTOENCODER,
+        "features=hog,raw",
+        "features.size=8,16",
+        "seed=0,1",
+        "hydra.sweep.dir=sweep",
+    )
+    irmanet(
+        "train", *AUTOENCODER, "features=raw", "model.dropout=0.5", "split.folds=2", "hydra.run.dir=other"
+    )
+    table = irmanet("report", "sweep", "--out", "cells.csv").out
+    assert re.search(r"input +features.size=8 +features.size=16", table)
+    cell = next(
+        row for row in read_csv(work / "cells.csv") if (row["input"], row["features.size"]) == ("raw", "8")
+    )
+    runs = [metrics_of(run) for run in work.glob("sweep/features.size=8,features=raw,*")]
+    assert float(cell["mean"]) == pytest.approx(fmean(run["test/retrieval_irma_error_mean"] for run in runs))
+    both = irmanet("report", "sweep", "other", "--measure", "error").out
+    assert ("3 runs" in both, "model.dropout=0.5" in both, "folds 0." in both) == (False, True, True)
+
+
+def test_users_text_stays_text_in_every_output(work, irmanet, archive):
+    name = "<b>&a|_x"
+    rows = [[row["image"], f"={row['irma_code'][9]}<b>$^$"] for row in read_csv(archive)]
+    folder = archive.parent.rename(work / f"={name}")
+    write_csv(folder / "labels.csv", ["image", name], rows)
+    table = ("data=table", f"data.file={folder}/labels.csv", "scheme=column", f"scheme.column='{name}'")
+    irmanet("train", *FOREST[1:], *table, "hydra.run.dir=run")
+    outputs = [f"--out=report.{suffix}" for suffix in ("html", "md", "tex", "csv")]
+    assert f"={name}" in irmanet("report", "run", *outputs).out
+    page, markdown, latex, cells = ((work / output[6:]).read_text() for output in outputs)
+    assert "<b>" not in page
+    assert "&lt;b&gt;&amp;a|_x" in page
+    assert not re.search(r"<script|https?:|href", page)
+    assert r"\<b\>\&a\|\_x" in markdown
+    assert r"\textless{}b\textgreater{}\&a\textbar{}\_x" in latex
+    for text in (cells, (work / "run/predictions.csv").read_text(), (work / "run/classes.csv").read_text()):
+        assert "'=" in text
+        assert not re.search(r"(^|[,\n\"])=", text)
