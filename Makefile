@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SCHEMES := technical,directional,anatomical,biological,irma
 
-.PHONY: install demo test test-slow lint soak
+.PHONY: install demo test test-slow lint soak bench
 
 install: $(INSTALLED)
 
@@ -30,3 +30,6 @@ lint: install
 
 soak: install
 	$(BIN)/python -m benchmarks.soak
+
+bench: install
+	$(BIN)/python -m benchmarks.scale

@@ -22,7 +22,13 @@ SCHEMES = "technical,directional,anatomical,biological,irma"
 # Each method on a few synthetic images, with nothing to download. Augmentation and dropout are on.
 NETWORK = (
     *("data.images=48", "model=timm", "model.name=test_resnet", "model.pretrained=false", "input.size=48"),
-    *("recipe.batch_size=8", "recipe.head.steps=12", "trainer.max_epochs=3"),
+    *(
+        "recipe.batch_size=8",
+        "recipe.head.epochs=3",
+        "recipe.head.steps=0",
+        "recipe.head.lr=3e-3",
+        "trainer.max_epochs=3",
+    ),
 )
 AUTOENCODER = (
     *("data.images=48", "model=autoencoder", "features.size=16", "model.hidden=[32]", "model.batch_size=8"),
@@ -56,7 +62,7 @@ def start(*arguments, cwd, **environment):
     return process
 
 
-def finish(process, seconds=240):
+def finish(process, seconds=150):
     process.join(seconds)
     if process.is_alive():
         kill_tree(process.pid)
@@ -72,7 +78,7 @@ def kill_tree(pid):
                 process.kill()
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

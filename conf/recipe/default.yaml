@@ -2,16 +2,17 @@
 name: default
 head: # The first phase trains only the new head,
   cached: true # on the trunk's features of unchanged images, which all schemes share.
-  epochs: 3
+  epochs: 10
   steps: 100 # Whichever is longer.
-  lr: 1e-3
+  lr: 2e-4
   schedule: one_cycle
 optimiser: adamw # Or rmsprop, as in TensorFlow.
-lr: 5e-4
+lr: 2e-4
 schedule: one_cycle # Or constant, or exponential: times 0.94 every two epochs.
 weight_decay: 0.02
 batch_size: 16
-label_smoothing: 0.1
+label_smoothing: 0.2 # Spread over the codes that are near in the hierarchy.
+balance: 0.5 # From 0, which favours common classes as the training images do, to 1, which favours none.
 auxiliary_loss: 0.0 # The weight of Inception's second classifier.
 grid: 2 # Pool the last feature map to grid x grid cells, which keeps coarse position.
 batch_norm: true # Before the head.

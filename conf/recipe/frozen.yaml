@@ -4,9 +4,7 @@ defaults: [default@recipe, _self_]
 
 recipe:
   name: frozen
-  batch_size: 128
-  head:
-    epochs: 20
+  batch_size: 64
 
 trainer:
   max_epochs: 0

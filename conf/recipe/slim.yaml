@@ -9,6 +9,7 @@ recipe:
   weight_decay: 4e-5
   batch_size: 32
   label_smoothing: 0.0
+  balance: 0.0
   auxiliary_loss: 0.4
   grid: 1
   batch_norm: false

@@ -21,23 +21,23 @@ def page():
         pytest.skip("needs Chromium on PATH")
     with sync_playwright() as playwright:
         opened = playwright.chromium.launch(executable_path=browser, args=["--disable-quic"])
-        yield opened.new_page(viewport={"width": 1900, "height": 1000})
+        yield opened.new_page(viewport={"width": 1600, "height": 1000})
 
 
 @pytest.mark.slow
 def test_the_link_opens_on_a_comparison_that_leads_to_curves_and_pictures(work, irmanet, page):
     irmanet("train", "-m", *NETWORK, "scheme=anatomical,irma", "input=original,padded")
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=30_000)
     with subprocess.Popen([IRMANET, "ui", "--port", "0"], stdout=subprocess.PIPE, text=True) as ui:
         try:
             page.goto(ui.stdout.readline())
             for column in ("scheme", "input", "model", "test/accuracy"):
-                expect(page.get_by_role("columnheader").get_by_text(column, exact=True)).to_be_visible()
+                expect(page.get_by_role("columnheader").get_by_text(column, exact=True)).to_be_in_viewport()
             expect(page.get_by_role("link", name="scheme=")).to_have_count(4)
             page.get_by_role("link", name="scheme=irma,input=padded").click()
             expect(page.get_by_text("synthetic demo").first).to_be_visible()
             page.get_by_role("tab", name="Model metrics").click()
-            expect(page.get_by_text("finetune/val_loss").first).to_be_attached()
+            expect(page.get_by_role("heading", name="train_loss").first).to_be_visible()
             page.get_by_role("tab", name="Artifacts").click()
             page.get_by_text("confusion.png").first.click()
             expect(page.locator("img[src^='blob:'], img[src^='data:image/png']").first).to_be_visible()

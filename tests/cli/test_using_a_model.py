@@ -162,7 +162,7 @@ def test_evaluate_repeats_the_test_and_never_scores_a_training_image(work, irman
     assert "36 images were left out" in irmanet("evaluate", run, archive, "--out", "all").out
     for folder in ("named", "all"):
         for name, value in metrics_of(work / folder).items():
-            assert name.startswith("data/") or value == pytest.approx(metrics_of(run)[name])
+            assert value == pytest.approx(metrics_of(run)[name])
     assert "not empty" in irmanet("evaluate", run, archive, "--out", "all", expect=1).err
 
 

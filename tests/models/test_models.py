@@ -8,6 +8,7 @@ from sklearn.ensemble import RandomForestClassifier
 from irmanet.models.auxiliary import AuxiliaryHead
 from irmanet.models.forest import Forest, flatten
 from irmanet.models.heads import Standardise
+from irmanet.models.losses import ClassLoss
 from irmanet.models.optimisation import Optimisation
 from irmanet.models.trunk import Trunk
 
@@ -72,6 +73,25 @@ def test_one_cycle_rises_to_its_rate_falls_again_and_wastes_no_step(steps):
     assert (rates > 0).all()
     assert (np.diff(rates[: peak + 1]) > 0).all()
     assert (np.diff(rates[peak:]) < 0).all()
+
+
+def test_the_loss_is_plain_cross_entropy_unless_asked_to_smooth_or_balance():
+    logits, classes, counts = torch.randn(5, 3), torch.tensor([0, 1, 2, 0, 1]), torch.tensor([100, 10, 1])
+    plain = torch.nn.functional.cross_entropy
+    assert ClassLoss(counts)(logits, classes) == pytest.approx(plain(logits, classes))
+    assert ClassLoss(counts, 0.2)(logits, classes) == pytest.approx(
+        plain(logits, classes, label_smoothing=0.2)
+    )
+    assert ClassLoss(counts, balance=1)(logits, classes) == pytest.approx(
+        plain(logits + counts.log(), classes)
+    )
+
+
+def test_smoothing_goes_to_relatives():
+    errors = torch.tensor([[0, 0.05, 1], [0.05, 0, 1], [1, 1, 0]])
+    own, relative, stranger = ClassLoss(torch.ones(3), 0.2, errors).targets[0].tolist()
+    assert (own + relative + stranger, stranger) == pytest.approx((1, 0), abs=1e-4)
+    assert 0.05 < relative < 0.1
 
 
 def test_standardising_survives_values_that_never_vary():

@@ -114,7 +114,7 @@ def test_unreadable_images_stop_a_launch_unless_they_are_to_be_skipped(work, irm
     assert all(part in message for part in ("line 5", "0003.png: there is no such", "0005.png: not a PNG"))
     irmanet("train", *ON_ARCHIVE, "data.skip_unreadable=true", "hydra.run.dir=run")
     assert [row["image_id"][-8:] for row in read_csv(work / "run/skipped.csv")] == ["0003.png", "0005.png"]
-    assert metrics_of(work / "run")["data/skipped_images"] == 2
+    assert state_of(work / "run")["data"]["left_out"] == 2
 
 
 def test_a_split_that_leaks_is_refused(irmanet, archive):

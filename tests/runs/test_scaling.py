@@ -18,6 +18,7 @@ from tests.harness import (
     curves_of,
     finish,
     free_port,
+    kill_tree,
     metrics_of,
     mlflow_statuses,
     server,
@@ -58,9 +59,31 @@ def test_parallel_jobs_outlive_a_killed_one_and_stop_together_on_sigterm(work):
     assert mlflow_statuses(work / "outputs/mlflow.db") == ["FINISHED"] * 3
 
 
+def test_parallel_jobs_stop_when_their_launcher_is_killed(work):
+    sweep = (
+        "train",
+        "-m",
+        *AUTOENCODER,
+        *LONG,
+        "trainer.max_epochs=9999",
+        "seed=0,1",
+        "hydra.sweep.dir=sweep",
+    )
+    process = start(*sweep, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", cwd=work)
+    wait_until(lambda: len(list(work.glob("sweep/*/checkpoints/last.ckpt"))) >= 1)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    try:
+        wait_until(lambda: "RUNNING" not in mlflow_statuses(work / "outputs/mlflow.db"), seconds=60)
+        assert "KILLED" in mlflow_statuses(work / "outputs/mlflow.db")
+    finally:
+        for child in children:
+            kill_tree(child.pid)
+
+
 def test_ddp_in_a_sweep_scores_each_image_once_logs_one_run_and_resumes(work):
     ddp = ("trainer.accelerator=cpu", "trainer.devices=2", "trainer.max_epochs=20", "recipe.head.epochs=0")
-    process = start("train", "-m", *NETWORK, *ddp, "recipe.head.steps=0", "hydra.sweep.dir=sweep", cwd=work)
+    process = start("train", "-m", *NETWORK, *ddp, "recipe.lr=3e-3", "hydra.sweep.dir=sweep", cwd=work)
     wait_until(lambda: any(work.glob("sweep/*/checkpoints/last.ckpt")) or not process.is_alive())
     process.terminate()
     assert finish(process) == 143, (work / "log").read_text()

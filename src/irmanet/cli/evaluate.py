@@ -36,7 +36,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     Findings(assessment, annotator.scheme, terms).write(out)
     write_left_out(out, left_out)
     metrics = {f"test/{name}": value for name, value in assessment.metrics.items()}
-    write_json(out / "metrics.json", {**metrics, "data/skipped_images": len(left_out)})
+    write_json(out / "metrics.json", metrics)
     print_table(["metric", "value"], ([name, f"{value:.4g}"] for name, value in metrics.items()))
     if left_out:
         print(f"{len(left_out)} images were left out; {out / 'skipped.csv'} says why.")

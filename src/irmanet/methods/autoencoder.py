@@ -122,13 +122,8 @@ class Autoencoding(Method):
             name: str, phase: Phase, body: nn.Module, top: nn.Module, rows: np.ndarray, after: str
         ) -> str:
             batches = task.batches(rows, model.batch_size, name)
-            learner = Classifier(
-                body,
-                top,
-                plan(phase, batches),
-                label_smoothing=model.label_smoothing,
-                patience=phase.patience,
-            )
+            loss = task.loss(model.label_smoothing)
+            learner = Classifier(body, top, loss, plan(phase, batches), patience=phase.patience)
             return runner.train(Stage(name, [after, task.labels_key, model]), learner, batches)
 
         # No label shapes the autoencoder, so all schemes share it.

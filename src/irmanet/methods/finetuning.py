@@ -57,6 +57,7 @@ class Recipe(Settings):
     weight_decay: NonNegativeFloat
     batch_size: int = Field(ge=2)
     label_smoothing: Fraction
+    balance: float = Field(ge=0, le=1)
     auxiliary_loss: NonNegativeFloat
     grid: int = Field(ge=1, le=8)
     batch_norm: bool
@@ -93,6 +94,7 @@ class FineTuning(Method):
         trunk_key.append(tensors_digest(annotator.embed.state_dict()))
         shaped_by = [trunk_key, task.labels_key, task.seed, self.recipe, self.augment]
         augment = self.augment.build(self._size, len(self.input.layers))
+        loss = task.loss(self.recipe.label_smoothing, to_relatives=True, balance=self.recipe.balance)
 
         def train(name: str, body: nn.Module, rows: np.ndarray, head_only: bool) -> bool:
             batches = task.batches(rows, self.recipe.batch_size, name, augment if rows.ndim == 4 else None)
@@ -101,9 +103,9 @@ class FineTuning(Method):
                 learner = Classifier(
                     body,
                     annotator.head.get_submodule("layers"),
+                    loss,
                     optimisation,
                     frozen=head_only,
-                    label_smoothing=self.recipe.label_smoothing,
                     auxiliary=auxiliary if rows.ndim == 4 else None,
                 )
                 runner.train(Stage(name, shaped_by), learner, batches)
@@ -151,7 +153,6 @@ class FineTuning(Method):
         prepare = SquareImages(self.input.channels(), self.input.padding, cached_size)
         task.seed_weights("trunk")
         trunk = _trunk(self.model, size, recipe.grid, recipe.centre)
-        task.seed_weights("head")
         head = LinearHead(trunk.width, len(task.classes), recipe.dropout, recipe.batch_norm)
         return task.annotator(prepare, trunk, head)
 

@@ -27,7 +27,6 @@ from irmanet.terminal import progress
 
 _SAMPLED_IMAGES = 100
 _ITERATIONS = 20
-# scikit-learn keeps a float64 for every class at every node, and a tree has about a node for each row.
 _GROVE_BYTES = 2**29
 
 
@@ -115,7 +114,7 @@ class KeypointForest(Method):
 
     def _forest(self, task: Task, runner: Runner, vectors: np.ndarray, components: Stage) -> Forest:
         train, trees = task.labelled(task.train), self.model.trees
-        at_once = int(np.clip(_GROVE_BYTES // (8 * len(train) * len(task.classes)), 1, 250))
+        at_once = trees_at_once(len(train), len(task.classes))
         groves = []
         with progress("growing trees", trees, unit="tree") as bar:
             for first in range(0, trees, at_once):
@@ -126,3 +125,8 @@ class KeypointForest(Method):
                 )
                 bar.update(count)
         return Forest.of(groves, len(task.classes))
+
+
+def trees_at_once(rows: int, classes: int) -> int:
+    """scikit-learn keeps a float64 for every class at every node, and a tree has up to two nodes a row."""
+    return int(np.clip(_GROVE_BYTES // (8 * classes * 2 * rows), 1, 250))

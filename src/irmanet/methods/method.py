@@ -15,9 +15,11 @@ from irmanet.data.cache import InputCache
 from irmanet.data.datamodule import RowsDataModule
 from irmanet.data.dataset import DataSet
 from irmanet.data.inputs import Prepare
+from irmanet.evaluation.metrics import image_error
 from irmanet.fingerprints import derive_seed, fingerprint
 from irmanet.irma import Scheme
 from irmanet.methods.stages import Runner
+from irmanet.models.losses import ClassLoss
 from irmanet.retrieval import NO_CLASS, Ranking
 from irmanet.settings import Settings
 from irmanet.tensor_files import Tensors
@@ -86,6 +88,15 @@ class Task:
     def labelled(self, positions: np.ndarray) -> np.ndarray:
         """Those of these records that have a class."""
         return positions[self.targets[positions] != NO_CLASS]
+
+    def loss(self, smoothing: float, to_relatives: bool = False, balance: float = 0.0) -> ClassLoss:
+        counts = torch.from_numpy(self.targets[self.labelled(self.train)]).bincount()
+        errors = None
+        if to_relatives and self.scheme.axes:
+            errors = torch.tensor(
+                [[image_error(self.scheme, a, b) for b in self.classes] for a in self.classes]
+            )
+        return ClassLoss(counts, smoothing, errors, balance)
 
     def batches(
         self,

@@ -27,7 +27,11 @@ class LinearHead(Head):
         super().__init__()
         self.arguments = {"width": width, "classes": classes, "dropout": dropout, "batch_norm": batch_norm}
         norm = nn.BatchNorm1d(width) if batch_norm else nn.Identity()
-        self.layers = nn.Sequential(norm, nn.Dropout(dropout), nn.Linear(width, classes))
+        linear = nn.Linear(width, classes)
+        # With more features than images, training never reaches most of a random start, which stays as noise.
+        for parameter in linear.parameters():
+            nn.init.zeros_(parameter)
+        self.layers = nn.Sequential(norm, nn.Dropout(dropout), linear)
 
 
 class EncodedHead(Head):

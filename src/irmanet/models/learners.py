@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from irmanet.errors import IrmanetError
 from irmanet.models.auxiliary import AuxiliaryHead
+from irmanet.models.losses import ClassLoss
 from irmanet.models.optimisation import Optimisation
 from irmanet.tensor_files import Tensors
 
@@ -76,29 +77,26 @@ class Classifier(Learner):
         self,
         body: nn.Module,
         head: nn.Module,
+        loss: ClassLoss,
         optimisation: Optimisation,
         *,
         frozen: bool = False,
-        label_smoothing: float = 0.0,
         auxiliary: AuxiliaryHead | None = None,
         patience: int | None = None,
     ) -> None:
         super().__init__(optimisation, patience)
         self.body, self.head, self.auxiliary = body.requires_grad_(not frozen), head, auxiliary
-        self.label_smoothing = label_smoothing
+        self.loss = loss
 
     def figures(self, inputs: Tensor, targets: Tensor) -> Tensors:
         if self.auxiliary is not None and self.training:
             vectors, early_logits = self.auxiliary.tap(self.body, inputs)
-            extra = self.auxiliary.weight * self._loss(early_logits, targets)
+            extra = self.auxiliary.weight * self.loss(early_logits, targets)
         else:
             vectors, extra = self.body(inputs), inputs.new_zeros(())
         logits = self.head(vectors)
         accuracy = (logits.argmax(-1) == targets).float().mean()
-        return {"loss": self._loss(logits, targets) + extra, "accuracy": accuracy}
-
-    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(logits, targets, label_smoothing=self.label_smoothing)
+        return {"loss": self.loss(logits, targets) + extra, "accuracy": accuracy}
 
 
 class Reconstructor(Learner):

@@ -102,8 +102,7 @@ def _write_results(folder: RunFolder, config: RunConfig, outcome: Outcome) -> No
         rows = ((number, *map(fold.get, names)) for number, fold in enumerate(outcome.folds, start=1))
         write_csv(path / "folds.csv", ("fold", *names), rows)
     Checkpoints(folder.checkpoints).keep_only(fitted.spare)
-    metrics = {**outcome.metrics, "data/skipped_images": folder.state.data.left_out}
-    write_json(path / "metrics.json", metrics)
+    write_json(path / "metrics.json", outcome.metrics)
 
 
 def _now() -> int:

@@ -17,6 +17,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.experimental.callback import Callback
 from hydra.types import HydraContext
+from joblib.externals.loky import get_reusable_executor
 from omegaconf import open_dict
 
 from irmanet.runs.composing import hydra_loader, load
@@ -49,7 +50,7 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
         shares = share_out(launcher["n_jobs"], len(folders), joblib.cpu_count(), gpus, trainer.processes)
         launcher = {**launcher, "n_jobs": len(shares), "batch_size": 1}
     tell(f"Launching {len(folders)} jobs. Each writes its progress to job.log in its folder.")
-    task = Task(home, [folder.path for folder in folders], shares)
+    task = Task(home, [folder.path for folder in folders], shares, os.getpid() if is_joblib else None)
     try:
         # Jobs on this machine stop with this process. Jobs on a cluster outlive it.
         with hydra_loader() as loader, stop_request.deferred(_stop_children) if is_joblib else nullcontext():
@@ -66,6 +67,8 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
     except Exception as error:
         tell(f"The launcher failed: {error}")
     finally:
+        if is_joblib:  # It would keep its idle workers for minutes.
+            get_reusable_executor(reuse=True).shutdown()
         _close_abandoned(folders)
     stop_request.honour()
 

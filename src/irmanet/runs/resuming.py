@@ -134,9 +134,10 @@ def _apply(run: RunFolder, config: RunConfig | None, inside: Path) -> RunFolder:
         return run
     if run.finished:
         return _continuation(run, config)
-    with nullcontext() if run.path == inside else holding(run.path):
-        run.write_config(config.as_dict())
-        run.update(to_output_root=run.way_to(config.output_root))
+    if (config.as_dict(), run.way_to(config.output_root)) != (run.config(), run.state.to_output_root):
+        with nullcontext() if run.path == inside else holding(run.path):
+            run.write_config(config.as_dict())
+            run.update(to_output_root=run.way_to(config.output_root))
     return run
 
 

@@ -130,6 +130,7 @@ class Tracker:
             "sweep": state.sweep,
             "swept": " ".join(state.swept),
             "error": state.error and state.error[:2000],
+            "data.skipped_images": str(state.data.left_out or ""),
             "data.fingerprint": state.data.fingerprint,
             **{f"version.{name}": number for name, number in state.versions.items()},
         }

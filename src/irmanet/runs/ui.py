@@ -20,11 +20,10 @@ from irmanet.runs.store import has_store, open_store
 
 _HOST = "127.0.0.1"
 _VIEW = "irmanet"
-_GROUPS = ("scheme", "input", "features", "model", "recipe")
-_MOST_PARAMS = 7
+_CHOICES = ("scheme", "input", "features", "model")
 _RESULTS = (
-    "val/accuracy",
     "test/accuracy",
+    "val/accuracy",
     "test/irma_error_mean",
     "test/axis_error_mean",
     "test/retrieval_irma_error_mean",
@@ -56,21 +55,28 @@ def _runs_page(client: MlflowClient) -> str:
     if not runs:
         return "/#/experiments?workflowType=machine_learning"
     experiment = runs[0].info.experiment_id
-    view = {"selectedColumns": _columns([run for run in runs if run.info.experiment_id == experiment])}
-    saved = json.dumps({**view, "columnOrder": view["selectedColumns"], "runsHiddenMode": "SHOW_ALL"})
-    client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{_VIEW}", saved)
+    view = _view([run for run in runs if run.info.experiment_id == experiment])
+    client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
     return f"/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={_VIEW}"
 
 
-def _columns(runs: list[Run]) -> list[str]:
-    """The main choices, whatever else a sweep varied, and the main results."""
-    swept = [key for run in runs for key in run.data.tags.get("swept", "").split()]
-    present = {key for run in runs for key in (*run.data.params, *run.data.metrics)}
-    params = [key for key in dict.fromkeys([*_GROUPS, *swept]) if key in present][:_MOST_PARAMS]
-    return [
-        *(f"params.`{key}`" for key in params),
-        *(f"metrics.`{key}`" for key in _RESULTS if key in present),
-    ]
+def _view(runs: list[Run]) -> dict[str, object]:
+    """Columns for the newest launch's choices, then the main results, then what older runs varied."""
+    newest = [run for run in runs if run.data.tags.get("sweep") == runs[0].data.tags.get("sweep")]
+
+    def settings(of: list[Run]) -> list[str]:
+        keys = [*_CHOICES, *(key for run in of for key in run.data.tags.get("swept", "").split())]
+        return [f"params.`{key}`" for key in keys if any(key in run.data.params for run in of)]
+
+    results = [f"metrics.`{key}`" for key in _RESULTS if any(key in run.data.metrics for run in runs)]
+    columns = list(dict.fromkeys([*settings(newest), *results, *settings(runs)]))
+    widths = {"tags.`mlflow.runName`": 270, **{column: max(115, 7 * len(column) - 25) for column in columns}}
+    return {
+        "selectedColumns": columns,
+        "columnOrder": columns,
+        "columnWidths": widths,
+        "runsHiddenMode": "SHOW_ALL",
+    }
 
 
 @contextmanager
@@ -85,7 +91,7 @@ def serving(uri: str, port: int) -> Iterator[tuple[str, subprocess.Popen[bytes]]
     # One worker and no job runner: a sixth of the memory, and a quarter of the wait.
     command += ["--host", _HOST, "--port", str(port), "--workers", "1", "--no-serve-artifacts"]
     command += ["--default-artifact-root", "artifacts", "--uvicorn-opts", "--log-level warning"]
-    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONWARNINGS": "ignore"}
     server = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)
     try:
         while not _answers(port):

@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,14 +28,16 @@ class Task:
 
     Attributes:
         shares: Environments that give a job its GPUs or cores. Each serves one job at a time.
+        launcher: The process whose end stops the jobs. Jobs on a cluster have none.
     """
 
     home: Path
     folders: Sequence[Path]
     shares: Sequence[Mapping[str, str]]
+    launcher: int | None
 
     def __call__(self, _config: object) -> None:
-        if stop_request.received:
+        if stop_request.received or self._orphaned:
             return
         folder = self.folders[HydraConfig.get().job.num]
         requeue = signal.getsignal(signal.SIGUSR2)
@@ -43,12 +46,19 @@ class Task:
             command = [sys.executable, "-P", "-m", "irmanet.runs.job", str(folder)]
             job = subprocess.Popen(command, env={**os.environ, **share}, stdout=log, stderr=log)
             with stop_request.deferred(job.terminate):
+                while job.poll() is None and not self._orphaned:
+                    time.sleep(0.1)
+                job.terminate()  # Does nothing to a job that has ended.
                 job.wait()
         state = RunFolder(folder).state
         tell(f"{state.name}: {'killed' if state.status == 'RUNNING' else state.status.lower()}")
         # submitit's handler requeues the job. It comes last, so that the checkpoint is written by then.
         if signal.SIGUSR2 in stop_request.received and callable(requeue) and state.status != "FINISHED":
             requeue(signal.SIGUSR2, None)
+
+    @property
+    def _orphaned(self) -> bool:
+        return self.launcher not in (None, os.getpid(), os.getppid())
 
     @contextmanager
     def _share(self) -> Iterator[Mapping[str, str]]:
