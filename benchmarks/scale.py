@@ -65,7 +65,7 @@ def search():
 def forest():
     # Random labels are the worst case: no tree can generalise, so each has nearly a leaf for every row.
     rng = np.random.default_rng(0)
-    vectors, targets = rng.normal(size=(12_677, 100)).astype(np.float32), rng.integers(193, size=12_677)
+    vectors, targets = rng.integers(8, size=(12_677, 100)).astype(np.float32), rng.integers(193, size=12_677)
     step = trees_at_once(len(vectors), 193)
     groves = [grow(vectors, targets, min(step, 1000 - first), first) for first in range(0, 1000, step)]
     with tempfile.TemporaryDirectory() as folder:

@@ -2,3 +2,4 @@
 name: demo
 images: 240
 seed: 0
+skip_unreadable: false

@@ -6,6 +6,7 @@ head: # The first phase trains only the new head,
   steps: 100 # Whichever is longer.
   lr: 2e-4
   schedule: one_cycle
+head_only: false # Whether to leave out the second phase, which trains everything.
 optimiser: adamw # Or rmsprop, as in TensorFlow.
 lr: 2e-4
 schedule: one_cycle # Or constant, or exponential: times 0.94 every two epochs.

@@ -3,6 +3,7 @@
 recipe:
   name: slim
   head: { cached: false, epochs: 0, steps: 1000, lr: 0.01, schedule: constant }
+  head_only: false
   optimiser: rmsprop
   lr: 0.01
   schedule: exponential

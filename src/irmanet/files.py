@@ -129,17 +129,17 @@ def read_csv(path: Path) -> list[dict[str, str]]:
         return [{name: unguarded(cell) for name, cell in row.items()} for row in csv.DictReader(file)]
 
 
-def require_distinct(output: Path | None, inputs: Iterable[Path]) -> None:
-    """Refuse to write a result over one of the files that it is made from."""
-    if output is not None and output.exists():
-        if output.is_dir():
-            raise IrmanetError(f"{output} is a folder. Name a file to write.")
-        if any(path.exists() and path.samefile(output) for path in inputs):
-            raise IrmanetError(f"{output} is also an input, and would be overwritten. Name another file.")
-
-
 def require_suffix(output: Path, *suffixes: str) -> str:
     """The output's extension in lower case, if it is one of these."""
     if output.suffix.lower() not in suffixes:
         raise IrmanetError(f"{output}: the file to write must end in {' or '.join(suffixes)}.")
     return output.suffix.lower()
+
+
+def require_own_csv(output: Path | None, first_columns: Sequence[str]) -> None:
+    """Refuse to write over a table, such as a label file, that this command did not write itself."""
+    if output is not None and output.exists() and output.stat().st_size:
+        start = ",".join(first_columns).encode()
+        with output.open("rb") as file:
+            if file.read(len(start)) != start:
+                raise IrmanetError(f"{output} holds another table, which would be lost. Name another file.")

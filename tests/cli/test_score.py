@@ -10,10 +10,10 @@ TOTAL = f"{0.048931 / 4:.6f}"
 @pytest.mark.parametrize(
     "predictions",
     [
-        "1 3187-000-000-000\n2 1121-127-700-500\n3 1121-127-700-500\n9 1121-127-700-500\n",
+        "# my run\n1 3187-000-000-000\n2 1121-127-700-500\n3 1121-127-700-500\n9 1121-127-700-500\n",
         "3;1121127700500\r\n\r\n002.png;1***-***-***-***\r\n1;3187-000-000-000\r\n",
         "image_id;irma_code;05_class\n1;3187-000-000-000;\\N\n2;1121-127-700-500;1\n3;1121-127-700-500;1\n",
-        "image,prediction\nscans/1.png,3187-000-000-000\nscans\\2.png,1121-127-700-500\n3.png,1121-127-700-500\n",
+        "image,prediction\nbad.png,\nscans/1.png,3187-000-000-000\nscans\\2.png,1121-127-700-500\n3.png,1121-127-700-500\n",
     ],
     ids=["ImageCLEF", "from a spreadsheet", "IRMA labels", "irmanet predict"],
 )
@@ -44,7 +44,13 @@ def test_nothing_gets_a_free_pass(work, irmanet, predictions, message):
 def test_a_runs_predictions_score_as_its_metrics_say_and_are_not_overwritten(irmanet, trained):
     file = trained("network") / "predictions.csv"
     assert f"{metrics_of(trained('network'))['test/irma_error']:.6f}" in irmanet("score", file, file).out
-    assert "also an input" in irmanet("score", file, file, "--out", file, expect=1).err
+    assert "another table" in irmanet("score", file, file, "--out", file, expect=1).err
+
+
+def test_the_truth_may_have_the_longer_names(work, irmanet):
+    (work / "truth").write_text("./scans/1.png 318a-000-000-000\n")
+    (work / "predictions").write_text("1 318a-000-000-000\n")
+    assert "0.000000 over 1 images" in irmanet("score", "truth", "predictions").out
 
 
 def test_a_real_truth_file_with_clutter_scores_zero_against_itself(irmanet, real_data):

@@ -168,7 +168,7 @@ def test_evaluate_repeats_the_test_and_never_scores_a_training_image(work, irman
 
 def test_check_counts_and_names_every_problem(irmanet, archive):
     assert "48 images: 0 missing or unreadable, 0 across" in irmanet("check", archive).out
-    rows = [[*row.values(), "p" if at in (1, 13) else ""] for at, row in enumerate(read_csv(archive))]
+    rows = [[*row.values(), "p" if at in (1, 13) else at] for at, row in enumerate(read_csv(archive))]
     rows[14][1] = "1121-120-961-700"
     write_csv(archive, ["image", "irma_code", "split", "Patient ID"], rows)
     (archive.parent / rows[5][0]).unlink()
@@ -199,6 +199,24 @@ def test_any_column_of_a_table_without_a_split_can_be_learnt(work, irmanet, arch
     assert all(len(set(sides[start : start + 3])) == 1 for start in range(0, 48, 3))
     assert set(sides) == {"train", "val", "test"}
     assert "test/retrieval_irma_error" not in metrics_of(work / "run")
+    write_csv(archive, ["image", "body_region"], [[image, f"{region}.0"] for image, region, _ in rows])
+    irmanet("evaluate", "run", archive, "--out", "again")
+    assert metrics_of(work / "again")["test/accuracy"] == metrics_of(work / "run")["test/accuracy"] > 0
+
+
+def test_a_result_is_never_written_over_another_table(work, irmanet, trained, archive):
+    labels, run, image = archive.read_text(), trained("forest"), work / "archive/images/synthetic-0000.png"
+    for command in (("predict", run, image), ("search", run, image), ("report", run)):
+        assert "another table" in irmanet(*command, "--out", archive, expect=1).err
+        for _ in range(2):
+            irmanet(*command, "--out", f"{command[0]}.csv")
+    assert archive.read_text() == labels
+
+
+def test_another_index_is_not_taken_for_the_training_images(work, irmanet, trained, archive):
+    shutil.copytree(trained("forest") / "model", work / "alone")
+    irmanet("index", "alone", "archive/images/synthetic-0000.png", "--out", "index")
+    assert "without its index" in irmanet("evaluate", "alone", archive, "--out", "scores").out
 
 
 def test_preview_draws_a_sheet(work, irmanet, demo_table):

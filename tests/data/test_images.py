@@ -38,10 +38,10 @@ def save_palette(path):
     image.save(path)
 
 
-def voi_table():
+def voi_table(first=1000, bits=16):
     item = pydicom.Dataset()
-    item.add_new("LUTDescriptor", "US", [256, 1000, 16])
-    item.add_new("LUTData", "US", [257 * level for level in range(256)])
+    item.add_new("LUTDescriptor", "US", [4096, first, bits])
+    item.add_new("LUTData", "OW", np.linspace(0, 2**bits - 1, 4096).round().astype("<u2").tobytes())
     return [item]
 
 
@@ -77,7 +77,19 @@ FORMS = {
         WindowCenter=255.5,
         WindowWidth=511,
     ),
-    "table.dcm": lambda path: save_dicom(path, GREY.astype(np.uint16) + 1000, VOILUTSequence=voi_table()),
+    "table.dcm": lambda path: save_dicom(path, TWELVE_BITS + 1000, VOILUTSequence=voi_table()),
+    "table-from-0.dcm": lambda path: save_dicom(path, TWELVE_BITS, VOILUTSequence=voi_table(0, 12)),
+    "table-of-bytes.dcm": lambda path: save_dicom(path, TWELVE_BITS, VOILUTSequence=voi_table(0, 8)),
+    "window-beside.dcm": lambda path: save_dicom(path, GREY, WindowCenter=9000, WindowWidth=10),
+    "empty-tags.dcm": lambda path: save_dicom(
+        path,
+        GREY,
+        RescaleSlope=None,
+        RescaleIntercept=None,
+        VOILUTFunction="",
+        WindowCenter=128,
+        WindowWidth=256,
+    ),
 }
 
 

@@ -30,6 +30,10 @@ FORMS = {
     "Windows paths": CLEAN.replace("scans/", ".\\scans\\").encode(),
     "codes": CLEAN.replace("112d-121-500-000", "112D121500000").encode(),
     "letter case": CLEAN.replace("hand,val", "HAND,Validation").encode(),
+    "pandas' row numbers": "".join(
+        f"{n or 'Unnamed: 0'},{line}\n" for n, line in enumerate(CLEAN.splitlines())
+    ).encode(),
+    "no value": CLEAN.replace("\n", ",NA\n").replace("patient,NA", "Subject ID,view").encode(),
     "joined files": CLEAN.replace("scans/3", CLEAN.splitlines()[0] + "\nscans/3").encode(),
 }
 
@@ -55,6 +59,14 @@ def test_a_table_as_people_save_it_means_the_same(tmp_path, clean, form):
     assert meaning(tmp_path / "labels.csv") == clean
 
 
+@pytest.mark.parametrize(
+    "label", ["\N{GREATER-THAN OR EQUAL TO}2", "a\N{RIGHTWARDS ARROW}b", "\N{MINUS SIGN}3", "手"]
+)
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path, label):
+    (tmp_path / "labels.csv").write_text(f"image,grade\na.png,{label}\n", encoding="utf-8")
+    assert read_label_table(tmp_path / "labels.csv")[0].labels == {"grade": label}
+
+
 def test_a_workbook_means_the_same(tmp_path, clean):
     workbook = openpyxl.Workbook()
     workbook.active.append(["Notes"])
@@ -73,6 +85,9 @@ def test_a_workbook_means_the_same(tmp_path, clean):
         ("hand,test", "hand,", "line 3: the column 'split' is empty"),
         ("hand,test", "hand, left,test", "line 3: 6 cells"),
         ("hand,test", '"hand,test', "line 3: .* quote"),
+        ("hand", '"', "line 3: .* next rows"),
+        (",8", ",", "line 3: the column 'patient' is empty"),
+        ("part", "patient_id", "could name the patient"),
         ("scans/3", "scans/2", "line 4: image scans/2.png is in line 3 too"),
         ("part", "Split", "line 1: 2 columns are named 'split'"),
         ("image", "file", "no header line with a column 'image'"),
@@ -111,7 +126,7 @@ def test_features_are_found_by_image(tmp_path, text):
     [
         ("2;1;2", r"no row for image 3 \(labels.csv, line 3\)"),
         ("2;1;2\n3;1;abc", "line 3: 'abc' in the column 'b'"),
-        ("2;nan;2\n3;1;2", "line 2: 'nan'"),
+        ("2;nan;2\n3;1;2", "line 2: the column 'a' is empty"),
         ("2;1e99;2\n3;1;2", "line 2: '1e99'"),
         ("2;1\n3;1;2", "line 2: the column 'b' is empty"),
         ("2;1,234;2\n3;1;2", "line 2: '1,234' may be a fraction or thousands"),

@@ -152,7 +152,10 @@ def test_precomputed_features_need_no_image_files(work, irmanet, archive):
         "features.file=features.csv",
         "trainer.max_epochs=2",
     )
-    irmanet("train", *ON_ARCHIVE, *given, "retrieval.top_classes=null", "hydra.run.dir=run")
+    irmanet(
+        "train", *ON_ARCHIVE, *given, "retrieval.top_classes=null", "hydra.run.dir=run", "output_root=new"
+    )
+    assert (work / "new/mlflow.db").exists()
     assert metrics_of(work / "run")["test/retrieval_irma_error"] == 0
     (work / "a.pgm").write_bytes(b"P5 20 20 255\n" + bytes(400))
     assert "precomputed features" in irmanet("predict", "run", "a.pgm", expect=1).err
@@ -198,7 +201,7 @@ def test_slims_schedule_has_its_defined_rates():
 
 def test_slims_first_phase_moves_only_the_head_and_the_second_everything(work, irmanet):
     slim = (*NETWORK[:5], "experiment=annotation_paper", "recipe.auxiliary_loss=0", "trainer.max_steps=null")
-    phases = {"none": (0, 0), "first": (3, 0), "both": (3, 1)}
+    phases = {"one step": (1, 0), "first": (3, 0), "both": (3, 1)}
     for name, (steps, epochs) in phases.items():
         irmanet(
             "train",
@@ -207,8 +210,8 @@ def test_slims_first_phase_moves_only_the_head_and_the_second_everything(work, i
             f"trainer.max_epochs={epochs}",
             f"hydra.run.dir={name}",
         )
-    none, first, both = (dict(Annotator.load(work / name).named_parameters()) for name in phases)
-    assert [name for name in none if not none[name].equal(first[name])] == [
+    start, first, both = (dict(Annotator.load(work / name).named_parameters()) for name in phases)
+    assert [name for name in start if not start[name].equal(first[name])] == [
         "head.layers.2.weight",
         "head.layers.2.bias",
     ]

@@ -17,7 +17,7 @@ from tests.harness import AUTOENCODER, FOREST, metrics_of
 def result(tmp_path):
     """A run that gets the first ``right`` of 100 images right."""
 
-    def make(option, right, val=0.5, status="FINISHED", test_set="aaaaaa", official=False, **factors):
+    def make(option, right, val=0.5, status="FINISHED", test_set="aaaaaa", official=False, seed=0, **factors):
         folder = tmp_path / str(len(list(tmp_path.iterdir())))
         rows = [[f"{at:03}", "a", "a" if at < right else "b"] for at in range(100)]
         write_csv(folder / "predictions.csv", ["image_id", "truth", "prediction"], rows)
@@ -25,7 +25,7 @@ def result(tmp_path):
         factors = {"model": "forest", "input": option, "scheme": "irma", **factors}
         finished = metrics if status == "FINISHED" else {}
         return RunResult(
-            folder, option, status, factors, Scheme(name="irma"), finished, "data", test_set, official
+            folder, option, status, factors, seed, Scheme(name="irma"), finished, "data", test_set, official
         )
 
     return make
@@ -47,11 +47,13 @@ def test_only_a_clear_difference_is_called_better(result):
 def test_the_best_is_chosen_on_validation_or_not_at_all(result):
     assert "| clahe | 90.0 | 50.0 |" in text_of(result("original", 99, val=0.8), result("clahe", 50, val=0.9))
     assert "| original = clahe |" in text_of(result("original", 99), result("clahe", 50))
-    assert "none: no validation" in text_of(result("original", 99, val=None), result("clahe", 50))
+    assert "none: no common validation" in text_of(result("original", 99, val=None), result("clahe", 50))
 
 
 def test_seeds_are_averaged_and_unfinished_runs_show(result):
-    text = text_of(result("original", 60), result("original", 70), result("clahe", 0, status="KILLED"))
+    text = text_of(
+        result("original", 60), *[result("original", 70, seed=1)] * 2, result("clahe", 0, status="KILLED")
+    )
     assert re.search(r"\| original \| 65.0 \[.*\]; 2 runs ± 7.1 \|", text)
     assert "| clahe | killed |" in text
     assert "original (so far)" in text
@@ -62,8 +64,8 @@ def test_different_test_sets_are_never_pooled(result):
     assert (text.count("\n## "), "2 runs" in text, "Change" in text) == (1, False, False)
 
 
-def test_models_are_compared_although_only_some_have_a_recipe(result):
-    text = text_of(result("padded", 60), result("padded", 80, model="inception_v3", recipe="default"))
+def test_models_are_compared_although_their_inputs_and_recipes_differ(result):
+    text = text_of(result("padded", 60), result("clahe", 80, model="inception_v3", recipe="default"))
     assert "| inception_v3 | +20.0" in text
 
 
@@ -109,6 +111,16 @@ def test_a_report_pivots_on_what_was_swept_and_repeats_the_runs_figures(work, ir
     assert float(cell["mean"]) == pytest.approx(fmean(run["test/retrieval_irma_error_mean"] for run in runs))
     both = irmanet("report", "sweep", "other", "--measure", "error").out
     assert ("3 runs" in both, "model.dropout=0.5" in both, "folds 0." in both) == (False, True, True)
+
+
+def test_runs_on_mended_labels_are_not_paired(work, irmanet, archive):
+    table = (*FOREST[1:], "data=table", f"data.file={archive}", "scheme=column", "scheme.column=part")
+    rows = [[row["image"], row["split"], row["irma_code"][9]] for row in read_csv(archive)]
+    for name in ("before", "after"):
+        write_csv(archive, ["image", "split", "part"], rows)
+        irmanet("train", *table, f"hydra.run.dir={name}")
+        rows[12][2] = ""
+    assert irmanet("report", "before", "after").out.count("(test set ") == 2
 
 
 def test_users_text_stays_text_in_every_output(work, irmanet, archive):

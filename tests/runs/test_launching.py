@@ -66,12 +66,16 @@ def test_mlflow_shows_the_runs_config_curves_data_and_versions(trained):
         (["scheme=irma,technical"], "Add -m"),
         (["-m", "model.trees=5,0"], "model.trees=0: Input should be greater than 0"),
         (["-m", "scheme=irma,irma2005"], "needs labels in a column '05_class'"),
+        (["scheme.column=view"], "No job of this launch uses scheme.column"),
+        (["seed.x=1"], "No job of this launch uses seed.x"),
+        (["input=original", "input.clahe_limit=0.1"], "No job of this launch uses input.clahe_limit"),
+        (["scheme=null"], "names no option"),
+        (["-m", "experiment=radon_grid,null"], "cannot be swept"),
         (["seed"], "not an override"),
         (["--epochs=3"], "no flag --epochs"),
         (["data=irma"], "data.root is required"),
         (["data=irma", "data.root=nowhere"], "nowhere is not a folder"),
         (["data=irma", "data.root=outputs"], "outputs is not an IRMA folder"),
-        (["trainer.accelerator=gpu", "trainer.devices=99"], "needs more than the"),
         (["hydra/launcher=joblib"], "Add -m"),
         (["-m", "hydra.run.dir=here"], "Use hydra.sweep.dir"),
         (["code_table=nowhere.txt"], "nowhere.txt: No such file"),
@@ -87,6 +91,8 @@ def test_a_wrong_command_ends_in_one_message_before_anything_starts(work, irmane
     ("arguments", "message"),
     [
         (["model=timm", "model.name=resnet_19"], "timm has no such network"),
+        (["recipe=frozen", "recipe.head.epochs=0", "recipe.head.steps=0"], "nothing would be trained"),
+        (["trainer.accelerator=gpu", "trainer.devices=99"], "needs more than the"),
         (["model=timm", "model.name=resnet18.nope"], "nope"),
         (["model.pretrained=false", "input.size=40"], "does not work on input.size=40"),
         (["model=autoencoder", "features=raw", "features.size=1024", "model.max_width=null"], "GiB to train"),
@@ -144,6 +150,18 @@ def test_a_key_needs_only_one_job_that_uses_it_and_equal_jobs_run_once():
         "model=autoencoder",
     ]
     assert jobs[0].config.method.model.trees == 7
+
+
+def test_overrides_mean_what_they_say():
+    def job(*arguments):
+        return compose_launch(arguments, multirun=True).jobs[0]
+
+    assert job("model=autoencoder", "model.hidden.0=64", "experiment=null").config.method.model.hidden == (
+        64,
+    )
+    assert job("model=forest,autoencoder", "features=raw50").name == "model=forest"
+    assert job("model.name=resnet18").choices["model"] == "resnet18"
+    assert not job("experiment=quick", "recipe=frozen").config.uses("trainer.max_epochs")
 
 
 def test_users_own_configs_are_found_and_never_ignored(work, irmanet):
@@ -214,6 +232,19 @@ def test_parallel_jobs_get_a_gpu_or_a_share_of_the_cores_each():
         "6,7",
     ]
     assert [share["CUDA_VISIBLE_DEVICES"] for share in share_out(3, 9, 16, list("01"), 1)] == ["0", "1", "0"]
+
+
+def test_a_run_stays_with_the_store_it_was_launched_with(work, irmanet, monkeypatch):
+    first, second = (
+        shutil.copy(work / "outputs/mlflow.db", work / name) for name in ("first.db", "second.db")
+    )
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{first}")
+    with monkeypatch.context() as patch:
+        patch.setattr(KeypointForest, "fit", None)
+        irmanet("train", *FOREST, "hydra.run.dir=run", expect=1)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{second}")
+    irmanet("resume", "run")
+    assert (mlflow_statuses(first), mlflow_statuses(second)) == (["FINISHED"], [])
 
 
 def test_a_servers_password_is_not_recorded(monkeypatch):

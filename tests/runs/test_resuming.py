@@ -3,6 +3,7 @@ import resource
 import shutil
 import signal
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -137,6 +138,7 @@ def test_a_run_goes_on_in_the_right_fold_and_stops_early_at_the_same_epoch(work,
     interrupt(
         irmanet, *command, f"hydra.run.dir={RUN}", at=len(epochs) - 4
     )  # Four stages' last epochs save none.
+    assert "would undo the stages" in irmanet("resume", RUN, "trainer.max_epochs=20", expect=1).err
     irmanet("resume", RUN)
     assert_same_result(work / RUN, work / "whole")
 
@@ -144,7 +146,8 @@ def test_a_run_goes_on_in_the_right_fold_and_stops_early_at_the_same_epoch(work,
 def test_a_run_is_found_by_checkpoint_by_mlflow_id_and_by_launching_it_again(irmanet, half_done, trained):
     interrupt(irmanet, "resume", half_done / "checkpoints/last.ckpt", at=1)
     interrupt(irmanet, "resume", state_of(half_done)["mlflow_run_id"], at=1)
-    irmanet("train", *NETWORK, f"hydra.run.dir={RUN}")
+    irmanet("train", *NETWORK, f"hydra.run.dir={RUN}", "trainer.checkpoint_seconds=77")
+    assert yaml.safe_load((half_done / "config.yaml").read_text())["trainer"]["checkpoint_seconds"] == 77
     assert_same_result(half_done, trained("network"))
 
 
@@ -175,6 +178,15 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(irmanet, half_done, tr
     last.write_bytes(damage(last.read_bytes()))
     assert "last.ckpt is damaged" in irmanet("resume", half_done).err
     assert_same_result(half_done, trained("network"))
+
+
+def test_a_checkpoint_that_cannot_be_read_just_now_is_kept(irmanet, half_done, monkeypatch):
+    monkeypatch.setattr(torch, "load", Mock(side_effect=MemoryError))
+    irmanet("resume", half_done, expect=1)
+    assert sorted(path.name for path in (half_done / "checkpoints").iterdir()) == [
+        "last.ckpt",
+        "previous.ckpt",
+    ]
 
 
 def test_a_write_that_fails_is_explained_and_leaves_the_checkpoint_whole(irmanet, half_done, trained):

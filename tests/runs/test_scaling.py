@@ -98,6 +98,12 @@ def test_ddp_in_a_sweep_scores_each_image_once_logs_one_run_and_resumes(work):
     assert "Traceback" not in (work / "log").read_text()
 
 
+def test_a_mistake_under_ddp_is_one_message_too(work):
+    ddp = ("trainer.accelerator=cpu", "trainer.devices=2", "recipe.head.epochs=0", "recipe.lr=1e30")
+    assert finish(start("train", *NETWORK, *ddp, "hydra.run.dir=run", cwd=work)) == 1
+    assert state_of(work / "run")["error"].startswith("Training diverged")
+
+
 def test_submitit_requeues_a_job_whose_time_is_up(work, irmanet):
     irmanet("train", *AUTOENCODER, *LONG, "output_root=elsewhere", "hydra.run.dir=whole")
     sweep = ("train", "-m", *AUTOENCODER, *LONG, "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep")

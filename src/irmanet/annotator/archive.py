@@ -43,9 +43,10 @@ class Reading:
         return int(self._unreadable > 0)
 
 
-def own_index(run: Path) -> Path:
-    """Where the index of a model's training images is, if the model is still in its run."""
-    return model_folder(run).resolve().parent / "index"
+def own_index(run: Path) -> Path | None:
+    """The index of a model's training images, if the model is still in its run."""
+    home = model_folder(run).resolve().parent
+    return home / "index" if (home / "run.json").exists() and Index.exists(home / "index") else None
 
 
 def build_index(annotator: Annotator, analyses: Iterable[Analysis]) -> Index:

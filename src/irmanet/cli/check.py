@@ -20,8 +20,11 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     problems = [*unreadable, *(leaks := find_leaks(records))]
     for problem in problems:
         print(problem)
+    patients = {record.patient for record in listed} - {None}
+    print(f"{len(patients)} patients." if patients else "No patient is named, so one could be on both sides.")
     leaking = {leak.record.id for leak in leaks}
     records = [record for record in records if record.id not in leaking]
-    print_inventory(records, make_splits(records, SplitSettings(**packaged("split")))[0])
+    if records:
+        print_inventory(records, make_splits(records, SplitSettings(**packaged("split")))[0])
     print(f"{len(listed)} images: {len(unreadable)} missing or unreadable, {len(leaks)} across the split.")
     return 1 if problems else 0

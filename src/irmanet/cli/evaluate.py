@@ -31,7 +31,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         raise IrmanetError(f"{out} is not empty. Name a new folder, so that nothing is overwritten.")
     annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
     trained_on = own_index(arguments.run)
-    index = Index.load(trained_on, annotator.fingerprint()) if Index.exists(trained_on) else None
+    index = Index.load(trained_on, annotator.fingerprint()) if trained_on else None
     assessment, left_out = evaluate(annotator, read_path(arguments.dataset), index, arguments.skip_unreadable)
     Findings(assessment, annotator.scheme, terms).write(out)
     write_left_out(out, left_out)

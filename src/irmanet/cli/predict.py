@@ -15,13 +15,14 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.annotator import Annotator
     from irmanet.annotator.archive import Reading
-    from irmanet.files import require_suffix, write_csv
+    from irmanet.files import require_own_csv, require_suffix, write_csv
     from irmanet.irma import Terms
     from irmanet.reports.predictions import COLUMNS, prediction_row
     from irmanet.terminal import show
 
     if arguments.out:
         require_suffix(arguments.out, ".csv")
+        require_own_csv(arguments.out, COLUMNS)
     annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
     reading = Reading(annotator, arguments.paths)
     rows = (prediction_row(annotator, result, terms) for result in reading.results())

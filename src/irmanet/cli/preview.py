@@ -3,6 +3,8 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
+from irmanet.errors import IrmanetError
+
 _INPUTS = ("original", "clahe", "nlmeans", "layered", "padded", "padded_layered")
 
 
@@ -12,14 +14,15 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
 
     from irmanet.data.inputs import InputSettings
-    from irmanet.files import require_distinct, require_suffix
+    from irmanet.files import require_suffix
     from irmanet.reports.drawing import save_picture
     from irmanet.reports.preview import preview
     from irmanet.runs.overrides import packaged
 
     out = arguments.out or Path("outputs", "previews", f"{arguments.image.name}.png")
     require_suffix(out, ".png")
-    require_distinct(out, [arguments.image])
+    if out.resolve() == arguments.image.resolve():
+        raise IrmanetError(f"{out} is the image itself, which would be lost. Name another file.")
     inputs = [InputSettings(**packaged("input", option)) for option in _INPUTS]
     save_picture(preview(arguments.image, inputs, packaged("features", "radon")), out)
     print(out)

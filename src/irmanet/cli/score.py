@@ -3,6 +3,8 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
+_COLUMNS = ("image_id", "error")
+
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument(
@@ -13,12 +15,12 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
 
     from irmanet.data.code_lists import score_files
-    from irmanet.files import require_distinct, write_csv
+    from irmanet.files import require_own_csv, write_csv
 
-    require_distinct(arguments.out, [arguments.truth, arguments.predictions])
+    require_own_csv(arguments.out, _COLUMNS)
     errors = score_files(arguments.truth, arguments.predictions)
     if arguments.out:
-        write_csv(arguments.out, ("image_id", "error"), errors.items())
+        write_csv(arguments.out, _COLUMNS, errors.items())
     total = sum(errors.values())
     print(f"IRMA error {total:.6f} over {len(errors)} images (mean {total / len(errors):.6f})")
     return 0

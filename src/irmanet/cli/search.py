@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from irmanet.cli.arguments import add_code_table, add_run, positive
+from irmanet.errors import IrmanetError
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -19,15 +20,18 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.annotator import Annotator
     from irmanet.annotator.archive import Reading, own_index, search
-    from irmanet.files import require_suffix
+    from irmanet.files import require_own_csv, require_suffix
     from irmanet.irma import Terms
-    from irmanet.reports.matches import report_matches
+    from irmanet.reports.matches import COLUMNS, report_matches
     from irmanet.retrieval import Index
 
-    if arguments.out:
-        require_suffix(arguments.out, ".csv", ".html")
+    if arguments.out and require_suffix(arguments.out, ".csv", ".html") == ".csv":
+        require_own_csv(arguments.out, COLUMNS)
     annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
-    index = Index.load(arguments.index or own_index(arguments.run), annotator.fingerprint())
+    folder = arguments.index or own_index(arguments.run)
+    if folder is None:
+        raise IrmanetError("This model came without its run's index. Build one, and name it with --index.")
+    index = Index.load(folder, annotator.fingerprint())
     reading = Reading(annotator, arguments.paths)
     report_matches(
         search(annotator, index, reading.analyses(), arguments.top), annotator.scheme, terms, arguments.out

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pydicom
-from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
+from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_windowing
 
 from irmanet.data.images import UnsupportedImageError, grey, require_one_frame, stretched
 
@@ -19,6 +19,9 @@ def read_dicom(path: Path) -> np.ndarray:
     if "PixelData" not in dataset:
         raise UnsupportedImageError("the DICOM file holds no image, or is truncated")
     require_one_frame(int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns)
+    for keyword in ("RescaleSlope", "RescaleIntercept", "WindowCenter", "WindowWidth", "VOILUTFunction"):
+        if keyword in dataset and dataset[keyword].is_empty:  # Anonymisers leave tags without a value.
+            del dataset[keyword]
     stored = dataset.pixel_array
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         stored = apply_color_lut(stored, dataset)
@@ -30,9 +33,21 @@ def read_dicom(path: Path) -> np.ndarray:
 
 def _display(values: np.ndarray, dataset: pydicom.Dataset) -> np.ndarray:
     if dataset.get("VOILUTSequence"):
-        values = values.round().astype(np.int64)
-    elif dataset.get("WindowCenter") is None or not np.all(dataset.get("WindowWidth")):
+        shown = _looked_up(values, dataset.VOILUTSequence[0])
+    elif "WindowCenter" in dataset and np.all(dataset.get("WindowWidth")):
+        # pydicom's output range depends on several tags; what it makes of the extremes tells it.
+        black, white = apply_windowing(np.array([-1e12, 1e12]), dataset)
+        shown = ((apply_windowing(values, dataset) - black) / (white - black)).clip(0, 1).astype(np.float32)
+    else:
         return stretched(values)
-    # pydicom's output range depends on several tags; what it makes of the extremes tells it.
-    black, white = sorted(apply_voi_lut(np.array([-(2**40), 2**40]), dataset).astype(float))
-    return ((apply_voi_lut(values, dataset) - black) / (white - black or 1)).clip(0, 1).astype(np.float32)
+    # A window that misses the data would show nothing at all.
+    return shown if np.ptp(shown) else stretched(values)
+
+
+def _looked_up(values: np.ndarray, table: pydicom.Dataset) -> np.ndarray:
+    # pydicom keeps its index in the type of the table's entries, where it wraps around.
+    count, first, _ = table.LUTDescriptor
+    entries = table.LUTData
+    if isinstance(entries, bytes):
+        entries = np.frombuffer(entries, "u1" if len(entries) == count else "<u2")
+    return stretched(np.asarray(entries)).take(values.round().astype(np.int64) - first, mode="clip")

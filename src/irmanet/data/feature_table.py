@@ -18,7 +18,12 @@ def read_features(file: Path, records: Sequence[Record]) -> np.ndarray:
     """One float32 row for each record, in their order. Rows of other images are ignored."""
     table = read_table(file, "image_id")
     columns = [name for name in table.columns if name != "image_id"]
-    wanted = {image_id(record.id) for record in records}
+    wanted: dict[str, str] = {}
+    for record in records:
+        if (other := wanted.setdefault(image_id(record.id), record.id)) != record.id:
+            raise IrmanetError(
+                f"{record.place}: {record.id} and {other} would get the same features. Rename one."
+            )
     vectors: dict[str, np.ndarray] = {}
     ambiguous, has_decimal_commas = None, False
     for name, row in once_each((image_id(row["image_id"]), row) for row in table.rows):

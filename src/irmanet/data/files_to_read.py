@@ -18,6 +18,7 @@ _COMPANION_SUFFIXES = {
     ".yaml",
     ".html",
     ".pdf",
+    ".safetensors",
 }
 _COMPANION_NAMES = {"dicomdir", "thumbs.db", "desktop.ini", "__macosx"}
 

@@ -44,6 +44,11 @@ class InputSettings(Settings):
     clahe_limit: float = Field(gt=0, le=1)
     nlmeans_strength: PositiveFloat
 
+    def idle_keys(self) -> list[str]:
+        """The config keys of the filters that this input does not use."""
+        keys = {"clahe": "input.clahe_limit", "nlmeans": "input.nlmeans_strength"}
+        return [key for layer, key in keys.items() if layer not in self.layers]
+
     def channels(self) -> list[dict[str, Any]]:
         """The layers with their settings, as a ``Prepare`` takes them."""
         strengths = {"original": 0.0, "clahe": self.clahe_limit, "nlmeans": self.nlmeans_strength}

@@ -1,12 +1,12 @@
 """A user's own data set: a table of image paths and labels."""
 
-import posixpath
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from irmanet.data.records import Record, Side, code_in
-from irmanet.data.tables import Row, once_each, read_table
+from irmanet.data.tables import Row, folded, image_path, once_each, read_table
 from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN
 
@@ -15,31 +15,35 @@ _SIDES: dict[str, Side] = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_PATIENT_COLUMNS = ("patient", "patient_id", "patientid")
-_NOT_LABELS = ("image", "split", *_PATIENT_COLUMNS)
+_PATIENT = re.compile(r"(patient|subject)_?(id|no\.?|nr\.?|number)?")
 
 
 def read_label_table(file: Path) -> list[Record]:
     """Read a table with ``image``, label columns, and optionally ``split`` and ``patient``."""
     table = read_table(file, "image")
-    rows = dict(once_each((posixpath.normpath(row["image"].replace("\\", "/")), row) for row in table.rows))
+    rows = dict(once_each((image_path(row["image"]), row) for row in table.rows))
     if not rows:
         raise IrmanetError(f"{file} has a header but no rows.")
-    has_split = any("split" in row.cells for row in rows.values())
-    patient_column = next((name for name in _PATIENT_COLUMNS if name in table.columns), "patient")
-    spellings = _usual_spellings(list(rows.values()))
+    filled = {column for row in rows.values() for column in row.cells}
+    patients = sorted(filter(_PATIENT.fullmatch, filled))
+    if len(patients) > 1:
+        raise IrmanetError(
+            f"{file}: both '{patients[0]}' and '{patients[1]}' could name the patient. Keep one."
+        )
+    label_columns = filled - {"image", "split", *patients}
+    spellings = _usual_spellings(list(rows.values()), label_columns)
     return [
         Record(
             id=name,
             place=row.place,
             path=file.parent / name,
             labels={
-                column: code_in(row) if column == CODE_COLUMN else spellings[column, _folded(cell)]
+                column: code_in(row) if column == CODE_COLUMN else spellings[column, folded(cell)]
                 for column, cell in row.cells.items()
-                if column not in _NOT_LABELS
+                if column in label_columns
             },
-            side=_side(row) if has_split else None,
-            patient=_patient(row.cells[patient_column]) if patient_column in row.cells else None,
+            side=_side(row) if "split" in filled else None,
+            patient=_patient(row, patients[0]) if patients else None,
         )
         for name, row in rows.items()
     ]
@@ -52,20 +56,20 @@ def _side(row: Row) -> Side:
     return side
 
 
-def _patient(cell: str) -> str:
+def _patient(row: Row, column: str) -> str:
+    if column not in row.cells:  # As below a merged cell. Guessing could put a patient on both sides.
+        raise IrmanetError(
+            f"{row.place}: the column '{column}' is empty. If unknown, repeat the image's name."
+        )
     # Spreadsheets drop leading zeros. Joining two patients by mistake is safe; parting one is not.
-    return _folded(cell).removesuffix(".0").lstrip("0") or "0"
+    return folded(row[column]).lstrip("0") or "0"
 
 
-def _folded(cell: str) -> str:
-    return " ".join(cell.casefold().split())
-
-
-def _usual_spellings(rows: Sequence[Row]) -> dict[tuple[str, str], str]:
+def _usual_spellings(rows: Sequence[Row], label_columns: set[str]) -> dict[tuple[str, str], str]:
     """``Hand`` and ``hand`` are one class, named as it is most often written."""
     counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for row in rows:
         for column, cell in row.cells.items():
-            if column not in _NOT_LABELS:
-                counts[column, _folded(cell)][cell] += 1
+            if column in label_columns:
+                counts[column, folded(cell)][cell] += 1
     return {key: spellings.most_common(1)[0][0] for key, spellings in counts.items()}

@@ -2,7 +2,9 @@
 
 import csv
 import io
+import posixpath
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +20,8 @@ MAX_BYTES = 2**30
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50
 _END = "\uffff"
-_NO_VALUE = {"", "\\N"}
+# How databases, R, pandas and spreadsheets write that there is no value.
+_NO_VALUE = re.compile(r"|\\N|n/?a|nan|null|<na>|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 
 Lines = Iterable[tuple[int, Sequence[str]]]
 
@@ -58,13 +61,20 @@ def column_name(text: str) -> str:
     return re.sub(r"[\s_-]+", "_", unguarded(text).strip().casefold())
 
 
+def folded(cell: str) -> str:
+    """Equal for spellings of one value: ``Hand`` and ``hand``, or ``2`` and a spreadsheet's ``2.0``."""
+    text = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+
+
 def read_text(path: Path) -> str:
     """The text of a file in UTF-8, UTF-16 or Windows-1252."""
     _require_file(path)
-    match = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    if match is None:
+    readings = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
+    if not readings:
         raise IrmanetError(f"{path} is not a text file. Save it as CSV or xlsx.")
-    return str(match)
+    # Bytes are hardly ever valid UTF-8 by chance, however unusual their characters look.
+    return str(min(readings, key=lambda reading: "utf_8" not in reading.could_be_from_charset))
 
 
 def read_table(path: Path, *keys: str) -> Table:
@@ -95,8 +105,14 @@ def once_each(rows: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
 
 def image_id(text: str) -> str:
     """An image's name as IRMA's files write it: ``00001877.png`` and ``1877`` are one image."""
-    number = re.fullmatch(r"0*(\d+)(\.0+|\.[A-Za-z]\w+)?", text)
-    return number[1] if number else text.replace("\\", "/")
+    name = image_path(text)
+    number = re.fullmatch(r"0*(\d+)(\.0+|\.[A-Za-z]\w+)?", name)
+    return number[1] if number else name
+
+
+def image_path(text: str) -> str:
+    """A path as it is written on any system, with slashes."""
+    return posixpath.normpath(text.replace("\\", "/"))
 
 
 def _require_file(path: Path) -> None:
@@ -117,6 +133,8 @@ def _lines(path: Path, text: str, separator: str) -> Lines:
                 return
             if cells and cells[-1].endswith(_END):
                 raise csv.Error("the cell runs to the end of the file")
+            if any(cell.count(separator) == cell.count("\n") * (len(cells) - 1) > 0 for cell in cells):
+                raise csv.Error("a cell holds what looks like the next rows")
             yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
@@ -142,13 +160,14 @@ def _sheets(path: Path) -> list[Lines]:
 def _below_header(path: Path, lines: Lines, keys: Sequence[str]) -> Table | None:
     lines = iter(lines)
     for line, cells in islice(lines, _HEADER_WITHIN):
-        header = [column_name(cell) for cell in cells]
+        # "Unnamed: 0" is what pandas calls the row numbers of a table that it saved before.
+        header = [re.sub(r"^unnamed:_[\d.]+$", "", column_name(cell)) for cell in cells]
         named = [name for name in header if name]
         if len(named) > 1 and any(key in named for key in keys):
             name, count = Counter(named).most_common(1)[0]
             if count > 1:
                 raise IrmanetError(f"{path}, line {line}: {count} columns are named '{name}'.")
-            return Table(named, _rows(path, lines, header))
+            return Table(named, _rows(path, lines, header[: header.index(named[-1]) + 1]))
     return None
 
 
@@ -158,10 +177,12 @@ def _rows(path: Path, lines: Lines, header: list[str]) -> Iterator[Row]:
         if any(cells[len(header) :]):
             raise IrmanetError(
                 f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}. "
-                "Put a cell that holds the separator in quotes."
+                "Name every column, and put a cell that holds the separator in quotes."
             )
         row = {
-            name: cell for name, cell in zip(header, cells, strict=False) if name and cell not in _NO_VALUE
+            name: cell
+            for name, cell in zip(header, cells, strict=False)
+            if name and not _NO_VALUE.fullmatch(cell)
         }
         # Files joined end to end repeat their header.
         if row and not all(column_name(cell) == name for name, cell in row.items()):

@@ -32,6 +32,7 @@ from irmanet.models.inference import infer
 from irmanet.models.learners import Classifier, Reconstructor
 from irmanet.models.optimisation import Optimisation
 from irmanet.settings import Fraction, Settings
+from irmanet.terminal import tell
 
 # float32 for the weight, its gradient, Adam's two moments and the best epoch's copy, and as much again
 # for the best copy's successor and a checkpoint being read.
@@ -72,6 +73,7 @@ class AutoencoderSettings(Settings):
 
 
 class Autoencoding(Method):
+    main_stages = ("autoencoder", "mlp", "joint")
     model: AutoencoderSettings
     features: FeatureSettings
     augment: AugmentSettings
@@ -109,6 +111,8 @@ class Autoencoding(Method):
 
     def fit(self, task: Task, runner: Runner) -> Fitted:
         model = self.model
+        if not len(task.val):
+            tell("There are no validation images, so no stage stops early.")
         prepare = self._prepare()
         rows, rows_key = self._rows(task, prepare)
         annotator, decoder = self._networks(task, prepare, rows)

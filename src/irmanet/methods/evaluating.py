@@ -1,6 +1,7 @@
 """Scoring a finished model on other labelled images."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -9,9 +10,11 @@ from irmanet.annotator.archive import Reading
 from irmanet.data.dataset import DataSet, LeftOut, read_images, refuse_unreadable
 from irmanet.data.image_store import identify
 from irmanet.data.records import Record
-from irmanet.errors import IrmanetError
+from irmanet.data.tables import folded
+from irmanet.errors import IrmanetError, first_few
 from irmanet.methods.assessment import Assessment, assess
 from irmanet.retrieval import Index
+from irmanet.terminal import tell
 
 
 def evaluate(
@@ -23,7 +26,10 @@ def evaluate(
         index: The model's training images. Without it, retrieval is not scored and overlap goes unseen.
     """
     chosen = [record for record in listed if record.side == "test"] or listed
-    DataSet(chosen).labels(annotator.scheme)
+    chosen = [_in_the_models_spelling(record, annotator) for record in chosen]
+    labels = DataSet(chosen).labels(annotator.scheme)
+    if unknown := sorted({label for label in labels if label} - {*annotator.classes}):
+        tell(f"The model was not trained on these classes, so they count as wrong: {first_few(unknown)}.")
     records, left_out = read_images(chosen, identify)
     if not skip_unreadable:
         refuse_unreadable(left_out, len(chosen), "--skip-unreadable")
@@ -40,3 +46,12 @@ def evaluate(
     vectors = torch.stack([analysis.vector for analysis in analyses])
     probabilities = torch.stack([analysis.probabilities for analysis in analyses])
     return assess(annotator, records, vectors, probabilities, index), left_out
+
+
+def _in_the_models_spelling(record: Record, annotator: Annotator) -> Record:
+    column = annotator.scheme.column
+    if annotator.scheme.axes or column not in record.labels:
+        return record
+    written = folded(record.labels[column])
+    known = next((label for label in annotator.classes if folded(label) == written), record.labels[column])
+    return replace(record, labels={**record.labels, column: known})

@@ -51,6 +51,7 @@ class Recipe(Settings):
 
     name: str
     head: HeadPhase
+    head_only: bool
     optimiser: OptimiserName
     lr: PositiveFloat
     schedule: ScheduleName
@@ -66,19 +67,28 @@ class Recipe(Settings):
 
 
 class FineTuning(Method):
+    main_stages = ("finetune",)
     model: NetworkSettings
     input: InputSettings
     recipe: Recipe
     augment: AugmentSettings
 
     def idle_keys(self, length: Length) -> Sequence[str]:
-        if length.max_steps or length.max_epochs:
-            return ()
-        return ("recipe.lr", "recipe.schedule", *(["augment"] if self.recipe.head.cached else []))
+        idle = [
+            *self.input.idle_keys(),
+            *(["trainer.max_epochs", "trainer.max_steps"] * self.recipe.head_only),
+        ]
+        if not self._fine_tunes(length):
+            idle += ["recipe.lr", "recipe.schedule", *(["augment"] * self.recipe.head.cached)]
+        return idle
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
         if len(self.input.layers) == 2:
             raise IrmanetError("input.layers: a network takes one layer or three.")
+        if not (self._fine_tunes(length) or self.recipe.head.epochs or self.recipe.head.steps):
+            raise IrmanetError(
+                "Neither phase has a step, so nothing would be trained. Raise recipe.head.epochs."
+            )
         _try_network(self.model, self._size)
         if self.recipe.auxiliary_loss and (_architecture(self.model) not in TAPS or self._size < LEAST_SIZE):
             raise IrmanetError(
@@ -120,7 +130,9 @@ class FineTuning(Method):
             train("head", nn.Identity(), features.numpy(), head_only=True)
         elif not task.start:
             train("head", annotator.embed, rows, head_only=True)
-        trunk_changed = train("finetune", annotator.embed, rows, head_only=False)
+        trunk_changed = not self.recipe.head_only and train(
+            "finetune", annotator.embed, rows, head_only=False
+        )
         return Fitted(
             annotator, None if trunk_changed else features, auxiliary.state_dict() if auxiliary else {}
         )
@@ -139,6 +151,9 @@ class FineTuning(Method):
             schedule=phase.schedule,
             decay_every=max(1, _EPOCHS_PER_DECAY * len(batches.train) // recipe.batch_size),
         )
+
+    def _fine_tunes(self, length: Length) -> bool:
+        return not self.recipe.head_only and bool(length.max_steps or length.max_epochs)
 
     @property
     def _size(self) -> int:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -46,12 +46,11 @@ class ForestSettings(Settings):
 
 
 class KeypointForest(Method):
-    trains_networks: ClassVar[bool] = False
     model: ForestSettings
     input: InputSettings
 
     def idle_keys(self, length: Length) -> Sequence[str]:
-        return ("input.size",)
+        return ["input.size", *self.input.idle_keys()]
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
         if self.model.descriptors < self.model.words:

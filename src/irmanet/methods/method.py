@@ -128,7 +128,8 @@ class Task:
 class Method(Settings):
     """A way to train. Its fields are the top-level config keys that it reads."""
 
-    trains_networks: ClassVar[bool] = True
+    # The stages that last as long as `Length` says; none in a method that trains no network.
+    main_stages: ClassVar[tuple[str, ...]] = ()
 
     @property
     def feature_file(self) -> Path | None:

@@ -111,14 +111,14 @@ class Grid:
         return dict(zip(differences, map(Change, estimates, p_values, holm(p_values)), strict=True))
 
     def best(self, column: str) -> list[str]:
-        """The rows with the best validation figure. None win unless every finished one was validated."""
+        """The rows with the best validation figure. None win unless all were validated alike."""
         cells = {
             row: cell for (row, at), cell in self.cells.items() if at == column and cell.values is not None
         }
         scores = {
             row: round(cell.validation, 9) for row, cell in cells.items() if cell.validation is not None
         }
-        if not scores or len(scores) < len(cells):
+        if not scores or len(scores) < len(cells) or self.row_factor.startswith("split."):
             return []
         top = (min if next(iter(cells.values())).measure.is_error else max)(scores.values())
         return ordered(row for row, score in scores.items() if score == top)
@@ -147,37 +147,43 @@ def compare(runs: Sequence[RunResult], measure: Measure, baseline: str | None = 
 
 
 def _grids(runs: Sequence[RunResult], measure: Measure, baseline: str | None) -> list[Grid]:
-    factors = list(dict.fromkeys(factor for run in runs for factor in run.factors))
-    varied = [factor for factor in factors if len({run.factors.get(factor) for run in runs}) > 1]
-    # Different schemes are different questions, so they are never rows, which are tested against each other.
-    by_preference = sorted(
-        (factor for factor in varied if factor != "scheme"), key=lambda factor: factor != "input"
-    )
-    row_factor, *others = by_preference or ["model"]
-    numeric = [factor for factor in others if "." in factor and all(factor in run.factors for run in runs)]
-    column_factor = "scheme" if "scheme" in varied or not numeric else numeric[0]
-    # Where models are the rows, what only some of them have must not part them into grids of their own.
-    rest = [
-        factor
-        for factor in factors
-        if factor not in (row_factor, column_factor)
-        and (
-            row_factor != "model"
-            or len({run.factors[factor] for run in runs if factor in run.factors}) > 1
-            or all(factor in run.factors for run in runs)
-        )
-    ]
+    row_factor, column_factor, rest = _layout(runs)
     grids = []
-    for fixed, members in _grouped(
-        runs, lambda run: tuple((f, run.factors[f]) for f in rest if f in run.factors)
-    ).items():
+    by_rest = _grouped(runs, lambda run: tuple((f, run.factors[f]) for f in rest if f in run.factors))
+    for fixed, members in by_rest.items():
         places = _grouped(
             members, lambda run: (run.factors.get(row_factor, NONE), run.factors[column_factor])
         )
-        cells = {place: Cell(replicates, measure) for place, replicates in places.items()}
+        cells = {place: Cell(_one_for_each_seed(same), measure) for place, same in places.items()}
         base = _named_row(cells, baseline) or ordered(row for row, _ in cells)[0]
         grids.append(Grid(dict(fixed), row_factor, column_factor, cells, base))
     return sorted(grids, key=lambda grid: [_rank(value) for value in grid.fixed.values()])
+
+
+def _layout(runs: Sequence[RunResult]) -> tuple[str, str, list[str]]:
+    """The factor of the rows, that of the columns, and those that part the runs into grids."""
+
+    def varies(factor: str, among: Sequence[RunResult]) -> bool:
+        return len({run.factors.get(factor) for run in among}) > 1
+
+    factors = list(dict.fromkeys(factor for run in runs for factor in run.factors))
+    models = _grouped(runs, lambda run: run.factors["model"]).values()
+    # What only goes with the model, such as the autoencoder's features, is no factor of its own.
+    free = [factor for factor in factors if any(varies(factor, group) for group in models)]
+    # Different schemes are different questions, so they are never rows, which are tested against each other.
+    candidates = [*(["input"] if "input" in free else []), *(["model"] if len(models) > 1 else [])]
+    row_factor, *others = [*candidates, *(f for f in free if f not in ("input", "scheme"))] or ["model"]
+    settings = [factor for factor in others if "." in factor and all(factor in run.factors for run in runs)]
+    column_factor = "scheme" if varies("scheme", runs) or not settings else settings[0]
+    rest = [factor for factor in factors if factor not in (row_factor, column_factor)]
+    if row_factor == "model":
+        rest = [factor for factor in rest if factor in free or not varies(factor, runs)]
+    return row_factor, column_factor, rest
+
+
+def _one_for_each_seed(runs: Sequence[RunResult]) -> list[RunResult]:
+    """A run that was only repeated adds nothing to a spread. A finished one counts before any other."""
+    return list({run.seed: run for run in sorted(runs, key=lambda run: run.status == "FINISHED")}.values())
 
 
 def _named_row(cells: Mapping[tuple[str, str], Cell], name: str | None) -> str | None:

@@ -10,6 +10,8 @@ from irmanet.reports.pages import Shown, write_search_page
 from irmanet.retrieval import Entry
 from irmanet.terminal import show
 
+COLUMNS = ("query", "rank", "match", "distance", "label")
+
 
 def report_matches(
     results: Iterable[tuple[Prediction, Sequence[tuple[Entry, float]]]],
@@ -39,5 +41,5 @@ def report_matches(
             for query, matches in found
             for rank, match in enumerate(matches, start=1)
         )
-        write_csv(out, ("query", "rank", "match", "distance", "label"), rows)
+        write_csv(out, COLUMNS, rows)
     print(f"Wrote {out}")

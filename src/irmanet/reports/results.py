@@ -25,6 +25,7 @@ class RunResult:
     name: str
     status: str
     factors: Mapping[str, str]
+    seed: int
     scheme: Scheme
     metrics: Mapping[str, float]
     data: str

@@ -128,7 +128,7 @@ class Section:
             winners = [grid.cells[row, column] for row in grid.best(column)]
             cells = [cell for (_, at), cell in grid.cells.items() if at == column]
             if not winners:
-                reason = "no validation" if any(cell.finished for cell in cells) else "unfinished"
+                reason = "no common validation" if any(cell.finished for cell in cells) else "unfinished"
                 yield [column, grid.title, f"none: {reason}", NONE, NONE]
                 continue
             names = " = ".join(grid.best(column)) + (

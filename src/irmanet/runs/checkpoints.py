@@ -32,16 +32,12 @@ class Checkpoints(CheckpointIO):
         for path in (self.last, self._previous):
             if not path.exists():
                 continue
-            try:
-                with zipfile.ZipFile(path) as archive:
-                    whole = archive.testzip() is None  # torch itself never looks at the checksums.
-                label = self.load_checkpoint(path)["irmanet"]
-            except Exception:  # Damage raises anything from BadZipFile to UnpicklingError.
-                whole = False
-            if not whole:
+            if _is_damaged(path):
                 tell(f"{path} is damaged, so training goes on from what was saved before it.")
-                path.unlink()  # Or it would take the place of the good one at the next save.
+                # Out of the way, or it would take the place of the good one at the next save.
+                path.replace(path.with_suffix(".damaged"))
                 continue
+            label = self.load_checkpoint(path).get("irmanet")
             require_format(path, label, FORMAT)
             return path if label["stage"] == self._stage else None
         return None
@@ -72,7 +68,17 @@ class Checkpoints(CheckpointIO):
     def keep_only(self, spare: Mapping[str, torch.Tensor]) -> None:
         """Once the model is saved, all that lengthening needs are the weights that it leaves out."""
         self.save_checkpoint({"state_dict": {name: value.cpu() for name, value in spare.items()}}, self.last)
-        self._previous.unlink(missing_ok=True)
+        for path in (self._previous, *self.last.parent.glob("*.damaged")):
+            path.unlink(missing_ok=True)
 
     def spare(self) -> Tensors:
         return self.load_checkpoint(self.last)["state_dict"]
+
+
+def _is_damaged(path: Path) -> bool:
+    """torch itself never looks at the checksums. A file that merely cannot be read now raises instead."""
+    with path.open("rb") as file:
+        try:
+            return zipfile.ZipFile(file).testzip() is not None
+        except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError):
+            return True

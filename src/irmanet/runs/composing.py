@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from irmanet.errors import IrmanetError
 from irmanet.runs.config import RunConfig, unread_groups
-from irmanet.runs.keys import flatten, within
+from irmanet.runs.keys import flatten, is_set
 from irmanet.runs.overrides import CONF, parse_overrides, quoted, with_quoted_paths
 
 _NAMING_GROUPS = ("model", "input", "features", "scheme")
@@ -88,6 +88,8 @@ def compose_launch(arguments: Sequence[str], multirun: bool, config_dir: Path | 
         axes = [_choices(override, multirun) for override in overrides]
         swept = [o.key_or_group for o, choices in zip(overrides, axes, strict=True) if len(choices) > 1]
         cells = [(cell, composer.compose(cell)) for cell in product(*axes)]
+        if any(config.hydra.sweeper.params != hydra.sweeper.params for _, config in cells):
+            raise IrmanetError("An experiment that is a grid cannot be swept over. Launch it by itself.")
         jobs = [_job(cell, config, swept) for cell, config in cells]
         _require_all_used(typed, jobs)
         hydra = cells[0][1].hydra
@@ -109,18 +111,26 @@ class _Composer:
         self._composed: dict[tuple[str, ...], DictConfig] = {}
 
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
-        for_hydra = tuple(_line(override) for override in overrides if _is_hydras(override))
-        if for_hydra not in self._composed:
-            self._composed[for_hydra] = load(self._loader, [*self._search_path, *for_hydra])
-        config = copy.deepcopy(self._composed[for_hydra])
-        known = [key for key, _ in flatten(_values(config))]
+        config = copy.deepcopy(self._files(overrides))
+        known = dict(flatten(_values(config)))
         for override in overrides:
             key = override.key_or_group
-            exists = any(within(name, key) for name in known)
-            if not _is_hydras(override) and (exists or override.is_add() or override.is_force_add()):
+            if not _is_hydras(override) and (
+                is_set(key, known) or override.is_add() or override.is_force_add()
+            ):
                 with open_dict(config):
                     OmegaConf.update(config, key, override.value(), force_add=True)
         return config
+
+    def _files(self, overrides: Sequence[Override]) -> DictConfig:
+        lines = tuple(line for override in overrides if _is_hydras(override) and (line := _line(override)))
+        if lines not in self._composed:
+            self._composed[lines] = load(self._loader, [*self._search_path, *lines])
+        others = [override for override in overrides if override.key_or_group != "features"]
+        # Two presets of features also set the autoencoder's depth, which other models have no place for.
+        if len(others) < len(overrides) and "features" in unread_groups(_values(self._composed[lines])):
+            return self._files(others)
+        return self._composed[lines]
 
 
 def _is_hydras(override: Override) -> bool:
@@ -131,10 +141,15 @@ def _is_group(override: Override) -> bool:
     return (CONF / override.key_or_group).is_dir() and not isinstance(override.value(), dict)
 
 
-def _line(override: Override) -> str:
-    # Elsewhere an experiment is added with a plus, so that habit works here too.
+def _line(override: Override) -> str | None:
     line = str(override.input_line)
-    return line.lstrip("+") if _is_group(override) else line
+    if not _is_group(override):
+        return line
+    if override.value() is None and override.key_or_group == "experiment":
+        return None
+    if not isinstance(override.value(), str):
+        raise IrmanetError(f"{line} names no option. `irmanet train --help` lists them.")
+    return line.lstrip("+")  # Elsewhere an experiment is added with a plus, so that habit works here too.
 
 
 def _values(config: DictConfig, resolve: bool = False, without: Sequence[str] = ()) -> dict[str, Any]:
@@ -165,7 +180,7 @@ def _job(overrides: Sequence[Override], composed: DictConfig, swept: Sequence[st
         for group, option in composed.hydra.runtime.choices.items()
         if option and group != "trainer" and (group in values or group == "experiment")
     }
-    if choices["model"] == "timm":
+    if "name" in values["model"]:
         choices["model"] = values["model"]["name"].partition(".")[0]
     if config.scheme.name == "column":
         choices["scheme"] = config.scheme.column

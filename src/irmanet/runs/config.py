@@ -1,6 +1,7 @@
 """One job's settings, checked and typed."""
 
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,7 +19,7 @@ from irmanet.methods.method import Length
 from irmanet.methods.study import Study
 from irmanet.retrieval import Ranking
 from irmanet.runs.hardware import Hardware
-from irmanet.runs.keys import CIRCUMSTANCES, LENGTH_KEYS, flatten, within
+from irmanet.runs.keys import CIRCUMSTANCES, LENGTH_KEYS, flatten, is_set, within
 from irmanet.settings import Location, Settings
 
 _METHOD_KEYS = {key for method in METHODS.values() for key in method.model_fields}
@@ -27,6 +28,7 @@ _NETWORK_KEYS = (
     "trainer.limit_train_batches",
     "trainer.gradient_clip_val",
     "trainer.precision",
+    "trainer.devices",
 )
 
 
@@ -86,21 +88,30 @@ class RunConfig(Settings):
         first = {key: values.pop(key) for key in ("data", "scheme")}
         return {**first, **values.pop("method"), **values}
 
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """This config with other values for some dotted keys."""
+        values = self.as_dict()
+        for key, value in changes.items():
+            *groups, name = key.split(".")
+            reduce(dict.__getitem__, groups, values)[name] = value
+        return self.parse(values)
+
     def flat(self) -> dict[str, Any]:
         """Every value by its dotted key."""
         return dict(flatten(self.as_dict()))
 
     def effective(self) -> dict[str, Any]:
         """The values that have an effect on this job, given the others."""
-        idle = [*self.method.idle_keys(self.trainer), *([] if self.method.trains_networks else _NETWORK_KEYS)]
+        idle = [*self.method.idle_keys(self.trainer), *([] if self.method.main_stages else _NETWORK_KEYS)]
         idle += ["trainer.max_epochs"] if self.trainer.max_steps else []
         idle += ["split.validation"] if self.split.folds > 1 else []
+        idle += ["scheme.column"] if self.scheme.name != "column" else []
         idle += ["split.test"] if self.data.name != "table" else []
         return {key: value for key, value in self.flat().items() if not any(within(key, i) for i in idle)}
 
     def uses(self, key: str) -> bool:
         """Whether this key, or any below it, has an effect."""
-        return any(within(name, key) or within(key, name) for name in self.effective())
+        return is_set(key, self.effective())
 
     def fingerprint(self) -> str:
         """Identifies the job."""

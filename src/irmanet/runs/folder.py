@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -49,7 +49,7 @@ class DataSummary(Settings):
     """What a run was trained and tested on.
 
     Attributes:
-        test_set: Equal for runs that are scored on the same images and codes.
+        test_set: Equal for runs that are scored on the same images and labels.
         official: Whether the split is all of ImageCLEF 2009's, so that published figures compare.
     """
 
@@ -165,7 +165,7 @@ class RunFolder:
     def create(self, state: RunState, config: Mapping[str, Any], images: Mapping[str, str]) -> None:
         """``run.json`` comes last, and makes the folder a run."""
         self.claim()
-        self.write_config(config)
+        self._write_config(config)
         write_json(self.image_fingerprints, images)
         write_json(self.path / "run.json", state.model_dump())
         (self.path / ".claimed").unlink()
@@ -184,7 +184,22 @@ class RunFolder:
             config["output_root"] = str(nearby if (nearby / "cache").is_dir() else Path("outputs").resolve())
         return config
 
-    def write_config(self, config: Mapping[str, Any]) -> None:
+    def reconfigure(self, config: Mapping[str, Any], held: bool) -> None:
+        """Store a changed config. ``held`` says whether the caller holds this folder already."""
+        way = self.way_to(Path(config["output_root"]))
+        if (config, way) != (self.config(), self.state.to_output_root):
+            with nullcontext() if held else holding(self.path):
+                self._write_config(config)
+                self.update(to_output_root=way)
+
+    def has_stage(self, name: str) -> bool:
+        """Whether a stage of this name has finished, in any fold."""
+        return any(self.stages.rglob(f"{name}-*"))
+
+    def _write_config(self, config: Mapping[str, Any]) -> None:
+        Path(config["output_root"]).mkdir(
+            parents=True, exist_ok=True
+        )  # A missing one is taken to have moved.
         write_text(
             self.path / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
         )

@@ -21,3 +21,10 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def within(key: str, group: str) -> bool:
     """Whether a key is this one, or lies below it."""
     return key == group or key.startswith(f"{group}.")
+
+
+def is_set(key: str, flat: Mapping[str, Any]) -> bool:
+    """Whether a key names one of these values, a group of them, or an item of a list."""
+    return any(
+        within(name, key) or (isinstance(value, list) and within(key, name)) for name, value in flat.items()
+    )

@@ -10,6 +10,7 @@ from irmanet.errors import IrmanetError, first_few
 from irmanet.runs.composing import Job, Launch
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder, RunState, holding, runs_in
+from irmanet.runs.keys import CIRCUMSTANCES
 from irmanet.runs.launchers import runs_here
 from irmanet.runs.preflight import CheckedData, Preflight
 from irmanet.runs.provenance import require_same_data
@@ -28,8 +29,13 @@ def launch(request: Launch) -> bool:
     with holding(home):
         present = _present_runs(home, request)
         for job, data in zip(request.jobs, checked, strict=True):
-            if job.config.fingerprint() in present:
-                require_same_data(present[job.config.fingerprint()], data.images)
+            if run := present.get(job.config.fingerprint()):
+                require_same_data(run, data.images)
+                if not run.finished:
+                    now = {key: job.config.flat()[key] for key in CIRCUMSTANCES}
+                    run.reconfigure(
+                        RunConfig.parse(run.config()).changed(now).as_dict(), held=run.path == home
+                    )
         folders = [
             present.get(job.config.fingerprint()) or _create(home, job, data, request.multirun)
             for job, data in zip(request.jobs, checked, strict=True)

@@ -51,7 +51,9 @@ def summarise(config: RunConfig, dataset: DataSet, split: Split) -> DataSummary:
     return DataSummary(
         name=name,
         fingerprint=fingerprint(dataset.content, [(r.id, dict(r.labels), r.side) for r in records]),
-        test_set=fingerprint([(records[at].id, records[at].code, records[at].content) for at in split.test]),
+        test_set=fingerprint(
+            [(r.id, dict(r.labels), r.content) for r in map(records.__getitem__, split.test)]
+        ),
         official=fingerprint(sorted((r.id, r.code or "", r.side or "") for r in listed)) == _OFFICIAL_SPLIT,
         images=len(records),
         left_out=len(dataset.left_out),

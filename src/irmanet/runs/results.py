@@ -54,6 +54,7 @@ def read_results(folders: Sequence[Path]) -> list[RunResult]:
             name=state.name,
             status=state.status,
             factors=factors,
+            seed=config["seed"],
             scheme=Scheme(**config["scheme"]),
             metrics=run.metrics(),
             data=state.data.name,

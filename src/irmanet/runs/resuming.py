@@ -1,9 +1,7 @@
 """``irmanet resume``: continue a run or a sweep from what its folders hold."""
 
-import copy
 import re
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, cast
 
@@ -81,6 +79,8 @@ def _relaunched(sweep: Sweep | None, overrides: Sequence[Override]) -> Sweep | N
         for override in overrides:
             if key := override.key_or_group.partition("hydra.launcher.")[2]:
                 OmegaConf.update(launcher, key, override.value(), force_add=override.is_add())
+        if not isinstance(launcher.get("n_jobs", 1), int):
+            raise IrmanetError(f"hydra.launcher.n_jobs={launcher.n_jobs} is not a whole number.")
         return Sweep(sweep.path, cast(dict[str, Any], OmegaConf.to_container(launcher)))
 
 
@@ -92,7 +92,7 @@ def _plan(runs: Sequence[RunFolder], changes: dict[str, Any]) -> dict[RunFolder,
     unused = set(changes)
     for run, old in stored.items():
         relevant = {key: value for key, value in changes.items() if key in old.effective()}
-        new = _changed(old, relevant)
+        new = old.changed(relevant)
         differing = [key for key in relevant if new.flat()[key] != old.flat()[key]]
         longer = any(key in LENGTH_KEYS for key in differing) and run.state.id not in superseded
         for key in differing:
@@ -107,17 +107,6 @@ def _plan(runs: Sequence[RunFolder], changes: dict[str, Any]) -> dict[RunFolder,
     return plans
 
 
-def _changed(config: RunConfig, changes: dict[str, Any]) -> RunConfig:
-    values = copy.deepcopy(config.as_dict())
-    for key, value in changes.items():
-        *groups, name = key.split(".")
-        node = values
-        for group in groups:
-            node = node[group]
-        node[name] = value
-    return RunConfig.parse(values)
-
-
 def _require_changeable(run: RunFolder, key: str, old: RunConfig, new: RunConfig) -> None:
     before, after = old.flat()[key], new.flat()[key]
     if key not in _CHANGEABLE:
@@ -127,6 +116,10 @@ def _require_changeable(run: RunFolder, key: str, old: RunConfig, new: RunConfig
         )
     if key in LENGTH_KEYS and (before is None or after is None or after < before):
         raise IrmanetError(f"{key} can only grow, and {run.state.name} has {before}.")
+    if key in LENGTH_KEYS and not run.finished and any(map(run.has_stage, old.method.main_stages)):
+        raise IrmanetError(
+            f"{key} would undo the stages that {run.state.name} has finished. Resume it to its end first."
+        )
 
 
 def _apply(run: RunFolder, config: RunConfig | None, inside: Path) -> RunFolder:
@@ -134,10 +127,7 @@ def _apply(run: RunFolder, config: RunConfig | None, inside: Path) -> RunFolder:
         return run
     if run.finished:
         return _continuation(run, config)
-    if (config.as_dict(), run.way_to(config.output_root)) != (run.config(), run.state.to_output_root):
-        with nullcontext() if run.path == inside else holding(run.path):
-            run.write_config(config.as_dict())
-            run.update(to_output_root=run.way_to(config.output_root))
+    run.reconfigure(config.as_dict(), held=run.path == inside)
     return run
 
 

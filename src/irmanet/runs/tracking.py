@@ -19,7 +19,7 @@ from irmanet.runs.config import RunConfig
 from irmanet.runs.curves import Point, read_curves
 from irmanet.runs.folder import RESULTS, RunFolder, RunState
 from irmanet.runs.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
-from irmanet.runs.store import artifact_root, has_store, open_store
+from irmanet.runs.store import artifact_root, configured_server, has_store, open_store
 from irmanet.terminal import tell
 
 _ID_TAG, _FOLDER_TAG = "irmanet.id", "irmanet.folder"
@@ -54,7 +54,8 @@ class Tracker:
 
     def _mirror(self, state: RunState) -> None:
         # The environment's URI may carry the password that the recorded one lacks.
-        uri = os.environ.get("MLFLOW_TRACKING_URI") or state.server if state.server else None
+        same = state.server and state.server == configured_server()
+        uri = os.environ["MLFLOW_TRACKING_URI"] if same else state.server
         client = MlflowClient(uri or open_store(self._config.output_root))
         run = self._run(client, state)
         run_id, ended = run.info.run_id, state.status != "RUNNING"

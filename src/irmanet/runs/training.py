@@ -12,9 +12,10 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
-from torch.multiprocessing import ProcessExitedException
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from irmanet.data.datamodule import RowsDataModule
+from irmanet.errors import IrmanetError
 from irmanet.models.learners import Learner
 from irmanet.runs.checkpoints import Checkpoints
 from irmanet.runs.config import TrainerSettings
@@ -38,6 +39,7 @@ def train(learner: Learner, batches: RowsDataModule, settings: TrainerSettings, 
         devices=settings.processes,
         # Spawned for this stage alone, so no other process repeats the sweep, the test or the logging.
         strategy=DDPStrategy(start_method="spawn", find_unused_parameters=True) if distributed else "auto",
+        sync_batchnorm=distributed and settings.on_gpu,  # torch has it for GPUs only.
         precision=settings.chosen_precision,
         gradient_clip_val=settings.gradient_clip_val,
         max_epochs=-1,
@@ -58,6 +60,11 @@ def train(learner: Learner, batches: RowsDataModule, settings: TrainerSettings, 
             trainer.fit(learner.train(), datamodule=batches, ckpt_path=start)
         except ProcessExitedException:
             stop_request.honour()
+            raise
+        except ProcessRaisedException as error:  # It carries a process's traceback as text.
+            kind, _, message = str(error).strip().rpartition("\n")[2].partition(": ")
+            if kind.endswith(IrmanetError.__name__):
+                raise IrmanetError(message) from error
             raise
 
 
