@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -11,7 +12,7 @@ from tqdm import tqdm
 
 def tell(message: str) -> None:
     """Write a line without tearing a progress bar."""
-    tqdm.write(_printable(message), file=sys.stderr)
+    _write(_printable(message), sys.stderr)
 
 
 def progress(description: str, total: int | None, unit: str = "image", done: int = 0) -> tqdm:
@@ -24,7 +25,7 @@ def progress(description: str, total: int | None, unit: str = "image", done: int
 
 def show(heading: str, *details: str) -> None:
     """Print one result of many, with its details indented."""
-    tqdm.write("\n  ".join(map(_printable, (heading, *details))))
+    _write("\n  ".join(map(_printable, (heading, *details))), sys.stdout)
 
 
 def print_table(
@@ -41,6 +42,12 @@ def print_table(
         console.print(_printable(title), style="bold")
     console.print(table)
     console.print(f"{note}\n" if note else "", style="dim")
+
+
+def _write(text: str, stream: TextIO) -> None:
+    # tqdm draws its bars again after every line, which would flood a log file.
+    write = tqdm.write if sys.stderr.isatty() else print
+    write(text, file=stream)
 
 
 def _printable(text: str) -> str:

@@ -189,9 +189,8 @@ def test_slims_schedule_has_its_defined_rates():
     (job,) = compose_launch(["experiment=annotation_paper"], multirun=False).jobs
     train = np.arange(12677)
     batches = RowsDataModule(train, train, train, train[:0], batch_size=32, seed=0)
-    first, second = (
-        job.config.method.optimisation(job.config.trainer, batches, head) for head in (True, False)
-    )
+    first = job.config.method.first_phase(batches)
+    second = job.config.method.second_phase(batches, job.config.trainer)
     assert (first.steps, first.rate(0), first.rate(999)) == (1000, 0.01, 0.01)
     assert (second.steps, second.optimiser, second.weight_decay) == (10_000, "rmsprop", 4e-5)
     # Two epochs are int(2 * 12677 / 32) = 792 steps.

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal
 
-import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
@@ -74,12 +73,12 @@ class FineTuning(Method):
     augment: AugmentSettings
 
     def idle_keys(self, length: Length) -> Sequence[str]:
-        idle = [
-            *self.input.idle_keys(),
-            *(["trainer.max_epochs", "trainer.max_steps"] * self.recipe.head_only),
-        ]
+        idle = self.input.idle_keys()
+        if self.recipe.head_only:
+            idle += ["trainer.max_epochs", "trainer.max_steps"]
         if not self._fine_tunes(length):
-            idle += ["recipe.lr", "recipe.schedule", *(["augment"] * self.recipe.head.cached)]
+            idle += ["recipe.lr", "recipe.schedule"]
+            idle += ["augment"] if self.recipe.head.cached else []
         return idle
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
@@ -97,59 +96,55 @@ class FineTuning(Method):
             )
 
     def fit(self, task: Task, runner: Runner) -> Fitted:
+        recipe = self.recipe
         annotator = task.start.annotator if task.start else self._untrained(task)
+        trunk, head = annotator.embed, annotator.head.get_submodule("layers")
         auxiliary = self._auxiliary_head(task)
-        rows = task.cache.rows(annotator.prepare)
-        trunk_key = [task.cache.key(annotator.prepare), annotator.embed.arguments]
-        trunk_key.append(tensors_digest(annotator.embed.state_dict()))
-        shaped_by = [trunk_key, task.labels_key, task.seed, self.recipe, self.augment]
+        images = task.cache.rows(annotator.prepare)
         augment = self.augment.build(self._size, len(self.input.layers))
-        loss = task.loss(self.recipe.label_smoothing, to_relatives=True, balance=self.recipe.balance)
+        loss = task.loss(recipe.label_smoothing, to_relatives=True, balance=recipe.balance)
+        trunk_key = [task.cache.key(annotator.prepare), trunk.arguments, tensors_digest(trunk.state_dict())]
 
-        def train(name: str, body: nn.Module, rows: np.ndarray, head_only: bool) -> bool:
-            batches = task.batches(rows, self.recipe.batch_size, name, augment if rows.ndim == 4 else None)
-            optimisation = self.optimisation(task.length, batches, head_only)
-            if optimisation.steps:
-                learner = Classifier(
-                    body,
-                    annotator.head.get_submodule("layers"),
-                    loss,
-                    optimisation,
-                    frozen=head_only,
-                    auxiliary=auxiliary if rows.ndim == 4 else None,
-                )
+        def train(name: str, learner: Classifier, batches: RowsDataModule) -> None:
+            if learner.optimisation.steps:
+                shaped_by = [trunk_key, task.labels_key, task.seed, recipe, self.augment]
                 runner.train(Stage(name, shaped_by), learner, batches)
-            return optimisation.steps > 0
 
         features: Tensor | None = None
-        if not task.start and self.recipe.head.cached:
+        if recipe.head.cached and not task.start:
             features = runner.compute(
                 Stage("features", trunk_key, shared=True),
-                lambda: {"vectors": infer(annotator.embed, rows, runner.device, "frozen features")},
+                lambda: {"vectors": infer(trunk, images, runner.device, "frozen features")},
             )["vectors"]
-            train("head", nn.Identity(), features.numpy(), head_only=True)
+            batches = task.batches(features.numpy(), recipe.batch_size, "head")
+            train("head", Classifier(nn.Identity(), head, loss, self.first_phase(batches)), batches)
         elif not task.start:
-            train("head", annotator.embed, rows, head_only=True)
-        trunk_changed = not self.recipe.head_only and train(
-            "finetune", annotator.embed, rows, head_only=False
-        )
-        return Fitted(
-            annotator, None if trunk_changed else features, auxiliary.state_dict() if auxiliary else {}
-        )
+            batches = task.batches(images, recipe.batch_size, "head", augment)
+            plan = self.first_phase(batches)
+            train("head", Classifier(trunk, head, loss, plan, frozen=True, auxiliary=auxiliary), batches)
 
-    def optimisation(self, length: Length, batches: RowsDataModule, head_only: bool) -> Optimisation:
-        """The optimiser and schedule of the first phase, or of the second."""
-        recipe, head = self.recipe, self.recipe.head
-        phase = head if head_only else recipe
+        if self._fine_tunes(task.length):
+            batches = task.batches(images, recipe.batch_size, "finetune", augment)
+            plan = self.second_phase(batches, task.length)
+            train("finetune", Classifier(trunk, head, loss, plan, auxiliary=auxiliary), batches)
+            features = None
+        return Fitted(annotator, features, spare=auxiliary.state_dict() if auxiliary else {})
+
+    def first_phase(self, batches: RowsDataModule) -> Optimisation:
+        head = self.recipe.head
+        return self._optimisation(head, max(head.steps, head.epochs * batches.steps_per_epoch), batches)
+
+    def second_phase(self, batches: RowsDataModule, length: Length) -> Optimisation:
+        return self._optimisation(self.recipe, length.steps(batches), batches)
+
+    def _optimisation(self, phase: HeadPhase | Recipe, steps: int, batches: RowsDataModule) -> Optimisation:
         return Optimisation(
             lr=phase.lr,
-            steps=max(head.steps, head.epochs * batches.steps_per_epoch)
-            if head_only
-            else length.steps(batches),
-            weight_decay=recipe.weight_decay,
-            optimiser=recipe.optimiser,
+            steps=steps,
+            weight_decay=self.recipe.weight_decay,
+            optimiser=self.recipe.optimiser,
             schedule=phase.schedule,
-            decay_every=max(1, _EPOCHS_PER_DECAY * len(batches.train) // recipe.batch_size),
+            decay_every=max(1, _EPOCHS_PER_DECAY * len(batches.train) // self.recipe.batch_size),
         )
 
     def _fine_tunes(self, length: Length) -> bool:

@@ -26,8 +26,8 @@ from irmanet.runs.tracking import Tracker
 from irmanet.terminal import tell
 
 
-def run_job(folder: RunFolder) -> None:
-    """Train what is left to train, in a folder that the caller holds. A failure is recorded, not raised."""
+def run_job(folder: RunFolder) -> str | None:
+    """Train what is left to train, in a folder that the caller holds. Returns why it failed, if so."""
     config = RunConfig.parse(folder.config())
     tracker = Tracker(folder, config)
     try:
@@ -42,9 +42,11 @@ def run_job(folder: RunFolder) -> None:
         raise
     except Exception as error:
         tell(explain(error) or traceback.format_exc())
-        close(folder, "FAILED", explain(error) or f"{type(error).__name__}: {error}", traceback.format_exc())
-    else:
-        close(folder, "FINISHED")
+        reason = explain(error) or f"{type(error).__name__}: {error}"
+        close(folder, "FAILED", reason, traceback.format_exc())
+        return reason
+    close(folder, "FINISHED")
+    return None
 
 
 def close(folder: RunFolder, status: Status, error: str | None = None, details: str | None = None) -> None:

@@ -89,21 +89,20 @@ def _plan(runs: Sequence[RunFolder], changes: dict[str, Any]) -> dict[RunFolder,
     stored = {run: RunConfig.parse(run.config()) for run in runs}
     superseded = {config.continues.run for config in stored.values() if config.continues}
     plans: dict[RunFolder, RunConfig | None] = {}
-    unused = set(changes)
+    accepted = {"output_root"}  # It also says where to look for an MLflow id.
     for run, old in stored.items():
-        relevant = {key: value for key, value in changes.items() if key in old.effective()}
-        new = old.changed(relevant)
-        differing = [key for key in relevant if new.flat()[key] != old.flat()[key]]
-        longer = any(key in LENGTH_KEYS for key in differing) and run.state.id not in superseded
-        for key in differing:
+        known = {key: value for key, value in changes.items() if key in old.effective()}
+        new = old.changed(known)
+        differing = {key for key in known if new.flat()[key] != old.flat()[key]}
+        for key in sorted(differing):
             _require_changeable(run, key, old, new)
-        plans[run] = new if longer or not run.finished else None
-        unused -= set(relevant) if plans[run] else {*relevant} - {*differing} | {"output_root"}
-    if unused:
-        reason = (
-            "there is nothing left to train" if not any(plans.values()) else "no unfinished run here uses it"
-        )
-        raise IrmanetError(f"{min(unused)} would have no effect: {reason}.")
+        lengthened = not differing.isdisjoint(LENGTH_KEYS) and run.state.id not in superseded
+        plans[run] = new if lengthened or not run.finished else None
+        # Retyping a value that a run has anyway does no harm.
+        accepted |= known.keys() if plans[run] else known.keys() - differing
+    if idle := changes.keys() - accepted:
+        reason = "no unfinished run here uses it" if any(plans.values()) else "there is nothing left to train"
+        raise IrmanetError(f"{min(idle)} would have no effect: {reason}.")
     return plans
 
 

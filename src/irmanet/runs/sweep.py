@@ -1,7 +1,7 @@
 """Running a launch's folders to their end, and the table that closes it."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +43,7 @@ class Sweep:
 
 def run_all(home: Path, folders: Sequence[RunFolder], sweep: Sweep | None) -> bool:
     """Run whatever is unfinished, while the caller holds ``home``. Says whether all has finished."""
+    failures: dict[RunFolder, str] = {}  # On a full disk, a run cannot record its own.
     try:
         if sweep and not is_sequential(sweep.launcher):
             run_with_launcher(
@@ -59,16 +60,23 @@ def run_all(home: Path, folders: Sequence[RunFolder], sweep: Sweep | None) -> bo
                 tell(f"[{number}/{len(folders_here)}] {folder.state.name}" if sweep else folder.state.name)
             try:
                 with nullcontext() if folder.path == home else holding(folder.path):
-                    run_job(folder)
+                    if reason := run_job(folder):
+                        failures[folder] = reason
             except FolderInUseError as error:
                 tell(str(error))
     finally:
-        _print_results(home, folders)
+        _print_results(home, folders, failures)
     return all(folder.finished for folder in folders)
 
 
-def _print_results(home: Path, folders: Sequence[RunFolder]) -> None:
-    states, metrics = [folder.state for folder in folders], [folder.metrics() for folder in folders]
+def _print_results(home: Path, folders: Sequence[RunFolder], failures: Mapping[RunFolder, str]) -> None:
+    states = [
+        folder.state.model_copy(
+            update={"status": "FAILED", "error": failures[folder]} if folder in failures else {}
+        )
+        for folder in folders
+    ]
+    metrics = [folder.metrics() for folder in folders]
     columns = {
         title: column for title, column in _COLUMNS.items() if any(column[0] in run for run in metrics)
     }

@@ -41,8 +41,9 @@ class Tracker:
         except Exception as error:  # Whatever is wrong with MLflow, the run's folder has everything.
             self._next_update = time.monotonic() + _SECONDS_AFTER_OUTAGE
             if not self._warned:
-                reason = str(error).strip().partition("\n")[0][:200]
-                tell(f"MLflow could not be updated ({reason}). The results stay in the run's folder.")
+                tell(
+                    f"MLflow could not be updated ({_root_cause(error)}). The results stay in the run's folder."
+                )
             self._warned = True
         else:
             self._next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
@@ -157,6 +158,12 @@ def folder_of(run_id: str, output_root: Path) -> Path | None:
     with suppress(MlflowException, KeyError):
         return Path(MlflowClient(uri).get_run(run_id).data.tags[_FOLDER_TAG]) if uri else None
     return None
+
+
+def _root_cause(error: BaseException) -> str:
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return str(error).strip().partition("\n")[0][:200]
 
 
 def _is_file(uri: str) -> bool:
