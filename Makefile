@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SCHEMES := technical,directional,anatomical,biological,irma
 
-.PHONY: install demo test test-slow lint soak bench
+.PHONY: install demo test test-slow test-gpu lint soak bench
 
 install: $(INSTALLED)
 
@@ -21,6 +21,9 @@ test: install
 # The tests that start many processes, a server or a browser.
 test-slow: install
 	$(BIN)/pytest --numprocesses=2 -m slow
+
+test-gpu: install
+	IRMANET_TEST_GPU=1 $(BIN)/pytest -m gpu
 
 lint: install
 	$(BIN)/ruff check .

@@ -9,6 +9,8 @@ from pathlib import Path
 # Before torch and the hub's client load. Tests run side by side, and must download nothing.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", MLFLOW_DISABLE_TELEMETRY="true")
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+if not os.environ.get("IRMANET_TEST_GPU"):  # Results are bit-identical only on a CPU.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 import torch
@@ -23,7 +25,7 @@ settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+        pytest.skip("needs a CUDA device, and `make test-gpu`")
 
 
 @dataclass

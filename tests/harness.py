@@ -19,6 +19,7 @@ from irmanet.files import read_csv
 IRMANET = str(Path(sys.executable).with_name("irmanet"))
 SCHEMES = "technical,directional,anatomical,biological,irma"
 
+_EXACT = "trainer.precision=32-true"  # Or figures would depend on whether the CPU has bfloat16.
 # Each method on a few synthetic images, with nothing to download. Augmentation and dropout are on.
 NETWORK = (
     *("data.images=48", "model=timm", "model.name=test_resnet", "model.pretrained=false", "input.size=48"),
@@ -28,11 +29,12 @@ NETWORK = (
         "recipe.head.steps=0",
         "recipe.head.lr=3e-3",
         "trainer.max_epochs=3",
+        _EXACT,
     ),
 )
 AUTOENCODER = (
     *("data.images=48", "model=autoencoder", "features.size=16", "model.hidden=[32]", "model.batch_size=8"),
-    "trainer.max_epochs=4",
+    *("trainer.max_epochs=4", _EXACT),
 )
 FOREST = (
     *("data.images=48", "model=forest", "model.height=56", "model.words=24", "model.descriptors=2000"),

@@ -41,9 +41,7 @@ class Tracker:
         except Exception as error:  # Whatever is wrong with MLflow, the run's folder has everything.
             self._next_update = time.monotonic() + _SECONDS_AFTER_OUTAGE
             if not self._warned:
-                tell(
-                    f"MLflow could not be updated ({_root_cause(error)}). The results stay in the run's folder."
-                )
+                tell(f"MLflow could not be updated ({_root_cause(error)}). The run's folder has it all.")
             self._warned = True
         else:
             self._next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
