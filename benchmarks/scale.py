@@ -1,8 +1,9 @@
 """Speed and memory at the sizes that the docs state, on generated data. Run it on an idle machine."""
 
 import argparse
+import io
 import multiprocessing
-import resource
+import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -35,7 +36,8 @@ def seconds(work, repeats=5):
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # getrusage would report the peak of the process that started this one.
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def radon():
@@ -82,14 +84,14 @@ def predict():
             Image.fromarray(rng.integers(256, size=(64, 48), dtype=np.uint8)).save(
                 f"files/{number // 2000}/{number}.png"
             )
-        with redirect_stdout(None):
+        with redirect_stdout(io.StringIO()):
             main(["train", *NETWORK, "input=padded", "hydra.run.dir=run"])
         for count, files in ((2000, "files/0"), (20_000, "files")):
             print(f"Predict, {count:,} files: {in_new_process(_predict, files):.0f} MB of memory")
 
 
 def _predict(files):
-    with redirect_stdout(None):
+    with redirect_stdout(io.StringIO()):
         assert main(["predict", "run", files, "--out", "out.csv"]) == 0
     return peak_megabytes()
 
