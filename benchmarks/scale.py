@@ -8,6 +8,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import chdir, redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -53,15 +54,16 @@ def radon():
 def search():
     count, classes = 150_000, 193
     entries = [Entry("", "", None, None, None)] * count
-    for width in (100, 2048, 8192):
-        ranking = Ranking(top_classes=5, weighted=True, distance="cosine")
-        index = Index(entries, torch.rand(count, width), torch.randint(classes, (count,)), ranking, "")
+    for width in (2048, 8192):
+        vectors, numbers = torch.rand(count, width), torch.randint(classes, (count,))
         queries, probabilities = torch.rand(32, width), torch.randn(32, classes).softmax(1)
-        alone = seconds(lambda: index.search(queries[:1], probabilities[:1], 5))  # noqa: B023
-        together = seconds(lambda: index.search(queries, probabilities, 5), 2) / 32  # noqa: B023
-        print(
-            f"Search, {count:,} x {width}: {alone * 1000:.0f} ms alone, {together * 1000:.0f} ms each of 32"
-        )
+        for top_classes in (5, None):
+            ranking = Ranking(top_classes=top_classes, weighted=True, distance="cosine")
+            search = Index(entries, vectors, numbers, ranking, "").search
+            alone = seconds(partial(search, queries[:1], probabilities[:1], 5))
+            together = seconds(partial(search, queries, probabilities, 5), 2) / 32
+            case = f"{count:,} x {width}, top_classes={top_classes}"
+            print(f"Search, {case}: {alone * 1000:.0f} ms alone, {together * 1000:.0f} ms each of 32")
 
 
 def forest():

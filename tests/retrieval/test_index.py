@@ -40,6 +40,16 @@ def test_search_equals_the_papers_algorithm_written_plainly(ranking, size, top):
     assert found == [plain_ranking(index, *pair)[:top] for pair in zip(queries, probabilities, strict=True)]
 
 
+@given(st.integers(0, 1000), st.integers(1, 12))
+def test_skipping_unlikely_classes_changes_no_match(seed, top):
+    torch.manual_seed(seed)
+    ranking = Ranking(top_classes=2, weighted=True, distance="cosine")
+    index = index_of(torch.randn(150, 5), torch.randint(NO_CLASS, 30, (150,)), ranking)
+    query, probabilities = torch.randn(1, 5), torch.randn(1, 30).softmax(1)
+    found = index.search(query, probabilities, top).positions[0].tolist()
+    assert found == plain_ranking(index, query[0], probabilities[0])[:top]
+
+
 def test_near_copies_far_from_the_origin_are_told_apart():
     vectors = 1000 + torch.arange(10.0)[:, None].expand(10, 64) / 128
     matches = index_of(vectors).search(vectors[7:8], torch.ones(1, 1), top=1)

@@ -21,6 +21,7 @@ FORMAT = 1
 NO_CLASS = -1
 _FILE = "index.safetensors"
 _REMEASURED = 32
+_ROWS_AT_ONCE = 128
 
 
 class Ranking(Settings):
@@ -74,7 +75,7 @@ class Index:
         """The ``top`` matches of each query, or the whole archive in order. Ties go to the earlier entry."""
         queries = F.normalize(vectors) if self.ranking.distance == "cosine" else vectors
         scale, squares = self._lengths
-        products = (self.vectors @ queries.T).T * scale
+        products = self._products(queries, probabilities, top) * scale
         distances = (queries.square().sum(1, keepdim=True) + squares - 2 * products).clamp_(min=0).sqrt_()
         # The expansion above is fast but loses digits for near vectors, so the leaders are measured again.
         leaders = self._order(distances, probabilities, self.classes, (top or 0) + _REMEASURED).sort().values
@@ -87,6 +88,23 @@ class Index:
             positions = leaders.gather(1, order[:, :top])
         return Matches(positions, distances.gather(1, positions))
 
+    def _products(self, queries: Tensor, probabilities: Tensor, top: int | None) -> Tensor:
+        """Dot products with the archive. Reading it takes the time, so entries that cannot match get 0."""
+        if top and self.ranking.top_classes:
+            likely = ~self._passed_over(probabilities)[:, self.classes]
+            needed = likely.any(0).nonzero()[:, 0]
+            if likely.sum(1).min() >= top and len(needed) < len(self.vectors) / 2:
+                products = queries.new_zeros(likely.shape)
+                for rows in needed.split(_ROWS_AT_ONCE):
+                    products[:, rows] = queries @ self.vectors.index_select(0, rows).T
+                return products
+        return (self.vectors @ queries.T).T
+
+    def _passed_over(self, probabilities: Tensor) -> Tensor:
+        """For each query and class, with ``NO_CLASS`` last, whether it is outside the top classes."""
+        ranks = probabilities.argsort(descending=True, stable=True).argsort()
+        return F.pad(ranks >= (self.ranking.top_classes or ranks.shape[1]), (0, 1), value=True)
+
     def _order(
         self, distances: Tensor, probabilities: Tensor, classes: Tensor, most: int | None = None
     ) -> Tensor:
@@ -96,8 +114,7 @@ class Index:
         if self.ranking.weighted:
             scores = scores / (1 + F.pad(probabilities, (0, 1)).gather(1, columns))
         if self.ranking.top_classes:
-            ranks = probabilities.argsort(descending=True, stable=True).argsort()
-            passed_over = F.pad(ranks >= self.ranking.top_classes, (0, 1), value=True).gather(1, columns)
+            passed_over = self._passed_over(probabilities).gather(1, columns)
             scores = scores + passed_over * (scores.amax(1, keepdim=True) + 1)
         if most is None:
             return scores.argsort(stable=True)
