@@ -37,7 +37,7 @@ class Checkpoints(CheckpointIO):
                 # Out of the way, or it would take the place of the good one at the next save.
                 path.replace(path.with_suffix(".damaged"))
                 continue
-            label = self.load_checkpoint(path).get("irmanet")
+            label = self.load_checkpoint(path).get("irmanet", {})
             require_format(path, label, FORMAT)
             return path if label["stage"] == self._stage else None
         return None
