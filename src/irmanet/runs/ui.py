@@ -70,7 +70,7 @@ def _view(runs: list[Run]) -> dict[str, object]:
 
     results = [f"metrics.`{key}`" for key in _RESULTS if any(key in run.data.metrics for run in runs)]
     columns = list(dict.fromkeys([*settings(newest), *results, *settings(runs)]))
-    widths = {"tags.`mlflow.runName`": 270, **{column: max(115, 7 * len(column) - 25) for column in columns}}
+    widths = {column: max(115, 7 * len(column) - 25) for column in columns}
     return {
         "selectedColumns": columns,
         "columnOrder": columns,
