@@ -114,6 +114,25 @@ def test_resume_after_a_kill_gives_the_same_weights(work, irmanet, trained, meth
     assert_mirrored(work / RUN, work / "outputs/mlflow.db")
 
 
+@pytest.mark.parametrize(
+    ("function", "statuses"),
+    [("irmanet.runs.stage_runner.read_tensors", ["KILLED"]), ("irmanet.runs.preflight.make_splits", [])],
+)
+def test_a_signal_that_a_library_turns_into_its_own_error_is_still_a_stop(
+    work, irmanet, monkeypatch, function, statuses
+):
+    def as_when_reading_tensors(*arguments):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except BaseException:
+            raise ValueError("could not determine the shape of object") from None
+
+    monkeypatch.setattr(function, as_when_reading_tensors)
+    with pytest.raises(SystemExit) as stop:
+        irmanet("train", *AUTOENCODER)
+    assert (stop.value.code, mlflow_statuses(work / "outputs/mlflow.db")) == (130, statuses)
+
+
 def test_a_killed_sweep_ends_with_exactly_five_finished_runs(work, irmanet):
     process = start("train", "-m", *AUTOENCODER, f"scheme={SCHEMES}", "hydra.sweep.dir=sweep", cwd=work)
     wait_until((work / "sweep/scheme=anatomical/checkpoints/last.ckpt").exists)

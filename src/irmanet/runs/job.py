@@ -35,7 +35,8 @@ def run_job(folder: RunFolder) -> str | None:
             started = folder.state.started or _now()
             folder.update(status="RUNNING", error=None, started=started, ended=None, versions=versions())
             tracker.publish()
-            _train(folder, config, tracker)
+            with stop_request.undisguised():
+                _train(folder, config, tracker)
     except Interrupted:
         close(folder, "KILLED")
         tell(f"{folder.state.name} was stopped.")
@@ -67,6 +68,7 @@ def close(folder: RunFolder, status: Status, error: str | None = None, details: 
 def _train(folder: RunFolder, config: RunConfig, tracker: Tracker) -> None:
     config.trainer.require()
     dataset = config.open_dataset()
+    stop_request.honour()  # An interrupted decoder looks like an unreadable image, which may be skipped.
     require_same_data(folder, image_fingerprints(config, dataset))
     config.method.check(dataset, config.trainer, config.trainer.memory)
     splits = make_splits(dataset.records, config.split)

@@ -10,6 +10,7 @@ from irmanet.irma import Terms
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import DataSummary
 from irmanet.runs.provenance import image_fingerprints, summarise
+from irmanet.runs.signals import stop_request
 from irmanet.terminal import tell
 
 
@@ -38,6 +39,7 @@ class Preflight:
         source = fingerprint(config.data, config.method.feature_file)
         if source not in self._datasets:
             self._datasets[source] = config.open_dataset()
+            stop_request.honour()  # An interrupted decoder looks like an unreadable image.
             if left_out := [str(item) for item in self._datasets[source].left_out]:
                 tell(
                     "Going on without these images, which skipped.csv records:\n  "

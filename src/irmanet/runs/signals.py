@@ -24,6 +24,7 @@ class _StopRequest:
     def __init__(self) -> None:
         self.received: list[int] = []
         self._when_deferred: Callable[[], None] | None = None
+        self._raised = False
 
     def listen(self) -> None:
         for number in STOP_SIGNALS:
@@ -35,12 +36,24 @@ class _StopRequest:
     def listening(self) -> Iterator[None]:
         before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
         self.received.clear()
+        self._raised = False
         self.listen()
         try:
-            yield
+            with self.undisguised():
+                yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
+
+    @contextmanager
+    def undisguised(self) -> Iterator[None]:
+        """Native code that is interrupted while it calls Python reports an error of its own instead."""
+        try:
+            yield
+        except Exception:
+            if self._raised:
+                self.honour()
+            raise
 
     @contextmanager
     def deferred(self, on_signal: Callable[[], None] = lambda: None) -> Iterator[None]:
@@ -63,6 +76,7 @@ class _StopRequest:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.received.append(number)
         if self._when_deferred is None or self.received.count(signal.SIGINT) > 1:
+            self._raised = True
             raise Interrupted(number)
         self._when_deferred()
 
