@@ -1,16 +1,22 @@
 """Non-local means."""
 
 import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from irmanet.ops.levels import require_grey
 
+Offsets = list[tuple[int, int]]
+
 _LEAST_CENTRE_WEIGHT = 1e-15
 # Smaller weights vanish beside the centre's, and computing with denormal numbers is many times slower.
 _LEAST_EXPONENT = -60.0
+_STRIP = 32  # Rows whose work fits a core's cache.
 
 
 def nl_means(images: Tensor, strength: float = 0.05, patch_radius: int = 4, search_radius: int = 4) -> Tensor:
@@ -30,32 +36,58 @@ def nl_means(images: Tensor, strength: float = 0.05, patch_radius: int = 4, sear
         ``(B, 1, H, W)`` in [0, 1].
     """
     require_grey(images)
-    height, width = images.shape[-2:]
-    margin = patch_radius + search_radius
-    padded = _mirror(images.float(), margin)
-    taps = _gaussian_taps(patch_radius)
+    padded = _mirror(images.float(), patch_radius + search_radius)
+    # A pair of pixels has one weight for both directions, so half of the offsets give all of them.
+    window = product(range(search_radius + 1), range(-search_radius, search_radius + 1))
+    offsets = [offset for offset in window if offset > (0, 0)]
+    sums = padded.new_zeros(len(images), 3, *images.shape[-2:])
+    weigh = _weigh_compiled if images.is_cpu and not images.requires_grad else _weigh_tensors
+    weighted, total, largest = weigh(padded, offsets, _gaussian_taps(patch_radius), -1 / strength**2, sums)
+    centre = largest.clamp(min=_LEAST_CENTRE_WEIGHT)
+    return ((weighted + centre * images) / (total + centre)).to(images.dtype)
+
+
+def _weigh_compiled(
+    padded: Tensor, offsets: Offsets, taps: list[float], scale: float, sums: Tensor
+) -> Sequence[Tensor]:
+    from irmanet.ops.denoising_kernel import weigh_neighbours  # Numba takes half a second to load.
+
+    pairs = np.array(offsets, dtype=np.int64).reshape(-1, 2)
+    constants = tuple(np.float32(tap) for tap in taps), np.float32(scale), np.float32(_LEAST_EXPONENT)
+    images, results, height = padded[:, 0].contiguous().numpy(), sums.numpy(), sums.shape[-2]
+
+    def weigh_strip(strip: tuple[int, int]) -> None:
+        number, top = strip
+        weigh_neighbours(images[number], pairs, *constants, results[number], top, min(top + _STRIP, height))
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(weigh_strip, product(range(len(images)), range(0, height, _STRIP))))
+    return sums.split(1, dim=1)
+
+
+def _weigh_tensors(
+    padded: Tensor, offsets: Offsets, taps: list[float], scale: float, sums: Tensor
+) -> Sequence[Tensor]:
+    """Each pixel's sum of weighted neighbours, the sum of their weights, and the largest of those."""
+    height, width = sums.shape[-2:]
+    margin, span = (padded.shape[-2] - height) // 2, len(taps) - 1
+    weighted, total, largest = (part.clone() for part in sums.split(1, dim=1))
 
     def window(source: Tensor, top: int, left: int, extra_rows: int = 0, extra_columns: int = 0) -> Tensor:
         return source[..., top : top + height + extra_rows, left : left + width + extra_columns]
 
-    weighted = torch.zeros_like(images, dtype=torch.float32)
-    total = torch.zeros_like(weighted)
-    centre = torch.full_like(weighted, _LEAST_CENTRE_WEIGHT)
-    # A pair of pixels has one weight for both directions, so half of the offsets give all of them.
-    for down, right in product(range(search_radius + 1), range(-search_radius, search_radius + 1)):
-        if (down, right) <= (0, 0):
-            continue
-        top, left = search_radius - down, search_radius - max(right, 0)
-        extent = (2 * patch_radius + down, 2 * patch_radius + abs(right))
+    for down, right in offsets:
+        top, left = margin - span // 2 - down, margin - span // 2 - max(right, 0)
+        extent = (span + down, span + abs(right))
         difference = window(padded, top, left, *extent) - window(padded, top + down, left + right, *extent)
         distance = _smooth(_smooth(difference.square(), taps, -1), taps, -2)
-        weights = distance.mul_(-1 / strength**2).clamp_(min=_LEAST_EXPONENT).exp_()
+        weights = distance.mul_(scale).clamp_(min=_LEAST_EXPONENT).exp_()
         ahead, behind = window(weights, down, max(right, 0)), window(weights, 0, max(-right, 0))
         for weight, sign in ((ahead, 1), (behind, -1)):
             weighted.addcmul_(weight, window(padded, margin + sign * down, margin + sign * right))
             total += weight
-            centre = torch.maximum(centre, weight)
-    return ((weighted + centre * images) / (total + centre)).to(images.dtype)
+            largest = torch.maximum(largest, weight)
+    return weighted, total, largest
 
 
 def _gaussian_taps(radius: int) -> list[float]:
