@@ -16,10 +16,18 @@ seed: 0 # Weights, batches and augmentation. The split has its own.
 output_root: outputs # Runs, the MLflow store and the cache.
 code_table: null # The official IRMA code table, for the terms of codes outside the ImageCLEF labels.
 
+# most_likely; least_error, the code of least expected IRMA error; or wildcards, which may also say `*`.
+decode: most_likely
+# How common the classes will be in use: as in `training`, or `uniform`, which also validates with all
+# classes weighted equally. null leaves the model's own leaning as it is.
+prior: null
+sampling: shuffled # Or balanced, which draws every class equally often.
+
 split:
   validation: 0.1 # Share of the training images; 0 trains on all.
   test: 0.2 # Only for a table that names no test images.
   folds: 1 # More than one cross-validates, instead of holding out `validation`.
+  refit: false # Whether the folds only calibrate a last model, which is trained on all their images.
   seed: 0
 
 augment:

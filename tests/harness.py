@@ -40,7 +40,11 @@ FOREST = (
     *("data.images=48", "model=forest", "model.height=56", "model.words=24", "model.descriptors=2000"),
     *("model.components=12", "model.trees=20"),
 )
-METHODS = {"network": NETWORK, "autoencoder": AUTOENCODER, "forest": FOREST}
+DISCRIMINANT = (
+    *("data.images=48", "model=discriminant", "model.name=test_resnet", "model.pretrained=false"),
+    *("model.taps=[2,3]", "input=views", "input.size=48", "decode=least_error"),
+)
+METHODS = {"network": NETWORK, "autoencoder": AUTOENCODER, "forest": FOREST, "discriminant": DISCRIMINANT}
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["irmanet.runs.launching", "irmanet.runs.resuming", "torch._dynamo"])

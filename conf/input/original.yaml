@@ -1,6 +1,6 @@
 name: original
 layers: [original]
-padding: squash # Or repeat, constant, noise.
+padding: squash # Or repeat, constant, noise; or a list, with one for each layer.
 size: 235 # What a network sees. Inception makes a 6x6 map of it, for 60% of the work of its own 299.
 clahe_limit: 0.01 # In MATLAB's unit.
 nlmeans_strength: 0.05

@@ -11,6 +11,8 @@ recipe:
   batch_size: 32
   label_smoothing: 0.0
   balance: 0.0
+  hierarchy: 0.0
+  mirror: false
   auxiliary_loss: 0.4
   grid: 1
   batch_norm: false

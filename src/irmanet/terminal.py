@@ -1,7 +1,7 @@
 """Messages, progress bars and tables. Results go to standard output, all else to standard error."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TextIO
 
 from rich import box
@@ -42,6 +42,10 @@ def print_table(
         console.print(_printable(title), style="bold")
     console.print(table)
     console.print(f"{note}\n" if note else "", style="dim")
+
+
+def print_metrics(metrics: Mapping[str, float]) -> None:
+    print_table(["metric", "value"], ([name, f"{value:.4g}"] for name, value in metrics.items()))
 
 
 def _write(text: str, stream: TextIO) -> None:

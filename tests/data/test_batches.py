@@ -22,7 +22,7 @@ INPUTS = ("original", "clahe", "nlmeans", "layered", "padded", "padded_layered")
 
 def prepare(name, **changes):
     settings = InputSettings(**{**packaged("input", name), **changes})
-    return SquareImages(settings.channels(), settings.padding, 40)
+    return SquareImages(settings.channels(), settings.paddings, 40)
 
 
 def cache_in(folder):
@@ -92,6 +92,26 @@ def test_an_epoch_shows_every_image_and_no_process_gets_a_lone_one(count, batch_
     seen = np.concatenate([positions for share in shares for positions in share])
     assert set(seen) == set(range(count))
     assert ranks > 1 or len(seen) == count
+
+
+def test_balanced_sampling_draws_a_rare_class_as_often_as_a_common_one():
+    targets = (np.arange(2000) < 100).astype(int)
+    data = RowsDataModule(
+        targets, targets, np.arange(2000), targets[:0], batch_size=50, seed=0, balanced=True
+    )
+    assert np.mean([targets[draw.positions] for draw in data.draws(0)]) == pytest.approx(0.5, abs=0.04)
+
+
+def test_an_image_is_mirrored_exactly_when_its_class_is():
+    twins = np.where(np.arange(40) < 30, np.arange(40) + 100, -1)
+    data = batches(40, batch_size=40, mirror_targets=twins)
+    draw = next(data.draws(0))
+    inputs, targets, _ = data.transfer_batch_to_device(draw, torch.device("cpu"), 0)
+    for position, image, target in zip(draw.positions, inputs.numpy(), targets.tolist(), strict=True):
+        assert target in (position, twins[position])
+        np.testing.assert_array_equal(image, data.rows[position][..., :: 1 if target == position else -1])
+    assert targets.min() >= 0
+    assert 5 < (targets >= 100).sum() < 25
 
 
 def on_device(data, draw, device="cpu"):

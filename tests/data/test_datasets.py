@@ -83,7 +83,7 @@ def record(number, code=None, patient=None, content=None, side=None):
 
 
 def settings(**changes):
-    return SplitSettings(**{"validation": 0.2, "test": 0.2, "folds": 1, "seed": 0, **changes})
+    return SplitSettings(**{"validation": 0.2, "test": 0.2, "folds": 1, "refit": False, "seed": 0, **changes})
 
 
 def named(records, split):

@@ -10,7 +10,7 @@ from irmanet import Annotator
 from irmanet.data.datamodule import RowsDataModule
 from irmanet.files import read_csv, write_csv
 from irmanet.runs.composing import compose_launch
-from tests.harness import AUTOENCODER, FOREST, METHODS, NETWORK, curves_of, metrics_of
+from tests.harness import AUTOENCODER, DISCRIMINANT, FOREST, METHODS, NETWORK, curves_of, metrics_of
 
 ON_ARCHIVE = ("data=table", "data.file=archive/labels.csv")
 
@@ -30,7 +30,12 @@ def weights_of(run):
 
 @pytest.mark.parametrize(
     "arguments",
-    [(*NETWORK, "trainer.max_epochs=12", "recipe.lr=5e-3"), (*AUTOENCODER, "trainer.max_epochs=25"), FOREST],
+    [
+        (*NETWORK, "trainer.max_epochs=12", "recipe.lr=5e-3"),
+        (*AUTOENCODER, "trainer.max_epochs=25"),
+        FOREST,
+        DISCRIMINANT,
+    ],
     ids=METHODS,
 )
 def test_each_method_learns(work, irmanet, arguments):
@@ -60,6 +65,7 @@ def test_test_images_and_their_labels_decide_nothing(work, irmanet, archive, tra
         ((*NETWORK, "trainer.max_epochs=0"), ["features"]),
         (AUTOENCODER, ["autoencoder"]),
         (FOREST, ["components", "vocabulary"]),
+        ((*DISCRIMINANT, "input=clahe"), ["features", "features"]),
     ],
     ids=METHODS,
 )
@@ -109,6 +115,7 @@ def test_early_stopping_ends_on_the_best_epoch(work, irmanet):
     codes = {row["image"]: row["irma_code"] for row in read_csv(images)}
     held_out = [row["image_id"] for row in read_csv(work / "run/split.csv") if row["split"] == "val"]
     annotator = Annotator.load(work / "run")
+    annotator.calibration.temperature.fill_(1)
     analyses = annotator.analyse([images.parent / name for name in held_out])
     chances = [
         a.probabilities[annotator.classes.index(codes[n])] for a, n in zip(analyses, held_out, strict=True)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -77,14 +79,16 @@ def test_one_cycle_rises_to_its_rate_falls_again_and_wastes_no_step(steps):
 
 def test_the_loss_is_plain_cross_entropy_unless_asked_to_smooth_or_balance():
     logits, classes, counts = torch.randn(5, 3), torch.tensor([0, 1, 2, 0, 1]), torch.tensor([100, 10, 1])
-    plain = torch.nn.functional.cross_entropy
-    assert ClassLoss(counts)(logits, classes) == pytest.approx(plain(logits, classes))
-    assert ClassLoss(counts, 0.2)(logits, classes) == pytest.approx(
-        plain(logits, classes, label_smoothing=0.2)
-    )
-    assert ClassLoss(counts, balance=1)(logits, classes) == pytest.approx(
-        plain(logits + counts.log(), classes)
-    )
+    plain = partial(torch.nn.functional.cross_entropy, target=classes, reduction="none")
+    torch.testing.assert_close(ClassLoss(counts)(logits, classes), plain(logits))
+    torch.testing.assert_close(ClassLoss(counts, 0.2)(logits, classes), plain(logits, label_smoothing=0.2))
+    torch.testing.assert_close(ClassLoss(counts, balance=1)(logits, classes), plain(logits + counts.log()))
+
+
+def test_the_hierarchys_loss_is_the_cross_entropy_of_each_levels_nodes():
+    loss = ClassLoss(torch.ones(3), lineages=torch.tensor([[0, 0, 0], [0, 0, 1]]), hierarchy=2)
+    value = loss(torch.tensor([[0.5, 0.3, 0.2]]).log(), torch.tensor([0]))
+    assert value.item() == pytest.approx(-np.log(0.5) - 2 * (np.log(1) + np.log(0.8)) / 2)
 
 
 def test_smoothing_goes_to_relatives():

@@ -2,21 +2,28 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from pydantic import TypeAdapter
 from torch import Tensor, nn
 
+from irmanet.annotator.flags import Limits
 from irmanet.annotator.parts import build_part, describe_part
+from irmanet.data.features import GivenVectors
 from irmanet.data.images import UnreadableImageError, read_working_copy
 from irmanet.data.inputs import Prepare
 from irmanet.errors import IrmanetError
 from irmanet.files import read_json, replacing, write_json
 from irmanet.fingerprints import fingerprint
 from irmanet.irma import Scheme
+from irmanet.irma.decoding import Decoder, Decoding
+from irmanet.models.calibration import Calibration
+from irmanet.models.novelty import Novelty
 from irmanet.ops import to_unit
 from irmanet.retrieval import Ranking
 from irmanet.tensor_files import read_tensors, tensors_digest, write_tensors
@@ -24,19 +31,27 @@ from irmanet.tensor_files import read_tensors, tensors_digest, write_tensors
 FORMAT = 1
 _DESCRIPTION = "annotator.json"
 _WEIGHTS = "weights.safetensors"
-_PARTS = ("prepare", "embed", "head")
+_PARTS = ("prepare", "embed", "head", "novelty")
 _BATCH = 16
 _RUNNERS_UP = 4
+_decoder = lru_cache(maxsize=8)(Decoder)
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """An image's most probable class, and the next most probable ones with their probabilities."""
+    """What a model says of an image.
+
+    Attributes:
+        confidence: The probability that nothing in ``label`` is wrong.
+        runners_up: The most probable other classes, with their probabilities.
+        flag: ``unsure``, ``unfamiliar`` (like nothing in training) or None.
+    """
 
     image: Path
     label: str
     confidence: float
     runners_up: Sequence[tuple[str, float]]
+    flag: str | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +61,26 @@ class Analysis:
     image: Path
     vector: Tensor
     probabilities: Tensor
+    novelty: Tensor
+
+
+class Outputs(NamedTuple):
+    """The same of many images, one in each row."""
+
+    vectors: Tensor
+    probabilities: Tensor
+    novelties: Tensor
+
+    @classmethod
+    def of(cls, analyses: Iterable[Analysis]) -> "Outputs":
+        rows = ((analysis.vector, analysis.probabilities, analysis.novelty) for analysis in analyses)
+        return cls(*map(torch.stack, zip(*rows, strict=True)))
+
+
+class Answer(NamedTuple):
+    label: str
+    confidence: float
+    flag: str | None
 
 
 class Annotator(nn.Module):
@@ -56,6 +91,12 @@ class Annotator(nn.Module):
         embed: From inputs to the vectors to search by.
         head: From vectors to the probabilities of ``classes``.
         ranking: How a search compares its vectors.
+
+    Attributes:
+        calibration: Adjusts the head's probabilities.
+        novelty: From vectors to how unlike the training images they are.
+        limits: When an image is flagged.
+        decode: How probabilities become a label. It can be changed at any time.
     """
 
     def __init__(
@@ -70,6 +111,9 @@ class Annotator(nn.Module):
         super().__init__()
         self.prepare, self.embed, self.head = prepare, embed, head
         self.scheme, self.classes, self.ranking = scheme, list(classes), ranking
+        self.calibration, self.novelty = Calibration(len(classes)), Novelty()
+        self.limits: Limits | None = None
+        self.decode: Decoding = "most_likely"
         self.eval()
 
     @classmethod
@@ -78,34 +122,52 @@ class Annotator(nn.Module):
         folder = model_folder(Path(run))
         description = read_json(folder / _DESCRIPTION, FORMAT)
         try:
-            prepare, embed, head = (build_part(**description[name]) for name in _PARTS)
-            scheme, ranking = Scheme(**description["scheme"]), Ranking(**description["ranking"])
-            annotator = cls(prepare, embed, head, scheme, description["classes"], ranking)
-            if len(annotator.classes) != head.arguments["classes"]:
-                raise ValueError("its list of classes does not fit its head")
+            annotator = _build(description)
             annotator.load_state_dict(read_tensors(folder / _WEIGHTS)[0])
-        except (KeyError, TypeError, ValueError, RuntimeError, OSError) as error:
+        except (KeyError, IndexError, TypeError, ValueError, RuntimeError, OSError) as error:
             raise IrmanetError(f"The model in {folder} is damaged: {str(error).splitlines()[0]}") from error
         return annotator.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
     def save(self, folder: Path) -> None:
         """Write JSON and safetensors, which hold no image's path or vector."""
         with replacing(folder) as partial:
-            write_json(partial / _DESCRIPTION, {"format": FORMAT, **self._description()})
+            write_json(partial / _DESCRIPTION, {"format": FORMAT, **self.describe()})
             write_tensors(partial / _WEIGHTS, self.state_dict())
 
+    def describe(self) -> dict[str, Any]:
+        """All that is needed to build the model again, apart from its tensors."""
+        return {
+            **self.describe_parts(),
+            "scheme": self.scheme.model_dump(),
+            "ranking": self.ranking.model_dump(),
+            "decode": self.decode,
+            "limits": self.limits and self.limits.model_dump(),
+            "classes": self.classes,
+        }
+
+    def describe_parts(self) -> dict[str, Any]:
+        return {name: describe_part(getattr(self, name)) for name in _PARTS}
+
     def fingerprint(self) -> str:
-        """Equal for two Annotators only if they compute the same."""
-        return fingerprint(self._description(), tensors_digest(self.state_dict()))
+        """Equal for two Annotators only if they compute the same vectors and probabilities."""
+        return fingerprint(self.describe() | {"decode": None}, tensors_digest(self.state_dict()))
 
     @property
     def device(self) -> torch.device:
-        return next(iter(self.state_dict().values())).device
+        return self.calibration.bias.device
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one image's input."""
+        if isinstance(self.prepare, GivenVectors):
+            return self.embed.get_buffer("mean").shape
+        blank = torch.zeros(len(self.prepare.layers), 64, 64, dtype=torch.uint8, device=self.device)
+        return self.prepare.assemble([blank]).shape[1:]
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """From prepared inputs to vectors and class probabilities."""
+        """From prepared inputs to vectors and calibrated class probabilities."""
         vectors = self.embed(inputs)
-        return vectors, self.head(vectors)
+        return vectors, self.calibration(self.head(vectors))
 
     def predict(self, paths: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[Prediction]:
         """Annotate image files.
@@ -136,27 +198,46 @@ class Annotator(nn.Module):
         return to_unit(self.prepare([image.to(self.device) for image in images]))
 
     def decide(self, analysis: Analysis) -> Prediction:
-        """Name the most probable classes."""
+        """Name an image's label, and the most probable other classes."""
+        ((label, confidence, flag),) = self.answers(Outputs.of([analysis]))
         order = analysis.probabilities.argsort(descending=True, stable=True)[: 1 + _RUNNERS_UP]
-        best, *others = [(self.classes[at], float(analysis.probabilities[at])) for at in order]
-        return Prediction(analysis.image, *best, others)
+        others = [(self.classes[at], float(analysis.probabilities[at])) for at in order]
+        others = [other for other in others if other[0] != label][:_RUNNERS_UP]
+        return Prediction(analysis.image, label, confidence, others, flag)
+
+    def answers(self, outputs: Outputs) -> list[Answer]:
+        """Decode each row, and flag it if it is beyond the limits."""
+        probabilities = outputs.probabilities.double().numpy()
+        labels, confidences = _decoder(self.scheme, tuple(self.classes), self.decode)(probabilities)
+        signs = zip(probabilities.max(1).tolist(), outputs.novelties.tolist(), strict=True)
+        flags = [self.limits.flag(*own) if self.limits else None for own in signs]
+        return list(map(Answer, labels, confidences.tolist(), flags))
 
     @torch.no_grad()
-    def _outputs(self, images: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _outputs(self, images: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         if not images:
             return iter(())
-        device = self.device
-        vectors, probabilities = self(self.prepare([image.to(device) for image in images]))
-        return zip(vectors.cpu(), probabilities.cpu(), strict=True)
+        vectors, probabilities = self(self.prepare([image.to(self.device) for image in images]))
+        return zip(vectors.cpu(), probabilities.cpu(), self.novelty(vectors).cpu(), strict=True)
 
-    def _description(self) -> dict[str, Any]:
-        parts = {name: describe_part(getattr(self, name)) for name in _PARTS}
-        return {
-            **parts,
-            "scheme": self.scheme.model_dump(),
-            "ranking": self.ranking.model_dump(),
-            "classes": self.classes,
-        }
+
+def _build(description: dict[str, Any]) -> Annotator:
+    from irmanet.annotator.ensemble import Ensemble  # It is a kind of Annotator, and so imports this module.
+
+    classes = description["classes"]
+    annotator: Annotator
+    if "members" in description:
+        annotator = Ensemble(list(map(_build, description["members"])), description["combine"], classes)
+    else:
+        prepare, embed, head, novelty = (build_part(**description[name]) for name in _PARTS)
+        if len(classes) != head.arguments["classes"]:
+            raise ValueError("its list of classes does not fit its head")
+        scheme, ranking = Scheme(**description["scheme"]), Ranking(**description["ranking"])
+        annotator = Annotator(prepare, embed, head, scheme, classes, ranking)
+        annotator.novelty = novelty
+    annotator.decode = TypeAdapter(Decoding).validate_python(description["decode"])
+    annotator.limits = description["limits"] and Limits(**description["limits"])
+    return annotator
 
 
 def model_folder(run: Path) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from irmanet.annotator.annotator import Analysis, Annotator, Prediction, model_folder
+from irmanet.annotator.annotator import Analysis, Annotator, Outputs, Prediction, model_folder
 from irmanet.data.files_to_read import files_to_read
 from irmanet.data.images import UnreadableImageError
 from irmanet.errors import IrmanetError, first_few
@@ -46,15 +46,20 @@ class Reading:
 def own_index(run: Path) -> Path | None:
     """The index of a model's training images, if the model is still in its run."""
     home = model_folder(run).resolve().parent
-    return home / "index" if (home / "run.json").exists() and Index.exists(home / "index") else None
+    return home / "index" if keeps_own_index(home) and Index.exists(home / "index") else None
+
+
+def keeps_own_index(folder: Path) -> bool:
+    """Whether a folder is a run or an ensemble, whose ``index/`` holds the training images."""
+    return any((folder / name).is_file() for name in ("run.json", "ensemble.json"))
 
 
 def build_index(annotator: Annotator, analyses: Iterable[Analysis]) -> Index:
-    """Index images under their predicted classes."""
+    """Index images under their predicted labels."""
     found: dict[str, tuple[Entry, torch.Tensor, int]] = {}
     for analysis in analyses:
         path, number = str(analysis.image.resolve()), int(analysis.probabilities.argmax())
-        found[path] = Entry(path, path, annotator.classes[number], None, None), analysis.vector, number
+        found[path] = Entry(path, path, annotator.decide(analysis).label, None, None), analysis.vector, number
     if not found:
         raise IrmanetError("None of these files could be read, so there is nothing to index.")
     entries, vectors, classes = zip(*found.values(), strict=True)
@@ -69,8 +74,8 @@ def search(
     """Each query's annotation, and its best matches with their distances."""
     remaining = iter(analyses)
     while batch := list(islice(remaining, _QUERIES_AT_ONCE)):
-        vectors = torch.stack([analysis.vector for analysis in batch])
-        matches = index.search(vectors, torch.stack([analysis.probabilities for analysis in batch]), top)
+        vectors, probabilities, _ = Outputs.of(batch)
+        matches = index.search(vectors, probabilities, top)
         for analysis, positions, distances in zip(batch, matches.positions, matches.distances, strict=True):
             found = [index.entries[at] for at in positions.tolist()]
             yield annotator.decide(analysis), list(zip(found, distances.tolist(), strict=True))

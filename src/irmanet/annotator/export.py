@@ -8,24 +8,22 @@ from pathlib import Path
 import torch
 
 from irmanet.annotator.annotator import Annotator
-from irmanet.annotator.parts import describe_part
-from irmanet.data.features import GivenVectors
+from irmanet.annotator.parts import describe_part, is_part
 from irmanet.data.images import WORKING_SIDE
 from irmanet.errors import IrmanetError
 from irmanet.files import replacing
-from irmanet.models.heads import Head
-from irmanet.ops import to_unit
+from irmanet.models.forest import Forest
 
 _NOTE = """\
 Input `inputs`: float32 {shape}, any batch size.
 Outputs: `vectors`, to search by, and `probabilities`, in the order of the metadata `classes`.
+Decoding to the least error, and flags, stay outside the file.
 
 This preprocessing stays outside the file:
 {steps}
-Its settings: {settings}
-
 With irmanet, `Annotator.load(run).inputs(paths)` does all of it.
 """
+_JOINING = "The input is these members' inputs, each flattened, end to end.\n"
 _READING = (
     "- Read the radiograph upright and with bone white, scale it down to at most "
     f"{WORKING_SIDE} pixels, and round it to 8 bits.\n"
@@ -33,7 +31,7 @@ _READING = (
 _STEPS = {
     "square_images": _READING
     + "- Compute each of `layers` at the image's own shape, as one channel each.\n"
-    + "- Make it square by `padding`, scale it to `size`, round to 8 bits, and divide by 255.\n"
+    + "- Make it square by its entry in `paddings`, scale it to `size`, round to 8 bits, and divide by 255.\n"
     + "The network's mean and standard deviation are inside the file.",
     "feature_vectors": _READING
     + "- Divide by 255, pad with black to a centred square, and scale it to `size`.\n"
@@ -44,13 +42,10 @@ _STEPS = {
 
 
 def export_onnx(annotator: Annotator, path: Path) -> str:
-    """Write ``embed`` and ``head`` as one graph, and return the note on what is not in it."""
-    if not isinstance(annotator.head, Head):
-        raise IrmanetError("Only networks can be exported, and this model is a forest.")
-    if isinstance(annotator.prepare, GivenVectors):
-        example = torch.zeros(2, annotator.embed.get_buffer("mean").numel())
-    else:
-        example = to_unit(annotator.prepare([torch.zeros(1, 64, 64, dtype=torch.uint8)] * 2))
+    """Write the way from inputs to probabilities as one graph, and return the note on what is not in it."""
+    if any(isinstance(part, Forest) for part in annotator.modules()):
+        raise IrmanetError("Only networks can be exported, and this model has a forest.")
+    example = torch.zeros(2, *annotator.input_shape)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
@@ -62,11 +57,14 @@ def export_onnx(annotator: Annotator, path: Path) -> str:
             verbose=False,
         )
     assert program is not None
-    prepare = describe_part(annotator.prepare)
-    shape = f"(batch, {', '.join(map(str, example.shape[1:]))})"
-    note = _NOTE.format(shape=shape, steps=_STEPS[prepare["kind"]], settings=json.dumps(prepare["arguments"]))
+    prepares = [describe_part(part) for part in annotator.prepare.modules() if is_part(part)]
+    steps = [f"{_STEPS[own['kind']]}\nIts settings: {json.dumps(own['arguments'])}\n" for own in prepares]
+    note = _NOTE.format(
+        shape=f"(batch, {', '.join(map(str, annotator.input_shape))})",
+        steps="\n".join([_JOINING, *steps] if len(steps) > 1 else steps),
+    )
     program.model.doc_string = note
-    program.model.metadata_props.update(classes=json.dumps(annotator.classes), prepare=json.dumps(prepare))
+    program.model.metadata_props.update(classes=json.dumps(annotator.classes), prepare=json.dumps(prepares))
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, with the paths of this machine.
     with replacing(path) as partial:

@@ -9,8 +9,10 @@ from irmanet.data.features import FeatureVectors, GivenVectors
 from irmanet.data.inputs import SquareImages
 from irmanet.data.keypoints import BagOfKeypoints
 from irmanet.errors import IrmanetError
+from irmanet.models.discriminant import Views
 from irmanet.models.forest import Forest, Projection
 from irmanet.models.heads import EncodedHead, LinearHead, Standardise
+from irmanet.models.novelty import Novelty
 from irmanet.models.trunk import Trunk
 
 # The keys are part of the stored format.
@@ -20,13 +22,19 @@ _KINDS: dict[str, type[nn.Module]] = {
     "given_vectors": GivenVectors,
     "bag_of_keypoints": BagOfKeypoints,
     "trunk": Trunk,
+    "views": Views,
     "standardise": Standardise,
     "projection": Projection,
     "linear_head": LinearHead,
     "encoded_head": EncodedHead,
     "forest": Forest,
+    "novelty": Novelty,
 }
 _NAMES = {part: kind for kind, part in _KINDS.items()}
+
+
+def is_part(module: nn.Module) -> bool:
+    return type(module) in _NAMES
 
 
 def describe_part(part: nn.Module) -> dict[str, Any]:

@@ -20,6 +20,7 @@ _COMMANDS = {
     "evaluate": "score a trained model on other labelled data",
     "index": "build a searchable archive, or add to one",
     "search": "find similar radiographs",
+    "ensemble": "combine runs into one model",
     "export": "write a model's network as ONNX",
     "score": "the official IRMA error of a file of predictions",
 }

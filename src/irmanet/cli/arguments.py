@@ -8,6 +8,14 @@ def add_run(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="a finished run's folder, or its model/")
 
 
+def add_decode(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--decode",
+        choices=("most_likely", "least_error", "wildcards"),
+        help="how probabilities become a code; by default as in training",
+    )
+
+
 def add_code_table(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--code-table", type=Path, metavar="FILE", help="the official IRMA code table, for every code's terms"

@@ -14,12 +14,12 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
 
     from irmanet.annotator import Annotator
-    from irmanet.annotator.archive import Reading, build_index
+    from irmanet.annotator.archive import Reading, build_index, keeps_own_index
     from irmanet.retrieval import Index
-    from irmanet.runs.folder import RunFolder, holding
+    from irmanet.runs.folder import holding
 
     out = arguments.out.resolve()
-    if RunFolder(out.parent).exists and out.name == "index":
+    if keeps_own_index(out.parent) and out.name == "index":
         raise IrmanetError(f"{out} is a run's own index, which stays as it is. Name another folder.")
     annotator = Annotator.load(arguments.run)
     reading = Reading(annotator, arguments.paths)

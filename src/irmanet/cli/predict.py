@@ -3,13 +3,14 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from irmanet.cli.arguments import add_code_table, add_run
+from irmanet.cli.arguments import add_code_table, add_decode, add_run
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_run(parser)
     parser.add_argument("paths", metavar="PATH", type=Path, nargs="+")
     parser.add_argument("--out", type=Path, metavar="FILE.csv", help="write a table instead of printing")
+    add_decode(parser)
     add_code_table(parser)
     arguments = parser.parse_intermixed_args(argv)
 
@@ -24,13 +25,15 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         require_suffix(arguments.out, ".csv")
         require_own_csv(arguments.out, COLUMNS)
     annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
+    annotator.decode = arguments.decode or annotator.decode
     reading = Reading(annotator, arguments.paths)
     rows = (prediction_row(annotator, result, terms) for result in reading.results())
     if arguments.out:
         write_csv(arguments.out, COLUMNS, rows)
         print(f"Wrote {arguments.out}")
     else:
-        for image, label, confidence, words, others, error in rows:
+        for image, label, confidence, flag, words, others, error in rows:
             if error is None:
-                show(f"{image}: {label} ({confidence:.3f})", *filter(None, [words, f"runners-up: {others}"]))
+                headline = f"{image}: {label} ({confidence:.3f}){f'  {flag.upper()}' if flag else ''}"
+                show(headline, *filter(None, [words, f"runners-up: {others}"]))
     return reading.exit_code()

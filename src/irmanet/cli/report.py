@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-_MEASURES = ("accuracy", "error", "retrieval_accuracy", "retrieval_error")
+_MEASURES = ("accuracy", "error", "wildcard_error", "retrieval_accuracy", "retrieval_error")
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -38,7 +38,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     runs = read_results(arguments.folders)
     measure = MEASURES[arguments.measure] if arguments.measure else usual_measure(runs)
     baseline = arguments.baseline
-    if baseline and Path(baseline, "run.json").exists():
+    if baseline and Path(baseline, "metrics.json").exists():
         baseline = str(Path(baseline).resolve())
     sections = [Section(comparison) for comparison in compare(runs, measure, baseline)]
     formats.print_report(sections)

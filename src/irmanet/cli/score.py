@@ -14,13 +14,17 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--out", type=Path, metavar="FILE.csv", help="also write each image's error")
     arguments = parser.parse_args(argv)
 
-    from irmanet.data.code_lists import score_files
+    from irmanet.data.code_lists import pair_files
     from irmanet.files import require_own_csv, write_csv
+    from irmanet.irma import irma_error
+    from irmanet.irma.code import WILDCARD
 
     require_own_csv(arguments.out, _COLUMNS)
-    errors = score_files(arguments.truth, arguments.predictions)
+    pairs = pair_files(arguments.truth, arguments.predictions)
+    errors = {name: irma_error(*pair) for name, pair in pairs.items()}
     if arguments.out:
         write_csv(arguments.out, _COLUMNS, errors.items())
     total = sum(errors.values())
-    print(f"IRMA error {total:.6f} over {len(errors)} images (mean {total / len(errors):.6f})")
+    mark = ", with wildcards" if any(WILDCARD in predicted for _, predicted in pairs.values()) else ""
+    print(f"IRMA error {total:.6f} over {len(errors)} images (mean {total / len(errors):.6f}){mark}")
     return 0

@@ -7,15 +7,15 @@ from pathlib import Path
 from irmanet.data.records import code_in
 from irmanet.data.tables import NoHeaderError, Row, image_id, once_each, read_table, read_text
 from irmanet.errors import IrmanetError, first_few
-from irmanet.irma import CODE_COLUMN, irma_error, parse_prediction, parse_truth
+from irmanet.irma import CODE_COLUMN, parse_prediction, parse_truth
 from irmanet.terminal import tell
 
 _ID_COLUMNS = ("image_id", "image", "id")
 _PREDICTION_COLUMNS = ("prediction", "predicted", "pred", CODE_COLUMN, "code")
 
 
-def score_files(truth_file: Path, predictions_file: Path) -> dict[str, float]:
-    """The IRMA error of each image in the truth file. Predictions for other images are ignored."""
+def pair_files(truth_file: Path, predictions_file: Path) -> dict[str, tuple[str, str]]:
+    """The true and the predicted code of each image in the truth file. Other predictions are ignored."""
     truth = _read_codes(truth_file, ("truth", CODE_COLUMN, "code"), parse_truth)
     predictions = _read_codes(predictions_file, _PREDICTION_COLUMNS, parse_prediction)
     # One file may name an image by its path, and the other by only the end of it.
@@ -23,7 +23,7 @@ def score_files(truth_file: Path, predictions_file: Path) -> dict[str, float]:
     for name in predictions:
         for ending in _endings(name):
             by_ending[ending].append(name)
-    errors, missing = {}, []
+    pairs, missing = {}, []
     taken: dict[str, str] = {}
     for name, code in truth.items():
         exact = [ending for ending in (name, *_endings(name)) if ending in predictions]
@@ -39,13 +39,13 @@ def score_files(truth_file: Path, predictions_file: Path) -> dict[str, float]:
                 f"{truth_file}: {taken[matches[0]]} and {name} could both be image {matches[0]}."
             )
         else:
-            errors[name] = irma_error(code, predictions[matches[0]])
+            pairs[name] = code, predictions[matches[0]]
     if missing:
         raise IrmanetError(
             f"{predictions_file} has no prediction for {len(missing)} of {len(truth)} images: "
             f"{first_few(missing)}. Give ****-***-***-*** where nothing is known."
         )
-    return errors
+    return pairs
 
 
 def _endings(name: str) -> list[str]:

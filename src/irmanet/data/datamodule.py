@@ -50,6 +50,9 @@ class RowsDataModule(LightningDataModule):
         val: Positions to validate on; may be empty.
         batch_size: Over all devices together, so that other hardware takes the same steps.
         limit: The most batches in an epoch: a number, or as a float a share.
+        balanced: Draw every class equally often, instead of every image once an epoch.
+        mirror_targets: Each record's class when mirrored, or a negative number. Given these, half of the
+            draws of an image that has one show its mirror image.
     """
 
     def __init__(
@@ -63,10 +66,12 @@ class RowsDataModule(LightningDataModule):
         seed: int,
         augment: nn.Module | None = None,
         limit: int | float | None = None,
+        balanced: bool = False,
+        mirror_targets: np.ndarray | None = None,
     ) -> None:
         super().__init__()
         self.rows, self.train, self.val = rows, train, val
-        self._targets = torch.from_numpy(targets)
+        self._targets, self._mirror_targets, self._balanced = targets, mirror_targets, balanced
         self._batch_size, self._seed, self._augment = batch_size, seed, augment
         # Batches of nearly equal size lose no image, and none is too small for batch normalisation.
         self._parts = max(1, min(math.ceil(len(train) / batch_size), len(train) // 2))
@@ -76,7 +81,13 @@ class RowsDataModule(LightningDataModule):
 
     def draws(self, epoch: int, start: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Draw]:
         """One process's share of an epoch's batches, from batch ``start`` on."""
-        order = np.random.default_rng(derive_seed(self._seed, epoch)).permutation(self.train)
+        rng = np.random.default_rng(derive_seed(self._seed, epoch))
+        if self._balanced:
+            classes = self._targets[self.train]
+            chances = 1 / np.bincount(classes)[classes]
+            order = rng.choice(self.train, len(self.train), p=chances / chances.sum())
+        else:
+            order = rng.permutation(self.train)
         for step, batch in list(enumerate(np.array_split(order, self._parts)))[start : self.steps_per_epoch]:
             share = np.resize(batch, max(len(batch), 2 * ranks))[rank::ranks]
             yield Draw(share, derive_seed(self._seed, epoch, step, rank))
@@ -93,12 +104,17 @@ class RowsDataModule(LightningDataModule):
     def transfer_batch_to_device(self, batch: Draw, device: torch.device, dataloader_idx: int) -> Any:
         if self._resident is None and device.type == "cuda" and self._fits(device):
             self._resident = torch.tensor(self.rows, device=device)
-        positions = torch.from_numpy(batch.positions)
         if self._resident is None:
-            inputs = torch.from_numpy(self.rows[batch.positions]).to(device, non_blocking=True)
+            inputs = _send(self.rows[batch.positions], device)
         else:
-            inputs = self._resident[positions.to(device, non_blocking=True)]
-        return inputs, self._targets[positions].to(device, non_blocking=True), batch.seed
+            inputs = self._resident[_send(batch.positions, device)]
+        targets = self._targets[batch.positions]
+        if self._mirror_targets is not None and batch.seed is not None:
+            twins = self._mirror_targets[batch.positions]
+            flips = (twins >= 0) & (np.random.default_rng(batch.seed).random(len(twins)) < 0.5)
+            inputs = torch.where(_send(flips, device)[:, None, None, None], inputs.flip(-1), inputs)
+            targets = np.where(flips, twins, targets)
+        return inputs, _send(targets, device), batch.seed
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> tuple[Tensor, Tensor]:
         inputs, targets, seed = batch
@@ -129,3 +145,9 @@ class RowsDataModule(LightningDataModule):
         self.__dict__.update(state)
         if not isinstance(self.rows, np.ndarray):
             self.rows = np.load(self.rows, mmap_mode="r")
+
+
+def _send(values: np.ndarray, device: torch.device) -> Tensor:
+    """Only a copy from pinned memory is sure not to wait for the GPU."""
+    tensor = torch.from_numpy(values)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

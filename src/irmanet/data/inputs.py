@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, ValidationInfo, field_validator
 from torch import Tensor, nn
 
 from irmanet import ops
 from irmanet.data.image_store import ORIGINAL
+from irmanet.errors import IrmanetError
 from irmanet.ops.geometry import Padding
 from irmanet.settings import Settings
 
@@ -35,14 +36,32 @@ class Layer(Settings):
 
 
 class InputSettings(Settings):
-    """Which layers become the channels, and how they are made square."""
+    """Which layers become the channels, and how they are made square: all alike, or each in its own way."""
 
     name: str
     layers: tuple[LayerName, ...] = Field(min_length=1, max_length=3)
-    padding: Padding
+    padding: Padding | tuple[Padding, ...]
     size: int | None = Field(ge=32, le=2048)
     clahe_limit: float = Field(gt=0, le=1)
     nlmeans_strength: PositiveFloat
+
+    @field_validator("padding")
+    @classmethod
+    def _one_for_each_layer(cls, padding: Any, others: ValidationInfo) -> Any:
+        if isinstance(padding, tuple) and len(padding) != len(others.data.get("layers", padding)):
+            raise ValueError("a list needs one padding for each of input.layers")
+        return padding
+
+    @property
+    def paddings(self) -> Sequence[Padding]:
+        return [self.padding] * len(self.layers) if isinstance(self.padding, str) else self.padding
+
+    def require_one_picture(self) -> None:
+        """For methods that take the layers as the channels of one picture."""
+        if len(set(self.paddings)) > 1:
+            raise IrmanetError(
+                "input.padding: only model=discriminant takes layers that are padded differently."
+            )
 
     def idle_keys(self) -> list[str]:
         """The config keys of the filters that this input does not use."""
@@ -93,17 +112,22 @@ class Prepare(nn.Module):
 class SquareImages(Prepare):
     """Layers as channels, made square and scaled: ``(B, C, size, size)`` bytes."""
 
-    def __init__(self, layers: list[dict[str, Any]], padding: Padding, size: int) -> None:
+    def __init__(self, layers: list[dict[str, Any]], paddings: Sequence[Padding], size: int) -> None:
         super().__init__()
-        self.arguments = {"layers": layers, "padding": padding, "size": size}
+        self.arguments = {"layers": layers, "paddings": list(paddings), "size": size}
         self.layers = [Layer(**layer) for layer in layers]
-        self.padding, self.size = padding, size
+        self.paddings, self.size = paddings, size
 
     def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
-        return torch.stack(by_shape(self._square, stacks))
+        return torch.stack(by_shape(self._squares, stacks))
 
-    def _square(self, batch: Tensor) -> Tensor:
-        images = ops.to_unit(batch)
-        if self.padding != "squash":  # Squashing twice would only blur.
-            images = ops.pad_to_square(images, self.padding)
+    def _squares(self, batch: Tensor) -> Tensor:
+        return torch.cat(
+            [self._square(*pair) for pair in zip(batch.split(1, 1), self.paddings, strict=True)], 1
+        )
+
+    def _square(self, layer: Tensor, padding: Padding) -> Tensor:
+        images = ops.to_unit(layer)
+        if padding != "squash":  # Squashing twice would only blur.
+            images = ops.pad_to_square(images, padding)
         return ops.to_bytes(ops.resize(images, self.size))

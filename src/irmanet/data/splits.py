@@ -22,6 +22,7 @@ class SplitSettings(Settings):
     validation: Fraction
     test: float = Field(gt=0, lt=1)
     folds: PositiveInt
+    refit: bool
     seed: int
 
 

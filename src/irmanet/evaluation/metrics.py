@@ -8,6 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from irmanet.irma import Scheme, axis_error, irma_error
+from irmanet.irma.schemes import AXIS_SCHEMES
 
 PRECISION_RANKS = (1, 5, 10)
 
@@ -40,10 +41,12 @@ def per_class(truths: Sequence[str], predictions: Sequence[str]) -> list[ClassFi
     ]
 
 
-def error_name(scheme: Scheme) -> str | None:
+def error_name(scheme: Scheme, wildcards: bool = False) -> str | None:
     """What the hierarchical error is called under a scheme, if it has one."""
     if not scheme.axes:
         return None
+    if wildcards:
+        return "wildcard_axis_error" if scheme.axis else "wildcard_error"
     return "axis_error" if scheme.axis else "irma_error"
 
 
@@ -59,7 +62,9 @@ def match_error(code: str, match: str | None) -> float:
     return irma_error(code, match) if match else 1.0
 
 
-def annotation_metrics(scheme: Scheme, truths: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:
+def annotation_metrics(
+    scheme: Scheme, truths: Sequence[str], predictions: Sequence[str], wildcards: bool = False
+) -> dict[str, float]:
     """Accuracies and errors. An image whose class was never trained counts, as wrong."""
     if not truths:
         return {"images": 0}
@@ -69,9 +74,15 @@ def annotation_metrics(scheme: Scheme, truths: Sequence[str], predictions: Seque
         "accuracy": sum(figures.correct for figures in classes) / len(truths),
         "balanced_accuracy": fmean(figures.recall for figures in classes if figures.recall is not None),
     }
-    if name := error_name(scheme):
-        total = sum(image_error(scheme, *pair) for pair in zip(truths, predictions, strict=True))
-        metrics |= {name: total, f"{name}_mean": total / len(truths)}
+    if name := error_name(scheme, wildcards):
+        errors = [image_error(scheme, *pair) for pair in zip(truths, predictions, strict=True)]
+        images = Counter(truths)
+        balanced = fmean(errors, [1 / images[truth] for truth in truths])
+        metrics |= {name: sum(errors), f"{name}_mean": fmean(errors), f"balanced_{name}_mean": balanced}
+    if scheme.name == "irma":
+        for at, axis in enumerate(AXIS_SCHEMES):
+            pairs = zip(truths, predictions, strict=True)
+            metrics[f"{axis}_accuracy"] = fmean(a.split("-")[at] == b.split("-")[at] for a, b in pairs)
     return metrics
 
 

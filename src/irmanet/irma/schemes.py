@@ -7,7 +7,7 @@ from irmanet.irma.code import AXES, Axis
 from irmanet.settings import Settings
 
 CODE_COLUMN = "irma_code"
-_AXIS_SCHEMES = dict(zip(("technical", "directional", "anatomical", "biological"), AXES, strict=True))
+AXIS_SCHEMES = dict(zip(("technical", "directional", "anatomical", "biological"), AXES, strict=True))
 
 
 class Scheme(Settings):
@@ -21,7 +21,7 @@ class Scheme(Settings):
     @property
     def axis(self) -> Axis | None:
         """The axis whose paths are the classes, if it is a single one."""
-        return _AXIS_SCHEMES.get(self.name)
+        return AXIS_SCHEMES.get(self.name)
 
     @property
     def axes(self) -> tuple[Axis, ...]:

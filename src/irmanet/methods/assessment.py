@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from irmanet.annotator import Annotator
+from irmanet.annotator.annotator import Outputs
 from irmanet.data.records import Record
 from irmanet.evaluation.metrics import annotation_metrics, match_error, ranking_figures
+from irmanet.evaluation.reliability import agrees, calibration_error, reliability
 from irmanet.retrieval import Index
 
 _QUERIES_AT_ONCE = 128
@@ -57,25 +59,30 @@ class Assessment:
 
 
 def assess(
-    annotator: Annotator,
-    records: Sequence[Record],
-    vectors: Tensor,
-    probabilities: Tensor,
-    index: Index | None,
+    annotator: Annotator, records: Sequence[Record], outputs: Outputs, index: Index | None
 ) -> Assessment:
     """Score images by their outputs. An image without a class is still a query."""
     truths = [annotator.scheme.label(record.labels) for record in records]
-    confidences, numbers = probabilities.max(1)
-    predictions = [annotator.classes[number] for number in numbers.tolist()]
-    pairs = [(truth, given) for truth, given in zip(truths, predictions, strict=True) if truth is not None]
-    metrics = annotation_metrics(annotator.scheme, [pair[0] for pair in pairs], [pair[1] for pair in pairs])
+    answers = annotator.answers(outputs)
+    scored = [(truth, answer) for truth, answer in zip(truths, answers, strict=True) if truth is not None]
+    metrics = annotation_metrics(
+        annotator.scheme,
+        [truth for truth, _ in scored],
+        [answer.label for _, answer in scored],
+        wildcards=annotator.decode == "wildcards",
+    )
+    if scored:
+        outcomes = [(answer.confidence, agrees(truth, answer.label)) for truth, answer in scored]
+        metrics["calibration_error"] = calibration_error(reliability(outcomes))
+    if annotator.limits:
+        metrics["flagged"] = fmean(answer.flag is not None for answer in answers)
     matches: list[list[Match]] = [[] for _ in records]
     sought = truths
     if index is not None:
         by_code = any(record.code for record in records) and any(entry.code for entry in index.entries)
         sought = [record.code for record in records] if by_code else truths
         held = [entry.code if by_code else entry.label for entry in index.entries]
-        leaders, retrieval = _retrieve(index, held, sought, vectors, probabilities)
+        leaders, retrieval = _retrieve(index, held, sought, outputs.vectors, outputs.probabilities)
         matches = [
             [Match(index.entries[at].id, Path(index.entries[at].path), held[at]) for at in row]
             for row in leaders
@@ -86,9 +93,8 @@ def assess(
             ]
             retrieval |= {"irma_error": sum(errors), "irma_error_mean": fmean(errors)}
         metrics |= {f"retrieval_{name}": value for name, value in retrieval.items()}
-    return Assessment(
-        list(map(Verdict, records, truths, predictions, confidences.tolist(), sought, matches)), metrics
-    )
+    labels, confidences, _ = zip(*answers, strict=True)
+    return Assessment(list(map(Verdict, records, truths, labels, confidences, sought, matches)), metrics)
 
 
 def _retrieve(

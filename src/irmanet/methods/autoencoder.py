@@ -25,7 +25,7 @@ from irmanet.data.features import (
 from irmanet.data.inputs import Prepare
 from irmanet.errors import IrmanetError
 from irmanet.fingerprints import derive_seed
-from irmanet.methods.method import Fitted, Length, Method, Task
+from irmanet.methods.method import Fitted, Length, Method, Sampling, Task
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.heads import Activation, EncodedHead, Standardise, dense_layers
 from irmanet.models.inference import infer
@@ -77,6 +77,7 @@ class Autoencoding(Method):
     model: AutoencoderSettings
     features: FeatureSettings
     augment: AugmentSettings
+    sampling: Sampling
 
     @property
     def feature_file(self) -> Path | None:
@@ -125,10 +126,12 @@ class Autoencoding(Method):
         def classify(
             name: str, phase: Phase, body: nn.Module, top: nn.Module, rows: np.ndarray, after: str
         ) -> str:
-            batches = task.batches(rows, model.batch_size, name)
+            batches = task.batches(rows, model.batch_size, name, sampling=self.sampling)
             loss = task.loss(model.label_smoothing)
-            learner = Classifier(body, top, loss, plan(phase, batches), patience=phase.patience)
-            return runner.train(Stage(name, [after, task.labels_key, model]), learner, batches)
+            learner = Classifier(
+                body, top, loss, plan(phase, batches), task.val_weights(), patience=phase.patience
+            )
+            return runner.train(Stage(name, [after, task.labels_key, model, self.sampling]), learner, batches)
 
         # No label shapes the autoencoder, so all schemes share it.
         own_settings = model.model_dump(include={"activation", "dropout", "batch_size", "autoencoder"})
@@ -146,7 +149,12 @@ class Autoencoding(Method):
         trained = classify("mlp", model.mlp, nn.Identity(), head.mlp, codes, after=trained)
         if model.fine_tune:
             classify("joint", model.joint, scale, head.layers, rows, after=trained)
-        return Fitted(annotator, spare=decoder.state_dict(), pictures=pictures)
+        return Fitted(
+            annotator,
+            spare=decoder.state_dict(),
+            pictures=pictures,
+            favour=float(self.sampling == "shuffled"),
+        )
 
     def _prepare(self) -> Prepare:
         return GivenVectors() if self.feature_file else FeatureVectors(self.features.model_dump())

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
-
 from irmanet.annotator import Annotator
+from irmanet.annotator.annotator import Outputs
 from irmanet.annotator.archive import Reading
 from irmanet.data.dataset import DataSet, LeftOut, read_images, refuse_unreadable
 from irmanet.data.image_store import identify
@@ -42,10 +41,8 @@ def evaluate(
         raise IrmanetError(
             "Nothing is left to score: each image is unreadable, or the model was trained on it."
         )
-    analyses = list(Reading(annotator, [record.path for record in records]).analyses())
-    vectors = torch.stack([analysis.vector for analysis in analyses])
-    probabilities = torch.stack([analysis.probabilities for analysis in analyses])
-    return assess(annotator, records, vectors, probabilities, index), left_out
+    outputs = Outputs.of(Reading(annotator, [record.path for record in records]).analyses())
+    return assess(annotator, records, outputs, index), left_out
 
 
 def _in_the_models_spelling(record: Record, annotator: Annotator) -> Record:

@@ -1,10 +1,9 @@
 """Fine-tuning a pretrained network in two phases: the new head, then everything."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Literal
 
-import torch
+import numpy as np
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
@@ -15,11 +14,11 @@ from irmanet.data.dataset import DataSet
 from irmanet.data.images import WORKING_SIDE
 from irmanet.data.inputs import InputSettings, SquareImages
 from irmanet.errors import IrmanetError
-from irmanet.methods.method import Fitted, Length, Method, Task
+from irmanet.methods.frozen_features import Network, frozen_features, try_network
+from irmanet.methods.method import Fitted, Length, Method, Sampling, Task
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.auxiliary import LEAST_SIZE, TAPS, AuxiliaryHead
 from irmanet.models.heads import LinearHead
-from irmanet.models.inference import infer
 from irmanet.models.learners import Classifier
 from irmanet.models.optimisation import Optimisation, OptimiserName, ScheduleName
 from irmanet.models.trunk import Trunk, native_size
@@ -29,10 +28,8 @@ from irmanet.tensor_files import tensors_digest
 _EPOCHS_PER_DECAY = 2
 
 
-class NetworkSettings(Settings):
+class NetworkSettings(Network):
     method: Literal["finetuning"]
-    name: str
-    pretrained: bool
 
 
 class HeadPhase(Settings):
@@ -58,6 +55,8 @@ class Recipe(Settings):
     batch_size: int = Field(ge=2)
     label_smoothing: Fraction
     balance: float = Field(ge=0, le=1)
+    hierarchy: NonNegativeFloat
+    mirror: bool
     auxiliary_loss: NonNegativeFloat
     grid: int = Field(ge=1, le=8)
     batch_norm: bool
@@ -71,9 +70,16 @@ class FineTuning(Method):
     input: InputSettings
     recipe: Recipe
     augment: AugmentSettings
+    sampling: Sampling
+
+    @property
+    def mirrors(self) -> bool:
+        return self.recipe.mirror
 
     def idle_keys(self, length: Length) -> Sequence[str]:
         idle = self.input.idle_keys()
+        if self.sampling == "balanced":
+            idle += ["recipe.balance"]
         if self.recipe.head_only:
             idle += ["trainer.max_epochs", "trainer.max_steps"]
         if not self._fine_tunes(length):
@@ -88,8 +94,15 @@ class FineTuning(Method):
             raise IrmanetError(
                 "Neither phase has a step, so nothing would be trained. Raise recipe.head.epochs."
             )
-        _try_network(self.model, self._size)
-        if self.recipe.auxiliary_loss and (_architecture(self.model) not in TAPS or self._size < LEAST_SIZE):
+        if self.recipe.mirror and self.augment.flip:
+            raise IrmanetError("augment.flip keeps an image's code, and so would undo recipe.mirror.")
+        if self.recipe.mirror and self.recipe.head.cached and not self._fine_tunes(length):
+            raise IrmanetError(
+                "recipe.mirror needs training on images. On frozen features, use model=discriminant."
+            )
+        self.input.require_one_picture()
+        try_network(self.model, self._size)
+        if self.recipe.auxiliary_loss and (self.model.architecture not in TAPS or self._size < LEAST_SIZE):
             raise IrmanetError(
                 f"The auxiliary head needs {' or '.join(TAPS)} at {LEAST_SIZE} pixels or more. "
                 "Go without it by recipe.auxiliary_loss=0."
@@ -99,36 +112,41 @@ class FineTuning(Method):
         recipe = self.recipe
         annotator = task.start.annotator if task.start else self._untrained(task)
         trunk, head = annotator.embed, annotator.head.get_submodule("layers")
+        assert isinstance(trunk, Trunk)
         auxiliary = self._auxiliary_head(task)
         images = task.cache.rows(annotator.prepare)
         augment = self.augment.build(self._size, len(self.input.layers))
-        loss = task.loss(recipe.label_smoothing, to_relatives=True, balance=recipe.balance)
+        balance = 0.0 if self.sampling == "balanced" else recipe.balance
+        loss = task.loss(
+            recipe.label_smoothing, to_relatives=True, balance=balance, hierarchy=recipe.hierarchy
+        )
         trunk_key = [task.cache.key(annotator.prepare), trunk.arguments, tensors_digest(trunk.state_dict())]
 
-        def train(name: str, learner: Classifier, batches: RowsDataModule) -> None:
-            if learner.optimisation.steps:
-                shaped_by = [trunk_key, task.labels_key, task.seed, recipe, self.augment]
+        def train(name: str, body: nn.Module, rows: np.ndarray) -> None:
+            on_images = body is trunk
+            batches = task.batches(
+                rows, recipe.batch_size, name, augment if on_images else None, sampling=self.sampling
+            )
+            plan = self.first_phase(batches) if name == "head" else self.second_phase(batches, task.length)
+            second_head = auxiliary if on_images else None
+            learner = Classifier(
+                body, head, loss, plan, task.val_weights(), frozen=name == "head", auxiliary=second_head
+            )
+            if plan.steps:
+                shaped_by = [trunk_key, task.labels_key, task.seed, recipe, self.augment, self.sampling]
                 runner.train(Stage(name, shaped_by), learner, batches)
 
         features: Tensor | None = None
         if recipe.head.cached and not task.start:
-            features = runner.compute(
-                Stage("features", trunk_key, shared=True),
-                lambda: {"vectors": infer(trunk, images, runner.device, "frozen features")},
-            )["vectors"]
-            batches = task.batches(features.numpy(), recipe.batch_size, "head")
-            train("head", Classifier(nn.Identity(), head, loss, self.first_phase(batches)), batches)
+            features = frozen_features(runner, trunk, images, trunk_key)
+            train("head", nn.Identity(), features.numpy())
         elif not task.start:
-            batches = task.batches(images, recipe.batch_size, "head", augment)
-            plan = self.first_phase(batches)
-            train("head", Classifier(trunk, head, loss, plan, frozen=True, auxiliary=auxiliary), batches)
-
+            train("head", trunk, images)
         if self._fine_tunes(task.length):
-            batches = task.batches(images, recipe.batch_size, "finetune", augment)
-            plan = self.second_phase(batches, task.length)
-            train("finetune", Classifier(trunk, head, loss, plan, auxiliary=auxiliary), batches)
             features = None
-        return Fitted(annotator, features, spare=auxiliary.state_dict() if auxiliary else {})
+            train("finetune", trunk, images)
+        favour = 0.0 if self.sampling == "balanced" else 1 - balance
+        return Fitted(annotator, features, auxiliary.state_dict() if auxiliary else {}, favour=favour)
 
     def first_phase(self, batches: RowsDataModule) -> Optimisation:
         head = self.recipe.head
@@ -160,9 +178,9 @@ class FineTuning(Method):
         cached_size = (
             max(size, min(2 * size, WORKING_SIDE)) if recipe.centre < 1 or self.augment.crop else size
         )
-        prepare = SquareImages(self.input.channels(), self.input.padding, cached_size)
+        prepare = SquareImages(self.input.channels(), self.input.paddings, cached_size)
         task.seed_weights("trunk")
-        trunk = _trunk(self.model, size, recipe.grid, recipe.centre)
+        trunk = self.model.trunk(size, recipe.grid, recipe.centre)
         head = LinearHead(trunk.width, len(task.classes), recipe.dropout, recipe.batch_norm)
         return task.annotator(prepare, trunk, head)
 
@@ -170,28 +188,7 @@ class FineTuning(Method):
         if not self.recipe.auxiliary_loss:
             return None
         task.seed_weights("auxiliary")
-        auxiliary = AuxiliaryHead(_architecture(self.model), len(task.classes), self.recipe.auxiliary_loss)
+        auxiliary = AuxiliaryHead(self.model.architecture, len(task.classes), self.recipe.auxiliary_loss)
         if task.start:
             auxiliary.load_state_dict(task.start.spare)
         return auxiliary
-
-
-def _architecture(network: NetworkSettings) -> str:
-    return network.name.partition(".")[0]
-
-
-def _trunk(network: NetworkSettings, size: int, grid: int = 1, centre: float = 1.0) -> Trunk:
-    return Trunk(
-        _architecture(network), size, grid, centre, weights=network.name if network.pretrained else None
-    )
-
-
-@lru_cache
-def _try_network(network: NetworkSettings, size: int) -> None:
-    """Fetch the weights, and see that the network takes images of this size."""
-    native_size(network.name)
-    try:
-        with torch.no_grad():
-            _trunk(network, size).eval()(torch.zeros(1, 1, size, size))
-    except (RuntimeError, AssertionError, ValueError) as error:
-        raise IrmanetError(f"{network.name} does not work on input.size={size}: {error}") from error

@@ -53,6 +53,7 @@ class KeypointForest(Method):
         return ["input.size", *self.input.idle_keys()]
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
+        self.input.require_one_picture()
         if self.model.descriptors < self.model.words:
             raise IrmanetError(f"model.descriptors={self.model.descriptors} is fewer than model.words.")
 
@@ -61,7 +62,7 @@ class KeypointForest(Method):
         width = DESCRIPTOR_WIDTH * len(self.input.layers)
         bag = BagOfKeypoints(
             self.input.channels(),
-            self.input.padding,
+            self.input.paddings[0],
             model.height,
             model.bin_sizes,
             model.step,

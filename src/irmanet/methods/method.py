@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -18,11 +18,14 @@ from irmanet.data.inputs import Prepare
 from irmanet.evaluation.metrics import image_error
 from irmanet.fingerprints import derive_seed, fingerprint
 from irmanet.irma import Scheme
+from irmanet.irma.relatives import lineages
 from irmanet.methods.stages import Runner
 from irmanet.models.losses import ClassLoss
 from irmanet.retrieval import NO_CLASS, Ranking
 from irmanet.settings import Settings
 from irmanet.tensor_files import Tensors
+
+Sampling = Literal["shuffled", "balanced"]
 
 
 class Length(Settings):
@@ -44,12 +47,15 @@ class Fitted:
         vectors: Every record's embedding, if a stage has them already.
         spare: Trained weights that the Annotator does not need, but further training does.
         pictures: Grey pictures to show, by the name of their row.
+        favour: The power of the training classes' frequencies that the head's probabilities hold:
+            1 after plain training, and 0 after balanced.
     """
 
     annotator: Annotator
     vectors: Tensor | None = None
     spare: Tensors = field(default_factory=dict)
     pictures: dict[str, Tensor] = field(default_factory=dict)
+    favour: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -58,8 +64,11 @@ class Task:
 
     Attributes:
         targets: Each record's number in ``classes``, or ``NO_CLASS``.
+        mirror_targets: The same for its mirror image; all ``NO_CLASS`` unless the method ``mirrors``.
+        mirrorable: Positions of the training and validation records whose mirror image has a label.
         train: Positions of the training records, with or without a class.
         val: Positions of the validation records, likewise.
+        uniform: Whether validation weighs all classes equally.
         start: A finished model to train further.
     """
 
@@ -68,8 +77,11 @@ class Task:
     classes: Sequence[str]
     ranking: Ranking
     targets: np.ndarray
+    mirror_targets: np.ndarray
+    mirrorable: np.ndarray
     train: np.ndarray
     val: np.ndarray
+    uniform: bool
     length: Length
     seed: int
     start: Fitted | None = None
@@ -80,7 +92,9 @@ class Task:
 
     @property
     def labels_key(self) -> str:
-        return fingerprint(self.split_key, self.classes, self.targets.tolist())
+        return fingerprint(
+            self.split_key, self.classes, self.targets.tolist(), self.mirror_targets.tolist(), self.uniform
+        )
 
     def annotator(self, prepare: Prepare, embed: nn.Module, head: nn.Module) -> Annotator:
         return Annotator(prepare, embed, head, self.scheme, self.classes, self.ranking)
@@ -89,14 +103,27 @@ class Task:
         """Those of these records that have a class."""
         return positions[self.targets[positions] != NO_CLASS]
 
-    def loss(self, smoothing: float, to_relatives: bool = False, balance: float = 0.0) -> ClassLoss:
-        counts = torch.from_numpy(self.targets[self.labelled(self.train)]).bincount()
+    def val_weights(self) -> Tensor:
+        """What a validation image of each class counts for. Their mean over the images is 1."""
+        counts = torch.from_numpy(self.targets[self.labelled(self.val)]).bincount(minlength=len(self.classes))
+        equal_classes = counts.sum() / (counts.count_nonzero() * counts).clamp(min=1)
+        return equal_classes if self.uniform else torch.ones(len(counts))
+
+    def loss(
+        self, smoothing: float, to_relatives: bool = False, balance: float = 0.0, hierarchy: float = 0.0
+    ) -> ClassLoss:
+        train = self.labelled(self.train)
+        own, twins = self.targets[train], self.mirror_targets[train]
+        counts = (
+            torch.from_numpy(np.concatenate([own, np.where(twins == NO_CLASS, own, twins)])).bincount() / 2
+        )
         errors = None
         if to_relatives and self.scheme.axes:
             errors = torch.tensor(
                 [[image_error(self.scheme, a, b) for b in self.classes] for a in self.classes]
             )
-        return ClassLoss(counts, smoothing, errors, balance)
+        nodes = torch.from_numpy(lineages(self.scheme, self.classes))
+        return ClassLoss(counts, smoothing, errors, balance, nodes, hierarchy)
 
     def batches(
         self,
@@ -105,9 +132,11 @@ class Task:
         stage: str,
         augment: nn.Module | None = None,
         labelled: bool = True,
+        sampling: Sampling = "shuffled",
     ) -> RowsDataModule:
         """Batches of ``rows``. Where these hold several copies of the data set, all copies are trained on."""
         train, val = (self.labelled(part) if labelled else part for part in (self.train, self.val))
+        mirrors = rows.ndim == 4 and len(self.mirrorable)
         copies = len(rows) // len(self.targets)
         return RowsDataModule(
             rows,
@@ -118,6 +147,8 @@ class Task:
             seed=derive_seed(self.seed, stage, self.start is not None),
             augment=augment,
             limit=self.length.limit_train_batches,
+            balanced=sampling == "balanced",
+            mirror_targets=self.mirror_targets if mirrors else None,
         )
 
     def seed_weights(self, part: str) -> None:
@@ -135,6 +166,11 @@ class Method(Settings):
     def feature_file(self) -> Path | None:
         """The table that stands in for the image files, if any."""
         return None
+
+    @property
+    def mirrors(self) -> bool:
+        """Whether it also trains on mirror images, under the codes that those have."""
+        return False
 
     def idle_keys(self, length: Length) -> Sequence[str]:
         """Config keys that change nothing, given the other settings."""

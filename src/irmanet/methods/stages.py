@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 
+from irmanet.annotator import Annotator
 from irmanet.data.datamodule import RowsDataModule
 from irmanet.fingerprints import fingerprint
 from irmanet.models.learners import Learner
@@ -42,6 +43,9 @@ class Runner(Protocol):
 
     def train(self, stage: Stage, learner: Learner, batches: RowsDataModule) -> str:
         """Give the learner its trained weights, and return what identifies them to later stages."""
+
+    def keep(self, annotator: Annotator) -> None:
+        """Store this fold's model."""
 
     def within(self, fold: str) -> "Runner":
         """A runner whose stages and curves are filed under a fold's name."""

@@ -1,150 +1,168 @@
-"""One method on one data set: train each fold, choose on validation, and test."""
+"""One method on one data set: train each fold, choose or refit on validation, and test."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean, mode, stdev
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean, stdev
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from irmanet.data.cache import InputCache
 from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
-from irmanet.irma import Scheme
-from irmanet.methods.assessment import Assessment, assess
+from irmanet.irma import CODE_COLUMN, Scheme
+from irmanet.irma.decoding import Decoding
+from irmanet.irma.relatives import mirrored
+from irmanet.methods.examination import Examination, HeldOut, Prior, Scores, class_numbers
 from irmanet.methods.method import Fitted, Length, Method, Task
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.inference import infer
-from irmanet.retrieval import NO_CLASS, Entry, Index, Ranking
+from irmanet.models.novelty import Novelty
+from irmanet.retrieval import Ranking
+from irmanet.tensor_files import Tensors
+
+_NOBODY = np.empty(0, dtype=np.int64)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The chosen model and its figures.
+    """The final model, the split that it was trained on, and its figures.
 
     Attributes:
-        fold: The position of its split.
-        index: Its training and validation images.
         folds: Every fold's metrics, if there were several.
     """
 
     fitted: Fitted
-    fold: int
-    index: Index
-    test: Assessment
-    metrics: dict[str, float]
+    split: Split
+    scores: Scores
     folds: Sequence[dict[str, float]] = ()
 
 
 @dataclass(frozen=True)
 class Study:
-    """A method with all that it is run on."""
+    """A method with all that it is run on.
+
+    Attributes:
+        refit: Whether the folds only calibrate a last model, which is trained on all their images.
+    """
 
     method: Method
     dataset: DataSet
     scheme: Scheme
     ranking: Ranking
+    decode: Decoding
+    prior: Prior | None
+    refit: bool
     length: Length
     seed: int
 
     def classes(self, split: Split) -> list[str]:
-        """The classes that a split's training images have."""
-        labels = self.dataset.labels(self.scheme)
-        classes = sorted({label for at in split.train if (label := labels[at]) is not None})
+        """The classes of a split's training images, and of their mirror images if those are trained on."""
+        classes = {label for at in split.train if (label := self._labels[at])}
         if len(classes) < 2:
             raise IrmanetError(
                 f"scheme={self.scheme.name} gives the training images {len(classes)} class, and needs two."
             )
-        return classes
+        return sorted(classes | {label for at in split.train if (label := self._mirror_labels[at])})
 
     def run(self, splits: Sequence[Split], cache: InputCache, runner: Runner) -> Outcome:
-        """Train on each split. The model with the best validation accuracy is the result."""
+        """Train on each split. The result is the model that validates best, or the refitted one."""
         if len(splits) == 1:
-            return self.run_fold(splits, 0, cache, runner)
+            return self.run_fold(splits[0], cache, runner)
         runners = [runner.within(f"fold{number + 1}") for number in range(len(splits))]
-        folds = [self._fold_metrics(splits, fold, cache, runners[fold]) for fold in range(len(splits))]
-        best = max(range(len(splits)), key=lambda fold: folds[fold].get("val/accuracy", 0.0))
-        chosen = self.run_fold(splits, best, cache, runners[best])
-        metrics = {**chosen.metrics, **_across(folds), "cv/folds": len(folds), "cv/chosen_fold": best + 1}
-        return Outcome(chosen.fitted, best, chosen.index, chosen.test, metrics, folds)
+        results = [self._fold(split, cache, own) for split, own in zip(splits, runners, strict=True)]
+        folds = [metrics for metrics, _ in results]
+        summary = {**_across(folds), "cv/folds": len(folds)}
+        if self.refit:
+            everything = Split(np.union1d(splits[0].train, splits[0].val), _NOBODY, splits[0].test)
+            pooled = self._pooled(splits, [held_out for _, held_out in results], self.classes(everything))
+            outcome = self.run_fold(everything, cache, runner, pooled=pooled)
+        else:
+            measure = "val/balanced_accuracy" if self.prior == "uniform" else "val/accuracy"
+            best = max(range(len(splits)), key=lambda fold: folds[fold].get(measure, 0.0))
+            outcome = self.run_fold(splits[best], cache, runners[best])
+            summary["cv/chosen_fold"] = best + 1
+        scores = replace(outcome.scores, metrics=outcome.scores.metrics | summary)
+        return replace(outcome, scores=scores, folds=folds)
 
     def run_fold(
         self,
-        splits: Sequence[Split],
-        fold: int,
+        split: Split,
         cache: InputCache,
         runner: Runner,
         start: Fitted | None = None,
+        pooled: HeldOut | None = None,
     ) -> Outcome:
-        """Train, validate and test on one of the splits."""
-        split, records = splits[fold], self.dataset.records
+        """Train, calibrate and test on one split."""
+        fitted, examination = self._train(split, cache, runner, start)
+        examination.calibrate(pooled or examination.held_out(), self.prior, fitted.favour)
+        return Outcome(fitted, split, examination.scores(pooled))
+
+    def _train(
+        self, split: Split, cache: InputCache, runner: Runner, start: Fitted | None = None
+    ) -> tuple[Fitted, Examination]:
         classes = self.classes(split)
-        labels = self.dataset.labels(self.scheme)
-        numbers = {label: number for number, label in enumerate(classes)}
-        targets = np.array([numbers.get(label or "", NO_CLASS) for label in labels])
-        targets[split.test] = NO_CLASS
         task = Task(
-            cache,
-            self.scheme,
-            classes,
-            self.ranking,
-            targets,
-            split.train,
-            split.val,
-            self.length,
-            self.seed,
-            start,
+            cache=cache,
+            scheme=self.scheme,
+            classes=classes,
+            ranking=self.ranking,
+            targets=class_numbers(self._labels, classes, hidden=split.test),
+            mirror_targets=class_numbers(self._mirror_labels, classes, hidden=split.test),
+            mirrorable=np.setdiff1d(np.flatnonzero(list(map(bool, self._mirror_labels))), split.test),
+            train=split.train,
+            val=split.val,
+            uniform=self.prior == "uniform",
+            length=self.length,
+            seed=self.seed,
+            start=start,
         )
         fitted = self.method.fit(task, runner)
-        vectors, probabilities = _outputs(fitted, cache, runner.device)
-        model = fitted.annotator.fingerprint()
+        annotator, vectors = fitted.annotator, fitted.vectors
+        if vectors is None:
+            vectors = infer(annotator.embed, cache.rows(annotator.prepare), runner.device, "testing")
+        annotator.novelty, annotator.decode = Novelty.of(vectors, torch.from_numpy(split.train)), self.decode
+        return fitted, Examination(annotator, self.dataset, split, vectors, runner.device)
 
-        def index_of(positions: np.ndarray) -> Index:
-            entries = [
-                Entry(
-                    records[at].id, str(records[at].path), labels[at], records[at].code, records[at].content
-                )
-                for at in positions
-            ]
-            return Index(
-                entries, vectors[positions], torch.from_numpy(targets[positions]), self.ranking, model
-            )
+    def _fold(self, split: Split, cache: InputCache, runner: Runner) -> tuple[dict[str, float], HeldOut]:
+        def work() -> Tensors:
+            fitted, examination = self._train(split, cache, runner)
+            held_out = examination.held_out()
+            examination.calibrate(held_out, self.prior, fitted.favour)
+            if self.refit:  # Only the last model is scored on the test images.
+                examination = replace(examination, split=replace(split, test=_NOBODY))
+            else:
+                runner.keep(fitted.annotator)
+            metrics = examination.scores().metrics
+            return {
+                name: torch.from_numpy(np.array(value)) for name, value in metrics.items()
+            } | held_out._asdict()
 
-        def scored(positions: np.ndarray, index: Index | None) -> Assessment:
-            chosen = [records[at] for at in positions]
-            return assess(fitted.annotator, chosen, vectors[positions], probabilities[positions], index)
+        stored = runner.compute(Stage("metrics", [split.val.tolist(), self.length, self.seed]), work)
+        held_out = HeldOut(*map(stored.pop, HeldOut._fields))
+        return {name: value.item() for name, value in sorted(stored.items())}, held_out
 
-        parts = {"train": scored(split.train, None)}
-        if len(split.val):
-            parts["val"] = scored(split.val, index_of(split.train))
-        index = index_of(np.union1d(split.train, split.val))
-        parts["test"] = scored(split.test, index)
-        metrics = {
-            f"{side}/{name}": value for side, part in parts.items() for name, value in part.metrics.items()
-        }
-        if parts["test"].scored:
-            commonest = mode(truth for truth, _ in parts["train"].scored)
-            metrics["test/majority_accuracy"] = fmean(truth == commonest for truth, _ in parts["test"].scored)
-        return Outcome(fitted, fold, index, parts["test"], metrics)
+    def _pooled(self, splits: Sequence[Split], folds: Sequence[HeldOut], classes: list[str]) -> HeldOut:
+        """All folds' held-out images. A class that a fold was not trained on has no probability there."""
+        widened = []
+        for split, fold in zip(splits, folds, strict=True):
+            probabilities = torch.zeros(len(fold.positions), len(classes))
+            probabilities[:, np.searchsorted(classes, self.classes(split)).tolist()] = fold.probabilities
+            widened.append(fold._replace(probabilities=probabilities))
+        return HeldOut(*map(torch.cat, zip(*widened, strict=True)))
 
-    def _fold_metrics(
-        self, splits: Sequence[Split], fold: int, cache: InputCache, runner: Runner
-    ) -> dict[str, float]:
-        def work() -> dict[str, Tensor]:
-            metrics = self.run_fold(splits, fold, cache, runner).metrics
-            return {name: torch.from_numpy(np.array(value)) for name, value in metrics.items()}
+    @cached_property
+    def _labels(self) -> list[str | None]:
+        return self.dataset.labels(self.scheme)
 
-        stage = Stage("metrics", [splits[fold].val.tolist(), self.length, self.seed])
-        return {name: value.item() for name, value in sorted(runner.compute(stage, work).items())}
-
-
-def _outputs(fitted: Fitted, cache: InputCache, device: torch.device) -> tuple[Tensor, Tensor]:
-    annotator, vectors = fitted.annotator, fitted.vectors
-    if vectors is None:
-        vectors = infer(annotator.embed, cache.rows(annotator.prepare), device, "testing")
-    return vectors, infer(annotator.head, vectors.numpy(), device, "classifying")
+    @cached_property
+    def _mirror_labels(self) -> list[str | None]:
+        if not (self.method.mirrors and self.scheme.axes):
+            return [None] * len(self.dataset.records)
+        twins = {code: code and mirrored(code) for code in {record.code for record in self.dataset.records}}
+        return [self.scheme.label({CODE_COLUMN: twins[r.code] or ""}) or None for r in self.dataset.records]
 
 
 def _across(folds: Sequence[dict[str, float]]) -> dict[str, float]:

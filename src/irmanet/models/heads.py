@@ -33,6 +33,13 @@ class LinearHead(Head):
             nn.init.zeros_(parameter)
         self.layers = nn.Sequential(norm, nn.Dropout(dropout), linear)
 
+    @classmethod
+    def of(cls, weights: Tensor) -> "LinearHead":
+        """With one given row of weights for each class."""
+        head = cls(weights.shape[1], len(weights), dropout=0.0, batch_norm=False)
+        head.get_parameter("layers.2.weight").data.copy_(weights)
+        return head
+
 
 class EncodedHead(Head):
     """An autoencoder's encoder, and an MLP on its deepest layer.

@@ -71,7 +71,13 @@ class Learner(LightningModule):
 
 
 class Classifier(Learner):
-    """Trains ``head`` on what ``body`` makes of the inputs, and with it ``body`` unless that is frozen."""
+    """Trains ``head`` on what ``body`` makes of the inputs, and with it ``body`` unless that is frozen.
+
+    Args:
+        val_weights: What an image of each class counts for in validation.
+    """
+
+    val_weights: Tensor
 
     def __init__(
         self,
@@ -79,6 +85,7 @@ class Classifier(Learner):
         head: nn.Module,
         loss: ClassLoss,
         optimisation: Optimisation,
+        val_weights: Tensor,
         *,
         frozen: bool = False,
         auxiliary: AuxiliaryHead | None = None,
@@ -87,6 +94,7 @@ class Classifier(Learner):
         super().__init__(optimisation, patience)
         self.body, self.head, self.auxiliary = body.requires_grad_(not frozen), head, auxiliary
         self.loss = loss
+        self.register_buffer("val_weights", val_weights, persistent=False)
 
     def figures(self, inputs: Tensor, targets: Tensor) -> Tensors:
         if self.auxiliary is not None and self.training:
@@ -95,8 +103,9 @@ class Classifier(Learner):
         else:
             vectors, extra = self.body(inputs), inputs.new_zeros(())
         logits = self.head(vectors)
-        accuracy = (logits.argmax(-1) == targets).float().mean()
-        return {"loss": self.loss(logits, targets) + extra, "accuracy": accuracy}
+        figures = {"loss": self.loss(logits, targets) + extra, "accuracy": logits.argmax(-1) == targets}
+        weights = 1.0 if self.training else self.val_weights[targets]
+        return {name: (values * weights).mean() for name, values in figures.items()}
 
 
 class Reconstructor(Learner):

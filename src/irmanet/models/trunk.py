@@ -13,13 +13,14 @@ from irmanet.errors import IrmanetError
 
 
 class Trunk(nn.Module):
-    """Normalises as the pretrained weights expect, and pools the last feature map on a coarse grid.
+    """Normalises as the pretrained weights expect, and pools feature maps on a coarse grid.
 
     Args:
         architecture: timm's name for it, without a tag for weights.
         size: The side of the images that the network sees.
         grid: 1 is global pooling; 2 keeps which quarter a feature was seen in, and so left and right.
         centre: The share of each side that is kept outside training.
+        taps: The blocks or stages whose maps are pooled, counted from 0. None takes the last map.
         weights: timm's name for pretrained weights to start from. A saved model needs none.
     """
 
@@ -27,16 +28,29 @@ class Trunk(nn.Module):
     std: Tensor
 
     def __init__(
-        self, architecture: str, size: int, grid: int, centre: float = 1.0, *, weights: str | None = None
+        self,
+        architecture: str,
+        size: int,
+        grid: int,
+        centre: float = 1.0,
+        taps: list[int] | None = None,
+        *,
+        weights: str | None = None,
     ) -> None:
         super().__init__()
-        self.arguments = {"architecture": architecture, "size": size, "grid": grid, "centre": centre}
-        self.size, self.grid, self.centre = size, grid, centre
+        self.arguments = {
+            "architecture": architecture,
+            "size": size,
+            "grid": grid,
+            "centre": centre,
+            "taps": taps,
+        }
+        self.size, self.grid, self.centre, self.taps = size, grid, centre, taps
         # Names such as `hf-hub:...` would make loading a model fetch something.
         if architecture not in timm.list_models():
             raise IrmanetError(f"timm has no network {architecture!r}.")
         self.network = _download(weights, size) if weights else _create(architecture, size, pretrained=False)
-        self.width = self.network.num_features * grid**2
+        self.width = (_cut_after(self.network, taps) if taps else self.network.num_features) * grid**2
         for name in ("mean", "std"):
             self.register_buffer(
                 name, torch.tensor(self.network.pretrained_cfg[name]).expand(3).reshape(3, 1, 1)
@@ -50,8 +64,13 @@ class Trunk(nn.Module):
         if images.shape[-1] != self.size:
             images = F.interpolate(images, self.size, mode="bilinear")
         normalised = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        features = self._as_map(self.network.forward_features(normalised))
-        return F.adaptive_avg_pool2d(features, self.grid).flatten(1)
+        if self.taps:
+            maps = self.network.forward_intermediates(
+                normalised, indices=self.taps, norm=True, stop_early=True, intermediates_only=True
+            )
+        else:
+            maps = [self._as_map(self.network.forward_features(normalised))]
+        return torch.cat([F.adaptive_avg_pool2d(one, self.grid).flatten(1) for one in maps], dim=1)
 
     def _as_map(self, features: Tensor) -> Tensor:
         if features.ndim == 3:
@@ -59,6 +78,17 @@ class Trunk(nn.Module):
             return features[:, -side * side :].unflatten(1, (side, side)).movedim(-1, 1)
         channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
         return features.movedim(-1, 1) if channels_last else features
+
+
+def _cut_after(network: Any, taps: list[int]) -> int:
+    """Drop what comes after the last tap, and count the taps' channels."""
+    depth = len(network.feature_info) if hasattr(network, "forward_intermediates") else 0
+    if max(taps) >= depth or len(set(taps)) < len(taps):
+        offered = f"0 to {depth - 1}, each once" if depth else "none"
+        raise IrmanetError(f"model.taps={taps}: this network offers {offered}. null takes its last map.")
+    channels = sum(network.feature_info[tap]["num_chs"] for tap in taps)
+    network.prune_intermediate_layers(taps)
+    return channels
 
 
 def native_size(name: str) -> int:

@@ -53,7 +53,8 @@ class Cell:
 
     def mean_of(self, prefix: str) -> float | None:
         """The finished runs' mean of the measure's metric under a prefix such as ``val``, if all have it."""
-        name = f"{prefix}/{self.measure.metric(self.runs[0].scheme)}"
+        by_class = prefix.endswith("val") and self.runs[0].uniform and not self.measure.of_matches
+        name = f"{prefix}/{'balanced_' if by_class else ''}{self.measure.metric(self.runs[0].scheme)}"
         finished = [run.metrics for run in self.runs if run.metrics]
         return (
             fmean(run[name] for run in finished)
@@ -118,7 +119,8 @@ class Grid:
         scores = {
             row: round(cell.validation, 9) for row, cell in cells.items() if cell.validation is not None
         }
-        if not scores or len(scores) < len(cells) or self.row_factor.startswith("split."):
+        weighted_alike = len({cell.runs[0].uniform for cell in cells.values()}) == 1
+        if not weighted_alike or len(scores) < len(cells) or self.row_factor.startswith("split."):
             return []
         top = (min if next(iter(cells.values())).measure.is_error else max)(scores.values())
         return ordered(row for row, score in scores.items() if score == top)

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from irmanet.evaluation.metrics import ClassFigures, image_error, per_class
+from irmanet.evaluation.reliability import agrees, reliability
 from irmanet.files import write_csv
 from irmanet.irma import Scheme, Terms
 from irmanet.methods.assessment import Assessment, Verdict
@@ -21,6 +22,7 @@ from irmanet.reports.drawing import (
     pixels_or_blank,
     save_picture,
 )
+from irmanet.reports.reliability import draw_reliability
 
 PICTURES = "pictures"  # Everything that shows a radiograph is in this folder, and nothing else is.
 _QUERIES, _MISTAKES, _PER_ROW = 6, 12, 6
@@ -36,11 +38,7 @@ class Findings:
 
     def write(self, folder: Path, with_images: bool = True) -> None:
         verdicts = self.assessment.verdicts
-        write_csv(
-            folder / "predictions.csv",
-            ("image_id", "truth", "prediction", "confidence"),
-            ((v.record.id, v.truth, v.prediction, round(v.confidence, 6)) for v in verdicts),
-        )
+        write_predictions(folder / "predictions.csv", self.assessment)
         if retrieved := [verdict for verdict in verdicts if verdict.matches]:
             write_csv(
                 folder / "matches.csv",
@@ -49,6 +47,8 @@ class Findings:
             )
         if pairs := [(truth, verdict.prediction) for truth, verdict in self.assessment.scored]:
             self._write_classes(folder, pairs)
+            outcomes = [(v.confidence, agrees(truth, v.prediction)) for truth, v in self.assessment.scored]
+            draw_reliability(reliability(outcomes), folder / "reliability.png")
         if with_images:
             self._draw_mistakes(folder / PICTURES / "mistakes.png")
             self._draw_matches(folder / PICTURES / "matches.png")
@@ -72,7 +72,11 @@ class Findings:
         return [figures.label, words, figures.images, figures.predicted, figures.correct, *ratios]
 
     def _draw_mistakes(self, path: Path) -> None:
-        wrong = [(truth, verdict) for truth, verdict in self.assessment.scored if truth != verdict.prediction]
+        wrong = [
+            (truth, verdict)
+            for truth, verdict in self.assessment.scored
+            if not agrees(truth, verdict.prediction)
+        ]
         wrong.sort(
             key=lambda pair: (-image_error(self.scheme, pair[0], pair[1].prediction), -pair[1].confidence)
         )
@@ -102,6 +106,11 @@ class Findings:
 
     def _brief(self, label: str) -> str:
         return self.terms.brief(label, self.scheme.axes)
+
+
+def write_predictions(path: Path, assessment: Assessment) -> None:
+    rows = ((v.record.id, v.truth, v.prediction, round(v.confidence, 6)) for v in assessment.verdicts)
+    write_csv(path, ("image_id", "truth", "prediction", "confidence"), rows)
 
 
 def draw_reconstructions(pictures: Mapping[str, Tensor], folder: Path) -> None:

@@ -4,14 +4,14 @@ from irmanet.annotator.annotator import Analysis, Annotator
 from irmanet.data.images import UnreadableImageError
 from irmanet.irma import Terms
 
-COLUMNS = ("image", "prediction", "confidence", "terms", "runners_up", "error")
-Row = tuple[str, str | None, float | None, str | None, str | None, str | None]
+COLUMNS = ("image", "prediction", "confidence", "flag", "terms", "runners_up", "error")
+Row = tuple[str, str | None, float | None, str | None, str | None, str | None, str | None]
 
 
 def prediction_row(annotator: Annotator, result: Analysis | UnreadableImageError, terms: Terms) -> Row:
     if isinstance(result, UnreadableImageError):
-        return str(result.path), None, None, None, None, result.reason
+        return str(result.path), None, None, None, None, None, result.reason
     found = annotator.decide(result)
     words = terms.describe(found.label, annotator.scheme.axes)
     others = "; ".join(f"{label} ({probability:.3f})" for label, probability in found.runners_up)
-    return str(found.image), found.label, round(found.confidence, 6), words, others, None
+    return str(found.image), found.label, round(found.confidence, 6), found.flag, words, others, None

@@ -19,7 +19,7 @@ def preview(image: Path, inputs: list[InputSettings], radon: dict[str, object]) 
     originals = [torch.from_numpy(pixels)[None]]
     tiles = [Tile(pixels, ["as read"])]
     for settings in inputs:
-        square = SquareImages(settings.channels(), settings.padding, WORKING_SIDE)(originals)[0]
+        square = SquareImages(settings.channels(), settings.paddings, WORKING_SIDE)(originals)[0]
         tiles.append(Tile(square.movedim(0, -1).squeeze(-1).numpy(), [f"input={settings.name}"]))
     features = FeatureVectors(radon)
     projections = features(originals).view(features.features.picture_rows, -1).numpy()

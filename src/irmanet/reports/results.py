@@ -19,6 +19,8 @@ class RunResult:
         factors: The choices and settings that tell it from the other runs, apart from its seed.
         test_set: Equal for runs that are scored on the same images.
         official: Whether published figures compare with its own.
+        wildcards: Whether its answers may say "don't know".
+        uniform: Whether its validation weighs all classes equally.
     """
 
     folder: Path
@@ -31,6 +33,8 @@ class RunResult:
     data: str
     test_set: str
     official: bool
+    wildcards: bool = False
+    uniform: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,12 +44,13 @@ class Measure:
     title: str
     is_error: bool
     of_matches: bool
+    wildcards: bool = False
 
     def metric(self, scheme: Scheme) -> str:
         """Its name in ``metrics.json``, after the split's."""
         if self.of_matches:
             return "retrieval_irma_error_mean" if self.is_error else "retrieval_accuracy"
-        return f"{error_name(scheme)}_mean" if self.is_error else "accuracy"
+        return f"{error_name(scheme, self.wildcards)}_mean" if self.is_error else "accuracy"
 
     def per_image(self, run: RunResult) -> np.ndarray | None:
         """The value of each scored image, in order of their names. None if the run lacks this measure."""
@@ -66,6 +71,7 @@ class Measure:
 MEASURES = {
     "accuracy": Measure("accuracy", is_error=False, of_matches=False),
     "error": Measure("error", is_error=True, of_matches=False),
+    "wildcard_error": Measure("error with wildcards", is_error=True, of_matches=False, wildcards=True),
     "retrieval_accuracy": Measure("retrieval accuracy", is_error=False, of_matches=True),
     "retrieval_error": Measure("retrieval error", is_error=True, of_matches=True),
 }

@@ -82,9 +82,12 @@ class Section:
         return f"{mean} [{low}, {high}]"
 
     def _figure(self, cell: Cell) -> str:
+        wildcards = cell.runs[0].wildcards and not self.comparison.measure.of_matches
+        if cell.estimate is None and wildcards and cell.finished:
+            return "with wildcards: see --measure wildcard_error"
         if cell.estimate is None:
             return "no such measure" if cell.finished else cell.runs[0].status.lower()
-        parts = [self._interval(cell.estimate, cell)]
+        parts = [self._interval(cell.estimate, cell), *(["with wildcards"] if wildcards else [])]
         if (spread := cell.seed_spread) is not None:
             parts.append(f"{cell.finished} runs ± {self._number(spread, cell)}")
         mean, spread = cell.mean_of("cv_mean/test"), cell.mean_of("cv_std/test")

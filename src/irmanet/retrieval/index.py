@@ -157,16 +157,18 @@ class Index:
         return (folder / _FILE).is_file()
 
     @classmethod
-    def load(cls, folder: Path, model: str) -> "Index":
+    def load(cls, folder: Path, model: str | None = None) -> "Index":
         """Open an index, unless another model than this one built it."""
         if not cls.exists(folder):
             raise IrmanetError(f"{folder} holds no index. Build one with `irmanet index`.")
         tensors, notes = read_tensors(folder / _FILE)
         require_format(folder / _FILE, notes, FORMAT)
-        if notes["model"] != model:
+        if model not in (None, notes["model"]):
             raise IrmanetError(
                 f"{folder} was built by another model, whose vectors cannot be compared with this one's. "
                 "Use that model, or build a new index."
             )
         entries = [Entry(*entry) for entry in json.loads(tensors["entries"].numpy().tobytes())]
-        return cls(entries, tensors["vectors"], tensors["classes"], Ranking(**notes["ranking"]), model)
+        return cls(
+            entries, tensors["vectors"], tensors["classes"], Ranking(**notes["ranking"]), notes["model"]
+        )

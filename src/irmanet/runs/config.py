@@ -14,7 +14,9 @@ from irmanet.data.tables import column_name
 from irmanet.errors import IrmanetError
 from irmanet.fingerprints import fingerprint
 from irmanet.irma import Scheme
+from irmanet.irma.decoding import Decoding
 from irmanet.methods import METHODS, Method
+from irmanet.methods.examination import Prior
 from irmanet.methods.method import Length
 from irmanet.methods.study import Study
 from irmanet.retrieval import Ranking
@@ -23,6 +25,7 @@ from irmanet.runs.keys import CIRCUMSTANCES, LENGTH_KEYS, flatten, is_set, withi
 from irmanet.settings import Location, Settings
 
 _METHOD_KEYS = {key for method in METHODS.values() for key in method.model_fields}
+_HIERARCHY_KEYS = ["decode", "model.mirror", "model.hierarchy", "recipe.mirror", "recipe.hierarchy"]
 _NETWORK_KEYS = (
     *LENGTH_KEYS,
     "trainer.limit_train_batches",
@@ -59,6 +62,8 @@ class RunConfig(Settings):
     scheme: Scheme
     method: SerializeAsAny[Method]
     split: SplitSettings
+    decode: Decoding
+    prior: Prior | None
     retrieval: Ranking
     trainer: TrainerSettings
     seed: int
@@ -104,7 +109,8 @@ class RunConfig(Settings):
         """The values that have an effect on this job, given the others."""
         idle = [*self.method.idle_keys(self.trainer), *([] if self.method.main_stages else _NETWORK_KEYS)]
         idle += ["trainer.max_epochs"] if self.trainer.max_steps else []
-        idle += ["split.validation"] if self.split.folds > 1 else []
+        idle += ["split.validation"] if self.split.folds > 1 else ["split.refit"]
+        idle += [] if self.scheme.axes else _HIERARCHY_KEYS
         idle += ["scheme.column"] if self.scheme.name != "column" else []
         idle += ["split.test"] if self.data.name != "table" else []
         return {key: value for key, value in self.flat().items() if not any(within(key, i) for i in idle)}
@@ -133,7 +139,17 @@ class RunConfig(Settings):
             max_steps=total.max_steps and total.max_steps - (done.max_steps if done else 0),
             limit_train_batches=total.limit_train_batches,
         )
-        return Study(self.method, dataset, self.scheme, self.retrieval, length, self.seed)
+        return Study(
+            self.method,
+            dataset,
+            self.scheme,
+            self.retrieval,
+            self.decode,
+            self.prior,
+            self.split.refit,
+            length,
+            self.seed,
+        )
 
 
 def method_of(values: Mapping[str, Any]) -> type[Method]:

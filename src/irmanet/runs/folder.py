@@ -18,16 +18,19 @@ from irmanet.files import read_json, write_json, write_text
 from irmanet.settings import Settings
 
 FORMAT = 1
+ENSEMBLE_FILE, ENSEMBLE_FORMAT = "ensemble.json", 1
 Status = Literal["SCHEDULED", "RUNNING", "KILLED", "FAILED", "FINISHED"]
 # What a finished or failed run has to show, apart from pictures of radiographs.
 RESULTS = (
     "config.yaml",
     "metrics.json",
     "predictions.csv",
+    "validation.csv",
     "matches.csv",
     "split.csv",
     "classes.csv",
     "confusion.png",
+    "reliability.png",
     "folds.csv",
     "skipped.csv",
     "traceback.txt",
@@ -39,6 +42,7 @@ _OWN_NAMES = (
     "pictures",
     "checkpoints",
     "stages",
+    "folds",
     "start",
     "curves.csv",
     "fingerprints.json",
@@ -121,6 +125,11 @@ class RunFolder:
     @property
     def stages(self) -> Path:
         return self.path / "stages"
+
+    @property
+    def folds(self) -> Path:
+        """Each fold's model."""
+        return self.path / "folds"
 
     @property
     def start(self) -> Path:

@@ -7,19 +7,19 @@ from pathlib import Path
 
 from irmanet.annotator import Annotator
 from irmanet.data.cache import InputCache
-from irmanet.data.dataset import DataSet, write_left_out
-from irmanet.data.splits import Split, make_splits
+from irmanet.data.dataset import write_left_out
+from irmanet.data.splits import make_splits
 from irmanet.errors import IrmanetError, explain
 from irmanet.files import write_csv, write_json, write_text
 from irmanet.irma import Terms
 from irmanet.methods.method import Fitted
 from irmanet.methods.study import Outcome
-from irmanet.reports.findings import Findings, draw_reconstructions
+from irmanet.reports.findings import draw_reconstructions
 from irmanet.runs.checkpoints import Checkpoints
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder, Status, holding
+from irmanet.runs.products import write_model, write_scores, write_split
 from irmanet.runs.provenance import image_fingerprints, require_same_data, versions
-from irmanet.runs.serving import declare_mlflow_model
 from irmanet.runs.signals import Interrupted, stop_request
 from irmanet.runs.stage_runner import StageRunner
 from irmanet.runs.tracking import Tracker
@@ -72,33 +72,25 @@ def _train(folder: RunFolder, config: RunConfig, tracker: Tracker) -> None:
     require_same_data(folder, image_fingerprints(config, dataset))
     config.method.check(dataset, config.trainer, config.trainer.memory)
     splits = make_splits(dataset.records, config.split)
-    _write_split(folder.path, dataset, splits[0])
+    write_split(folder.path, dataset, splits[0])
     write_left_out(folder.path, dataset.left_out)
     cache = InputCache(config.cache_root, dataset, config.trainer.device)
     runner = StageRunner(folder, config.cache_root, config.trainer, tracker.publish_curves)
     study = config.study(dataset)
     if config.continues:
         start = Fitted(Annotator.load(folder.start, "cpu"), spare=Checkpoints(folder.start).spare())
-        outcome = study.run_fold(splits, config.continues.fold, cache, runner, start)
+        outcome = study.run_fold(splits[config.continues.fold], cache, runner, start)
     else:
         outcome = study.run(splits, cache, runner)
-    _write_split(folder.path, dataset, splits[outcome.fold])
+    write_split(folder.path, dataset, outcome.split)
     _write_results(folder, config, outcome)
-
-
-def _write_split(folder: Path, dataset: DataSet, split: Split) -> None:
-    sides = {at: side for side in ("train", "val", "test") for at in getattr(split, side).tolist()}
-    rows = ((record.id, sides[at]) for at, record in enumerate(dataset.records))
-    write_csv(folder / "split.csv", ("image_id", "split"), rows)
 
 
 def _write_results(folder: RunFolder, config: RunConfig, outcome: Outcome) -> None:
     path, fitted = folder.path, outcome.fitted
-    fitted.annotator.save(path / "model")
-    declare_mlflow_model(path / "model")
-    outcome.index.save(path / "index")
-    findings = Findings(outcome.test, config.scheme, Terms(config.code_table))
-    findings.write(path, with_images=config.method.feature_file is None)
+    with_images = config.method.feature_file is None
+    write_model(path, fitted.annotator)
+    write_scores(path, outcome.scores, config.scheme, Terms(config.code_table), with_images)
     if fitted.pictures:
         draw_reconstructions(fitted.pictures, path)
     if outcome.folds:
@@ -106,7 +98,7 @@ def _write_results(folder: RunFolder, config: RunConfig, outcome: Outcome) -> No
         rows = ((number, *map(fold.get, names)) for number, fold in enumerate(outcome.folds, start=1))
         write_csv(path / "folds.csv", ("fold", *names), rows)
     Checkpoints(folder.checkpoints).keep_only(fitted.spare)
-    write_json(path / "metrics.json", outcome.metrics)
+    write_json(path / "metrics.json", outcome.scores.metrics)
 
 
 def _now() -> int:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from irmanet.errors import IrmanetError
+from irmanet.files import read_json
 from irmanet.irma import Scheme
 from irmanet.reports.results import RunResult
-from irmanet.runs.folder import RunFolder, RunState, runs_in
+from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, RunFolder, RunState, runs_in
 from irmanet.runs.keys import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, flatten, within
 
 _NOT_FACTORS = (
@@ -38,14 +39,50 @@ _SAID_BY_INPUT = (
 
 
 def read_results(folders: Sequence[Path]) -> list[RunResult]:
-    """The runs in these folders, each of which is a run, a sweep, or a folder of both."""
+    """The runs in these folders, each of which is a run, a sweep, an ensemble, or a folder of them."""
     found: dict[str, RunFolder] = {}
+    ensembles: dict[Path, RunResult] = {}
     for folder in folders:
         nested = [run for sweep in sorted(folder.glob("*/sweep.json")) for run in runs_in(sweep.parent)]
         runs = [*runs_in(folder.resolve()), *nested]
-        if not runs:
+        scored = {
+            place.resolve(): _ensemble(place.resolve())
+            for place in (folder, *sorted(folder.glob("*")))
+            if (place / ENSEMBLE_FILE).is_file() and (place / "metrics.json").is_file()
+        }
+        if not runs and not scored:
             raise IrmanetError(f"{folder} holds no runs. They are below outputs/runs by default.")
         found |= {run.state.id: run for run in runs}
+        ensembles |= scored
+    return [*_runs(found), *ensembles.values()]
+
+
+def _ensemble(folder: Path) -> RunResult:
+    record = read_json(folder / ENSEMBLE_FILE, ENSEMBLE_FORMAT)
+    scheme, data = Scheme(**record["scheme"]), DataSummary(**record["data"])
+    wildcards = record["decode"] == "wildcards" and bool(scheme.axes)
+    return RunResult(
+        folder=folder,
+        name=folder.name,
+        status="FINISHED",
+        factors={
+            "model": f"ensemble {folder.name}",
+            "input": "ensemble",
+            "scheme": scheme.column if scheme.name == "column" else scheme.name,
+            **({"decode": "wildcards"} if wildcards else {}),
+        },
+        seed=0,
+        scheme=scheme,
+        metrics=read_json(folder / "metrics.json"),
+        data=data.name,
+        test_set=data.test_set,
+        official=data.official,
+        wildcards=wildcards,
+        uniform=record["uniform"],
+    )
+
+
+def _runs(found: Mapping[str, RunFolder]) -> list[RunResult]:
     states = [run.state for run in found.values()]
     configs = [run.config() for run in found.values()]
     return [
@@ -60,6 +97,8 @@ def read_results(folders: Sequence[Path]) -> list[RunResult]:
             data=state.data.name,
             test_set=state.data.test_set,
             official=state.data.official,
+            wildcards=config["decode"] == "wildcards" and bool(Scheme(**config["scheme"]).axes),
+            uniform=config["prior"] == "uniform",
         )
         for run, state, config, factors in zip(
             found.values(), states, configs, _factors(states, configs), strict=True
@@ -94,5 +133,6 @@ def _factors(states: Sequence[RunState], configs: Sequence[Mapping[str, Any]]) -
     return [
         {group: chosen[group] for group in ("model", "recipe", "input", "scheme") if group in chosen}
         | {key: flat[key] for key in differing if key in flat}
+        | ({"decode": "wildcards"} if flat["decode"] == "wildcards" else {})
         for chosen, flat in zip(choices, settings, strict=True)
     ]

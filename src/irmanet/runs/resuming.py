@@ -115,6 +115,10 @@ def _require_changeable(run: RunFolder, key: str, old: RunConfig, new: RunConfig
         )
     if key in LENGTH_KEYS and (before is None or after is None or after < before):
         raise IrmanetError(f"{key} can only grow, and {run.state.name} has {before}.")
+    if key in LENGTH_KEYS and run.finished and old.effective().get("split.refit"):
+        raise IrmanetError(
+            f"{key}: {run.state.name} has no validation images left to calibrate a longer run on."
+        )
     if key in LENGTH_KEYS and not run.finished and any(map(run.has_stage, old.method.main_stages)):
         raise IrmanetError(
             f"{key} would undo the stages that {run.state.name} has finished. Resume it to its end first."

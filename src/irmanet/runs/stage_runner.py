@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from irmanet.annotator import Annotator
 from irmanet.data.datamodule import RowsDataModule
 from irmanet.files import duplicate, exclusive
 from irmanet.fingerprints import fingerprint
@@ -37,6 +38,9 @@ class StageRunner:
 
     def within(self, fold: str) -> "StageRunner":
         return replace(self, prefix=f"{self.prefix}{fold}/")
+
+    def keep(self, annotator: Annotator) -> None:
+        annotator.save(self.folder.folds / self.prefix)
 
     def compute(self, stage: Stage, work: Callable[[], Tensors]) -> Tensors:
         return self._result(stage, stage.fingerprint, stage.fingerprint, work)

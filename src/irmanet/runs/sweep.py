@@ -21,6 +21,8 @@ _COLUMNS = {
     "majority class": ("test/majority_accuracy", "{:.1%}"),
     "IRMA error": ("test/irma_error_mean", "{:.4f}"),
     "axis error": ("test/axis_error_mean", "{:.4f}"),
+    "error with wildcards": ("test/wildcard_error_mean", "{:.4f}"),
+    "axis error with wildcards": ("test/wildcard_axis_error_mean", "{:.4f}"),
     "retrieval error": ("test/retrieval_irma_error_mean", "{:.4f}"),
 }
 

@@ -26,6 +26,7 @@ _RESULTS = (
     "val/accuracy",
     "test/irma_error_mean",
     "test/axis_error_mean",
+    "test/wildcard_error_mean",
     "test/retrieval_irma_error_mean",
 )
 

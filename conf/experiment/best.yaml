@@ -1,0 +1,12 @@
+# @package _global_
+# The recipe with the least cross-validated IRMA error. For IRMA's official test set, add prior=uniform.
+defaults:
+  - override /model: discriminant
+  - override /input: views
+
+decode: least_error
+prior: training
+
+split:
+  folds: 10
+  refit: true

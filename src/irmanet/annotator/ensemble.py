@@ -1,0 +1,148 @@
+"""Several models as one Annotator."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from irmanet.annotator.annotator import Annotator
+from irmanet.annotator.flags import Limits
+from irmanet.data.inputs import Prepare
+from irmanet.errors import IrmanetError
+from irmanet.irma import AXES, CODE_COLUMN, Scheme
+from irmanet.models.novelty import Novelty
+from irmanet.ops import to_unit
+
+Combination = Literal["mean", "vote"]
+_TIE_BREAK = 0.5  # Of one vote, so that the mean probability settles a tie but never overturns a majority.
+
+
+class Ensemble(Annotator):
+    """Combines models of one scheme, or joins those of the four axes into whole codes.
+
+    Its input is the members' inputs end to end. So is its vector, each part divided by its usual length.
+
+    Args:
+        codes: The whole codes that axis models are joined into. Each gets the product of its axes'
+            probabilities, so four answers that fit no real radiograph give way to the nearest that do.
+    """
+
+    def __init__(self, members: Sequence[Annotator], combine: Combination, codes: Sequence[str] = ()) -> None:
+        schemes = list(dict.fromkeys(member.scheme for member in members))
+        if len(schemes) == 1:
+            scheme, classes = schemes[0], sorted({label for member in members for label in member.classes})
+        elif {scheme.axis for scheme in schemes} == set(AXES):
+            scheme, classes = Scheme(name="irma"), sorted(codes)
+            if not classes:
+                raise IrmanetError(
+                    "Joining axes needs the codes in the runs' indexes. Name the runs' folders."
+                )
+        else:
+            names = ", ".join(scheme.column if scheme.name == "column" else scheme.name for scheme in schemes)
+            raise IrmanetError(f"An ensemble needs one scheme, or all four axes. These models have {names}.")
+        ranking = members[0].ranking.model_copy(update={"distance": "cosine"})
+        head = _Head(members, scheme, classes, combine)
+        super().__init__(_Inputs(members), _Embed(members), head, scheme, classes, ranking)
+        self._members, self._combine = list(members), combine
+        self.novelty = _Novelty(members)
+        if limits := [member.limits for member in members if member.limits]:
+            self.limits = Limits(
+                least_probability=fmean(own.least_probability for own in limits), most_novelty=1.0
+            )
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (sum(math.prod(member.input_shape) for member in self._members),)
+
+    def join(self, vectors: Sequence[Tensor]) -> Tensor:
+        """The ensemble's vectors from each member's."""
+        return _Joint(self._members).join(vectors)
+
+    def describe_parts(self) -> dict[str, Any]:
+        return {"members": [member.describe() for member in self._members], "combine": self._combine}
+
+
+class _Joint(nn.Module):
+    """Between the members' vectors and the ensemble's."""
+
+    lengths: Tensor
+
+    def __init__(self, members: Sequence[Annotator]) -> None:
+        super().__init__()
+        self.widths = [member.novelty.arguments["width"] for member in members]
+        self.register_buffer("lengths", torch.stack([member.novelty.length.cpu() for member in members]))
+
+    def join(self, vectors: Sequence[Tensor]) -> Tensor:
+        return torch.cat([own / length for own, length in zip(vectors, self.lengths, strict=True)], dim=1)
+
+    def split(self, vectors: Tensor) -> list[Tensor]:
+        return [own * length for own, length in zip(vectors.split(self.widths, 1), self.lengths, strict=True)]
+
+
+class _Inputs(Prepare):
+    def __init__(self, members: Sequence[Annotator]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(member.prepare for member in members)
+
+    def forward(self, originals: Sequence[Tensor]) -> Tensor:
+        return torch.cat([to_unit(prepare(originals)).flatten(1) for prepare in self.members], dim=1)
+
+
+class _Embed(nn.Module):
+    def __init__(self, members: Sequence[Annotator]) -> None:
+        super().__init__()
+        self.members, self.joint = nn.ModuleList(member.embed for member in members), _Joint(members)
+        self._shapes = [member.input_shape for member in members]
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        parts = zip(
+            self.members, inputs.split(list(map(math.prod, self._shapes)), 1), self._shapes, strict=True
+        )
+        return self.joint.join([embed(rows.unflatten(1, shape)) for embed, rows, shape in parts])
+
+
+class _Head(nn.Module):
+    def __init__(
+        self, members: Sequence[Annotator], scheme: Scheme, classes: Sequence[str], combine: Combination
+    ) -> None:
+        super().__init__()
+        self.joint, self._votes = _Joint(members), {"mean": False, "vote": True}[combine]
+        self.members = nn.ModuleList(nn.Sequential(member.head, member.calibration) for member in members)
+        self._schemes = [member.scheme for member in members]
+        for number, member in enumerate(members):
+            seen_as = [
+                label if member.scheme == scheme else member.scheme.label({CODE_COLUMN: label})
+                for label in classes
+            ]
+            fits = torch.tensor([[float(own == label) for label in seen_as] for own in member.classes])
+            self.register_buffer(f"fits{number}", fits, persistent=False)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        support: dict[Scheme, list[Tensor]] = {scheme: [] for scheme in self._schemes}
+        for number, (head, own) in enumerate(zip(self.members, self.joint.split(vectors), strict=True)):
+            probabilities, scheme = head(own), self._schemes[number]
+            if self._votes:
+                vote = torch.zeros_like(probabilities).scatter(1, probabilities.argmax(1, keepdim=True), 1.0)
+                probabilities = vote + probabilities * _TIE_BREAK / self._schemes.count(scheme)
+            support[scheme].append(probabilities @ self.get_buffer(f"fits{number}"))
+        sums = torch.stack([torch.stack(group).sum(0) for group in support.values()])
+        return sums.clamp(min=1e-30).log().sum(0).softmax(-1)
+
+
+class _Novelty(Novelty):
+    """The mean of the members' novelties, each as a share of its limit."""
+
+    def __init__(self, members: Sequence[Annotator]) -> None:
+        joint = _Joint(members)
+        super().__init__(sum(joint.widths))
+        self.length.fill_(len(members) ** 0.5)
+        self.members, self.joint = nn.ModuleList(member.novelty for member in members), joint
+        self._limits = [member.limits.most_novelty if member.limits else None for member in members]
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        parts = zip(self.members, self.joint.split(vectors), self._limits, strict=True)
+        shares = [novelty(own) / limit for novelty, own, limit in parts if limit]
+        return torch.stack(shares).mean(0) if shares else vectors.new_zeros(len(vectors))

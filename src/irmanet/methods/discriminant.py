@@ -1,0 +1,87 @@
+"""A metric and class prototypes on a frozen trunk. Both have a closed form, so folds are nearly free."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from torch import Tensor
+
+from irmanet.data.dataset import DataSet
+from irmanet.data.inputs import InputSettings, SquareImages
+from irmanet.irma.relatives import lineages
+from irmanet.methods.frozen_features import Network, frozen_features, try_network
+from irmanet.methods.method import Fitted, Length, Method, Task
+from irmanet.methods.stages import Runner
+from irmanet.models.discriminant import Views, prototypes
+from irmanet.models.heads import LinearHead
+from irmanet.models.inference import infer
+from irmanet.models.trunk import Trunk, native_size
+from irmanet.tensor_files import tensors_digest
+
+_COSINE_TO_LOGIT = 40.0  # Near what calibration then makes of it.
+
+
+class DiscriminantSettings(Network):
+    """conf/model/discriminant.yaml explains each setting."""
+
+    method: Literal["discriminant"]
+    taps: tuple[NonNegativeInt, ...] | None = Field(min_length=1)
+    grid: int = Field(ge=1, le=8)
+    mirror: bool
+    rank: NonNegativeInt
+    shrinkage: PositiveFloat
+    hierarchy: NonNegativeFloat
+    doubt: PositiveFloat
+
+
+class Discriminant(Method):
+    model: DiscriminantSettings
+    input: InputSettings
+
+    @property
+    def mirrors(self) -> bool:
+        return self.model.mirror
+
+    def idle_keys(self, length: Length) -> Sequence[str]:
+        return [*self.input.idle_keys(), *([] if self.model.rank else ["model.shrinkage"])]
+
+    def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
+        try_network(self.model, self._size, self.model.taps)
+
+    def fit(self, task: Task, runner: Runner) -> Fitted:
+        model = self.model
+        task.seed_weights("trunk")
+        trunk = model.trunk(self._size, model.grid, taps=model.taps)
+        features = self._features(task, runner, trunk)
+        # Those of the validation images too, so that all folds share one set.
+        mirrored = self._features(task, runner, trunk, task.mirrorable)
+        train, trained_on = task.labelled(task.train), np.isin(task.mirrorable, task.train)
+        examples = torch.cat([features[train], mirrored[np.flatnonzero(trained_on)]])
+        classes = torch.tensor([*task.targets[train], *task.mirror_targets[task.mirrorable[trained_on]]])
+
+        rank = min(model.rank, *examples.shape)
+        embed = Views(model.architecture, self._size, model.grid, trunk.taps, len(self.input.layers), rank)
+        embed.trunk = trunk
+        task.seed_weights("metric")
+        means = embed.metric.fit(examples, classes, model.shrinkage)
+        nodes = torch.from_numpy(lineages(task.scheme, task.classes))
+        directions = prototypes(means, classes.bincount(), nodes, model.hierarchy, model.doubt)
+        head = LinearHead.of(_COSINE_TO_LOGIT * directions)
+        prepare = SquareImages(self.input.channels(), self.input.paddings, self._size)
+        vectors = infer(embed.metric, features.numpy(), runner.device, "embedding")
+        return Fitted(task.annotator(prepare, embed, head), vectors)
+
+    def _features(self, task: Task, runner: Runner, trunk: Trunk, mirror: np.ndarray | None = None) -> Tensor:
+        """View by view, so that inputs with a view in common share its features."""
+        trunk_key, views = [trunk.arguments, tensors_digest(trunk.state_dict())], []
+        for layer, padding in zip(self.input.channels(), self.input.paddings, strict=True):
+            view = SquareImages([layer], [padding], self._size)
+            key = [task.cache.key(view), *trunk_key]
+            views.append(frozen_features(runner, trunk, task.cache.rows(view), key, mirror))
+        return torch.cat(views, dim=1)
+
+    @property
+    def _size(self) -> int:
+        return self.input.size or native_size(self.model.name)

@@ -1,0 +1,75 @@
+"""Making a head's probabilities mean what they say."""
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from scipy.special import log_softmax
+from torch import Tensor, nn
+
+# A forest gives most classes no vote at all.
+_LEAST_PROBABILITY = 1e-12
+# How far the temperature's logarithm and the tilt are expected to move. A few validation images
+# that are all right would otherwise drive the temperature to zero.
+_SPREAD = 0.25
+
+
+class Calibration(nn.Module):
+    """Divides log probabilities by a temperature and adds a bias. Until ``fit`` it changes nothing."""
+
+    temperature: Tensor
+    bias: Tensor
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.register_buffer("temperature", torch.ones(()))
+        self.register_buffer("bias", torch.zeros(classes))
+
+    def forward(self, probabilities: Tensor) -> Tensor:
+        return (probabilities.clamp(min=_LEAST_PROBABILITY).log() / self.temperature + self.bias).softmax(-1)
+
+    def fit_temperature(self, probabilities: Tensor, targets: np.ndarray) -> None:
+        """Maximise the likelihood of held-out images. The most likely class stays the same."""
+        logs = _logs(probabilities)
+        self._set(_fit(logs, targets, np.ones(len(targets)), np.zeros(logs.shape[1]), 0.0)[0], 0.0)
+
+    def fit_to_prior(
+        self, probabilities: Tensor, targets: np.ndarray, counts: np.ndarray, prior: np.ndarray, tilt: float
+    ) -> None:
+        """Also fit how far common classes are favoured, on held-out images weighted to the target prior.
+
+        Args:
+            counts: Each class's training images. The bias is a tilt times their logarithm.
+            prior: How common each class will be, in any unit.
+            tilt: What theory expects, and what holds without held-out images.
+        """
+        temperature, frequencies = 1.0, np.log(counts)
+        # Rare classes are never held out. Left in, they would seem never to occur.
+        present, among_present, held_out = np.unique(targets, return_inverse=True, return_counts=True)
+        if len(present) > 1:
+            weights = (prior[present] / held_out)[among_present]
+            logs = _logs(probabilities)[:, present]
+            temperature, tilt = _fit(logs, among_present, weights, frequencies[present], tilt)
+        self._set(temperature, tilt * frequencies)
+
+    def _set(self, temperature: float, bias: float | np.ndarray) -> None:
+        self.temperature.fill_(temperature)
+        self.bias.copy_(torch.as_tensor(bias))
+
+
+def _logs(probabilities: Tensor) -> np.ndarray:
+    return probabilities.double().clamp(min=_LEAST_PROBABILITY).log().numpy()
+
+
+def _fit(
+    logs: np.ndarray, targets: np.ndarray, weights: np.ndarray, frequencies: np.ndarray, tilt: float
+) -> tuple[float, float]:
+    if not len(targets):
+        return 1.0, tilt
+    weights = weights * weights.sum() / np.square(weights).sum()  # Unequal weights are worth fewer images.
+
+    def loss(moves: np.ndarray) -> float:
+        adjusted = log_softmax(logs * np.exp(-moves[0]) + (tilt + moves[1]) * frequencies, axis=1)
+        return np.square(moves / _SPREAD).sum() / 2 - weights @ adjusted[np.arange(len(targets)), targets]
+
+    moves = minimize(loss, np.zeros(2), method="L-BFGS-B", jac="3-point", tol=1e-12).x
+    return float(np.exp(moves[0])), float(tilt + moves[1])

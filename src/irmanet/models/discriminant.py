@@ -1,0 +1,92 @@
+"""A frozen trunk's features in a learned metric, and a prototype for each class in it."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from irmanet.models.heads import Standardise
+from irmanet.models.trunk import Trunk
+
+
+class Metric(nn.Module):
+    """Shrinks the directions in which images of one class differ, and scales each vector to length one.
+
+    Attributes:
+        basis: The main such directions, as rows.
+        damping: The share of each that is taken away.
+    """
+
+    basis: Tensor
+    damping: Tensor
+    centre: Tensor
+
+    def __init__(self, width: int, rank: int) -> None:
+        super().__init__()
+        self.scale = Standardise(width)
+        self.register_buffer("basis", torch.zeros(rank, width))
+        self.register_buffer("damping", torch.zeros(rank))
+        self.register_buffer("centre", torch.zeros(width))
+
+    def fit(self, features: Tensor, classes: Tensor, shrinkage: float) -> Tensor:
+        """Learn the metric, and return each class's mean in it, before it is scaled to length one.
+
+        Args:
+            shrinkage: The variance added in every direction, as a share of the mean one in ``basis``.
+        """
+        self.scale.fit(features)
+        scaled = self.scale(features)
+        counts = classes.bincount()
+        means = (
+            scaled.new_zeros(len(counts), scaled.shape[1]).index_add_(0, classes, scaled) / counts[:, None]
+        )
+        self.centre = means.mean(0)
+        if rank := len(self.basis):
+            _, spreads, directions = torch.svd_lowrank(scaled.sub_(means[classes]), rank, niter=1)
+            floor = (shrinkage * spreads.square().mean()).clamp(min=1e-12)
+            self.basis, self.damping = directions.T.contiguous(), 1 - (1 + spreads.square() / floor).rsqrt()
+        return self._whiten(means)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.normalize(self._whiten(self.scale(features)))
+
+    def _whiten(self, scaled: Tensor) -> Tensor:
+        centred = scaled - self.centre
+        return centred - (centred @ self.basis.T * self.damping) @ self.basis
+
+
+class Views(nn.Module):
+    """Shows each channel to the trunk as a picture of its own, and joins the results in a ``Metric``."""
+
+    def __init__(
+        self, architecture: str, size: int, grid: int, taps: list[int] | None, views: int, rank: int
+    ) -> None:
+        super().__init__()
+        self.arguments = {
+            "architecture": architecture,
+            "size": size,
+            "grid": grid,
+            "taps": taps,
+            "views": views,
+            "rank": rank,
+        }
+        self.trunk = Trunk(architecture, size, grid, taps=taps)
+        self.metric = Metric(views * self.trunk.width, rank)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.metric(torch.cat([self.trunk(view) for view in images.split(1, dim=1)], dim=1))
+
+
+def prototypes(means: Tensor, counts: Tensor, lineages: Tensor, hierarchy: float, doubt: float) -> Tensor:
+    """Each class's direction, as the posterior mean of a Gaussian process over the code's trees.
+
+    A class is taken to be a vector of its own plus one for every node above it. The mean of many images
+    stays as it is, and that of a few moves towards what the class's relatives suggest.
+
+    Args:
+        lineages: ``(levels, classes)``, the node that each class has at each level.
+        hierarchy: The variance of a node's vector, beside the 1 of a class's own.
+        doubt: The variance of one image around its class.
+    """
+    common_nodes = (lineages[:, :, None] == lineages[:, None, :]).sum(0)
+    kernel = torch.eye(len(means)) + hierarchy * common_nodes
+    return F.normalize(kernel @ torch.linalg.solve(kernel + torch.diag(doubt / counts), means))

@@ -1,0 +1,133 @@
+"""``irmanet ensemble``: combine finished models, and score the result on the data that they share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from irmanet.annotator import Annotator
+from irmanet.annotator.annotator import model_folder
+from irmanet.annotator.archive import own_index
+from irmanet.annotator.ensemble import Combination, Ensemble
+from irmanet.data.cache import InputCache
+from irmanet.data.dataset import DataSet
+from irmanet.data.splits import Split, make_splits
+from irmanet.errors import IrmanetError
+from irmanet.files import read_csv, replacing, write_json
+from irmanet.irma import Terms
+from irmanet.irma.decoding import Decoding
+from irmanet.methods.examination import Examination
+from irmanet.models.inference import infer
+from irmanet.retrieval import Index
+from irmanet.runs.config import RunConfig
+from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, RunFolder
+from irmanet.runs.products import write_model, write_scores, write_split
+from irmanet.runs.provenance import image_fingerprints, require_same_data
+from irmanet.terminal import tell
+
+
+@dataclass(frozen=True)
+class _Member:
+    """A model, with the run that it came from if it is still in it."""
+
+    annotator: Annotator
+    run: RunFolder | None
+    fold: int | None = None
+
+    @property
+    def name(self) -> str:
+        name = self.run.state.name if self.run else "a model"
+        return name if self.fold is None else f"{name},fold={self.fold + 1}"
+
+
+def build_ensemble(
+    paths: Sequence[Path], out: Path, combine: Combination, decode: Decoding | None
+) -> dict[str, float]:
+    """Write the ensemble's folder, and return its metrics, which are none if it cannot be scored."""
+    if out.exists() and any(out.iterdir()):
+        raise IrmanetError(f"{out} is not empty. Name a new folder, so that nothing is overwritten.")
+    members = [member for path in paths for member in _members(path)]
+    if len(members) < 2:
+        raise IrmanetError("An ensemble needs two models or more: several runs, or one with folds.")
+    ensemble = Ensemble([member.annotator for member in members], combine, _training_codes(members))
+    decodings = {member.annotator.decode for member in members}
+    ensemble.decode = decode or (decodings.pop() if len(decodings) == 1 else "most_likely")
+    record = {
+        "format": ENSEMBLE_FORMAT,
+        "members": [member.name for member in members],
+        "combine": combine,
+        "scheme": ensemble.scheme.model_dump(),
+        "decode": ensemble.decode,
+    }
+    metrics: dict[str, float] = {}
+    try:
+        examination, config = _examine(ensemble, members)
+    except IrmanetError as reason:
+        tell(f"The ensemble is not scored, and has no index of training images. {reason}")
+        examination = None
+    with replacing(out.resolve()) as partial:
+        if examination and members[0].run:
+            if len(examination.split.val):
+                examination.calibrate(examination.held_out())
+            scores = examination.scores()
+            with_images = config.method.feature_file is None
+            write_split(partial, examination.dataset, examination.split)
+            write_scores(partial, scores, ensemble.scheme, Terms(config.code_table), with_images)
+            write_json(partial / "metrics.json", metrics := scores.metrics)
+            record |= {"data": members[0].run.state.data.model_dump(), "uniform": config.prior == "uniform"}
+        write_model(partial, ensemble)
+        write_json(partial / ENSEMBLE_FILE, record)
+    return metrics
+
+
+def _members(path: Path) -> list[_Member]:
+    """A run with folds stands for all of them."""
+    if folds := sorted(RunFolder(path).folds.glob("fold*")) if RunFolder(path).finished else []:
+        return [member for fold in folds for member in _members(fold)]
+    folder, annotator = model_folder(path).resolve(), Annotator.load(path, "cpu")
+    if folder.parent.name == "folds" and (run := RunFolder(folder.parents[1])).exists:
+        return [_Member(annotator, run, int(folder.name.removeprefix("fold")) - 1)]
+    return [_Member(annotator, run if (run := RunFolder(folder.parent)).exists else None)]
+
+
+def _training_codes(members: Sequence[_Member]) -> list[str]:
+    folders = {member.run.path for member in members if member.run and member.annotator.scheme.axis}
+    indexes = [Index.load(index) for folder in folders if (index := own_index(folder))]
+    return list({entry.code for index in indexes for entry in index.entries if entry.code})
+
+
+def _examine(ensemble: Ensemble, members: Sequence[_Member]) -> tuple[Examination, RunConfig]:
+    """Run every member over the data. An image is held out only if no member was trained on it."""
+    runs = [member.run for member in members if member.run]
+    if len(runs) < len(members):
+        raise IrmanetError("Not every member is in the folder of the run that trained it.")
+    opened = {run: _open(run) for run in dict.fromkeys(runs)}
+    config, dataset = opened[runs[0]]
+    ids = [record.id for record in dataset.records]
+    if len({run.state.data.test_set for run in opened}) > 1 or any(
+        ids != [record.id for record in other.records] for _, other in opened.values()
+    ):
+        raise IrmanetError("The members were trained or tested on different images.")
+    device, vectors, splits = torch.device("cuda" if torch.cuda.is_available() else "cpu"), [], []
+    for member, run in zip(members, runs, strict=True):
+        own_config, own_data = opened[run]
+        rows = InputCache(own_config.cache_root, own_data, device).rows(member.annotator.prepare)
+        vectors.append(infer(member.annotator.embed, rows, device, member.name))
+        if member.fold is None:
+            sides = np.array([row["split"] for row in read_csv(run.path / "split.csv")])
+            splits.append(Split(*(np.flatnonzero(sides == side) for side in ("train", "val", "test"))))
+        else:
+            splits.append(make_splits(own_data.records, own_config.split)[member.fold])
+    train, val = reduce(np.union1d, [own.train for own in splits]), splits[0].val
+    split = Split(train, np.setdiff1d(val, train), splits[0].test)
+    return Examination(ensemble, dataset, split, ensemble.join(vectors), device), config
+
+
+def _open(run: RunFolder) -> tuple[RunConfig, DataSet]:
+    config = RunConfig.parse(run.config())
+    dataset = config.open_dataset()
+    require_same_data(run, image_fingerprints(config, dataset))
+    return config, dataset

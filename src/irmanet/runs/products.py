@@ -1,0 +1,32 @@
+"""What a finished run and an ensemble both leave in their folders."""
+
+from pathlib import Path
+
+from irmanet.annotator import Annotator
+from irmanet.data.dataset import DataSet
+from irmanet.data.splits import Split
+from irmanet.files import write_csv
+from irmanet.irma import Scheme, Terms
+from irmanet.methods.examination import Scores
+from irmanet.reports.findings import Findings, write_predictions
+from irmanet.runs.serving import declare_mlflow_model
+
+
+def write_split(folder: Path, dataset: DataSet, split: Split) -> None:
+    sides = {at: side for side in ("train", "val", "test") for at in getattr(split, side).tolist()}
+    rows = ((record.id, sides[at]) for at, record in enumerate(dataset.records))
+    write_csv(folder / "split.csv", ("image_id", "split"), rows)
+
+
+def write_model(folder: Path, annotator: Annotator) -> None:
+    annotator.save(folder / "model")
+    declare_mlflow_model(folder / "model")
+
+
+def write_scores(folder: Path, scores: Scores, scheme: Scheme, terms: Terms, with_images: bool) -> None:
+    """All but ``metrics.json``, which marks a folder as finished."""
+    scores.index.save(folder / "index")
+    if scores.val:
+        write_predictions(folder / "validation.csv", scores.val)
+    if scores.test:
+        Findings(scores.test, scheme, terms).write(folder, with_images)

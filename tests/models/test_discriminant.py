@@ -1,0 +1,49 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+from irmanet.errors import IrmanetError
+from irmanet.models.discriminant import Metric, prototypes
+from irmanet.models.trunk import Trunk
+
+
+def test_the_metric_is_whitening_by_the_shrunk_covariance_within_classes():
+    torch.manual_seed(0)
+    classes = torch.arange(60) % 3
+    features, metric = torch.randn(60, 6) @ torch.randn(6, 6) + torch.randn(3, 6)[classes], Metric(6, 6)
+    metric.fit(features, classes, shrinkage=0.3)
+    scaled = metric.scale(features)
+    means = torch.stack([scaled[classes == number].mean(0) for number in range(3)])
+    scatter = (scaled - means[classes]).T @ (scaled - means[classes])
+    centred = scaled - means.mean(0)
+    products = centred @ (scatter + 0.3 * scatter.trace() / 6 * torch.eye(6)).inverse() @ centred.T
+    lengths = products.diag().sqrt()
+    torch.testing.assert_close(
+        metric(features) @ metric(features).T, products / lengths / lengths[:, None], atol=1e-4, rtol=0
+    )
+
+
+def test_classes_of_one_image_each_still_give_a_finite_metric():
+    features, metric = torch.eye(3), Metric(3, 3)
+    assert metric.fit(features, torch.arange(3), shrinkage=0.3).isfinite().all()
+
+
+def test_a_rare_class_leans_on_its_relative_and_a_common_one_stays():
+    means, counts, nodes = torch.eye(3), torch.tensor([1000, 1, 1]), torch.tensor([[0, 0, 1]])
+    common, rare, stranger = prototypes(means, counts, nodes, hierarchy=1, doubt=4)
+    assert common[0] > 0.999
+    assert rare[0] > 0.5 > rare[2] == 0
+    assert stranger.tolist() == [0, 0, 1]
+    torch.testing.assert_close(prototypes(means, counts, nodes, hierarchy=0, doubt=4), F.normalize(means))
+
+
+@pytest.mark.parametrize("architecture", ["test_resnet", "test_vit", "test_convnext"])
+def test_a_tapped_trunk_has_its_stated_width_and_no_weights_past_its_last_tap(architecture):
+    tapped, whole = (Trunk(architecture, 64, grid=2, taps=taps).eval() for taps in ([1, 2], None))
+    assert tapped(torch.zeros(2, 1, 64, 64)).shape == (2, tapped.width)
+    assert len(tapped.state_dict()) < len(whole.state_dict())
+
+
+def test_a_tap_that_the_network_lacks_is_named():
+    with pytest.raises(IrmanetError, match="offers 0 to 4"):
+        Trunk("test_resnet", 64, grid=2, taps=[5, 7])
