@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SCHEMES := technical,directional,anatomical,biological,irma
 
-.PHONY: install demo test test-slow test-gpu lint soak bench
+.PHONY: install demo test test-slow test-gpu lint soak bench bench-scale ablation
 
 install: $(INSTALLED)
 
@@ -34,5 +34,13 @@ lint: install
 soak: install
 	$(BIN)/python -m benchmarks.soak
 
+# irmanet beside its peers.
 bench: install
-	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks ops training sweep
+
+# At IRMA's size and ten times that. It takes most of an hour, and 25 GB of disk.
+bench-scale: install
+	$(BIN)/python -m benchmarks full_size tenfold search predict forest
+
+ablation: install
+	$(BIN)/python -m benchmarks.ablation "$(IRMA)"

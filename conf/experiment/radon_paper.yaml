@@ -7,6 +7,7 @@ defaults:
 
 model:
   max_width: null
+  batch_size: 256 # With 50 million weights, a smaller batch spends its time moving them.
 
 split:
   folds: 10

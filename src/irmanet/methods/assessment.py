@@ -1,23 +1,22 @@
 """Scoring a model on labelled images: its annotations, and the matches that it retrieves."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from irmanet.annotator import Annotator
 from irmanet.annotator.annotator import Outputs
 from irmanet.data.records import Record
-from irmanet.evaluation.metrics import annotation_metrics, match_error, ranking_figures
+from irmanet.evaluation.metrics import PRECISION_RANKS, annotation_metrics, match_error, ranking_figures
 from irmanet.evaluation.reliability import agrees, calibration_error, reliability
 from irmanet.retrieval import Index
 
-_QUERIES_AT_ONCE = 128
+_QUERIES_AT_ONCE, _DISTANCES_AT_ONCE = 128, 2**22
+_WHOLE_RANKINGS = 2000  # mAP sorts the whole archive for each query, so of more than these it takes a sample.
 _MATCHES_KEPT = 5
 
 
@@ -100,22 +99,33 @@ def assess(
 def _retrieve(
     index: Index, held: list[str | None], sought: list[str | None], vectors: Tensor, probabilities: Tensor
 ) -> tuple[list[list[int]], dict[str, float]]:
-    """Each query's leading positions in the index, and the precisions of the whole rankings."""
+    """Each query's leading positions in the index, and the precisions of the rankings."""
     numbers = {label: number for number, label in enumerate({*sought, *held})}
     held_numbers, sought_numbers = (
         np.array([numbers[label] for label in labels]) for labels in (held, sought)
     )
-    leaders: list[list[int]] = []
-    figures: dict[str, list[float]] = defaultdict(list)
-    for part in torch.arange(len(sought)).split(_QUERIES_AT_ONCE):
-        order = index.search(vectors[part], probabilities[part]).positions.numpy()
-        leaders += order[:, :_MATCHES_KEPT].tolist()
-        for name, values in ranking_figures(
-            held_numbers[order] == sought_numbers[part.numpy(), None]
-        ).items():
-            figures[name] += values.tolist()
-    known = [at for at, label in enumerate(sought) if label is not None]
-    if not known:
+    at_once = min(_QUERIES_AT_ONCE, max(1, _DISTANCES_AT_ONCE // len(held)))
+
+    def ranked(queries: np.ndarray, top: int | None) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        for start in range(0, len(queries), at_once):
+            part = queries[start : start + at_once]
+            order = index.search(vectors[part], probabilities[part], top).positions.numpy()
+            yield (
+                order[:, :_MATCHES_KEPT].copy(),
+                ranking_figures(held_numbers[order] == sought_numbers[part, None]),
+            )
+
+    # Queries of one likeliest class search the same few classes, which is all that is then read.
+    queries = probabilities.argmax(1).numpy().argsort(kind="stable")
+    matches, figures = zip(*ranked(queries, max(PRECISION_RANKS)), strict=True)
+    leaders = np.concatenate(matches)[queries.argsort()].tolist()
+    known = np.array([label is not None for label in sought])
+    if not known.any():
         return leaders, {}
-    means = {name: fmean(values[at] for at in known) for name, values in figures.items()}
-    return leaders, {"images": len(known), "accuracy": means["precision_at_1"], **means}
+    means = {
+        name: fmean(np.concatenate([part[name] for part in figures])[known[queries]])
+        for name in (f"precision_at_{rank}" for rank in PRECISION_RANKS)
+    }
+    sample = np.random.default_rng(0).permutation(np.flatnonzero(known))[:_WHOLE_RANKINGS]
+    means["map"] = fmean(np.concatenate([part["map"] for _, part in ranked(sample, None)]))
+    return leaders, {"images": int(known.sum()), "accuracy": means["precision_at_1"], **means}

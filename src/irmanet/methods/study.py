@@ -1,5 +1,6 @@
 """One method on one data set: train each fold, choose or refit on validation, and test."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -141,6 +142,7 @@ class Study:
             } | held_out._asdict()
 
         stored = runner.compute(Stage("metrics", [split.val.tolist(), self.length, self.seed]), work)
+        gc.collect()  # Lightning's cycles still hold the fold's networks.
         held_out = HeldOut(*map(stored.pop, HeldOut._fields))
         return {name: value.item() for name, value in sorted(stored.items())}, held_out
 

@@ -1,5 +1,6 @@
 """The Lightning modules. Each trains plain modules that it is handed, and owns none of the result."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,6 +30,8 @@ class Learner(LightningModule):
         self.optimisation, self.patience = optimisation, patience
         # Lightning's own epoch means would forget the steps before a kill.
         self._sums: dict[str, Any] = {}
+        self.compile_mode: str | None = None
+        self._step: Callable[..., Tensors]
 
     def figures(self, inputs: Tensor, targets: Tensor) -> Tensors:
         """The batch's mean ``loss``, and whatever else is worth a curve."""
@@ -41,12 +44,23 @@ class Learner(LightningModule):
     def configure_callbacks(self) -> list[Callback]:
         return [KeepBest("val_loss", patience=self.patience, check_finite=False)] if self.patience else []
 
+    def on_train_start(self) -> None:
+        # Only the step is compiled, so the modules stay plain. Batches come in at most two sizes.
+        self._step = self.figures
+        if self.compile_mode:
+            self._step = torch.compile(self.figures, mode=self.compile_mode, dynamic=False)
+
+    def on_train_end(self) -> None:
+        # Lightning's objects refer to each other, so these would stay in memory through later stages.
+        self.zero_grad()
+        self.trainer.optimizers[0].state.clear()
+
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = self.optimisation.rate(self.global_step)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        figures, count = self.figures(*batch), len(batch[0])
+        figures, count = self._step(*batch), len(batch[0])
         for name, value in figures.items():
             self._sums[name] = self._sums.get(name, 0.0) + value.detach() * count
         self._sums["images"] = self._sums.get("images", 0) + count
@@ -143,6 +157,7 @@ class KeepBest(EarlyStopping):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._best is not None:
             pl_module.load_state_dict(self._best)
+            self._best = None
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "best_weights": self._best}

@@ -75,30 +75,36 @@ class Index:
         """The ``top`` matches of each query, or the whole archive in order. Ties go to the earlier entry."""
         queries = F.normalize(vectors) if self.ranking.distance == "cosine" else vectors
         scale, squares = self._lengths
-        products = self._products(queries, probabilities, top) * scale
-        distances = (queries.square().sum(1, keepdim=True) + squares - 2 * products).clamp_(min=0).sqrt_()
+        rows = self._candidates(probabilities, top)
+        classes, products = self.classes[rows], self._products(queries, rows) * scale[rows]
+        distances = (
+            (queries.square().sum(1, keepdim=True) + squares[rows] - 2 * products).clamp_(min=0).sqrt_()
+        )
         # The expansion above is fast but loses digits for near vectors, so the leaders are measured again.
-        leaders = self._order(distances, probabilities, self.classes, (top or 0) + _REMEASURED).sort().values
+        leaders = self._order(distances, probabilities, classes, (top or 0) + _REMEASURED).sort().values
         for query, row, chosen in zip(queries, distances, leaders, strict=True):
-            row[chosen] = (self.vectors[chosen] * scale[chosen, None] - query).norm(dim=1)
+            row[chosen] = (self.vectors[rows[chosen]] * scale[rows[chosen], None] - query).norm(dim=1)
         if top is None:
-            positions = self._order(distances, probabilities, self.classes)
+            order = self._order(distances, probabilities, classes)
         else:
-            order = self._order(distances.gather(1, leaders), probabilities, self.classes[leaders])
-            positions = leaders.gather(1, order[:, :top])
-        return Matches(positions, distances.gather(1, positions))
+            among_leaders = self._order(distances.gather(1, leaders), probabilities, classes[leaders])
+            order = leaders.gather(1, among_leaders[:, :top])
+        return Matches(rows[order], distances.gather(1, order))
 
-    def _products(self, queries: Tensor, probabilities: Tensor, top: int | None) -> Tensor:
-        """Dot products with the archive. Reading it takes the time, so entries that cannot match get 0."""
+    def _candidates(self, probabilities: Tensor, top: int | None) -> Tensor:
+        """The entries that can be among these queries' matches. Reading the archive takes the time."""
         if top and self.ranking.top_classes:
-            likely = ~self._passed_over(probabilities)[:, self.classes]
-            needed = likely.any(0).nonzero()[:, 0]
-            if likely.sum(1).min() >= top and len(needed) < len(self.vectors) / 2:
-                products = queries.new_zeros(likely.shape)
-                for rows in needed.split(_ROWS_AT_ONCE):
-                    products[:, rows] = queries @ self.vectors.index_select(0, rows).T
-                return products
-        return (self.vectors @ queries.T).T
+            likely = ~self._passed_over(probabilities)
+            sizes = (self.classes % likely.shape[1]).bincount(minlength=likely.shape[1])
+            if (likely * sizes).sum(1).min() >= top and sizes[likely.any(0)].sum() < len(self.vectors) / 2:
+                return likely.any(0)[self.classes].nonzero()[:, 0]
+        return torch.arange(len(self.vectors))
+
+    def _products(self, queries: Tensor, rows: Tensor) -> Tensor:
+        if len(rows) == len(self.vectors):
+            return (self.vectors @ queries.T).T
+        parts = [queries @ self.vectors.index_select(0, part).T for part in rows.split(_ROWS_AT_ONCE)]
+        return torch.cat(parts, dim=1)
 
     def _passed_over(self, probabilities: Tensor) -> Tensor:
         """For each query and class, with ``NO_CLASS`` last, whether it is outside the top classes."""

@@ -32,6 +32,7 @@ _NETWORK_KEYS = (
     "trainer.gradient_clip_val",
     "trainer.precision",
     "trainer.devices",
+    "trainer.compile",
 )
 
 

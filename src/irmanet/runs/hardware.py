@@ -1,4 +1,4 @@
-"""Which device, how many of them, and which precision."""
+"""Which device, how many of them, which precision, and whether to compile."""
 
 from typing import Annotated, Literal
 
@@ -11,12 +11,18 @@ from irmanet.settings import Settings
 
 Precision = Literal["32-true", "bf16-mixed", "16-mixed"]
 _SHORT_NAMES = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+
+
+def _as_mode(value: object) -> object:
+    return ("default" if value else None) if isinstance(value, bool) else value
 
 
 class Hardware(Settings):
     accelerator: Literal["auto", "cpu", "gpu", "cuda"]
     devices: PositiveInt | Literal["auto"]
     precision: Annotated[Precision | Literal["auto"], BeforeValidator(lambda v: _SHORT_NAMES.get(str(v), v))]
+    compile: Annotated[CompileMode | None, BeforeValidator(_as_mode)]
 
     @property
     def on_gpu(self) -> bool:

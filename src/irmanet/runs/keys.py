@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 LENGTH_KEYS = ("trainer.max_epochs", "trainer.max_steps")
-HARDWARE_KEYS = ("trainer.accelerator", "trainer.devices", "trainer.precision")
+HARDWARE_KEYS = ("trainer.accelerator", "trainer.devices", "trainer.precision", "trainer.compile")
 LOCATION_KEYS = ("data.root", "data.file", "features.file")
 # Where and how a job runs, as opposed to what it computes.
 CIRCUMSTANCES = ("output_root", "code_table", "trainer.checkpoint_seconds", "tracking.upload_pictures")

@@ -60,7 +60,7 @@ class StageRunner:
 
         # A run keeps its finished stages on other hardware, but takes from others only what it would compute.
         shared_key = fingerprint(
-            key, settings.chosen_precision, settings.processes, settings.gradient_clip_val
+            key, settings.chosen_precision, settings.processes, settings.gradient_clip_val, settings.compile
         )
         learner.load_state_dict(self._result(stage, key, shared_key, work))
         return key

@@ -54,6 +54,7 @@ def train(learner: Learner, batches: RowsDataModule, settings: TrainerSettings, 
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+    learner.compile_mode = settings.compile
     start = keeper.checkpoints.newest()
     with stop_request.deferred(_stop_workers):
         try:

@@ -1,0 +1,143 @@
+"""Training beside a usual Lightning script and a bare loop, and a sweep beside separate runs."""
+
+import statistics
+import tempfile
+from contextlib import chdir
+from itertools import pairwise
+from pathlib import Path
+from unittest.mock import patch
+
+import irmanet.runs  # noqa: F401  First, so that all three loops get the same memory allocator.
+
+# isort: split
+import numpy as np
+import pytorch_lightning as pl
+import skimage
+import timm
+import torch
+from PIL import Image
+from torch.nn import functional as F
+from torchvision.transforms import v2
+
+from benchmarks.images import write_archive
+from benchmarks.measuring import compare, cost_of, device, in_new_process, now
+from benchmarks.measuring import irmanet as command
+from irmanet.files import read_csv
+from irmanet.models.learners import Learner
+from irmanet.runs.hardware import Hardware
+
+SIZE, BATCH, CLASSES = 299, 32, 192
+# Steps to warm up with, and steps in all. On a CPU one takes seconds.
+WARM_UP, STEPS = (20, 120) if torch.cuda.is_available() else (2, 8)
+SCHEMES = ("technical", "directional", "anatomical", "biological", "irma")
+
+
+def training():
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        table = write_archive(Path(folder), (STEPS + 4) * BATCH * 8 // 7, 512)
+        ours, usual, bare = (in_new_process(loop, table) for loop in (_irmanet, _usual_script, _bare_loop))
+    work = f"Inception-v3 training, {SIZE} px, batch {BATCH}, {torch.get_num_threads()} threads, an image"
+    compare(work, ours, usual, "a usual Lightning script")
+    compare(work, ours, bare, "a bare loop")
+
+
+def _seconds_an_image(starts):
+    return statistics.fmean(b - a for a, b in pairwise(starts[WARM_UP:])) / BATCH
+
+
+def _irmanet(table):
+    """The real command, with a clock at the start of each step."""
+    starts, start_step = [], Learner.on_train_batch_start
+
+    def timed(learner, batch, number):
+        starts.append((now(), len(batch[0])))
+        start_step(learner, batch, number)
+        if len(starts) == STEPS:
+            raise SystemExit
+
+    with patch.object(Learner, "on_train_batch_start", timed):
+        try:
+            command(
+                *(
+                    "train",
+                    "data=table",
+                    f"data.file={table}",
+                    "model.pretrained=false",
+                    "split.validation=0",
+                ),
+                *(f"input.size={SIZE}", f"recipe.batch_size={BATCH}", "recipe.head.cached=false"),
+                *("recipe.head.epochs=0", "recipe.head.steps=0"),
+            )
+        except SystemExit:
+            times, sizes = zip(*starts, strict=True)
+    # irmanet spreads an epoch's images evenly, so a batch may be one short.
+    return _seconds_an_image(times) * BATCH / statistics.fmean(sizes[WARM_UP:-1])
+
+
+def _bare_loop(_table):
+    precision = Hardware(accelerator="auto", devices=1, precision="auto", compile=None).chosen_precision
+    layout = {"device": device(), "memory_format": torch.channels_last}
+    network = timm.create_model("inception_v3", num_classes=CLASSES).to(**layout)
+    optimiser = torch.optim.AdamW(network.parameters(), fused=True)
+    images = torch.rand(BATCH, 3, SIZE, SIZE).to(**layout)
+    classes, starts = torch.randint(CLASSES, (BATCH,), device=device()), []
+    for _ in range(STEPS - 1):
+        starts.append(now())
+        with torch.autocast(device().type, torch.bfloat16, enabled=precision == "bf16-mixed"):
+            loss = F.cross_entropy(network(images), classes)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+    return _seconds_an_image([*starts, now()])
+
+
+class _EnhancedImages(torch.utils.data.Dataset):
+    def __init__(self, table):
+        self.paths = [table.parent / row["image"] for row in read_csv(table)] * 2
+        self.transform = v2.Compose([v2.Resize((SIZE, SIZE)), v2.RandomAffine(8, (0.05, 0.05), (0.9, 1.1))])
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, number):
+        image = np.asarray(Image.open(self.paths[number]), dtype=np.float32) / 255
+        denoised = skimage.restoration.denoise_nl_means(image, 9, 4, 0.05)
+        layers = np.stack([image, denoised, skimage.exposure.equalize_adapthist(image)], dtype=np.float32)
+        gap = image.shape[0] - image.shape[1]
+        square = np.pad(layers, ((0, 0), (0, 0), (gap // 2, gap - gap // 2)), mode="wrap")
+        return self.transform(torch.from_numpy(square)), number % CLASSES
+
+
+class _UsualModule(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.network, self.starts = timm.create_model("inception_v3", num_classes=CLASSES), []
+
+    def training_step(self, batch, number):
+        self.starts.append(now())
+        return F.cross_entropy(self.network(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def _usual_script(table):
+    workers, module = torch.get_num_threads(), _UsualModule()
+    loader = torch.utils.data.DataLoader(
+        _EnhancedImages(table), BATCH, shuffle=True, num_workers=workers, multiprocessing_context="fork"
+    )
+    quiet = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    pl.Trainer(max_steps=STEPS, devices=1, **quiet).fit(module, loader)
+    return _seconds_an_image(module.starts)
+
+
+def sweep():
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        table = write_archive(Path(folder), 400, 512)
+        frozen = ("train", "data=table", f"data.file={table}", "recipe=frozen", "model.pretrained=false")
+        together = cost_of(*frozen, "-m", f"scheme={','.join(SCHEMES)}", "output_root=sweep").seconds
+        apart = sum(cost_of(*frozen, f"scheme={name}", f"output_root={name}").seconds for name in SCHEMES)
+    work = "Five schemes on a frozen Inception-v3, 400 images, cache cold"
+    compare(work, together, apart, "five runs that share nothing", "s")
