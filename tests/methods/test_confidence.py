@@ -23,6 +23,8 @@ def test_wildcards_are_marked_wherever_a_result_is_shown(work, irmanet, demo_tab
     metrics, rows = metrics_of(work / "run"), read_csv(work / "run/predictions.csv")
     errors = [irma_error(row["truth"], row["prediction"]) for row in rows]
     assert metrics["test/wildcard_error"] == pytest.approx(sum(errors))
+    exact = [row["truth"] == row["prediction"].replace("*", "0") for row in rows]
+    assert metrics["test/accuracy"] == pytest.approx(np.mean(exact))
     assert not any(name.partition("/")[2].startswith("irma_error") for name in metrics)
     assert not any("*" in row["match"] for row in read_csv(work / "run/matches.csv"))
     for shown in (

@@ -136,6 +136,14 @@ def test_the_autoencoders_options_work_together(work, irmanet):
     assert (work / "run/pictures/reconstructions.png").exists()
 
 
+def test_without_a_reduction_the_mlp_learns_from_the_noisy_features_themselves(work, irmanet):
+    alone = (*AUTOENCODER, "model.reduction=0", "model.mlp.schedule=one_cycle")
+    irmanet("train", "-m", *alone, "model.noise=0,3", "hydra.sweep.dir=sweep")
+    clean, noisy = (curves_of(work / f"sweep/model.noise={noise}") for noise in (0, 3))
+    assert {name.partition("/")[0] for name, _ in clean} == {"mlp"}
+    assert clean["mlp/train_loss", 16] < noisy["mlp/train_loss", 16]
+
+
 def test_images_without_a_class_are_queries_but_are_not_scored(work, irmanet, archive):
     rewrite(
         archive,

@@ -133,6 +133,15 @@ def test_nl_means_follows_its_definition(image, strength):
     )
 
 
+@given(
+    st.integers(1, 70), st.integers(1, 40), st.sampled_from([1, 4]), st.integers(0, 4), st.floats(0.02, 0.5)
+)
+def test_nl_means_is_the_same_compiled_and_on_tensors(height, width, patch, search, strength):
+    images = batch(picture(80, 80)[:height, :width])
+    on_tensors = ops.nl_means(images.clone().requires_grad_(), strength, patch, search).detach()
+    torch.testing.assert_close(ops.nl_means(images, strength, patch, search), on_tensors, atol=2e-5, rtol=0)
+
+
 def test_padding_repeats_the_first_columns_before_and_the_last_after():
     row = torch.tensor([1.0, 2, 3]).expand(1, 1, 12, 3)
     assert ops.pad_to_square(row[:, :, :7])[0, 0, 0].tolist() == [1, 2, 1, 2, 3, 2, 3]

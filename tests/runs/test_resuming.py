@@ -89,7 +89,7 @@ MOMENTS = [
         [lambda run: (run / "checkpoints/last.ckpt").exists(), stage_done("autoencoder")],
     ),
     ("autoencoder", signal.SIGINT, [stage_done("autoencoder"), stage_done("mlp")]),
-    ("discriminant", signal.SIGKILL, [stage_done("features")]),
+    ("discriminant", signal.SIGTERM, [stage_done("features")]),
     (
         "forest",
         signal.SIGKILL,

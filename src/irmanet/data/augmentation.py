@@ -1,8 +1,9 @@
 """Random changes to training batches, made by kornia on whichever device holds them."""
 
+import torch
 from kornia import augmentation as K
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from irmanet.settings import Fraction, Settings
 
@@ -38,6 +39,17 @@ class AugmentSettings(Settings):
         if self.saturation and channels == 3:
             steps.append(K.RandomSaturation(_around_one(self.saturation)))
         return nn.Sequential(*steps)
+
+
+class Noise(nn.Module):
+    """Adds Gaussian noise to vectors, which kornia does not take."""
+
+    def __init__(self, deviation: float) -> None:
+        super().__init__()
+        self._deviation = deviation
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return vectors + self._deviation * torch.randn_like(vectors)
 
 
 def _around_one(spread: float) -> tuple[float, float]:

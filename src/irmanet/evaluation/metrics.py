@@ -68,7 +68,8 @@ def annotation_metrics(
     """Accuracies and errors. An image whose class was never trained counts, as wrong."""
     if not truths:
         return {"images": 0}
-    classes = per_class(truths, predictions)
+    named = list(map(scheme.without_wildcards, predictions))
+    classes = per_class(truths, named)
     metrics = {
         "images": len(truths),
         "accuracy": sum(figures.correct for figures in classes) / len(truths),
@@ -81,7 +82,7 @@ def annotation_metrics(
         metrics |= {name: sum(errors), f"{name}_mean": fmean(errors), f"balanced_{name}_mean": balanced}
     if scheme.name == "irma":
         for at, axis in enumerate(AXIS_SCHEMES):
-            pairs = zip(truths, predictions, strict=True)
+            pairs = zip(truths, named, strict=True)
             metrics[f"{axis}_accuracy"] = fmean(a.split("-")[at] == b.split("-")[at] for a, b in pairs)
     return metrics
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from irmanet.irma.code import AXES, Axis
+from irmanet.irma.code import AXES, WILDCARD, Axis
 from irmanet.settings import Settings
 
 CODE_COLUMN = "irma_code"
@@ -29,6 +29,10 @@ class Scheme(Settings):
         if self.name == "irma":
             return AXES
         return (self.axis,) if self.axis else ()
+
+    def without_wildcards(self, answer: str) -> str:
+        """An answer as a class: what it leaves open is ``0``, which means "not specified further"."""
+        return answer.replace(WILDCARD, "0") if self.axes else answer
 
     def label(self, row: Mapping[str, str]) -> str | None:
         """The class of an image, or None if it has none under this scheme."""

@@ -11,8 +11,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 from irmanet.annotator import Annotator
-from irmanet.data.augmentation import AugmentSettings
-from irmanet.data.datamodule import RowsDataModule
+from irmanet.data.augmentation import AugmentSettings, Noise
 from irmanet.data.dataset import DataSet
 from irmanet.data.features import (
     AugmentedVectors,
@@ -44,19 +43,24 @@ class Phase(Settings):
     """One stage's optimiser. It stops after ``patience`` epochs without a lower validation loss."""
 
     lr: PositiveFloat
+    schedule: Literal["constant", "one_cycle"]
     weight_decay: NonNegativeFloat
     patience: PositiveInt | None
+
+    def plan(self, steps: int) -> Optimisation:
+        return Optimisation(self.lr, steps, self.weight_decay, schedule=self.schedule)
 
 
 class AutoencoderSettings(Settings):
     """conf/model/autoencoder.yaml explains each setting."""
 
     method: Literal["autoencoder"]
-    reduction: Literal[25, 50]
+    reduction: Literal[0, 25, 50]
     max_width: int | None = Field(ge=2)
     hidden: tuple[PositiveInt, ...]
     activation: Activation
     dropout: Fraction
+    noise: NonNegativeFloat
     label_smoothing: Fraction
     batch_size: int = Field(ge=2)
     augmented_copies: NonNegativeInt
@@ -68,7 +72,7 @@ class AutoencoderSettings(Settings):
     def widths(self, inputs: int) -> list[int]:
         """From the input to the deepest layer. A cap narrows both hidden layers by the same factor."""
         first = min(0.75 * inputs, self.max_width or inputs)
-        hidden = [first] if self.reduction == 25 else [first, first * 2 / 3]
+        hidden = {0: [], 25: [first], 50: [first, first * 2 / 3]}[self.reduction]
         return [inputs, *(max(1, round(width)) for width in hidden)]
 
 
@@ -85,6 +89,7 @@ class Autoencoding(Method):
 
     def idle_keys(self, length: Length) -> Sequence[str]:
         switches = {"augment": self.model.augmented_copies, "model.joint": self.model.fine_tune}
+        switches |= dict.fromkeys(("model.autoencoder", "model.max_width"), self.model.reduction)
         return [key for key, used in switches.items() if not used]
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
@@ -112,7 +117,7 @@ class Autoencoding(Method):
 
     def fit(self, task: Task, runner: Runner) -> Fitted:
         model = self.model
-        if not len(task.val):
+        if model.mlp.patience and not len(task.val):
             tell("There are no validation images, so no stage stops early.")
         prepare = self._prepare()
         rows, rows_key = self._rows(task, prepare)
@@ -120,41 +125,32 @@ class Autoencoding(Method):
         scale, head = annotator.embed, annotator.head
         assert isinstance(head, EncodedHead)
 
-        def plan(phase: Phase, batches: RowsDataModule) -> Optimisation:
-            return Optimisation(phase.lr, task.length.steps(batches), phase.weight_decay)
-
         def classify(
-            name: str, phase: Phase, body: nn.Module, top: nn.Module, rows: np.ndarray, after: str
+            name: str, phase: Phase, body: nn.Module, top: nn.Module, rows: np.ndarray, after: object
         ) -> str:
-            batches = task.batches(rows, model.batch_size, name, sampling=self.sampling)
-            loss = task.loss(model.label_smoothing)
-            learner = Classifier(
-                body, top, loss, plan(phase, batches), task.val_weights(), patience=phase.patience
-            )
+            noise = Noise(model.noise) if model.noise and name == "mlp" else None
+            batches = task.batches(rows, model.batch_size, name, noise, sampling=self.sampling)
+            loss, plan = task.loss(model.label_smoothing), phase.plan(task.length.steps(batches))
+            learner = Classifier(body, top, loss, plan, task.val_weights(), patience=phase.patience)
             return runner.train(Stage(name, [after, task.labels_key, model, self.sampling]), learner, batches)
 
-        # No label shapes the autoencoder, so all schemes share it.
-        own_settings = model.model_dump(include={"activation", "dropout", "batch_size", "autoencoder"})
-        shaped_by = [rows_key, self.features.standardised, task.split_key, task.seed, own_settings]
-        batches = task.batches(rows, model.batch_size, "autoencoder", labelled=False)
-        trained = runner.train(
-            Stage("autoencoder", [*shaped_by, head.arguments["encoder"]], shared=not task.start),
-            Reconstructor(
-                scale, head.encoder, decoder, plan(model.autoencoder, batches), model.autoencoder.patience
-            ),
-            batches,
-        )
-        pictures = self._reconstructions(task, rows, nn.Sequential(scale, head.encoder, decoder), runner)
+        trained: object = [rows_key, self.features.standardised, task.split_key, task.seed]
+        pictures: dict[str, Tensor] = {}
+        if model.reduction:
+            # No label shapes the autoencoder, so all schemes share it.
+            own_settings = model.model_dump(include={"activation", "dropout", "batch_size", "autoencoder"})
+            stage = Stage("autoencoder", [trained, own_settings, head.arguments["encoder"]], not task.start)
+            batches = task.batches(rows, model.batch_size, "autoencoder", labelled=False)
+            plan = model.autoencoder.plan(task.length.steps(batches))
+            learner = Reconstructor(scale, head.encoder, decoder, plan, model.autoencoder.patience)
+            trained = runner.train(stage, learner, batches)
+            pictures = self._reconstructions(task, rows, nn.Sequential(scale, head.encoder, decoder), runner)
         codes = infer(nn.Sequential(scale, head.encoder), rows, runner.device, "encoding").numpy()
         trained = classify("mlp", model.mlp, nn.Identity(), head.mlp, codes, after=trained)
         if model.fine_tune:
             classify("joint", model.joint, scale, head.layers, rows, after=trained)
-        return Fitted(
-            annotator,
-            spare=decoder.state_dict(),
-            pictures=pictures,
-            favour=float(self.sampling == "shuffled"),
-        )
+        favour = float(self.sampling == "shuffled")
+        return Fitted(annotator, spare=decoder.state_dict(), pictures=pictures, favour=favour)
 
     def _prepare(self) -> Prepare:
         return GivenVectors() if self.feature_file else FeatureVectors(self.features.model_dump())

@@ -45,7 +45,9 @@ class Findings:
                 ("image_id", "truth", "match_id", "match"),
                 ((v.record.id, v.sought, v.matches[0].id, v.matches[0].label) for v in retrieved),
             )
-        if pairs := [(truth, verdict.prediction) for truth, verdict in self.assessment.scored]:
+        if pairs := [
+            (truth, self.scheme.without_wildcards(v.prediction)) for truth, v in self.assessment.scored
+        ]:
             self._write_classes(folder, pairs)
             outcomes = [(v.confidence, agrees(truth, v.prediction)) for truth, v in self.assessment.scored]
             draw_reliability(reliability(outcomes), folder / "reliability.png")

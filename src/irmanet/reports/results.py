@@ -62,7 +62,7 @@ class Measure:
 
     def _value(self, scheme: Scheme, truth: str, given: str) -> float:
         if not self.is_error:
-            return float(truth == given)
+            return float(truth == scheme.without_wildcards(given))
         if self.of_matches:
             return match_error(truth, given)
         return image_error(scheme, truth, given)

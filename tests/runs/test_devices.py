@@ -1,0 +1,105 @@
+"""What a GPU needs of a training step. The tests that need no GPU watch torch's `meta` device instead."""
+
+import signal
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from irmanet import Annotator
+from irmanet.data.augmentation import AugmentSettings
+from irmanet.data.datamodule import RowsDataModule
+from irmanet.models.heads import LinearHead
+from irmanet.models.learners import Classifier, Learner
+from irmanet.models.losses import ClassLoss
+from irmanet.models.optimisation import Optimisation
+from irmanet.models.trunk import Trunk
+from irmanet.runs.overrides import packaged
+from tests.harness import AUTOENCODER, METHODS, NETWORK, curves_of, finish, metrics_of, start, wait_until
+
+
+class Reads(TorchDispatchMode):
+    """Notes each op that would have to wait for a device's values. On `meta`, most of them also fail."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops, self.waiting = 0, []
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        self.ops += 1
+        on_device = any(isinstance(value, torch.Tensor) and value.is_meta for value in arguments)
+        if on_device and any(name in str(op) for name in ("local_scalar", "check_errors", "nonzero")):
+            self.waiting.append(op)
+        return op(*arguments, **options or {})
+
+
+@pytest.mark.parametrize("changes", [{}, {"crop": 0.9, "flip": True, "brightness": 0.1, "saturation": 0.5}])
+def test_a_step_reads_nothing_back_from_its_device(changes):
+    positions, meta = np.arange(8), torch.device("meta")
+    augment = AugmentSettings(**{**packaged("augment"), **changes}).build(32, 3)
+    rows, classes = np.zeros((8, 3, 32, 32), np.uint8), positions % 2
+    data = RowsDataModule(
+        rows,
+        classes,
+        positions,
+        positions[:0],
+        batch_size=8,
+        seed=0,
+        augment=augment,
+        mirror_targets=1 - classes,
+    )
+    trunk = Trunk("test_resnet", 32, grid=2)
+    loss = ClassLoss(torch.ones(2), lineages=torch.tensor([[0, 1]]), hierarchy=1)
+    head = LinearHead(trunk.width, 2, 0.2, batch_norm=True).layers
+    learner = Classifier(trunk, head, loss, Optimisation(0.1, 1), torch.ones(2)).to(meta)
+    learner.on_train_start()
+    with Reads() as reads:
+        batch = data.on_after_batch_transfer(data.transfer_batch_to_device(next(data.draws(0)), meta, 0), 0)
+        learner.training_step(batch, 0).backward()
+    assert (reads.waiting, reads.ops > 100) == ([], True)
+
+
+@pytest.mark.slow
+def test_a_compiled_step_trains_as_a_plain_one_and_saves_a_plain_model(work, irmanet):
+    for name, mode in (("plain", "null"), ("compiled", "default")):
+        irmanet("train", *AUTOENCODER, "model.dropout=0", f"trainer.compile={mode}", f"hydra.run.dir={name}")
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] >= 2
+    assert curves_of(work / "compiled") == pytest.approx(curves_of(work / "plain"), rel=0.02)
+    assert Annotator.load("compiled").state_dict().keys() == Annotator.load("plain").state_dict().keys()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["32-true", "auto"])
+def test_no_step_waits_for_the_gpu(work, irmanet, monkeypatch, precision):
+    start_step, guarded = Learner.on_train_batch_start, []
+
+    def guarding(learner, batch, number):
+        # From the start of an epoch's second step to that of its third: one whole step, with its batch.
+        guarded.append(learner.current_epoch > 0 and number == 1)
+        torch.cuda.set_sync_debug_mode("error" if guarded[-1] else "default")
+        start_step(learner, batch, number)
+
+    monkeypatch.setattr(Learner, "on_train_batch_start", guarding)
+    try:
+        irmanet("train", *NETWORK, "trainer.accelerator=gpu", f"trainer.precision={precision}")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert any(guarded)
+
+
+@pytest.mark.parametrize(
+    "accelerator", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_trains_and_resumes(work, irmanet, trained, method, accelerator):
+    process = start(
+        "train", *METHODS[method], f"trainer.accelerator={accelerator}", "hydra.run.dir=run", cwd=work
+    )
+    wait_until(lambda: any(work.glob("run/stages/[a-z]*")) or not process.is_alive())
+    process.kill()
+    assert finish(process) == -signal.SIGKILL
+    irmanet("resume", "run")
+    assert metrics_of(work / "run")["test/irma_error_mean"] == pytest.approx(
+        metrics_of(trained(method))["test/irma_error_mean"], abs=0.1
+    )
