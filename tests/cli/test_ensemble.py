@@ -76,6 +76,11 @@ def test_a_run_with_folds_stands_for_all_of_them(work, irmanet):
     assert len(json.loads((work / "folds/ensemble.json").read_text())["members"]) == 3
     metrics = metrics_of(work / "folds")
     assert (metrics["train/images"], metrics["test/images"], "val/images" in metrics) == (36, 12, False)
+    assert "own calibration" in irmanet("ensemble", "run", "--combine", "vote", "--out", "vote").err
+    voted, averaged = (read_csv(work / name / "predictions.csv") for name in ("vote", "folds"))
+    assert [float(row["confidence"]) for row in voted] == pytest.approx(
+        [float(row["confidence"]) for row in averaged], abs=1e-5
+    )
     assert "two models or more" in irmanet("ensemble", "run/model", "--out", "one", expect=1).err
 
 
@@ -83,6 +88,14 @@ def test_members_that_were_tested_on_other_images_are_not_scored(work, irmanet, 
     irmanet("train", *FOREST, "data.seed=1", "hydra.run.dir=other")
     assert "different images" in irmanet("ensemble", "other", trained("forest"), "--out", "both").err
     assert sorted(path.name for path in (work / "both").iterdir()) == ["ensemble.json", "model"]
+    assert "was not scored" in irmanet("report", "both", expect=1).err
+
+
+def test_the_working_folder_survives_being_named_as_the_output(work, irmanet, trained, monkeypatch):
+    (work / "empty").mkdir()
+    monkeypatch.chdir(work / "empty")
+    irmanet("ensemble", trained("forest"), trained("autoencoder"), "--out", ".")
+    assert Annotator.load(".").classes == Annotator.load(trained("forest")).classes
 
 
 def test_an_ensemble_of_networks_is_exported(work, irmanet, trained, demo_table):

@@ -200,6 +200,7 @@ def test_any_column_of_a_table_without_a_split_can_be_learnt(work, irmanet, arch
     assert set(sides) == {"train", "val", "test"}
     assert "test/retrieval_irma_error" not in metrics_of(work / "run")
     write_csv(archive, ["image", "body_region"], [[image, f"{region}.0"] for image, region, _ in rows])
+    assert "need IRMA codes" in irmanet("predict", "run", "archive", "--decode", "wildcards", expect=1).err
     irmanet("evaluate", "run", archive, "--out", "again")
     assert metrics_of(work / "again")["test/accuracy"] == metrics_of(work / "run")["test/accuracy"] > 0
 

@@ -33,6 +33,9 @@ def test_wildcards_are_marked_wherever_a_result_is_shown(work, irmanet, demo_tab
         *(irmanet("report", "run", "--measure", m).out for m in ("accuracy", "error", "wildcard_error")),
     ):
         assert "with wildcards" in shown
+    irmanet("index", "run", demo_table.parent, "--out", "index")
+    irmanet("search", "run", demo_table.parent, "--index", "index", "--out", "found.csv")
+    assert "*" not in (work / "found.csv").read_text()
     irmanet("evaluate", "run", demo_table, "--decode", "least_error", "--out", "plain")
     assert "test/irma_error" in metrics_of(work / "plain")
     assert "*" not in (work / "plain/predictions.csv").read_text()
@@ -76,6 +79,13 @@ def test_a_uniform_prior_holds_common_classes_back_and_validates_by_class(work, 
     assert "no common validation" in irmanet("report", "sweep", "--out", "cells.csv").out
     cell = next(row for row in read_csv(work / "cells.csv") if row["prior"] == "uniform")
     assert float(cell["validation"]) == metrics_of(work / "sweep/prior=uniform")["val/balanced_accuracy"]
+
+
+def test_a_uniform_prior_treats_a_class_and_its_mirror_image_alike(work, irmanet):
+    irmanet("train", *DISCRIMINANT, "prior=uniform", "hydra.run.dir=run")
+    annotator = Annotator.load("run")
+    bias = dict(zip(annotator.classes, annotator.calibration.bias.tolist(), strict=True))
+    assert bias["1121-120-942-700"] == bias["1121-120-943-700"]  # The demo has no right knee.
 
 
 def test_predict_flags_noise_and_still_names_a_code(work, irmanet, trained, demo_table):

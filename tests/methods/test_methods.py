@@ -156,7 +156,7 @@ def test_images_without_a_class_are_queries_but_are_not_scored(work, irmanet, ar
     assert sum(not row["truth"] for row in read_csv(work / "run/predictions.csv")) == 2
 
 
-def test_precomputed_features_need_no_image_files(work, irmanet, archive):
+def test_precomputed_features_need_no_image_files(work, irmanet, archive, trained):
     rows = [(row["image"], *map(ord, row["irma_code"])) for row in read_csv(archive)]
     write_csv(work / "features.csv", ["image_id", *(f"f{n}" for n in range(16))], rows)
     for image in archive.parent.rglob("*.png"):
@@ -174,6 +174,9 @@ def test_precomputed_features_need_no_image_files(work, irmanet, archive):
     assert metrics_of(work / "run")["test/retrieval_irma_error"] == 0
     (work / "a.pgm").write_bytes(b"P5 20 20 255\n" + bytes(400))
     assert "precomputed features" in irmanet("predict", "run", "a.pgm", expect=1).err
+    assert (
+        "cannot be combined" in irmanet("ensemble", "run", trained("forest"), "--out", "both", expect=1).err
+    )
 
 
 def test_the_grids_are_exactly_the_papers_cells():

@@ -157,12 +157,22 @@ class Annotator(nn.Module):
         return self.calibration.bias.device
 
     @property
+    def reads_images(self) -> bool:
+        return not any(isinstance(part, GivenVectors) for part in self.prepare.modules())
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one image's input."""
-        if isinstance(self.prepare, GivenVectors):
+        if not self.reads_images:
             return self.embed.get_buffer("mean").shape
         blank = torch.zeros(len(self.prepare.layers), 64, 64, dtype=torch.uint8, device=self.device)
         return self.prepare.assemble([blank]).shape[1:]
+
+    def choose_decoding(self, rule: Decoding | None) -> None:
+        """Set ``decode`` to a rule that a user asked for, if any."""
+        if rule == "wildcards" and not self.scheme.axes:
+            raise IrmanetError(f"Wildcards need IRMA codes, and this model predicts '{self.scheme.column}'.")
+        self.decode = rule or self.decode
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """From prepared inputs to vectors and calibrated class probabilities."""

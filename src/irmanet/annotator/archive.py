@@ -59,7 +59,8 @@ def build_index(annotator: Annotator, analyses: Iterable[Analysis]) -> Index:
     found: dict[str, tuple[Entry, torch.Tensor, int]] = {}
     for analysis in analyses:
         path, number = str(analysis.image.resolve()), int(analysis.probabilities.argmax())
-        found[path] = Entry(path, path, annotator.decide(analysis).label, None, None), analysis.vector, number
+        label = annotator.scheme.without_wildcards(annotator.decide(analysis).label)
+        found[path] = Entry(path, path, label, None, None), analysis.vector, number
     if not found:
         raise IrmanetError("None of these files could be read, so there is nothing to index.")
     entries, vectors, classes = zip(*found.values(), strict=True)

@@ -17,7 +17,6 @@ from irmanet.models.novelty import Novelty
 from irmanet.ops import to_unit
 
 Combination = Literal["mean", "vote"]
-_TIE_BREAK = 0.5  # Of one vote, so that the mean probability settles a tie but never overturns a majority.
 
 
 class Ensemble(Annotator):
@@ -43,6 +42,10 @@ class Ensemble(Annotator):
         else:
             names = ", ".join(scheme.column if scheme.name == "column" else scheme.name for scheme in schemes)
             raise IrmanetError(f"An ensemble needs one scheme, or all four axes. These models have {names}.")
+        if len({member.reads_images for member in members}) > 1:
+            raise IrmanetError(
+                "A model of precomputed features cannot be combined with one that reads images."
+            )
         ranking = members[0].ranking.model_copy(update={"distance": "cosine"})
         head = _Head(members, scheme, classes, combine)
         super().__init__(_Inputs(members), _Embed(members), head, scheme, classes, ranking)
@@ -109,27 +112,46 @@ class _Head(nn.Module):
         self, members: Sequence[Annotator], scheme: Scheme, classes: Sequence[str], combine: Combination
     ) -> None:
         super().__init__()
-        self.joint, self._votes = _Joint(members), {"mean": False, "vote": True}[combine]
+        self.joint, self._combine = _Joint(members), {"mean": _mean, "vote": _vote}[combine]
         self.members = nn.ModuleList(nn.Sequential(member.head, member.calibration) for member in members)
         self._schemes = [member.scheme for member in members]
+        labels = {
+            own: sorted({label for member in members if member.scheme == own for label in member.classes})
+            for own in self._schemes
+        }
         for number, member in enumerate(members):
-            seen_as = [
-                label if member.scheme == scheme else member.scheme.label({CODE_COLUMN: label})
-                for label in classes
-            ]
-            fits = torch.tensor([[float(own == label) for label in seen_as] for own in member.classes])
-            self.register_buffer(f"fits{number}", fits, persistent=False)
+            self.register_buffer(f"places{number}", _matches(member.classes, labels[member.scheme]), False)
+        for own, known in labels.items():
+            seen_as = classes if own == scheme else [own.label({CODE_COLUMN: code}) for code in classes]
+            self.register_buffer(f"fits_{own.name}", _matches(known, seen_as), False)
 
     def forward(self, vectors: Tensor) -> Tensor:
-        support: dict[Scheme, list[Tensor]] = {scheme: [] for scheme in self._schemes}
+        groups: dict[Scheme, list[Tensor]] = {scheme: [] for scheme in self._schemes}
         for number, (head, own) in enumerate(zip(self.members, self.joint.split(vectors), strict=True)):
-            probabilities, scheme = head(own), self._schemes[number]
-            if self._votes:
-                vote = torch.zeros_like(probabilities).scatter(1, probabilities.argmax(1, keepdim=True), 1.0)
-                probabilities = vote + probabilities * _TIE_BREAK / self._schemes.count(scheme)
-            support[scheme].append(probabilities @ self.get_buffer(f"fits{number}"))
-        sums = torch.stack([torch.stack(group).sum(0) for group in support.values()])
-        return sums.clamp(min=1e-30).log().sum(0).softmax(-1)
+            groups[self._schemes[number]].append(head(own) @ self.get_buffer(f"places{number}"))
+        logs = [
+            (self._combine(torch.stack(group)) @ self.get_buffer(f"fits_{scheme.name}"))
+            .clamp(min=1e-30)
+            .log()
+            for scheme, group in groups.items()
+        ]
+        return torch.stack(logs).sum(0).softmax(-1)
+
+
+def _mean(probabilities: Tensor) -> Tensor:
+    return probabilities.mean(0)
+
+
+def _vote(probabilities: Tensor) -> Tensor:
+    """The mean probabilities, dealt out in order of votes. A share of a few votes would be no probability."""
+    mean = probabilities.mean(0)
+    votes = torch.zeros_like(probabilities).scatter(2, probabilities.argmax(2, keepdim=True), 1.0).sum(0)
+    order = (votes + mean).argsort(descending=True)  # The mean is below one vote, so it only settles ties.
+    return mean.scatter(1, order, mean.sort(descending=True).values)
+
+
+def _matches(rows: Sequence[str], columns: Sequence[str | None]) -> Tensor:
+    return torch.tensor([[float(row == column) for column in columns] for row in rows])
 
 
 class _Novelty(Novelty):

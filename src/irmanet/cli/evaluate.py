@@ -31,7 +31,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     if out.exists() and any(out.iterdir()):
         raise IrmanetError(f"{out} is not empty. Name a new folder, so that nothing is overwritten.")
     annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
-    annotator.decode = arguments.decode or annotator.decode
+    annotator.choose_decoding(arguments.decode)
     trained_on = own_index(arguments.run)
     index = Index.load(trained_on, annotator.fingerprint()) if trained_on else None
     assessment, left_out = evaluate(annotator, read_path(arguments.dataset), index, arguments.skip_unreadable)

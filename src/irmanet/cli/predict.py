@@ -25,7 +25,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         require_suffix(arguments.out, ".csv")
         require_own_csv(arguments.out, COLUMNS)
     annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
-    annotator.decode = arguments.decode or annotator.decode
+    annotator.choose_decoding(arguments.decode)
     reading = Reading(annotator, arguments.paths)
     rows = (prediction_row(annotator, result, terms) for result in reading.results())
     if arguments.out:

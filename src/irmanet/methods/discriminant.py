@@ -45,7 +45,8 @@ class Discriminant(Method):
         return self.model.mirror
 
     def idle_keys(self, length: Length) -> Sequence[str]:
-        return [*self.input.idle_keys(), *([] if self.model.rank else ["model.shrinkage"])]
+        switches = {"model.shrinkage": self.model.rank, "model.doubt": self.model.hierarchy}
+        return [*self.input.idle_keys(), *(key for key, used in switches.items() if not used)]
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
         try_network(self.model, self._size, self.model.taps)
@@ -71,6 +72,7 @@ class Discriminant(Method):
         head = LinearHead.of(_COSINE_TO_LOGIT * directions)
         prepare = SquareImages(self.input.channels(), self.input.paddings, self._size)
         vectors = infer(embed.metric, features.numpy(), runner.device, "embedding")
+        # No count enters the head, but a common class's mean is less noisy, which favours it about as much.
         return Fitted(task.annotator(prepare, embed, head), vectors)
 
     def _features(self, task: Task, runner: Runner, trunk: Trunk, mirror: np.ndarray | None = None) -> Tensor:

@@ -43,13 +43,14 @@ class Scores:
 
 @dataclass(frozen=True)
 class Examination:
-    """A model with its vector of every record."""
+    """A model with its vector of every record, and the classes of the mirror images that it learnt from."""
 
     annotator: Annotator
     dataset: DataSet
     split: Split
     vectors: Tensor
     device: torch.device
+    mirror_targets: np.ndarray | None = None
 
     def held_out(self) -> HeldOut:
         val = torch.from_numpy(self.split.val)
@@ -68,6 +69,9 @@ class Examination:
             calibration.fit_temperature(held_out.probabilities[known], targets[known])
         else:
             trained = self._targets[self.split.train]
+            if prior == "uniform" and self.mirror_targets is not None:
+                # Or a class that has only mirror images would be lifted above the class that they came from.
+                trained = np.concatenate([trained, self.mirror_targets[self.split.train]])
             counts = np.bincount(trained[trained != NO_CLASS], minlength=len(calibration.bias))
             counts, power = counts.clip(min=_MIRROR_ONLY), float(prior == "training")
             calibration.fit_to_prior(

@@ -125,7 +125,9 @@ class Study:
         if vectors is None:
             vectors = infer(annotator.embed, cache.rows(annotator.prepare), runner.device, "testing")
         annotator.novelty, annotator.decode = Novelty.of(vectors, torch.from_numpy(split.train)), self.decode
-        return fitted, Examination(annotator, self.dataset, split, vectors, runner.device)
+        return fitted, Examination(
+            annotator, self.dataset, split, vectors, runner.device, task.mirror_targets
+        )
 
     def _fold(self, split: Split, cache: InputCache, runner: Runner) -> tuple[dict[str, float], HeldOut]:
         def work() -> Tensors:

@@ -25,7 +25,14 @@ from irmanet.runs.keys import CIRCUMSTANCES, LENGTH_KEYS, flatten, is_set, withi
 from irmanet.settings import Location, Settings
 
 _METHOD_KEYS = {key for method in METHODS.values() for key in method.model_fields}
-_HIERARCHY_KEYS = ["decode", "model.mirror", "model.hierarchy", "recipe.mirror", "recipe.hierarchy"]
+_HIERARCHY_KEYS = [
+    "decode",
+    "model.mirror",
+    "model.hierarchy",
+    "model.doubt",
+    "recipe.mirror",
+    "recipe.hierarchy",
+]
 _NETWORK_KEYS = (
     *LENGTH_KEYS,
     "trainer.limit_train_batches",

@@ -16,7 +16,7 @@ from irmanet.data.cache import InputCache
 from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split, make_splits
 from irmanet.errors import IrmanetError
-from irmanet.files import read_csv, replacing, write_json
+from irmanet.files import read_csv, write_json
 from irmanet.irma import Terms
 from irmanet.irma.decoding import Decoding
 from irmanet.methods.examination import Examination
@@ -54,8 +54,11 @@ def build_ensemble(
         raise IrmanetError("An ensemble needs two models or more: several runs, or one with folds.")
     ensemble = Ensemble([member.annotator for member in members], combine, _training_codes(members))
     decodings = {member.annotator.decode for member in members}
-    ensemble.decode = decode or (decodings.pop() if len(decodings) == 1 else "most_likely")
-    record = {
+    if combine == "mean" and len(decodings) == 1:
+        ensemble.decode = decodings.pop()
+    ensemble.choose_decoding(decode)
+    tell(f"{len(members)} members, combined by their {combine}, with decode={ensemble.decode}.")
+    record: dict[str, object] = {
         "format": ENSEMBLE_FORMAT,
         "members": [member.name for member in members],
         "combine": combine,
@@ -64,22 +67,22 @@ def build_ensemble(
     }
     metrics: dict[str, float] = {}
     try:
-        examination, config = _examine(ensemble, members)
+        examination, configs = _examine(ensemble, members)
     except IrmanetError as reason:
         tell(f"The ensemble is not scored, and has no index of training images. {reason}")
-        examination = None
-    with replacing(out.resolve()) as partial:
-        if examination and members[0].run:
-            if len(examination.split.val):
-                examination.calibrate(examination.held_out())
-            scores = examination.scores()
-            with_images = config.method.feature_file is None
-            write_split(partial, examination.dataset, examination.split)
-            write_scores(partial, scores, ensemble.scheme, Terms(config.code_table), with_images)
-            write_json(partial / "metrics.json", metrics := scores.metrics)
-            record |= {"data": members[0].run.state.data.model_dump(), "uniform": config.prior == "uniform"}
-        write_model(partial, ensemble)
-        write_json(partial / ENSEMBLE_FILE, record)
+    else:
+        uniform = all(config.prior == "uniform" for config in configs.values())
+        if len(examination.split.val):
+            examination.calibrate(examination.held_out(), "uniform" if uniform else None, favour=0.0)
+        else:
+            tell("No image was held out from all members, so their own calibration and limits stand.")
+        scores, (run, config) = examination.scores(), next(iter(configs.items()))
+        write_split(out, examination.dataset, examination.split)
+        write_scores(out, scores, ensemble.scheme, Terms(config.code_table), ensemble.reads_images)
+        write_json(out / "metrics.json", metrics := scores.metrics)
+        record |= {"data": run.state.data.model_dump(), "uniform": uniform}
+    write_model(out, ensemble)
+    write_json(out / ENSEMBLE_FILE, record)
     return metrics
 
 
@@ -99,13 +102,15 @@ def _training_codes(members: Sequence[_Member]) -> list[str]:
     return list({entry.code for index in indexes for entry in index.entries if entry.code})
 
 
-def _examine(ensemble: Ensemble, members: Sequence[_Member]) -> tuple[Examination, RunConfig]:
+def _examine(
+    ensemble: Ensemble, members: Sequence[_Member]
+) -> tuple[Examination, dict[RunFolder, RunConfig]]:
     """Run every member over the data. An image is held out only if no member was trained on it."""
     runs = [member.run for member in members if member.run]
     if len(runs) < len(members):
         raise IrmanetError("Not every member is in the folder of the run that trained it.")
     opened = {run: _open(run) for run in dict.fromkeys(runs)}
-    config, dataset = opened[runs[0]]
+    dataset = opened[runs[0]][1]
     ids = [record.id for record in dataset.records]
     if len({run.state.data.test_set for run in opened}) > 1 or any(
         ids != [record.id for record in other.records] for _, other in opened.values()
@@ -123,7 +128,8 @@ def _examine(ensemble: Ensemble, members: Sequence[_Member]) -> tuple[Examinatio
             splits.append(make_splits(own_data.records, own_config.split)[member.fold])
     train, val = reduce(np.union1d, [own.train for own in splits]), splits[0].val
     split = Split(train, np.setdiff1d(val, train), splits[0].test)
-    return Examination(ensemble, dataset, split, ensemble.join(vectors), device), config
+    configs = {run: config for run, (config, _) in opened.items()}
+    return Examination(ensemble, dataset, split, ensemble.join(vectors), device), configs
 
 
 def _open(run: RunFolder) -> tuple[RunConfig, DataSet]:

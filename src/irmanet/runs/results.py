@@ -50,6 +50,8 @@ def read_results(folders: Sequence[Path]) -> list[RunResult]:
             for place in (folder, *sorted(folder.glob("*")))
             if (place / ENSEMBLE_FILE).is_file() and (place / "metrics.json").is_file()
         }
+        if (folder / ENSEMBLE_FILE).is_file() and not scored:
+            raise IrmanetError(f"{folder} is an ensemble that was not scored, so it has no figures.")
         if not runs and not scored:
             raise IrmanetError(f"{folder} holds no runs. They are below outputs/runs by default.")
         found |= {run.state.id: run for run in runs}
