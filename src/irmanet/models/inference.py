@@ -1,10 +1,15 @@
 """Running a module over many rows."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from irmanet.terminal import progress
+
+# On a CPU, small batches of images are faster, since their feature maps stay in its cache.
+_CPU_PIXELS, _GPU_PIXELS = 2**18, 2**22
 
 
 @torch.no_grad()
@@ -14,8 +19,10 @@ def infer(module: nn.Module, rows: np.ndarray, device: torch.device, task: str) 
     Always in float32, so that a saved model repeats a run's predictions on other hardware.
     """
     module.to(device).eval()
-    # On a CPU, small batches of images are faster, since their feature maps stay in its cache.
-    batch_size = 256 if rows.ndim == 2 else 4 if device.type == "cpu" else 64
+    batch_size = 256
+    if rows.ndim == 4:
+        pixels = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
+        batch_size = min(256, max(1, pixels // math.prod(rows.shape[2:])))
     outputs = torch.empty(0)
     with progress(task, len(rows)) as bar:
         for start in range(0, len(rows), batch_size):

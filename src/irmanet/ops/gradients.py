@@ -1,11 +1,13 @@
 """Histograms of oriented gradients."""
 
 import math
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from irmanet.ops.batching import in_parts
 from irmanet.ops.levels import require_grey
 
 _EPSILON = 1e-5
@@ -26,9 +28,14 @@ def hog(images: Tensor, orientations: int = 8, cells: int = 8) -> Tensor:
         ``(B, cells, cells, orientations)``.
     """
     require_grey(images)
-    batch, _, height, width = images.shape
+    height, width = images.shape[-2:]
     if min(height, width) < max(cells, 3):
         raise ValueError(f"{height}x{width} pixels cannot hold {cells}x{cells} cells.")
+    return in_parts(partial(_hog, orientations=orientations, cells=cells), images, pixels=2**17)
+
+
+def _hog(images: Tensor, orientations: int, cells: int) -> Tensor:
+    batch, _, height, width = images.shape
     down = F.pad(images[..., 2:, :] - images[..., :-2, :], (0, 0, 1, 1))
     right = F.pad(images[..., 2:] - images[..., :-2], (1, 1))
     # 8-bit images have many gradients exactly on a bin's edge, such as 45°, where float32 picks either bin.

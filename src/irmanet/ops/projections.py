@@ -7,6 +7,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from irmanet.ops.batching import in_parts
 from irmanet.ops.levels import require_grey
 
 
@@ -27,10 +28,11 @@ def radon(images: Tensor, angles: int = 16) -> Tensor:
     if side != width or angles < 1:
         raise ValueError(f"Expected square images and at least one angle, got {side}x{width} and {angles}.")
     # Sparse products have no half-precision kernels on the CPU.
-    pixels = images.flatten(1).to(torch.promote_types(images.dtype, torch.float32))
+    exact = images.to(torch.promote_types(images.dtype, torch.float32))
+    projector = _projector(side, angles, exact.device, exact.dtype)
     with torch.autocast(images.device.type, enabled=False):
-        sums = _projector(side, angles, pixels.device, pixels.dtype) @ pixels.T.contiguous()
-    return sums.T.reshape(batch, angles, projection_length(side)).to(images.dtype)
+        sums = in_parts(lambda part: (projector @ part.flatten(1).T.contiguous()).T, exact, pixels=2**21)
+    return sums.reshape(batch, angles, projection_length(side)).to(images.dtype)
 
 
 def projection_length(side: int) -> int:

@@ -11,5 +11,6 @@ for _name, _value in {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
     "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # It logs pages of SQL with errors that it also raises.
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "THP_MEM_ALLOC_ENABLE": "1",  # torch takes large tensors in huge pages, and so with far fewer faults.
 }.items():
     os.environ.setdefault(_name, _value)

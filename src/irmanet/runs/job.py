@@ -7,7 +7,7 @@ from pathlib import Path
 
 from irmanet.annotator import Annotator
 from irmanet.data.cache import InputCache
-from irmanet.data.dataset import write_left_out
+from irmanet.data.dataset import DataSet, write_left_out
 from irmanet.data.splits import make_splits
 from irmanet.errors import IrmanetError, explain
 from irmanet.files import write_csv, write_json, write_text
@@ -18,6 +18,7 @@ from irmanet.reports.findings import draw_reconstructions
 from irmanet.runs.checkpoints import Checkpoints
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder, Status, holding
+from irmanet.runs.preflight import Preflight
 from irmanet.runs.products import write_model, write_scores, write_split
 from irmanet.runs.provenance import image_fingerprints, require_same_data, versions
 from irmanet.runs.signals import Interrupted, stop_request
@@ -26,7 +27,7 @@ from irmanet.runs.tracking import Tracker
 from irmanet.terminal import tell
 
 
-def run_job(folder: RunFolder) -> str | None:
+def run_job(folder: RunFolder, preflight: Preflight) -> str | None:
     """Train what is left to train, in a folder that the caller holds. Returns why it failed, if so."""
     config = RunConfig.parse(folder.config())
     tracker = Tracker(folder, config)
@@ -36,7 +37,7 @@ def run_job(folder: RunFolder) -> str | None:
             folder.update(status="RUNNING", error=None, started=started, ended=None, versions=versions())
             tracker.publish()
             with stop_request.undisguised():
-                _train(folder, config, tracker)
+                _train(folder, config, preflight.dataset(config), tracker)
     except Interrupted:
         close(folder, "KILLED")
         tell(f"{folder.state.name} was stopped.")
@@ -65,10 +66,8 @@ def close(folder: RunFolder, status: Status, error: str | None = None, details: 
         Tracker(folder, RunConfig.parse(folder.config())).publish()
 
 
-def _train(folder: RunFolder, config: RunConfig, tracker: Tracker) -> None:
+def _train(folder: RunFolder, config: RunConfig, dataset: DataSet, tracker: Tracker) -> None:
     config.trainer.require()
-    dataset = config.open_dataset()
-    stop_request.honour()  # An interrupted decoder looks like an unreadable image, which may be skipped.
     require_same_data(folder, image_fingerprints(config, dataset))
     config.method.check(dataset, config.trainer, config.trainer.memory)
     splits = make_splits(dataset.records, config.split)
@@ -108,4 +107,4 @@ def _now() -> int:
 if __name__ == "__main__":  # How a launcher runs a job in a process of its own.
     job = RunFolder(Path(sys.argv[1]))
     with stop_request.listening(), holding(job.path):
-        run_job(job)
+        run_job(job, Preflight())

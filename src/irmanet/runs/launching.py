@@ -43,7 +43,7 @@ def launch(request: Launch) -> bool:
         sweep = Sweep(home, request.launcher) if request.multirun else None
         if sweep:
             sweep.save()
-        return run_all(home, folders, sweep)
+        return run_all(home, folders, sweep, preflight)
 
 
 def folder_name(name: str) -> str:

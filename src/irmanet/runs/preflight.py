@@ -21,7 +21,7 @@ class CheckedData:
 
 
 class Preflight:
-    """Checks jobs, and reads each data set only once for all of them.
+    """Checks jobs, and reads each data set only once for all of them and for their training.
 
     Args:
         runs_here: False where a cluster runs the jobs, whose hardware is not this machine's.
@@ -32,11 +32,8 @@ class Preflight:
         self._datasets: dict[str, DataSet] = {}
         self._checked: dict[str, CheckedData] = {}
 
-    def check(self, config: RunConfig) -> CheckedData:
-        if self._runs_here:
-            config.trainer.require()
-        Terms(config.code_table)
-        source = fingerprint(config.data, config.method.feature_file)
+    def dataset(self, config: RunConfig) -> DataSet:
+        source = fingerprint(config.data, config.method.feature_file, config.cache_root)
         if source not in self._datasets:
             self._datasets[source] = config.open_dataset()
             stop_request.honour()  # An interrupted decoder looks like an unreadable image.
@@ -45,8 +42,14 @@ class Preflight:
                     "Going on without these images, which skipped.csv records:\n  "
                     + first_few(left_out, "\n  ")
                 )
-        dataset = self._datasets[source]
-        key = fingerprint(source, config.scheme, config.split)
+        return self._datasets[source]
+
+    def check(self, config: RunConfig) -> CheckedData:
+        if self._runs_here:
+            config.trainer.require()
+        Terms(config.code_table)
+        dataset = self.dataset(config)
+        key = fingerprint(config.data, config.method.feature_file, config.scheme, config.split)
         if key not in self._checked:
             splits = make_splits(dataset.records, config.split)
             for split in splits:

@@ -44,9 +44,9 @@ def resume(target: str, arguments: Sequence[str]) -> bool:
             sweep.save()
         folders = list(applied)
         if sweep or folders[0].path == home:
-            return run_all(home, folders, sweep)
+            return run_all(home, folders, sweep, preflight)
         with holding(folders[0].path):
-            return run_all(folders[0].path, folders, None)
+            return run_all(folders[0].path, folders, None, preflight)
 
 
 def _find(target: str, output_root: Path) -> Path:

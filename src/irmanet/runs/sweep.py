@@ -11,6 +11,7 @@ from irmanet.files import read_json, write_json
 from irmanet.runs.folder import FolderInUseError, RunFolder, holding
 from irmanet.runs.job import run_job
 from irmanet.runs.launchers import is_sequential, run_with_launcher
+from irmanet.runs.preflight import Preflight
 from irmanet.runs.signals import stop_request
 from irmanet.terminal import print_table, tell
 
@@ -43,7 +44,7 @@ class Sweep:
         write_json(self.path / "sweep.json", {"format": FORMAT, "launcher": self.launcher})
 
 
-def run_all(home: Path, folders: Sequence[RunFolder], sweep: Sweep | None) -> bool:
+def run_all(home: Path, folders: Sequence[RunFolder], sweep: Sweep | None, preflight: Preflight) -> bool:
     """Run whatever is unfinished, while the caller holds ``home``. Says whether all has finished."""
     failures: dict[RunFolder, str] = {}  # On a full disk, a run cannot record its own.
     try:
@@ -62,7 +63,7 @@ def run_all(home: Path, folders: Sequence[RunFolder], sweep: Sweep | None) -> bo
                 tell(f"[{number}/{len(folders_here)}] {folder.state.name}" if sweep else folder.state.name)
             try:
                 with nullcontext() if folder.path == home else holding(folder.path):
-                    if reason := run_job(folder):
+                    if reason := run_job(folder, preflight):
                         failures[folder] = reason
             except FolderInUseError as error:
                 tell(str(error))
