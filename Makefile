@@ -38,7 +38,7 @@ soak: install
 bench: install
 	$(BIN)/python -m benchmarks ops training sweep
 
-# At IRMA's size and ten times that. It takes most of an hour, and 25 GB of disk.
+# At IRMA's size and ten times that. It takes 45 minutes on two cores, and 25 GB of disk.
 bench-scale: install
 	$(BIN)/python -m benchmarks full_size tenfold search predict forest
 

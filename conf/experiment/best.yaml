@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe with the least cross-validated IRMA error. For IRMA's official test set, add prior=uniform.
+# The recipe with the least cross-validated IRMA error. docs/best.md explains it.
 defaults:
   - override /model: discriminant
   - override /input: views

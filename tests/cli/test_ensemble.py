@@ -42,7 +42,11 @@ def test_an_ensemble_of_three_methods_works_wherever_a_run_does(work, irmanet, t
     assert read_csv(work / "all/matches.csv")[0]["match_id"] in irmanet("search", "all", images[0]).out
     irmanet("index", "all", *images, "--out", "index")
     assert "1. 0.0000" in irmanet("search", "all", images[0], "--index", "index").out
-    assert "ensemble all" in irmanet("report", "all", trained("forest")).out
+    irmanet("report", "all", *map(trained, THREE), "--out", "cells.csv")
+    cells = {row["model"]: row for row in read_csv(work / "cells.csv")}
+    assert (len(cells), cells["ensemble all"]["baseline"]) == (4, "autoencoder")
+    assert cells["ensemble all"]["p"]
+    assert "ensemble all" in irmanet("report", "all").out
     assert "not scored" in irmanet("ensemble", "all", "alone", "--out", "nested").err
     assert [p.label for p in Annotator.load("nested").predict(images)] == labels(work / "all")
     assert "not empty" in irmanet("ensemble", "all", "alone", "--out", "nested", expect=1).err

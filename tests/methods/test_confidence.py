@@ -41,7 +41,7 @@ def test_wildcards_are_marked_wherever_a_result_is_shown(work, irmanet, demo_tab
     assert "*" not in (work / "plain/predictions.csv").read_text()
 
 
-def test_refitting_trains_on_all_and_validates_on_what_each_fold_held_out(work, irmanet):
+def test_refitting_trains_on_all_and_validates_on_what_each_fold_held_out(work, irmanet, trained):
     irmanet("train", *DISCRIMINANT, "split.folds=3", "split.refit=true", "hydra.run.dir=run")
     metrics, folds = metrics_of(work / "run"), read_csv(work / "run/folds.csv")
     assert (metrics["train/images"], metrics["val/images"], metrics["test/images"]) == (36, 36, 12)
@@ -49,6 +49,7 @@ def test_refitting_trains_on_all_and_validates_on_what_each_fold_held_out(work, 
     assert not any(name.startswith("test/") for name in folds[0])
     assert len({row["image_id"] for row in read_csv(work / "run/validation.csv")}) == 36
     assert Annotator.load(work / "run").limits is not None
+    assert "no common validation" in irmanet("report", "run", trained("forest")).out
     assert len(list(work.glob("outputs/cache/stages*/features*"))) == 6  # Three views, and their mirrors.
 
 

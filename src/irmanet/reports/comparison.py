@@ -119,8 +119,8 @@ class Grid:
         scores = {
             row: round(cell.validation, 9) for row, cell in cells.items() if cell.validation is not None
         }
-        weighted_alike = len({cell.runs[0].uniform for cell in cells.values()}) == 1
-        if not weighted_alike or len(scores) < len(cells) or self.row_factor.startswith("split."):
+        alike = len({(cell.runs[0].validated_on, cell.runs[0].uniform) for cell in cells.values()}) == 1
+        if not alike or len(scores) < len(cells):
             return []
         top = (min if next(iter(cells.values())).measure.is_error else max)(scores.values())
         return ordered(row for row, score in scores.items() if score == top)
@@ -149,17 +149,28 @@ def compare(runs: Sequence[RunResult], measure: Measure, baseline: str | None = 
 
 
 def _grids(runs: Sequence[RunResult], measure: Measure, baseline: str | None) -> list[Grid]:
-    row_factor, column_factor, rest = _layout(runs)
+    """An ensemble is one more row of each grid that has its scheme, and so is tested against its members."""
+    plain = [run for run in runs if not run.is_ensemble] or runs
+    ensembles = [run for run in runs if run not in plain]
+    row_factor, column_factor, rest = _layout(plain)
     grids = []
-    by_rest = _grouped(runs, lambda run: tuple((f, run.factors[f]) for f in rest if f in run.factors))
+    by_rest = _grouped(plain, lambda run: tuple((f, run.factors[f]) for f in rest if f in run.factors))
     for fixed, members in by_rest.items():
         places = _grouped(
             members, lambda run: (run.factors.get(row_factor, NONE), run.factors[column_factor])
         )
+        first, columns = ordered(row for row, _ in places)[0], {column for _, column in places}
+        for run in ensembles:
+            if column_factor == "scheme" and run.factors["scheme"] in columns:
+                places[run.factors["model"], run.factors["scheme"]] = [run]
         cells = {place: Cell(_one_for_each_seed(same), measure) for place, same in places.items()}
-        base = _named_row(cells, baseline) or ordered(row for row, _ in cells)[0]
-        grids.append(Grid(dict(fixed), row_factor, column_factor, cells, base))
-    return sorted(grids, key=lambda grid: [_rank(value) for value in grid.fixed.values()])
+        grids.append(
+            Grid(dict(fixed), row_factor, column_factor, cells, _named_row(cells, baseline) or first)
+        )
+    shown = [run for grid in grids for cell in grid.cells.values() for run in cell.runs]
+    apart = [run for run in ensembles if run not in shown]
+    grids.sort(key=lambda grid: [_rank(value) for value in grid.fixed.values()])
+    return [*grids, *(_grids(apart, measure, baseline) if apart else [])]
 
 
 def _layout(runs: Sequence[RunResult]) -> tuple[str, str, list[str]]:

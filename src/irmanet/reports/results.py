@@ -21,6 +21,7 @@ class RunResult:
         official: Whether published figures compare with its own.
         wildcards: Whether its answers may say "don't know".
         uniform: Whether its validation weighs all classes equally.
+        validated_on: Equal for runs whose validation images are the same.
     """
 
     folder: Path
@@ -35,6 +36,8 @@ class RunResult:
     official: bool
     wildcards: bool = False
     uniform: bool = False
+    validated_on: str = ""
+    is_ensemble: bool = False
 
 
 @dataclass(frozen=True)

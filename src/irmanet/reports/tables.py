@@ -109,7 +109,7 @@ class Section:
         note = "In brackets: 95% bootstrap interval over the test images."
         if any("±" in text for row in rows for text in row):
             note += " ±: standard deviation over runs or folds."
-        return TextTable(f"{self.unit}: {grid.title}", _header(grid), rows, note, grid)
+        return TextTable(f"{self.unit}: {grid.title}".removesuffix(": "), _header(grid), rows, note, grid)
 
     def _changes(self, grid: Grid) -> TextTable:
         changes = grid.changes
@@ -123,7 +123,10 @@ class Section:
             'Without "better" or "worse", these test images do not show a difference.'
         )
         return TextTable(
-            f"Change from {grid.row_factor}={grid.baseline}: {grid.title}", _header(grid), rows, note
+            f"Change from {grid.row_factor}={grid.baseline}: {grid.title}".removesuffix(": "),
+            _header(grid),
+            rows,
+            note,
         )
 
     def _best(self, grid: Grid) -> Iterator[list[str]]:

@@ -80,7 +80,11 @@ def build_ensemble(
         write_split(out, examination.dataset, examination.split)
         write_scores(out, scores, ensemble.scheme, Terms(config.code_table), ensemble.reads_images)
         write_json(out / "metrics.json", metrics := scores.metrics)
-        record |= {"data": run.state.data.model_dump(), "uniform": uniform}
+        record |= {
+            "data": run.state.data.model_dump(),
+            "split": config.split.model_dump(),
+            "uniform": uniform,
+        }
     write_model(out, ensemble)
     write_json(out / ENSEMBLE_FILE, record)
     return metrics

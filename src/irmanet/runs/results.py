@@ -7,6 +7,7 @@ from typing import Any
 
 from irmanet.errors import IrmanetError
 from irmanet.files import read_json
+from irmanet.fingerprints import fingerprint
 from irmanet.irma import Scheme
 from irmanet.reports.results import RunResult
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, RunFolder, RunState, runs_in
@@ -81,7 +82,14 @@ def _ensemble(folder: Path) -> RunResult:
         official=data.official,
         wildcards=wildcards,
         uniform=record["uniform"],
+        validated_on=_validated_on(record["split"], data),
+        is_ensemble=True,
     )
+
+
+def _validated_on(split: Mapping[str, Any], data: DataSummary) -> str:
+    share = split["validation"] if split["folds"] == 1 else None
+    return fingerprint(data.fingerprint, share, split["folds"], split["seed"])
 
 
 def _runs(found: Mapping[str, RunFolder]) -> list[RunResult]:
@@ -101,6 +109,7 @@ def _runs(found: Mapping[str, RunFolder]) -> list[RunResult]:
             official=state.data.official,
             wildcards=config["decode"] == "wildcards" and bool(Scheme(**config["scheme"]).axes),
             uniform=config["prior"] == "uniform",
+            validated_on=_validated_on(config["split"], state.data),
         )
         for run, state, config, factors in zip(
             found.values(), states, configs, _factors(states, configs), strict=True
