@@ -13,6 +13,7 @@ from pathlib import Path
 
 from tests.harness import (
     AUTOENCODER,
+    DISCRIMINANT,
     FOREST,
     NETWORK,
     assert_mirrored,
@@ -31,6 +32,7 @@ CASES = {
         "model.fine_tune=true",
     ),
     "forest": (*FOREST, "model.trees=600"),
+    "discriminant, refitted": (*DISCRIMINANT, "split.folds=3", "split.refit=true", "prior=uniform"),
 }
 
 

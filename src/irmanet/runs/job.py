@@ -81,6 +81,7 @@ def _train(folder: RunFolder, config: RunConfig, dataset: DataSet, tracker: Trac
         outcome = study.run_fold(splits[config.continues.fold], cache, runner, start)
     else:
         outcome = study.run(splits, cache, runner)
+    stop_request.honour()  # Python drops an exception that is raised in a finaliser.
     write_split(folder.path, dataset, outcome.split)
     _write_results(folder, config, outcome)
 
