@@ -52,6 +52,7 @@ trainer:
 tracking:
   experiment: irmanet
   upload_pictures: false # Whether pictures of radiographs may go to an MLflow server.
+  upload_names: false # The same for images' names and paths, which often hold patients' names.
 
 hydra:
   # Empty: a new folder below output_root.

@@ -51,6 +51,7 @@ class TrainerSettings(Length, Hardware):
 class TrackingSettings(Settings):
     experiment: str = Field(min_length=1, max_length=250)
     upload_pictures: bool
+    upload_names: bool
 
 
 class Continuation(Settings):

@@ -7,7 +7,13 @@ LENGTH_KEYS = ("trainer.max_epochs", "trainer.max_steps")
 HARDWARE_KEYS = ("trainer.accelerator", "trainer.devices", "trainer.precision", "trainer.compile")
 LOCATION_KEYS = ("data.root", "data.file", "features.file")
 # Where and how a job runs, as opposed to what it computes.
-CIRCUMSTANCES = ("output_root", "code_table", "trainer.checkpoint_seconds", "tracking.upload_pictures")
+CIRCUMSTANCES = (
+    "output_root",
+    "code_table",
+    "trainer.checkpoint_seconds",
+    "tracking.upload_pictures",
+    "tracking.upload_names",
+)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
