@@ -1,16 +1,31 @@
-"""DICOM pixels as a viewer would show them. No header value leaves this module."""
+"""DICOM pixels as a viewer would show them. No header value reaches a message or a log."""
 
-import logging
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pydicom
+from pydicom.multival import MultiValue
 from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_windowing
 
+from irmanet.data.dicom_files import is_dicom, open_dicom
 from irmanet.data.images import UnsupportedImageError, grey, require_one_frame, stretched
 
-# pydicom logs the header values that it finds malformed.
-logging.getLogger("pydicom").propagate = False
+
+def patient_id(path: Path) -> str | None:
+    """The PatientID of a DICOM file. None if it is empty, or the file is unreadable or of another kind."""
+    try:
+        if not (path.is_file() and is_dicom(path)):
+            return None
+        with warnings.catch_warnings(action="ignore"):  # They quote header values.
+            value = open_dicom(path, stop_before_pixels=True, specific_tags=["PatientID"]).get("PatientID")
+    except MemoryError:
+        raise
+    except Exception:  # The reader of the pixels reports a damaged file.
+        return None
+    # pydicom takes a backslash for a separator of several values.
+    text = "\\".join(value) if isinstance(value, MultiValue) else str(value or "")
+    return text.strip(" \0") or None
 
 
 def read_dicom(path: Path) -> np.ndarray:
