@@ -1,7 +1,7 @@
 """One row of a data set, whatever its source."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +20,9 @@ class Record:
         place: The file and line that it comes from, for messages.
         side: Where its source puts it, if anywhere.
         content: The digest of its pixels, once they were read.
+        file: The digest of its file's bytes, once they were read.
+        perceptual_hash: Nearly equal for copies of one image, once its pixels were read.
+        doubts: By column, the error to raise if that column is the label in use.
     """
 
     id: str
@@ -29,6 +32,9 @@ class Record:
     side: Side | None = None
     patient: str | None = None
     content: str | None = None
+    file: str | None = None
+    perceptual_hash: bytes | None = None
+    doubts: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def code(self) -> str | None:
