@@ -1,6 +1,7 @@
 """Writing files so that a kill or a full disk never leaves half of one, and reading them back."""
 
 import csv
+import hashlib
 import json
 import os
 import re
@@ -30,10 +31,7 @@ def replacing(target: Path) -> Iterator[Path]:
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove(partial)
         yield partial
-        for path in [*partial.rglob("*"), partial]:
-            if path.is_file():
-                with path.open("rb+") as file:
-                    os.fsync(file.fileno())
+        sync(partial)
         if partial.is_dir():
             _remove(target)
         partial.replace(target)
@@ -42,6 +40,20 @@ def replacing(target: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             _remove(partial)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or every file below a folder, is on the disk."""
+    for own in [*path.rglob("*"), path]:
+        if own.is_file():
+            with own.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+def file_digest(path: Path) -> str:
+    """128 bits of the SHA-256 of a file's bytes, as hexadecimal digits."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def exclusive(target: Path) -> FileLock:
@@ -94,12 +106,12 @@ def read_json(path: Path, version: int | None = None) -> Any:
 
 
 def require_format(path: Path, content: object, version: int) -> None:
-    """Refuse what a later release stored, rather than misread it."""
+    """Accept formats 1 to ``version``. Refuse what a later release stored, rather than misread it."""
     if not isinstance(content, dict) or "format" not in content:
         raise IrmanetError(f"{path} is damaged, or was not written by irmanet (it names no format).")
-    if content["format"] != version:
+    if content["format"] not in range(1, version + 1):
         raise IrmanetError(
-            f"{path} has format {content['format']}, but this irmanet reads {version}. Upgrade irmanet."
+            f"{path} has format {content['format']}, but this irmanet reads up to {version}. Upgrade irmanet."
         )
 
 

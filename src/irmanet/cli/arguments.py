@@ -8,6 +8,14 @@ def add_run(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="a finished run's folder, or its model/")
 
 
+def add_force(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="write to --out even if it is not this command's untouched output",
+    )
+
+
 def add_decode(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--decode",
