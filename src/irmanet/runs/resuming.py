@@ -13,6 +13,7 @@ from irmanet.files import duplicate, read_json
 from irmanet.runs.checkpoints import Checkpoints
 from irmanet.runs.composing import hydra_loader, load
 from irmanet.runs.config import Continuation, RunConfig
+from irmanet.runs.finding import find_run
 from irmanet.runs.folder import RunFolder, RunState, holding, runs_in
 from irmanet.runs.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
 from irmanet.runs.launchers import runs_here
@@ -20,7 +21,6 @@ from irmanet.runs.overrides import parse_overrides, with_quoted_paths
 from irmanet.runs.preflight import Preflight
 from irmanet.runs.provenance import require_same_data
 from irmanet.runs.sweep import Sweep, run_all
-from irmanet.runs.tracking import folder_of
 
 _CHANGEABLE = (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS, *CIRCUMSTANCES)
 
@@ -31,7 +31,8 @@ def resume(target: str, arguments: Sequence[str]) -> bool:
     if swept := [override for override in overrides if override.is_sweep_override() or override.is_delete()]:
         raise IrmanetError(f"{swept[0].input_line}: resuming takes one value for a key.")
     changes = {o.key_or_group: o.value() for o in overrides if not o.is_hydra_override()}
-    home = _find(target, Path(str(changes.get("output_root", "outputs"))).expanduser().resolve())
+    root = Path(str(changes["output_root"])).expanduser().resolve() if "output_root" in changes else None
+    home = _find(target, root)
     sweep = _relaunched(Sweep.at(home), [override for override in overrides if override.is_hydra_override()])
     with holding(home):
         plans = _plan(runs_in(home), changes)
@@ -49,13 +50,10 @@ def resume(target: str, arguments: Sequence[str]) -> bool:
             return run_all(folders[0].path, folders, None, preflight)
 
 
-def _find(target: str, output_root: Path) -> Path:
+def _find(target: str, output_root: Path | None) -> Path:
     path = Path(target).expanduser().resolve()
     if not path.exists() and re.fullmatch(r"[0-9a-f]{32}", target):
-        folder = folder_of(target, output_root)
-        if folder is None:
-            raise IrmanetError(f"MLflow has no irmanet run {target}. Name its folder, or the output_root.")
-        path = folder
+        path = find_run(target, output_root)
     if path.suffix == ".ckpt":
         path = path.parent.parent
     if not (RunFolder(path).exists or Sweep.at(path)):

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlsplit
 
 from irmanet.files import exclusive, replacing
 
-_DATABASE = "mlflow.db"
+DATABASE = "mlflow.db"
 
 
 def configured_server() -> str | None:
@@ -21,7 +21,7 @@ def configured_server() -> str | None:
 
 
 def has_store(output_root: Path) -> bool:
-    return (output_root / _DATABASE).is_file()
+    return (output_root / DATABASE).is_file()
 
 
 def artifact_root(output_root: Path) -> str:
@@ -30,7 +30,7 @@ def artifact_root(output_root: Path) -> str:
 
 def open_store(output_root: Path) -> str:
     """The store's tracking URI, after creating the store if there is none."""
-    database = output_root / _DATABASE
+    database = output_root / DATABASE
     # Two jobs that set up the schema at once, or a kill during it, would leave a file that never opens.
     with exclusive(database):
         if not database.exists():

@@ -17,12 +17,12 @@ from irmanet.files import duplicate
 from irmanet.reports.findings import PICTURES
 from irmanet.runs.config import RunConfig
 from irmanet.runs.curves import Point, read_curves
+from irmanet.runs.finding import FOLDER_TAG, ID_TAG
 from irmanet.runs.folder import RESULTS, RunFolder, RunState
 from irmanet.runs.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
-from irmanet.runs.store import artifact_root, configured_server, has_store, open_store
+from irmanet.runs.store import artifact_root, configured_server, open_store
 from irmanet.terminal import tell
 
-_ID_TAG, _FOLDER_TAG = "irmanet.id", "irmanet.folder"
 _SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
 
 
@@ -90,13 +90,13 @@ class Tracker:
     def _run(self, client: MlflowClient, state: RunState) -> Run:
         experiment = self._experiment(client)
         # Found by our own id, so a kill just after its creation does not lead to a second one.
-        found = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{state.id}'", max_results=1)
+        found = client.search_runs([experiment], f"tags.`{ID_TAG}` = '{state.id}'", max_results=1)
         if not found:
             self._sent.clear()
         return (
             found[0]
             if found
-            else client.create_run(experiment, state.started, {_ID_TAG: state.id}, state.name)
+            else client.create_run(experiment, state.started, {ID_TAG: state.id}, state.name)
         )
 
     def _experiment(self, client: MlflowClient) -> str:
@@ -126,7 +126,7 @@ class Tracker:
 
     def _tags(self, state: RunState) -> dict[str, str]:
         tags = {
-            _FOLDER_TAG: str(self._folder.path),
+            FOLDER_TAG: str(self._folder.path),
             "sweep": state.sweep,
             "swept": " ".join(state.swept),
             "error": state.error and state.error[:2000],
@@ -148,14 +148,6 @@ class Tracker:
                 client.log_artifacts(run.info.run_id, str(path), name)
             else:
                 client.log_artifact(run.info.run_id, str(path))
-
-
-def folder_of(run_id: str, output_root: Path) -> Path | None:
-    """Where the run with this MLflow id was last seen."""
-    uri = os.environ.get("MLFLOW_TRACKING_URI") or (has_store(output_root) and open_store(output_root))
-    with suppress(MlflowException, KeyError):
-        return Path(MlflowClient(uri).get_run(run_id).data.tags[_FOLDER_TAG]) if uri else None
-    return None
 
 
 def _root_cause(error: BaseException) -> str:
