@@ -146,12 +146,3 @@ def require_suffix(output: Path, *suffixes: str) -> str:
     if output.suffix.lower() not in suffixes:
         raise IrmanetError(f"{output}: the file to write must end in {' or '.join(suffixes)}.")
     return output.suffix.lower()
-
-
-def require_own_csv(output: Path | None, first_columns: Sequence[str]) -> None:
-    """Refuse to write over a table, such as a label file, that this command did not write itself."""
-    if output is not None and output.exists() and output.stat().st_size:
-        start = ",".join(first_columns).encode()
-        with output.open("rb") as file:
-            if file.read(len(start)) != start:
-                raise IrmanetError(f"{output} holds another table, which would be lost. Name another file.")

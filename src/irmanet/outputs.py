@@ -42,14 +42,14 @@ def output_file(path: Path, command: str, force: bool, inputs: Iterable[Path | N
         with _naming(path):
             sync(partial)
             check()
-            record.replace({target.name: partial})
+            record.replace({target.name: partial}, {target.name: record.digests().get(target.name, [])})
 
 
 @contextmanager
 def output_folder(
     path: Path, command: str, force: bool, inputs: Iterable[Path | None] = ()
 ) -> Iterator[Path]:
-    """Like ``output_file``, for a folder. Files in it that irmanet did not write stay, even with ``force``."""
+    """Like ``output_file``, for a folder. Files that irmanet did not write stay, even with ``force``."""
     target = _resolved(path, inputs)
     if target.exists() and not target.is_dir():
         raise IrmanetError(f"{path} is a file. Name a folder.")
@@ -88,7 +88,7 @@ def output_folder(
                         f"{path / name} would be lost, and irmanet has no record of writing it. "
                         "Name another folder, or move that file away."
                     )
-            record.replace(files)
+            record.replace(files, record.digests())
 
 
 @dataclass(frozen=True)
@@ -126,9 +126,9 @@ class _Record:
             return
         raise IrmanetError(f"{shown} {cause}. Name another {kind}, or add --force to replace it.")
 
-    def replace(self, files: Mapping[str, Path]) -> None:
-        """Move these files into place, and delete the recorded ones that they do not replace."""
-        home, old = self.path.parent, self.digests()
+    def replace(self, files: Mapping[str, Path], old: dict[str, list[str]]) -> None:
+        """Move these files into place, and delete the ``old`` ones that they do not replace."""
+        home = self.path.parent
         new = {name: [file_digest(file)] for name, file in files.items()}
         # Both versions count until the moves are done, so that a kill among them blocks no rerun.
         self.write({name: [*old.get(name, []), *new.get(name, [])] for name in old | new})
@@ -177,18 +177,22 @@ def _staging(shown: Path, folder: Path, name: str) -> Iterator[Path]:
     with _naming(shown):
         folder.mkdir(parents=True, exist_ok=True)
         own = Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
+    partial = own / f"new{shown.suffix}"
     try:
         with FileLock(own / ".lock"):
             for other in set(folder.glob(f"{prefix}*")) - {own}:
                 _clear_if_abandoned(other, shown)
-            yield own / f"new{Path(name).suffix}"
+            yield partial
+    except IrmanetError as error:
+        error.args = (str(error).replace(str(partial), str(shown)),)
+        raise
     finally:
         shutil.rmtree(own, ignore_errors=True)
 
 
 def _clear_if_abandoned(staging: Path, shown: Path) -> None:
     try:
-        with FileLock(staging / ".lock", timeout=0):
+        with suppress(FileNotFoundError), FileLock(staging / ".lock", timeout=0):
             pass
     except Timeout:
         raise IrmanetError(

@@ -49,7 +49,7 @@ def test_an_ensemble_of_three_methods_works_wherever_a_run_does(work, irmanet, t
     assert "ensemble all" in irmanet("report", "all").out
     assert "not scored" in irmanet("ensemble", "all", "alone", "--out", "nested").err
     assert [p.label for p in Annotator.load("nested").predict(images)] == labels(work / "all")
-    assert "not empty" in irmanet("ensemble", "all", "alone", "--out", "nested", expect=1).err
+    assert "an input" in irmanet("ensemble", "all", "alone", "--out", "all", "--force", expect=1).err
 
 
 def test_a_vote_follows_the_majority_and_the_mean_settles_ties(work, irmanet, trained, demo_table):

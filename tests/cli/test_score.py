@@ -44,7 +44,7 @@ def test_nothing_gets_a_free_pass(work, irmanet, predictions, message):
 def test_a_runs_predictions_score_as_its_metrics_say_and_are_not_overwritten(irmanet, trained):
     file = trained("network") / "predictions.csv"
     assert f"{metrics_of(trained('network'))['test/irma_error']:.6f}" in irmanet("score", file, file).out
-    assert "another table" in irmanet("score", file, file, "--out", file, expect=1).err
+    assert "an input" in irmanet("score", file, file, "--out", file, expect=1).err
 
 
 def test_the_truth_may_have_the_longer_names(work, irmanet):

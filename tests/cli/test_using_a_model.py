@@ -208,7 +208,7 @@ def test_any_column_of_a_table_without_a_split_can_be_learnt(work, irmanet, arch
 def test_a_result_is_never_written_over_another_table(work, irmanet, trained, archive):
     labels, run, image = archive.read_text(), trained("forest"), work / "archive/images/synthetic-0000.png"
     for command in (("predict", run, image), ("search", run, image), ("report", run)):
-        assert "another table" in irmanet(*command, "--out", archive, expect=1).err
+        assert "no record of writing it" in irmanet(*command, "--out", archive, expect=1).err
         for _ in range(2):
             irmanet(*command, "--out", f"{command[0]}.csv")
     assert archive.read_text() == labels

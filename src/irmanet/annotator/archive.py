@@ -1,19 +1,18 @@
-"""An Annotator at work on many files: annotating, indexing and searching them as they stream by."""
+"""An Annotator at work on many files: annotating and indexing them as they stream by."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from irmanet.annotator.annotator import Analysis, Annotator, Outputs, Prediction, model_folder
+from irmanet.annotator.annotator import Analysis, Annotator, model_folder
 from irmanet.data.files_to_read import files_to_read
 from irmanet.data.images import UnreadableImageError
 from irmanet.errors import IrmanetError, first_few
 from irmanet.retrieval import Entry, Index
+from irmanet.retrieval.presence import stamped
 from irmanet.terminal import progress, tell
-
-_QUERIES_AT_ONCE = 32
 
 
 class Reading:
@@ -22,8 +21,18 @@ class Reading:
     def __init__(self, annotator: Annotator, paths: Sequence[Path]) -> None:
         self._annotator, self._paths = annotator, paths
         self._total, self._unreadable = sum(1 for _ in files_to_read(paths)), 0
+        self._earlier: Path | None = None
         if not self._total:
             raise IrmanetError(f"There are no image files in {first_few([str(path) for path in paths])}.")
+
+    def protect(self, out: Path | None, force: bool) -> None:
+        """Never replace an earlier result with none, or with one that a mistyped path cut short."""
+        if out is not None and out.exists() and out.stat().st_size:
+            self._earlier = out
+            if not force and (missing := [str(path) for path in self._paths if not path.exists()]):
+                raise IrmanetError(
+                    f"There is no {first_few(missing)}, so {out} stays as it is. Check the path."
+                )
 
     def results(self) -> Iterator[Analysis | UnreadableImageError]:
         with progress("annotating", self._total) as bar:
@@ -33,6 +42,8 @@ class Reading:
                     tell(str(result))
                 bar.update()
                 yield result
+        if self._earlier and self._unreadable == self._total:
+            raise IrmanetError(f"None of these files could be read, so {self._earlier} stays as it is.")
 
     def analyses(self) -> Iterator[Analysis]:
         return (result for result in self.results() if isinstance(result, Analysis))
@@ -60,23 +71,11 @@ def build_index(annotator: Annotator, analyses: Iterable[Analysis]) -> Index:
     for analysis in analyses:
         path, number = str(analysis.image.resolve()), int(analysis.probabilities.argmax())
         label = annotator.scheme.without_wildcards(annotator.decide(analysis).label)
-        found[path] = Entry(path, path, label, None, None), analysis.vector, number
+        with suppress(FileNotFoundError):  # It was deleted since it was read.
+            found[path] = stamped(Entry(path, path, label, None, None)), analysis.vector, number
     if not found:
         raise IrmanetError("None of these files could be read, so there is nothing to index.")
     entries, vectors, classes = zip(*found.values(), strict=True)
     return Index(
         entries, torch.stack(vectors), torch.tensor(classes), annotator.ranking, annotator.fingerprint()
     )
-
-
-def search(
-    annotator: Annotator, index: Index, analyses: Iterable[Analysis], top: int
-) -> Iterator[tuple[Prediction, Sequence[tuple[Entry, float]]]]:
-    """Each query's annotation, and its best matches with their distances."""
-    remaining = iter(analyses)
-    while batch := list(islice(remaining, _QUERIES_AT_ONCE)):
-        vectors, probabilities, _ = Outputs.of(batch)
-        matches = index.search(vectors, probabilities, top)
-        for analysis, positions, distances in zip(batch, matches.positions, matches.distances, strict=True):
-            found = [index.entries[at] for at in positions.tolist()]
-            yield annotator.decide(analysis), list(zip(found, distances.tolist(), strict=True))

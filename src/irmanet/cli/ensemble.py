@@ -3,14 +3,16 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from irmanet.cli.arguments import add_decode
+from irmanet.cli.arguments import add_decode, add_force
+from irmanet.errors import IrmanetError
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument(
         "runs", metavar="RUN", type=Path, nargs="+", help="a run with folds stands for all of them"
     )
-    parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a new or empty folder")
+    parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a folder")
+    add_force(parser)
     parser.add_argument(
         "--combine",
         choices=("mean", "vote"),
@@ -20,10 +22,30 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_decode(parser)
     arguments = parser.parse_intermixed_args(argv)
 
+    from irmanet.outputs import output_folder
     from irmanet.runs.ensembling import build_ensemble
     from irmanet.terminal import print_metrics
 
-    if metrics := build_ensemble(arguments.runs, arguments.out, arguments.combine, arguments.decode):
+    with output_folder(arguments.out, "ensemble", arguments.force, arguments.runs) as partial:
+        metrics = build_ensemble(arguments.runs, partial, arguments.combine, arguments.decode)
+        if not arguments.force:
+            _require_same_model(arguments.out, partial)
+    if metrics:
         print_metrics({name: value for name, value in metrics.items() if name.startswith("test/")})
     print(f"Results: {arguments.out}")
     return 0
+
+
+def _require_same_model(out: Path, new: Path) -> None:
+    """An index works only with the model that built it, and nothing says where a user's indexes are."""
+    from irmanet.annotator import Annotator
+
+    try:
+        earlier = Annotator.load(out, "cpu").fingerprint()
+    except (IrmanetError, FileNotFoundError):
+        return
+    if earlier != Annotator.load(new, "cpu").fingerprint():
+        raise IrmanetError(
+            f"{out} holds another ensemble, and an index built with that one would not work with this one. "
+            "Name another folder, or add --force to replace it."
+        )

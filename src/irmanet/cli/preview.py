@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from irmanet.errors import IrmanetError
+from irmanet.cli.arguments import add_force
 
 _INPUTS = ("original", "clahe", "nlmeans", "layered", "padded", "padded_layered")
 
@@ -11,19 +11,22 @@ _INPUTS = ("original", "clahe", "nlmeans", "layered", "padded", "padded_layered"
 def run(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("image", type=Path)
     parser.add_argument("--out", type=Path, metavar="FILE.png", help="default outputs/previews/<name>.png")
+    add_force(parser)
     arguments = parser.parse_args(argv)
 
     from irmanet.data.inputs import InputSettings
     from irmanet.files import require_suffix
+    from irmanet.outputs import output_file
     from irmanet.reports.drawing import save_picture
     from irmanet.reports.preview import preview
     from irmanet.runs.overrides import packaged
 
-    out = arguments.out or Path("outputs", "previews", f"{arguments.image.name}.png")
+    default = Path("outputs", "previews", f"{arguments.image.name}.png")
+    out = arguments.out or default
     require_suffix(out, ".png")
-    if out.resolve() == arguments.image.resolve():
-        raise IrmanetError(f"{out} is the image itself, which would be lost. Name another file.")
     inputs = [InputSettings(**packaged("input", option)) for option in _INPUTS]
-    save_picture(preview(arguments.image, inputs, packaged("features", "radon")), out)
+    force = arguments.force or out.absolute() == default.absolute()
+    with output_file(out, "preview", force, [arguments.image]) as partial:
+        save_picture(preview(arguments.image, inputs, packaged("features", "radon")), partial)
     print(out)
     return 0

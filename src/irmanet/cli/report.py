@@ -1,8 +1,13 @@
 """Compare runs: tables in the terminal, and one self-contained page."""
 
 from argparse import ArgumentParser
+from contextlib import ExitStack
+from os.path import realpath
 from pathlib import Path
 
+from irmanet.cli.arguments import add_force
+
+_DEFAULT = Path("outputs/report.html")
 _MEASURES = ("accuracy", "error", "wildcard_error", "retrieval_accuracy", "retrieval_error")
 
 
@@ -17,6 +22,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         metavar="FILE",
         help=".html, .csv, .md or .tex; may be given several times; default outputs/report.html",
     )
+    add_force(parser)
     parser.add_argument(
         "--measure", choices=_MEASURES, help="default accuracy; for autoencoders, retrieval_error"
     )
@@ -24,6 +30,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
 
     from irmanet.files import require_suffix, write_text
+    from irmanet.outputs import output_file
     from irmanet.reports import formats
     from irmanet.reports.comparison import compare
     from irmanet.reports.pages import write_report_page
@@ -33,21 +40,30 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     outputs = {
         out: require_suffix(out, ".html", ".csv", ".md", ".tex")
-        for out in arguments.out or [Path("outputs/report.html")]
+        for out in {realpath(out): out for out in arguments.out or [_DEFAULT]}.values()
     }
     runs = read_results(arguments.folders)
     measure = MEASURES[arguments.measure] if arguments.measure else usual_measure(runs)
     baseline = arguments.baseline
     if baseline and Path(baseline, "metrics.json").exists():
         baseline = str(Path(baseline).resolve())
-    sections = [Section(comparison) for comparison in compare(runs, measure, baseline)]
-    formats.print_report(sections)
-    for out, suffix in outputs.items():
-        if suffix == ".html":
-            write_report_page(out, sections)
-        elif suffix == ".csv":
-            formats.write_cells(out, sections)
-        else:
-            write_text(out, formats.markdown(sections) if suffix == ".md" else formats.latex(sections))
+    tables = [table for result in runs for table in result.folder.glob("*.csv")]
+    with ExitStack() as stack:
+        partials = {}
+        for out, suffix in outputs.items():
+            force = arguments.force or out.absolute() == _DEFAULT.absolute()
+            partials[stack.enter_context(output_file(out, "report", force, tables))] = suffix
+        sections = [Section(comparison) for comparison in compare(runs, measure, baseline)]
+        formats.print_report(sections)
+        for partial, suffix in partials.items():
+            if suffix == ".html":
+                write_report_page(partial, sections)
+            elif suffix == ".csv":
+                formats.write_cells(partial, sections)
+            else:
+                write_text(
+                    partial, formats.markdown(sections) if suffix == ".md" else formats.latex(sections)
+                )
+    for out in outputs:
         print(f"Wrote {out}")
     return 0

@@ -1,7 +1,10 @@
 """Print the official IRMA error of a file of predictions."""
 
 from argparse import ArgumentParser
+from contextlib import nullcontext
 from pathlib import Path
+
+from irmanet.cli.arguments import add_force
 
 _COLUMNS = ("image_id", "error")
 
@@ -12,18 +15,21 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     )
     parser.add_argument("predictions", type=Path, help='in any of the same forms; * stands for "don\'t know"')
     parser.add_argument("--out", type=Path, metavar="FILE.csv", help="also write each image's error")
+    add_force(parser)
     arguments = parser.parse_args(argv)
 
     from irmanet.data.code_lists import pair_files
-    from irmanet.files import require_own_csv, write_csv
+    from irmanet.files import write_csv
     from irmanet.irma import irma_error
     from irmanet.irma.code import WILDCARD
+    from irmanet.outputs import output_file
 
-    require_own_csv(arguments.out, _COLUMNS)
-    pairs = pair_files(arguments.truth, arguments.predictions)
-    errors = {name: irma_error(*pair) for name, pair in pairs.items()}
-    if arguments.out:
-        write_csv(arguments.out, _COLUMNS, errors.items())
+    out, inputs = arguments.out, [arguments.truth, arguments.predictions]
+    with output_file(out, "score", arguments.force, inputs) if out else nullcontext() as partial:
+        pairs = pair_files(arguments.truth, arguments.predictions)
+        errors = {name: irma_error(*pair) for name, pair in pairs.items()}
+        if partial:
+            write_csv(partial, _COLUMNS, errors.items())
     total = sum(errors.values())
     mark = ", with wildcards" if any(WILDCARD in predicted for _, predicted in pairs.values()) else ""
     print(f"IRMA error {total:.6f} over {len(errors)} images (mean {total / len(errors):.6f}){mark}")

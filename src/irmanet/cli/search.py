@@ -1,9 +1,10 @@
 """Find similar radiographs, by default among the run's training images."""
 
 from argparse import ArgumentParser
+from contextlib import nullcontext
 from pathlib import Path
 
-from irmanet.cli.arguments import add_code_table, add_run, positive
+from irmanet.cli.arguments import add_code_table, add_force, add_run, positive
 from irmanet.errors import IrmanetError
 
 
@@ -15,25 +16,34 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         "--top", type=positive, default=5, metavar="K", help="matches for each image; default 5"
     )
     parser.add_argument("--out", type=Path, metavar="FILE", help=".csv, or .html for a page of thumbnails")
+    add_force(parser)
     add_code_table(parser)
     arguments = parser.parse_intermixed_args(argv)
 
     from irmanet.annotator import Annotator
-    from irmanet.annotator.archive import Reading, own_index, search
-    from irmanet.files import require_own_csv, require_suffix
+    from irmanet.annotator.archive import Reading, own_index
+    from irmanet.annotator.searching import search
+    from irmanet.files import require_suffix
     from irmanet.irma import Terms
-    from irmanet.reports.matches import COLUMNS, report_matches
+    from irmanet.outputs import output_file
+    from irmanet.reports.matches import report_matches
     from irmanet.retrieval import Index
 
-    if arguments.out and require_suffix(arguments.out, ".csv", ".html") == ".csv":
-        require_own_csv(arguments.out, COLUMNS)
-    annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
-    folder = arguments.index or own_index(arguments.run)
-    if folder is None:
-        raise IrmanetError("This model came without its run's index. Build one, and name it with --index.")
-    index = Index.load(folder, annotator.fingerprint())
-    reading = Reading(annotator, arguments.paths)
-    report_matches(
-        search(annotator, index, reading.analyses(), arguments.top), annotator.scheme, terms, arguments.out
-    )
+    out, inputs = arguments.out, [*arguments.paths, arguments.code_table]
+    if out:
+        require_suffix(out, ".csv", ".html")
+    with output_file(out, "search", arguments.force, inputs) if out else nullcontext() as partial:
+        annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
+        folder = arguments.index or own_index(arguments.run)
+        if folder is None:
+            raise IrmanetError(
+                "This model came without its run's index. Build one, and name it with --index."
+            )
+        index = Index.load(folder, annotator.fingerprint())
+        reading = Reading(annotator, arguments.paths)
+        reading.protect(out, arguments.force)
+        results = search(annotator, index, reading.analyses(), arguments.top)
+        report_matches(results, annotator.scheme, terms, partial)
+    if out:
+        print(f"Wrote {out}")
     return reading.exit_code()

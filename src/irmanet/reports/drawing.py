@@ -1,5 +1,6 @@
 """Contact sheets. Pillow draws one in a few milliseconds, and takes every caption as plain text."""
 
+import os
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,11 +61,14 @@ def as_picture(values: np.ndarray, low: float, high: float, side: int = 200) -> 
 
 
 def pixels_or_blank(path: Path) -> np.ndarray:
-    """An archive may have moved since it was indexed; a caption then still names the image."""
+    """An archive may have moved since it was indexed; a pale tile then says so, as black would mislead."""
     try:
         return read_working_copy(path)
     except UnreadableImageError:
-        return np.zeros((1, 1), dtype=np.uint8)
+        tile = Image.new("L", (200, 200), 230)
+        words = "file not readable" if os.access(path, os.F_OK) else "file not found"
+        ImageDraw.Draw(tile).text((100, 100), words, INK, font(16), anchor="mm")
+        return np.asarray(tile)
 
 
 def save_picture(picture: Image.Image, path: Path) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from pathlib import Path
 
-from irmanet.files import require_own_csv, write_csv
+from irmanet.files import write_csv
 from irmanet.reports.tables import Section
 from irmanet.terminal import print_table
 
@@ -22,7 +22,7 @@ _LATEX = {
     "[": "{[}",  # After \\, a bracket would open an optional argument.
     "*": "{*}",
 }
-_CSV_START = ("data", "test_set")
+
 _CSV_FIGURES = ("mean", "low", "high", "seed_std", "fold_mean", "fold_std", "validation")
 _CSV_CHANGES = ("change", "change_low", "change_high", "p", "adjusted_p")
 
@@ -73,8 +73,7 @@ def write_cells(path: Path, sections: Sequence[Section]) -> None:
     factors = list(
         dict.fromkeys(f for section in sections for run in section.comparison.runs for f in run.factors)
     )
-    header = [*_CSV_START, *factors, "measure", "runs", "finished", *_CSV_FIGURES, "best", "baseline"]
-    require_own_csv(path, _CSV_START)
+    header = ["data", "test_set", *factors, "measure", "runs", "finished", *_CSV_FIGURES, "best", "baseline"]
     write_csv(path, [*header, *_CSV_CHANGES], _cell_rows(sections, factors))
 
 

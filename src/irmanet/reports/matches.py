@@ -4,26 +4,31 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from irmanet.annotator import Prediction
+from irmanet.annotator.searching import Found
 from irmanet.files import write_csv
 from irmanet.irma import Scheme, Terms
 from irmanet.reports.pages import Shown, write_search_page
-from irmanet.retrieval import Entry
+from irmanet.retrieval.presence import Presence
 from irmanet.terminal import show
 
 COLUMNS = ("query", "rank", "match", "distance", "label")
 
 
 def report_matches(
-    results: Iterable[tuple[Prediction, Sequence[tuple[Entry, float]]]],
+    results: Iterable[tuple[Prediction, Sequence[Found]]],
     scheme: Scheme,
     terms: Terms,
     out: Path | None,
 ) -> None:
-    def shown(path: Path, label: str | None, distance: float = 0.0) -> Shown:
-        return Shown(path, label or "", terms.brief(label, scheme.axes) if label else "", round(distance, 6))
+    def shown(path: Path, label: str | None, distance: float = 0.0, presence: Presence = "in place") -> Shown:
+        words = terms.brief(label, scheme.axes) if label else ""
+        return Shown(path, label or "", words, round(distance, 6), presence)
 
     found = (
-        (shown(query.image, query.label), [shown(Path(entry.path), entry.label, d) for entry, d in matches])
+        (
+            shown(query.image, query.label),
+            [shown(Path(m.entry.path), m.entry.label, m.distance, m.presence) for m in matches],
+        )
         for query, matches in results
     )
     if out is None:
@@ -42,4 +47,3 @@ def report_matches(
             for rank, match in enumerate(matches, start=1)
         )
         write_csv(out, COLUMNS, rows)
-    print(f"Wrote {out}")

@@ -13,6 +13,7 @@ from irmanet.files import replacing
 from irmanet.reports.drawing import pixels_or_blank
 from irmanet.reports.plots import interval_plot
 from irmanet.reports.tables import Section
+from irmanet.retrieval.presence import Presence
 
 _TEMPLATES = Environment(
     loader=PackageLoader("irmanet.reports"), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -28,6 +29,7 @@ class Shown:
     label: str
     terms: str
     distance: float | None = None
+    presence: Presence = "in place"
 
 
 def write_report_page(path: Path, sections: Sequence[Section]) -> None:

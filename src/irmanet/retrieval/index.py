@@ -17,9 +17,9 @@ from irmanet.files import require_format
 from irmanet.settings import Settings
 from irmanet.tensor_files import read_tensors, write_tensors
 
-FORMAT = 1
+FORMAT = 2
 NO_CLASS = -1
-_FILE = "index.safetensors"
+INDEX_FILE = "index.safetensors"
 _REMEASURED = 32
 _ROWS_AT_ONCE = 128
 
@@ -39,13 +39,21 @@ class Ranking(Settings):
 
 
 class Entry(NamedTuple):
-    """An indexed image, with its class, whole code and pixel digest where they are known."""
+    """An indexed image, with its class, whole code and pixel digest where they are known.
+
+    Attributes:
+        file: The digest of the file's bytes. Format 1 has none.
+        size: The file's size, which with ``modified``, its time in nanoseconds, shows that it is untouched.
+    """
 
     id: str
     path: str
     label: str | None
     code: str | None
     content: str | None
+    file: str | None = None
+    size: int | None = None
+    modified: int | None = None
 
 
 @dataclass(frozen=True)
@@ -135,40 +143,48 @@ class Index:
         )
         return scale, (lengths * scale).square()
 
+    def only(self, positions: list[int]) -> "Index":
+        """The entries at these rising positions."""
+        if len(positions) == len(self.entries):
+            return self
+        entries = [self.entries[at] for at in positions]
+        return Index(entries, self.vectors[positions], self.classes[positions], self.ranking, self.model)
+
     def extended(self, other: "Index") -> "Index":
         """Both archives. Where both have a path, the other's entry replaces this one's."""
         replaced = {entry.path for entry in other.entries}
-        kept = [at for at, entry in enumerate(self.entries) if entry.path not in replaced]
+        kept = self.only([at for at, entry in enumerate(self.entries) if entry.path not in replaced])
         return Index(
-            [*(self.entries[at] for at in kept), *other.entries],
-            torch.cat(
-                [self.vectors if len(kept) == len(self.entries) else self.vectors[kept], other.vectors]
-            ),
-            torch.cat([self.classes[kept], other.classes]),
+            [*kept.entries, *other.entries],
+            torch.cat([kept.vectors, other.vectors]),
+            torch.cat([kept.classes, other.classes]),
             self.ranking,
             self.model,
         )
 
     def save(self, folder: Path) -> None:
+        self.write(folder / INDEX_FILE)
+
+    def write(self, file: Path) -> None:
         # One file, so that adding to an index either happens whole or not at all.
         entries = torch.frombuffer(bytearray(json.dumps(list(self.entries)).encode()), dtype=torch.uint8)
         write_tensors(
-            folder / _FILE,
+            file,
             {"vectors": self.vectors, "classes": self.classes, "entries": entries},
             {"format": FORMAT, "model": self.model, "ranking": self.ranking.model_dump()},
         )
 
     @staticmethod
     def exists(folder: Path) -> bool:
-        return (folder / _FILE).is_file()
+        return (folder / INDEX_FILE).is_file()
 
     @classmethod
     def load(cls, folder: Path, model: str | None = None) -> "Index":
         """Open an index, unless another model than this one built it."""
         if not cls.exists(folder):
             raise IrmanetError(f"{folder} holds no index. Build one with `irmanet index`.")
-        tensors, notes = read_tensors(folder / _FILE)
-        require_format(folder / _FILE, notes, FORMAT)
+        tensors, notes = read_tensors(folder / INDEX_FILE)
+        require_format(folder / INDEX_FILE, notes, FORMAT)
         if model not in (None, notes["model"]):
             raise IrmanetError(
                 f"{folder} was built by another model, whose vectors cannot be compared with this one's. "

@@ -1,0 +1,67 @@
+"""Searching an index for images whose files are still what was indexed."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property
+from itertools import islice
+from typing import NamedTuple
+
+from irmanet.annotator.annotator import Analysis, Annotator, Outputs, Prediction
+from irmanet.retrieval import Entry, Index
+from irmanet.retrieval.presence import Presence, presence
+from irmanet.terminal import tell
+
+_QUERIES_AT_ONCE = 32
+
+
+class Found(NamedTuple):
+    entry: Entry
+    distance: float
+    presence: Presence
+
+
+def search(
+    annotator: Annotator, index: Index, analyses: Iterable[Analysis], top: int
+) -> Iterator[tuple[Prediction, Sequence[Found]]]:
+    """Each query's annotation, and its best matches among the files that are in place, if any is."""
+    finder, remaining = _Finder(index, top), iter(analyses)
+    while batch := list(islice(remaining, _QUERIES_AT_ONCE)):
+        yield from zip(map(annotator.decide, batch), finder.best(Outputs.of(batch)), strict=True)
+    if finder.stale and finder.any_in_place:
+        tell(f"Passed over {len(finder.stale)} indexed images whose files are missing or changed.")
+    elif finder.stale:
+        tell(
+            f"None of the indexed files, such as {index.entries[0].path}, is in place. "
+            "The matches are ranked as they were indexed."
+        )
+
+
+class _Finder:
+    """Looks at a file only once it would be a match, since an archive may be large and far away."""
+
+    def __init__(self, index: Index, top: int) -> None:
+        self._index, self._top, self._depth = index, top, top
+        self._presence = cache(lambda at: presence(index.entries[at]))
+        self.stale: set[int] = set()
+
+    @cached_property
+    def any_in_place(self) -> bool:
+        return any(self._presence(at) == "in place" for at in range(len(self._index.entries)))
+
+    def best(self, queries: Outputs) -> list[list[Found]]:
+        while True:
+            matches = self._index.search(queries.vectors, queries.probabilities, self._depth)
+            found = [
+                list(islice(self._usable(positions.tolist(), distances.tolist()), self._top))
+                for positions, distances in zip(matches.positions, matches.distances, strict=True)
+            ]
+            if min(map(len, found)) == self._top or self._depth >= len(self._index.entries):
+                return found
+            self._depth *= 4
+
+    def _usable(self, positions: Sequence[int], distances: Sequence[float]) -> Iterator[Found]:
+        for at, distance in zip(positions, distances, strict=True):
+            if self._presence(at) != "in place":
+                self.stale.add(at)
+                if self.any_in_place:
+                    continue
+            yield Found(self._index.entries[at], distance, self._presence(at))

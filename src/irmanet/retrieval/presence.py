@@ -1,0 +1,65 @@
+"""Whether the files of an index are still what was indexed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from irmanet.files import file_digest
+from irmanet.retrieval.index import Entry, Index
+
+Presence = Literal["in place", "changed", "not found", "not readable"]
+
+
+def stamped(entry: Entry) -> Entry:
+    """The entry with what ``presence`` needs to notice a change."""
+    status = Path(entry.path).stat()
+    return entry._replace(
+        file=file_digest(Path(entry.path)), size=status.st_size, modified=status.st_mtime_ns
+    )
+
+
+def presence(entry: Entry) -> Presence:
+    """The bytes decide, so that a touched or restored file counts. Size and time only spare reading them.
+
+    An entry of format 1 counts while its file exists. Its pixel digest cannot tell a changed file from
+    one that a later irmanet reads differently.
+    """
+    path = Path(entry.path)
+    try:
+        if not path.is_file():
+            return "not found"
+        status = path.stat()
+        if entry.file is None or (status.st_size, status.st_mtime_ns) == (entry.size, entry.modified):
+            return "in place"
+        same = entry.size in (None, status.st_size) and file_digest(path) == entry.file
+    except OSError:
+        return "not readable"
+    return "in place" if same else "changed"
+
+
+def pruned(index: Index, added: Index, named: Sequence[Path]) -> tuple[Index, int, int]:
+    """Add to an index, without its entries of files that were changed, deleted, or moved to an added path.
+
+    A missing file may be on a disk that is not mounted. It counts as deleted only if its folder still holds
+    an indexed file, or if it was below one of the ``named`` folders that images were just ``added`` from.
+
+    Returns:
+        The index, how many entries were dropped, and how many were kept although their files are away.
+    """
+    paths, digests = {entry.path for entry in added.entries}, {entry.file for entry in added.entries}
+    states = {at: presence(entry) for at, entry in enumerate(index.entries) if entry.path not in paths}
+    read = {folder for path in paths for folder in Path(path).parents} & {path.resolve() for path in named}
+    present = [index.entries[at].path for at, state in states.items() if state in ("in place", "changed")]
+    mounted = {Path(path).parent for path in (*paths, *present)}
+
+    def gone(entry: Entry) -> bool:
+        path = Path(entry.path)
+        return entry.file in digests or path.parent in mounted or not read.isdisjoint(path.parents)
+
+    kept = [
+        at
+        for at, state in states.items()
+        if state != "changed" and not (state == "not found" and gone(index.entries[at]))
+    ]
+    away = sum(states[at] != "in place" for at in kept)
+    return index.only(kept).extended(added), len(states) - len(kept), away
