@@ -1,29 +1,22 @@
+import csv
+import subprocess
+import sys
+import tracemalloc
+
 import imagecodecs
 import numpy as np
-import pydicom
 import pytest
 import tifffile
-from PIL import Image
-from pydicom.uid import ComputedRadiographyImageStorage, RLELossless, generate_uid
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
 
 from irmanet.data import UnreadableImageError, read_radiograph
+from irmanet.data.decoding import data_range
+from irmanet.data.files_to_read import files_to_read
 from irmanet.data.images import read_working_copy
-
-GREY = np.random.default_rng(0).integers(0, 256, (40, 24), dtype=np.uint8)
-GREY[0, :2] = 0, 255
-WIDE = GREY.astype(np.uint16) * 257
-TWELVE_BITS = (GREY / 255 * 4095).round().astype(np.uint16)
-
-
-def save_dicom(path, pixels, photometric="MONOCHROME2", compress=False, **tags):
-    dataset = pydicom.Dataset()
-    dataset.SOPClassUID, dataset.SOPInstanceUID = ComputedRadiographyImageStorage, generate_uid()
-    dataset.PatientName = "Secret^Name"
-    dataset.set_pixel_data(pixels, photometric, 8 * pixels.itemsize)
-    dataset.update(tags)
-    if compress:
-        dataset.compress(RLELossless)
-    dataset.save_as(path, enforce_file_format=True)
+from irmanet.errors import explain
+from tests.data.image_files import GREY, TWELVE_BITS, WIDE, save_dicom
 
 
 def save_turned(path, pixels):
@@ -38,13 +31,22 @@ def save_palette(path):
     image.save(path)
 
 
-def voi_table(first=1000, bits=16):
-    item = pydicom.Dataset()
-    item.add_new("LUTDescriptor", "US", [4096, first, bits])
-    item.add_new("LUTData", "OW", np.linspace(0, 2**bits - 1, 4096).round().astype("<u2").tobytes())
-    return [item]
+def tiff(pixels, **options):
+    return lambda path: tifffile.imwrite(path, pixels, **options)
 
 
+def with_thumbnail(pixels, first=False, below=False, **options):
+    def write(path):
+        pages = [(pixels, options), (GREY[::4, ::4], {"subfiletype": 1})]
+        with tifffile.TiffWriter(path) as file:
+            for index, (page, tags) in enumerate(pages[::-1] if first else pages):
+                file.write(page, subifds=int(below and not index) or None, metadata=None, **tags)
+
+    return write
+
+
+RGB12 = np.dstack([TWELVE_BITS] * 3)
+NEGATIVE_PALETTE = np.tile(np.arange(255, -1, -1, dtype=np.uint16) * 257, (3, 1))
 FORMS = {
     **{name: Image.fromarray(GREY).save for name in ("a.png", "a.PNG", "a.tif", "a.bmp", "a.pgm")},
     **{f"16.{suffix}": Image.fromarray(WIDE).save for suffix in ("png", "tiff", "pgm")},
@@ -63,33 +65,25 @@ FORMS = {
     "turned.tif": lambda path: save_turned(path, GREY),
     "turned16.png": lambda path: save_turned(path, WIDE),
     "png-named.jpg": lambda path: Image.fromarray(GREY).save(path, "PNG"),
-    "plain.dcm": lambda path: save_dicom(path, TWELVE_BITS),
-    "no-extension": lambda path: save_dicom(path, GREY, compress=True),
-    "negative.DCM": lambda path: save_dicom(
-        path, 4095 - TWELVE_BITS, "MONOCHROME1", PresentationLUTShape="INVERSE"
-    ),
-    "rgb.dcm": lambda path: save_dicom(path, np.dstack([GREY] * 3), "RGB"),
-    "window.dcm": lambda path: save_dicom(
-        path,
-        GREY.astype(np.int16) - 100,
-        RescaleSlope=2,
-        RescaleIntercept=200,
-        WindowCenter=255.5,
-        WindowWidth=511,
-    ),
-    "table.dcm": lambda path: save_dicom(path, TWELVE_BITS + 1000, VOILUTSequence=voi_table()),
-    "table-from-0.dcm": lambda path: save_dicom(path, TWELVE_BITS, VOILUTSequence=voi_table(0, 12)),
-    "table-of-bytes.dcm": lambda path: save_dicom(path, TWELVE_BITS, VOILUTSequence=voi_table(0, 8)),
-    "window-beside.dcm": lambda path: save_dicom(path, GREY, WindowCenter=9000, WindowWidth=10),
-    "empty-tags.dcm": lambda path: save_dicom(
-        path,
-        GREY,
-        RescaleSlope=None,
-        RescaleIntercept=None,
-        VOILUTFunction="",
-        WindowCenter=128,
-        WindowWidth=256,
-    ),
+    "planes.tif": tiff(np.stack([TWELVE_BITS] * 3), photometric="rgb", planarconfig="separate"),
+    "planes8.tif": tiff(np.stack([GREY] * 3), photometric="rgb", planarconfig="separate"),
+    "extra.tif": tiff(np.dstack([RGB12, WIDE[::-1]]), photometric="rgb", extrasamples=[0]),
+    "grey-extra.tif": tiff(np.dstack([GREY, GREY[::-1]]), photometric="minisblack", extrasamples=[0]),
+    "alpha.tif": tiff(np.dstack([WIDE * 0 + 65535, WIDE]), photometric="minisblack", extrasamples=[2]),
+    "premultiplied.tif": tiff(np.dstack([WIDE] * 4), photometric="rgb", extrasamples=[1]),
+    "big-endian-zip.tif": tiff(TWELVE_BITS.astype(np.float32), byteorder=">", compression="zlib"),
+    "big-endian-inverse.tif": tiff(~WIDE, byteorder=">", photometric="miniswhite"),
+    "tiles.tif": tiff(WIDE, tile=(16, 16), compression="lzw", predictor=True, bigtiff=True),
+    **{f"{kind}.tif": tiff((GREY / 255).astype(kind)) for kind in ("float16", "float64")},
+    "signed8.tif": tiff((GREY.astype(int) - 128).astype(np.int8)),
+    "unsigned32.tif": tiff(GREY.astype(np.uint32) * 0x01010101),
+    "palette.tif": tiff(~GREY, colormap=NEGATIVE_PALETTE),
+    "palette16.tif": tiff(~WIDE, colormap=NEGATIVE_PALETTE.repeat(256, axis=1)),
+    "cmyk.tif": Image.fromarray(GREY).convert("CMYK").save,
+    "thumbnail-last.tif": with_thumbnail(WIDE),
+    "thumbnail-first.tif": with_thumbnail(WIDE, first=True),
+    "thumbnail-above.tif": with_thumbnail(WIDE, first=True, below=True),
+    "thumbnail-palette.tif": with_thumbnail(~GREY, first=True, colormap=NEGATIVE_PALETTE),
 }
 
 
@@ -100,11 +94,49 @@ def test_every_lossless_form_reads_alike(tmp_path, name):
     np.testing.assert_array_equal(read_working_copy(tmp_path / name), GREY)
 
 
-def test_a_window_clips_what_lies_outside_it(tmp_path):
-    save_dicom(tmp_path / "a", GREY, WindowCenter=[128, 10], WindowWidth=[101, 5])
-    np.testing.assert_allclose(
-        read_radiograph(tmp_path / "a"), ((GREY - 127.5) / 100 + 0.5).clip(0, 1), atol=1e-6
-    )
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_tiff_is_turned_as_pillow_turns_a_picture(tmp_path, orientation):
+    tifffile.imwrite(tmp_path / "a.tif", WIDE, extratags=[(0x0112, "H", 1, orientation)])
+    picture = Image.fromarray(GREY)
+    picture.getexif()[0x0112] = orientation
+    np.testing.assert_array_equal(read_working_copy(tmp_path / "a.tif"), ImageOps.exif_transpose(picture))
+
+
+HOT_PIXELS = {
+    **{
+        f"{hot}.{suffix}": (TWELVE_BITS, hot, lambda path, pixels: Image.fromarray(pixels).save(path))
+        for suffix in ("png", "tif", "pgm")
+        for hot in (4096, 65535)
+    },
+    "rgb.png": (RGB12, 65535, lambda path, pixels: path.write_bytes(imagecodecs.png_encode(pixels))),
+    "unit.tif": (GREY / 255, 1.5, tifffile.imwrite),
+    "counts.tif": (GREY * 7.0, 1e9, tifffile.imwrite),
+    "dead.tif": (GREY * 7.0, -1e9, tifffile.imwrite),
+    "hot.dcm": (TWELVE_BITS, 65535, save_dicom),
+    "dead.dcm": (TWELVE_BITS + 20000, 0, save_dicom),
+}
+
+
+@pytest.mark.parametrize("name", HOT_PIXELS)
+def test_a_few_hot_or_dead_pixels_leave_the_others_alone(tmp_path, name):
+    pixels, defect, save = HOT_PIXELS[name]
+    pixels, expected = pixels.copy(), GREY.copy()
+    pixels[5, 3:6], expected[5, 3:6] = defect, 255 * (defect > 0)
+    save(tmp_path / name, pixels)
+    np.testing.assert_array_equal(read_working_copy(tmp_path / name), expected)
+
+
+@given(st.integers(-5000, 5000), st.lists(st.integers(400, 10**6) | st.integers(-(10**6), -150), max_size=4))
+def test_the_range_of_an_image_is_that_without_its_defects(offset, defects):
+    values = np.concatenate([defects, GREY.ravel()]) + offset
+    assert data_range(values) == (offset, offset + 255)
+
+
+def test_a_small_bright_part_is_no_defect(tmp_path):
+    pixels = TWELVE_BITS.copy()
+    pixels[:5, :5] = 65535
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    np.testing.assert_allclose(read_radiograph(tmp_path / "a.png"), pixels / 65535, atol=1e-6)
 
 
 def test_a_large_original_gives_nearly_its_small_copy(tmp_path):
@@ -134,6 +166,8 @@ REFUSALS = {
     "cut.png": (truncated(Image.fromarray(GREY).save), "truncated"),
     "cut.jpg": (truncated(Image.fromarray(GREY).save), "truncated"),
     "cut.dcm": (truncated(lambda path: save_dicom(path, WIDE)), "truncated"),
+    "cut.tif": (truncated(tiff(WIDE)), "truncated"),
+    "cut-jpeg.tif": (truncated(tiff(GREY, compression="jpeg")), "truncated"),
     "pages.tif": (lambda path: tifffile.imwrite(path, np.stack([GREY] * 2)), "several frames"),
     "frames.dcm": (lambda path: save_dicom(path, np.stack([GREY] * 2)), "several frames"),
     "huge.pgm": (lambda path: path.write_bytes(b"P5 9000 9000 255\n"), "more than 80,000,000 pixels"),
@@ -155,13 +189,56 @@ def test_a_bad_file_is_refused_with_its_reason(tmp_path, name):
         read_working_copy(tmp_path / name)
 
 
-def test_no_header_value_reaches_a_message_or_a_log(tmp_path, caplog, recwarn):
-    save_dicom(tmp_path / "a.dcm", GREY, WindowCenter=123456, WindowWidth=9)
-    (tmp_path / "a.dcm").write_bytes((tmp_path / "a.dcm").read_bytes().replace(b"123456", b"Secret"))
-    with pytest.raises(UnreadableImageError) as refusal:
-        read_radiograph(tmp_path / "a.dcm")
-    assert refusal.value.__context__ is None
-    assert "Secret" not in f"{refusal.value}{caplog.text}{[str(warning.message) for warning in recwarn]}"
+@pytest.mark.parametrize("name", ["colour.jpg", "window.dcm"])
+def test_reading_holds_no_more_than_a_few_copies_of_the_image(tmp_path, name):
+    large = np.tile(GREY, (50, 100))
+    if name.endswith("dcm"):
+        save_dicom(tmp_path / name, large, RescaleSlope=2, RescaleIntercept=0, WindowCenter=9, WindowWidth=99)
+    else:
+        Image.fromarray(large).convert("RGB").save(tmp_path / name)
+    tracemalloc.start()
+    read_working_copy(tmp_path / name)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 16 * large.size
+
+
+READ_WITH_LITTLE_MEMORY = """
+import resource, sys, psutil
+from irmanet.data.images import read_working_copy
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 30_000_000,) * 2)
+try:
+    read_working_copy(sys.argv[1])
+except Exception as error:
+    print(type(error).__name__, error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
+@pytest.mark.parametrize("progressive", [False, True])
+def test_running_out_of_memory_is_not_blamed_on_the_file(tmp_path, progressive):
+    Image.new("L", (4000, 4000)).save(tmp_path / "a.jpg", progressive=progressive)
+    command = [sys.executable, "-c", READ_WITH_LITTLE_MEMORY, tmp_path / "a.jpg"]
+    printed = subprocess.check_output(command, text=True)
+    assert printed.startswith(f"IrmanetError {tmp_path / 'a.jpg'}: memory ran out")
+
+
+def test_running_out_of_memory_elsewhere_gets_a_message():
+    assert explain(MemoryError()).startswith("Memory ran out")
+
+
+def test_the_real_image_forms_read_as_their_table_expects(real_data):
+    folder = real_data / "image-forms"
+    cases = list(csv.DictReader((folder / "cases.csv").read_text().splitlines()))
+    listed = {path.name for path in files_to_read([folder])}
+    assert len(cases) >= 31
+    for case in cases:
+        name = case["file"]
+        assert (name in listed) == (case["expected"] != "passed over"), name
+        if name in listed:
+            expected = np.asarray(Image.open(folder / case["expected"]), int)
+            wrong = np.abs(read_working_copy(folder / name) - expected) > 1
+            assert wrong.sum() == ("one_pixel" in name), name
 
 
 def test_real_dicom_files_read_with_bone_white_and_copies_alike(real_data):

@@ -1,15 +1,35 @@
 """DICOM pixels as a viewer would show them. No header value reaches a message or a log."""
 
+import re
 import warnings
 from pathlib import Path
 
 import numpy as np
-import pydicom
+from pydicom import FileDataset, uid
 from pydicom.multival import MultiValue
-from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_windowing
+from pydicom.pixels import apply_color_lut, pixel_array
 
-from irmanet.data.dicom_files import is_dicom, open_dicom
-from irmanet.data.images import UnsupportedImageError, grey, require_one_frame, stretched
+from irmanet.data.decoding import UnsupportedImageError, grey, in_bands, require_readable_size
+from irmanet.data.dicom_files import PIXEL_KEYWORDS, is_dicom, is_other_object, number, open_dicom
+from irmanet.data.dicom_geometry import behind_shutters, with_square_pixels
+from irmanet.data.dicom_greyscale import displayed, stretched_over
+
+# The header of a JPEG scan of one or three components, up to the range of coefficients that it holds.
+_SCAN_HEADER = re.compile(rb"(\xff\xda\0(?:\x08\x01.{2}|\x0c\x03.{6}))...", re.DOTALL)
+
+
+def read_dicom(path: Path) -> np.ndarray:
+    """``(H, W)`` float32 in [0, 1], with square pixels."""
+    dataset = open_dicom(path)
+    if not any(keyword in dataset for keyword in PIXEL_KEYWORDS):
+        if is_other_object(dataset):
+            raise UnsupportedImageError("this DICOM file is a report or another object without an image")
+        raise UnsupportedImageError("the DICOM file holds no image, or is truncated")
+    require_readable_size(int(number(dataset, "NumberOfFrames", 1)), dataset.Rows, dataset.Columns)
+    shuttered = behind_shutters(dataset)
+    shown = _shown(_stored_values(dataset), dataset, ~shuttered)
+    shown[shuttered] = np.clip(number(dataset, "ShutterPresentationValue", 0) / 0xFFFF, 0, 1)
+    return with_square_pixels(shown, dataset)
 
 
 def patient_id(path: Path) -> str | None:
@@ -28,41 +48,48 @@ def patient_id(path: Path) -> str | None:
     return text.strip(" \0") or None
 
 
-def read_dicom(path: Path) -> np.ndarray:
-    """Rescale, apply the VOI LUT or the first window, and invert MONOCHROME1."""
-    dataset = pydicom.dcmread(path, defer_size="1 MB")
-    if "PixelData" not in dataset:
-        raise UnsupportedImageError("the DICOM file holds no image, or is truncated")
-    require_one_frame(int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns)
-    for keyword in ("RescaleSlope", "RescaleIntercept", "WindowCenter", "WindowWidth", "VOILUTFunction"):
-        if keyword in dataset and dataset[keyword].is_empty:  # Anonymisers leave tags without a value.
-            del dataset[keyword]
-    stored = dataset.pixel_array
+def _shown(stored: np.ndarray, dataset: FileDataset, visible: np.ndarray) -> np.ndarray:
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         stored = apply_color_lut(stored, dataset)
-    if stored.ndim == 3:
-        return stretched(grey(stored))
-    shown = _display(apply_modality_lut(stored, dataset), dataset)
-    return 1 - shown if dataset.PhotometricInterpretation == "MONOCHROME1" else shown
+    if stored.ndim == 2:
+        return displayed(stored, dataset, visible)
+    return stretched_over(in_bands(stored.shape, lambda rows: grey(stored[rows])), visible)
 
 
-def _display(values: np.ndarray, dataset: pydicom.Dataset) -> np.ndarray:
-    if dataset.get("VOILUTSequence"):
-        shown = _looked_up(values, dataset.VOILUTSequence[0])
-    elif "WindowCenter" in dataset and np.all(dataset.get("WindowWidth")):
-        # pydicom's output range depends on several tags; what it makes of the extremes tells it.
-        black, white = apply_windowing(np.array([-1e12, 1e12]), dataset)
-        shown = ((apply_windowing(values, dataset) - black) / (white - black)).clip(0, 1).astype(np.float32)
-    else:
-        return stretched(values)
-    # A window that misses the data would show nothing at all.
-    return shown if np.ptp(shown) else stretched(values)
+def _stored_values(dataset: FileDataset) -> np.ndarray:
+    if not dataset.file_meta.get("TransferSyntaxUID"):
+        dataset.file_meta.TransferSyntaxUID = _evident_syntax(dataset)
+    syntax = dataset.file_meta.TransferSyntaxUID
+    if syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless) and "PixelData" in dataset:
+        return _below_high_bit(dataset)
+    try:
+        return pixel_array(dataset)
+    except NotImplementedError:
+        raise UnsupportedImageError("its DICOM compression is not supported; save it uncompressed") from None
+    except RuntimeError:
+        if syntax not in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit):
+            raise
+    # A sequential scan always holds coefficients 0 to 63, but some encoders write zeros there.
+    dataset.PixelData = _SCAN_HEADER.sub(lambda header: header[1] + bytes([0, 63, 0]), dataset.PixelData)
+    return pixel_array(dataset)
 
 
-def _looked_up(values: np.ndarray, table: pydicom.Dataset) -> np.ndarray:
-    # pydicom keeps its index in the type of the table's entries, where it wraps around.
-    count, first, _ = table.LUTDescriptor
-    entries = table.LUTData
-    if isinstance(entries, bytes):
-        entries = np.frombuffer(entries, "u1" if len(entries) == count else "<u2")
-    return stretched(np.asarray(entries)).take(values.round().astype(np.int64) - first, mode="clip")
+def _evident_syntax(dataset: FileDataset) -> uid.UID:
+    """What pydicom found when it parsed a file that names no transfer syntax."""
+    if "PixelData" in dataset and dataset["PixelData"].is_undefined_length:
+        raise UnsupportedImageError("the DICOM file does not say how it is compressed; export it again")
+    _, little_endian = dataset.original_encoding
+    return uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
+
+
+def _below_high_bit(dataset: FileDataset) -> np.ndarray:
+    """Old editions of the standard let the stored bits lie anywhere in the word; pydicom takes the lowest."""
+    bits = dataset.BitsStored
+    shift = int(number(dataset, "HighBit", 0)) + 1 - bits
+    if not 0 < shift <= dataset.BitsAllocated - bits:
+        return pixel_array(dataset)
+    words = pixel_array(dataset, bits_stored=bits + shift)
+    # Data that fits the lowest bits and uses them is there, whatever the header says.
+    if int(words.max()) - int(words.min()) < 2**bits and (words % 2**shift).any():
+        return pixel_array(dataset)
+    return words >> shift
