@@ -47,6 +47,48 @@ def test_a_runs_predictions_score_as_its_metrics_say_and_are_not_overwritten(irm
     assert "an input" in irmanet("score", file, file, "--out", file, expect=1).err
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        "image,irma_code,guess\n1,318a-000-000-000,3187-000-000-000\n",
+        "id;model A;code\n1;3187000000000;318a000000000\n",
+        "image,irma_code,code\n1,318a-000-000-000,3187-000-000-000\n",
+        "image,irma_code,guess\n1,318a-000-000-000,chest\n",
+        "image_id;irma_code;08_irma_code;guess\n1;318a-000-000-000;318a-000-000-000;3187-000-000-000\n",
+    ],
+)
+@pytest.mark.parametrize("truth", ["table", "copy", "list"])
+def test_the_truth_is_never_taken_for_the_predictions_beside_it(work, irmanet, table, truth):
+    (work / "table").write_text(table)
+    (work / "copy").write_text(table)
+    (work / "list").write_text("1 318a-000-000-000\n")
+    assert "Name the column to be scored 'prediction'" in irmanet("score", truth, "table", expect=1).err
+
+
+def test_an_outdated_truth_is_not_taken_for_the_predictions_either(work, irmanet):
+    (work / "truth").write_text("1 318a-000-000-000\n")
+    (work / "table").write_text("image,irma_code,guess\n1,3189-000-000-000,3187-000-000-000\n")
+    assert "may be in 'guess'" in irmanet("score", "truth", "table", expect=1).err
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "image,irma_code,prediction\n1,318a-000-000-000,3187-000-000-000\n",
+        "image,truth,irma_code\n1,318a-000-000-000,3187-000-000-000\n",
+    ],
+)
+def test_one_table_may_hold_the_truth_and_the_predictions(work, irmanet, table):
+    (work / "table").write_text(table)
+    assert f"{TOTAL} over 1 images" in irmanet("score", "table", "table").out
+
+
+def test_predictions_may_be_written_into_an_irma_label_file(work, irmanet):
+    (work / "truth").write_text("1 318a-000-000-000\n")
+    (work / "labels").write_text("image_id;irma_code;08_irma_code\n1;3187-000-000-000;318a-000-000-000\n")
+    assert f"{TOTAL} over 1 images" in irmanet("score", "truth", "labels").out
+
+
 def test_the_truth_may_have_the_longer_names(work, irmanet):
     (work / "truth").write_text("./scans/1.png 318a-000-000-000\n")
     (work / "predictions").write_text("1 318a-000-000-000\n")

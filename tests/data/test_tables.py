@@ -34,6 +34,11 @@ FORMS = {
         f"{n or 'Unnamed: 0'},{line}\n" for n, line in enumerate(CLEAN.splitlines())
     ).encode(),
     "no value": CLEAN.replace("\n", ",NA\n").replace("patient,NA", "Subject ID,view").encode(),
+    "invisible padding": CLEAN.replace("hand,val,9", "hand\u200b,val,9\0\0").encode(),
+    "other names of splits": CLEAN.replace("train", "Training set").replace(",val", ",validate").encode(),
+    "a row twice": (
+        CLEAN + CLEAN.splitlines()[1].upper().replace("SCANS/RÖ 1.PNG", "scans/rö 1.png")
+    ).encode(),
     "joined files": CLEAN.replace("scans/3", CLEAN.splitlines()[0] + "\nscans/3").encode(),
 }
 
@@ -65,6 +70,95 @@ def test_a_table_as_people_save_it_means_the_same(tmp_path, clean, form):
 def test_utf_8_is_never_taken_for_another_encoding(tmp_path, label):
     (tmp_path / "labels.csv").write_text(f"image,grade\na.png,{label}\n", encoding="utf-8")
     assert read_label_table(tmp_path / "labels.csv")[0].labels == {"grade": label}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "labels"),
+    [
+        ("cp1251", "кисть"),
+        ("cp1251", "кисть череп таз"),
+        ("cp1251", "норма перелом"),
+        ("cp1251", "кість стегно щелепа"),
+        ("cp1252", "Schädel"),
+        ("cp1252", "Fuß Hüfte Ösophagus"),
+        ("cp1252", "bébé"),
+        ("cp1252", "épaule crâne côté"),
+        ("cp1252", "muñeca tórax"),
+        ("cp1252", "mão pé coração"),
+        ("cp1252", "hånd bækken høft"),
+        ("cp1252", "pää käsi"),
+        ("cp1252", "45° 5µm"),
+    ],
+)
+@pytest.mark.parametrize("ascii_rows", [0, 40])
+def test_labels_in_a_windows_code_page_are_read(tmp_path, encoding, labels, ascii_rows):
+    expected = ["hand"] * ascii_rows + labels.split() * 3
+    rows = "".join(f"scans/{number}.png,{label}\r\n" for number, label in enumerate(expected))
+    (tmp_path / "labels.csv").write_bytes(f"image,part\r\n{rows}".encode(encoding))
+    assert [record.labels["part"] for record in read_label_table(tmp_path / "labels.csv")] == expected
+
+
+@pytest.mark.parametrize(("encoding", "label"), [("cp1251", "кисть"), ("cp1252", "Fuß"), ("cp1252", "pé")])
+@pytest.mark.parametrize("before", [0, 100, 1500])
+def test_one_label_among_ascii_tells_the_code_page(tmp_path, encoding, label, before):
+    expected = ["hand"] * before + [label] + ["hand"] * (before // 3)
+    rows = "".join(f"{number}.png,{part}\n" for number, part in enumerate(expected))
+    (tmp_path / "labels.csv").write_bytes(f"image,part\n{rows}".encode(encoding))
+    assert read_label_table(tmp_path / "labels.csv")[before].labels == {"part": label}
+
+
+def records_of(tmp_path, text):
+    (tmp_path / "labels.csv").write_text(text, encoding="utf-8")
+    return read_label_table(tmp_path / "labels.csv")
+
+
+def test_rows_of_one_image_merge_where_they_agree(tmp_path):
+    first, second = records_of(
+        tmp_path, "image,x,finding,mrn\na.png,2,Mass,07\nb.png,3,Mass,8\n./a.png,20,mass,7\na.png,2,,\n"
+    )
+    assert (first.labels, first.patient, list(first.doubts)) == ({"finding": "Mass"}, "7", ["x"])
+    assert "line 4: image a.png has '20' in the column 'x', but '2' in line 2" in first.doubts["x"]
+    assert (second.labels, second.doubts) == ({"x": "3", "finding": "Mass"}, {})
+
+
+def test_rows_of_one_image_with_two_patients_are_refused_without_naming_them(tmp_path):
+    with pytest.raises(IrmanetError, match=r"line 3: image a\.png is in line 2 too.*'patient'") as refusal:
+        records_of(tmp_path, "image,patient\na.png,Doe\na.png,Roe\n")
+    assert "Roe" not in str(refusal.value)
+
+
+def test_real_forms_of_tables_are_read(real_data):
+    boxes = read_label_table(real_data / "table-forms" / "one_row_per_box.csv")
+    assert all("target" in record.labels and "target" not in record.doubts for record in boxes)
+    assert len({record.id for record in boxes}) == len(boxes)
+    sides = {record.side for record in read_label_table(real_data / "table-forms" / "split_validate.csv")}
+    assert sides == {"train", "val", "test"}
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("01", "1"),
+        ("1.50", "1.5"),
+        ("+1", "1"),
+        ("1,0", "1"),
+        (".5", "0,5"),
+        ("1e3", "1000"),
+        ("1,000", "1000"),
+    ],
+)
+def test_two_spellings_of_a_number_are_kept_and_doubted(tmp_path, one, other):
+    records = records_of(tmp_path, f"image;grade;view\na.png;{one};AP\nb.png;7;AP\nc.png;{other};PA\n")
+    assert [record.labels["grade"] for record in records] == [one, "7", other]
+    assert [list(record.doubts) for record in records] == [["grade"], [], ["grade"]]
+    message = f"line 4: '{other}' in the column 'grade' is the same number as '{one}' in line 2"
+    assert message in records[0].doubts["grade"]
+
+
+def test_numbers_that_differ_or_are_spelt_alike_are_not_doubted(tmp_path):
+    grades = ["01", "01", "10", "2", "2.0", "-2", "1a", "01a", "9" * 40, "9" * 39 + "8"]
+    text = "image,grade\n" + "".join(f"{number}.png,{grade}\n" for number, grade in enumerate(grades))
+    assert not any(record.doubts for record in records_of(tmp_path, text))
 
 
 def test_a_workbook_means_the_same(tmp_path, clean):
@@ -115,7 +209,12 @@ def features(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "text", ["image_id,a,b\n3,3,1.125\n9,x,x\n2,1.5,-2\n", "Image ID;a;b\n0002.png;1,5;-2\n3;3;1,125\n"]
+    "text",
+    [
+        "image_id,a,b\n3,3,1.125\n9,x,x\n2,1.5,-2\n",
+        "Image ID;a;b\n0002.png;1,5;-2\n3;3;1,125\n",
+        "image_id,a,remarks,b,empty\n2,1.5,,-2,\n3,3,checked,1.125,\n",
+    ],
 )
 def test_features_are_found_by_image(tmp_path, text):
     assert features(tmp_path, text) == [[1.5, -2], [3, 1.125]]
@@ -129,6 +228,10 @@ def test_features_are_found_by_image(tmp_path, text):
         ("2;nan;2\n3;1;2", "line 2: the column 'a' is empty"),
         ("2;1e99;2\n3;1;2", "line 2: '1e99'"),
         ("2;1\n3;1;2", "line 2: the column 'b' is empty"),
+        ("2;1.200;0,5\n3;1;2", "line 2: '1.200' may be a fraction or thousands"),
+        ("2;abc;2\n3;1;2", "line 2: 'abc' in the column 'a'"),
+        ("2;True;2\n3;False;2", "line 2: 'True' in the column 'a'"),
+        ("2;a;b\n3;c;d", "line 2: 'a' in the column 'a'"),
         ("2;1,234;2\n3;1;2", "line 2: '1,234' may be a fraction or thousands"),
     ],
 )

@@ -12,31 +12,32 @@ from irmanet.errors import IrmanetError, first_few
 NO_COLUMN = "none"
 
 _PERSON = (
-    r"(?:patient(?:en|in|e|s)?|pa[cz]iente?|pacjent|subject|subj|participant|proband(?:en)?|person|individual"
-    r"|volunteer|donor|animal)"
+    r"(?:patient(?:en|in|e)?|pa[cz]iente?|pacjent|subject|subj|participant|proband(?:en)?|person|individual"
+    r"|volunteer|donor|animal|пациента?)"
 )
 _NUMBER = r"(?:[gu]?u?id|ident|identifier|n[or]|num|number|nummer|numero)"
 _ID = rf"(?:{_NUMBER}|code|key|hash|pseudonym|index|idx|ref|mrn)"
 _MASKED = (
     r"(?:anon|anonymous|anonymi[sz]ed|pseudo|pseudonymi[sz]ed|deid|deidentified|hash|hashed|masked|unique)"
 )
-_RECORD = rf"(?:mrn{_ID}?|(?:medicalrecord|medrec|hospital|chart|nhs)(?:n[or]|num|number)|medicalrecordid)"
+_RECORD = rf"(?:mrn{_ID}?|(?:medicalrecord|medrec|chart|nhs)(?:n[or]|num|number)|medicalrecordid)"
 _EXAM = r"(?:study|exam|examination|accession|acc|visit|encounter|admission|hadm|series|record)"
 
 # These are matched against a name's letters and digits alone, as `PatientID` has no separator to go by.
 _PATIENT_ID = re.compile(
-    rf"{_MASKED}?(?:{_PERSON}{_ID}|{_ID}(?:of|d[eou]|del)?{_PERSON}|(?:pat|pt|sub){_NUMBER}|pid|{_RECORD}"
+    rf"{_MASKED}?(?:{_PERSON}s?{_ID}|{_ID}(?:of|d[eou]|del)?{_PERSON}|(?:pat|pt|sub){_NUMBER}|pid|{_RECORD}"
     rf"|patient|pa[cz]iente|subject|subj|participant|proband|pseudonym){_MASKED}?|{_MASKED}id"
 )
-_PATIENT_NAME = re.compile(rf"{_MASKED}?(?:(?:{_PERSON}|pat|pt)(?:full)?name|nameof{_PERSON}|fullname)")
+_PATIENT_NAME = re.compile(rf"{_MASKED}?(?:(?:{_PERSON}|pat|pt)s?(?:full)?name|nameof{_PERSON}|fullname|фио)")
 _CASE_ID = re.compile(rf"{_MASKED}?(?:case|fall){_ID}{_MASKED}?")
 _PERHAPS_PATIENT = re.compile(
     rf".*{_PERSON}(?:{_NUMBER}|name)s?(?:[xy]|\d+|orig|original|old|new)?|mrn.*|.*mrn"
-    rf"|{_PERSON}?(?:(?:first|given|last|family|sur|nach|vor)name|initials)|{_PERSON}{_EXAM}{_ID}"
+    rf"|(?:{_PERSON}s?)?(?:(?:first|given|last|family|sur|nach|vor)name|initials)|{_PERSON}{_EXAM}{_ID}"
 )
 # These may as well be labels, such as case and control, or the names of classes.
 _PERHAPS_LABEL = re.compile(
-    rf"{_MASKED}?{_EXAM}(?:instance)?{_NUMBER}{_MASKED}?|{_PERSON}|accession|case|pat|pt|name|u?id|[es]id"
+    rf"{_MASKED}?{_EXAM}(?:instance)?{_NUMBER}{_MASKED}?|{_PERSON}s?|accession|case|pat|pt|name|u?id|[es]id"
+    r"|hospital(?:n[or]|num|number)"
 )
 # These are matched against the name with its separators: `patient_covid` does not end in the word `id`.
 _PLAIN = re.compile(r"(patient|subject)_?(id|no\.?|nr\.?|number)?")

@@ -11,13 +11,20 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+from charset_normalizer import CharsetMatch, from_bytes
 
 from irmanet.errors import IrmanetError
 from irmanet.files import unguarded
 
 MAX_BYTES = 2**30
+# Bytes are hardly ever valid Unicode by chance, however unusual their characters look. Words with many
+# accents, such as "pää", look up to three times as messy to charset_normalizer as their Cyrillic reading.
+_MESS_WEIGHTS = {"utf_8": 0, "utf_16": 0, "cp1252": 1, "cp1251": 3}
+_CHUNK_BYTES = 512
+_MAX_CHUNKS = 2048
 _SEPARATORS = ",;\t|"
+# Fixed-width exports pad with NUL, and joined files and text pasted from the web bring the others.
+_INVISIBLE = "\0\ufeff\u200b\u200e\u200f"
 _HEADER_WITHIN = 50
 _END = "\uffff"
 # How databases, R, pandas and spreadsheets write that there is no value.
@@ -68,13 +75,17 @@ def folded(cell: str) -> str:
 
 
 def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, UTF-16 or Windows-1252."""
+    """The text of a file in UTF-8, UTF-16, Windows-1252 or Windows-1251."""
     _require_file(path)
-    readings = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
+    content = path.read_bytes()
+    # Tables are mostly ASCII, so that the default sample of five chunks can miss every letter that tells.
+    steps = min(len(content) // _CHUNK_BYTES or 1, _MAX_CHUNKS)
+    readings = from_bytes(
+        content, steps=steps, chunk_size=_CHUNK_BYTES, threshold=1.0, cp_isolation=list(_MESS_WEIGHTS)
+    )
     if not readings:
         raise IrmanetError(f"{path} is not a text file. Save it as CSV or xlsx.")
-    # Bytes are hardly ever valid UTF-8 by chance, however unusual their characters look.
-    return str(min(readings, key=lambda reading: "utf_8" not in reading.could_be_from_charset))
+    return str(min(readings, key=_weighted_mess))
 
 
 def read_table(path: Path, *keys: str) -> Table:
@@ -113,6 +124,11 @@ def image_id(text: str) -> str:
 def image_path(text: str) -> str:
     """A path as it is written on any system, with slashes."""
     return posixpath.normpath(text.replace("\\", "/"))
+
+
+def _weighted_mess(reading: CharsetMatch) -> tuple[float, int]:
+    weight = min(_MESS_WEIGHTS[encoding] for encoding in reading.could_be_from_charset)
+    return weight * reading.chaos, weight
 
 
 def _require_file(path: Path) -> None:
@@ -173,7 +189,7 @@ def _below_header(path: Path, lines: Lines, keys: Sequence[str]) -> Table | None
 
 def _rows(path: Path, lines: Lines, header: list[str]) -> Iterator[Row]:
     for line, written in lines:
-        cells = [unguarded(cell).strip() for cell in written]
+        cells = [unguarded(cell).strip().strip(_INVISIBLE).strip() for cell in written]
         if any(cells[len(header) :]):
             raise IrmanetError(
                 f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}. "
