@@ -9,6 +9,8 @@ MODULES = {
     "ops": "ops",
     "training": "training",
     "sweep": "training",
+    "paper_steps": "training",
+    "layers": "scale",
     "full_size": "scale",
     "tenfold": "scale",
     "search": "limits",

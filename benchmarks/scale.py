@@ -7,7 +7,7 @@ import time
 from contextlib import chdir
 from pathlib import Path
 
-from benchmarks.measuring import cost_of, device, in_new_process, irmanet
+from benchmarks.measuring import cost_of, device, in_new_process, irmanet, now
 
 IRMA_IMAGES = 14_410
 INPUTS = ("original", "clahe", "nlmeans", "layered", "padded", "padded_layered")
@@ -24,6 +24,26 @@ def full_size():
         stages = ("trainer.max_epochs=30", "model.autoencoder.patience=30", "model.mlp.patience=30")
         cost = cost_of("train", *data, "experiment=radon_paper", "split.folds=1", *stages)
         print(f"A fold of radon_paper, 30 epochs a stage: {cost.seconds / 60:.1f} min, {cost.peak:.0f} MB")
+
+
+def layers():
+    from benchmarks.images import write_archive
+    from irmanet.data.cache import InputCache
+    from irmanet.data.dataset import open_dataset
+    from irmanet.data.inputs import InputSettings, Layer
+    from irmanet.data.sources import TableSource
+    from irmanet.runs.overrides import packaged
+
+    three = [Layer(**layer) for layer in InputSettings(**packaged("input", "layered")).channels()]
+    with tempfile.TemporaryDirectory() as folder:
+        table, root = write_archive(Path(folder), IRMA_IMAGES, 512), Path(folder, "cache")
+        began = now()
+        cache = InputCache(root, open_dataset(TableSource(name="table", file=table), root), device())
+        read = now()
+        for _ in cache.stacks(three, range(IRMA_IMAGES), "layers"):
+            pass
+        times = f"{read - began:.0f} s to read and store the files, {now() - read:.0f} s for the two filters"
+    print(f"Three layers of {IRMA_IMAGES:,} images of 512 px: {times}", flush=True)
 
 
 def _cache_with_a_kill(table):

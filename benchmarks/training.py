@@ -1,9 +1,7 @@
 """Training beside a usual Lightning script and a bare loop, and a sweep beside separate runs."""
 
-import statistics
 import tempfile
-from contextlib import chdir
-from itertools import pairwise
+from contextlib import chdir, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -41,37 +39,50 @@ def training():
     compare(work, ours, bare, "a bare loop")
 
 
-def _seconds_an_image(starts):
-    return statistics.fmean(b - a for a, b in pairwise(starts[WARM_UP:])) / BATCH
+def paper_steps():
+    """The annotation paper's training, worked out from some steps of each phase."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        table = write_archive(Path(folder), (STEPS + 4) * BATCH * 8 // 7, 512)
+        head, whole = (
+            in_new_process(_time_command, table, "recipe=slim", f"recipe.head.steps={steps}") * BATCH
+            for steps in (1000, 0)
+        )
+    steps = f"{head * 1000:.1f} ms a step of the head, {whole * 1000:.1f} ms of the whole network"
+    print(f"recipe=slim: {steps}; its 11,000 steps come to {(1000 * head + 10_000 * whole) / 60:.1f} min")
+
+
+class _Clock:
+    """Waits for a GPU only before the first and after the last timed step, so that steps can overlap."""
+
+    def __init__(self):
+        self._sizes, self.seconds_an_image = [], None
+
+    def start_step(self, images):
+        if len(self._sizes) == WARM_UP:
+            self._began = now()
+        self._sizes.append(images)
+        if len(self._sizes) == STEPS:
+            self.seconds_an_image = (now() - self._began) / sum(self._sizes[WARM_UP:-1])
 
 
 def _irmanet(table):
-    """The real command, with a clock at the start of each step."""
-    starts, start_step = [], Learner.on_train_batch_start
+    recipe = (f"recipe.batch_size={BATCH}", "recipe.head.cached=false", "recipe.head.epochs=0")
+    return _time_command(table, f"input.size={SIZE}", "split.validation=0", *recipe, "recipe.head.steps=0")
+
+
+def _time_command(table, *overrides):
+    """The real command, stopped once it is timed."""
+    clock, start_step = _Clock(), Learner.on_train_batch_start
 
     def timed(learner, batch, number):
-        starts.append((now(), len(batch[0])))
+        clock.start_step(len(batch[0]))
         start_step(learner, batch, number)
-        if len(starts) == STEPS:
+        if clock.seconds_an_image:
             raise SystemExit
 
-    with patch.object(Learner, "on_train_batch_start", timed):
-        try:
-            command(
-                *(
-                    "train",
-                    "data=table",
-                    f"data.file={table}",
-                    "model.pretrained=false",
-                    "split.validation=0",
-                ),
-                *(f"input.size={SIZE}", f"recipe.batch_size={BATCH}", "recipe.head.cached=false"),
-                *("recipe.head.epochs=0", "recipe.head.steps=0"),
-            )
-        except SystemExit:
-            times, sizes = zip(*starts, strict=True)
-    # irmanet spreads an epoch's images evenly, so a batch may be one short.
-    return _seconds_an_image(times) * BATCH / statistics.fmean(sizes[WARM_UP:-1])
+    with patch.object(Learner, "on_train_batch_start", timed), suppress(SystemExit):
+        command("train", "data=table", f"data.file={table}", "model.pretrained=false", *overrides)
+    return clock.seconds_an_image
 
 
 def _bare_loop(_table):
@@ -80,15 +91,15 @@ def _bare_loop(_table):
     network = timm.create_model("inception_v3", num_classes=CLASSES).to(**layout)
     optimiser = torch.optim.AdamW(network.parameters(), fused=True)
     images = torch.rand(BATCH, 3, SIZE, SIZE).to(**layout)
-    classes, starts = torch.randint(CLASSES, (BATCH,), device=device()), []
-    for _ in range(STEPS - 1):
-        starts.append(now())
+    classes, clock = torch.randint(CLASSES, (BATCH,), device=device()), _Clock()
+    for _ in range(STEPS):
+        clock.start_step(BATCH)
         with torch.autocast(device().type, torch.bfloat16, enabled=precision == "bf16-mixed"):
             loss = F.cross_entropy(network(images), classes)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
-    return _seconds_an_image([*starts, now()])
+    return clock.seconds_an_image
 
 
 class _EnhancedImages(torch.utils.data.Dataset):
@@ -111,10 +122,10 @@ class _EnhancedImages(torch.utils.data.Dataset):
 class _UsualModule(pl.LightningModule):
     def __init__(self):
         super().__init__()
-        self.network, self.starts = timm.create_model("inception_v3", num_classes=CLASSES), []
+        self.network, self.clock = timm.create_model("inception_v3", num_classes=CLASSES), _Clock()
 
     def training_step(self, batch, number):
-        self.starts.append(now())
+        self.clock.start_step(len(batch[0]))
         return F.cross_entropy(self.network(batch[0]), batch[1])
 
     def configure_optimizers(self):
@@ -130,7 +141,7 @@ def _usual_script(table):
         ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
     )
     pl.Trainer(max_steps=STEPS, devices=1, **quiet).fit(module, loader)
-    return _seconds_an_image(module.starts)
+    return module.clock.seconds_an_image
 
 
 def sweep():

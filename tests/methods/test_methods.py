@@ -72,7 +72,7 @@ def test_test_images_and_their_labels_decide_nothing(work, irmanet, archive, tra
 def test_schemes_share_what_no_label_shapes_and_get_the_same_as_alone(work, irmanet, arguments, shared):
     irmanet("train", "-m", *arguments, "scheme=technical,irma", "hydra.sweep.dir=sweep")
     assert sorted(path.name.partition("-")[0] for path in work.glob("outputs/cache/stages*/[a-z]*")) == shared
-    assert len(list(work.glob("outputs/cache/inputs/*.npy"))) == 1
+    assert len(list(work.glob("outputs/cache/inputs-cpu/*.npy"))) == 1
     for path in work.glob("outputs/cache/stages*/[a-z]*"):
         path.unlink()
     irmanet("train", *arguments, "hydra.run.dir=alone")
@@ -238,9 +238,10 @@ def test_slims_first_phase_moves_only_the_head_and_the_second_everything(work, i
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", METHODS)
 def test_a_model_from_a_gpu_predicts_alike_on_a_cpu(trained, demo_table, method):
-    images = sorted(demo_table.parent.rglob("*.png"))[:8]
+    images = sorted(demo_table.parent.rglob("*.png"))
     on_gpu, on_cpu = (Annotator.load(trained(method), device).predict(images) for device in ("cuda", "cpu"))
-    assert [p.confidence for p in on_gpu] == pytest.approx([p.confidence for p in on_cpu], abs=0.1)
+    assert [p.label for p in on_gpu] == [p.label for p in on_cpu]
+    assert [p.confidence for p in on_gpu] == pytest.approx([p.confidence for p in on_cpu], abs=1e-4)
 
 
 def test_the_official_protocol_on_edge_histograms(work, irmanet, real_data):

@@ -65,7 +65,20 @@ class TestEveryOp:
     @pytest.mark.gpu
     def test_gives_the_same_on_a_gpu(self, op):
         images = batch(picture(64, 64, 1), picture(64, 64, 2))
-        torch.testing.assert_close(op(images.cuda()).cpu(), op(images), atol=5e-3, rtol=1e-3)
+        torch.testing.assert_close(op(images.cuda()).cpu(), op(images), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.gpu
+def test_a_gpu_scales_every_level_to_the_same_float():
+    levels = torch.arange(256, dtype=torch.uint8)
+    assert torch.equal(ops.to_unit(levels.cuda()).cpu(), levels / 255)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_images_of_mixed_sizes_are_denoised_together_as_each_alone(device):
+    images = [batch(picture(*shape))[0].to(device) for shape in ((40, 31), (37, 33), (5, 20), (40, 2))]
+    for image, denoised in zip(images, ops.nl_means_of_each(images), strict=True):
+        torch.testing.assert_close(denoised, ops.nl_means(image[None])[0], atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("op", OPS.values())

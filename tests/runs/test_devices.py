@@ -5,16 +5,19 @@ import signal
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from irmanet import Annotator
 from irmanet.data.augmentation import AugmentSettings
 from irmanet.data.datamodule import RowsDataModule
+from irmanet.models.auxiliary import TAPS, AuxiliaryHead
 from irmanet.models.heads import LinearHead
 from irmanet.models.learners import Classifier, Learner
 from irmanet.models.losses import ClassLoss
 from irmanet.models.optimisation import Optimisation
 from irmanet.models.trunk import Trunk
+from irmanet.runs.batch_norm import WholeBatchNorm
 from irmanet.runs.overrides import packaged
 from tests.harness import AUTOENCODER, METHODS, NETWORK, curves_of, finish, metrics_of, start, wait_until
 
@@ -103,3 +106,24 @@ def test_each_method_trains_and_resumes(work, irmanet, trained, method, accelera
     assert metrics_of(work / "run")["test/irma_error_mean"] == pytest.approx(
         metrics_of(trained(method))["test/irma_error_mean"], abs=0.1
     )
+
+
+@pytest.mark.parametrize("architecture", TAPS)
+def test_normalising_over_all_gpus_keeps_the_network_and_the_names_of_its_weights(architecture):
+    torch.manual_seed(0)
+    trunk, auxiliary = Trunk(architecture, 75, grid=1), AuxiliaryHead(architecture, 2, 0.4)
+    head = LinearHead(trunk.width, 2, 0.0, batch_norm=True).layers
+    loss, plan = ClassLoss(torch.ones(2)), Optimisation(0.1, 1)
+    learner = Classifier(trunk, head, loss, plan, torch.ones(2), auxiliary=auxiliary)
+    images, maps = torch.rand(2, 3, 75, 75), torch.randn(2, TAPS[architecture][1], 17, 17)
+
+    @torch.no_grad()
+    def outputs():
+        return learner.head[0](learner.body(images)), learner.auxiliary.layers(maps)
+
+    learner.eval()
+    names, before = list(learner.state_dict()), outputs()
+    assert WholeBatchNorm().apply(learner) is learner
+    torch.testing.assert_close(outputs(), before)
+    assert list(learner.state_dict()) == names
+    assert not any(isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d) for part in learner.modules())

@@ -24,7 +24,7 @@ from irmanet.irma import Scheme
 from irmanet.irma.decoding import Decoder, Decoding
 from irmanet.models.calibration import Calibration
 from irmanet.models.novelty import Novelty
-from irmanet.ops import to_unit
+from irmanet.ops import to_unit, true_float32
 from irmanet.retrieval import Ranking
 from irmanet.tensor_files import read_tensors, tensors_digest, write_tensors
 
@@ -202,6 +202,7 @@ class Annotator(nn.Module):
                 yield Analysis(path, *next(outputs)) if isinstance(image, Tensor) else image
 
     @torch.no_grad()
+    @true_float32()
     def inputs(self, paths: Iterable[str | PathLike[str]]) -> Tensor:
         """Image files as the batch of floats that ``forward``, or the exported network, takes."""
         images = [torch.from_numpy(read_working_copy(Path(path)))[None] for path in paths]
@@ -224,6 +225,7 @@ class Annotator(nn.Module):
         return list(map(Answer, labels, confidences.tolist(), flags))
 
     @torch.no_grad()
+    @true_float32()
     def _outputs(self, images: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         if not images:
             return iter(())

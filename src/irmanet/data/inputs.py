@@ -34,6 +34,14 @@ class Layer(Settings):
         enhance = ops.clahe if self.name == "clahe" else ops.nl_means
         return ops.to_bytes(enhance(ops.to_unit(originals), self.strength))
 
+    def apply_to_each(self, originals: Sequence[Tensor]) -> list[Tensor]:
+        """The same of ``(1, H, W)`` images of mixed sizes."""
+        if self.name != "nlmeans" or all(image.is_cpu for image in originals):
+            return by_shape(self.apply, originals)
+        # A GPU would spend its time on launching a thousand small kernels for each size.
+        denoised = ops.nl_means_of_each([ops.to_unit(image) for image in originals], self.strength)
+        return [ops.to_bytes(image) for image in denoised]
+
 
 class InputSettings(Settings):
     """Which layers become the channels, and how they are made square: all alike, or each in its own way."""
@@ -104,9 +112,8 @@ class Prepare(nn.Module):
 
     def forward(self, originals: Sequence[Tensor]) -> Tensor:
         """From working copies, ``(1, H, W)`` bytes, to a batch of inputs."""
-        return self.assemble(
-            by_shape(lambda batch: torch.cat([layer.apply(batch) for layer in self.layers], dim=1), originals)
-        )
+        layers = [layer.apply_to_each(originals) for layer in self.layers]
+        return self.assemble([torch.cat(own) for own in zip(*layers, strict=True)])
 
 
 class SquareImages(Prepare):

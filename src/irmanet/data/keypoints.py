@@ -67,6 +67,7 @@ class BagOfKeypoints(Prepare):
         # One image at a time: its descriptors alone take tens of megabytes.
         return torch.stack([self._histogram(self.describe(stack)) for stack in stacks])
 
+    @ops.true_float32()
     def _histogram(self, descriptors: Tensor) -> Tensor:
         channels, scales, rows, columns, _ = descriptors.shape
         points = sum(map(torch.matmul, descriptors.flatten(1, 3), self.basis.chunk(channels)))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from irmanet.ops import true_float32
 from irmanet.terminal import progress
 
 # On a CPU, small batches of images are faster, since their feature maps stay in its cache.
@@ -13,6 +14,7 @@ _CPU_PIXELS, _GPU_PIXELS = 2**18, 2**22
 
 
 @torch.no_grad()
+@true_float32()
 def infer(module: nn.Module, rows: np.ndarray, device: torch.device, task: str) -> Tensor:
     """The module's output for every row, on the CPU.
 

@@ -1,10 +1,11 @@
 """Pure, batched functions on ``(B, C, H, W)`` tensors, for CPU and GPU, with the papers' defaults."""
 
 from irmanet.ops.contrast import clahe
-from irmanet.ops.denoising import nl_means
+from irmanet.ops.denoising import nl_means, nl_means_of_each
 from irmanet.ops.geometry import pad_to_square, resize
 from irmanet.ops.gradients import hog
 from irmanet.ops.levels import to_bytes, to_unit
+from irmanet.ops.precision import true_float32
 from irmanet.ops.projections import radon
 from irmanet.ops.sift import dense_sift
 
@@ -13,9 +14,11 @@ __all__ = [
     "dense_sift",
     "hog",
     "nl_means",
+    "nl_means_of_each",
     "pad_to_square",
     "radon",
     "resize",
     "to_bytes",
     "to_unit",
+    "true_float32",
 ]

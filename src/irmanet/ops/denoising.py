@@ -36,7 +36,25 @@ def nl_means(images: Tensor, strength: float = 0.05, patch_radius: int = 4, sear
         ``(B, 1, H, W)`` in [0, 1].
     """
     require_grey(images)
-    padded = _mirror(images.float(), patch_radius + search_radius)
+    margin = patch_radius + search_radius
+    padded = _mirror(images.float(), margin, [side + margin for side in images.shape[-2:]])
+    return _denoise(padded, strength, patch_radius, search_radius).to(images.dtype)
+
+
+def nl_means_of_each(
+    images: Sequence[Tensor], strength: float = 0.05, patch_radius: int = 4, search_radius: int = 4
+) -> list[Tensor]:
+    """``nl_means`` of ``(1, H, W)`` images of mixed sizes, as one batch of the largest height and width."""
+    margin = patch_radius + search_radius
+    ends = [max(image.shape[dim] for image in images) + margin for dim in (-2, -1)]
+    padded = torch.stack([_mirror(image.float(), margin, ends) for image in images])
+    results = zip(_denoise(padded, strength, patch_radius, search_radius), images, strict=True)
+    return [result[:, : image.shape[-2], : image.shape[-1]].to(image.dtype) for result, image in results]
+
+
+def _denoise(padded: Tensor, strength: float, patch_radius: int, search_radius: int) -> Tensor:
+    margin = patch_radius + search_radius
+    images = padded[..., margin : padded.shape[-2] - margin, margin : padded.shape[-1] - margin]
     # A pair of pixels has one weight for both directions, so half of the offsets give all of them.
     window = product(range(search_radius + 1), range(-search_radius, search_radius + 1))
     offsets = [offset for offset in window if offset > (0, 0)]
@@ -44,7 +62,7 @@ def nl_means(images: Tensor, strength: float = 0.05, patch_radius: int = 4, sear
     weigh = _weigh_compiled if images.is_cpu and not images.requires_grad else _weigh_tensors
     weighted, total, largest = weigh(padded, offsets, _gaussian_taps(patch_radius), -1 / strength**2, sums)
     centre = largest.clamp(min=_LEAST_CENTRE_WEIGHT)
-    return ((weighted + centre * images) / (total + centre)).to(images.dtype)
+    return (weighted + centre * images) / (total + centre)
 
 
 def _weigh_compiled(
@@ -105,9 +123,10 @@ def _smooth(values: Tensor, taps: list[float], dim: int) -> Tensor:
     return result
 
 
-def _mirror(images: Tensor, margin: int) -> Tensor:
-    for dim in (-2, -1):
+def _mirror(images: Tensor, margin: int, ends: Sequence[int]) -> Tensor:
+    """The rows and columns from ``-margin`` up to ``ends``."""
+    for dim, end in zip((-2, -1), ends, strict=True):
         length = images.shape[dim]
-        places = torch.arange(-margin, length + margin, device=images.device) % (2 * length)
+        places = torch.arange(-margin, end, device=images.device) % (2 * length)
         images = images.index_select(dim, torch.minimum(places, 2 * length - 1 - places))
     return images

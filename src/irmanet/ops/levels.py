@@ -6,7 +6,8 @@ from torch import Tensor
 
 def to_unit(images: Tensor) -> Tensor:
     """Scale bytes to [0, 1]. Floats pass unchanged."""
-    return images / 255 if images.dtype == torch.uint8 else images
+    # Given a plain number, a GPU multiplies by its reciprocal, which leaves many levels a last bit off.
+    return images / images.new_full((), 255) if images.dtype == torch.uint8 else images
 
 
 def to_bytes(images: Tensor) -> Tensor:

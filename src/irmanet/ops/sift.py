@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from irmanet.ops.levels import require_grey
+from irmanet.ops.precision import true_float32
 
 _BINS = 4
 _ORIENTATIONS = 8
@@ -16,6 +17,7 @@ _WINDOW_SIGMA = 1.5  # In bins.
 DESCRIPTOR_WIDTH = _BINS * _BINS * _ORIENTATIONS
 
 
+@true_float32()
 def dense_sift(
     images: Tensor, sizes: Sequence[int] = (4, 6, 8, 10), step: int = 4, contrast: float = 0.005
 ) -> Tensor:

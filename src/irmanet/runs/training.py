@@ -17,6 +17,7 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from irmanet.data.datamodule import RowsDataModule
 from irmanet.errors import IrmanetError
 from irmanet.models.learners import Learner
+from irmanet.runs.batch_norm import WholeBatchNorm
 from irmanet.runs.checkpoints import Checkpoints
 from irmanet.runs.config import TrainerSettings
 from irmanet.runs.curves import Point, extend_curves
@@ -34,12 +35,12 @@ for _library in ("pytorch_lightning", "lightning_fabric"):
 def train(learner: Learner, batches: RowsDataModule, settings: TrainerSettings, keeper: "Keeper") -> None:
     """Train from the stage's newest checkpoint, or from the start."""
     distributed = settings.processes > 1
+    norms = [WholeBatchNorm()] if distributed and settings.on_gpu else []  # torch has it for GPUs only.
     trainer = Trainer(
         accelerator=settings.device.type,
         devices=settings.processes,
         # Spawned for this stage alone, so no other process repeats the sweep, the test or the logging.
         strategy=DDPStrategy(start_method="spawn", find_unused_parameters=True) if distributed else "auto",
-        sync_batchnorm=distributed and settings.on_gpu,  # torch has it for GPUs only.
         precision=settings.chosen_precision,
         gradient_clip_val=settings.gradient_clip_val,
         max_epochs=-1,
@@ -49,11 +50,13 @@ def train(learner: Learner, batches: RowsDataModule, settings: TrainerSettings, 
         use_distributed_sampler=False,
         callbacks=[ProgressBar(keeper.name), keeper],
         # Without this, Lightning would take a Slurm allocation's ranks and requeue jobs on its own.
-        plugins=[keeper.checkpoints, LightningEnvironment()],
+        plugins=[keeper.checkpoints, LightningEnvironment(), *norms],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
+    if distributed:
+        learner.cpu()  # An earlier stage may have left it on a GPU, whose memory the processes would share.
     learner.compile_mode = settings.compile
     start = keeper.checkpoints.newest()
     with stop_request.deferred(_stop_workers):
