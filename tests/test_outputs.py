@@ -3,6 +3,7 @@ import os
 import signal
 import stat
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -108,6 +109,28 @@ def test_a_second_command_is_refused_while_the_first_runs(tmp_path):
             write(out, "second", force=True)
         write(tmp_path / "other.csv", "other")
     assert out.read_text() == "first"
+
+
+def _write_often(out):
+    written = 0
+    while written < 10:
+        try:
+            with output_file(out, "predict", False) as partial:
+                out.with_name("alone").mkdir()
+                partial.write_text("result")
+                out.with_name("alone").rmdir()
+            written += 1
+        except IrmanetError as error:
+            if "running irmanet" not in str(error):
+                raise
+            time.sleep(0.002)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_commands_that_start_together_never_write_together(tmp_path):
+    with multiprocessing.get_context("fork").Pool(4) as pool:
+        pool.map(_write_often, [tmp_path / "out.csv"] * 4)
+    assert {path.name for path in tmp_path.iterdir()} == {"out.csv", ".out.csv.irmanet"}
 
 
 def test_a_folder_loses_its_old_results_and_none_of_the_users_files(tmp_path):

@@ -180,6 +180,7 @@ def _staging(shown: Path, folder: Path, name: str) -> Iterator[Path]:
     partial = own / f"new{shown.suffix}"
     try:
         with FileLock(own / ".lock"):
+            (own / ".started").touch()
             for other in set(folder.glob(f"{prefix}*")) - {own}:
                 _clear_if_abandoned(other, shown)
             yield partial
@@ -192,7 +193,9 @@ def _staging(shown: Path, folder: Path, name: str) -> Iterator[Path]:
 
 def _clear_if_abandoned(staging: Path, shown: Path) -> None:
     try:
-        with suppress(FileNotFoundError), FileLock(staging / ".lock", timeout=0):
+        if not (staging / ".started").exists():  # Its command is about to take the lock, and will see ours.
+            return
+        with suppress(FileNotFoundError, FileExistsError), FileLock(staging / ".lock", timeout=0):
             pass
     except Timeout:
         raise IrmanetError(
