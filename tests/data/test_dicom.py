@@ -81,6 +81,13 @@ def test_every_form_reads_alike(tmp_path, name):
     np.testing.assert_array_equal(read_working_copy(tmp_path / "a"), GREY)
 
 
+def test_fine_print_on_a_pale_screen_capture_is_kept(tmp_path):
+    pale = GREY // 32 + 248
+    pale[5, 5:7] = 0, 100
+    save_dicom(tmp_path / "a", np.dstack([pale] * 3), "RGB")
+    np.testing.assert_array_equal(read_working_copy(tmp_path / "a"), pale)
+
+
 @pytest.mark.parametrize("comma", [False, True])
 def test_a_window_clips_what_lies_outside_it(tmp_path, comma):
     save_dicom(tmp_path / "a", GREY, WindowCenter=["128.0", "10"], WindowWidth=[101, 5])

@@ -38,6 +38,15 @@ def test_an_image_cut_short_anywhere_is_still_reported(tmp_path, sop_class, bare
     assert set(files_to_read([tmp_path])) == set(tmp_path.iterdir())
 
 
+def test_predict_succeeds_on_a_study_with_a_report(tmp_path, irmanet, trained):
+    (study := tmp_path / "study").mkdir()
+    save_dicom(study / "IM1", GREY)
+    save_without_image(study / "SR1", uid.BasicTextSRStorage)
+    printed = irmanet("predict", trained("network"), study).out
+    assert "IM1" in printed
+    assert "SR1" not in printed
+
+
 def test_files_come_in_order_of_their_names_and_a_circle_of_links_ends(tmp_path):
     names = ["a.png", "b/a/z.png", "b/b.png", "c.png"]
     for name in names:

@@ -9,10 +9,10 @@ from pydicom import FileDataset, uid
 from pydicom.multival import MultiValue
 from pydicom.pixels import apply_color_lut, pixel_array
 
-from irmanet.data.decoding import UnsupportedImageError, grey, in_bands, require_readable_size
+from irmanet.data.decoding import UnsupportedImageError, grey, in_bands, require_readable_size, stretched
 from irmanet.data.dicom_files import PIXEL_KEYWORDS, is_dicom, is_other_object, number, open_dicom
 from irmanet.data.dicom_geometry import behind_shutters, with_square_pixels
-from irmanet.data.dicom_greyscale import displayed, stretched_over
+from irmanet.data.dicom_greyscale import displayed
 
 # The header of a JPEG scan of one or three components, up to the range of coefficients that it holds.
 _SCAN_HEADER = re.compile(rb"(\xff\xda\0(?:\x08\x01.{2}|\x0c\x03.{6}))...", re.DOTALL)
@@ -53,7 +53,10 @@ def _shown(stored: np.ndarray, dataset: FileDataset, visible: np.ndarray) -> np.
         stored = apply_color_lut(stored, dataset)
     if stored.ndim == 2:
         return displayed(stored, dataset, visible)
-    return stretched_over(in_bands(stored.shape, lambda rows: grey(stored[rows])), visible)
+    # Colour comes from a screen and not from a detector, so its few darkest pixels are no defects.
+    luminance = in_bands(stored.shape, lambda rows: grey(stored[rows]))
+    black, white = luminance.min(where=visible, initial=np.inf), luminance.max(where=visible, initial=-np.inf)
+    return in_bands(stored.shape, lambda rows: stretched(luminance[rows], black, white))
 
 
 def _stored_values(dataset: FileDataset) -> np.ndarray:

@@ -28,14 +28,14 @@ def displayed(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.n
     shown = in_bands(stored.shape, lambda rows: voi(modality(stored[rows]))) if voi else None
     # A window that misses the data would show nothing at all.
     if shown is None or not shown.max(where=counted, initial=0) > shown.min(where=counted, initial=1):
-        shown = stretched_over(in_bands(stored.shape, lambda rows: modality(stored[rows])), counted)
+        shown = _stretched_over(in_bands(stored.shape, lambda rows: modality(stored[rows])), counted)
     if dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE":
         np.subtract(1, shown, out=shown)
     shown[padding] = 0
     return shown
 
 
-def stretched_over(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
+def _stretched_over(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
     """Stretch the range of the counted pixels to [0, 1]."""
     black, white = data_range(values if counted.all() else values[counted])
     return in_bands(values.shape, lambda rows: stretched(values[rows], black, white))
