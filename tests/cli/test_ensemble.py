@@ -91,7 +91,7 @@ def test_a_run_with_folds_stands_for_all_of_them(work, irmanet):
 def test_members_that_were_tested_on_other_images_are_not_scored(work, irmanet, trained):
     irmanet("train", *FOREST, "data.seed=1", "hydra.run.dir=other")
     assert "different images" in irmanet("ensemble", "other", trained("forest"), "--out", "both").err
-    assert sorted(path.name for path in (work / "both").iterdir()) == ["ensemble.json", "model"]
+    assert sorted(path.name for path in (work / "both").glob("[!.]*")) == ["ensemble.json", "model"]
     assert "was not scored" in irmanet("report", "both", expect=1).err
 
 
