@@ -23,6 +23,9 @@ from irmanet.models.trunk import Trunk
         ("test_convnext", 64),
         ("test_mambaout", 64),
         ("inception_v3", 96),
+        ("crossvit_tiny_240", 120),
+        ("coat_tiny", 64),
+        ("efficientvim_m1", 128),
     ],
 )
 def test_any_kind_of_timm_network_gives_vectors_of_its_stated_width(architecture, size):

@@ -39,10 +39,17 @@ def try_network(network: Network, size: int, taps: tuple[int, ...] | None = None
     """Fetch the weights, and see that the network takes images of this size."""
     native_size(network.name)
     try:
+        trunk = network.trunk(size, taps=taps).eval()
         with torch.no_grad():
-            network.trunk(size, taps=taps).eval()(torch.zeros(1, 1, size, size))
-    except (RuntimeError, AssertionError, ValueError) as error:
+            width = trunk(torch.zeros(1, 1, size, size)).shape[1]
+    except IrmanetError:
+        raise
+    except Exception as error:  # timm's networks have no common way to refuse.
         raise IrmanetError(f"{network.name} does not work on input.size={size}: {error}") from error
+    if width != trunk.width:
+        raise IrmanetError(
+            f"{network.name} gives {width} features where timm states {trunk.width}. Choose another model."
+        )
 
 
 def frozen_features(

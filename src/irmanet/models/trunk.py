@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from irmanet import ops
 from irmanet.errors import IrmanetError
+from irmanet.models.pretrained import cached_weights
 
 
 class Trunk(nn.Module):
@@ -50,7 +51,7 @@ class Trunk(nn.Module):
         if architecture not in timm.list_models():
             raise IrmanetError(f"timm has no network {architecture!r}.")
         self.network = _download(weights, size) if weights else _create(architecture, size, pretrained=False)
-        self.width = (_cut_after(self.network, taps) if taps else self.network.num_features) * grid**2
+        self.width = (_cut_after(self.network, taps) if taps else _last_channels(self.network)) * grid**2
         for name in ("mean", "std"):
             self.register_buffer(
                 name, torch.tensor(self.network.pretrained_cfg[name]).expand(3).reshape(3, 1, 1)
@@ -69,8 +70,17 @@ class Trunk(nn.Module):
                 normalised, indices=self.taps, norm=True, stop_early=True, intermediates_only=True
             )
         else:
-            maps = [self._as_map(self.network.forward_features(normalised))]
+            maps = list(map(self._as_map, self._last_features(normalised)))
         return torch.cat([F.adaptive_avg_pool2d(one, self.grid).flatten(1) for one in maps], dim=1)
+
+    def _last_features(self, images: Tensor) -> list[Tensor]:
+        features = self.network.forward_features(images)
+        if isinstance(features, Tensor):
+            return [features]
+        family = _family(self.network)
+        if family == "crossvit":  # Two branches side by side. The other families list their stages.
+            return features
+        return [features[-1].mT if family == "efficientvim" else features[-1]]
 
     def _as_map(self, features: Tensor) -> Tensor:
         if features.ndim == 3:
@@ -78,6 +88,15 @@ class Trunk(nn.Module):
             return features[:, -side * side :].unflatten(1, (side, side)).movedim(-1, 1)
         channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
         return features.movedim(-1, 1) if channels_last else features
+
+
+def _family(network: Any) -> str:
+    return network.pretrained_cfg["architecture"].partition("_")[0]
+
+
+def _last_channels(network: Any) -> int:
+    # EfficientViM also counts its hidden states, which have no place in the image.
+    return network.feature_info[-1]["num_chs"] if _family(network) == "efficientvim" else network.num_features
 
 
 def _cut_after(network: Any, taps: list[int]) -> int:
@@ -117,5 +136,7 @@ def _create(name: str, size: int, pretrained: bool) -> Any:
     # Transformers learn a vector for each position, so they must know the size when they are built.
     config = timm.get_pretrained_cfg(name)
     sized: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
-    network = timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
+    cached = cached_weights(name) if pretrained else {}
+    network: Any = timm.create_model(name, pretrained, pretrained_cfg_overlay=cached, num_classes=0, **sized)
+    network.pretrained_cfg.pop("state_dict", None)  # Or a second copy of the weights would stay in memory.
     return network.to(memory_format=torch.channels_last)
