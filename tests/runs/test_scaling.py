@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -118,6 +119,31 @@ def test_submitit_requeues_a_job_whose_time_is_up(work, irmanet):
     assert (run / "job.log").read_text().count("was stopped") == 1
     assert_same_result(run, work / "whole")
     assert_mirrored(run, work / "outputs/mlflow.db")
+
+
+def test_submitit_names_a_job_that_ran_out_of_time_and_waits_for_the_others(work):
+    launcher = (
+        "hydra/launcher=submitit_local",
+        "+hydra.launcher.max_num_timeout=0",
+        "hydra.launcher.timeout_min=5",
+    )
+    process = start("train", "-m", *AUTOENCODER, "seed=0,1", *launcher, "hydra.sweep.dir=sweep", cwd=work)
+
+    def job(name):
+        children = psutil.Process(process.pid).children(recursive=True)
+        return next(child for child in children if "".join(child.cmdline()[-1:]).endswith(name))
+
+    wait_until(lambda: len(list(work.glob("sweep/*/job.log"))) == 2 or not process.is_alive())
+    time.sleep(0.5)
+    slow = job("seed=1")
+    slow.suspend()
+    job("seed=0").parent().send_signal(signal.SIGUSR2)
+    wait_until(lambda: "timed-out" in (work / "log").read_text())
+    slow.resume()
+    assert finish(process) == 1
+    assert state_of(work / "sweep/seed=1")["status"] == "FINISHED"
+    assert "seed=0: Job not requeued because: timed-out" in (work / "log").read_text()
+    assert "Traceback" not in (work / "log").read_text()
 
 
 def test_a_server_gets_the_runs_but_no_radiograph_and_catches_up_after_an_outage(work, irmanet, monkeypatch):

@@ -21,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from irmanet.errors import IrmanetError
 from irmanet.runs.config import RunConfig, unread_groups
 from irmanet.runs.keys import flatten, is_set
+from irmanet.runs.launcher_settings import for_each_job, to_store
 from irmanet.runs.overrides import CONF, parse_overrides, quoted, with_quoted_paths
 
 _NAMING_GROUPS = ("model", "input", "features", "scheme")
@@ -94,7 +95,8 @@ def compose_launch(arguments: Sequence[str], multirun: bool, config_dir: Path | 
         _require_all_used(typed, jobs)
         hydra = cells[0][1].hydra
         folder = _named_folder(hydra, multirun)
-        launcher = cast(dict[str, Any], OmegaConf.to_container(hydra.launcher))
+        launcher = to_store(cells[0][1])
+        for_each_job(launcher, cells[0][1], [(job.config.as_dict(), job.choices) for job in jobs])
     if not multirun and not launcher["_target_"].endswith(".BasicLauncher"):
         raise IrmanetError("hydra/launcher takes effect only in a sweep. Add -m.")
     unique: dict[str, Job] = {}

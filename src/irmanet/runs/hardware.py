@@ -1,5 +1,7 @@
 """Which device, how many of them, which precision, and whether to compile."""
 
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal
 
 import psutil
@@ -16,6 +18,21 @@ CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotun
 
 def _as_mode(value: object) -> object:
     return ("default" if value else None) if isinstance(value, bool) else value
+
+
+def cgroup_limits(system: Path = Path("/")) -> list[int]:
+    """The memory limits of this process's control groups and their parents, as Slurm and Docker set them."""
+    membership, limits = system / "proc/self/cgroup", []
+    for line in membership.read_text(errors="surrogateescape").splitlines() if membership.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 2 names no controller.
+        group = PurePosixPath(path.lstrip("/"))
+        for level in (group, *group.parents):
+            with suppress(OSError, ValueError):  # A container sees only its own level, and "max" is no limit.
+                limits.append(int((system / "sys/fs/cgroup" / controllers / level / name).read_text()))
+    return limits
 
 
 class Hardware(Settings):
@@ -45,7 +62,7 @@ class Hardware(Settings):
             return self.precision
         if self.on_gpu:
             return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"
-        native = torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
+        native = any(map(torch.cpu.get_capabilities().get, ("amx_tile", "avx512_bf16")))
         return "bf16-mixed" if native else "32-true"
 
     @property
@@ -53,7 +70,7 @@ class Hardware(Settings):
         """The bytes of one device."""
         if self.on_gpu and torch.cuda.is_available():
             return torch.cuda.get_device_properties(0).total_memory
-        return psutil.virtual_memory().total
+        return min([psutil.virtual_memory().total, *cgroup_limits()])
 
     def require(self) -> None:
         """Refuse hardware that this machine lacks."""

@@ -13,19 +13,22 @@ from typing import Any
 import joblib
 import psutil
 import torch
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.experimental.callback import Callback
 from hydra.types import HydraContext
 from joblib.externals.loky import get_reusable_executor
-from omegaconf import open_dict
+from omegaconf import DictConfig, open_dict
 
 from irmanet.runs.composing import hydra_loader, load
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import FolderInUseError, RunFolder, holding
 from irmanet.runs.job import close
+from irmanet.runs.launcher_settings import for_each_job, uses_submitit
 from irmanet.runs.overrides import quoted
 from irmanet.runs.signals import stop_request
+from irmanet.runs.submitting import submit_and_wait
 from irmanet.runs.worker import Task
 from irmanet.terminal import tell
 
@@ -42,6 +45,10 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
     """Run the folders and wait for them."""
     if not folders:
         return
+    with hydra_loader() as loader:
+        config = load(loader, [f"hydra.sweep.dir={quoted(str(home))}"])
+        settings = for_each_job(launcher, config, [(run.config(), run.state.choices) for run in folders])
+    launcher = settings[0]
     shares: list[dict[str, str]] = []
     is_joblib = launcher["_target_"].endswith(".JoblibLauncher")
     if is_joblib:
@@ -54,16 +61,10 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
     try:
         # Jobs on this machine stop with this process. Jobs on a cluster outlive it.
         with hydra_loader() as loader, stop_request.deferred(_stop_children) if is_joblib else nullcontext():
-            config = load(loader, [f"hydra.sweep.dir={quoted(str(home))}"])
-            with open_dict(config):
-                config.hydra.launcher = dict(launcher)
-            HydraConfig.instance().set_config(config)
-            context = HydraContext(config_loader=loader, callbacks=Callback())  # type: ignore[arg-type]
-            plugin = Plugins.instance().instantiate_launcher(
-                hydra_context=context, task_function=task, config=config
-            )
-            for result in plugin.launch([[] for _ in folders], initial_job_idx=0):
-                _ = result.return_value  # Raises what went wrong around a job, as opposed to in it.
+            if uses_submitit(launcher):
+                submit_and_wait(task, settings)
+            else:
+                _launch_with_plugin(loader, config, launcher, task)
     except Exception as error:
         tell(f"The launcher failed: {error}")
     finally:
@@ -71,6 +72,18 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
             get_reusable_executor(reuse=True).shutdown()
         _close_abandoned(folders)
     stop_request.honour()
+
+
+def _launch_with_plugin(
+    loader: ConfigLoader, config: DictConfig, launcher: Mapping[str, Any], task: Task
+) -> None:
+    with open_dict(config):
+        config.hydra.launcher = dict(launcher)
+    HydraConfig.instance().set_config(config)
+    context = HydraContext(config_loader=loader, callbacks=Callback())  # type: ignore[arg-type]
+    plugin = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
+    for result in plugin.launch([[] for _ in task.folders], initial_job_idx=0):
+        _ = result.return_value  # Raises what went wrong around a job, as opposed to in it.
 
 
 def share_out(n_jobs: int, jobs: int, cores: int, gpus: Sequence[str], devices: int) -> list[dict[str, str]]:

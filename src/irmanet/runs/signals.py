@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-# submitit has Slurm send SIGUSR2 shortly before a job's time is up.
+# submitit has Slurm send this shortly before a job's time is up. Windows has neither it nor SIGHUP.
+TIME_IS_UP: signal.Signals | None = getattr(signal, "SIGUSR2", None)
 STOP_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2") if hasattr(signal, name)
+    number
+    for number in (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGHUP", None), TIME_IS_UP)
+    if number
 ]
 
 

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
 
 from irmanet.runs.folder import RunFolder
-from irmanet.runs.signals import stop_request
+from irmanet.runs.signals import TIME_IS_UP, stop_request
 from irmanet.terminal import tell
 
 
@@ -37,10 +37,13 @@ class Task:
     launcher: int | None
 
     def __call__(self, _config: object) -> None:
+        self.run(HydraConfig.get().job.num)
+
+    def run(self, number: int) -> None:
         if stop_request.received or self._orphaned:
             return
-        folder = self.folders[HydraConfig.get().job.num]
-        requeue = signal.getsignal(signal.SIGUSR2)
+        folder = self.folders[number]
+        requeue = signal.getsignal(TIME_IS_UP) if TIME_IS_UP else None
         stop_request.defer_for_good()
         with self._share() as share, (folder / "job.log").open("ab") as log:
             command = [sys.executable, "-P", "-m", "irmanet.runs.job", str(folder)]
@@ -53,8 +56,8 @@ class Task:
         state = RunFolder(folder).state
         tell(f"{state.name}: {'killed' if state.status == 'RUNNING' else state.status.lower()}")
         # submitit's handler requeues the job. It comes last, so that the checkpoint is written by then.
-        if signal.SIGUSR2 in stop_request.received and callable(requeue) and state.status != "FINISHED":
-            requeue(signal.SIGUSR2, None)
+        if TIME_IS_UP in stop_request.received and callable(requeue) and state.status != "FINISHED":
+            requeue(TIME_IS_UP, None)
 
     @property
     def _orphaned(self) -> bool:
