@@ -1,7 +1,7 @@
 """What a test shows beyond its figures: predictions, classes, confusions, mistakes and matches."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,7 @@ from irmanet.reports.drawing import (
 from irmanet.reports.reliability import draw_reliability
 
 PICTURES = "pictures"  # Everything that shows a radiograph is in this folder, and nothing else is.
+UNNAMED = "unnamed"  # Within it, the same sheets without the images' ids.
 _QUERIES, _MISTAKES, _PER_ROW = 6, 12, 6
 
 
@@ -97,14 +98,14 @@ class Findings:
         ]
         if tiles:
             rows = [tiles[start : start + _PER_ROW] for start in range(0, len(tiles), _PER_ROW)]
-            save_picture(contact_sheet(f"The worst {len(tiles)} of {len(wrong)} test mistakes", rows), path)
+            _save_sheets(path, f"The worst {len(tiles)} of {len(wrong)} test mistakes", rows)
 
     def _draw_matches(self, path: Path) -> None:
         queries = [verdict for verdict in self.assessment.verdicts if verdict.matches]
         if queries:
             chosen = np.random.default_rng(0).permutation(len(queries))[:_QUERIES]
             title = "Test images (left) and their best matches: blue has the same label, orange another"
-            save_picture(contact_sheet(title, [_match_row(queries[at]) for at in chosen], side=160), path)
+            _save_sheets(path, title, [_match_row(queries[at]) for at in chosen], side=160)
 
     def _brief(self, label: str) -> str:
         return self.terms.brief(label, self.scheme.axes)
@@ -129,6 +130,13 @@ def draw_reconstructions(pictures: Mapping[str, Tensor], folder: Path) -> None:
         contact_sheet("Features, and what the autoencoder makes of them", rows),
         folder / PICTURES / "reconstructions.png",
     )
+
+
+def _save_sheets(path: Path, title: str, rows: Sequence[Sequence[Tile]], **layout: int) -> None:
+    """With and without each caption's first line, which is the image's id."""
+    save_picture(contact_sheet(title, rows, **layout), path)
+    unnamed = [[replace(tile, caption=tile.caption[1:]) for tile in row] for row in rows]
+    save_picture(contact_sheet(title, unnamed, **layout), path.parent / UNNAMED / path.name)
 
 
 def _match_row(query: Verdict) -> list[Tile]:

@@ -11,9 +11,9 @@ from mlflow import MlflowClient, MlflowException
 from irmanet.errors import IrmanetError, first_few
 from irmanet.files import read_json, write_json
 from irmanet.runs.folder import RunFolder
-from irmanet.runs.store import DATABASE
+from irmanet.runs.store import DATABASE, ID_TAG
 
-ID_TAG, FOLDER_TAG = "irmanet.id", "irmanet.folder"
+FOLDER_TAG = "irmanet.folder"
 _SERVER_RUNS = ".server-runs"
 
 

@@ -1,6 +1,7 @@
 """The embedded MLflow store: one SQLite file and a folder of artifacts below ``output_root``."""
 
 import os
+import re
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -9,6 +10,14 @@ from urllib.parse import quote, urlsplit
 from irmanet.files import exclusive, replacing
 
 DATABASE = "mlflow.db"
+ID_TAG = "irmanet.id"
+EXPERIMENT_KIND = ("mlflow.experimentKind", "custom_model_development")
+# Any of them can be deleted, Default too. Those that users made may keep their artifacts elsewhere.
+_OWN_LOCATIONS = """
+    SELECT artifact_location FROM experiments WHERE experiment_id = 0
+    OR experiment_id IN (SELECT experiment_id FROM runs JOIN tags USING (run_uuid) WHERE key = ?)
+    OR experiment_id IN (SELECT experiment_id FROM experiment_tags WHERE key = ? AND value = ?)
+"""
 
 
 def configured_server() -> str | None:
@@ -39,26 +48,24 @@ def open_store(output_root: Path) -> str:
             with replacing(database) as partial:
                 partial.with_name(f"{partial.name}-journal").unlink(missing_ok=True)
                 SqlAlchemyStore(_uri(partial), artifact_root(output_root)).engine.dispose()
-                SqlAlchemyStore._engine_map.pop(_uri(partial), None)
         _follow_move(database, artifact_root(output_root))
     return _uri(database)
 
 
 def _uri(database: Path) -> str:
+    """SQLAlchemy unquotes the path only from 2.1 on."""
     return f"sqlite:///{quote(database.as_posix(), safe='/: ')}"
 
 
 def _follow_move(database: Path, root: str) -> None:
     """MLflow records where artifacts are as absolute paths, and has no call to change them."""
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
-        (default,) = connection.execute(
-            "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
-        ).fetchone()
-        recorded = default.removesuffix("/0")
-        if recorded != root and recorded.endswith("/artifacts"):
+        locations = connection.execute(_OWN_LOCATIONS, [ID_TAG, *EXPERIMENT_KIND]).fetchall()
+        matches = (re.fullmatch(r"(file:.*/artifacts)(/\d+)?", location) for (location,) in locations)
+        for recorded in {match[1] for match in matches if match} - {root}:
             for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
                 connection.execute(
                     f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                    f"WHERE substr({column}, 1, length(:old)) = :old",
+                    f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
                     {"old": recorded, "new": root},
                 )

@@ -2,28 +2,33 @@
 
 import json
 import os
+import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+import yaml
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag
+from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 
 from irmanet.errors import IrmanetError
-from irmanet.files import duplicate
-from irmanet.reports.findings import PICTURES
+from irmanet.files import duplicate, write_text
 from irmanet.runs.config import RunConfig
 from irmanet.runs.curves import Point, read_curves
-from irmanet.runs.finding import FOLDER_TAG, ID_TAG
-from irmanet.runs.folder import RESULTS, RunFolder, RunState
+from irmanet.runs.finding import FOLDER_TAG, remember
+from irmanet.runs.folder import RunFolder, RunState
 from irmanet.runs.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
-from irmanet.runs.store import artifact_root, configured_server, open_store
+from irmanet.runs.privacy import Redaction, shared_files
+from irmanet.runs.store import EXPERIMENT_KIND, ID_TAG, artifact_root, configured_server, open_store
 from irmanet.terminal import tell
 
 _SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
+_SECONDS_FOR_UPLOAD = 900
 
 
 class Tracker:
@@ -32,6 +37,7 @@ class Tracker:
         self._sent: set[Point] = set()
         self._next_update = 0.0
         self._warned = False
+        self._redaction = Redaction(folder, config)
 
     def publish(self) -> None:
         """Bring the MLflow run up to date, or say why that failed."""
@@ -56,7 +62,11 @@ class Tracker:
         same = state.server and state.server == configured_server()
         uri = os.environ["MLFLOW_TRACKING_URI"] if same else state.server
         client = MlflowClient(uri or open_store(self._config.output_root))
+        with_names = _is_file(client.tracking_uri) or self._config.tracking.upload_names
+        state = state if with_names else self._redaction.state(state)
         run = self._run(client, state)
+        if state.server:
+            remember(run.info.run_id, self._folder, self._config.output_root)
         run_id, ended = run.info.run_id, state.status != "RUNNING"
         points = set(read_curves(self._folder.curves)) - self._sent
         # The store drops a point that it has already, since the time is the recorded one.
@@ -67,10 +77,14 @@ class Tracker:
             Metric(name, value, state.ended or 0, 0) for name, value in self._folder.metrics().items()
         ]
         params = [
-            Param(key, value) for key, value in self._params(state).items() if key not in run.data.params
+            Param(key, value)
+            for key, value in self._params(state, with_names).items()
+            if key not in run.data.params
         ]
         tags = [
-            RunTag(key, value) for key, value in self._tags(state).items() if run.data.tags.get(key) != value
+            RunTag(key, value)
+            for key, value in self._tags(state, with_names).items()
+            if run.data.tags.get(key) != value
         ]
         client.log_batch(run_id, metrics, params, tags)
         self._sent |= points
@@ -79,7 +93,10 @@ class Tracker:
         if state.error is None and "error" in run.data.tags:
             client.delete_tag(run_id, "error")
         if ended or state.published != state.status:
-            self._send_artifacts(client, run, remote=_is_remote(client, run))
+            if _is_file(client.tracking_uri) and _is_file(run.info.artifact_uri):
+                self._link_artifacts(Path(url2pathname(urlsplit(run.info.artifact_uri).path)))
+            else:
+                self._upload_artifacts(client, run_id)
         if ended:
             client.set_terminated(run_id, state.status, state.ended)
         elif run.info.status != "RUNNING":
@@ -104,9 +121,7 @@ class Tracker:
         if client.get_experiment_by_name(name) is None:
             location = artifact_root(self._config.output_root) if _is_file(client.tracking_uri) else None
             with suppress(MlflowException):  # Another job was faster; any other cause shows just below.
-                client.create_experiment(
-                    name, location, {"mlflow.experimentKind": "custom_model_development"}
-                )
+                client.create_experiment(name, location, dict([EXPERIMENT_KIND]))
         experiment = client.get_experiment_by_name(name)
         if experiment is None or experiment.lifecycle_stage != "active":
             raise IrmanetError(
@@ -114,19 +129,20 @@ class Tracker:
             )
         return experiment.experiment_id
 
-    def _params(self, state: RunState) -> dict[str, str]:
+    def _params(self, state: RunState, with_names: bool) -> dict[str, str]:
         """A parameter can never change, so those that resuming may change wait until the run is finished."""
         later = () if state.status == "FINISHED" else (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS)
+        left_out = {*CIRCUMSTANCES, *later, *(() if with_names else self._redaction.keys)}
         values = {
             key: value
             for key, value in self._config.effective().items()
-            if key not in (*CIRCUMSTANCES, *later) and not _repeats_choice(key, value, state)
+            if key not in left_out and not _repeats_choice(key, value, state)
         }
         return {key: str(value) for key, value in {**state.choices, **values}.items()}
 
-    def _tags(self, state: RunState) -> dict[str, str]:
+    def _tags(self, state: RunState, with_names: bool) -> dict[str, str]:
         tags = {
-            FOLDER_TAG: str(self._folder.path),
+            FOLDER_TAG: str(self._folder.path) if with_names else None,
             "sweep": state.sweep,
             "swept": " ".join(state.swept),
             "error": state.error and state.error[:2000],
@@ -136,18 +152,38 @@ class Tracker:
         }
         return {key: value for key, value in tags.items() if value}
 
-    def _send_artifacts(self, client: MlflowClient, run: Run, remote: bool) -> None:
-        with_pictures = not remote or self._config.tracking.upload_pictures
-        for name in (*RESULTS, *([PICTURES] if with_pictures else [])):
-            path = self._folder.path / name
-            if not path.exists():
-                continue
-            if not remote:  # Linked, so that a model takes its space only once.
-                duplicate(path, Path(url2pathname(urlsplit(run.info.artifact_uri).path)) / name)
-            elif path.is_dir():
-                client.log_artifacts(run.info.run_id, str(path), name)
-            else:
-                client.log_artifact(run.info.run_id, str(path))
+    def _link_artifacts(self, target: Path) -> None:
+        """Linked, so that a model takes its space only once."""
+        for name in shared_files(names=True, pictures=True):
+            if (self._folder.path / name).exists():
+                duplicate(self._folder.path / name, target / name)
+
+    def _upload_artifacts(self, client: MlflowClient, run_id: str) -> None:
+        allowed = self._config.tracking
+        with tempfile.TemporaryDirectory() as temporary, _patience():
+            for name in shared_files(allowed.upload_names, allowed.upload_pictures):
+                path = self._folder.path / name
+                if path.is_dir():
+                    client.log_artifacts(run_id, str(path), name)
+                elif path.exists():
+                    client.log_artifact(run_id, str(path), name.rpartition("/")[0] or None)
+            if not allowed.upload_names:
+                config = Path(temporary, "config.yaml")
+                write_text(
+                    config, yaml.safe_dump(self._redaction.settings(), sort_keys=False, allow_unicode=True)
+                )
+                client.log_artifact(run_id, str(config))
+
+
+@contextmanager
+def _patience() -> Iterator[None]:
+    """A server that has just answered may take long to store a model. MLflow has one timeout for both."""
+    usual = MLFLOW_HTTP_REQUEST_TIMEOUT.get()
+    MLFLOW_HTTP_REQUEST_TIMEOUT.set(max(usual, _SECONDS_FOR_UPLOAD))
+    try:
+        yield
+    finally:
+        MLFLOW_HTTP_REQUEST_TIMEOUT.set(usual)
 
 
 def _root_cause(error: BaseException) -> str:
@@ -157,11 +193,7 @@ def _root_cause(error: BaseException) -> str:
 
 
 def _is_file(uri: str) -> bool:
-    return urlsplit(uri).scheme in ("", "file", "sqlite")
-
-
-def _is_remote(client: MlflowClient, run: Run) -> bool:
-    return not (_is_file(client.tracking_uri) and _is_file(run.info.artifact_uri))
+    return uri != "databricks" and urlsplit(uri).scheme in ("", "file", "sqlite")
 
 
 def _repeats_choice(key: str, value: Any, state: RunState) -> bool:

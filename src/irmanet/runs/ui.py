@@ -16,7 +16,7 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Run
 
 from irmanet.errors import IrmanetError
-from irmanet.runs.store import has_store, open_store
+from irmanet.runs.store import ID_TAG, has_store, open_store
 
 _HOST = "127.0.0.1"
 _VIEW = "irmanet"
@@ -52,7 +52,7 @@ def runs_page(uri: str) -> str:
 
 def _runs_page(client: MlflowClient) -> str:
     experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    runs = client.search_runs(experiments, "tags.`irmanet.id` != ''", max_results=200) if experiments else []
+    runs = client.search_runs(experiments, f"tags.`{ID_TAG}` != ''", max_results=200) if experiments else []
     if not runs:
         return "/#/experiments?workflowType=machine_learning"
     experiment = runs[0].info.experiment_id
