@@ -79,13 +79,17 @@ def read_text(path: Path) -> str:
     _require_file(path)
     content = path.read_bytes()
     # Tables are mostly ASCII, so that the default sample of five chunks can miss every letter that tells.
-    steps = min(len(content) // _CHUNK_BYTES or 1, _MAX_CHUNKS)
+    chunks = min(len(content) // _CHUNK_BYTES + 1, _MAX_CHUNKS)
     readings = from_bytes(
-        content, steps=steps, chunk_size=_CHUNK_BYTES, threshold=1.0, cp_isolation=list(_MESS_WEIGHTS)
+        content.replace(b"\n", b" "),  # It would join a row's last word and the next row's first.
+        steps=chunks,
+        chunk_size=min((len(content) - 1) // chunks, _CHUNK_BYTES),
+        threshold=1.0,
+        cp_isolation=list(_MESS_WEIGHTS),
     )
     if not readings:
         raise IrmanetError(f"{path} is not a text file. Save it as CSV or xlsx.")
-    return str(min(readings, key=_weighted_mess))
+    return content.decode(min(readings, key=_weighted_mess).encoding).removeprefix("\ufeff")
 
 
 def read_table(path: Path, *keys: str) -> Table:
