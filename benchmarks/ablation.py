@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import irmanet
-from irmanet.evaluation.intervals import bootstrap
+from irmanet.evaluation.intervals import mean_interval
 from irmanet.files import read_csv, read_json
 from irmanet.irma import irma_error
 from irmanet.runs.overrides import quoted
@@ -48,7 +48,7 @@ def held_out(root, home, overrides):
 
 
 def interval(values, form):
-    estimate = bootstrap(values)
+    estimate = mean_interval(values)
     return f"{estimate.mean:{form}} [{estimate.low:{form}}, {estimate.high:{form}}]"
 
 

@@ -30,6 +30,9 @@ def write_archive(folder, count, side):
         pixels = np.asarray(drawing.resize((width, side))) // 8 * 7 + rng.integers(
             8, size=(side, width), dtype=np.uint8
         )
+        # Coarse grain too, or all images of one drawing would be copies of it.
+        mottle = Image.fromarray(rng.integers(25, size=(32, 32), dtype=np.uint8)).resize((width, side))
+        pixels += np.asarray(mottle).clip(max=24)
         top, left = marker // 4 * side // 4, marker % 4 * width // 4
         pixels[top : top + side // 8, left : left + width // 8] = 255
         name = f"images/{number // 1000}/{number}.png"

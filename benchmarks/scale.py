@@ -66,12 +66,12 @@ def _cache_with_a_kill(table):
 def _cache(table):
     import irmanet.runs.overrides as overrides
     from irmanet.data.cache import InputCache
-    from irmanet.data.dataset import open_dataset
+    from irmanet.data.dataset import read_source
     from irmanet.data.inputs import InputSettings, SquareImages
     from irmanet.data.sources import TableSource
 
     root = Path("outputs/cache")
-    cache = InputCache(root, open_dataset(TableSource(name="table", file=table), root), device())
+    cache = InputCache(root, read_source(TableSource(name="table", file=table), root), device())
     for name in INPUTS:
         settings = InputSettings(**overrides.packaged("input", name))
         cache.rows(SquareImages(settings.channels(), settings.paddings, settings.size))

@@ -10,7 +10,7 @@ from PIL import Image
 from irmanet.data.augmentation import AugmentSettings
 from irmanet.data.cache import InputCache
 from irmanet.data.datamodule import RowsDataModule
-from irmanet.data.dataset import open_dataset
+from irmanet.data.dataset import read_source
 from irmanet.data.features import FeatureVectors
 from irmanet.data.images import read_working_copy
 from irmanet.data.inputs import InputSettings, Layer, SquareImages
@@ -26,7 +26,7 @@ def prepare(name, **changes):
 
 
 def cache_in(folder):
-    dataset = open_dataset(DemoSource(name="demo", images=24, seed=0), folder)
+    dataset = read_source(DemoSource(name="demo", images=24, seed=0), folder)
     return dataset, InputCache(folder, dataset, torch.device("cpu"))
 
 

@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from PIL import Image
 
-from irmanet.data.dataset import open_dataset
+from irmanet.data.dataset import read_source, require_sound
 from irmanet.data.irma_layouts import read_irma
 from irmanet.data.records import Record
 from irmanet.data.sources import DemoSource, IrmaSource
@@ -61,7 +61,7 @@ def test_two_different_copies_of_irma_are_not_mixed(tmp_path):
 def test_a_training_copy_of_an_irma_test_image_is_left_out(tmp_path):
     write_irma(tmp_path)
     shutil.copy(tmp_path / TEST / TEST / "11.png", tmp_path / TRAIN / TRAIN / "2.png")
-    dataset = open_dataset(IrmaSource(name="irma", root=tmp_path), tmp_path / "cache")
+    dataset = require_sound(read_source(IrmaSource(name="irma", root=tmp_path), tmp_path / "cache"), False)
     assert [record.id for record in dataset.records] == ["1", "3", "11"]
     assert "same picture as 11" in dataset.left_out[0].reason
 

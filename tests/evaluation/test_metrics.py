@@ -1,3 +1,5 @@
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn.metrics import average_precision_score
 
-from irmanet.evaluation.intervals import bootstrap, holm, paired_p_value
+from irmanet.evaluation.intervals import holm, mean_interval, paired_p_value, share_interval
 from irmanet.evaluation.metrics import annotation_metrics, ranking_figures
 from irmanet.irma import Scheme
 
@@ -31,11 +33,24 @@ def test_precisions_follow_their_definitions(relevant):
 
 
 def test_the_interval_of_a_share_is_near_the_normal_one():
-    estimate = bootstrap(np.repeat([1.0, 0.0], [160, 40]))
+    estimate = mean_interval(np.repeat([1.0, 0.0], [160, 40]))
     margin = 1.96 * (0.8 * 0.2 / 200) ** 0.5
     assert (estimate.low, estimate.mean, estimate.high) == pytest.approx(
         (0.8 - margin, 0.8, 0.8 + margin), abs=0.01
     )
+
+
+@given(st.integers(0, 50), st.integers(0, 50))
+def test_the_interval_of_an_accuracy_is_wilsons(right, wrong):
+    estimate = share_interval(np.repeat([1.0, 0.0], [right + 1, wrong]))
+    expected = binomtest(right + 1, right + 1 + wrong).proportion_ci(method="wilson")
+    assert (estimate.low, estimate.high) == pytest.approx(expected)
+
+
+def test_a_perfect_score_on_twenty_images_is_no_certainty():
+    assert astuple(share_interval(np.ones(20))) == pytest.approx((1, 0.839, 1), abs=1e-3)
+    assert astuple(mean_interval(np.zeros(20))) == pytest.approx((0, 0, 0.168), abs=1e-3)
+    assert astuple(mean_interval(np.zeros(20), least=-1)) == pytest.approx((0, -0.168, 0.168), abs=1e-3)
 
 
 @pytest.mark.parametrize(("wins", "losses"), [(12, 3), (5, 5), (2, 9), (1, 0)])

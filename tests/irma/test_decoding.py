@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from irmanet.data.sources import read_path
+from irmanet.data.irma_layouts import read_irma
 from irmanet.evaluation.reliability import agrees
 from irmanet.irma import AXES, Scheme, Terms, axis_error, irma_error, parse_code
 from irmanet.irma.decoding import Decoder
@@ -89,7 +89,7 @@ def test_a_mirror_swaps_left_and_right_but_never_moves_a_heart(code, twin):
 def test_every_official_codes_mirror_image_is_its_terms_with_the_sides_swapped(real_data):
     table = real_data / "irma-2009" / "code-2008-04-14.txt"
     terms, anatomy = Terms(table), read_code_table(table)["anatomy"]
-    labels = {record.code for record in read_path(real_data / "irma-sample")}
+    labels = {record.code for record in read_irma(real_data / "irma-sample")}
     for code in {*labels, *(f"1121-120-{node.ljust(3, '0')}-700" for node in anatomy)}:
         if twin := mirrored(code):
             words = terms.describe(code).replace("left", "#").replace("right", "left").replace("#", "right")

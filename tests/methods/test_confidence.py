@@ -1,10 +1,16 @@
+import weakref
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from irmanet import Annotator
+from irmanet.annotator.annotator import Outputs
+from irmanet.data.label_table import read_label_table
 from irmanet.files import read_csv, write_csv
 from irmanet.irma import irma_error
+from irmanet.methods.assessment import assess
+from irmanet.retrieval import Index
 from tests.harness import AUTOENCODER, DISCRIMINANT, FOREST, METHODS, NETWORK, SCHEMES, metrics_of
 
 ON_ARCHIVE = ("data=table", "data.file=archive/labels.csv")
@@ -96,3 +102,27 @@ def test_predict_flags_noise_and_still_names_a_code(work, irmanet, trained, demo
     rows = read_csv(work / "out.csv")
     assert [(row["flag"], len(row["prediction"])) for row in rows] == [("unfamiliar", 16), ("", 16)]
     assert "UNFAMILIAR" in irmanet("predict", trained("discriminant"), "noise.png").out
+
+
+def test_a_model_without_validation_images_says_that_it_checked_nothing(work, irmanet, demo_table):
+    irmanet("train", *FOREST, "split.validation=0", "hydra.run.dir=run")
+    irmanet("predict", "run", demo_table.parent / "images/synthetic-0000.png", "--out", "out.csv")
+    assert read_csv(work / "out.csv")[0]["flag"] == "unchecked"
+
+
+def test_scoring_holds_one_batch_of_probabilities_at_a_time(trained, demo_table):
+    annotator, held = Annotator.load(trained("forest")), []
+    records = read_label_table(demo_table)
+
+    def batches():
+        for start in range(0, 48, 8):
+            outputs = Outputs.of(annotator.analyse(record.path for record in records[start : start + 8]))
+            held.append(weakref.ref(outputs.probabilities))
+            assert sum(batch() is not None for batch in held) <= 2
+            yield outputs
+
+    index = Index.load(trained("forest") / "index")
+    whole = Outputs.of(annotator.analyse(record.path for record in records))
+    assert assess(annotator, records, batches(), index).metrics == pytest.approx(
+        assess(annotator, records, [whole], index).metrics
+    )

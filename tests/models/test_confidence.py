@@ -65,6 +65,12 @@ def test_novelty_sees_a_vector_off_the_training_flat_however_short():
 
 def test_limits_flag_few_validation_images_and_never_a_clear_favourite():
     tops, novelties = np.random.default_rng(0).random((2, 1000))
-    flags = list(map(Limits.of(tops, novelties).flag, tops, novelties))
+    flags = list(map(Limits.of(tops, novelties, 99).flag, tops, novelties, [99] * len(tops)))
     assert (flags.count("unsure"), flags.count("unfamiliar")) == pytest.approx((30, 10), abs=2)
-    assert Limits.of(0.99 + tops / 100, novelties).flag(0.6, 0) is None
+    assert Limits.of(0.99 + tops / 100, novelties, 99).flag(0.6, 0, 99) is None
+
+
+@pytest.mark.parametrize("least_sure", [0.5, 0.6, 0.999])
+def test_a_model_of_two_classes_is_unsure_of_a_coin_toss(least_sure):
+    limits = Limits.of(np.repeat([least_sure, 1.0], 10), np.ones(20), classes=2)
+    assert [limits.flag(top, 0, classes=2) for top in (0.52, 0.8)] == ["unsure", None]

@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 
+from irmanet.data import image_store
 from irmanet.files import read_csv
 from irmanet.runs.checkpoints import Checkpoints
 from tests.harness import (
@@ -117,7 +118,7 @@ def test_resume_after_a_kill_gives_the_same_weights(work, irmanet, trained, meth
 
 @pytest.mark.parametrize(
     ("function", "statuses"),
-    [("irmanet.runs.stage_runner.read_tensors", ["KILLED"]), ("irmanet.runs.preflight.make_splits", [])],
+    [("irmanet.runs.stage_runner.read_tensors", ["KILLED"]), ("irmanet.data.dataset.make_splits", [])],
 )
 def test_a_signal_that_a_library_turns_into_its_own_error_is_still_a_stop(
     work, irmanet, monkeypatch, function, statuses
@@ -296,3 +297,30 @@ def test_a_sweep_is_lengthened_where_that_means_something(work, irmanet):
     first, longer = work / "sweep/model=autoencoder", work / "sweep/model=autoencoder,max_epochs=5"
     assert read_csv(longer / "split.csv") == read_csv(first / "split.csv")
     assert "cv/folds" not in metrics_of(longer)
+
+
+def test_only_the_checkpoint_that_would_be_used_is_accepted(work, irmanet, half_done):
+    shutil.copy(half_done / "checkpoints/last.ckpt", work / "elsewhere.ckpt")
+    refusals = {
+        half_done / "checkpoints/previous.ckpt": "not the newest checkpoint",
+        half_done / "checkpoints/epoch=3.ckpt": "does not exist",
+        work / "elsewhere.ckpt": "lies in no run",
+    }
+    for path, message in refusals.items():
+        assert message in irmanet("resume", path, expect=1).err
+    (half_done / "checkpoints/last.ckpt").write_bytes(b"cut short")
+    interrupt(irmanet, "resume", half_done / "checkpoints/previous.ckpt", at=1)
+
+
+def test_a_run_keeps_its_folds_and_its_step_when_the_splitter_and_the_reader_change(
+    work, irmanet, monkeypatch
+):
+    interrupt(irmanet, "train", *AUTOENCODER, EVERY_STEP, "split.folds=2", f"hydra.run.dir={RUN}", at=4)
+    folds, read = read_csv(work / RUN / "splits.csv"), image_store.read_working_copy
+    monkeypatch.setattr("irmanet.data.dataset.make_splits", None)
+    monkeypatch.setattr(image_store, "VERSION", "next")
+    monkeypatch.setattr(image_store, "read_working_copy", lambda p: read(p) // (1 + ("0007" in p.name)))
+    interrupt(irmanet, "resume", RUN, at=1)
+    assert torch.load(work / RUN / "checkpoints/last.ckpt", weights_only=True)["global_step"] == 5
+    assert "now read differently" not in irmanet("resume", RUN).err  # It was said once.
+    assert read_csv(work / RUN / "splits.csv") == folds

@@ -12,7 +12,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
-from irmanet.annotator.flags import Limits
+from irmanet.annotator.flags import UNCHECKED, Limits
 from irmanet.annotator.parts import build_part, describe_part
 from irmanet.data.features import GivenVectors
 from irmanet.data.images import UnreadableImageError, read_working_copy
@@ -44,7 +44,8 @@ class Prediction:
     Attributes:
         confidence: The probability that nothing in ``label`` is wrong.
         runners_up: The most probable other classes, with their probabilities.
-        flag: ``unsure``, ``unfamiliar`` (like nothing in training) or None.
+        flag: ``unsure``, ``unfamiliar`` (like nothing in training) or None. A model that had no
+            validation images cannot tell, and says ``unchecked``.
     """
 
     image: Path
@@ -221,7 +222,7 @@ class Annotator(nn.Module):
         probabilities = outputs.probabilities.double().numpy()
         labels, confidences = _decoder(self.scheme, tuple(self.classes), self.decode)(probabilities)
         signs = zip(probabilities.max(1).tolist(), outputs.novelties.tolist(), strict=True)
-        flags = [self.limits.flag(*own) if self.limits else None for own in signs]
+        flags = [self.limits.flag(*own, len(self.classes)) if self.limits else UNCHECKED for own in signs]
         return list(map(Answer, labels, confidences.tolist(), flags))
 
     @torch.no_grad()

@@ -8,6 +8,7 @@ from irmanet.settings import Settings
 
 # The shares of the validation images that each limit flags.
 _UNSURE_SHARE, _UNFAMILIAR_SHARE = 0.03, 0.01
+UNCHECKED = "unchecked"
 
 
 class Limits(Settings):
@@ -22,14 +23,22 @@ class Limits(Settings):
     most_novelty: float
 
     @classmethod
-    def of(cls, top_probabilities: np.ndarray, novelties: np.ndarray) -> Self:
-        """From held-out images. A class that is likelier than all others together is never unsure."""
+    def of(cls, top_probabilities: np.ndarray, novelties: np.ndarray, classes: int) -> Self:
+        """From held-out images."""
+        least = float(np.quantile(top_probabilities, _UNSURE_SHARE))
         return cls(
-            least_probability=min(0.5, float(np.quantile(top_probabilities, _UNSURE_SHARE))),
+            least_probability=min(_clear_favourite(classes), least),
             most_novelty=float(np.quantile(novelties, 1 - _UNFAMILIAR_SHARE, method="higher")),
         )
 
-    def flag(self, top_probability: float, novelty: float) -> str | None:
+    def flag(self, top_probability: float, novelty: float, classes: int) -> str | None:
         if novelty > self.most_novelty:
             return "unfamiliar"
-        return "unsure" if top_probability < self.least_probability else None
+        # The likeliest class is never below chance, so such a limit would pass even a coin toss.
+        least = self.least_probability if self.least_probability > 1 / classes else _clear_favourite(classes)
+        return "unsure" if top_probability < least else None
+
+
+def _clear_favourite(classes: int) -> float:
+    """The probability from which a class is never unsure: even odds, or against one rival three to one."""
+    return 0.75 if classes == 2 else 0.5

@@ -8,6 +8,17 @@ def add_run(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=Path, help="a finished run's folder, or its model/")
 
 
+def add_dataset(parser: ArgumentParser) -> None:
+    parser.add_argument("dataset", metavar="DATASET", type=Path, help="an IRMA folder or a table")
+    parser.add_argument(
+        "overrides",
+        metavar="OVERRIDE",
+        nargs="*",
+        default=[],
+        help="data.patient=COLUMN or data.patient=none",
+    )
+
+
 def add_force(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--force",

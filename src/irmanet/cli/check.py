@@ -1,30 +1,33 @@
 """Read every label and image of a data set, and report its counts and problems."""
 
 from argparse import ArgumentParser
-from pathlib import Path
+
+from irmanet.cli.arguments import add_dataset
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
-    parser.add_argument("dataset", metavar="DATASET", type=Path, help="an IRMA folder or a table")
+    add_dataset(parser)
     arguments = parser.parse_args(argv)
 
-    from irmanet.data.dataset import find_leaks, read_images
+    from irmanet.data.dataset import read_dataset
     from irmanet.data.image_store import identify
-    from irmanet.data.sources import read_path
-    from irmanet.data.splits import SplitSettings, make_splits
+    from irmanet.data.splits import SplitSettings
     from irmanet.reports.inventory import print_inventory
-    from irmanet.runs.overrides import packaged
+    from irmanet.runs.overrides import packaged, source_at
+    from irmanet.terminal import show
 
-    listed = read_path(arguments.dataset)
-    records, unreadable = read_images(listed, identify)
-    problems = [*unreadable, *(leaks := find_leaks(records))]
-    for problem in problems:
-        print(problem)
-    patients = {record.patient for record in listed} - {None}
+    source = source_at(arguments.dataset, arguments.overrides)
+    listed = source.listed()
+    readable = read_dataset(source, listed, identify)
+    dataset = readable.without_leaks()
+    for problem in dataset.left_out:
+        show(str(problem))
+    for column in dict.fromkeys(column for record in listed for column in record.doubts):
+        show(f"The column '{column}' cannot be the label as it stands:", *dataset.doubts(column)[:3])
+    patients = {record.patient for record in (*listed, *readable.records)} - {None}
     print(f"{len(patients)} patients." if patients else "No patient is named, so one could be on both sides.")
-    leaking = {leak.record.id for leak in leaks}
-    records = [record for record in records if record.id not in leaking]
-    if records:
-        print_inventory(records, make_splits(records, SplitSettings(**packaged("split")))[0])
-    print(f"{len(listed)} images: {len(unreadable)} missing or unreadable, {len(leaks)} across the split.")
-    return 1 if problems else 0
+    if dataset.records:
+        print_inventory(dataset.records, dataset.splits(SplitSettings(**packaged("split")))[0])
+    unreadable, leaks = len(readable.left_out), len(dataset.left_out) - len(readable.left_out)
+    print(f"{len(listed)} images: {unreadable} missing or unreadable, {leaks} across the split.")
+    return 1 if dataset.left_out else 0

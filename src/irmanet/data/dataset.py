@@ -1,6 +1,6 @@
 """A data set whose every label and image was read before anything is trained on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from irmanet.data.feature_table import read_features
-from irmanet.data.image_store import ImageStore
+from irmanet.data.image_store import Hashes, ImageStore
 from irmanet.data.images import UnreadableImageError
+from irmanet.data.patients import with_dicom_patients, without_placeholder
 from irmanet.data.records import Record, by_name
 from irmanet.data.sources import Source
-from irmanet.data.splits import related_groups
+from irmanet.data.splits import Split, SplitSettings, make_splits, related_groups
 from irmanet.errors import IrmanetError, first_few
 from irmanet.files import exclusive, write_csv
 from irmanet.fingerprints import digest, fingerprint
@@ -34,11 +35,16 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class DataSet:
-    """Records in the order of their names, with a row of ``features`` each if those were precomputed."""
+    """Records in the order of their names, with a row of ``features`` each if those were precomputed.
+
+    Attributes:
+        is_benchmark: Whether it is IRMA, whose split its user cannot mend and whose folds stay comparable.
+    """
 
     records: Sequence[Record]
     left_out: Sequence[LeftOut] = ()
     features: np.ndarray | None = None
+    is_benchmark: bool = False
 
     @cached_property
     def content(self) -> str:
@@ -58,39 +64,75 @@ class DataSet:
             )
         return labels
 
+    def doubts(self, column: str) -> list[str]:
+        """Why this column cannot be taken as the label as it stands."""
+        return list(dict.fromkeys(r.doubts[column] for r in self.records if column in r.doubts))
 
-def open_dataset(source: Source, cache_root: Path, feature_file: Path | None = None) -> DataSet:
-    """Read a source and check it. With a table of features, no image file is needed."""
-    records = listed = by_name(source.read(cache_root, with_images=feature_file is None))
-    unreadable: list[LeftOut] = []
-    if feature_file is None:
-        store = ImageStore(cache_root)
-        with exclusive(store.root):
-            records, unreadable = read_images(records, store.admit)
-    if not source.skip_unreadable:
-        refuse_unreadable(unreadable, len(listed), "data.skip_unreadable=true")
-    leaking = find_leaks(records)
-    # IRMA's split is given and cannot be mended by its user, so there the training copy gives way.
-    if leaking and source.name != "irma":
+    def require_clear_labels(self, scheme: Scheme) -> None:
+        if doubts := self.doubts(scheme.column):
+            raise IrmanetError(first_few(doubts, "\n", limit=5))
+
+    def splits(self, settings: SplitSettings) -> list[Split]:
+        return make_splits(self.records, settings, near_copies=not self.is_benchmark)
+
+    def without_leaks(self) -> "DataSet":
+        """Without the images that share a patient or a picture with one that is held out from them."""
+        leaks = find_leaks(self.records)
+        leaking = {leak.record.id for leak in leaks}
+        records = [record for record in self.records if record.id not in leaking]
+        return replace(self, records=records, left_out=[*self.left_out, *leaks])
+
+    def only(self, names: Container[str], reason: str) -> "DataSet":
+        """With these images alone, and the others left out for this reason."""
+        others = [LeftOut(record, reason) for record in self.records if record.id not in names]
+        records = [record for record in self.records if record.id in names]
+        return replace(self, records=records, left_out=[*self.left_out, *others])
+
+    def with_features(self, file: Path | None) -> "DataSet":
+        return replace(self, features=read_features(file, self.records)) if file else self
+
+
+def read_source(source: Source, cache_root: Path, with_images: bool = True) -> DataSet:
+    """All of a source that can be read, with its images stored in the cache. Nothing is refused yet."""
+    store = ImageStore(cache_root)
+    records = source.read(cache_root, with_images)
+    if not with_images:
+        return DataSet(by_name(records), is_benchmark=source.name == "irma")
+    with exclusive(store.root):
+        return read_dataset(source, records, store.admit)
+
+
+def read_dataset(source: Source, listed: Sequence[Record], identify: Callable[[Path], Hashes]) -> DataSet:
+    """Read the images and the patients of what a source lists."""
+    records, unreadable = read_images(by_name(listed), identify)
+    if source.finds_patients and not any(record.patient for record in listed):
+        records = without_placeholder(with_dicom_patients(records))
+    return DataSet(records, unreadable, is_benchmark=source.name == "irma")
+
+
+def require_sound(dataset: DataSet, skip_unreadable: bool) -> DataSet:
+    """The data set that a new run may train on."""
+    if not skip_unreadable:
+        total = len(dataset.records) + len(dataset.left_out)
+        refuse_unreadable(dataset.left_out, total, "data.skip_unreadable=true")
+    sound = dataset.without_leaks()
+    if (leaks := [item for item in sound.left_out if item.leaks]) and not dataset.is_benchmark:
         raise IrmanetError(
-            f"The split leaks, which would flatter every result:\n  {_listed(leaking)}\n"
+            f"The split leaks, which would flatter every result:\n  {_listed(leaks)}\n"
             "Move these to one side, or delete the column 'split' to get a seeded split."
         )
-    dropped = {leak.record.id for leak in leaking}
-    records = [record for record in records if record.id not in dropped]
-    features = read_features(feature_file, records) if feature_file else None
-    return DataSet(records, [*unreadable, *leaking], features)
+    return sound
 
 
 def read_images(
-    records: Sequence[Record], identify: Callable[[Path], str]
+    records: Sequence[Record], identify: Callable[[Path], Hashes]
 ) -> tuple[list[Record], list[LeftOut]]:
-    """The readable records with their content filled in, and the others with the reason."""
+    """The readable records with their hashes filled in, and the others with the reason."""
     readable, unreadable = [], []
     with progress("reading images", len(records)) as bar:
         for record in records:
             try:
-                readable.append(replace(record, content=identify(record.path)))
+                readable.append(replace(record, **identify(record.path)._asdict()))
             except UnreadableImageError as error:
                 unreadable.append(LeftOut(record, error.reason))
             bar.update()
@@ -111,17 +153,25 @@ def write_left_out(folder: Path, left_out: Sequence[LeftOut]) -> None:
 
 
 def find_leaks(records: Sequence[Record]) -> list[LeftOut]:
-    """The images that share a patient or their pixels with one that is held out from them."""
+    """The images that share a patient or a picture with one that is held out from them."""
+    if len({record.side for record in records}) < 2:
+        return []
     leaks = []
     for group in related_groups(records):
         members = [records[position] for position in group]
         held_out = max(members, key=lambda record: (None, "train", "val", "test").index(record.side))
         for record in members:
             if record.side != held_out.side:
-                shared = "picture" if record.content and record.content == held_out.content else "patient"
+                shared = _shared(record, held_out)
                 reason = f"in {record.side}, but the same {shared} as {held_out.id} in {held_out.side}"
                 leaks.append(LeftOut(record, reason, leaks=True))
     return leaks
+
+
+def _shared(one: Record, other: Record) -> str:
+    if (one.content and one.content == other.content) or not (one.patient or other.patient):
+        return "picture"
+    return "patient" if one.patient == other.patient else "picture or patient"
 
 
 def _listed(problems: Sequence[LeftOut]) -> str:

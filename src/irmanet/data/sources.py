@@ -8,14 +8,21 @@ from pydantic import Field, NonNegativeInt
 from irmanet.data.demo import draw_demo
 from irmanet.data.irma_layouts import read_irma
 from irmanet.data.label_table import read_label_table
-from irmanet.data.records import Record, by_name
+from irmanet.data.records import Record
 from irmanet.files import exclusive, replacing
 from irmanet.settings import Location, Settings
 
 _DRAWING_VERSION = 1
 
 
-class DemoSource(Settings):
+class _Source(Settings):
+    @property
+    def finds_patients(self) -> bool:
+        """Whether DICOM headers name the patients where no column does."""
+        return False
+
+
+class DemoSource(_Source):
     """Synthetic radiographs, drawn into the cache when they are first needed."""
 
     name: Literal["demo"]
@@ -32,7 +39,7 @@ class DemoSource(Settings):
         return read_label_table(folder / "labels.csv")
 
 
-class IrmaSource(Settings):
+class IrmaSource(_Source):
     """A copy of IRMA 2009, or a part of it."""
 
     name: Literal["irma"]
@@ -42,21 +49,28 @@ class IrmaSource(Settings):
     def read(self, cache_root: Path, with_images: bool = True) -> list[Record]:
         return read_irma(self.root, with_images)
 
+    def listed(self) -> list[Record]:
+        return read_irma(self.root)
 
-class TableSource(Settings):
+
+class TableSource(_Source):
     """A user's table of image paths and labels."""
 
     name: Literal["table"]
     file: Location
+    patient: str | None = None
     skip_unreadable: bool = False
 
+    @property
+    def finds_patients(self) -> bool:
+        return self.patient is None
+
     def read(self, cache_root: Path, with_images: bool = True) -> list[Record]:
-        return read_label_table(self.file)
+        return self.listed()
+
+    def listed(self) -> list[Record]:
+        return read_label_table(self.file, self.patient)
 
 
-Source = Annotated[DemoSource | IrmaSource | TableSource, Field(discriminator="name")]
-
-
-def read_path(path: Path) -> list[Record]:
-    """A folder is IRMA, and a file is a table."""
-    return by_name(read_irma(path) if path.is_dir() else read_label_table(path))
+UserSource = IrmaSource | TableSource
+Source = Annotated[DemoSource | UserSource, Field(discriminator="name")]

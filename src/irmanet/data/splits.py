@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import Field, PositiveInt
 from scipy.cluster.hierarchy import DisjointSet
 
+from irmanet.data.copies import copy_pairs
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError
 from irmanet.fingerprints import fingerprint
@@ -35,21 +36,27 @@ class Split:
     test: np.ndarray
 
 
-def related_groups(records: Sequence[Record]) -> list[Group]:
-    """Images that share a patient or their pixels, directly or through other images."""
+def related_groups(records: Sequence[Record], near_copies: bool = True) -> list[Group]:
+    """Images that share a patient or a picture, directly or through other images.
+
+    Args:
+        near_copies: Whether a picture also counts as the same if not all its pixels are.
+    """
     groups = DisjointSet(range(len(records)))
     first: dict[tuple[str, str], int] = {}
     for position, record in enumerate(records):
         for kind, value in (("patient", record.patient), ("content", record.content)):
             if value is not None:
                 groups.merge(position, first.setdefault((kind, value), position))
+    for pair in copy_pairs([record.perceptual_hash for record in records]) if near_copies else ():
+        groups.merge(*pair)
     return [sorted(group) for group in groups.subsets()]
 
 
-def make_splits(records: Sequence[Record], settings: SplitSettings) -> list[Split]:
+def make_splits(records: Sequence[Record], settings: SplitSettings, near_copies: bool = True) -> list[Split]:
     """One split, or one for each fold. Neither the scheme nor the order of the rows has a say."""
     groups = sorted(
-        related_groups(records),
+        related_groups(records, near_copies),
         key=lambda group: (
             min(records[position].code or "" for position in group),
             fingerprint(settings.seed, min(records[position].id for position in group)),
@@ -64,9 +71,11 @@ def make_splits(records: Sequence[Record], settings: SplitSettings) -> list[Spli
         held_out = [sides["val"] or _sample(records, rest, settings.validation)]
     splits = [Split(*map(_positions, (_without(rest, val), val, test))) for val in held_out]
     if not test or any(len(split.train) < 2 for split in splits):
+        patients = any(record.patient for record in records)
         raise IrmanetError(
             f"{len(records)} images from {len(groups)} unrelated patients or pictures are too few "
             "to train on some and test on others."
+            + (" If the patients' ids are placeholders, add data.patient=none." if patients else "")
         )
     return splits
 

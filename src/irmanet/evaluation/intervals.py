@@ -1,13 +1,15 @@
 """How far a mean over test images can be trusted, and whether two models really differ."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import stats
 
 _RESAMPLES = 2000
 _FLIPS = 20_000
 _VALUES_AT_ONCE = 2**22
+_TAIL = 0.025
 
 
 @dataclass(frozen=True)
@@ -19,28 +21,51 @@ class Estimate:
     high: float
 
 
-def bootstrap(values: np.ndarray) -> Estimate:
-    """The percentile interval of the mean of per-image values, from seeded resamples of the images."""
-    rng = np.random.default_rng(0)
-    sizes = _blocks(_RESAMPLES, len(values))
-    means = np.concatenate([rng.choice(values, (size, len(values))).mean(1) for size in sizes])
-    low, high = np.quantile(means, [0.025, 0.975])
-    return Estimate(float(values.mean()), float(low), float(high))
+def share_interval(outcomes: np.ndarray) -> Estimate:
+    """Wilson's interval of a share of right answers, which stays honest where nearly all are right.
+
+    An outcome may be a fraction, such as a mean over seeds. The interval is then a little too wide.
+    """
+    share, count, z = float(outcomes.mean()), len(outcomes), stats.norm.isf(_TAIL)
+    centre = (count * share + z**2 / 2) / (count + z**2)
+    margin = z * np.sqrt(count * share * (1 - share) + z**2 / 4) / (count + z**2)
+    return Estimate(
+        share, float(np.clip(centre - margin, 0, share)), float(np.clip(centre + margin, share, 1))
+    )
+
+
+def mean_interval(values: np.ndarray, least: float = 0.0) -> Estimate:
+    """The percentile bootstrap interval of the mean of per-image values that lie from ``least`` to 1."""
+    mean = float(values.mean())
+    if not np.ptp(values):
+        # Resampling would claim certainty, but this share of all images could differ and not have been drawn.
+        unseen = 1 - _TAIL ** (1 / len(values))
+        return Estimate(mean, mean + unseen * (least - mean), mean + unseen * (1 - mean))
+    low, high = stats.bootstrap(
+        (values,), np.mean, n_resamples=_RESAMPLES, batch=_batch(values), method="percentile", rng=0
+    ).confidence_interval
+    return Estimate(mean, float(low), float(high))
 
 
 def paired_p_value(differences: np.ndarray) -> float:
     """The two-sided chance of a mean this far from zero, if each image's difference could have either sign.
 
-    On right-or-wrong outcomes this estimates McNemar's exact test.
+    On right-or-wrong outcomes this is McNemar's exact test, or for many images an estimate of it.
     """
     differing = differences[differences != 0]
-    rng = np.random.default_rng(0)
-    observed = abs(differing.sum()) * (1 - 1e-9)
-    sums = (
-        rng.choice([-1.0, 1.0], (size, len(differing))) @ differing
-        for size in _blocks(_FLIPS, len(differing))
+    if len(differing) < 2:
+        return 1.0
+    return float(
+        stats.permutation_test(
+            (differing,),
+            lambda values, axis: abs(values.sum(axis)).round(9),
+            permutation_type="samples",
+            alternative="greater",
+            n_resamples=_FLIPS,
+            batch=_batch(differing),
+            rng=0,
+        ).pvalue
     )
-    return (1 + sum(int((abs(block) >= observed).sum()) for block in sums)) / (1 + _FLIPS)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -50,6 +75,5 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted[np.argsort(order)].tolist()
 
 
-def _blocks(total: int, width: int) -> Iterator[int]:
-    size = max(1, _VALUES_AT_ONCE // max(1, width))
-    return (min(size, total - start) for start in range(0, total, size))
+def _batch(values: np.ndarray) -> int:
+    return max(1, _VALUES_AT_ONCE // len(values))

@@ -1,15 +1,15 @@
 """Scoring a model on labelled images: its annotations, and the matches that it retrieves."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
-from torch import Tensor
 
 from irmanet.annotator import Annotator
-from irmanet.annotator.annotator import Outputs
+from irmanet.annotator.annotator import Answer, Outputs
 from irmanet.data.records import Record
 from irmanet.evaluation.metrics import PRECISION_RANKS, annotation_metrics, match_error, ranking_figures
 from irmanet.evaluation.reliability import agrees, calibration_error, reliability
@@ -58,11 +58,16 @@ class Assessment:
 
 
 def assess(
-    annotator: Annotator, records: Sequence[Record], outputs: Outputs, index: Index | None
+    annotator: Annotator, records: Sequence[Record], batches: Iterable[Outputs], index: Index | None
 ) -> Assessment:
-    """Score images by their outputs. An image without a class is still a query."""
+    """Score images by their outputs, of which one batch is held at a time. One without a class is a query."""
     truths = [annotator.scheme.label(record.labels) for record in records]
-    answers = annotator.answers(outputs)
+    queries = _Queries(index, records, truths) if index else None
+    answers: list[Answer] = []
+    for outputs in batches:
+        answers += annotator.answers(outputs)
+        if queries:
+            queries.search(outputs)
     scored = [(truth, answer) for truth, answer in zip(truths, answers, strict=True) if truth is not None]
     metrics = annotation_metrics(
         annotator.scheme,
@@ -75,57 +80,68 @@ def assess(
         metrics["calibration_error"] = calibration_error(reliability(outcomes))
     if annotator.limits:
         metrics["flagged"] = fmean(answer.flag is not None for answer in answers)
-    matches: list[list[Match]] = [[] for _ in records]
-    sought = truths
-    if index is not None:
-        by_code = any(record.code for record in records) and any(entry.code for entry in index.entries)
-        sought = [record.code for record in records] if by_code else truths
-        held = [entry.code if by_code else entry.label for entry in index.entries]
-        leaders, retrieval = _retrieve(index, held, sought, outputs.vectors, outputs.probabilities)
-        matches = [
-            [Match(index.entries[at].id, Path(index.entries[at].path), held[at]) for at in row]
-            for row in leaders
-        ]
-        if by_code:
-            errors = [
-                match_error(code, row[0].label) for code, row in zip(sought, matches, strict=True) if code
-            ]
-            retrieval |= {"irma_error": sum(errors), "irma_error_mean": fmean(errors)}
-        metrics |= {f"retrieval_{name}": value for name, value in retrieval.items()}
+    if queries:
+        metrics |= {f"retrieval_{name}": value for name, value in queries.metrics().items()}
+    sought, matches = (queries.sought, queries.matches) if queries else (truths, [[]] * len(records))
     labels, confidences, _ = zip(*answers, strict=True)
     return Assessment(list(map(Verdict, records, truths, labels, confidences, sought, matches)), metrics)
 
 
-def _retrieve(
-    index: Index, held: list[str | None], sought: list[str | None], vectors: Tensor, probabilities: Tensor
-) -> tuple[list[list[int]], dict[str, float]]:
-    """Each query's leading positions in the index, and the precisions of the rankings."""
-    numbers = {label: number for number, label in enumerate({*sought, *held})}
-    held_numbers, sought_numbers = (
-        np.array([numbers[label] for label in labels]) for labels in (held, sought)
-    )
-    at_once = min(_QUERIES_AT_ONCE, max(1, _DISTANCES_AT_ONCE // len(held)))
+class _Queries:
+    """Searches an index for one batch of images after another, and gathers how well that went."""
 
-    def ranked(queries: np.ndarray, top: int | None) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
-        for start in range(0, len(queries), at_once):
-            part = queries[start : start + at_once]
-            order = index.search(vectors[part], probabilities[part], top).positions.numpy()
+    def __init__(self, index: Index, records: Sequence[Record], truths: list[str | None]) -> None:
+        self._index = index
+        self._by_code = any(record.code for record in records) and any(entry.code for entry in index.entries)
+        self.sought = [record.code for record in records] if self._by_code else truths
+        self._held = [entry.code if self._by_code else entry.label for entry in index.entries]
+        numbers = {label: number for number, label in enumerate({*self.sought, *self._held})}
+        self._held_numbers, self._sought_numbers = (
+            np.array([numbers[label] for label in labels]) for labels in (self._held, self.sought)
+        )
+        self._known = np.array([label is not None for label in self.sought])
+        sample = np.random.default_rng(0).permutation(np.flatnonzero(self._known))[:_WHOLE_RANKINGS]
+        self._sampled = np.isin(np.arange(len(records)), sample)
+        self._figures: dict[str, list[float]] = defaultdict(list)
+        self.matches: list[list[Match]] = []
+
+    def search(self, outputs: Outputs) -> None:
+        start, entries = len(self.matches), self._index.entries
+        self.matches += [[]] * len(outputs.vectors)
+        # Queries of one likeliest class search the same few classes, which is all that is then read.
+        rows = outputs.probabilities.argmax(1).numpy().argsort(kind="stable")
+        for queries, order, figures in self._ranked(outputs, rows, start, max(PRECISION_RANKS)):
+            for query, leaders in zip(queries, order[:, :_MATCHES_KEPT].tolist(), strict=True):
+                self.matches[query] = [
+                    Match(entries[at].id, Path(entries[at].path), self._held[at]) for at in leaders
+                ]
+            for name in (f"precision_at_{rank}" for rank in PRECISION_RANKS):
+                self._figures[name] += figures[name][self._known[queries]].tolist()
+        for _, _, figures in self._ranked(outputs, rows[self._sampled[start + rows]], start, None):
+            self._figures["map"] += figures["map"].tolist()
+
+    def metrics(self) -> dict[str, float]:
+        if not self._known.any():
+            return {}
+        means = {name: fmean(values) for name, values in self._figures.items()}
+        metrics = {"images": int(self._known.sum()), "accuracy": means["precision_at_1"], **means}
+        if self._by_code:
+            pairs = zip(self.sought, self.matches, strict=True)
+            errors = [match_error(code, row[0].label) for code, row in pairs if code]
+            metrics |= {"irma_error": sum(errors), "irma_error_mean": fmean(errors)}
+        return metrics
+
+    def _ranked(
+        self, outputs: Outputs, rows: np.ndarray, start: int, top: int | None
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
+        """For a few rows at a time: their numbers among all queries, their rankings and their precisions."""
+        at_once = min(_QUERIES_AT_ONCE, max(1, _DISTANCES_AT_ONCE // len(self._held)))
+        for first in range(0, len(rows), at_once):
+            part = rows[first : first + at_once]
+            found = self._index.search(outputs.vectors[part], outputs.probabilities[part], top)
+            order, queries = found.positions.numpy(), start + part
             yield (
-                order[:, :_MATCHES_KEPT].copy(),
-                ranking_figures(held_numbers[order] == sought_numbers[part, None]),
+                queries,
+                order,
+                ranking_figures(self._held_numbers[order] == self._sought_numbers[queries, None]),
             )
-
-    # Queries of one likeliest class search the same few classes, which is all that is then read.
-    queries = probabilities.argmax(1).numpy().argsort(kind="stable")
-    matches, figures = zip(*ranked(queries, max(PRECISION_RANKS)), strict=True)
-    leaders = np.concatenate(matches)[queries.argsort()].tolist()
-    known = np.array([label is not None for label in sought])
-    if not known.any():
-        return leaders, {}
-    means = {
-        name: fmean(np.concatenate([part[name] for part in figures])[known[queries]])
-        for name in (f"precision_at_{rank}" for rank in PRECISION_RANKS)
-    }
-    sample = np.random.default_rng(0).permutation(np.flatnonzero(known))[:_WHOLE_RANKINGS]
-    means["map"] = fmean(np.concatenate([part["map"] for _, part in ranked(sample, None)]))
-    return leaders, {"images": int(known.sum()), "accuracy": means["precision_at_1"], **means}

@@ -79,7 +79,7 @@ class Examination:
             )
         if len(targets):
             top = calibration(held_out.probabilities).amax(1)
-            self.annotator.limits = Limits.of(top.numpy(), held_out.novelties.numpy())
+            self.annotator.limits = Limits.of(top.numpy(), held_out.novelties.numpy(), len(calibration.bias))
 
     def scores(self, pooled: HeldOut | None = None) -> Scores:
         """Score every side that has images. ``pooled`` is the validation of a refitted model's folds."""
@@ -104,13 +104,13 @@ class Examination:
         vectors = self.vectors[positions] if index else torch.empty(len(positions), 0)
         probabilities = self.annotator.calibration.cpu()(self._uncalibrated[positions])
         outputs = Outputs(vectors, probabilities, self._novelties[positions])
-        return assess(self.annotator, [self.dataset.records[at] for at in positions], outputs, index)
+        return assess(self.annotator, [self.dataset.records[at] for at in positions], [outputs], index)
 
     def _assess_held_out(self, held_out: HeldOut) -> Assessment:
         positions, probabilities, novelties = held_out
         calibrated = self.annotator.calibration.cpu()(probabilities)
         outputs = Outputs(torch.empty(len(positions), 0), calibrated, novelties)
-        return assess(self.annotator, [self.dataset.records[at] for at in positions], outputs, None)
+        return assess(self.annotator, [self.dataset.records[at] for at in positions], [outputs], None)
 
     def _index(self, positions: np.ndarray, model: str) -> Index:
         records = ((self.dataset.records[at], self._labels[at]) for at in positions)

@@ -18,8 +18,8 @@ class Stage:
     """One step of a method.
 
     Attributes:
-        shaped_by: Everything that the result depends on, as JSON-like values or settings. The length
-            of training is left out, since a checkpoint stays good when training is lengthened.
+        shaped_by: Everything that the result depends on, as JSON-like values or settings, apart from
+            the length of training and the hardware, which the runner adds.
         shared: Whether other jobs may reuse the result.
     """
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from irmanet.errors import IrmanetError
-from irmanet.evaluation.intervals import Estimate, bootstrap, holm, paired_p_value
+from irmanet.evaluation.intervals import Estimate, holm, mean_interval, paired_p_value, share_interval
 from irmanet.reports.results import Measure, RunResult
 
 NONE = "-"
@@ -45,7 +45,9 @@ class Cell:
 
     @cached_property
     def estimate(self) -> Estimate | None:
-        return None if self.values is None else bootstrap(self.values)
+        if self.values is None:
+            return None
+        return mean_interval(self.values) if self.measure.is_error else share_interval(self.values)
 
     @property
     def seed_spread(self) -> float | None:
@@ -108,7 +110,7 @@ class Grid:
             if row != self.baseline and base and base.values is not None and cell.values is not None:
                 differences[row, column] = cell.values - base.values
         p_values = [paired_p_value(values) for values in differences.values()]
-        estimates = map(bootstrap, differences.values())
+        estimates = (mean_interval(values, least=-1) for values in differences.values())
         return dict(zip(differences, map(Change, estimates, p_values, holm(p_values)), strict=True))
 
     def best(self, column: str) -> list[str]:

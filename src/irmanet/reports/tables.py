@@ -106,7 +106,7 @@ class Section:
 
     def _figures(self, grid: Grid) -> TextTable:
         rows = _pivot(grid, grid.rows, lambda place: self._figure(grid.cells[place]))
-        note = "In brackets: 95% bootstrap interval over the test images."
+        note = "In brackets: 95% interval over the test images."
         if any("±" in text for row in rows for text in row):
             note += " ±: standard deviation over runs or folds."
         return TextTable(f"{self.unit}: {grid.title}".removesuffix(": "), _header(grid), rows, note, grid)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, SerializeAsAny, ValidationError, field_validator
 
-from irmanet.data.dataset import DataSet, open_dataset
+from irmanet.data.dataset import DataSet
 from irmanet.data.sources import Source
 from irmanet.data.splits import SplitSettings
 from irmanet.data.tables import column_name
@@ -20,6 +20,7 @@ from irmanet.methods.examination import Prior
 from irmanet.methods.method import Length
 from irmanet.methods.study import Study
 from irmanet.retrieval import Ranking
+from irmanet.runs.config_migration import migrated, without_idle_additions
 from irmanet.runs.hardware import Hardware
 from irmanet.runs.keys import CIRCUMSTANCES, LENGTH_KEYS, flatten, is_set, within
 from irmanet.settings import Location, Settings
@@ -89,7 +90,7 @@ class RunConfig(Settings):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Check a resolved config. The groups that its model does not read are dropped."""
-        kind = method_of(values)
+        values, kind = migrated(values), method_of(values)
         try:
             method = kind.model_validate({key: values[key] for key in kind.model_fields if key in values})
             common = {key: value for key, value in values.items() if key not in _METHOD_KEYS}
@@ -130,24 +131,24 @@ class RunConfig(Settings):
 
     def fingerprint(self) -> str:
         """Identifies the job."""
-        return fingerprint(
-            {key: value for key, value in self.effective().items() if key not in CIRCUMSTANCES}
-        )
+        shaping = without_idle_additions(self.effective())
+        return fingerprint({key: value for key, value in shaping.items() if key not in CIRCUMSTANCES})
 
     @property
     def cache_root(self) -> Path:
         return self.output_root / "cache"
 
-    def open_dataset(self) -> DataSet:
-        return open_dataset(self.data, self.cache_root, self.method.feature_file)
-
-    def study(self, dataset: DataSet) -> Study:
+    @property
+    def length(self) -> Length:
+        """How long this run trains, beyond the one that it continues."""
         total, done = self.trainer, self.continues
-        length = Length(
+        return Length(
             max_epochs=max(0, total.max_epochs - (done.max_epochs if done else 0)),
             max_steps=total.max_steps and total.max_steps - (done.max_steps if done else 0),
             limit_train_batches=total.limit_train_batches,
         )
+
+    def study(self, dataset: DataSet) -> Study:
         return Study(
             self.method,
             dataset,
@@ -156,7 +157,7 @@ class RunConfig(Settings):
             self.decode,
             self.prior,
             self.split.refit,
-            length,
+            self.length,
             self.seed,
         )
 

@@ -13,8 +13,7 @@ from irmanet.annotator.annotator import model_folder
 from irmanet.annotator.archive import own_index
 from irmanet.annotator.ensemble import Combination, Ensemble
 from irmanet.data.cache import InputCache
-from irmanet.data.dataset import DataSet
-from irmanet.data.splits import Split, make_splits
+from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
 from irmanet.files import read_csv, write_json
 from irmanet.irma import Terms
@@ -24,8 +23,9 @@ from irmanet.models.inference import infer
 from irmanet.retrieval import Index
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, RunFolder
-from irmanet.runs.products import write_model, write_scores, write_split
-from irmanet.runs.provenance import image_fingerprints, require_same_data
+from irmanet.runs.preflight import Preflight
+from irmanet.runs.products import write_model, write_scores, write_seen, write_split
+from irmanet.runs.run_data import split_of
 from irmanet.terminal import tell
 
 
@@ -47,8 +47,6 @@ def build_ensemble(
     paths: Sequence[Path], out: Path, combine: Combination, decode: Decoding | None
 ) -> dict[str, float]:
     """Write the ensemble's folder, and return its metrics, which are none if it cannot be scored."""
-    if out.exists() and any(out.iterdir()):
-        raise IrmanetError(f"{out} is not empty. Name a new folder, so that nothing is overwritten.")
     members = [member for path in paths for member in _members(path)]
     if len(members) < 2:
         raise IrmanetError("An ensemble needs two models or more: several runs, or one with folds.")
@@ -78,6 +76,7 @@ def build_ensemble(
             tell("No image was held out from all members, so their own calibration and limits stand.")
         scores, (run, config) = examination.scores(), next(iter(configs.items()))
         write_split(out, examination.dataset, examination.split)
+        write_seen(out, examination.dataset, examination.split)
         write_scores(out, scores, ensemble.scheme, Terms(config.code_table), ensemble.reads_images)
         write_json(out / "metrics.json", metrics := scores.metrics)
         record |= {
@@ -113,31 +112,22 @@ def _examine(
     runs = [member.run for member in members if member.run]
     if len(runs) < len(members):
         raise IrmanetError("Not every member is in the folder of the run that trained it.")
-    opened = {run: _open(run) for run in dict.fromkeys(runs)}
-    dataset = opened[runs[0]][1]
+    preflight, configs = Preflight(), {run: RunConfig.parse(run.config()) for run in runs}
+    opened = {run: preflight.data_of(run, config) for run, config in configs.items()}
+    dataset = opened[runs[0]].dataset
     ids = [record.id for record in dataset.records]
     if len({run.state.data.test_set for run in opened}) > 1 or any(
-        ids != [record.id for record in other.records] for _, other in opened.values()
+        ids != [record.id for record in other.dataset.records] for other in opened.values()
     ):
         raise IrmanetError("The members were trained or tested on different images.")
     device, vectors, splits = torch.device("cuda" if torch.cuda.is_available() else "cpu"), [], []
     for member, run in zip(members, runs, strict=True):
-        own_config, own_data = opened[run]
-        rows = InputCache(own_config.cache_root, own_data, device).rows(member.annotator.prepare)
+        rows = InputCache(configs[run].cache_root, opened[run].dataset, device).rows(member.annotator.prepare)
         vectors.append(infer(member.annotator.embed, rows, device, member.name))
         if member.fold is None:
-            sides = np.array([row["split"] for row in read_csv(run.path / "split.csv")])
-            splits.append(Split(*(np.flatnonzero(sides == side) for side in ("train", "val", "test"))))
+            splits.append(split_of([row["split"] for row in read_csv(run.path / "split.csv")]))
         else:
-            splits.append(make_splits(own_data.records, own_config.split)[member.fold])
+            splits.append(opened[run].splits[member.fold])
     train, val = reduce(np.union1d, [own.train for own in splits]), splits[0].val
     split = Split(train, np.setdiff1d(val, train), splits[0].test)
-    configs = {run: config for run, (config, _) in opened.items()}
     return Examination(ensemble, dataset, split, ensemble.join(vectors), device), configs
-
-
-def _open(run: RunFolder) -> tuple[RunConfig, DataSet]:
-    config = RunConfig.parse(run.config())
-    dataset = config.open_dataset()
-    require_same_data(run, image_fingerprints(config, dataset))
-    return config, dataset

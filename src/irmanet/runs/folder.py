@@ -15,9 +15,10 @@ from pydantic import Field
 
 from irmanet.errors import IrmanetError
 from irmanet.files import read_json, write_json, write_text
+from irmanet.runs.config_migration import migrated
 from irmanet.settings import Settings
 
-FORMAT = 1
+FORMAT = 2
 ENSEMBLE_FILE, ENSEMBLE_FORMAT = "ensemble.json", 1
 Status = Literal["SCHEDULED", "RUNNING", "KILLED", "FAILED", "FINISHED"]
 # What a finished or failed run has to show, apart from pictures of radiographs.
@@ -46,6 +47,7 @@ _OWN_NAMES = (
     "start",
     "curves.csv",
     "fingerprints.json",
+    "splits.csv",
 )
 
 
@@ -149,6 +151,15 @@ class RunFolder:
         return self.path / "fingerprints.json"
 
     @property
+    def splits(self) -> Path:
+        """Each image's side in each fold."""
+        return self.path / "splits.csv"
+
+    def trained_stage(self, name: str) -> Path:
+        """A run's settings and data are fixed, so the name alone says which weights these are."""
+        return self.stages / f"{name}-trained.safetensors"
+
+    @property
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
@@ -171,16 +182,14 @@ class RunFolder:
             raise IrmanetError(f"{self.path} is no run, but holds {taken[0]}, which a run would overwrite.")
         write_text(mark, "")
 
-    def create(self, state: RunState, config: Mapping[str, Any], images: Mapping[str, str]) -> None:
-        """``run.json`` comes last, and makes the folder a run."""
-        self.claim()
+    def create(self, state: RunState, config: Mapping[str, Any]) -> None:
+        """``run.json`` comes last, and makes the claimed folder a run."""
         self._write_config(config)
-        write_json(self.image_fingerprints, images)
         write_json(self.path / "run.json", state.model_dump())
         (self.path / ".claimed").unlink()
 
     def config(self) -> dict[str, Any]:
-        """The stored config, with ``output_root`` followed if it was moved along with the run."""
+        """The stored config, migrated, with ``output_root`` followed if it was moved along with the run."""
         try:
             config = yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8"))
             recorded = Path(config["output_root"])
@@ -191,7 +200,7 @@ class RunFolder:
             config["output_root"] = str(nearby)
         elif not recorded.exists():
             config["output_root"] = str(nearby if (nearby / "cache").is_dir() else Path("outputs").resolve())
-        return config
+        return migrated(config)
 
     def reconfigure(self, config: Mapping[str, Any], held: bool) -> None:
         """Store a changed config. ``held`` says whether the caller holds this folder already."""

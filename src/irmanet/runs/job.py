@@ -7,8 +7,6 @@ from pathlib import Path
 
 from irmanet.annotator import Annotator
 from irmanet.data.cache import InputCache
-from irmanet.data.dataset import DataSet, write_left_out
-from irmanet.data.splits import make_splits
 from irmanet.errors import IrmanetError, explain
 from irmanet.files import write_csv, write_json, write_text
 from irmanet.irma import Terms
@@ -19,8 +17,9 @@ from irmanet.runs.checkpoints import Checkpoints
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder, Status, holding
 from irmanet.runs.preflight import Preflight
-from irmanet.runs.products import write_model, write_scores, write_split
-from irmanet.runs.provenance import image_fingerprints, require_same_data, versions
+from irmanet.runs.products import write_model, write_scores, write_seen, write_split
+from irmanet.runs.provenance import versions
+from irmanet.runs.run_data import RunData
 from irmanet.runs.signals import Interrupted, stop_request
 from irmanet.runs.stage_runner import StageRunner
 from irmanet.runs.tracking import Tracker
@@ -37,7 +36,7 @@ def run_job(folder: RunFolder, preflight: Preflight) -> str | None:
             folder.update(status="RUNNING", error=None, started=started, ended=None, versions=versions())
             tracker.publish()
             with stop_request.undisguised():
-                _train(folder, config, preflight.dataset(config), tracker)
+                _train(folder, config, preflight.bring_up_to_date(folder, config), tracker)
     except Interrupted:
         close(folder, "KILLED")
         tell(f"{folder.state.name} was stopped.")
@@ -66,13 +65,11 @@ def close(folder: RunFolder, status: Status, error: str | None = None, details: 
         Tracker(folder, RunConfig.parse(folder.config())).publish()
 
 
-def _train(folder: RunFolder, config: RunConfig, dataset: DataSet, tracker: Tracker) -> None:
+def _train(folder: RunFolder, config: RunConfig, data: RunData, tracker: Tracker) -> None:
+    dataset, splits = data.dataset, data.splits
     config.trainer.require()
-    require_same_data(folder, image_fingerprints(config, dataset))
     config.method.check(dataset, config.trainer, config.trainer.memory)
-    splits = make_splits(dataset.records, config.split)
     write_split(folder.path, dataset, splits[0])
-    write_left_out(folder.path, dataset.left_out)
     cache = InputCache(config.cache_root, dataset, config.trainer.device)
     runner = StageRunner(folder, config.cache_root, config.trainer, tracker.publish_curves)
     study = config.study(dataset)
@@ -83,6 +80,7 @@ def _train(folder: RunFolder, config: RunConfig, dataset: DataSet, tracker: Trac
         outcome = study.run(splits, cache, runner)
     stop_request.honour()  # Python drops an exception that is raised in a finaliser.
     write_split(folder.path, dataset, outcome.split)
+    write_seen(folder.path, dataset, outcome.split)
     _write_results(folder, config, outcome)
 
 

@@ -6,14 +6,16 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
+from irmanet.data.dataset import write_left_out
 from irmanet.errors import IrmanetError, first_few
 from irmanet.runs.composing import Job, Launch
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder, RunState, holding, runs_in
 from irmanet.runs.keys import CIRCUMSTANCES
 from irmanet.runs.launchers import runs_here
-from irmanet.runs.preflight import CheckedData, Preflight
-from irmanet.runs.provenance import require_same_data
+from irmanet.runs.preflight import Preflight
+from irmanet.runs.provenance import summarise
+from irmanet.runs.run_data import RunData
 from irmanet.runs.store import configured_server
 from irmanet.runs.sweep import Sweep, run_all
 
@@ -23,19 +25,16 @@ _LONGEST_NAME = 120
 def launch(request: Launch) -> bool:
     """Run what a command line asks for, and say whether all of it finished."""
     preflight = Preflight(runs_here(request.launcher))
-    checked = [preflight.check(job.config) for job in request.jobs]
+    known = _present_runs(request.folder, request) if request.folder else {}
+    checked = [preflight.check(job.config, known.get(job.config.fingerprint())) for job in request.jobs]
     home = request.folder or _new_folder(request.jobs[0].config.output_root / "runs")
     home.mkdir(parents=True, exist_ok=True)
     with holding(home):
-        present = _present_runs(home, request)
-        for job, data in zip(request.jobs, checked, strict=True):
-            if run := present.get(job.config.fingerprint()):
-                require_same_data(run, data.images)
-                if not run.finished:
-                    now = {key: job.config.flat()[key] for key in CIRCUMSTANCES}
-                    run.reconfigure(
-                        RunConfig.parse(run.config()).changed(now).as_dict(), held=run.path == home
-                    )
+        present = _present_runs(home, request)  # Another launch may have come and gone meanwhile.
+        for job in request.jobs:
+            if (run := present.get(job.config.fingerprint())) and not run.finished:
+                now = {key: job.config.flat()[key] for key in CIRCUMSTANCES}
+                run.reconfigure(RunConfig.parse(run.config()).changed(now).as_dict(), held=run.path == home)
         folders = [
             present.get(job.config.fingerprint()) or _create(home, job, data, request.multirun)
             for job, data in zip(request.jobs, checked, strict=True)
@@ -90,7 +89,7 @@ def _differences(runs: Sequence[RunFolder], jobs: Sequence[Job]) -> str:
     return first_few(min(differences, key=len), "; ", limit=3) or "it was changed when it was resumed"
 
 
-def _create(home: Path, job: Job, data: CheckedData, multirun: bool) -> RunFolder:
+def _create(home: Path, job: Job, data: RunData, multirun: bool) -> RunFolder:
     config, folder = job.config, RunFolder(home)
     if multirun:
         folder = RunFolder(home / folder_name(job.name))
@@ -103,8 +102,11 @@ def _create(home: Path, job: Job, data: CheckedData, multirun: bool) -> RunFolde
         swept=job.swept,
         sweep=home.name if multirun else None,
         to_output_root=folder.way_to(config.output_root),
-        data=data.summary,
+        data=summarise(config, data.dataset, data.splits[0]),
         server=configured_server(),
     )
-    folder.create(state, config.as_dict(), data.images)
+    folder.claim()
+    data.save(folder)
+    write_left_out(folder.path, data.dataset.left_out)
+    folder.create(state, config.as_dict())
     return folder

@@ -12,6 +12,8 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 import irmanet
+from irmanet.data.patient_column import NO_COLUMN
+from irmanet.data.sources import IrmaSource, TableSource, UserSource
 from irmanet.errors import IrmanetError
 from irmanet.runs.keys import LOCATION_KEYS
 
@@ -19,7 +21,10 @@ _PACKAGE = Path(irmanet.__file__).parent
 # A wheel carries conf/ inside the package; a checkout has it at the top.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
 
-_ONE_VALUE = ("output_root", "code_table", "hydra.run.dir", "hydra.sweep.dir", "tracking.experiment")
+_ONE_VALUE = (
+    *("output_root", "code_table", "hydra.run.dir", "hydra.sweep.dir"),
+    *("tracking.experiment", "data.patient"),
+)
 
 
 def quoted(text: str) -> str:
@@ -53,6 +58,20 @@ def parse_overrides(arguments: Sequence[str], loader: ConfigLoader | None = None
                 "inner quotes: \"key='a (b)'\"."
             ) from error
     return overrides
+
+
+def source_at(path: Path, arguments: Sequence[str]) -> UserSource:
+    """A folder is IRMA, and a file is a table. Overrides say how to read it, as they do in training."""
+    patient = None
+    for override in parse_overrides(with_quoted_paths(arguments, multirun=False)):
+        if override.key_or_group != "data.patient" or override.is_delete():
+            raise IrmanetError(f"{override.key_or_group} has no effect here. Only data.patient has.")
+        patient = None if override.value() is None else str(override.value())
+    if not path.is_dir():
+        return TableSource(name="table", file=path, patient=patient)
+    if patient and patient.casefold() != NO_COLUMN:
+        raise IrmanetError(f"data.patient={patient}: IRMA's label files name no patients.")
+    return IrmaSource(name="irma", root=path)
 
 
 def packaged(group: str, option: str | None = None) -> dict[str, Any]:

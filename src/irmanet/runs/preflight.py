@@ -1,23 +1,21 @@
 """Finds what is wrong with any job's data, weights or hardware before the first one starts."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
 
-from irmanet.data.dataset import DataSet
-from irmanet.data.splits import Split, make_splits
+from irmanet.data.dataset import DataSet, read_source, require_sound
+from irmanet.data.patient_column import NO_COLUMN, UnknownPatientColumnError
+from irmanet.data.splits import related_groups
 from irmanet.errors import first_few
+from irmanet.files import read_json
 from irmanet.fingerprints import fingerprint
 from irmanet.irma import Terms
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import DataSummary
-from irmanet.runs.provenance import image_fingerprints, summarise
+from irmanet.runs.folder import FORMAT, RunFolder
+from irmanet.runs.format1.folds import recall_format1
+from irmanet.runs.format1.stages import migrate_stages
+from irmanet.runs.run_data import RunData, recall, refuse_differences
 from irmanet.runs.signals import stop_request
 from irmanet.terminal import tell
-
-
-@dataclass(frozen=True)
-class CheckedData:
-    summary: DataSummary
-    images: dict[str, str]
 
 
 class Preflight:
@@ -30,41 +28,91 @@ class Preflight:
     def __init__(self, runs_here: bool = True) -> None:
         self._runs_here = runs_here
         self._datasets: dict[str, DataSet] = {}
-        self._checked: dict[str, CheckedData] = {}
+        self._new: dict[str, RunData] = {}
 
-    def dataset(self, config: RunConfig) -> DataSet:
-        source = fingerprint(config.data, config.method.feature_file, config.cache_root)
-        if source not in self._datasets:
-            self._datasets[source] = config.open_dataset()
-            stop_request.honour()  # An interrupted decoder looks like an unreadable image.
-            if left_out := [str(item) for item in self._datasets[source].left_out]:
-                tell(
-                    "Going on without these images, which skipped.csv records:\n  "
-                    + first_few(left_out, "\n  ")
-                )
-        return self._datasets[source]
-
-    def check(self, config: RunConfig) -> CheckedData:
+    def check(self, config: RunConfig, run: RunFolder | None = None) -> RunData:
+        """Check a new job, or one that has this folder already."""
         if self._runs_here:
             config.trainer.require()
         Terms(config.code_table)
-        dataset = self.dataset(config)
-        key = fingerprint(config.data, config.method.feature_file, config.scheme, config.split)
-        if key not in self._checked:
-            splits = make_splits(dataset.records, config.split)
-            for split in splits:
-                config.study(dataset).classes(split)
-            _tell_of_unseen(config, dataset, splits[0])
-            self._checked[key] = CheckedData(
-                summarise(config, dataset, splits[0]), image_fingerprints(config, dataset)
-            )
-        config.method.check(dataset, config.trainer, config.trainer.memory if self._runs_here else None)
-        return self._checked[key]
+        data = self.data_of(run, config) if run else self._new_data(config)
+        config.method.check(data.dataset, config.trainer, config.trainer.memory if self._runs_here else None)
+        return data
+
+    def data_of(self, run: RunFolder, config: RunConfig) -> RunData:
+        """The data that a run began with. Its split was accepted then, and is not judged again."""
+        stored = read_json(run.image_fingerprints)
+        if isinstance(images := stored.get("images"), dict):
+            return recall(run, images, self._same_images(run, config, images), config.scheme)
+        return recall_format1(run, stored, self._same_images(run, config, stored), config)
+
+    def bring_up_to_date(self, run: RunFolder, config: RunConfig) -> RunData:
+        """Like ``data_of``, for an unfinished run that the caller holds, and that is migrated if need be."""
+        data, outdated = self.data_of(run, config), run.state.format < FORMAT
+        data.tell_of_new_readings()
+        if outdated:
+            _tell_of_leaks(data)
+            migrate_stages(run, config, len(data.dataset.records))
+        if outdated or data.read_differently:
+            data.save(run)
+            run.update(format=FORMAT)
+        return data
+
+    def _new_data(self, config: RunConfig) -> RunData:
+        source = fingerprint(config.data, config.method.feature_file, config.cache_root)
+        if source not in self._datasets:
+            sound = require_sound(self._read(config), config.data.skip_unreadable)
+            self._datasets[source] = sound.with_features(config.method.feature_file)
+            if left_out := first_few([str(item) for item in sound.left_out], "\n  "):
+                tell(f"Going on without these images, which skipped.csv records:\n  {left_out}")
+        dataset, key = self._datasets[source], fingerprint(source, config.scheme, config.split)
+        if key not in self._new:
+            dataset.require_clear_labels(config.scheme)
+            self._new[key] = RunData(dataset, config.scheme, dataset.splits(config.split))
+            _check_classes(config, self._new[key])
+        return self._new[key]
+
+    def _same_images(self, run: RunFolder, config: RunConfig, names: Collection[str]) -> DataSet:
+        try:
+            readable = self._read(config)
+        except UnknownPatientColumnError:  # The folds are stored, so they do not depend on the answer.
+            readable = self._read(config.changed({"data.patient": NO_COLUMN}))
+        dataset = readable.only(names, "left out when the run began")
+        present = {record.id for record in dataset.records}
+        extra = [item.record.id for item in dataset.left_out if item.record.id not in names]
+        refuse_differences(
+            run,
+            added=extra if len(extra) > run.state.data.left_out else [],
+            removed=[name for name in names if name not in present],
+        )
+        key = fingerprint(config.data, config.method.feature_file, config.cache_root, extra)
+        if key not in self._datasets:
+            self._datasets[key] = dataset.with_features(config.method.feature_file)
+        return self._datasets[key]
+
+    def _read(self, config: RunConfig) -> DataSet:
+        with_images = config.method.feature_file is None
+        key = fingerprint("as read", config.data, with_images, config.cache_root)
+        if key not in self._datasets:
+            self._datasets[key] = read_source(config.data, config.cache_root, with_images)
+            stop_request.honour()  # An interrupted decoder looks like an unreadable image.
+        return self._datasets[key]
 
 
-def _tell_of_unseen(config: RunConfig, dataset: DataSet, split: Split) -> None:
-    labels, known = dataset.labels(config.scheme), {None, *config.study(dataset).classes(split)}
-    if unseen := sum(labels[at] not in known for at in split.test):
+def _check_classes(config: RunConfig, data: RunData) -> None:
+    study, labels = config.study(data.dataset), data.dataset.labels(config.scheme)
+    first, *_ = [study.classes(split) for split in data.splits]
+    known = {None, *first}
+    if unseen := sum(labels[at] not in known for at in data.splits[0].test):
         tell(
             f"scheme={config.scheme.name}: {unseen} test images have an untrained class, and count as wrong."
+        )
+
+
+def _tell_of_leaks(data: RunData) -> None:
+    test, groups = set(data.splits[0].test.tolist()), related_groups(data.dataset.records)
+    if leaking := sum(len(test.intersection(group)) for group in groups if not test.issuperset(group)):
+        tell(
+            f"The run keeps the split that it had, in which {leaking} test images share a patient or a "
+            "picture with training. That flatters its figures; a new run would keep them together."
         )

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from irmanet.annotator import Annotator
 from irmanet.data.dataset import DataSet
+from irmanet.data.seen import SeenImages
 from irmanet.data.splits import Split
 from irmanet.files import write_csv
 from irmanet.irma import Scheme, Terms
@@ -16,6 +17,10 @@ def write_split(folder: Path, dataset: DataSet, split: Split) -> None:
     sides = {at: side for side in ("train", "val", "test") for at in getattr(split, side).tolist()}
     rows = ((record.id, sides[at]) for at, record in enumerate(dataset.records))
     write_csv(folder / "split.csv", ("image_id", "split"), rows)
+
+
+def write_seen(folder: Path, dataset: DataSet, split: Split) -> None:
+    SeenImages.of([dataset.records[at] for at in (*split.train, *split.val)]).save(folder / "index")
 
 
 def write_model(folder: Path, annotator: Annotator) -> None:

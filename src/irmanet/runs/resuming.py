@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 
 from irmanet.errors import IrmanetError
-from irmanet.files import duplicate, read_json
+from irmanet.files import duplicate
 from irmanet.runs.checkpoints import Checkpoints
 from irmanet.runs.composing import hydra_loader, load
 from irmanet.runs.config import Continuation, RunConfig
@@ -19,7 +19,7 @@ from irmanet.runs.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATIO
 from irmanet.runs.launchers import runs_here
 from irmanet.runs.overrides import parse_overrides, with_quoted_paths
 from irmanet.runs.preflight import Preflight
-from irmanet.runs.provenance import require_same_data
+from irmanet.runs.run_data import RunData
 from irmanet.runs.sweep import Sweep, run_all
 
 _CHANGEABLE = (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS, *CIRCUMSTANCES)
@@ -37,10 +37,8 @@ def resume(target: str, arguments: Sequence[str]) -> bool:
     with holding(home):
         plans = _plan(runs_in(home), changes)
         preflight = Preflight(runs_here(sweep.launcher) if sweep else True)
-        for run, config in plans.items():
-            if config:
-                require_same_data(run, preflight.check(config).images)
-        applied = {_apply(run, config, inside=home): None for run, config in plans.items()}
+        checked = {run: (config, preflight.check(config, run)) for run, config in plans.items() if config}
+        applied = {_apply(run, *checked[run], home) if run in checked else run: None for run in plans}
         if sweep:
             sweep.save()
         folders = list(applied)
@@ -54,11 +52,26 @@ def _find(target: str, output_root: Path | None) -> Path:
     path = Path(target).expanduser().resolve()
     if not path.exists() and re.fullmatch(r"[0-9a-f]{32}", target):
         path = find_run(target, output_root)
-    if path.suffix == ".ckpt":
-        path = path.parent.parent
+    if path.suffix.lower() == ".ckpt" and not path.is_dir():
+        path = _run_of_checkpoint(path)
     if not (RunFolder(path).exists or Sweep.at(path)):
         raise IrmanetError(f"{path} is neither a run nor a sweep. They are below outputs/runs by default.")
     return path
+
+
+def _run_of_checkpoint(path: Path) -> Path:
+    """A run's curves and stages belong to its newest checkpoint, so it can go on from no other."""
+    if not path.is_file():
+        raise IrmanetError(f"{path} does not exist. Name the run's folder, or its newest checkpoint.")
+    run = RunFolder(path.parent.parent)
+    if not run.exists:
+        raise IrmanetError(f"{path} lies in no run. A checkpoint can be resumed only in its run's folder.")
+    if not Checkpoints(run.checkpoints).is_newest(path):
+        raise IrmanetError(
+            f"{path} is not the newest checkpoint of its run, which is the only one that it can go on from. "
+            f"For that, name the folder {run.path}."
+        )
+    return run.path
 
 
 def _relaunched(sweep: Sweep | None, overrides: Sequence[Override]) -> Sweep | None:
@@ -123,16 +136,14 @@ def _require_changeable(run: RunFolder, key: str, old: RunConfig, new: RunConfig
         )
 
 
-def _apply(run: RunFolder, config: RunConfig | None, inside: Path) -> RunFolder:
-    if config is None:
-        return run
+def _apply(run: RunFolder, config: RunConfig, data: RunData, inside: Path) -> RunFolder:
     if run.finished:
-        return _continuation(run, config)
+        return _continuation(run, config, data)
     run.reconfigure(config.as_dict(), held=run.path == inside)
     return run
 
 
-def _continuation(parent: RunFolder, config: RunConfig) -> RunFolder:
+def _continuation(parent: RunFolder, config: RunConfig, data: RunData) -> RunFolder:
     """The run beside a finished one that trains it further. Asking twice gives the same run."""
     old, before = parent.state, RunConfig.parse(parent.config())
     fold = before.continues.fold if before.continues else int(parent.metrics().get("cv/chosen_fold", 1)) - 1
@@ -159,5 +170,7 @@ def _continuation(parent: RunFolder, config: RunConfig) -> RunFolder:
     folder.claim()
     duplicate(parent.path / "model", folder.start / "model")
     duplicate(Checkpoints(parent.checkpoints).last, Checkpoints(folder.start).last)
-    folder.create(state, config.as_dict(), read_json(parent.image_fingerprints))
+    data.tell_of_new_readings()
+    data.save(folder)
+    folder.create(state, config.as_dict())
     return folder

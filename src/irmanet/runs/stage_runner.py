@@ -21,7 +21,7 @@ from irmanet.runs.training import Keeper, train
 from irmanet.tensor_files import Tensors, read_tensors, write_tensors
 
 # Part of the cache's path: raise it when a shared stage would come out differently.
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -43,29 +43,28 @@ class StageRunner:
         annotator.save(self.folder.folds / self.prefix)
 
     def compute(self, stage: Stage, work: Callable[[], Tensors]) -> Tensors:
-        return self._result(stage, stage.fingerprint, stage.fingerprint, work)
+        own = self.folder.stages / f"{self.prefix}{stage.name}-{stage.fingerprint}.safetensors"
+        return self._result(stage, own, stage.fingerprint, work)
 
     def train(self, stage: Stage, learner: Learner, batches: RowsDataModule) -> str:
-        settings = self.settings
+        settings, name = self.settings, self.prefix + stage.name
         key = fingerprint(stage.fingerprint, learner.optimisation.steps, batches.steps_per_epoch)
 
         def work() -> Tensors:
-            checkpoints = Checkpoints(self.folder.checkpoints, stage.fingerprint)
-            name = self.prefix + stage.name
+            checkpoints = Checkpoints(self.folder.checkpoints, name)
             keeper = Keeper(
                 name, checkpoints, settings.checkpoint_seconds, self.folder.curves, self.on_curves
             )
             train(learner, batches, settings, keeper)
             return learner.state_dict()
 
-        # A run keeps its finished stages on other hardware, but takes from others only what it would compute.
         shared_key = fingerprint(
             key, settings.chosen_precision, settings.processes, settings.gradient_clip_val, settings.compile
         )
-        learner.load_state_dict(self._result(stage, key, shared_key, work))
+        learner.load_state_dict(self._result(stage, self.folder.trained_stage(name), shared_key, work))
         return key
 
-    def _result(self, stage: Stage, key: str, shared_key: str, work: Callable[[], Tensors]) -> Tensors:
+    def _result(self, stage: Stage, own: Path, shared_key: str, work: Callable[[], Tensors]) -> Tensors:
         stop_request.honour()
         curve_prefix = f"{self.prefix}{stage.name}/"
 
@@ -76,9 +75,10 @@ class StageRunner:
             ]
             write_tensors(path, tensors, [(name.removeprefix(curve_prefix), *rest) for name, *rest in points])
 
-        own = self.folder.stages / f"{self.prefix}{stage.name}-{key}.safetensors"
         if not own.exists() and stage.shared:
-            shared = self.cache_root / f"stages-v{_VERSION}" / f"{stage.name}-{shared_key}.safetensors"
+            # A run keeps its stages on other hardware, but takes from others only what it would compute.
+            cache = self.cache_root / f"stages-v{_VERSION}-{self.device.type}"
+            shared = cache / f"{stage.name}-{shared_key}.safetensors"
             with exclusive(shared):
                 if not shared.exists():
                     store(shared)

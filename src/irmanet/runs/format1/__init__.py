@@ -1,0 +1,1 @@
+"""Migrations of what format 1 stored."""

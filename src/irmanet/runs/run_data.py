@@ -1,0 +1,103 @@
+"""The images and folds that a run began with. They are stored, so no later release changes them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from irmanet.data.dataset import DataSet
+from irmanet.data.splits import Split
+from irmanet.errors import IrmanetError, first_few
+from irmanet.files import read_csv, write_csv, write_json
+from irmanet.fingerprints import digest, fingerprint
+from irmanet.irma import Scheme
+from irmanet.runs.folder import FORMAT, RunFolder
+from irmanet.terminal import tell
+
+_SIDES = ("train", "val", "test")
+
+
+class ImagePrint(NamedTuple):
+    """Hashes of an image's bytes, of its pixels or features, and of its labels. None is of a patient's id."""
+
+    file: str | None
+    content: str | None
+    labels: str
+
+
+@dataclass(frozen=True)
+class RunData:
+    """A run's data set and each fold's split.
+
+    Attributes:
+        read_differently: The images whose files are as they were, but give this release other pixels.
+    """
+
+    dataset: DataSet
+    scheme: Scheme
+    splits: Sequence[Split]
+    read_differently: Sequence[str] = ()
+
+    @cached_property
+    def prints(self) -> dict[str, ImagePrint]:
+        return image_prints(self.dataset, self.scheme)
+
+    def tell_of_new_readings(self) -> None:
+        if self.read_differently:
+            tell(
+                "These images now read differently than when the run began, and it goes on with them as they "
+                f"read now: {first_few(self.read_differently, limit=50)}."
+            )
+
+    def save(self, folder: RunFolder) -> None:
+        sides = np.empty((len(self.dataset.records), len(self.splits)), dtype=object)
+        for fold, split in enumerate(self.splits):
+            for side in _SIDES:
+                sides[getattr(split, side), fold] = side
+        header = ("image_id", *(f"fold{number + 1}" for number in range(len(self.splits))))
+        write_csv(folder.splits, header, ((name, *row) for name, row in zip(self.prints, sides, strict=True)))
+        write_json(folder.image_fingerprints, {"format": FORMAT, "images": self.prints})
+
+
+def image_prints(dataset: DataSet, scheme: Scheme) -> dict[str, ImagePrint]:
+    first_of_patient: dict[str, str] = {}
+    prints = {}
+    for at, record in enumerate(dataset.records):
+        content = record.content if dataset.features is None else digest(dataset.features[at].tobytes())
+        group = record.patient and first_of_patient.setdefault(record.patient, record.id)
+        labels = fingerprint(scheme.label(record.labels), record.code, record.side, group)[:12]
+        prints[record.id] = ImagePrint(record.file, content, labels)
+    return prints
+
+
+def recall(folder: RunFolder, stored: Mapping[str, list[str]], dataset: DataSet, scheme: Scheme) -> RunData:
+    """A run's data as it is stored, unless an image or its labels have changed."""
+    changed, read_differently = [], []
+    for name, now in image_prints(dataset, scheme).items():
+        before = ImagePrint(*stored[name])
+        same_file = now.file is not None and now.file == before.file
+        if now.labels != before.labels or not (same_file or now.content == before.content):
+            changed.append(name)
+        elif now.content != before.content:
+            read_differently.append(name)
+    refuse_differences(folder, changed=changed)
+    rows = read_csv(folder.splits)
+    folds = [column for column in rows[0] if column != "image_id"]
+    splits = [split_of([row[fold] for row in rows]) for fold in folds]
+    return RunData(dataset, scheme, splits, read_differently)
+
+
+def split_of(sides: Sequence[str]) -> Split:
+    """From the side of each record."""
+    return Split(*(np.flatnonzero(np.array(sides) == side) for side in _SIDES))
+
+
+def refuse_differences(folder: RunFolder, **differences: Sequence[str]) -> None:
+    """Refuse to go on with other data than the run began with, and name what differs."""
+    if named := [f"{kind}: {first_few(names, limit=5)}" for kind, names in differences.items() if names]:
+        raise IrmanetError(
+            f"The data has changed since {folder.path} was started (images or labels {'; '.join(named)}). "
+            "Put it back, or train a new run."
+        )

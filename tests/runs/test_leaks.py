@@ -1,0 +1,115 @@
+"""Patients and copies stay on one side of a split, and are never scored as unseen."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from pydicom import Dataset
+from pydicom.uid import ComputedRadiographyImageStorage, generate_uid
+
+from irmanet.files import read_csv, write_csv
+from tests.harness import FOREST, metrics_of
+
+TRAIN = ("train", *FOREST[1:], "data=table", "data.file=archive/labels.csv", "hydra.run.dir=run")
+
+
+def rewrite(archive, header, row):
+    write_csv(archive, header, [row(at, own) for at, own in enumerate(read_csv(archive))])
+
+
+def as_dicom(archive, patient_of):
+    def convert(at, row):
+        dataset, name = Dataset(), f"{at:02}.dcm"
+        dataset.SOPClassUID, dataset.SOPInstanceUID = ComputedRadiographyImageStorage, generate_uid()
+        dataset.PatientID = patient_of(at)
+        dataset.set_pixel_data(np.asarray(Image.open(archive.parent / row["image"])), "MONOCHROME2", 8)
+        dataset.save_as(archive.parent / name, enforce_file_format=True)
+        return name, row["irma_code"][9] in "24"
+
+    rewrite(archive, ["image", "upper"], convert)
+    return "scheme=column", "scheme.column=upper"
+
+
+def sides_of_triples(run):
+    sides = [row["split"] for row in read_csv(run / "split.csv")]
+    return [set(sides[start : start + 3]) for start in range(0, 48, 3)]
+
+
+@pytest.mark.parametrize("column", ["Patient Name", "patient_uid", "MRN", "case_id", "participant_id"])
+def test_check_sees_a_patient_on_both_sides_whatever_the_column_is_called(irmanet, archive, column):
+    rewrite(archive, ["image", "irma_code", "split", column], lambda at, row: [*row.values(), at % 13])
+    assert "same patient as" in irmanet("check", archive, expect=1).out
+    assert "0 across the split" in irmanet("check", archive, "data.patient=none").out
+
+
+def test_a_column_of_any_name_can_be_declared_the_patients(work, irmanet, archive):
+    rewrite(
+        archive, ["image", "irma_code", "Who (#)"], lambda at, row: [row["image"], row["irma_code"], at // 3]
+    )
+    assert "16 patients" in irmanet("check", archive, "data.patient=Who (#)").out
+    irmanet(*TRAIN, "data.patient=Who (#)")
+    assert all(len(sides) == 1 for sides in sides_of_triples(work / "run"))
+    assert "no effect" in irmanet("check", archive, "data.pateint=x", expect=1).err
+
+
+def test_dicom_headers_name_the_patients_and_no_id_is_stored(work, irmanet, archive):
+    irmanet(*TRAIN, *as_dicom(archive, lambda at: f"Quixote{at // 3}"))
+    assert all(len(sides) == 1 for sides in sides_of_triples(work / "run"))
+    stored = [path for folder in ("run", "outputs") for path in (work / folder).rglob("*") if path.is_file()]
+    assert not any(b"quixote" in path.read_bytes().lower() for path in stored)
+    hashed = json.loads((work / "run/index/seen.json").read_text())["patients"][0].encode()
+    assert [path.name for path in stored if hashed in path.read_bytes()] == ["seen.json"]
+
+
+def test_one_placeholder_for_all_names_nobody(irmanet, archive):
+    as_dicom(archive, lambda at: "ANONYMOUS")
+    assert "No patient is named" in irmanet("check", archive).out
+
+
+def test_a_jpeg_copy_is_a_leak_in_a_given_split_and_stays_with_its_original_otherwise(work, irmanet, archive):
+    rows = [list(row.values()) for row in read_csv(archive)]
+    for at, (image, code, _) in enumerate(rows[:12]):
+        Image.open(archive.parent / image).save(archive.parent / f"{at}.jpg")
+        rows.append([f"{at}.jpg", code, "test"])
+    write_csv(archive, ["image", "irma_code", "split"], rows)
+    assert "12 across the split" in irmanet("check", archive, expect=1).out
+    assert "the same picture as 0.jpg in test" in irmanet(*TRAIN, expect=1).err
+    write_csv(archive, ["image", "irma_code"], [row[:2] for row in rows])
+    irmanet(*TRAIN)
+    sides = {row["image_id"]: row["split"] for row in read_csv(work / "run/split.csv")}
+    assert [sides[f"{at}.jpg"] for at in range(12)] == [sides[row[0]] for row in rows[:12]]
+
+
+def test_evaluate_leaves_out_copies_and_training_patients_even_once_their_files_are_gone(
+    work, irmanet, archive
+):
+    rewrite(archive, ["image", "irma_code", "split", "MRN"], lambda at, row: [*row.values(), f"00{at}"])
+    irmanet(*TRAIN)
+    images = [archive.parent / row["image"] for row in read_csv(archive)]
+    for name, at in {"copy.jpg": 0, "return.png": 12, "new.png": 13}.items():
+        Image.open(images[at]).save(name)
+    shutil.rmtree(archive.parent)
+    rows = [
+        [name, "1123-110-500-000", who]
+        for name, who in [("copy.jpg", 90), ("return.png", 1), ("new.png", 91)]
+    ]
+    write_csv(work / "other.csv", ["image", "irma_code", "patient"], rows)
+    assert "data.patient=none" in irmanet("evaluate", "run", "other.csv", "--out", "same").err
+    assert {row["image_id"]: row["reason"] for row in read_csv(work / "same/skipped.csv")} == {
+        "copy.jpg": "the model was trained on it, as images/synthetic-0000.png",
+        "return.png": "the model was trained on this patient",
+    }
+    irmanet("evaluate", "run", "other.csv", "data.patient=none", "--out", "elsewhere")
+    assert [metrics_of(work / name)["test/images"] for name in ("same", "elsewhere")] == [1, 2]
+
+
+def test_labels_that_are_one_number_are_refused_only_where_they_are_learnt(irmanet, archive):
+    spellings = ("01", "1", "2")
+    rewrite(
+        archive, ["image", "irma_code", "split", "grade"], lambda at, row: [*row.values(), spellings[at % 3]]
+    )
+    assert "the same number as '01'" in irmanet(*TRAIN, "scheme=column", "scheme.column=grade", expect=1).err
+    assert "'grade' cannot be the label" in irmanet("check", archive).out
+    irmanet(*TRAIN)
