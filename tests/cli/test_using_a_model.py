@@ -163,7 +163,9 @@ def test_evaluate_repeats_the_test_and_never_scores_a_training_image(work, irman
     for folder in ("named", "all"):
         for name, value in metrics_of(work / folder).items():
             assert value == pytest.approx(metrics_of(run)[name])
-    assert "not empty" in irmanet("evaluate", run, archive, "--out", "all", expect=1).err
+    irmanet("evaluate", run, archive, "--out", "all")
+    (work / "all/predictions.csv").write_text("corrected")
+    assert "was changed" in irmanet("evaluate", run, archive, "--out", "all", expect=1).err
 
 
 def test_check_counts_and_names_every_problem(irmanet, archive):

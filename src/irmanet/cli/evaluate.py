@@ -32,7 +32,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.terminal import print_metrics
 
     out, source = arguments.out, source_at(arguments.dataset, arguments.overrides)
-    with output_folder(out, "evaluate", arguments.force, [arguments.run, arguments.dataset]) as folder:
+    inputs = [arguments.run, arguments.dataset, arguments.code_table]
+    with output_folder(out, "evaluate", arguments.force, inputs) as folder:
         annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
         annotator.choose_decoding(arguments.decode)
         index = seen = None

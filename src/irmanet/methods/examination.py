@@ -114,7 +114,7 @@ class Examination:
 
     def _index(self, positions: np.ndarray, model: str) -> Index:
         records = ((self.dataset.records[at], self._labels[at]) for at in positions)
-        entries = [Entry(r.id, str(r.path), label, r.code, r.content) for r, label in records]
+        entries = [Entry(r.id, str(r.path), label, r.code, r.content, r.file) for r, label in records]
         classes = torch.from_numpy(self._targets[positions])
         return Index(entries, self.vectors[positions], classes, self.annotator.ranking, model)
 
