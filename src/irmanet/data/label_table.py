@@ -8,7 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from irmanet.data.patient_column import NO_COLUMN, find_patient_column, names_patients, patient_in
+from irmanet.data.patient_column import (
+    NO_COLUMN,
+    UnknownPatientColumnError,
+    find_patient_column,
+    names_patients,
+    patient_in,
+)
 from irmanet.data.records import Record, Side, code_in
 from irmanet.data.tables import Row, column_name, folded, image_path, read_table
 from irmanet.errors import IrmanetError
@@ -150,7 +156,7 @@ def _side(row: Row) -> Side:
 
 def _patient(row: Row, column: str) -> str:
     if column not in row.cells:  # As below a merged cell. Guessing could put a patient on both sides.
-        raise IrmanetError(
+        raise UnknownPatientColumnError(
             f"{row.place}: the column '{column}' is empty. If the patient is unknown, repeat the image's "
             "name. If the column does not name patients, give data.patient=COLUMN or "
             f"data.patient={NO_COLUMN}."
