@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from irmanet import Annotator
 from irmanet.data.augmentation import AugmentSettings
 from irmanet.data.datamodule import RowsDataModule
+from irmanet.data.inputs import Layer
 from irmanet.models.auxiliary import TAPS, AuxiliaryHead
 from irmanet.models.heads import LinearHead
 from irmanet.models.learners import Classifier, Learner
@@ -127,3 +128,14 @@ def test_normalising_over_all_gpus_keeps_the_network_and_the_names_of_its_weight
     torch.testing.assert_close(outputs(), before)
     assert list(learner.state_dict()) == names
     assert not any(isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d) for part in learner.modules())
+
+
+def test_a_device_denoises_many_sizes_with_hardly_more_kernels_than_one():
+    def kernels(widths):
+        images = [torch.empty(1, 40, width, dtype=torch.uint8, device="meta") for width in widths]
+        with Reads() as reads:
+            layers = Layer(name="nlmeans", strength=0.05).apply_to_each(images)
+        assert [(one.shape, one.dtype) for one in layers] == [(one.shape, one.dtype) for one in images]
+        return reads.ops
+
+    assert kernels(range(30, 38)) < 1.2 * kernels([30])
