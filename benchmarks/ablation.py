@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import irmanet
+from irmanet.config.overrides import quoted
 from irmanet.evaluation.intervals import mean_interval
 from irmanet.files import read_csv, read_json
 from irmanet.irma import irma_error
-from irmanet.runs.overrides import quoted
 
 ONE_VIEW = ("input=original", "input.size=224")
 # Each row changes the first row of its group. One view needs a third of the features.

@@ -28,11 +28,11 @@ def full_size():
 
 def layers():
     from benchmarks.images import write_archive
-    from irmanet.data.cache import InputCache
+    from irmanet.config.overrides import packaged
     from irmanet.data.dataset import open_dataset
-    from irmanet.data.inputs import InputSettings, Layer
     from irmanet.data.sources import TableSource
-    from irmanet.runs.overrides import packaged
+    from irmanet.inputs.cache import InputCache
+    from irmanet.inputs.prepare import InputSettings, Layer
 
     three = [Layer(**layer) for layer in InputSettings(**packaged("input", "layered")).channels()]
     with tempfile.TemporaryDirectory() as folder:
@@ -64,11 +64,11 @@ def _cache_with_a_kill(table):
 
 
 def _cache(table):
-    import irmanet.runs.overrides as overrides
-    from irmanet.data.cache import InputCache
+    import irmanet.config.overrides as overrides
     from irmanet.data.dataset import read_source
-    from irmanet.data.inputs import InputSettings, SquareImages
     from irmanet.data.sources import TableSource
+    from irmanet.inputs.cache import InputCache
+    from irmanet.inputs.prepare import InputSettings, SquareImages
 
     root = Path("outputs/cache")
     cache = InputCache(root, read_source(TableSource(name="table", file=table), root), device())
@@ -90,9 +90,9 @@ def _time_to_first_step(data):
 
 
 def _until_first_step(*job):
-    from irmanet.models.learners import Learner
+    from irmanet.models.lightning_modules import TrainingModule
 
-    Learner.on_train_batch_start = lambda *_: os._exit(0)
+    TrainingModule.on_train_batch_start = lambda *_: os._exit(0)
     irmanet(*job)
 
 

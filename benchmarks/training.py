@@ -5,7 +5,7 @@ from contextlib import chdir, suppress
 from pathlib import Path
 from unittest.mock import patch
 
-import irmanet.runs  # noqa: F401  First, so that all three loops get the same memory allocator.
+import irmanet.launch  # noqa: F401  First, so that all three loops get the same memory allocator.
 
 # isort: split
 import numpy as np
@@ -20,9 +20,9 @@ from torchvision.transforms import v2
 from benchmarks.images import write_archive
 from benchmarks.measuring import compare, cost_of, device, in_new_process, now
 from benchmarks.measuring import irmanet as command
+from irmanet.config.hardware import Hardware
 from irmanet.files import read_csv
-from irmanet.models.learners import Learner
-from irmanet.runs.hardware import Hardware
+from irmanet.models.lightning_modules import TrainingModule
 
 SIZE, BATCH, CLASSES = 299, 32, 192
 # Steps to warm up with, and steps in all. On a CPU one takes seconds.
@@ -72,15 +72,15 @@ def _irmanet(table):
 
 def _time_command(table, *overrides):
     """The real command, stopped once it is timed."""
-    clock, start_step = _Clock(), Learner.on_train_batch_start
+    clock, start_step = _Clock(), TrainingModule.on_train_batch_start
 
-    def timed(learner, batch, number):
+    def timed(module, batch, number):
         clock.start_step(len(batch[0]))
-        start_step(learner, batch, number)
+        start_step(module, batch, number)
         if clock.seconds_an_image:
             raise SystemExit
 
-    with patch.object(Learner, "on_train_batch_start", timed), suppress(SystemExit):
+    with patch.object(TrainingModule, "on_train_batch_start", timed), suppress(SystemExit):
         command("train", "data=table", f"data.file={table}", "model.pretrained=false", *overrides)
     return clock.seconds_an_image
 

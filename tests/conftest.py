@@ -77,7 +77,7 @@ def demo_table(trained):
 
 @pytest.fixture(scope="session")
 def _empty_store(tmp_path_factory):
-    from irmanet.runs.store import open_store
+    from irmanet.tracking.store import open_store
 
     root = tmp_path_factory.mktemp("store")
     open_store(root)

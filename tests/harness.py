@@ -47,7 +47,7 @@ DISCRIMINANT = (
 METHODS = {"network": NETWORK, "autoencoder": AUTOENCODER, "forest": FOREST, "discriminant": DISCRIMINANT}
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["irmanet.runs.launching", "irmanet.runs.resuming", "torch._dynamo"])
+_forks.set_forkserver_preload(["irmanet.launch.launching", "irmanet.launch.resuming", "torch._dynamo"])
 
 
 def _command(arguments, folder, log, environment):

@@ -1,7 +1,7 @@
 # How a pretrained network is fine-tuned. trainer.max_epochs is the length of the second phase.
 name: default
 head: # The first phase trains only the new head,
-  cached: true # on the trunk's features of unchanged images, which all schemes share.
+  cached: true # on the backbone's features of unchanged images, which all schemes share.
   epochs: 10
   steps: 100 # Whichever is longer.
   lr: 2e-4

@@ -136,7 +136,7 @@ def unguarded(cell: str) -> str:
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:
-    """Read back what ``write_csv`` wrote. Users' tables go through ``irmanet.data.tables``."""
+    """Read back what ``write_csv`` wrote. Users' tables go through ``irmanet.readers.tables``."""
     with path.open(encoding="utf-8", newline="") as file:
         return [{name: unguarded(cell) for name, cell in row.items()} for row in csv.DictReader(file)]
 

@@ -9,10 +9,10 @@ from PIL import Image
 from irmanet.data.copies import copy_pairs, perceptual_hash
 from irmanet.data.dataset import read_dataset
 from irmanet.data.image_store import identify
-from irmanet.data.images import read_working_copy
 from irmanet.data.sources import DemoSource, IrmaSource
 from irmanet.data.splits import SplitSettings
 from irmanet.fingerprints import fingerprint
+from irmanet.readers.images import read_working_copy
 
 
 def as_jpeg(pixels, quality):

@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 
 from irmanet import Annotator
+from irmanet.config.composing import compose_launch
+from irmanet.config.run_config import RunConfig
 from irmanet.files import read_csv, write_csv
-from irmanet.models.learners import Learner
-from irmanet.runs.composing import compose_launch
-from irmanet.runs.config import RunConfig
+from irmanet.models.lightning_modules import TrainingModule
 from irmanet.runs.folder import RunFolder
 from tests.formats.write_fixtures import AUTOENCODER, DEMO, NETWORK
 from tests.harness import assert_mirrored, curves_of, metrics_of, state_of
@@ -37,8 +37,10 @@ def images(stored):
 @pytest.fixture
 def steps(monkeypatch):
     """The number of each training step that is taken."""
-    taken, step = [], Learner.training_step
-    monkeypatch.setattr(Learner, "training_step", lambda *a: taken.append(a[0].global_step) or step(*a))
+    taken, step = [], TrainingModule.training_step
+    monkeypatch.setattr(
+        TrainingModule, "training_step", lambda *a: taken.append(a[0].global_step) or step(*a)
+    )
     return taken
 
 

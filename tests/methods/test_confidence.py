@@ -9,8 +9,8 @@ from irmanet.annotator.annotator import Outputs
 from irmanet.data.label_table import read_label_table
 from irmanet.files import read_csv, write_csv
 from irmanet.irma import irma_error
-from irmanet.methods.assessment import assess
 from irmanet.retrieval import Index
+from irmanet.scoring.assessment import assess
 from tests.harness import AUTOENCODER, DISCRIMINANT, FOREST, METHODS, NETWORK, SCHEMES, metrics_of
 
 ON_ARCHIVE = ("data=table", "data.file=archive/labels.csv")

@@ -7,9 +7,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from irmanet import Annotator
-from irmanet.data.datamodule import RowsDataModule
+from irmanet.config.composing import compose_launch
 from irmanet.files import read_csv, write_csv
-from irmanet.runs.composing import compose_launch
+from irmanet.inputs.datamodule import RowsDataModule
 from tests.harness import AUTOENCODER, DISCRIMINANT, FOREST, METHODS, NETWORK, curves_of, metrics_of
 
 ON_ARCHIVE = ("data=table", "data.file=archive/labels.csv")

@@ -3,8 +3,8 @@ import torch
 from torch.nn import functional as F
 
 from irmanet.errors import IrmanetError
+from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant import Metric, prototypes
-from irmanet.models.trunk import Trunk
 
 
 def test_the_metric_is_whitening_by_the_shrunk_covariance_within_classes():
@@ -38,12 +38,12 @@ def test_a_rare_class_leans_on_its_relative_and_a_common_one_stays():
 
 
 @pytest.mark.parametrize("architecture", ["test_resnet", "test_vit", "test_convnext"])
-def test_a_tapped_trunk_has_its_stated_width_and_no_weights_past_its_last_tap(architecture):
-    tapped, whole = (Trunk(architecture, 64, grid=2, taps=taps).eval() for taps in ([1, 2], None))
+def test_a_tapped_backbone_has_its_stated_width_and_no_weights_past_its_last_tap(architecture):
+    tapped, whole = (Backbone(architecture, 64, grid=2, taps=taps).eval() for taps in ([1, 2], None))
     assert tapped(torch.zeros(2, 1, 64, 64)).shape == (2, tapped.width)
     assert len(tapped.state_dict()) < len(whole.state_dict())
 
 
 def test_a_tap_that_the_network_lacks_is_named():
     with pytest.raises(IrmanetError, match="offers 0 to 4"):
-        Trunk("test_resnet", 64, grid=2, taps=[5, 7])
+        Backbone("test_resnet", 64, grid=2, taps=[5, 7])

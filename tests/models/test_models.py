@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from sklearn.ensemble import RandomForestClassifier
 
 from irmanet.models.auxiliary import AuxiliaryHead
+from irmanet.models.backbone import Backbone
 from irmanet.models.forest import Forest, flatten
 from irmanet.models.heads import Standardise
 from irmanet.models.losses import ClassLoss
 from irmanet.models.optimisation import Optimisation
-from irmanet.models.trunk import Trunk
 
 
 @pytest.mark.parametrize(
@@ -29,28 +29,28 @@ from irmanet.models.trunk import Trunk
     ],
 )
 def test_any_kind_of_timm_network_gives_vectors_of_its_stated_width(architecture, size):
-    trunk = Trunk(architecture, size, grid=2).eval()
-    assert trunk(torch.zeros(2, 1, size, size, dtype=torch.uint8)).shape == (2, trunk.width)
+    backbone = Backbone(architecture, size, grid=2).eval()
+    assert backbone(torch.zeros(2, 1, size, size, dtype=torch.uint8)).shape == (2, backbone.width)
 
 
-def test_the_trunk_creates_nothing_on_another_device():
-    trunk = Trunk("test_resnet", 32, grid=2, centre=0.875).to("meta").eval()
-    assert trunk(torch.empty(2, 3, 64, 64, device="meta")).is_meta
+def test_the_backbone_creates_nothing_on_another_device():
+    backbone = Backbone("test_resnet", 32, grid=2, centre=0.875).to("meta").eval()
+    assert backbone(torch.empty(2, 3, 64, 64, device="meta")).is_meta
 
 
 def test_evaluation_sees_only_the_centre():
-    trunk = Trunk("test_resnet", 32, grid=1, centre=0.875).eval()
+    backbone = Backbone("test_resnet", 32, grid=1, centre=0.875).eval()
     images = torch.rand(1, 1, 64, 64)
     framed = torch.nn.functional.pad(images[..., 4:-4, 4:-4], (4, 4, 4, 4), value=1)
-    assert torch.equal(trunk(images), trunk(framed))
+    assert torch.equal(backbone(images), backbone(framed))
 
 
 @pytest.mark.parametrize("architecture", ["inception_v3", "inception_resnet_v2"])
 def test_the_auxiliary_head_fits_both_inceptions(architecture):
     with torch.device("meta"):
-        trunk, auxiliary = Trunk(architecture, 299, grid=1), AuxiliaryHead(architecture, 7, 0.4)
-        vectors, logits = auxiliary.tap(trunk, torch.empty(2, 3, 299, 299))
-    assert (vectors.shape, logits.shape) == ((2, trunk.width), (2, 7))
+        backbone, auxiliary = Backbone(architecture, 299, grid=1), AuxiliaryHead(architecture, 7, 0.4)
+        vectors, logits = auxiliary.tap(backbone, torch.empty(2, 3, 299, 299))
+    assert (vectors.shape, logits.shape) == ((2, backbone.width), (2, 7))
 
 
 def test_rmsprop_takes_tensorflows_steps_and_decays_only_weights():

@@ -15,13 +15,13 @@ import torch
 # The hub's client reads its environment once, so this needs a process of its own.
 LOAD_TWICE = """
 import torch
-from irmanet.models.trunk import Trunk
+from irmanet.models.backbone import Backbone
 
 for name in ("test_resnet", "test_vit"):
-    first = Trunk(name, 64, 1, weights=name).state_dict()
+    first = Backbone(name, 64, 1, weights=name).state_dict()
     print(flush=True)
     input()
-    again = Trunk(name, 64, 1, weights=name).state_dict()
+    again = Backbone(name, 64, 1, weights=name).state_dict()
     assert all(torch.equal(first[key], again[key]) for key in first)
     print(flush=True)
     input()

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from irmanet.annotator.flags import UNCHECKED, Limits
 from irmanet.annotator.parts import build_part, describe_part
-from irmanet.data.features import GivenVectors
-from irmanet.data.images import UnreadableImageError, read_working_copy
-from irmanet.data.inputs import Prepare
 from irmanet.errors import IrmanetError
 from irmanet.files import read_json, replacing, write_json
 from irmanet.fingerprints import fingerprint
+from irmanet.inputs.features import GivenVectors
+from irmanet.inputs.prepare import Prepare
 from irmanet.irma import Scheme
 from irmanet.irma.decoding import Decoder, Decoding
 from irmanet.models.calibration import Calibration
 from irmanet.models.novelty import Novelty
 from irmanet.ops import to_unit, true_float32
+from irmanet.readers.images import UnreadableImageError, read_working_copy
 from irmanet.retrieval import Ranking
 from irmanet.tensor_files import read_tensors, tensors_digest, write_tensors
 

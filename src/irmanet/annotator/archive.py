@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from irmanet.annotator.annotator import Analysis, Annotator, model_folder
-from irmanet.data.files_to_read import files_to_read
-from irmanet.data.images import UnreadableImageError
 from irmanet.errors import IrmanetError, first_few
+from irmanet.readers.files_to_read import files_to_read
+from irmanet.readers.images import UnreadableImageError
 from irmanet.retrieval import Entry, Index
 from irmanet.retrieval.presence import stamped
 from irmanet.terminal import progress, tell

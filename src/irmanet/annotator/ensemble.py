@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from irmanet.annotator.annotator import Annotator
 from irmanet.annotator.flags import Limits
-from irmanet.data.inputs import Prepare
 from irmanet.errors import IrmanetError
+from irmanet.inputs.prepare import Prepare
 from irmanet.irma import AXES, CODE_COLUMN, Scheme
 from irmanet.models.novelty import Novelty
 from irmanet.ops import to_unit

@@ -9,10 +9,10 @@ import torch
 
 from irmanet.annotator.annotator import Annotator
 from irmanet.annotator.parts import describe_part, is_part
-from irmanet.data.images import WORKING_SIDE
 from irmanet.errors import IrmanetError
 from irmanet.files import replacing
 from irmanet.models.forest import Forest
+from irmanet.readers.images import WORKING_SIDE
 
 _NOTE = """\
 Input `inputs`: float32 {shape}, any batch size.

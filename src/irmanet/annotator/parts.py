@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import nn
 
-from irmanet.data.features import FeatureVectors, GivenVectors
-from irmanet.data.inputs import SquareImages
-from irmanet.data.keypoints import BagOfKeypoints
 from irmanet.errors import IrmanetError
+from irmanet.inputs.features import FeatureVectors, GivenVectors
+from irmanet.inputs.keypoints import BagOfKeypoints
+from irmanet.inputs.prepare import SquareImages
+from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant import Views
 from irmanet.models.forest import Forest, Projection
 from irmanet.models.heads import EncodedHead, LinearHead, Standardise
 from irmanet.models.novelty import Novelty
-from irmanet.models.trunk import Trunk
 
 # The keys are part of the stored format.
 _KINDS: dict[str, type[nn.Module]] = {
@@ -21,7 +21,7 @@ _KINDS: dict[str, type[nn.Module]] = {
     "feature_vectors": FeatureVectors,
     "given_vectors": GivenVectors,
     "bag_of_keypoints": BagOfKeypoints,
-    "trunk": Trunk,
+    "trunk": Backbone,
     "views": Views,
     "standardise": Standardise,
     "projection": Projection,

@@ -9,11 +9,11 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_dataset(parser)
     arguments = parser.parse_args(argv)
 
+    from irmanet.config.overrides import packaged, source_at
     from irmanet.data.dataset import read_dataset
     from irmanet.data.image_store import identify
     from irmanet.data.splits import SplitSettings
     from irmanet.reports.inventory import print_inventory
-    from irmanet.runs.overrides import packaged, source_at
     from irmanet.terminal import show
 
     source = source_at(arguments.dataset, arguments.overrides)

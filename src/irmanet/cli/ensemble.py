@@ -22,8 +22,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_decode(parser)
     arguments = parser.parse_intermixed_args(argv)
 
+    from irmanet.launch.ensembling import build_ensemble
     from irmanet.outputs import output_folder
-    from irmanet.runs.ensembling import build_ensemble
     from irmanet.terminal import print_metrics
 
     with output_folder(arguments.out, "ensemble", arguments.force, arguments.runs) as partial:

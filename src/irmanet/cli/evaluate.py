@@ -18,17 +18,17 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.annotator import Annotator
     from irmanet.annotator.archive import own_index
+    from irmanet.config.overrides import source_at
     from irmanet.data.dataset import write_left_out
     from irmanet.data.seen import SeenImages
     from irmanet.files import write_json
     from irmanet.irma import Terms
-    from irmanet.methods.evaluating import evaluate
+    from irmanet.launch.format1.seen import seen_images
     from irmanet.outputs import output_folder
     from irmanet.reports.findings import Findings
     from irmanet.retrieval import Index
     from irmanet.runs.folder import RunFolder
-    from irmanet.runs.format1.seen import seen_images
-    from irmanet.runs.overrides import source_at
+    from irmanet.scoring.evaluating import evaluate
     from irmanet.terminal import print_metrics
 
     out, source = arguments.out, source_at(arguments.dataset, arguments.overrides)

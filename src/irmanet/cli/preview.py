@@ -14,12 +14,12 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_force(parser)
     arguments = parser.parse_args(argv)
 
-    from irmanet.data.inputs import InputSettings
+    from irmanet.config.overrides import packaged
     from irmanet.files import require_suffix
+    from irmanet.inputs.prepare import InputSettings
     from irmanet.outputs import output_file
     from irmanet.reports.drawing import save_picture
     from irmanet.reports.preview import preview
-    from irmanet.runs.overrides import packaged
 
     default = Path("outputs", "previews", f"{arguments.image.name}.png")
     out = arguments.out or default

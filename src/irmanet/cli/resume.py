@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser
 
-from irmanet.runs.signals import stop_request
+from irmanet.training.signals import stop_request
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -17,7 +17,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     )
     arguments = parser.parse_args(argv)
 
-    from irmanet.runs.resuming import resume
+    from irmanet.launch.resuming import resume
 
     with stop_request.listening():
         return 0 if resume(arguments.target, arguments.overrides) else 1

@@ -5,7 +5,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from irmanet.errors import IrmanetError
-from irmanet.runs.signals import stop_request
+from irmanet.training.signals import stop_request
 
 _OWN_FLAGS = ("-m", "--multirun", "-cd", "--config-dir")
 
@@ -18,8 +18,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("-cd", "--config-dir", type=Path)
     arguments = parser.parse_intermixed_args(argv)
 
-    from irmanet.runs.composing import compose_launch
-    from irmanet.runs.launching import launch
+    from irmanet.config.composing import compose_launch
+    from irmanet.launch.launching import launch
 
     with stop_request.listening():
         return (
@@ -31,7 +31,7 @@ def _ask_hydra(argv: list[str]) -> int:
     """--help, --cfg, --info and the like only show the config, and Hydra does that itself."""
     import hydra
 
-    from irmanet.runs.overrides import CONF, with_quoted_paths
+    from irmanet.config.overrides import CONF, with_quoted_paths
 
     if not {"-h", "--help", "--hydra-help", "-c", "--cfg", "-i", "--info"} & {
         w.partition("=")[0] for w in argv

@@ -4,8 +4,8 @@ import os
 from argparse import ArgumentParser
 from pathlib import Path
 
-from irmanet.runs.signals import stop_request
 from irmanet.terminal import tell
+from irmanet.training.signals import stop_request
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -13,8 +13,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("--output-root", type=Path, default=Path("outputs"), help="default outputs")
     arguments = parser.parse_args(argv)
 
-    from irmanet.runs.store import configured_server
-    from irmanet.runs.ui import runs_page, serving, store_uri
+    from irmanet.tracking.store import configured_server
+    from irmanet.tracking.ui import runs_page, serving, store_uri
 
     uri = os.environ.get("MLFLOW_TRACKING_URI") or store_uri(arguments.output_root.resolve())
     page = runs_page(uri)

@@ -1,5 +1,5 @@
-"""Radiographs, label tables, splits, the cache and the one DataModule."""
+"""Data sets, their labels, patients and splits, working copies and the demo data."""
 
-from irmanet.data.images import UnreadableImageError, read_radiograph
+from irmanet.readers.images import UnreadableImageError, read_radiograph
 
 __all__ = ["UnreadableImageError", "read_radiograph"]

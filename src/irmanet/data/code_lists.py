@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from irmanet.data.records import code_in
-from irmanet.data.tables import NoHeaderError, Row, image_id, once_each, read_table, read_text
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_prediction, parse_truth
+from irmanet.readers.tables import NoHeaderError, Row, image_id, once_each, read_table, read_text
 from irmanet.terminal import tell
 
 _ID_COLUMNS = ("image_id", "image", "id")

@@ -9,7 +9,6 @@ import numpy as np
 
 from irmanet.data.feature_table import read_features
 from irmanet.data.image_store import Hashes, ImageStore
-from irmanet.data.images import UnreadableImageError
 from irmanet.data.patients import with_dicom_patients, without_placeholder
 from irmanet.data.records import Record, by_name
 from irmanet.data.sources import Source
@@ -18,6 +17,7 @@ from irmanet.errors import IrmanetError, first_few
 from irmanet.files import exclusive, write_csv
 from irmanet.fingerprints import digest, fingerprint
 from irmanet.irma import Scheme
+from irmanet.readers.images import UnreadableImageError
 from irmanet.terminal import progress
 
 

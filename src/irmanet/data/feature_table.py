@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from irmanet.data.records import Record
-from irmanet.data.tables import Row, image_id, once_each, read_table
 from irmanet.errors import IrmanetError, first_few
+from irmanet.readers.tables import Row, image_id, once_each, read_table
 from irmanet.terminal import tell
 
 _LARGEST = 1e18  # Its square, which distances need, still fits float32.

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from irmanet.data.copies import perceptual_hash
-from irmanet.data.images import read_working_copy
 from irmanet.files import file_digest, replacing, write_text
 from irmanet.fingerprints import digest
+from irmanet.readers.images import read_working_copy
 
 ORIGINAL = "original"
 # Part of the store's path: raise it when a file would be read or hashed, or a layer computed, differently.

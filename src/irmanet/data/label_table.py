@@ -16,9 +16,9 @@ from irmanet.data.patient_column import (
     patient_in,
 )
 from irmanet.data.records import Record, Side, code_in
-from irmanet.data.tables import Row, column_name, folded, image_path, read_table
 from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN
+from irmanet.readers.tables import Row, column_name, folded, image_path, read_table
 
 _Value = TypeVar("_Value")
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from irmanet.data.dicom import patient_id
 from irmanet.data.patient_column import patient_in
 from irmanet.data.records import Record
+from irmanet.readers.dicom import patient_id
 
 
 def with_dicom_patients(records: Sequence[Record]) -> list[Record]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from irmanet.data.tables import Row
 from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_code
+from irmanet.readers.tables import Row
 
 Side = Literal["train", "val", "test"]
 

@@ -11,9 +11,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 from irmanet.annotator import Annotator
-from irmanet.data.augmentation import AugmentSettings, Noise
 from irmanet.data.dataset import DataSet
-from irmanet.data.features import (
+from irmanet.errors import IrmanetError
+from irmanet.fingerprints import derive_seed
+from irmanet.inputs.augmentation import AugmentSettings, Noise
+from irmanet.inputs.features import (
     AugmentedVectors,
     FeatureSettings,
     FeatureVectors,
@@ -21,14 +23,12 @@ from irmanet.data.features import (
     HogFeatures,
     PrecomputedFeatures,
 )
-from irmanet.data.inputs import Prepare
-from irmanet.errors import IrmanetError
-from irmanet.fingerprints import derive_seed
+from irmanet.inputs.prepare import Prepare
 from irmanet.methods.method import Fitted, Length, Method, Sampling, Task
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.heads import Activation, EncodedHead, Standardise, dense_layers
 from irmanet.models.inference import infer
-from irmanet.models.learners import Classifier, Reconstructor
+from irmanet.models.lightning_modules import Classifier, Reconstructor
 from irmanet.models.optimisation import Optimisation
 from irmanet.settings import Fraction, Settings
 from irmanet.terminal import tell
@@ -131,8 +131,8 @@ class Autoencoding(Method):
             noise = Noise(model.noise) if model.noise and name == "mlp" else None
             batches = task.batches(rows, model.batch_size, name, noise, sampling=self.sampling)
             loss, plan = task.loss(model.label_smoothing), phase.plan(task.length.steps(batches))
-            learner = Classifier(body, top, loss, plan, task.val_weights(), patience=phase.patience)
-            return runner.train(Stage(name, [after, task.labels_key, model, self.sampling]), learner, batches)
+            module = Classifier(body, top, loss, plan, task.val_weights(), patience=phase.patience)
+            return runner.train(Stage(name, [after, task.labels_key, model, self.sampling]), module, batches)
 
         trained: object = [rows_key, self.features.standardised, task.split_key, task.seed]
         pictures: dict[str, Tensor] = {}
@@ -142,8 +142,8 @@ class Autoencoding(Method):
             stage = Stage("autoencoder", [trained, own_settings, head.arguments["encoder"]], not task.start)
             batches = task.batches(rows, model.batch_size, "autoencoder", labelled=False)
             plan = model.autoencoder.plan(task.length.steps(batches))
-            learner = Reconstructor(scale, head.encoder, decoder, plan, model.autoencoder.patience)
-            trained = runner.train(stage, learner, batches)
+            module = Reconstructor(scale, head.encoder, decoder, plan, model.autoencoder.patience)
+            trained = runner.train(stage, module, batches)
             pictures = self._reconstructions(task, rows, nn.Sequential(scale, head.encoder, decoder), runner)
         codes = infer(nn.Sequential(scale, head.encoder), rows, runner.device, "encoding").numpy()
         trained = classify("mlp", model.mlp, nn.Identity(), head.mlp, codes, after=trained)

@@ -1,4 +1,4 @@
-"""A metric and class prototypes on a frozen trunk. Both have a closed form, so folds are nearly free."""
+"""A metric and class prototypes on a frozen backbone. Both have a closed form, so folds are nearly free."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -9,15 +9,15 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from irmanet.data.dataset import DataSet
-from irmanet.data.inputs import InputSettings, SquareImages
+from irmanet.inputs.prepare import InputSettings, SquareImages
 from irmanet.irma.relatives import lineages
-from irmanet.methods.frozen_features import Network, frozen_features, try_network
+from irmanet.methods.frozen_features import BACKBONE_SEED, Network, frozen_features, try_network
 from irmanet.methods.method import Fitted, Length, Method, Task
 from irmanet.methods.stages import Runner
+from irmanet.models.backbone import Backbone, native_size
 from irmanet.models.discriminant import Views, prototypes
 from irmanet.models.heads import LinearHead
 from irmanet.models.inference import infer
-from irmanet.models.trunk import Trunk, native_size
 from irmanet.tensor_files import tensors_digest
 
 _COSINE_TO_LOGIT = 40.0  # Near what calibration then makes of it.
@@ -53,18 +53,18 @@ class Discriminant(Method):
 
     def fit(self, task: Task, runner: Runner) -> Fitted:
         model = self.model
-        task.seed_weights("trunk")
-        trunk = model.trunk(self._size, model.grid, taps=model.taps)
-        features = self._features(task, runner, trunk)
+        task.seed_weights(BACKBONE_SEED)
+        backbone = model.backbone(self._size, model.grid, taps=model.taps)
+        features = self._features(task, runner, backbone)
         # Those of the validation images too, so that all folds share one set.
-        mirrored = self._features(task, runner, trunk, task.mirrorable)
+        mirrored = self._features(task, runner, backbone, task.mirrorable)
         train, trained_on = task.labelled(task.train), np.isin(task.mirrorable, task.train)
         examples = torch.cat([features[train], mirrored[np.flatnonzero(trained_on)]])
         classes = torch.tensor([*task.targets[train], *task.mirror_targets[task.mirrorable[trained_on]]])
 
         rank = min(model.rank, *examples.shape)
-        embed = Views(model.architecture, self._size, model.grid, trunk.taps, len(self.input.layers), rank)
-        embed.trunk = trunk
+        embed = Views(model.architecture, self._size, model.grid, backbone.taps, len(self.input.layers), rank)
+        embed.use(backbone)
         task.seed_weights("metric")
         means = embed.metric.fit(examples, classes, model.shrinkage)
         nodes = torch.from_numpy(lineages(task.scheme, task.classes))
@@ -75,13 +75,15 @@ class Discriminant(Method):
         # No count enters the head, but a common class's mean is less noisy, which favours it about as much.
         return Fitted(task.annotator(prepare, embed, head), vectors)
 
-    def _features(self, task: Task, runner: Runner, trunk: Trunk, mirror: np.ndarray | None = None) -> Tensor:
+    def _features(
+        self, task: Task, runner: Runner, backbone: Backbone, mirror: np.ndarray | None = None
+    ) -> Tensor:
         """View by view, so that inputs with a view in common share its features."""
-        trunk_key, views = [trunk.arguments, tensors_digest(trunk.state_dict())], []
+        backbone_key, views = [backbone.arguments, tensors_digest(backbone.state_dict())], []
         for layer, padding in zip(self.input.channels(), self.input.paddings, strict=True):
             view = SquareImages([layer], [padding], self._size)
-            key = [task.cache.key(view), *trunk_key]
-            views.append(frozen_features(runner, trunk, task.cache.rows(view), key, mirror))
+            key = [task.cache.key(view), *backbone_key]
+            views.append(frozen_features(runner, backbone, task.cache.rows(view), key, mirror))
         return torch.cat(views, dim=1)
 
     @property

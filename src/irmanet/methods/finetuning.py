@@ -8,20 +8,20 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
 from irmanet.annotator import Annotator
-from irmanet.data.augmentation import AugmentSettings
-from irmanet.data.datamodule import RowsDataModule
 from irmanet.data.dataset import DataSet
-from irmanet.data.images import WORKING_SIDE
-from irmanet.data.inputs import InputSettings, SquareImages
 from irmanet.errors import IrmanetError
-from irmanet.methods.frozen_features import Network, frozen_features, try_network
+from irmanet.inputs.augmentation import AugmentSettings
+from irmanet.inputs.datamodule import RowsDataModule
+from irmanet.inputs.prepare import InputSettings, SquareImages
+from irmanet.methods.frozen_features import BACKBONE_SEED, Network, frozen_features, try_network
 from irmanet.methods.method import Fitted, Length, Method, Sampling, Task
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.auxiliary import LEAST_SIZE, TAPS, AuxiliaryHead
+from irmanet.models.backbone import Backbone, native_size
 from irmanet.models.heads import LinearHead
-from irmanet.models.learners import Classifier
+from irmanet.models.lightning_modules import Classifier
 from irmanet.models.optimisation import Optimisation, OptimiserName, ScheduleName
-from irmanet.models.trunk import Trunk, native_size
+from irmanet.readers.images import WORKING_SIDE
 from irmanet.settings import Fraction, Settings
 from irmanet.tensor_files import tensors_digest
 
@@ -111,8 +111,8 @@ class FineTuning(Method):
     def fit(self, task: Task, runner: Runner) -> Fitted:
         recipe = self.recipe
         annotator = task.start.annotator if task.start else self._untrained(task)
-        trunk, head = annotator.embed, annotator.head.get_submodule("layers")
-        assert isinstance(trunk, Trunk)
+        backbone, head = annotator.embed, annotator.head.get_submodule("layers")
+        assert isinstance(backbone, Backbone)
         auxiliary = self._auxiliary_head(task)
         images = task.cache.rows(annotator.prepare)
         augment = self.augment.build(self._size, len(self.input.layers))
@@ -120,31 +120,35 @@ class FineTuning(Method):
         loss = task.loss(
             recipe.label_smoothing, to_relatives=True, balance=balance, hierarchy=recipe.hierarchy
         )
-        trunk_key = [task.cache.key(annotator.prepare), trunk.arguments, tensors_digest(trunk.state_dict())]
+        backbone_key = [
+            task.cache.key(annotator.prepare),
+            backbone.arguments,
+            tensors_digest(backbone.state_dict()),
+        ]
 
         def train(name: str, body: nn.Module, rows: np.ndarray) -> None:
-            on_images = body is trunk
+            on_images = body is backbone
             batches = task.batches(
                 rows, recipe.batch_size, name, augment if on_images else None, sampling=self.sampling
             )
             plan = self.first_phase(batches) if name == "head" else self.second_phase(batches, task.length)
             second_head = auxiliary if on_images else None
-            learner = Classifier(
+            module = Classifier(
                 body, head, loss, plan, task.val_weights(), frozen=name == "head", auxiliary=second_head
             )
             if plan.steps:
-                shaped_by = [trunk_key, task.labels_key, task.seed, recipe, self.augment, self.sampling]
-                runner.train(Stage(name, shaped_by), learner, batches)
+                shaped_by = [backbone_key, task.labels_key, task.seed, recipe, self.augment, self.sampling]
+                runner.train(Stage(name, shaped_by), module, batches)
 
         features: Tensor | None = None
         if recipe.head.cached and not task.start:
-            features = frozen_features(runner, trunk, images, trunk_key)
+            features = frozen_features(runner, backbone, images, backbone_key)
             train("head", nn.Identity(), features.numpy())
         elif not task.start:
-            train("head", trunk, images)
+            train("head", backbone, images)
         if self._fine_tunes(task.length):
             features = None
-            train("finetune", trunk, images)
+            train("finetune", backbone, images)
         favour = 0.0 if self.sampling == "balanced" else 1 - balance
         return Fitted(annotator, features, auxiliary.state_dict() if auxiliary else {}, favour=favour)
 
@@ -179,10 +183,10 @@ class FineTuning(Method):
             max(size, min(2 * size, WORKING_SIDE)) if recipe.centre < 1 or self.augment.crop else size
         )
         prepare = SquareImages(self.input.channels(), self.input.paddings, cached_size)
-        task.seed_weights("trunk")
-        trunk = self.model.trunk(size, recipe.grid, recipe.centre)
-        head = LinearHead(trunk.width, len(task.classes), recipe.dropout, recipe.batch_norm)
-        return task.annotator(prepare, trunk, head)
+        task.seed_weights(BACKBONE_SEED)
+        backbone = self.model.backbone(size, recipe.grid, recipe.centre)
+        head = LinearHead(backbone.width, len(task.classes), recipe.dropout, recipe.batch_norm)
+        return task.annotator(prepare, backbone, head)
 
     def _auxiliary_head(self, task: Task) -> AuxiliaryHead | None:
         if not self.recipe.auxiliary_loss:

@@ -12,10 +12,10 @@ from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 
 from irmanet.data.dataset import DataSet
-from irmanet.data.inputs import InputSettings
-from irmanet.data.keypoints import BagOfKeypoints
 from irmanet.errors import IrmanetError
 from irmanet.fingerprints import derive_seed
+from irmanet.inputs.keypoints import BagOfKeypoints
+from irmanet.inputs.prepare import InputSettings
 from irmanet.methods.method import Fitted, Length, Method, Task
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.forest import Forest, Projection, grow

@@ -11,12 +11,12 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from irmanet.annotator import Annotator
-from irmanet.data.cache import InputCache
-from irmanet.data.datamodule import RowsDataModule
 from irmanet.data.dataset import DataSet
-from irmanet.data.inputs import Prepare
 from irmanet.evaluation.metrics import image_error
 from irmanet.fingerprints import derive_seed, fingerprint
+from irmanet.inputs.cache import InputCache
+from irmanet.inputs.datamodule import RowsDataModule
+from irmanet.inputs.prepare import Prepare
 from irmanet.irma import Scheme
 from irmanet.irma.relatives import lineages
 from irmanet.methods.stages import Runner

@@ -7,9 +7,9 @@ from typing import Protocol
 import torch
 
 from irmanet.annotator import Annotator
-from irmanet.data.datamodule import RowsDataModule
 from irmanet.fingerprints import fingerprint
-from irmanet.models.learners import Learner
+from irmanet.inputs.datamodule import RowsDataModule
+from irmanet.models.lightning_modules import TrainingModule
 from irmanet.tensor_files import Tensors
 
 
@@ -41,8 +41,8 @@ class Runner(Protocol):
     def compute(self, stage: Stage, work: Callable[[], Tensors]) -> Tensors:
         """The stage's tensors."""
 
-    def train(self, stage: Stage, learner: Learner, batches: RowsDataModule) -> str:
-        """Give the learner its trained weights, and return what identifies them to later stages."""
+    def train(self, stage: Stage, module: TrainingModule, batches: RowsDataModule) -> str:
+        """Give the module its trained weights, and return what identifies them to later stages."""
 
     def keep(self, annotator: Annotator) -> None:
         """Store this fold's model."""

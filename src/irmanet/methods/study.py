@@ -9,19 +9,19 @@ from statistics import fmean, stdev
 import numpy as np
 import torch
 
-from irmanet.data.cache import InputCache
 from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
+from irmanet.inputs.cache import InputCache
 from irmanet.irma import CODE_COLUMN, Scheme
 from irmanet.irma.decoding import Decoding
 from irmanet.irma.relatives import mirrored
-from irmanet.methods.examination import Examination, HeldOut, Prior, Scores, class_numbers
 from irmanet.methods.method import Fitted, Length, Method, Task
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.inference import infer
 from irmanet.models.novelty import Novelty
 from irmanet.retrieval import Ranking
+from irmanet.scoring.examination import Examination, HeldOut, Prior, Scores, class_numbers
 from irmanet.tensor_files import Tensors
 
 _NOBODY = np.empty(0, dtype=np.int64)

@@ -17,9 +17,9 @@ class AuxiliaryHead(nn.Module):
         self._layer, channels = TAPS[architecture]
         self.layers = InceptionAux(channels, classes)
 
-    def tap(self, trunk: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The trunk's vectors, and this head's logits."""
+    def tap(self, backbone: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The backbone's vectors, and this head's logits."""
         seen: list[Tensor] = []
-        with trunk.get_submodule(self._layer).register_forward_hook(lambda *call: seen.append(call[-1])):
-            vectors = trunk(images)
+        with backbone.get_submodule(self._layer).register_forward_hook(lambda *call: seen.append(call[-1])):
+            vectors = backbone(images)
         return vectors, self.layers(seen[0])

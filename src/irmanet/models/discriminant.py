@@ -1,11 +1,15 @@
-"""A frozen trunk's features in a learned metric, and a prototype for each class in it."""
+"""A frozen backbone's features in a learned metric, and a prototype for each class in it."""
+
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from irmanet.models.backbone import Backbone
 from irmanet.models.heads import Standardise
-from irmanet.models.trunk import Trunk
+
+_STORED_NAME = "trunk"  # What saved models call the backbone's weights.
 
 
 class Metric(nn.Module):
@@ -55,7 +59,7 @@ class Metric(nn.Module):
 
 
 class Views(nn.Module):
-    """Shows each channel to the trunk as a picture of its own, and joins the results in a ``Metric``."""
+    """Shows each channel to the backbone as a picture of its own, and joins the results in a ``Metric``."""
 
     def __init__(
         self, architecture: str, size: int, grid: int, taps: list[int] | None, views: int, rank: int
@@ -69,11 +73,18 @@ class Views(nn.Module):
             "views": views,
             "rank": rank,
         }
-        self.trunk = Trunk(architecture, size, grid, taps=taps)
-        self.metric = Metric(views * self.trunk.width, rank)
+        self.use(Backbone(architecture, size, grid, taps=taps))
+        self.metric = Metric(views * self.backbone.width, rank)
+
+    def use(self, backbone: Backbone) -> None:
+        self.add_module(_STORED_NAME, backbone)
+
+    @property
+    def backbone(self) -> Backbone:
+        return cast(Backbone, self.get_submodule(_STORED_NAME))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.metric(torch.cat([self.trunk(view) for view in images.split(1, dim=1)], dim=1))
+        return self.metric(torch.cat([self.backbone(view) for view in images.split(1, dim=1)], dim=1))
 
 
 def prototypes(means: Tensor, counts: Tensor, lineages: Tensor, hierarchy: float, doubt: float) -> Tensor:

@@ -21,7 +21,7 @@ class Head(nn.Module):
 
 
 class LinearHead(Head):
-    """One layer. Batch normalisation before it lets one learning rate suit the features of any trunk."""
+    """One layer. Batch normalisation before it lets one learning rate suit the features of any backbone."""
 
     def __init__(self, width: int, classes: int, dropout: float, batch_norm: bool) -> None:
         super().__init__()

@@ -11,8 +11,8 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from irmanet.data.images import UnreadableImageError, read_working_copy
 from irmanet.files import replacing
+from irmanet.readers.images import UnreadableImageError, read_working_copy
 
 INK, RIGHT, WRONG = "#1f2933", "#1b6ca8", "#c8500a"  # Blue and orange stay apart for colour-blind readers.
 _GAP, _LINE, _CAPTION_LINES = 12, 15, 5

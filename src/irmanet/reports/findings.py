@@ -11,7 +11,6 @@ from irmanet.evaluation.metrics import ClassFigures, image_error, per_class
 from irmanet.evaluation.reliability import agrees, reliability
 from irmanet.files import write_csv
 from irmanet.irma import Scheme, Terms
-from irmanet.methods.assessment import Assessment, Verdict
 from irmanet.reports.confusion import confusion_matrix
 from irmanet.reports.drawing import (
     RIGHT,
@@ -23,6 +22,7 @@ from irmanet.reports.drawing import (
     save_picture,
 )
 from irmanet.reports.reliability import draw_reliability
+from irmanet.scoring.assessment import Assessment, Verdict
 
 PICTURES = "pictures"  # Everything that shows a radiograph is in this folder, and nothing else is.
 UNNAMED = "unnamed"  # Within it, the same sheets without the images' ids.

@@ -1,8 +1,8 @@
 """What predicting says of one file."""
 
 from irmanet.annotator.annotator import Analysis, Annotator
-from irmanet.data.images import UnreadableImageError
 from irmanet.irma import Terms
+from irmanet.readers.images import UnreadableImageError
 
 COLUMNS = ("image", "prediction", "confidence", "flag", "terms", "runners_up", "error")
 Row = tuple[str, str | None, float | None, str | None, str | None, str | None, str | None]

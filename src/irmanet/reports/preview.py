@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from irmanet.data.features import FeatureVectors
-from irmanet.data.images import WORKING_SIDE, read_working_copy
-from irmanet.data.inputs import InputSettings, SquareImages
+from irmanet.inputs.features import FeatureVectors
+from irmanet.inputs.prepare import InputSettings, SquareImages
+from irmanet.readers.images import WORKING_SIDE, read_working_copy
 from irmanet.reports.drawing import Tile, as_picture, contact_sheet
 
 _SIDE = 300

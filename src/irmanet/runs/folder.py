@@ -13,9 +13,9 @@ import yaml
 from filelock import FileLock, Timeout
 from pydantic import Field
 
+from irmanet.config.migration import migrated
 from irmanet.errors import IrmanetError
 from irmanet.files import read_json, write_json, write_text
-from irmanet.runs.config_migration import migrated
 from irmanet.settings import Settings
 
 FORMAT = 2

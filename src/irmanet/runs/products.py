@@ -8,9 +8,9 @@ from irmanet.data.seen import SeenImages
 from irmanet.data.splits import Split
 from irmanet.files import write_csv
 from irmanet.irma import Scheme, Terms
-from irmanet.methods.examination import Scores
 from irmanet.reports.findings import Findings, write_predictions
 from irmanet.runs.serving import declare_mlflow_model
+from irmanet.scoring.examination import Scores
 
 
 def write_split(folder: Path, dataset: DataSet, split: Split) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from irmanet.config.keys import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, flatten, within
 from irmanet.errors import IrmanetError
 from irmanet.files import read_json
 from irmanet.fingerprints import fingerprint
 from irmanet.irma import Scheme
 from irmanet.reports.results import RunResult
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, RunFolder, RunState, runs_in
-from irmanet.runs.keys import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, flatten, within
 
 _NOT_FACTORS = (
     *CIRCUMSTANCES,

@@ -1,0 +1,55 @@
+"""The one way from a config that was written for an earlier release to today's.
+
+A new key gets a line here, with the value under which irmanet behaves as it did without the key. Stored
+runs and users' own config files then keep working, and a job keeps its fingerprint.
+"""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+from irmanet.config.keys import flatten
+
+
+@dataclass(frozen=True)
+class _Added:
+    """``only_where`` names the values that a config must have for the key to exist in it."""
+
+    value: Any
+    only_where: Mapping[str, Any] = field(default_factory=dict)
+
+
+_ADDED = {
+    # Format 2
+    "data.patient": _Added(None, {"data.name": "table"}),
+    "tracking.upload_names": _Added(False),
+}
+
+
+def missing_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The dotted keys that a config lacks because it is older than they are, with their values."""
+    flat = dict(flatten(values))
+    known = {".".join(parts[:end]) for key in flat for parts in [key.split(".")] for end in range(len(parts))}
+    return {
+        key: added.value
+        for key, added in _ADDED.items()
+        if key not in flat
+        and key not in known
+        and key.rpartition(".")[0] in known
+        and added.only_where.items() <= flat.items()
+    }
+
+
+def migrated(values: Mapping[str, Any]) -> dict[str, Any]:
+    result = deepcopy(dict(values))
+    for key, value in missing_keys(values).items():
+        *groups, name = key.split(".")
+        reduce(dict.__getitem__, groups, result)[name] = value
+    return result
+
+
+def without_idle_additions(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the added keys that leave everything as it was, so that old fingerprints still hold."""
+    return {key: value for key, value in flat.items() if key not in _ADDED or value != _ADDED[key].value}

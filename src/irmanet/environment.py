@@ -1,0 +1,24 @@
+"""Defaults for libraries that read their settings from the environment. A user's own values stand."""
+
+import os
+from collections.abc import Mapping
+
+# Nothing leaves the machine unasked.
+TRAINING = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",  # torch takes large tensors in huge pages, and so with far fewer faults.
+}
+MLFLOW = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    # A server that is down costs seconds instead of the minutes of MLflow's usual retries.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # It logs pages of SQL with errors that it also raises.
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+
+
+def set_defaults(variables: Mapping[str, str]) -> None:
+    """Call this before the library loads."""
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,5 @@
+"""Jobs, sweeps, launchers and resuming."""
+
+from irmanet import environment
+
+environment.set_defaults(environment.TRAINING)

@@ -1,0 +1,133 @@
+"""``irmanet ensemble``: combine finished models, and score the result on the data that they share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from irmanet.annotator import Annotator
+from irmanet.annotator.annotator import model_folder
+from irmanet.annotator.archive import own_index
+from irmanet.annotator.ensemble import Combination, Ensemble
+from irmanet.config.run_config import RunConfig
+from irmanet.data.splits import Split
+from irmanet.errors import IrmanetError
+from irmanet.files import read_csv, write_json
+from irmanet.inputs.cache import InputCache
+from irmanet.irma import Terms
+from irmanet.irma.decoding import Decoding
+from irmanet.launch.preflight import Preflight
+from irmanet.models.inference import infer
+from irmanet.retrieval import Index
+from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, RunFolder
+from irmanet.runs.products import write_model, write_scores, write_seen, write_split
+from irmanet.runs.run_data import split_of
+from irmanet.scoring.examination import Examination
+from irmanet.terminal import tell
+
+
+@dataclass(frozen=True)
+class _Member:
+    """A model, with the run that it came from if it is still in it."""
+
+    annotator: Annotator
+    run: RunFolder | None
+    fold: int | None = None
+
+    @property
+    def name(self) -> str:
+        name = self.run.state.name if self.run else "a model"
+        return name if self.fold is None else f"{name},fold={self.fold + 1}"
+
+
+def build_ensemble(
+    paths: Sequence[Path], out: Path, combine: Combination, decode: Decoding | None
+) -> dict[str, float]:
+    """Write the ensemble's folder, and return its metrics, which are none if it cannot be scored."""
+    members = [member for path in paths for member in _members(path)]
+    if len(members) < 2:
+        raise IrmanetError("An ensemble needs two models or more: several runs, or one with folds.")
+    ensemble = Ensemble([member.annotator for member in members], combine, _training_codes(members))
+    decodings = {member.annotator.decode for member in members}
+    if combine == "mean" and len(decodings) == 1:
+        ensemble.decode = decodings.pop()
+    ensemble.choose_decoding(decode)
+    tell(f"{len(members)} members, combined by their {combine}, with decode={ensemble.decode}.")
+    record: dict[str, object] = {
+        "format": ENSEMBLE_FORMAT,
+        "members": [member.name for member in members],
+        "combine": combine,
+        "scheme": ensemble.scheme.model_dump(),
+        "decode": ensemble.decode,
+    }
+    metrics: dict[str, float] = {}
+    try:
+        examination, configs = _examine(ensemble, members)
+    except IrmanetError as reason:
+        tell(f"The ensemble is not scored, and has no index of training images. {reason}")
+    else:
+        uniform = all(config.prior == "uniform" for config in configs.values())
+        if len(examination.split.val):
+            examination.calibrate(examination.held_out(), "uniform" if uniform else None, favour=0.0)
+        else:
+            tell("No image was held out from all members, so their own calibration and limits stand.")
+        scores, (run, config) = examination.scores(), next(iter(configs.items()))
+        write_split(out, examination.dataset, examination.split)
+        write_seen(out, examination.dataset, examination.split)
+        write_scores(out, scores, ensemble.scheme, Terms(config.code_table), ensemble.reads_images)
+        write_json(out / "metrics.json", metrics := scores.metrics)
+        record |= {
+            "data": run.state.data.model_dump(),
+            "split": config.split.model_dump(),
+            "uniform": uniform,
+        }
+    write_model(out, ensemble)
+    write_json(out / ENSEMBLE_FILE, record)
+    return metrics
+
+
+def _members(path: Path) -> list[_Member]:
+    """A run with folds stands for all of them."""
+    if folds := sorted(RunFolder(path).folds.glob("fold*")) if RunFolder(path).finished else []:
+        return [member for fold in folds for member in _members(fold)]
+    folder, annotator = model_folder(path).resolve(), Annotator.load(path, "cpu")
+    if folder.parent.name == "folds" and (run := RunFolder(folder.parents[1])).exists:
+        return [_Member(annotator, run, int(folder.name.removeprefix("fold")) - 1)]
+    return [_Member(annotator, run if (run := RunFolder(folder.parent)).exists else None)]
+
+
+def _training_codes(members: Sequence[_Member]) -> list[str]:
+    folders = {member.run.path for member in members if member.run and member.annotator.scheme.axis}
+    indexes = [Index.load(index) for folder in folders if (index := own_index(folder))]
+    return list({entry.code for index in indexes for entry in index.entries if entry.code})
+
+
+def _examine(
+    ensemble: Ensemble, members: Sequence[_Member]
+) -> tuple[Examination, dict[RunFolder, RunConfig]]:
+    """Run every member over the data. An image is held out only if no member was trained on it."""
+    runs = [member.run for member in members if member.run]
+    if len(runs) < len(members):
+        raise IrmanetError("Not every member is in the folder of the run that trained it.")
+    preflight, configs = Preflight(), {run: RunConfig.parse(run.config()) for run in runs}
+    opened = {run: preflight.data_of(run, config) for run, config in configs.items()}
+    dataset = opened[runs[0]].dataset
+    ids = [record.id for record in dataset.records]
+    if len({run.state.data.test_set for run in opened}) > 1 or any(
+        ids != [record.id for record in other.dataset.records] for other in opened.values()
+    ):
+        raise IrmanetError("The members were trained or tested on different images.")
+    device, vectors, splits = torch.device("cuda" if torch.cuda.is_available() else "cpu"), [], []
+    for member, run in zip(members, runs, strict=True):
+        rows = InputCache(configs[run].cache_root, opened[run].dataset, device).rows(member.annotator.prepare)
+        vectors.append(infer(member.annotator.embed, rows, device, member.name))
+        if member.fold is None:
+            splits.append(split_of([row["split"] for row in read_csv(run.path / "split.csv")]))
+        else:
+            splits.append(opened[run].splits[member.fold])
+    train, val = reduce(np.union1d, [own.train for own in splits]), splits[0].val
+    split = Split(train, np.setdiff1d(val, train), splits[0].test)
+    return Examination(ensemble, dataset, split, ensemble.join(vectors), device), configs

@@ -1,0 +1,45 @@
+"""What a model of format 1 was trained on. Its index has exact pixel digests, but no other hashes."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from irmanet.config.run_config import RunConfig
+from irmanet.data.dataset import read_images
+from irmanet.data.image_store import identify
+from irmanet.data.patients import with_dicom_patients, without_placeholder
+from irmanet.data.records import Record
+from irmanet.data.seen import SeenImages
+from irmanet.errors import IrmanetError
+from irmanet.retrieval import Index
+from irmanet.runs.folder import RunFolder
+from irmanet.terminal import tell
+
+
+def seen_images(run: RunFolder, index: Index) -> SeenImages:
+    """Hash the training files and look their patients up, as far as both are still in place."""
+    patients = _patients_in_table(run)
+    indexed = [
+        Record(
+            entry.id, "", Path(entry.path), {}, patient=(patients or {}).get(entry.id), content=entry.content
+        )
+        for entry in index.entries
+    ]
+    readable, gone = read_images(indexed, identify)
+    if patients is None:
+        tell("This model's table of labels cannot be read, so the patients that it names are not recognised.")
+    if gone:
+        tell(f"{len(gone)} of its training files are gone, so only exact copies of those are recognised.")
+    if not any(record.patient for record in indexed):
+        readable = without_placeholder(with_dicom_patients(readable))
+    contents = {record.id: record.content for record in indexed}
+    return SeenImages.of([*(replace(r, content=contents[r.id]) for r in readable), *(x.record for x in gone)])
+
+
+def _patients_in_table(run: RunFolder) -> dict[str, str | None] | None:
+    with suppress(IrmanetError):
+        if run.exists:
+            config = RunConfig.parse(run.config())
+            listed = config.data.read(config.cache_root) if config.data.name == "table" else []
+            return {record.id: record.patient for record in listed}
+    return None

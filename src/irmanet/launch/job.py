@@ -1,0 +1,109 @@
+"""Carries one run's folder from wherever it stands to its end."""
+
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from irmanet.annotator import Annotator
+from irmanet.config.run_config import RunConfig
+from irmanet.errors import IrmanetError, explain
+from irmanet.files import write_csv, write_json, write_text
+from irmanet.inputs.cache import InputCache
+from irmanet.irma import Terms
+from irmanet.launch.preflight import Preflight
+from irmanet.methods.method import Fitted
+from irmanet.methods.study import Outcome
+from irmanet.reports.findings import draw_reconstructions
+from irmanet.runs.folder import RunFolder, Status, holding
+from irmanet.runs.products import write_model, write_scores, write_seen, write_split
+from irmanet.runs.provenance import versions
+from irmanet.runs.run_data import RunData
+from irmanet.terminal import tell
+from irmanet.tracking.tracker import Tracker
+from irmanet.training.checkpoints import Checkpoints
+from irmanet.training.signals import Interrupted, stop_request
+from irmanet.training.stage_runner import StageRunner
+
+
+def run_job(folder: RunFolder, preflight: Preflight) -> str | None:
+    """Train what is left to train, in a folder that the caller holds. Returns why it failed, if so."""
+    config = RunConfig.parse(folder.config())
+    tracker = Tracker(folder, config)
+    try:
+        if not folder.finished:
+            started = folder.state.started or _now()
+            folder.update(status="RUNNING", error=None, started=started, ended=None, versions=versions())
+            tracker.publish()
+            with stop_request.undisguised():
+                _train(folder, config, preflight.bring_up_to_date(folder, config), tracker)
+    except Interrupted:
+        close(folder, "KILLED")
+        tell(f"{folder.state.name} was stopped.")
+        raise
+    except Exception as error:
+        tell(explain(error) or traceback.format_exc())
+        reason = explain(error) or f"{type(error).__name__}: {error}"
+        close(folder, "FAILED", reason, traceback.format_exc())
+        return reason
+    close(folder, "FINISHED")
+    return None
+
+
+def close(folder: RunFolder, status: Status, error: str | None = None, details: str | None = None) -> None:
+    """Record how a run ended, in its folder and in MLflow."""
+    status = "FINISHED" if folder.finished else status
+    with stop_request.deferred():
+        try:
+            folder.update(status=status, error=error, ended=folder.state.ended or _now())
+            if details:
+                write_text(folder.traceback, details)
+        except IrmanetError as failure:  # The disk may be why the run failed, and other jobs must go on.
+            tell(str(failure))
+        if folder.finished:
+            folder.tidy()
+        Tracker(folder, RunConfig.parse(folder.config())).publish()
+
+
+def _train(folder: RunFolder, config: RunConfig, data: RunData, tracker: Tracker) -> None:
+    dataset, splits = data.dataset, data.splits
+    config.trainer.require()
+    config.method.check(dataset, config.trainer, config.trainer.memory)
+    write_split(folder.path, dataset, splits[0])
+    cache = InputCache(config.cache_root, dataset, config.trainer.device)
+    runner = StageRunner(folder, config.cache_root, config.trainer, tracker.publish_curves)
+    study = config.study(dataset)
+    if config.continues:
+        start = Fitted(Annotator.load(folder.start, "cpu"), spare=Checkpoints(folder.start).spare())
+        outcome = study.run_fold(splits[config.continues.fold], cache, runner, start)
+    else:
+        outcome = study.run(splits, cache, runner)
+    stop_request.honour()  # Python drops an exception that is raised in a finaliser.
+    write_split(folder.path, dataset, outcome.split)
+    write_seen(folder.path, dataset, outcome.split)
+    _write_results(folder, config, outcome)
+
+
+def _write_results(folder: RunFolder, config: RunConfig, outcome: Outcome) -> None:
+    path, fitted = folder.path, outcome.fitted
+    with_images = config.method.feature_file is None
+    write_model(path, fitted.annotator)
+    write_scores(path, outcome.scores, config.scheme, Terms(config.code_table), with_images)
+    if fitted.pictures:
+        draw_reconstructions(fitted.pictures, path)
+    if outcome.folds:
+        names = list(outcome.folds[0])
+        rows = ((number, *map(fold.get, names)) for number, fold in enumerate(outcome.folds, start=1))
+        write_csv(path / "folds.csv", ("fold", *names), rows)
+    Checkpoints(folder.checkpoints).keep_only(fitted.spare)
+    write_json(path / "metrics.json", outcome.scores.metrics)
+
+
+def _now() -> int:
+    return time.time_ns() // 1_000_000
+
+
+if __name__ == "__main__":  # How a launcher runs a job in a process of its own.
+    job = RunFolder(Path(sys.argv[1]))
+    with stop_request.listening(), holding(job.path):
+        run_job(job, Preflight())

@@ -1,0 +1,124 @@
+"""Hands folders to a Hydra launcher: joblib on this machine, submitit on Slurm.
+
+Each job gets a process of its own, so one that the system kills takes no other with it.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import joblib
+import psutil
+import torch
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.experimental.callback import Callback
+from hydra.types import HydraContext
+from joblib.externals.loky import get_reusable_executor
+from omegaconf import DictConfig, open_dict
+
+from irmanet.config.composing import hydra_loader, load
+from irmanet.config.launcher_settings import for_each_job, uses_submitit
+from irmanet.config.overrides import quoted
+from irmanet.config.run_config import RunConfig
+from irmanet.launch.job import close
+from irmanet.launch.submitting import submit_and_wait
+from irmanet.launch.worker import Task
+from irmanet.runs.folder import FolderInUseError, RunFolder, holding
+from irmanet.terminal import tell
+from irmanet.training.signals import stop_request
+
+
+def is_sequential(launcher: Mapping[str, Any]) -> bool:
+    return launcher["_target_"].endswith(".BasicLauncher")
+
+
+def runs_here(launcher: Mapping[str, Any]) -> bool:
+    return not launcher["_target_"].endswith(".SlurmLauncher")
+
+
+def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence[RunFolder]) -> None:
+    """Run the folders and wait for them."""
+    if not folders:
+        return
+    with hydra_loader() as loader:
+        config = load(loader, [f"hydra.sweep.dir={quoted(str(home))}"])
+        settings = for_each_job(launcher, config, [(run.config(), run.state.choices) for run in folders])
+    launcher = settings[0]
+    shares: list[dict[str, str]] = []
+    is_joblib = launcher["_target_"].endswith(".JoblibLauncher")
+    if is_joblib:
+        trainer = RunConfig.parse(folders[0].config()).trainer
+        gpus = _visible_gpus() if trainer.on_gpu else []
+        shares = share_out(launcher["n_jobs"], len(folders), joblib.cpu_count(), gpus, trainer.processes)
+        launcher = {**launcher, "n_jobs": len(shares), "batch_size": 1}
+    tell(f"Launching {len(folders)} jobs. Each writes its progress to job.log in its folder.")
+    task = Task(home, [folder.path for folder in folders], shares, os.getpid() if is_joblib else None)
+    try:
+        # Jobs on this machine stop with this process. Jobs on a cluster outlive it.
+        with hydra_loader() as loader, stop_request.deferred(_stop_children) if is_joblib else nullcontext():
+            if uses_submitit(launcher):
+                submit_and_wait(task, settings)
+            else:
+                _launch_with_plugin(loader, config, launcher, task)
+    except Exception as error:
+        tell(f"The launcher failed: {error}")
+    finally:
+        if is_joblib:  # It would keep its idle workers for minutes.
+            get_reusable_executor(reuse=True).shutdown()
+        _close_abandoned(folders)
+    stop_request.honour()
+
+
+def _launch_with_plugin(
+    loader: ConfigLoader, config: DictConfig, launcher: Mapping[str, Any], task: Task
+) -> None:
+    with open_dict(config):
+        config.hydra.launcher = dict(launcher)
+    HydraConfig.instance().set_config(config)
+    context = HydraContext(config_loader=loader, callbacks=Callback())  # type: ignore[arg-type]
+    plugin = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
+    for result in plugin.launch([[] for _ in task.folders], initial_job_idx=0):
+        _ = result.return_value  # Raises what went wrong around a job, as opposed to in it.
+
+
+def share_out(n_jobs: int, jobs: int, cores: int, gpus: Sequence[str], devices: int) -> list[dict[str, str]]:
+    """The environment of each job that runs at one time: by default, one for each GPU or each core."""
+    most = max(1, (len(gpus) or cores) // devices)
+    workers = max(1, min(jobs, n_jobs if n_jobs > 0 else most + 1 + n_jobs))
+    threads, next_gpu = str(max(1, cores // workers)), cycle(gpus)
+    shares = [{"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads} for _ in range(workers)]
+    for share in shares if gpus else ():
+        share["CUDA_VISIBLE_DEVICES"] = ",".join(next(next_gpu) for _ in range(devices))
+    return shares
+
+
+def _visible_gpus() -> list[str]:
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return named.split(",") if named else [str(number) for number in range(torch.cuda.device_count())]
+
+
+def _stop_children() -> None:
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            child.terminate()
+
+
+def _close_abandoned(folders: Sequence[RunFolder]) -> None:
+    """A process that was killed outright could not say so itself."""
+    for folder in folders:
+        with suppress(FolderInUseError):
+            if folder.state.status == "RUNNING":
+                with holding(folder.path):
+                    if stop_request.received:
+                        close(folder, "KILLED")
+                    else:
+                        close(
+                            folder,
+                            "FAILED",
+                            "Its process was killed, perhaps for lack of memory. See job.log.",
+                        )

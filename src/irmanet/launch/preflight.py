@@ -1,0 +1,118 @@
+"""Finds what is wrong with any job's data, weights or hardware before the first one starts."""
+
+from collections.abc import Collection
+
+from irmanet.config.run_config import RunConfig
+from irmanet.data.dataset import DataSet, read_source, require_sound
+from irmanet.data.patient_column import NO_COLUMN, UnknownPatientColumnError
+from irmanet.data.splits import related_groups
+from irmanet.errors import first_few
+from irmanet.files import read_json
+from irmanet.fingerprints import fingerprint
+from irmanet.irma import Terms
+from irmanet.launch.format1.folds import recall_format1
+from irmanet.launch.format1.stages import migrate_stages
+from irmanet.runs.folder import FORMAT, RunFolder
+from irmanet.runs.run_data import RunData, recall, refuse_differences
+from irmanet.terminal import tell
+from irmanet.training.signals import stop_request
+
+
+class Preflight:
+    """Checks jobs, and reads each data set only once for all of them and for their training.
+
+    Args:
+        runs_here: False where a cluster runs the jobs, whose hardware is not this machine's.
+    """
+
+    def __init__(self, runs_here: bool = True) -> None:
+        self._runs_here = runs_here
+        self._datasets: dict[str, DataSet] = {}
+        self._new: dict[str, RunData] = {}
+
+    def check(self, config: RunConfig, run: RunFolder | None = None) -> RunData:
+        """Check a new job, or one that has this folder already."""
+        if self._runs_here:
+            config.trainer.require()
+        Terms(config.code_table)
+        data = self.data_of(run, config) if run else self._new_data(config)
+        config.method.check(data.dataset, config.trainer, config.trainer.memory if self._runs_here else None)
+        return data
+
+    def data_of(self, run: RunFolder, config: RunConfig) -> RunData:
+        """The data that a run began with. Its split was accepted then, and is not judged again."""
+        stored = read_json(run.image_fingerprints)
+        if isinstance(images := stored.get("images"), dict):
+            return recall(run, images, self._same_images(run, config, images), config.scheme)
+        return recall_format1(run, stored, self._same_images(run, config, stored), config)
+
+    def bring_up_to_date(self, run: RunFolder, config: RunConfig) -> RunData:
+        """Like ``data_of``, for an unfinished run that the caller holds, and that is migrated if need be."""
+        data, outdated = self.data_of(run, config), run.state.format < FORMAT
+        data.tell_of_new_readings()
+        if outdated:
+            _tell_of_leaks(data)
+            migrate_stages(run, config, len(data.dataset.records))
+        if outdated or data.read_differently:
+            data.save(run)
+            run.update(format=FORMAT)
+        return data
+
+    def _new_data(self, config: RunConfig) -> RunData:
+        source = fingerprint(config.data, config.method.feature_file, config.cache_root)
+        if source not in self._datasets:
+            sound = require_sound(self._read(config), config.data.skip_unreadable)
+            self._datasets[source] = sound.with_features(config.method.feature_file)
+            if left_out := first_few([str(item) for item in sound.left_out], "\n  "):
+                tell(f"Going on without these images, which skipped.csv records:\n  {left_out}")
+        dataset, key = self._datasets[source], fingerprint(source, config.scheme, config.split)
+        if key not in self._new:
+            dataset.require_clear_labels(config.scheme)
+            self._new[key] = RunData(dataset, config.scheme, dataset.splits(config.split))
+            _check_classes(config, self._new[key])
+        return self._new[key]
+
+    def _same_images(self, run: RunFolder, config: RunConfig, names: Collection[str]) -> DataSet:
+        try:
+            readable = self._read(config)
+        except UnknownPatientColumnError:  # The folds are stored, so they do not depend on the answer.
+            readable = self._read(config.changed({"data.patient": NO_COLUMN}))
+        dataset = readable.only(names, "left out when the run began")
+        present = {record.id for record in dataset.records}
+        extra = [item.record.id for item in dataset.left_out if item.record.id not in names]
+        refuse_differences(
+            run,
+            added=extra if len(extra) > run.state.data.left_out else [],
+            removed=[name for name in names if name not in present],
+        )
+        key = fingerprint(config.data, config.method.feature_file, config.cache_root, extra)
+        if key not in self._datasets:
+            self._datasets[key] = dataset.with_features(config.method.feature_file)
+        return self._datasets[key]
+
+    def _read(self, config: RunConfig) -> DataSet:
+        with_images = config.method.feature_file is None
+        key = fingerprint("as read", config.data, with_images, config.cache_root)
+        if key not in self._datasets:
+            self._datasets[key] = read_source(config.data, config.cache_root, with_images)
+            stop_request.honour()  # An interrupted decoder looks like an unreadable image.
+        return self._datasets[key]
+
+
+def _check_classes(config: RunConfig, data: RunData) -> None:
+    study, labels = config.study(data.dataset), data.dataset.labels(config.scheme)
+    first, *_ = [study.classes(split) for split in data.splits]
+    known = {None, *first}
+    if unseen := sum(labels[at] not in known for at in data.splits[0].test):
+        tell(
+            f"scheme={config.scheme.name}: {unseen} test images have an untrained class, and count as wrong."
+        )
+
+
+def _tell_of_leaks(data: RunData) -> None:
+    test, groups = set(data.splits[0].test.tolist()), related_groups(data.dataset.records)
+    if leaking := sum(len(test.intersection(group)) for group in groups if not test.issuperset(group)):
+        tell(
+            f"The run keeps the split that it had, in which {leaking} test images share a patient or a "
+            "picture with training. That flatters its figures; a new run would keep them together."
+        )

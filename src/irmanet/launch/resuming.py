@@ -1,0 +1,176 @@
+"""``irmanet resume``: continue a run or a sweep from what its folders hold."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.override_parser.types import Override
+from omegaconf import OmegaConf
+
+from irmanet.config.composing import hydra_loader, load
+from irmanet.config.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
+from irmanet.config.overrides import parse_overrides, with_quoted_paths
+from irmanet.config.run_config import Continuation, RunConfig
+from irmanet.errors import IrmanetError
+from irmanet.files import duplicate
+from irmanet.launch.launchers import runs_here
+from irmanet.launch.preflight import Preflight
+from irmanet.launch.sweep import Sweep, run_all
+from irmanet.runs.folder import RunFolder, RunState, holding, runs_in
+from irmanet.runs.run_data import RunData
+from irmanet.tracking.finding import find_run
+from irmanet.training.checkpoints import Checkpoints
+
+_CHANGEABLE = (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS, *CIRCUMSTANCES)
+
+
+def resume(target: str, arguments: Sequence[str]) -> bool:
+    """Continue a folder, a checkpoint's run or an MLflow run, and say whether all of it finished."""
+    overrides = parse_overrides(with_quoted_paths(arguments, multirun=False))
+    if swept := [override for override in overrides if override.is_sweep_override() or override.is_delete()]:
+        raise IrmanetError(f"{swept[0].input_line}: resuming takes one value for a key.")
+    changes = {o.key_or_group: o.value() for o in overrides if not o.is_hydra_override()}
+    root = Path(str(changes["output_root"])).expanduser().resolve() if "output_root" in changes else None
+    home = _find(target, root)
+    sweep = _relaunched(Sweep.at(home), [override for override in overrides if override.is_hydra_override()])
+    with holding(home):
+        plans = _plan(runs_in(home), changes)
+        preflight = Preflight(runs_here(sweep.launcher) if sweep else True)
+        checked = {run: (config, preflight.check(config, run)) for run, config in plans.items() if config}
+        applied = {_apply(run, *checked[run], home) if run in checked else run: None for run in plans}
+        if sweep:
+            sweep.save()
+        folders = list(applied)
+        if sweep or folders[0].path == home:
+            return run_all(home, folders, sweep, preflight)
+        with holding(folders[0].path):
+            return run_all(folders[0].path, folders, None, preflight)
+
+
+def _find(target: str, output_root: Path | None) -> Path:
+    path = Path(target).expanduser().resolve()
+    if not path.exists() and re.fullmatch(r"[0-9a-f]{32}", target):
+        path = find_run(target, output_root)
+    if path.suffix.lower() == ".ckpt" and not path.is_dir():
+        path = _run_of_checkpoint(path)
+    if not (RunFolder(path).exists or Sweep.at(path)):
+        raise IrmanetError(f"{path} is neither a run nor a sweep. They are below outputs/runs by default.")
+    return path
+
+
+def _run_of_checkpoint(path: Path) -> Path:
+    """A run's curves and stages belong to its newest checkpoint, so it can go on from no other."""
+    if not path.is_file():
+        raise IrmanetError(f"{path} does not exist. Name the run's folder, or its newest checkpoint.")
+    run = RunFolder(path.parent.parent)
+    if not run.exists:
+        raise IrmanetError(f"{path} lies in no run. A checkpoint can be resumed only in its run's folder.")
+    if not Checkpoints(run.checkpoints).is_newest(path):
+        raise IrmanetError(
+            f"{path} is not the newest checkpoint of its run, which is the only one that it can go on from. "
+            f"For that, name the folder {run.path}."
+        )
+    return run.path
+
+
+def _relaunched(sweep: Sweep | None, overrides: Sequence[Override]) -> Sweep | None:
+    """The sweep with the launcher that the overrides ask for."""
+    for override in overrides:
+        if sweep is None or not re.match(r"hydra[./]launcher(\.|$)", override.key_or_group):
+            raise IrmanetError(
+                f"{override.key_or_group} would have no effect. Only a sweep's launcher can change."
+            )
+    if sweep is None or not overrides:
+        return sweep
+    with hydra_loader() as loader:
+        chosen = [str(o.input_line) for o in overrides if o.key_or_group == "hydra/launcher"]
+        launcher = load(loader, chosen).hydra.launcher if chosen else OmegaConf.create(sweep.launcher)
+        OmegaConf.set_struct(launcher, True)
+        for override in overrides:
+            if key := override.key_or_group.partition("hydra.launcher.")[2]:
+                OmegaConf.update(launcher, key, override.value(), force_add=override.is_add())
+        if not (OmegaConf.is_interpolation(launcher, "n_jobs") or isinstance(launcher.get("n_jobs", 1), int)):
+            raise IrmanetError(f"hydra.launcher.n_jobs={launcher.n_jobs} is not a whole number.")
+        return Sweep(sweep.path, cast(dict[str, Any], OmegaConf.to_container(launcher)))
+
+
+def _plan(runs: Sequence[RunFolder], changes: dict[str, Any]) -> dict[RunFolder, RunConfig | None]:
+    """Each run's config from now on, or None where there is nothing left to train."""
+    stored = {run: RunConfig.parse(run.config()) for run in runs}
+    superseded = {config.continues.run for config in stored.values() if config.continues}
+    plans: dict[RunFolder, RunConfig | None] = {}
+    accepted = {"output_root"}  # It also says where to look for an MLflow id.
+    for run, old in stored.items():
+        known = {key: value for key, value in changes.items() if key in old.effective()}
+        new = old.changed(known)
+        differing = {key for key in known if new.flat()[key] != old.flat()[key]}
+        for key in sorted(differing):
+            _require_changeable(run, key, old, new)
+        extended = not differing.isdisjoint(LENGTH_KEYS) and run.state.id not in superseded
+        plans[run] = new if extended or not run.finished else None
+        # Retyping a value that a run has anyway does no harm.
+        accepted |= known.keys() if plans[run] else known.keys() - differing
+    if idle := changes.keys() - accepted:
+        reason = "no unfinished run here uses it" if any(plans.values()) else "there is nothing left to train"
+        raise IrmanetError(f"{min(idle)} would have no effect: {reason}.")
+    return plans
+
+
+def _require_changeable(run: RunFolder, key: str, old: RunConfig, new: RunConfig) -> None:
+    before, after = old.flat()[key], new.flat()[key]
+    if key not in _CHANGEABLE:
+        raise IrmanetError(
+            f"{key} cannot change in a run that has begun ({run.state.name} has {before}). Resuming can "
+            f"change {', '.join(_CHANGEABLE)}; for anything else, train a new run."
+        )
+    if key in LENGTH_KEYS and (before is None or after is None or after < before):
+        raise IrmanetError(f"{key} can only grow, and {run.state.name} has {before}.")
+    if key in LENGTH_KEYS and run.finished and old.effective().get("split.refit"):
+        raise IrmanetError(
+            f"{key}: {run.state.name} has no validation images left to calibrate a longer run on."
+        )
+    if key in LENGTH_KEYS and not run.finished and any(map(run.has_stage, old.method.main_stages)):
+        raise IrmanetError(
+            f"{key} would undo the stages that {run.state.name} has finished. Resume it to its end first."
+        )
+
+
+def _apply(run: RunFolder, config: RunConfig, data: RunData, inside: Path) -> RunFolder:
+    if run.finished:
+        return _continuation(run, config, data)
+    run.reconfigure(config.as_dict(), held=run.path == inside)
+    return run
+
+
+def _continuation(parent: RunFolder, config: RunConfig, data: RunData) -> RunFolder:
+    """The run beside a finished one that trains it further. Asking twice gives the same run."""
+    old, before = parent.state, RunConfig.parse(parent.config())
+    fold = before.continues.fold if before.continues else int(parent.metrics().get("cv/chosen_fold", 1)) - 1
+    so_far = before.trainer
+    continues = Continuation(
+        run=old.id, name=old.name, fold=fold, max_epochs=so_far.max_epochs, max_steps=so_far.max_steps or 0
+    )
+    config = config.model_copy(update={"continues": continues})
+    key = "max_steps" if config.trainer.max_steps else "max_epochs"
+    length = str(getattr(config.trainer, key))
+    folder = RunFolder(parent.path.with_name(f"{parent.path.name},{key}={length}"))
+    if folder.exists:
+        found = RunConfig.parse(folder.config()).continues
+        if found != continues:
+            raise IrmanetError(f"{folder.path} is in the way of the longer run. Move it.")
+        return folder
+    state = RunState(
+        **old.model_dump(include={"choices", "sweep", "data", "server"}),
+        name=f"{old.name},{key}={length}",
+        job=config.fingerprint(),
+        swept={**old.swept, f"trainer.{key}": length},
+        to_output_root=folder.way_to(config.output_root),
+    )
+    folder.claim()
+    duplicate(parent.path / "model", folder.start / "model")
+    duplicate(Checkpoints(parent.checkpoints).last, Checkpoints(folder.start).last)
+    data.tell_of_new_readings()
+    data.save(folder)
+    folder.create(state, config.as_dict())
+    return folder

@@ -1,0 +1,108 @@
+"""Running a launch's folders to their end, and the table that closes it."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from irmanet.files import read_json, write_json
+from irmanet.launch.job import run_job
+from irmanet.launch.launchers import is_sequential, run_with_launcher
+from irmanet.launch.preflight import Preflight
+from irmanet.runs.folder import FolderInUseError, RunFolder, holding
+from irmanet.terminal import print_table, tell
+from irmanet.training.signals import stop_request
+
+FORMAT = 1
+_COLUMNS = {
+    "val accuracy": ("val/accuracy", "{:.1%}"),
+    "test accuracy": ("test/accuracy", "{:.1%}"),
+    "majority class": ("test/majority_accuracy", "{:.1%}"),
+    "IRMA error": ("test/irma_error_mean", "{:.4f}"),
+    "axis error": ("test/axis_error_mean", "{:.4f}"),
+    "error with wildcards": ("test/wildcard_error_mean", "{:.4f}"),
+    "axis error with wildcards": ("test/wildcard_axis_error_mean", "{:.4f}"),
+    "retrieval error": ("test/retrieval_irma_error_mean", "{:.4f}"),
+}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A folder of runs, and the config of the launcher that runs them."""
+
+    path: Path
+    launcher: dict[str, Any]
+
+    @classmethod
+    def at(cls, path: Path) -> "Sweep | None":
+        file = path / "sweep.json"
+        return cls(path, read_json(file, FORMAT)["launcher"]) if file.is_file() else None
+
+    def save(self) -> None:
+        write_json(self.path / "sweep.json", {"format": FORMAT, "launcher": self.launcher})
+
+
+def run_all(home: Path, folders: Sequence[RunFolder], sweep: Sweep | None, preflight: Preflight) -> bool:
+    """Run whatever is unfinished, while the caller holds ``home``. Says whether all has finished."""
+    failures: dict[RunFolder, str] = {}  # On a full disk, a run cannot record its own.
+    try:
+        if sweep and not is_sequential(sweep.launcher):
+            run_with_launcher(
+                sweep.path, sweep.launcher, [folder for folder in folders if not folder.finished]
+            )
+            folders_here = [folder for folder in folders if folder.finished]
+        else:
+            folders_here = list(folders)
+        for number, folder in enumerate(folders_here, start=1):
+            stop_request.honour()
+            if folder.state.published == "FINISHED":
+                continue
+            if not folder.finished:
+                tell(f"[{number}/{len(folders_here)}] {folder.state.name}" if sweep else folder.state.name)
+            try:
+                with nullcontext() if folder.path == home else holding(folder.path):
+                    if reason := run_job(folder, preflight):
+                        failures[folder] = reason
+            except FolderInUseError as error:
+                tell(str(error))
+    finally:
+        _print_results(home, folders, failures)
+    return all(folder.finished for folder in folders)
+
+
+def _print_results(home: Path, folders: Sequence[RunFolder], failures: Mapping[RunFolder, str]) -> None:
+    states = [
+        folder.state.model_copy(
+            update={"status": "FAILED", "error": failures[folder]} if folder in failures else {}
+        )
+        for folder in folders
+    ]
+    metrics = [folder.metrics() for folder in folders]
+    columns = {
+        title: column for title, column in _COLUMNS.items() if any(column[0] in run for run in metrics)
+    }
+    print_table(
+        ["run", "status", *columns],
+        (
+            [
+                state.name,
+                state.status,
+                *(form.format(run[name]) if name in run else "" for name, form in columns.values()),
+            ]
+            for state, run in zip(states, metrics, strict=True)
+        ),
+        title=f"Data: {', '.join(sorted({state.data.name for state in states}))}. Errors are test means.",
+    )
+    for state in states:
+        if state.status == "FAILED":
+            print(f"{state.name} failed: {state.error}")
+    place = shlex.quote(str(home.relative_to(Path.cwd()) if home.is_relative_to(Path.cwd()) else home))
+    print(f"Results: {place}")
+    if not all(folder.finished for folder in folders):
+        print(f"Continue with: irmanet resume {place}")
+    elif any(state.published != "FINISHED" for state in states):
+        print(f"MLflow is not up to date. When it can be reached, run: irmanet resume {place}")
+    else:
+        print("Compare runs with: irmanet ui")

@@ -1,0 +1,107 @@
+"""The one reader of radiographs, for training and for use."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from irmanet.errors import IrmanetError
+from irmanet.readers.decoding import MAX_PIXELS, UnsupportedImageError
+from irmanet.readers.dicom_files import is_dicom
+from irmanet.readers.pictures import read_picture
+
+WORKING_SIDE = 512  # IRMA's images are at most this long, and the papers' filters are tuned to that.
+MIN_SIDE = 16
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+class UnreadableImageError(IrmanetError):
+    """A file that gives no radiograph."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"{path}: {reason}.")
+        self.path, self.reason = path, reason
+
+
+def read_radiograph(path: str | Path) -> np.ndarray:
+    """Read a PNG, JPEG, TIFF, BMP, PGM or DICOM file, whatever its extension.
+
+    Returns:
+        ``(H, W)`` float32 in [0, 1], upright, with square pixels and bone white.
+
+    Raises:
+        UnreadableImageError: The file is missing, damaged, too large, has several frames or is no image.
+        IrmanetError: Memory ran out.
+    """
+    path = Path(path)
+    with _within_memory(path):
+        decode = _decoder(path)
+        try:
+            # Decoders' warnings quote header values, which may name a patient. So do their errors.
+            with warnings.catch_warnings(action="ignore"):
+                return decode(path)
+        except MemoryError:
+            raise
+        except UnsupportedImageError as refusal:
+            reason = str(refusal)
+        except UnidentifiedImageError:
+            reason = "not a PNG, JPEG, TIFF, BMP, PGM or DICOM image"
+        except Image.DecompressionBombError:
+            reason = f"more than {MAX_PIXELS:,} pixels"
+        except Exception:  # Damaged files make decoders raise anything from SyntaxError to struct.error.
+            reason = "the image is truncated or damaged"
+    raise UnreadableImageError(path, reason)
+
+
+def read_working_copy(path: str | Path) -> np.ndarray:
+    """What every method starts from: the radiograph in bytes, at most ``WORKING_SIDE`` pixels long."""
+    pixels = read_radiograph(path)
+    scale = min(1.0, WORKING_SIDE / max(pixels.shape))
+    height, width = (round(side * scale) for side in pixels.shape)
+    if min(height, width) < MIN_SIDE:
+        raise UnreadableImageError(
+            Path(path), f"{width}x{height} pixels are too few; a side needs {MIN_SIDE}"
+        )
+    with _within_memory(Path(path)):
+        if scale < 1:
+            pixels = np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
+        return (pixels.clip(0, 1) * 255).round().astype(np.uint8)
+
+
+@contextmanager
+def _within_memory(path: Path) -> Iterator[None]:
+    """Not an ``UnreadableImageError``: which images are left out must not depend on the machine's load."""
+    try:
+        yield
+    except MemoryError:
+        raise IrmanetError(
+            f"{path}: memory ran out while reading it. Free some memory, or save a smaller copy."
+        ) from None
+
+
+def _decoder(path: Path) -> Callable[[Path], np.ndarray]:
+    """Chosen by the first bytes. pydicom and tifffile load only when a file needs them."""
+    try:
+        if not path.is_file():
+            raise UnreadableImageError(path, "there is no such file")
+        with path.open("rb") as file:
+            start = file.read(4)
+        dicom = is_dicom(path)
+    except PermissionError:
+        raise UnreadableImageError(path, "no permission to read it") from None
+    except OSError as error:
+        raise UnreadableImageError(path, f"it cannot be opened ({error.strerror})") from None
+    if not start:
+        raise UnreadableImageError(path, "the file is empty")
+    if dicom:
+        from irmanet.readers.dicom import read_dicom
+
+        return read_dicom
+    if start in _TIFF_STARTS:
+        from irmanet.readers.tiff import read_tiff
+
+        return read_tiff
+    return read_picture

@@ -1,0 +1,47 @@
+"""PNG, JPEG, BMP and PGM, and the TIFF colour spaces that only Pillow converts."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from irmanet.readers.decoding import flattened, in_bands, require_readable_size, upright
+
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "PPM")
+
+
+def read_picture(path: Path, tiff_page: int = 0) -> np.ndarray:
+    """``(H, W)`` float32 in [0, 1], upright."""
+    # Given a path, Pillow maps a plain TIFF into memory, and scrambles one that its tags say is turned.
+    with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+        if tiff_page:
+            image.seek(tiff_page)
+        # A camera's JPEG may carry a preview as a second frame, and a TIFF's pages are counted already.
+        frames = 1 if image.format in ("MPO", "TIFF") else getattr(image, "n_frames", 1)
+        require_readable_size(frames, image.height, image.width)
+        if _has_deep_colour(image):
+            return upright(_deep_colour(path), image.getexif().get(ExifTags.Base.Orientation, 1))
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode == "L" or image.mode.startswith(("I", "F")):
+            return flattened(np.asarray(image))
+        return in_bands((image.height, image.width), lambda rows: _band(image, rows))
+
+
+def _band(image: Image.Image, rows: slice) -> np.ndarray:
+    channels = np.asarray(image.crop((0, rows.start, image.width, rows.stop)).convert("RGBA"))
+    return flattened(channels[..., :3], channels[..., 3])
+
+
+def _has_deep_colour(image: Image.Image) -> bool:
+    """Pillow keeps only the high byte of 16-bit colour or alpha, which leaves 12-bit data nearly black."""
+    deep = any(";16" in str(tile.args) for tile in getattr(image, "tile", []))
+    return image.format == "PNG" and len(image.getbands()) > 1 and deep
+
+
+def _deep_colour(path: Path) -> np.ndarray:
+    import imagecodecs
+
+    channels = imagecodecs.png_decode(path.read_bytes())
+    count = channels.shape[-1]
+    colour = channels[..., 0] if count == 2 else channels[..., :3]
+    return flattened(colour, None if count == 3 else channels[..., -1])

@@ -1,0 +1,67 @@
+"""What an MLflow server may learn of a run. Paths and images' ids often hold patients' names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from irmanet.config.keys import LOCATION_KEYS, flatten, within
+from irmanet.config.run_config import RunConfig
+from irmanet.fingerprints import fingerprint
+from irmanet.reports.findings import PICTURES, UNNAMED
+from irmanet.runs.folder import RESULTS, RunFolder, RunState
+
+WITHHELD = "withheld"
+# Every result and picture that is not listed here counts as holding names.
+_NAME_FREE_RESULTS = ("metrics.json", "classes.csv", "confusion.png", "reliability.png", "folds.csv", "model")
+_NAME_FREE_PICTURES = (f"{PICTURES}/{UNNAMED}", f"{PICTURES}/reconstructions.png")
+
+
+def shared_files(names: bool, pictures: bool) -> list[str]:
+    """The files and folders of a run that may be sent as they are."""
+    results, drawn = (RESULTS, (PICTURES,)) if names else (_NAME_FREE_RESULTS, _NAME_FREE_PICTURES)
+    return [*results, *(drawn if pictures else ())]
+
+
+@dataclass(frozen=True)
+class Redaction:
+    """A run's config and state without any path, or any text that was made from one."""
+
+    folder: RunFolder
+    config: RunConfig
+
+    @property
+    def keys(self) -> set[str]:
+        """The settings whose values are withheld."""
+        values = self.config.model_dump()
+        values |= values.pop("method")
+        paths = {key for key, value in flatten(values) if isinstance(value, Path)}
+        return paths | {*LOCATION_KEYS, "code_table", "continues.name"}
+
+    def settings(self) -> dict[str, Any]:
+        private = self.keys
+
+        def redacted(values: dict[str, Any], prefix: str) -> dict[str, Any]:
+            return {
+                name: redacted(value, f"{prefix}{name}.")
+                if isinstance(value, dict)
+                else (value and WITHHELD if prefix + name in private else value)
+                for name, value in values.items()
+            }
+
+        return redacted(self.config.as_dict(), "")
+
+    def state(self, state: RunState) -> RunState:
+        swept, name = dict(state.swept), state.name
+        for key, value in state.swept.items():
+            if state.choices.get(key) != value and any(within(private, key) for private in self.keys):
+                swept[key], name = WITHHELD, name.replace(f"{key}={value}", f"{key}={WITHHELD}", 1)
+        source = self.config.data.name
+        return state.model_copy(
+            update={
+                "name": name,
+                "swept": swept,
+                "sweep": state.sweep and fingerprint(str(self.folder.path.parent))[:8],
+                "error": state.error and "The cause is in run.json in the run's folder.",
+                "data": state.data if source == "demo" else state.data.model_copy(update={"name": source}),
+            }
+        )

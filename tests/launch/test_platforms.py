@@ -1,0 +1,100 @@
+"""Clusters, containers and Windows, as far as one machine can stand in for them."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from irmanet.config import hardware
+from irmanet.config.hardware import Hardware, cgroup_limits
+from tests.harness import NETWORK
+
+V1, V2 = "memory.limit_in_bytes", "memory.max"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/slurm/job_7/step_0", {f"slurm/job_7/{V2}": 4096, f"slurm/job_7/step_0/{V2}": "max"}),
+        ("0::/", {V2: 4096}),
+        (
+            "5:cpu:/other\n4:memory:/job/step\n0::/",
+            {f"memory/job/{V1}": 4096, f"memory/job/step/{V1}": 2**63},
+        ),
+        ("4:memory:/docker/unseen", {f"memory/{V1}": 4096, f"memory/other/{V1}": 1}),
+    ],
+)
+def test_memory_is_the_tightest_limit_of_the_enclosing_cgroups(tmp_path, monkeypatch, membership, files):
+    contents = {"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{name}": n for name, n in files.items()}
+    assert cgroup_limits(tmp_path) == []
+    for name, content in contents.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(hardware, "cgroup_limits", lambda: cgroup_limits(tmp_path))
+    assert Hardware(accelerator="cpu", devices=1, precision="auto", compile=None).memory == 4096
+
+
+@pytest.fixture
+def submitted(work, monkeypatch):
+    """The scripts that reach a stand-in for Slurm, whose jobs all end at once without running."""
+    programs = {
+        "sbatch": f'cat "$1" >> {work}/scripts; echo "Submitted batch job $$"',
+        "srun": "true",
+    }
+    (work / "bin").mkdir()
+    for name, body in programs.items():
+        (work / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
+        (work / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{work / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr("submitit.Job.exception", lambda job: None)
+    return work / "scripts"
+
+
+def test_launcher_settings_refer_to_each_jobs_own_config_also_on_resume(irmanet, submitted, work):
+    slurm = (
+        "hydra/launcher=submitit_slurm",
+        "hydra.job.name=mine",
+        "hydra.launcher.comment=${model.name}-${seed}",
+    )
+    ended = irmanet("train", "-m", *NETWORK, "seed=3,4", *slurm, "hydra.sweep.dir=sweep", expect=1)
+    assert "Launching 2 jobs" in ended.err
+    for line in (
+        "--comment=test_resnet-3",
+        "--comment=test_resnet-4",
+        "--job-name=mine",
+        f"{work}/sweep/.submitit",
+    ):
+        assert line in submitted.read_text()
+    submitted.unlink()
+    (work / "sweep").rename(work / "moved")
+    irmanet("resume", "moved", "hydra.launcher.name=${input.size}", expect=1)
+    for line in ("--comment=test_resnet-4", "--job-name=48", f"{work}/moved/.submitit"):
+        assert line in submitted.read_text()
+
+
+@pytest.mark.parametrize(
+    ("value", "message"), [("${seed}", "differs between"), ("${sed}", "'sed' not found")]
+)
+def test_a_launcher_setting_without_one_value_is_refused_before_any_run(work, irmanet, value, message):
+    launcher = ("hydra/launcher=joblib", f"hydra.launcher.n_jobs={value}")
+    assert message in irmanet("train", "-m", *NETWORK, "seed=1,2", *launcher, expect=1).err
+    assert not (work / "outputs/runs").exists()
+
+
+WITHOUT_UNIX_SIGNALS = """
+import pathlib, signal, subprocess, sys
+del signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGKILL
+from irmanet.launch.worker import Task
+
+sys.executable = "true"
+Task(pathlib.Path(), [pathlib.Path(sys.argv[1])], [], None).run(0)
+"""
+
+
+def test_a_worker_needs_no_signal_that_windows_lacks(trained, tmp_path):
+    (tmp_path / "run.json").write_bytes((trained("autoencoder") / "run.json").read_bytes())
+    ended = subprocess.run(
+        [sys.executable, "-c", WITHOUT_UNIX_SIGNALS, tmp_path], capture_output=True, text=True
+    )
+    assert ended.stderr.endswith("finished\n")
