@@ -29,7 +29,7 @@ def full_size():
 def layers():
     from benchmarks.images import write_archive
     from irmanet.config.overrides import packaged
-    from irmanet.data.dataset import open_dataset
+    from irmanet.data.dataset import read_source
     from irmanet.data.sources import TableSource
     from irmanet.inputs.cache import InputCache
     from irmanet.inputs.prepare import InputSettings, Layer
@@ -38,7 +38,7 @@ def layers():
     with tempfile.TemporaryDirectory() as folder:
         table, root = write_archive(Path(folder), IRMA_IMAGES, 512), Path(folder, "cache")
         began = now()
-        cache = InputCache(root, open_dataset(TableSource(name="table", file=table), root), device())
+        cache = InputCache(root, read_source(TableSource(name="table", file=table), root), device())
         read = now()
         for _ in cache.stacks(three, range(IRMA_IMAGES), "layers"):
             pass

@@ -9,15 +9,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from irmanet import Annotator
-<<<<<<< HEAD:tests/runs/test_devices.py
-from irmanet.data.augmentation import AugmentSettings
-from irmanet.data.datamodule import RowsDataModule
-from irmanet.data.inputs import Layer
-=======
 from irmanet.config.overrides import packaged
 from irmanet.inputs.augmentation import AugmentSettings
 from irmanet.inputs.datamodule import RowsDataModule
->>>>>>> 344e090 (Part readers, inputs, scoring, config, tracking, training and launch from their packages):tests/training/test_devices.py
+from irmanet.inputs.prepare import Layer
 from irmanet.models.auxiliary import TAPS, AuxiliaryHead
 from irmanet.models.backbone import Backbone
 from irmanet.models.heads import LinearHead
@@ -131,9 +126,8 @@ def test_normalising_over_all_gpus_keeps_the_network_and_the_names_of_its_weight
     names, before = list(module.state_dict()), outputs()
     assert WholeBatchNorm().apply(module) is module
     torch.testing.assert_close(outputs(), before)
-<<<<<<< HEAD:tests/runs/test_devices.py
-    assert list(learner.state_dict()) == names
-    assert not any(isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d) for part in learner.modules())
+    assert list(module.state_dict()) == names
+    assert not any(isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d) for part in module.modules())
 
 
 def test_a_device_denoises_many_sizes_with_hardly_more_kernels_than_one():
@@ -145,7 +139,3 @@ def test_a_device_denoises_many_sizes_with_hardly_more_kernels_than_one():
         return reads.ops
 
     assert kernels(range(30, 38)) < 1.2 * kernels([30])
-=======
-    assert list(module.state_dict()) == names
-    assert not any(isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d) for part in module.modules())
->>>>>>> 344e090 (Part readers, inputs, scoring, config, tracking, training and launch from their packages):tests/training/test_devices.py
