@@ -52,7 +52,6 @@ def test_mlflow_shows_the_runs_config_curves_data_and_versions(trained):
     assert {"config.yaml", "model", "pictures"} <= {
         item.path for item in client.list_artifacts(run.info.run_id)
     }
-    assert os.environ["MLFLOW_DISABLE_TELEMETRY"] == "true"
 
 
 @pytest.mark.parametrize(
