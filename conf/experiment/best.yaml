@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe with the least cross-validated IRMA error. docs/best.md explains it.
+# The recipe with the least cross-validated IRMA error. docs/reference/best-recipe.md explains it.
 defaults:
   - override /model: discriminant
   - override /input: views
