@@ -21,11 +21,11 @@ def search():
     count, classes = 150_000, 193
     entries = [Entry("", "", None, None, None)] * count
     for width in (2048, 8192):
-        vectors, numbers = torch.rand(count, width), torch.randint(classes, (count,))
+        embeddings, numbers = torch.rand(count, width), torch.randint(classes, (count,))
         queries, probabilities = torch.rand(32, width), torch.randn(32, classes).softmax(1)
         for top_classes in (5, None):
             ranking = Ranking(top_classes=top_classes, weighted=True, distance="cosine")
-            search = Index(entries, vectors, numbers, ranking, "").search
+            search = Index(entries, embeddings, numbers, ranking, "").search
             alone = seconds(partial(search, queries[:1], probabilities[:1], 5))
             together = seconds(partial(search, queries, probabilities, 5), 2) / 32
             case = f"{count:,} x {width}, top_classes={top_classes}"
@@ -35,9 +35,12 @@ def search():
 def forest():
     # Random labels are the worst case: no tree can generalise, so each has nearly a leaf for every row.
     rng = np.random.default_rng(0)
-    vectors, targets = rng.integers(8, size=(12_677, 100)).astype(np.float32), rng.integers(193, size=12_677)
-    step = trees_at_once(len(vectors), 193)
-    groves = [grow(vectors, targets, min(step, 1000 - first), first) for first in range(0, 1000, step)]
+    embeddings, targets = (
+        rng.integers(8, size=(12_677, 100)).astype(np.float32),
+        rng.integers(193, size=12_677),
+    )
+    step = trees_at_once(len(embeddings), 193)
+    groves = [grow(embeddings, targets, min(step, 1000 - first), first) for first in range(0, 1000, step)]
     with tempfile.TemporaryDirectory() as folder:
         write_tensors(Path(folder, "forest"), Forest.of(groves, 193).state_dict())
         size = Path(folder, "forest").stat().st_size / 1e6

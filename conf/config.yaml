@@ -19,7 +19,7 @@ code_table: null # The official IRMA code table, for the terms of codes outside 
 # most_likely; least_error, the code of least expected IRMA error; or wildcards, which may also say `*`.
 decode: most_likely
 # How common the classes will be in use: as in `training`, or `uniform`, which also validates with all
-# classes weighted equally. null leaves the model's own leaning as it is.
+# classes weighted equally. null leaves the model's own class prior as it is.
 prior: null
 sampling: shuffled # Or balanced, which draws every class equally often.
 

@@ -13,7 +13,7 @@ schedule: one_cycle # Or constant, or exponential: times 0.94 every two epochs.
 weight_decay: 0.02
 batch_size: 16
 label_smoothing: 0.2 # Spread over the codes that are near in the hierarchy.
-balance: 0.5 # From 0, which favours common classes as the training images do, to 1, which favours none.
+balance: 0.5 # Logit adjustment: 0 keeps the training images' class prior, and 1 takes it out.
 hierarchy: 0.0 # The weight of a loss on every level of every axis.
 mirror: false # Also train on mirror images, under their own codes: a left hand becomes a right one.
 auxiliary_loss: 0.0 # The weight of Inception's second classifier.

@@ -116,9 +116,9 @@ def test_early_stopping_ends_on_the_best_epoch(work, irmanet):
     held_out = [row["image_id"] for row in read_csv(work / "run/split.csv") if row["split"] == "val"]
     annotator = Annotator.load(work / "run")
     annotator.calibration.temperature.fill_(1)
-    analyses = annotator.analyse([images.parent / name for name in held_out])
+    rows = [row for _, row in annotator.stream(images.parent / name for name in held_out)]
     chances = [
-        a.probabilities[annotator.classes.index(codes[n])] for a, n in zip(analyses, held_out, strict=True)
+        row.probabilities[0, annotator.classes.index(codes[n])] for row, n in zip(rows, held_out, strict=True)
     ]
     assert -torch.stack(chances).log().mean().item() == pytest.approx(min(losses), rel=1e-3)
 

@@ -28,7 +28,7 @@ from irmanet.models.optimisation import Optimisation
         ("efficientvim_m1", 128),
     ],
 )
-def test_any_kind_of_timm_network_gives_vectors_of_its_stated_width(architecture, size):
+def test_any_kind_of_timm_network_gives_embeddings_of_its_stated_width(architecture, size):
     backbone = Backbone(architecture, size, grid=2).eval()
     assert backbone(torch.zeros(2, 1, size, size, dtype=torch.uint8)).shape == (2, backbone.width)
 
@@ -49,8 +49,8 @@ def test_evaluation_sees_only_the_centre():
 def test_the_auxiliary_head_fits_both_inceptions(architecture):
     with torch.device("meta"):
         backbone, auxiliary = Backbone(architecture, 299, grid=1), AuxiliaryHead(architecture, 7, 0.4)
-        vectors, logits = auxiliary.tap(backbone, torch.empty(2, 3, 299, 299))
-    assert (vectors.shape, logits.shape) == ((2, backbone.width), (2, 7))
+        embeddings, logits = auxiliary.tap(backbone, torch.empty(2, 3, 299, 299))
+    assert (embeddings.shape, logits.shape) == ((2, backbone.width), (2, 7))
 
 
 def test_rmsprop_takes_tensorflows_steps_and_decays_only_weights():
@@ -109,10 +109,10 @@ def test_standardising_survives_values_that_never_vary():
 
 def test_the_flat_forest_votes_as_scikit_learns():
     rng = np.random.default_rng(0)
-    vectors, targets = rng.normal(size=(200, 6)).astype(np.float32), rng.choice([0, 1, 3, 4], 200)
-    groves = [RandomForestClassifier(7, random_state=seed).fit(vectors, targets) for seed in (0, 1)]
+    embeddings, targets = rng.normal(size=(200, 6)).astype(np.float32), rng.choice([0, 1, 3, 4], 200)
+    groves = [RandomForestClassifier(7, random_state=seed).fit(embeddings, targets) for seed in (0, 1)]
     forest = Forest.of([flatten(grove) for grove in groves], classes=5)
     on_thresholds = groves[0].estimators_[0].tree_.threshold.astype(np.float32)[:, None].repeat(6, 1)
-    queries = np.concatenate([vectors, on_thresholds])
+    queries = np.concatenate([embeddings, on_thresholds])
     expected = np.mean([grove.predict_proba(queries) for grove in groves], axis=0)
     np.testing.assert_allclose(forest(torch.from_numpy(queries))[:, [0, 1, 3, 4]], expected, atol=1e-6)

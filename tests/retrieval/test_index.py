@@ -9,18 +9,18 @@ from irmanet.retrieval import NO_CLASS, Entry, Index, Ranking
 PLAIN = Ranking(top_classes=None, weighted=False, distance="euclidean")
 
 
-def index_of(vectors, classes=None, ranking=PLAIN, first=0):
-    entries = [Entry(str(at), f"/{at}", "a", None, None) for at in range(first, first + len(vectors))]
-    classes = torch.zeros(len(vectors), dtype=torch.long) if classes is None else classes
-    return Index(entries, vectors, classes, ranking, "model")
+def index_of(embeddings, classes=None, ranking=PLAIN, first=0):
+    entries = [Entry(str(at), f"/{at}", "a", None, None) for at in range(first, first + len(embeddings))]
+    classes = torch.zeros(len(embeddings), dtype=torch.long) if classes is None else classes
+    return Index(entries, embeddings, classes, ranking, "model")
 
 
 def plain_ranking(index, query, probabilities):
     ranking, scores = index.ranking, []
     likely = probabilities.argsort(descending=True)[: ranking.top_classes].tolist()
-    for vector, number in zip(index.vectors, index.classes.tolist(), strict=True):
+    for embedding, number in zip(index.embeddings, index.classes.tolist(), strict=True):
         a, b = (
-            v / v.norm() if ranking.distance == "cosine" else v for v in (vector.double(), query.double())
+            v / v.norm() if ranking.distance == "cosine" else v for v in (embedding.double(), query.double())
         )
         weight = 1 + probabilities[number] if ranking.weighted and number != NO_CLASS else 1
         scores.append((bool(ranking.top_classes) and number not in likely, float((a - b).norm() / weight)))
@@ -51,8 +51,8 @@ def test_skipping_unlikely_classes_changes_no_match(seed, top):
 
 
 def test_near_copies_far_from_the_origin_are_told_apart():
-    vectors = 1000 + torch.arange(10.0)[:, None].expand(10, 64) / 128
-    matches = index_of(vectors).search(vectors[7:8], torch.ones(1, 1), top=1)
+    embeddings = 1000 + torch.arange(10.0)[:, None].expand(10, 64) / 128
+    matches = index_of(embeddings).search(embeddings[7:8], torch.ones(1, 1), top=1)
     assert (matches.positions.item(), matches.distances.item()) == (7, 0)
 
 
@@ -60,6 +60,6 @@ def test_adding_replaces_a_path_and_survives_saving(tmp_path):
     index_of(torch.zeros(3, 2)).extended(index_of(torch.ones(2, 2), first=2)).save(tmp_path)
     index = Index.load(tmp_path, "model")
     assert [entry.id for entry in index.entries] == ["0", "1", "2", "3"]
-    assert index.vectors[:, 0].tolist() == [0, 0, 1, 1]
+    assert index.embeddings[:, 0].tolist() == [0, 0, 1, 1]
     with pytest.raises(IrmanetError, match="another model"):
         Index.load(tmp_path, "other")

@@ -1,5 +1,6 @@
 """The trained model: save, load, predict and export."""
 
-from irmanet.annotator.annotator import Annotator, Prediction
+from irmanet.annotator.annotator import Annotator
+from irmanet.annotator.predictions import Outputs, Prediction
 
-__all__ = ["Annotator", "Prediction"]
+__all__ = ["Annotator", "Outputs", "Prediction"]

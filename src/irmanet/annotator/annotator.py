@@ -1,21 +1,22 @@
 """What every method ends in, and all that predicting, searching and exporting know of it."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
+from irmanet.annotator.ensemble import Ensemble
 from irmanet.annotator.flags import UNCHECKED, Limits
 from irmanet.annotator.parts import build_part, describe_part
+from irmanet.annotator.predictions import Outputs, Prediction, runners_up
+from irmanet.annotator.storage import model_folder, read_description, read_weights, write_folder
 from irmanet.errors import IrmanetError
-from irmanet.files import read_json, replacing, write_json
 from irmanet.fingerprints import fingerprint
 from irmanet.inputs.features import GivenVectors
 from irmanet.inputs.prepare import Prepare
@@ -26,62 +27,11 @@ from irmanet.models.novelty import Novelty
 from irmanet.ops import to_unit, true_float32
 from irmanet.readers.images import UnreadableImageError, read_working_copy
 from irmanet.retrieval import Ranking
-from irmanet.tensor_files import read_tensors, tensors_digest, write_tensors
+from irmanet.tensor_files import tensors_digest
 
-FORMAT = 1
-_DESCRIPTION = "annotator.json"
-_WEIGHTS = "weights.safetensors"
 _PARTS = ("prepare", "embed", "head", "novelty")
 _BATCH = 16
-_RUNNERS_UP = 4
 _decoder = lru_cache(maxsize=8)(Decoder)
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """What a model says of an image.
-
-    Attributes:
-        confidence: The probability that nothing in ``label`` is wrong.
-        runners_up: The most probable other classes, with their probabilities.
-        flag: ``unsure``, ``unfamiliar`` (like nothing in training) or None. A model that had no
-            validation images cannot tell, and says ``unchecked``.
-    """
-
-    image: Path
-    label: str
-    confidence: float
-    runners_up: Sequence[tuple[str, float]]
-    flag: str | None
-
-
-@dataclass(frozen=True)
-class Analysis:
-    """What a model makes of one image."""
-
-    image: Path
-    vector: Tensor
-    probabilities: Tensor
-    novelty: Tensor
-
-
-class Outputs(NamedTuple):
-    """The same of many images, one in each row."""
-
-    vectors: Tensor
-    probabilities: Tensor
-    novelties: Tensor
-
-    @classmethod
-    def of(cls, analyses: Iterable[Analysis]) -> "Outputs":
-        rows = ((analysis.vector, analysis.probabilities, analysis.novelty) for analysis in analyses)
-        return cls(*map(torch.stack, zip(*rows, strict=True)))
-
-
-class Answer(NamedTuple):
-    label: str
-    confidence: float
-    flag: str | None
 
 
 class Annotator(nn.Module):
@@ -89,15 +39,16 @@ class Annotator(nn.Module):
 
     Args:
         prepare: From radiographs to inputs.
-        embed: From inputs to the vectors to search by.
-        head: From vectors to the probabilities of ``classes``.
-        ranking: How a search compares its vectors.
+        embed: From inputs to the embeddings to search by.
+        head: From embeddings to the probabilities of ``classes``.
+        ranking: How a search compares its embeddings.
 
     Attributes:
         calibration: Adjusts the head's probabilities.
-        novelty: From vectors to how unlike the training images they are.
+        novelty: From embeddings to how unlike the training images they are.
         limits: When an image is flagged.
         decode: How probabilities become a label. It can be changed at any time.
+        ensemble: Where the parts came from, if they combine several models.
     """
 
     def __init__(
@@ -115,30 +66,42 @@ class Annotator(nn.Module):
         self.calibration, self.novelty = Calibration(len(classes)), Novelty()
         self.limits: Limits | None = None
         self.decode: Decoding = "most_likely"
+        self.ensemble: Ensemble | None = None
         self.eval()
+
+    @classmethod
+    def of_ensemble(cls, ensemble: Ensemble) -> "Annotator":
+        annotator = cls(
+            ensemble.prepare,
+            ensemble.embed,
+            ensemble.head,
+            ensemble.scheme,
+            ensemble.classes,
+            ensemble.ranking,
+        )
+        annotator.ensemble, annotator.novelty, annotator.limits = ensemble, ensemble.novelty, ensemble.limits
+        return annotator
 
     @classmethod
     def load(cls, run: str | PathLike[str], device: str | torch.device | None = None) -> "Annotator":
         """Open a run or its ``model/``, on a GPU if there is one. Runs no code and fetches nothing."""
         folder = model_folder(Path(run))
-        description = read_json(folder / _DESCRIPTION, FORMAT)
+        description = read_description(folder)
         try:
             annotator = _build(description)
-            annotator.load_state_dict(read_tensors(folder / _WEIGHTS)[0])
+            annotator.load_state_dict(read_weights(folder))
         except (KeyError, IndexError, TypeError, ValueError, RuntimeError, OSError) as error:
             raise IrmanetError(f"The model in {folder} is damaged: {str(error).splitlines()[0]}") from error
         return annotator.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
     def save(self, folder: Path) -> None:
-        """Write JSON and safetensors, which hold no image's path or vector."""
-        with replacing(folder) as partial:
-            write_json(partial / _DESCRIPTION, {"format": FORMAT, **self.describe()})
-            write_tensors(partial / _WEIGHTS, self.state_dict())
+        """Write JSON and safetensors, which hold no image's path or embedding."""
+        write_folder(folder, self.describe(), self.state_dict())
 
     def describe(self) -> dict[str, Any]:
         """All that is needed to build the model again, apart from its tensors."""
         return {
-            **self.describe_parts(),
+            **(self.ensemble.describe() if self.ensemble else self._describe_parts()),
             "scheme": self.scheme.model_dump(),
             "ranking": self.ranking.model_dump(),
             "decode": self.decode,
@@ -146,11 +109,11 @@ class Annotator(nn.Module):
             "classes": self.classes,
         }
 
-    def describe_parts(self) -> dict[str, Any]:
+    def _describe_parts(self) -> dict[str, Any]:
         return {name: describe_part(getattr(self, name)) for name in _PARTS}
 
     def fingerprint(self) -> str:
-        """Equal for two Annotators only if they compute the same vectors and probabilities."""
+        """Equal for two Annotators only if they compute the same embeddings and probabilities."""
         return fingerprint(self.describe() | {"decode": None}, tensors_digest(self.state_dict()))
 
     @property
@@ -164,6 +127,8 @@ class Annotator(nn.Module):
     @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one image's input."""
+        if self.ensemble:
+            return self.ensemble.input_shape
         if not self.reads_images:
             return self.embed.get_buffer("mean").shape
         blank = torch.zeros(len(self.prepare.layers), 64, 64, dtype=torch.uint8, device=self.device)
@@ -176,9 +141,9 @@ class Annotator(nn.Module):
         self.decode = rule or self.decode
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """From prepared inputs to vectors and calibrated class probabilities."""
-        vectors = self.embed(inputs)
-        return vectors, self.calibration(self.head(vectors))
+        """From prepared inputs to embeddings and calibrated class probabilities."""
+        embeddings = self.embed(inputs)
+        return embeddings, self.calibration(self.head(embeddings))
 
     def predict(self, paths: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[Prediction]:
         """Annotate image files.
@@ -187,20 +152,27 @@ class Annotator(nn.Module):
             UnreadableImageError: At the first file that cannot be read.
         """
         predictions = []
-        for result in self.analyse([paths] if isinstance(paths, str | PathLike) else paths):
+        for result in self.stream([paths] if isinstance(paths, str | PathLike) else paths):
             if isinstance(result, UnreadableImageError):
                 raise result
-            predictions.append(self.decide(result))
+            predictions.append(result[0])
         return predictions
 
-    def analyse(self, paths: Iterable[str | PathLike[str]]) -> Iterator[Analysis | UnreadableImageError]:
-        """Stream one result for each file, in order, holding only a batch in memory."""
+    def stream(
+        self, paths: Iterable[str | PathLike[str]]
+    ) -> Iterator[tuple[Prediction, Outputs] | UnreadableImageError]:
+        """Each file's prediction and its row of outputs, in order, holding only a batch in memory."""
         remaining = map(Path, paths)
         while batch := list(islice(remaining, _BATCH)):
             read = [_read(path) for path in batch]
-            outputs = self._outputs([image for image in read if isinstance(image, Tensor)])
+            images = [image for image in read if isinstance(image, Tensor)]
+            rows = iter(self.outputs(images).rows() if images else ())
             for path, image in zip(batch, read, strict=True):
-                yield Analysis(path, *next(outputs)) if isinstance(image, Tensor) else image
+                if isinstance(image, Tensor):
+                    row = next(rows)
+                    yield self.predictions([path], row)[0], row
+                else:
+                    yield image
 
     @torch.no_grad()
     @true_float32()
@@ -209,38 +181,29 @@ class Annotator(nn.Module):
         images = [torch.from_numpy(read_working_copy(Path(path)))[None] for path in paths]
         return to_unit(self.prepare([image.to(self.device) for image in images]))
 
-    def decide(self, analysis: Analysis) -> Prediction:
-        """Name an image's label, and the most probable other classes."""
-        ((label, confidence, flag),) = self.answers(Outputs.of([analysis]))
-        order = analysis.probabilities.argsort(descending=True, stable=True)[: 1 + _RUNNERS_UP]
-        others = [(self.classes[at], float(analysis.probabilities[at])) for at in order]
-        others = [other for other in others if other[0] != label][:_RUNNERS_UP]
-        return Prediction(analysis.image, label, confidence, others, flag)
+    @torch.no_grad()
+    @true_float32()
+    def outputs(self, images: Sequence[Tensor]) -> Outputs:
+        """Run the model on working copies, each ``(1, H, W)`` bytes. The result is on the CPU."""
+        embeddings, probabilities = self(self.prepare([image.to(self.device) for image in images]))
+        return Outputs(embeddings.cpu(), probabilities.cpu(), self.novelty(embeddings).cpu())
 
-    def answers(self, outputs: Outputs) -> list[Answer]:
+    def predictions(self, images: Sequence[Path], outputs: Outputs) -> list[Prediction]:
         """Decode each row, and flag it if it is beyond the limits."""
         probabilities = outputs.probabilities.double().numpy()
         labels, confidences = _decoder(self.scheme, tuple(self.classes), self.decode)(probabilities)
+        rows = zip(outputs.probabilities, labels, strict=True)
+        others = [runners_up(row, self.classes, label) for row, label in rows]
         signs = zip(probabilities.max(1).tolist(), outputs.novelties.tolist(), strict=True)
         flags = [self.limits.flag(*own, len(self.classes)) if self.limits else UNCHECKED for own in signs]
-        return list(map(Answer, labels, confidences.tolist(), flags))
-
-    @torch.no_grad()
-    @true_float32()
-    def _outputs(self, images: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        if not images:
-            return iter(())
-        vectors, probabilities = self(self.prepare([image.to(self.device) for image in images]))
-        return zip(vectors.cpu(), probabilities.cpu(), self.novelty(vectors).cpu(), strict=True)
+        return list(map(Prediction, images, labels, confidences.tolist(), others, flags))
 
 
 def _build(description: dict[str, Any]) -> Annotator:
-    from irmanet.annotator.ensemble import Ensemble  # It is a kind of Annotator, and so imports this module.
-
     classes = description["classes"]
-    annotator: Annotator
     if "members" in description:
-        annotator = Ensemble(list(map(_build, description["members"])), description["combine"], classes)
+        members = list(map(_build, description["members"]))
+        annotator = Annotator.of_ensemble(Ensemble(members, description["combine"], classes))
     else:
         prepare, embed, head, novelty = (build_part(**description[name]) for name in _PARTS)
         if len(classes) != head.arguments["classes"]:
@@ -251,16 +214,6 @@ def _build(description: dict[str, Any]) -> Annotator:
     annotator.decode = TypeAdapter(Decoding).validate_python(description["decode"])
     annotator.limits = description["limits"] and Limits(**description["limits"])
     return annotator
-
-
-def model_folder(run: Path) -> Path:
-    """The folder that holds the model, given it or the run's."""
-    for folder in (run / "model", run):
-        if (folder / _DESCRIPTION).is_file():
-            return folder
-    raise IrmanetError(
-        f"{run} holds no trained model. Name a finished run's folder (in a sweep, one job's) or its model/."
-    )
 
 
 def _read(path: Path) -> Tensor | UnreadableImageError:

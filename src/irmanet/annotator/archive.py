@@ -6,7 +6,9 @@ from pathlib import Path
 
 import torch
 
-from irmanet.annotator.annotator import Analysis, Annotator, model_folder
+from irmanet.annotator.annotator import Annotator
+from irmanet.annotator.predictions import Outputs, Prediction
+from irmanet.annotator.storage import model_folder
 from irmanet.errors import IrmanetError, first_few
 from irmanet.readers.files_to_read import files_to_read
 from irmanet.readers.images import UnreadableImageError
@@ -34,9 +36,9 @@ class Reading:
                     f"There is no {first_few(missing)}, so {out} stays as it is. Check the path."
                 )
 
-    def results(self) -> Iterator[Analysis | UnreadableImageError]:
+    def results(self) -> Iterator[tuple[Prediction, Outputs] | UnreadableImageError]:
         with progress("annotating", self._total) as bar:
-            for result in self._annotator.analyse(files_to_read(self._paths)):
+            for result in self._annotator.stream(files_to_read(self._paths)):
                 if isinstance(result, UnreadableImageError):
                     self._unreadable += 1
                     tell(str(result))
@@ -45,8 +47,8 @@ class Reading:
         if self._earlier and self._unreadable == self._total:
             raise IrmanetError(f"None of these files could be read, so {self._earlier} stays as it is.")
 
-    def analyses(self) -> Iterator[Analysis]:
-        return (result for result in self.results() if isinstance(result, Analysis))
+    def readable(self) -> Iterator[tuple[Prediction, Outputs]]:
+        return (result for result in self.results() if not isinstance(result, UnreadableImageError))
 
     def exit_code(self) -> int:
         if self._unreadable:
@@ -65,17 +67,17 @@ def keeps_own_index(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("run.json", "ensemble.json"))
 
 
-def build_index(annotator: Annotator, analyses: Iterable[Analysis]) -> Index:
+def build_index(annotator: Annotator, results: Iterable[tuple[Prediction, Outputs]]) -> Index:
     """Index images under their predicted labels."""
     found: dict[str, tuple[Entry, torch.Tensor, int]] = {}
-    for analysis in analyses:
-        path, number = str(analysis.image.resolve()), int(analysis.probabilities.argmax())
-        label = annotator.scheme.without_wildcards(annotator.decide(analysis).label)
+    for prediction, outputs in results:
+        path, number = str(prediction.image.resolve()), int(outputs.probabilities.argmax())
+        label = annotator.scheme.without_wildcards(prediction.label)
         with suppress(FileNotFoundError):  # It was deleted since it was read.
-            found[path] = stamped(Entry(path, path, label, None, None)), analysis.vector, number
+            found[path] = stamped(Entry(path, path, label, None, None)), outputs.embeddings, number
     if not found:
         raise IrmanetError("None of these files could be read, so there is nothing to index.")
-    entries, vectors, classes = zip(*found.values(), strict=True)
+    entries, embeddings, classes = zip(*found.values(), strict=True)
     return Index(
-        entries, torch.stack(vectors), torch.tensor(classes), annotator.ranking, annotator.fingerprint()
+        entries, torch.cat(embeddings), torch.tensor(classes), annotator.ranking, annotator.fingerprint()
     )

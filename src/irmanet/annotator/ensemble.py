@@ -1,35 +1,58 @@
-"""Several models as one Annotator."""
+"""The parts of an Annotator that combines several models."""
 
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from irmanet.annotator.annotator import Annotator
 from irmanet.annotator.flags import Limits
 from irmanet.errors import IrmanetError
 from irmanet.inputs.prepare import Prepare
 from irmanet.irma import AXES, CODE_COLUMN, Scheme
+from irmanet.models.calibration import Calibration
 from irmanet.models.novelty import Novelty
 from irmanet.ops import to_unit
+from irmanet.retrieval import Ranking
 
 Combination = Literal["mean", "vote"]
 
 
-class Ensemble(Annotator):
+class Member(Protocol):
+    """What an ensemble uses of an Annotator."""
+
+    prepare: Prepare
+    embed: nn.Module
+    head: nn.Module
+    calibration: Calibration
+    novelty: Novelty
+    limits: Limits | None
+    scheme: Scheme
+    classes: list[str]
+    ranking: Ranking
+
+    @property
+    def reads_images(self) -> bool: ...
+
+    @property
+    def input_shape(self) -> tuple[int, ...]: ...
+
+    def describe(self) -> dict[str, Any]: ...
+
+
+class Ensemble:
     """Combines models of one scheme, or joins those of the four axes into whole codes.
 
-    Its input is the members' inputs end to end. So is its vector, each part divided by its usual length.
+    Its input is the members' inputs end to end. So is its embedding, each part divided by its usual length.
 
     Args:
         codes: The whole codes that axis models are joined into. Each gets the product of its axes'
             probabilities, so four answers that fit no real radiograph give way to the nearest that do.
     """
 
-    def __init__(self, members: Sequence[Annotator], combine: Combination, codes: Sequence[str] = ()) -> None:
+    def __init__(self, members: Sequence[Member], combine: Combination, codes: Sequence[str] = ()) -> None:
         schemes = list(dict.fromkeys(member.scheme for member in members))
         if len(schemes) == 1:
             scheme, classes = schemes[0], sorted({label for member in members for label in member.classes})
@@ -46,47 +69,51 @@ class Ensemble(Annotator):
             raise IrmanetError(
                 "A model of precomputed features cannot be combined with one that reads images."
             )
-        ranking = members[0].ranking.model_copy(update={"distance": "cosine"})
-        head = _Head(members, scheme, classes, combine)
-        super().__init__(_Inputs(members), _Embed(members), head, scheme, classes, ranking)
+        self.ranking = members[0].ranking.model_copy(update={"distance": "cosine"})
+        self.scheme, self.classes = scheme, classes
+        self.head, self.novelty = _Head(members, scheme, classes, combine), _Novelty(members)
+        self.prepare, self.embed = _Inputs(members), _Embed(members)
         self._members, self._combine = list(members), combine
-        self.novelty = _Novelty(members)
-        if limits := [member.limits for member in members if member.limits]:
-            self.limits = Limits(
-                least_probability=fmean(own.least_probability for own in limits), most_novelty=1.0
-            )
+
+    @property
+    def limits(self) -> Limits | None:
+        """The members' mean, which stands until the ensemble is calibrated itself."""
+        least = [member.limits.least_probability for member in self._members if member.limits]
+        return Limits(least_probability=fmean(least), most_novelty=1.0) if least else None
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         return (sum(math.prod(member.input_shape) for member in self._members),)
 
-    def join(self, vectors: Sequence[Tensor]) -> Tensor:
-        """The ensemble's vectors from each member's."""
-        return _Joint(self._members).join(vectors)
+    def join(self, embeddings: Sequence[Tensor]) -> Tensor:
+        """The ensemble's embeddings from each member's."""
+        return _Joint(self._members).join(embeddings)
 
-    def describe_parts(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         return {"members": [member.describe() for member in self._members], "combine": self._combine}
 
 
 class _Joint(nn.Module):
-    """Between the members' vectors and the ensemble's."""
+    """Between the members' embeddings and the ensemble's."""
 
     lengths: Tensor
 
-    def __init__(self, members: Sequence[Annotator]) -> None:
+    def __init__(self, members: Sequence[Member]) -> None:
         super().__init__()
         self.widths = [member.novelty.arguments["width"] for member in members]
         self.register_buffer("lengths", torch.stack([member.novelty.length.cpu() for member in members]))
 
-    def join(self, vectors: Sequence[Tensor]) -> Tensor:
-        return torch.cat([own / length for own, length in zip(vectors, self.lengths, strict=True)], dim=1)
+    def join(self, embeddings: Sequence[Tensor]) -> Tensor:
+        return torch.cat([own / length for own, length in zip(embeddings, self.lengths, strict=True)], dim=1)
 
-    def split(self, vectors: Tensor) -> list[Tensor]:
-        return [own * length for own, length in zip(vectors.split(self.widths, 1), self.lengths, strict=True)]
+    def split(self, embeddings: Tensor) -> list[Tensor]:
+        return [
+            own * length for own, length in zip(embeddings.split(self.widths, 1), self.lengths, strict=True)
+        ]
 
 
 class _Inputs(Prepare):
-    def __init__(self, members: Sequence[Annotator]) -> None:
+    def __init__(self, members: Sequence[Member]) -> None:
         super().__init__()
         self.members = nn.ModuleList(member.prepare for member in members)
 
@@ -95,7 +122,7 @@ class _Inputs(Prepare):
 
 
 class _Embed(nn.Module):
-    def __init__(self, members: Sequence[Annotator]) -> None:
+    def __init__(self, members: Sequence[Member]) -> None:
         super().__init__()
         self.members, self.joint = nn.ModuleList(member.embed for member in members), _Joint(members)
         self._shapes = [member.input_shape for member in members]
@@ -109,7 +136,7 @@ class _Embed(nn.Module):
 
 class _Head(nn.Module):
     def __init__(
-        self, members: Sequence[Annotator], scheme: Scheme, classes: Sequence[str], combine: Combination
+        self, members: Sequence[Member], scheme: Scheme, classes: Sequence[str], combine: Combination
     ) -> None:
         super().__init__()
         self.joint, self._combine = _Joint(members), {"mean": _mean, "vote": _vote}[combine]
@@ -125,9 +152,9 @@ class _Head(nn.Module):
             seen_as = classes if own == scheme else [own.label({CODE_COLUMN: code}) for code in classes]
             self.register_buffer(f"fits_{own.name}", _matches(known, seen_as), False)
 
-    def forward(self, vectors: Tensor) -> Tensor:
+    def forward(self, embeddings: Tensor) -> Tensor:
         groups: dict[Scheme, list[Tensor]] = {scheme: [] for scheme in self._schemes}
-        for number, (head, own) in enumerate(zip(self.members, self.joint.split(vectors), strict=True)):
+        for number, (head, own) in enumerate(zip(self.members, self.joint.split(embeddings), strict=True)):
             groups[self._schemes[number]].append(head(own) @ self.get_buffer(f"places{number}"))
         logs = [
             (self._combine(torch.stack(group)) @ self.get_buffer(f"fits_{scheme.name}"))
@@ -157,14 +184,14 @@ def _matches(rows: Sequence[str], columns: Sequence[str | None]) -> Tensor:
 class _Novelty(Novelty):
     """The mean of the members' novelties, each as a share of its limit."""
 
-    def __init__(self, members: Sequence[Annotator]) -> None:
+    def __init__(self, members: Sequence[Member]) -> None:
         joint = _Joint(members)
         super().__init__(sum(joint.widths))
         self.length.fill_(len(members) ** 0.5)
         self.members, self.joint = nn.ModuleList(member.novelty for member in members), joint
         self._limits = [member.limits.most_novelty if member.limits else None for member in members]
 
-    def forward(self, vectors: Tensor) -> Tensor:
-        parts = zip(self.members, self.joint.split(vectors), self._limits, strict=True)
+    def forward(self, embeddings: Tensor) -> Tensor:
+        parts = zip(self.members, self.joint.split(embeddings), self._limits, strict=True)
         shares = [novelty(own) / limit for novelty, own, limit in parts if limit]
-        return torch.stack(shares).mean(0) if shares else vectors.new_zeros(len(vectors))
+        return torch.stack(shares).mean(0) if shares else embeddings.new_zeros(len(embeddings))

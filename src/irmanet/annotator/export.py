@@ -16,7 +16,7 @@ from irmanet.readers.images import WORKING_SIDE
 
 _NOTE = """\
 Input `inputs`: float32 {shape}, any batch size.
-Outputs: `vectors`, to search by, and `probabilities`, in the order of the metadata `classes`.
+Outputs: `vectors`, the embeddings to search by, and `probabilities`, in the order of the metadata `classes`.
 Decoding to the least error, and flags, stay outside the file.
 
 This preprocessing stays outside the file:

@@ -27,7 +27,7 @@ class Limits(Settings):
         """From held-out images."""
         least = float(np.quantile(top_probabilities, _UNSURE_SHARE))
         return cls(
-            least_probability=min(_clear_favourite(classes), least),
+            least_probability=min(_clear_lead(classes), least),
             most_novelty=float(np.quantile(novelties, 1 - _UNFAMILIAR_SHARE, method="higher")),
         )
 
@@ -35,10 +35,10 @@ class Limits(Settings):
         if novelty > self.most_novelty:
             return "unfamiliar"
         # The likeliest class is never below chance, so such a limit would pass even a coin toss.
-        least = self.least_probability if self.least_probability > 1 / classes else _clear_favourite(classes)
+        least = self.least_probability if self.least_probability > 1 / classes else _clear_lead(classes)
         return "unsure" if top_probability < least else None
 
 
-def _clear_favourite(classes: int) -> float:
+def _clear_lead(classes: int) -> float:
     """The probability from which a class is never unsure: even odds, or against one rival three to one."""
     return 0.75 if classes == 2 else 0.5

@@ -5,7 +5,7 @@ from functools import cache, cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from irmanet.annotator.annotator import Analysis, Annotator, Outputs, Prediction
+from irmanet.annotator.predictions import Outputs, Prediction
 from irmanet.retrieval import Entry, Index
 from irmanet.retrieval.presence import Presence, presence
 from irmanet.terminal import tell
@@ -13,19 +13,22 @@ from irmanet.terminal import tell
 _QUERIES_AT_ONCE = 32
 
 
-class Found(NamedTuple):
+class Match(NamedTuple):
+    """An indexed image that a search found."""
+
     entry: Entry
     distance: float
     presence: Presence
 
 
 def search(
-    annotator: Annotator, index: Index, analyses: Iterable[Analysis], top: int
-) -> Iterator[tuple[Prediction, Sequence[Found]]]:
-    """Each query's annotation, and its best matches among the files that are in place, if any is."""
-    finder, remaining = _Finder(index, top), iter(analyses)
+    index: Index, queries: Iterable[tuple[Prediction, Outputs]], top: int
+) -> Iterator[tuple[Prediction, Sequence[Match]]]:
+    """Each query's prediction, and its best matches among the files that are in place, if any is."""
+    finder, remaining = _Finder(index, top), iter(queries)
     while batch := list(islice(remaining, _QUERIES_AT_ONCE)):
-        yield from zip(map(annotator.decide, batch), finder.best(Outputs.of(batch)), strict=True)
+        predictions, rows = zip(*batch, strict=True)
+        yield from zip(predictions, finder.best(Outputs.cat(rows)), strict=True)
     if finder.stale and finder.any_in_place:
         tell(f"Passed over {len(finder.stale)} indexed images whose files are missing or changed.")
     elif finder.stale:
@@ -47,9 +50,9 @@ class _Finder:
     def any_in_place(self) -> bool:
         return any(self._presence(at) == "in place" for at in range(len(self._index.entries)))
 
-    def best(self, queries: Outputs) -> list[list[Found]]:
+    def best(self, queries: Outputs) -> list[list[Match]]:
         while True:
-            matches = self._index.search(queries.vectors, queries.probabilities, self._depth)
+            matches = self._index.search(queries.embeddings, queries.probabilities, self._depth)
             found = [
                 list(islice(self._usable(positions.tolist(), distances.tolist()), self._top))
                 for positions, distances in zip(matches.positions, matches.distances, strict=True)
@@ -58,10 +61,10 @@ class _Finder:
                 return found
             self._depth *= 4
 
-    def _usable(self, positions: Sequence[int], distances: Sequence[float]) -> Iterator[Found]:
+    def _usable(self, positions: Sequence[int], distances: Sequence[float]) -> Iterator[Match]:
         for at, distance in zip(positions, distances, strict=True):
             if self._presence(at) != "in place":
                 self.stale.add(at)
                 if self.any_in_place:
                     continue
-            yield Found(self._index.entries[at], distance, self._presence(at))
+            yield Match(self._index.entries[at], distance, self._presence(at))

@@ -28,7 +28,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.reports.findings import Findings
     from irmanet.retrieval import Index
     from irmanet.runs.folder import RunFolder
-    from irmanet.scoring.evaluating import evaluate
+    from irmanet.scoring.external import evaluate
     from irmanet.terminal import print_metrics
 
     out, source = arguments.out, source_at(arguments.dataset, arguments.overrides)
@@ -40,10 +40,10 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         if home := own_index(arguments.run):
             index = Index.load(home, annotator.fingerprint())
             seen = SeenImages.load(home) or seen_images(RunFolder(home.parent), index)
-        assessment, left_out = evaluate(annotator, source, index, seen, arguments.skip_unreadable)
-        Findings(assessment, annotator.scheme, terms).write(folder)
+        scores, left_out = evaluate(annotator, source, index, seen, arguments.skip_unreadable)
+        Findings(scores, annotator.scheme, terms).write(folder)
         write_left_out(folder, left_out)
-        metrics = {f"test/{name}": value for name, value in assessment.metrics.items()}
+        metrics = {f"test/{name}": value for name, value in scores.metrics.items()}
         write_json(folder / "metrics.json", metrics)
     print_metrics(metrics)
     if left_out:

@@ -35,7 +35,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
             if not arguments.force:
                 raise IrmanetError(f"{error} With --force, a new index replaces it.") from error
             before = None
-        added = build_index(annotator, reading.analyses())
+        added = build_index(annotator, reading.readable())
         index, dropped, away = pruned(before, added, arguments.paths) if before else (added, 0, 0)
         index.write(partial)
     print(f"Indexed {len(added.entries)} images; {arguments.out} holds {len(index.entries)}.")

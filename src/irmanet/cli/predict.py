@@ -32,7 +32,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         annotator.choose_decoding(arguments.decode)
         reading = Reading(annotator, arguments.paths)
         reading.protect(out, arguments.force)
-        rows = (prediction_row(annotator, result, terms) for result in reading.results())
+        rows = (prediction_row(result, annotator.scheme, terms) for result in reading.results())
         if partial:
             write_csv(partial, COLUMNS, rows)
         else:

@@ -42,7 +42,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         index = Index.load(folder, annotator.fingerprint())
         reading = Reading(annotator, arguments.paths)
         reading.protect(out, arguments.force)
-        results = search(annotator, index, reading.analyses(), arguments.top)
+        results = search(index, reading.readable(), arguments.top)
         report_matches(results, annotator.scheme, terms, partial)
     if out:
         print(f"Wrote {out}")

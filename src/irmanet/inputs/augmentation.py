@@ -42,7 +42,7 @@ class AugmentSettings(Settings):
 
 
 class Noise(nn.Module):
-    """Adds Gaussian noise to vectors, which kornia does not take."""
+    """Adds Gaussian noise to feature vectors, which kornia does not take."""
 
     def __init__(self, deviation: float) -> None:
         super().__init__()

@@ -38,7 +38,7 @@ class _Loader:
 
 
 class RowsDataModule(LightningDataModule):
-    """Batches of ``(inputs, targets)`` from cached rows: bytes for images, floats for vectors.
+    """Batches of ``(inputs, targets)`` from cached rows: bytes for images, and otherwise floats.
 
     Rows reach the device as they are stored, and stay there if they fit. Scaling and augmentation
     happen on the device. No worker process is needed, since nothing is decoded.

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from irmanet.annotator import Annotator
-from irmanet.annotator.annotator import model_folder
 from irmanet.annotator.archive import own_index
 from irmanet.annotator.ensemble import Combination, Ensemble
+from irmanet.annotator.storage import model_folder
 from irmanet.config.run_config import RunConfig
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
@@ -25,7 +25,7 @@ from irmanet.retrieval import Index
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, RunFolder
 from irmanet.runs.products import write_model, write_scores, write_seen, write_split
 from irmanet.runs.run_data import split_of
-from irmanet.scoring.examination import Examination
+from irmanet.scoring.examination import Evaluator
 from irmanet.terminal import tell
 
 
@@ -50,7 +50,8 @@ def build_ensemble(
     members = [member for path in paths for member in _members(path)]
     if len(members) < 2:
         raise IrmanetError("An ensemble needs two models or more: several runs, or one with folds.")
-    ensemble = Ensemble([member.annotator for member in members], combine, _training_codes(members))
+    annotators = [member.annotator for member in members]
+    ensemble = Annotator.of_ensemble(Ensemble(annotators, combine, _training_codes(members)))
     decodings = {member.annotator.decode for member in members}
     if combine == "mean" and len(decodings) == 1:
         ensemble.decode = decodings.pop()
@@ -65,18 +66,18 @@ def build_ensemble(
     }
     metrics: dict[str, float] = {}
     try:
-        examination, configs = _examine(ensemble, members)
+        evaluator, configs = _evaluator(ensemble, members)
     except IrmanetError as reason:
         tell(f"The ensemble is not scored, and has no index of training images. {reason}")
     else:
         uniform = all(config.prior == "uniform" for config in configs.values())
-        if len(examination.split.val):
-            examination.calibrate(examination.held_out(), "uniform" if uniform else None, favour=0.0)
+        if len(evaluator.split.val):
+            evaluator.calibrate(evaluator.held_out(), "uniform" if uniform else None, prior_power=0.0)
         else:
             tell("No image was held out from all members, so their own calibration and limits stand.")
-        scores, (run, config) = examination.scores(), next(iter(configs.items()))
-        write_split(out, examination.dataset, examination.split)
-        write_seen(out, examination.dataset, examination.split)
+        scores, (run, config) = evaluator.scores(), next(iter(configs.items()))
+        write_split(out, evaluator.dataset, evaluator.split)
+        write_seen(out, evaluator.dataset, evaluator.split)
         write_scores(out, scores, ensemble.scheme, Terms(config.code_table), ensemble.reads_images)
         write_json(out / "metrics.json", metrics := scores.metrics)
         record |= {
@@ -105,9 +106,9 @@ def _training_codes(members: Sequence[_Member]) -> list[str]:
     return list({entry.code for index in indexes for entry in index.entries if entry.code})
 
 
-def _examine(
-    ensemble: Ensemble, members: Sequence[_Member]
-) -> tuple[Examination, dict[RunFolder, RunConfig]]:
+def _evaluator(
+    combined: Annotator, members: Sequence[_Member]
+) -> tuple[Evaluator, dict[RunFolder, RunConfig]]:
     """Run every member over the data. An image is held out only if no member was trained on it."""
     runs = [member.run for member in members if member.run]
     if len(runs) < len(members):
@@ -120,14 +121,15 @@ def _examine(
         ids != [record.id for record in other.dataset.records] for other in opened.values()
     ):
         raise IrmanetError("The members were trained or tested on different images.")
-    device, vectors, splits = torch.device("cuda" if torch.cuda.is_available() else "cpu"), [], []
+    device, embeddings, splits = torch.device("cuda" if torch.cuda.is_available() else "cpu"), [], []
     for member, run in zip(members, runs, strict=True):
         rows = InputCache(configs[run].cache_root, opened[run].dataset, device).rows(member.annotator.prepare)
-        vectors.append(infer(member.annotator.embed, rows, device, member.name))
+        embeddings.append(infer(member.annotator.embed, rows, device, member.name))
         if member.fold is None:
             splits.append(split_of([row["split"] for row in read_csv(run.path / "split.csv")]))
         else:
             splits.append(opened[run].splits[member.fold])
     train, val = reduce(np.union1d, [own.train for own in splits]), splits[0].val
     split = Split(train, np.setdiff1d(val, train), splits[0].test)
-    return Examination(ensemble, dataset, split, ensemble.join(vectors), device), configs
+    assert combined.ensemble
+    return Evaluator(combined, dataset, split, combined.ensemble.join(embeddings), device), configs

@@ -13,12 +13,12 @@ from irmanet.inputs.cache import InputCache
 from irmanet.irma import Terms
 from irmanet.launch.preflight import Preflight
 from irmanet.methods.method import Fitted
-from irmanet.methods.study import Outcome
 from irmanet.reports.findings import draw_reconstructions
 from irmanet.runs.folder import RunFolder, Status, holding
 from irmanet.runs.products import write_model, write_scores, write_seen, write_split
 from irmanet.runs.provenance import versions
 from irmanet.runs.run_data import RunData
+from irmanet.scoring.examination import SplitScores
 from irmanet.terminal import tell
 from irmanet.tracking.tracker import Tracker
 from irmanet.training.checkpoints import Checkpoints
@@ -75,28 +75,28 @@ def _train(folder: RunFolder, config: RunConfig, data: RunData, tracker: Tracker
     study = config.study(dataset)
     if config.continues:
         start = Fitted(Annotator.load(folder.start, "cpu"), spare=Checkpoints(folder.start).spare())
-        outcome = study.run_fold(splits[config.continues.fold], cache, runner, start)
+        fitted, scores = study.run_fold(splits[config.continues.fold], cache, runner, start)
     else:
-        outcome = study.run(splits, cache, runner)
+        fitted, scores = study.run(splits, cache, runner)
     stop_request.honour()  # Python drops an exception that is raised in a finaliser.
-    write_split(folder.path, dataset, outcome.split)
-    write_seen(folder.path, dataset, outcome.split)
-    _write_results(folder, config, outcome)
+    write_split(folder.path, dataset, scores.split)
+    write_seen(folder.path, dataset, scores.split)
+    _write_results(folder, config, fitted, scores)
 
 
-def _write_results(folder: RunFolder, config: RunConfig, outcome: Outcome) -> None:
-    path, fitted = folder.path, outcome.fitted
+def _write_results(folder: RunFolder, config: RunConfig, fitted: Fitted, scores: SplitScores) -> None:
+    path = folder.path
     with_images = config.method.feature_file is None
     write_model(path, fitted.annotator)
-    write_scores(path, outcome.scores, config.scheme, Terms(config.code_table), with_images)
+    write_scores(path, scores, config.scheme, Terms(config.code_table), with_images)
     if fitted.pictures:
         draw_reconstructions(fitted.pictures, path)
-    if outcome.folds:
-        names = list(outcome.folds[0])
-        rows = ((number, *map(fold.get, names)) for number, fold in enumerate(outcome.folds, start=1))
+    if scores.folds:
+        names = list(scores.folds[0])
+        rows = ((number, *map(fold.get, names)) for number, fold in enumerate(scores.folds, start=1))
         write_csv(path / "folds.csv", ("fold", *names), rows)
     Checkpoints(folder.checkpoints).keep_only(fitted.spare)
-    write_json(path / "metrics.json", outcome.scores.metrics)
+    write_json(path / "metrics.json", scores.metrics)
 
 
 def _now() -> int:

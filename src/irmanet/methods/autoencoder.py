@@ -24,7 +24,7 @@ from irmanet.inputs.features import (
     PrecomputedFeatures,
 )
 from irmanet.inputs.prepare import Prepare
-from irmanet.methods.method import Fitted, Length, Method, Sampling, Task
+from irmanet.methods.method import Fitted, Length, Method, Sampling, TrainingTask
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.heads import Activation, EncodedHead, Standardise, dense_layers
 from irmanet.models.inference import infer
@@ -115,7 +115,7 @@ class Autoencoding(Method):
                 f"to train, and there are {memory / 2**30:.0f}. Lower model.max_width or features.size."
             )
 
-    def fit(self, task: Task, runner: Runner) -> Fitted:
+    def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
         model = self.model
         if model.mlp.patience and not len(task.val):
             tell("There are no validation images, so no stage stops early.")
@@ -149,14 +149,14 @@ class Autoencoding(Method):
         trained = classify("mlp", model.mlp, nn.Identity(), head.mlp, codes, after=trained)
         if model.fine_tune:
             classify("joint", model.joint, scale, head.layers, rows, after=trained)
-        favour = float(self.sampling == "shuffled")
-        return Fitted(annotator, spare=decoder.state_dict(), pictures=pictures, favour=favour)
+        prior_power = float(self.sampling == "shuffled")
+        return Fitted(annotator, spare=decoder.state_dict(), pictures=pictures, prior_power=prior_power)
 
     def _prepare(self) -> Prepare:
         return GivenVectors() if self.feature_file else FeatureVectors(self.features.model_dump())
 
-    def _rows(self, task: Task, prepare: Prepare) -> tuple[np.ndarray, list[str]]:
-        """The data set's vectors, followed by those of its augmented copies."""
+    def _rows(self, task: TrainingTask, prepare: Prepare) -> tuple[np.ndarray, list[str]]:
+        """The data set's feature vectors, followed by those of its augmented copies."""
         copies = [
             AugmentedVectors(self.features.model_dump(), self.augment, derive_seed(task.seed, copy))
             for copy in range(self.model.augmented_copies)
@@ -166,7 +166,9 @@ class Autoencoding(Method):
             task.cache.key(p) for p in (prepare, *copies)
         ]
 
-    def _networks(self, task: Task, prepare: Prepare, rows: np.ndarray) -> tuple[Annotator, nn.Module]:
+    def _networks(
+        self, task: TrainingTask, prepare: Prepare, rows: np.ndarray
+    ) -> tuple[Annotator, nn.Module]:
         model = self.model
         widths = model.widths(rows.shape[1])
         task.seed_weights("decoder")
@@ -182,7 +184,7 @@ class Autoencoding(Method):
         return task.annotator(prepare, scale, head), decoder
 
     def _reconstructions(
-        self, task: Task, rows: np.ndarray, autoencoder: nn.Sequential, runner: Runner
+        self, task: TrainingTask, rows: np.ndarray, autoencoder: nn.Sequential, runner: Runner
     ) -> dict[str, Tensor]:
         held_out = task.val if len(task.val) else task.train
         inputs = rows[np.unique(held_out[np.linspace(0, len(held_out) - 1, _SHOWN).astype(int)])]

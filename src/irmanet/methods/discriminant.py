@@ -12,7 +12,7 @@ from irmanet.data.dataset import DataSet
 from irmanet.inputs.prepare import InputSettings, SquareImages
 from irmanet.irma.relatives import lineages
 from irmanet.methods.frozen_features import BACKBONE_SEED, Network, frozen_features, try_network
-from irmanet.methods.method import Fitted, Length, Method, Task
+from irmanet.methods.method import Fitted, Length, Method, TrainingTask
 from irmanet.methods.stages import Runner
 from irmanet.models.backbone import Backbone, native_size
 from irmanet.models.discriminant import Views, prototypes
@@ -51,7 +51,7 @@ class Discriminant(Method):
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
         try_network(self.model, self._size, self.model.taps)
 
-    def fit(self, task: Task, runner: Runner) -> Fitted:
+    def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
         model = self.model
         task.seed_weights(BACKBONE_SEED)
         backbone = model.backbone(self._size, model.grid, taps=model.taps)
@@ -71,12 +71,12 @@ class Discriminant(Method):
         directions = prototypes(means, classes.bincount(), nodes, model.hierarchy, model.doubt)
         head = LinearHead.of(_COSINE_TO_LOGIT * directions)
         prepare = SquareImages(self.input.channels(), self.input.paddings, self._size)
-        vectors = infer(embed.metric, features.numpy(), runner.device, "embedding")
-        # No count enters the head, but a common class's mean is less noisy, which favours it about as much.
-        return Fitted(task.annotator(prepare, embed, head), vectors)
+        embeddings = infer(embed.metric, features.numpy(), runner.device, "embedding")
+        # No count enters the head, but a common class's mean is less noisy, which acts like the class prior.
+        return Fitted(task.annotator(prepare, embed, head), embeddings)
 
     def _features(
-        self, task: Task, runner: Runner, backbone: Backbone, mirror: np.ndarray | None = None
+        self, task: TrainingTask, runner: Runner, backbone: Backbone, mirror: np.ndarray | None = None
     ) -> Tensor:
         """View by view, so that inputs with a view in common share its features."""
         backbone_key, views = [backbone.arguments, tensors_digest(backbone.state_dict())], []

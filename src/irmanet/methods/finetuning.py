@@ -14,7 +14,7 @@ from irmanet.inputs.augmentation import AugmentSettings
 from irmanet.inputs.datamodule import RowsDataModule
 from irmanet.inputs.prepare import InputSettings, SquareImages
 from irmanet.methods.frozen_features import BACKBONE_SEED, Network, frozen_features, try_network
-from irmanet.methods.method import Fitted, Length, Method, Sampling, Task
+from irmanet.methods.method import Fitted, Length, Method, Sampling, TrainingTask
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.auxiliary import LEAST_SIZE, TAPS, AuxiliaryHead
 from irmanet.models.backbone import Backbone, native_size
@@ -108,7 +108,7 @@ class FineTuning(Method):
                 "Go without it by recipe.auxiliary_loss=0."
             )
 
-    def fit(self, task: Task, runner: Runner) -> Fitted:
+    def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
         recipe = self.recipe
         annotator = task.start.annotator if task.start else self._untrained(task)
         backbone, head = annotator.embed, annotator.head.get_submodule("layers")
@@ -149,8 +149,10 @@ class FineTuning(Method):
         if self._fine_tunes(task.length):
             features = None
             train("finetune", backbone, images)
-        favour = 0.0 if self.sampling == "balanced" else 1 - balance
-        return Fitted(annotator, features, auxiliary.state_dict() if auxiliary else {}, favour=favour)
+        prior_power = 0.0 if self.sampling == "balanced" else 1 - balance
+        return Fitted(
+            annotator, features, auxiliary.state_dict() if auxiliary else {}, prior_power=prior_power
+        )
 
     def first_phase(self, batches: RowsDataModule) -> Optimisation:
         head = self.recipe.head
@@ -176,7 +178,7 @@ class FineTuning(Method):
     def _size(self) -> int:
         return self.input.size or native_size(self.model.name)
 
-    def _untrained(self, task: Task) -> Annotator:
+    def _untrained(self, task: TrainingTask) -> Annotator:
         recipe, size = self.recipe, self._size
         # Crops are cut from a larger picture, so that they keep their detail.
         cached_size = (
@@ -188,7 +190,7 @@ class FineTuning(Method):
         head = LinearHead(backbone.width, len(task.classes), recipe.dropout, recipe.batch_norm)
         return task.annotator(prepare, backbone, head)
 
-    def _auxiliary_head(self, task: Task) -> AuxiliaryHead | None:
+    def _auxiliary_head(self, task: TrainingTask) -> AuxiliaryHead | None:
         if not self.recipe.auxiliary_loss:
             return None
         task.seed_weights("auxiliary")

@@ -16,7 +16,7 @@ from irmanet.errors import IrmanetError
 from irmanet.fingerprints import derive_seed
 from irmanet.inputs.keypoints import BagOfKeypoints
 from irmanet.inputs.prepare import InputSettings
-from irmanet.methods.method import Fitted, Length, Method, Task
+from irmanet.methods.method import Fitted, Length, Method, TrainingTask
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.forest import Forest, Projection, grow
 from irmanet.models.inference import infer
@@ -57,7 +57,7 @@ class KeypointForest(Method):
         if self.model.descriptors < self.model.words:
             raise IrmanetError(f"model.descriptors={self.model.descriptors} is fewer than model.words.")
 
-    def fit(self, task: Task, runner: Runner) -> Fitted:
+    def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
         model = self.model
         width = DESCRIPTOR_WIDTH * len(self.input.layers)
         bag = BagOfKeypoints(
@@ -80,12 +80,12 @@ class KeypointForest(Method):
         components = runner.compute(stage, lambda: self._components(histograms[task.train], task.seed))
         projection = Projection(*components["basis"].shape)
         projection.load_state_dict(components)
-        vectors = infer(projection, histograms, runner.device, "projecting")
+        embeddings = infer(projection, histograms, runner.device, "projecting")
 
-        forest = self._forest(task, runner, vectors.numpy(), stage)
-        return Fitted(task.annotator(bag, projection, forest), vectors)
+        forest = self._forest(task, runner, embeddings.numpy(), stage)
+        return Fitted(task.annotator(bag, projection, forest), embeddings)
 
-    def _vocabulary(self, task: Task, bag: BagOfKeypoints) -> Tensors:
+    def _vocabulary(self, task: TrainingTask, bag: BagOfKeypoints) -> Tensors:
         seed = derive_seed(task.seed, "vocabulary")
         rng = np.random.default_rng(seed)
         images = rng.permutation(task.train)[:_SAMPLED_IMAGES].tolist()
@@ -112,7 +112,9 @@ class KeypointForest(Method):
         )
         return {"mean": torch.tensor(pca.mean_), "basis": torch.tensor(pca.components_.T.copy())}
 
-    def _forest(self, task: Task, runner: Runner, vectors: np.ndarray, components: Stage) -> Forest:
+    def _forest(
+        self, task: TrainingTask, runner: Runner, embeddings: np.ndarray, components: Stage
+    ) -> Forest:
         train, trees = task.labelled(task.train), self.model.trees
         at_once = trees_at_once(len(train), len(task.classes))
         groves = []
@@ -121,7 +123,7 @@ class KeypointForest(Method):
                 count, seed = min(at_once, trees - first), derive_seed(task.seed, "trees", first)
                 stage = Stage("trees", [components.fingerprint, task.labels_key, count, seed])
                 groves.append(
-                    runner.compute(stage, partial(grow, vectors[train], task.targets[train], count, seed))
+                    runner.compute(stage, partial(grow, embeddings[train], task.targets[train], count, seed))
                 )
                 bar.update(count)
         return Forest.of(groves, len(task.classes))

@@ -44,22 +44,22 @@ class Fitted:
     """A method's result.
 
     Attributes:
-        vectors: Every record's embedding, if a stage has them already.
+        embeddings: Every record's embedding, if a stage has them already.
         spare: Trained weights that the Annotator does not need, but further training does.
         pictures: Grey pictures to show, by the name of their row.
-        favour: The power of the training classes' frequencies that the head's probabilities hold:
+        prior_power: The power of the training images' class prior that the head's probabilities hold:
             1 after plain training, and 0 after balanced.
     """
 
     annotator: Annotator
-    vectors: Tensor | None = None
+    embeddings: Tensor | None = None
     spare: Tensors = field(default_factory=dict)
     pictures: dict[str, Tensor] = field(default_factory=dict)
-    favour: float = 1.0
+    prior_power: float = 1.0
 
 
 @dataclass(frozen=True)
-class Task:
+class TrainingTask:
     """One fold's problem. It holds no test label, so a method cannot learn from one.
 
     Attributes:
@@ -179,5 +179,5 @@ class Method(Settings):
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
         """Raise what would go wrong later, before any job starts. ``memory`` is in bytes, if known."""
 
-    def fit(self, task: Task, runner: Runner) -> Fitted:
+    def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
         raise NotImplementedError

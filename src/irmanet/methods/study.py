@@ -16,29 +16,15 @@ from irmanet.inputs.cache import InputCache
 from irmanet.irma import CODE_COLUMN, Scheme
 from irmanet.irma.decoding import Decoding
 from irmanet.irma.relatives import mirrored
-from irmanet.methods.method import Fitted, Length, Method, Task
+from irmanet.methods.method import Fitted, Length, Method, TrainingTask
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.inference import infer
 from irmanet.models.novelty import Novelty
 from irmanet.retrieval import Ranking
-from irmanet.scoring.examination import Examination, HeldOut, Prior, Scores, class_numbers
+from irmanet.scoring.examination import Evaluator, HeldOut, Prior, SplitScores, class_numbers
 from irmanet.tensor_files import Tensors
 
 _NOBODY = np.empty(0, dtype=np.int64)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """The final model, the split that it was trained on, and its figures.
-
-    Attributes:
-        folds: Every fold's metrics, if there were several.
-    """
-
-    fitted: Fitted
-    split: Split
-    scores: Scores
-    folds: Sequence[dict[str, float]] = ()
 
 
 @dataclass(frozen=True)
@@ -68,7 +54,7 @@ class Study:
             )
         return sorted(classes | {label for at in split.train if (label := self._mirror_labels[at])})
 
-    def run(self, splits: Sequence[Split], cache: InputCache, runner: Runner) -> Outcome:
+    def run(self, splits: Sequence[Split], cache: InputCache, runner: Runner) -> tuple[Fitted, SplitScores]:
         """Train on each split. The result is the model that validates best, or the refitted one."""
         if len(splits) == 1:
             return self.run_fold(splits[0], cache, runner)
@@ -79,14 +65,13 @@ class Study:
         if self.refit:
             everything = Split(np.union1d(splits[0].train, splits[0].val), _NOBODY, splits[0].test)
             pooled = self._pooled(splits, [held_out for _, held_out in results], self.classes(everything))
-            outcome = self.run_fold(everything, cache, runner, pooled=pooled)
+            fitted, scores = self.run_fold(everything, cache, runner, pooled=pooled)
         else:
             measure = "val/balanced_accuracy" if self.prior == "uniform" else "val/accuracy"
             best = max(range(len(splits)), key=lambda fold: folds[fold].get(measure, 0.0))
-            outcome = self.run_fold(splits[best], cache, runners[best])
+            fitted, scores = self.run_fold(splits[best], cache, runners[best])
             summary["cv/chosen_fold"] = best + 1
-        scores = replace(outcome.scores, metrics=outcome.scores.metrics | summary)
-        return replace(outcome, scores=scores, folds=folds)
+        return fitted, replace(scores, metrics=scores.metrics | summary, folds=folds)
 
     def run_fold(
         self,
@@ -95,17 +80,17 @@ class Study:
         runner: Runner,
         start: Fitted | None = None,
         pooled: HeldOut | None = None,
-    ) -> Outcome:
+    ) -> tuple[Fitted, SplitScores]:
         """Train, calibrate and test on one split."""
-        fitted, examination = self._train(split, cache, runner, start)
-        examination.calibrate(pooled or examination.held_out(), self.prior, fitted.favour)
-        return Outcome(fitted, split, examination.scores(pooled))
+        fitted, evaluator = self._train(split, cache, runner, start)
+        evaluator.calibrate(pooled or evaluator.held_out(), self.prior, fitted.prior_power)
+        return fitted, evaluator.scores(pooled)
 
     def _train(
         self, split: Split, cache: InputCache, runner: Runner, start: Fitted | None = None
-    ) -> tuple[Fitted, Examination]:
+    ) -> tuple[Fitted, Evaluator]:
         classes = self.classes(split)
-        task = Task(
+        task = TrainingTask(
             cache=cache,
             scheme=self.scheme,
             classes=classes,
@@ -121,24 +106,27 @@ class Study:
             start=start,
         )
         fitted = self.method.fit(task, runner)
-        annotator, vectors = fitted.annotator, fitted.vectors
-        if vectors is None:
-            vectors = infer(annotator.embed, cache.rows(annotator.prepare), runner.device, "testing")
-        annotator.novelty, annotator.decode = Novelty.of(vectors, torch.from_numpy(split.train)), self.decode
-        return fitted, Examination(
-            annotator, self.dataset, split, vectors, runner.device, task.mirror_targets
+        annotator, embeddings = fitted.annotator, fitted.embeddings
+        if embeddings is None:
+            embeddings = infer(annotator.embed, cache.rows(annotator.prepare), runner.device, "embedding")
+        annotator.novelty, annotator.decode = (
+            Novelty.of(embeddings, torch.from_numpy(split.train)),
+            self.decode,
+        )
+        return fitted, Evaluator(
+            annotator, self.dataset, split, embeddings, runner.device, task.mirror_targets
         )
 
     def _fold(self, split: Split, cache: InputCache, runner: Runner) -> tuple[dict[str, float], HeldOut]:
         def work() -> Tensors:
-            fitted, examination = self._train(split, cache, runner)
-            held_out = examination.held_out()
-            examination.calibrate(held_out, self.prior, fitted.favour)
+            fitted, evaluator = self._train(split, cache, runner)
+            held_out = evaluator.held_out()
+            evaluator.calibrate(held_out, self.prior, fitted.prior_power)
             if self.refit:  # Only the last model is scored on the test images.
-                examination = replace(examination, split=replace(split, test=_NOBODY))
+                evaluator = replace(evaluator, split=replace(split, test=_NOBODY))
             else:
                 runner.keep(fitted.annotator)
-            metrics = examination.scores().metrics
+            metrics = evaluator.scores().metrics
             return {
                 name: torch.from_numpy(np.array(value)) for name, value in metrics.items()
             } | held_out._asdict()

@@ -18,8 +18,8 @@ class AuxiliaryHead(nn.Module):
         self.layers = InceptionAux(channels, classes)
 
     def tap(self, backbone: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The backbone's vectors, and this head's logits."""
+        """The backbone's embeddings, and this head's logits."""
         seen: list[Tensor] = []
         with backbone.get_submodule(self._layer).register_forward_hook(lambda *call: seen.append(call[-1])):
-            vectors = backbone(images)
-        return vectors, self.layers(seen[0])
+            embeddings = backbone(images)
+        return embeddings, self.layers(seen[0])

@@ -1,4 +1,4 @@
-"""A timm network without its classifier: from images to vectors."""
+"""A timm network without its classifier: from images to embeddings."""
 
 import math
 from typing import Any

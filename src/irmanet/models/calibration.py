@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 # A forest gives most classes no vote at all.
 _LEAST_PROBABILITY = 1e-12
-# How far the temperature's logarithm and the tilt are expected to move. A few validation images
-# that are all right would otherwise drive the temperature to zero.
+# How far the temperature's logarithm and the logit adjustment's tau are expected to move. A few
+# validation images that are all right would otherwise drive the temperature to zero.
 _SPREAD = 0.25
 
 
@@ -33,14 +33,14 @@ class Calibration(nn.Module):
         self._set(_fit(logs, targets, np.ones(len(targets)), np.zeros(logs.shape[1]), 0.0)[0], 0.0)
 
     def fit_to_prior(
-        self, probabilities: Tensor, targets: np.ndarray, counts: np.ndarray, prior: np.ndarray, tilt: float
+        self, probabilities: Tensor, targets: np.ndarray, counts: np.ndarray, prior: np.ndarray, tau: float
     ) -> None:
-        """Also fit how far common classes are favoured, on held-out images weighted to the target prior.
+        """Also fit a logit adjustment, on held-out images weighted to the class prior that is wanted.
 
         Args:
-            counts: Each class's training images. The bias is a tilt times their logarithm.
+            counts: Each class's training images. The adjustment is ``tau`` times their logarithm.
             prior: How common each class will be, in any unit.
-            tilt: What theory expects, and what holds without held-out images.
+            tau: What theory expects, and what holds without held-out images.
         """
         temperature, frequencies = 1.0, np.log(counts)
         # Rare classes are never held out. Left in, they would seem never to occur.
@@ -48,8 +48,8 @@ class Calibration(nn.Module):
         if len(present) > 1:
             weights = (prior[present] / held_out)[among_present]
             logs = _logs(probabilities)[:, present]
-            temperature, tilt = _fit(logs, among_present, weights, frequencies[present], tilt)
-        self._set(temperature, tilt * frequencies)
+            temperature, tau = _fit(logs, among_present, weights, frequencies[present], tau)
+        self._set(temperature, tau * frequencies)
 
     def _set(self, temperature: float, bias: float | np.ndarray) -> None:
         self.temperature.fill_(temperature)
@@ -61,15 +61,15 @@ def _logs(probabilities: Tensor) -> np.ndarray:
 
 
 def _fit(
-    logs: np.ndarray, targets: np.ndarray, weights: np.ndarray, frequencies: np.ndarray, tilt: float
+    logs: np.ndarray, targets: np.ndarray, weights: np.ndarray, frequencies: np.ndarray, tau: float
 ) -> tuple[float, float]:
     if not len(targets):
-        return 1.0, tilt
+        return 1.0, tau
     weights = weights * weights.sum() / np.square(weights).sum()  # Unequal weights are worth fewer images.
 
     def loss(moves: np.ndarray) -> float:
-        adjusted = log_softmax(logs * np.exp(-moves[0]) + (tilt + moves[1]) * frequencies, axis=1)
+        adjusted = log_softmax(logs * np.exp(-moves[0]) + (tau + moves[1]) * frequencies, axis=1)
         return np.square(moves / _SPREAD).sum() / 2 - weights @ adjusted[np.arange(len(targets)), targets]
 
     moves = minimize(loss, np.zeros(2), method="L-BFGS-B", jac="3-point", tol=1e-12).x
-    return float(np.exp(moves[0])), float(tilt + moves[1])
+    return float(np.exp(moves[0])), float(tau + moves[1])

@@ -13,7 +13,7 @@ _STORED_NAME = "trunk"  # What saved models call the backbone's weights.
 
 
 class Metric(nn.Module):
-    """Shrinks the directions in which images of one class differ, and scales each vector to length one.
+    """Shrinks the directions in which images of one class differ, and scales each embedding to length one.
 
     Attributes:
         basis: The main such directions, as rows.

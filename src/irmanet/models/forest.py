@@ -22,9 +22,9 @@ class Projection(nn.Module):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("basis", torch.zeros(width, components))
 
-    def forward(self, vectors: Tensor) -> Tensor:
+    def forward(self, histograms: Tensor) -> Tensor:
         # In float32 the rounding depends on the batch, which could send an image down another branch.
-        return ((vectors - self.mean).double() @ self.basis.double()).float()
+        return ((histograms - self.mean).double() @ self.basis.double()).float()
 
 
 class Forest(nn.Module):
@@ -61,22 +61,22 @@ class Forest(nn.Module):
         forest.load_state_dict(tensors)
         return forest
 
-    def forward(self, vectors: Tensor) -> Tensor:
-        nodes = (self.sizes.cumsum(0) - self.sizes).expand(len(vectors), -1)
+    def forward(self, embeddings: Tensor) -> Tensor:
+        nodes = (self.sizes.cumsum(0) - self.sizes).expand(len(embeddings), -1)
         while (inner := (feature := self.feature[nodes]) >= 0).any():
-            goes_right = vectors.gather(1, feature.clamp(min=0).long()) > self.threshold[nodes]
+            goes_right = embeddings.gather(1, feature.clamp(min=0).long()) > self.threshold[nodes]
             # Every step moves forward, so even a damaged file cannot make this loop for ever.
             nodes = nodes + inner * torch.where(goes_right, self.right[nodes], 1).clamp(min=1)
-        votes = vectors.new_zeros(len(vectors), self.classes)
-        return votes.scatter_add_(1, self.right[nodes].long(), vectors.new_ones(nodes.shape)) / len(
+        votes = embeddings.new_zeros(len(embeddings), self.classes)
+        return votes.scatter_add_(1, self.right[nodes].long(), embeddings.new_ones(nodes.shape)) / len(
             self.sizes
         )
 
 
-def grow(vectors: np.ndarray, targets: np.ndarray, trees: int, seed: int) -> Tensors:
+def grow(embeddings: np.ndarray, targets: np.ndarray, trees: int, seed: int) -> Tensors:
     """Grow a few full-depth trees, and drop the counts of every class at every node that make them large."""
     grown = RandomForestClassifier(trees, random_state=seed, n_jobs=torch.get_num_threads())
-    return flatten(grown.fit(vectors, targets))
+    return flatten(grown.fit(embeddings, targets))
 
 
 def flatten(grown: RandomForestClassifier) -> Tensors:

@@ -1,4 +1,4 @@
-"""Small networks on vectors."""
+"""Small networks on embeddings."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,12 +12,12 @@ _ACTIVATIONS = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
 
 
 class Head(nn.Module):
-    """The last part of an Annotator, where it is a network: from vectors to class probabilities."""
+    """The last part of an Annotator, where it is a network: from embeddings to class probabilities."""
 
     layers: nn.Sequential
 
-    def forward(self, vectors: Tensor) -> Tensor:
-        return self.layers(vectors).softmax(-1)
+    def forward(self, embeddings: Tensor) -> Tensor:
+        return self.layers(embeddings).softmax(-1)
 
 
 class LinearHead(Head):

@@ -8,10 +8,10 @@ _MOST_ROWS = 4096
 
 
 class Novelty(nn.Module):
-    """A vector's distance from the flat that the training vectors' main directions span.
+    """An embedding's distance from the flat that the training embeddings' main directions span.
 
     Attributes:
-        length: The typical length of a training vector, which is the unit of the distance.
+        length: The typical length of a training embedding, which is the unit of the distance.
     """
 
     mean: Tensor
@@ -26,9 +26,9 @@ class Novelty(nn.Module):
         self.register_buffer("length", torch.ones(()))
 
     @classmethod
-    def of(cls, vectors: Tensor, positions: Tensor) -> "Novelty":
+    def of(cls, embeddings: Tensor, positions: Tensor) -> "Novelty":
         """Fitted to the rows at ``positions``, or to an even sample of very many."""
-        sample = vectors[positions[:: -(-len(positions) // _MOST_ROWS)]]
+        sample = embeddings[positions[:: -(-len(positions) // _MOST_ROWS)]]
         novelty = cls(sample.shape[1], min(_MOST_DIRECTIONS, min(sample.shape) // 4))
         novelty.mean, novelty.length = sample.mean(0), sample.norm(dim=1).mean().clamp(min=1e-12)
         if rank := len(novelty.basis):
@@ -37,6 +37,6 @@ class Novelty(nn.Module):
                 novelty.basis = torch.svd_lowrank(sample - novelty.mean, rank)[2].T.contiguous()
         return novelty
 
-    def forward(self, vectors: Tensor) -> Tensor:
-        centred = vectors - self.mean
+    def forward(self, embeddings: Tensor) -> Tensor:
+        centred = embeddings - self.mean
         return (centred - centred @ self.basis.T @ self.basis).norm(dim=1) / self.length

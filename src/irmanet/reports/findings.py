@@ -22,7 +22,7 @@ from irmanet.reports.drawing import (
     save_picture,
 )
 from irmanet.reports.reliability import draw_reliability
-from irmanet.scoring.assessment import Assessment, Verdict
+from irmanet.scoring.scores import ScoredImage, Scores
 
 PICTURES = "pictures"  # Everything that shows a radiograph is in this folder, and nothing else is.
 UNNAMED = "unnamed"  # Within it, the same sheets without the images' ids.
@@ -31,26 +31,31 @@ _QUERIES, _MISTAKES, _PER_ROW = 6, 12, 6
 
 @dataclass(frozen=True)
 class Findings:
-    """Writes an assessment into a folder."""
+    """Writes a test's scores into a folder."""
 
-    assessment: Assessment
+    scores: Scores
     scheme: Scheme
     terms: Terms
 
     def write(self, folder: Path, with_images: bool = True) -> None:
-        verdicts = self.assessment.verdicts
-        write_predictions(folder / "predictions.csv", self.assessment)
-        if retrieved := [verdict for verdict in verdicts if verdict.matches]:
+        images = self.scores.images
+        write_predictions(folder / "predictions.csv", self.scores)
+        if retrieved := [image for image in images if image.matches]:
             write_csv(
                 folder / "matches.csv",
                 ("image_id", "truth", "match_id", "match"),
-                ((v.record.id, v.sought, v.matches[0].id, v.matches[0].label) for v in retrieved),
+                (
+                    (image.record.id, image.sought, image.matches[0].id, image.matches[0].label)
+                    for image in retrieved
+                ),
             )
         if pairs := [
-            (truth, self.scheme.without_wildcards(v.prediction)) for truth, v in self.assessment.scored
+            (truth, self.scheme.without_wildcards(image.prediction)) for truth, image in self.scores.labelled
         ]:
             self._write_classes(folder, pairs)
-            outcomes = [(v.confidence, agrees(truth, v.prediction)) for truth, v in self.assessment.scored]
+            outcomes = [
+                (image.confidence, agrees(truth, image.prediction)) for truth, image in self.scores.labelled
+            ]
             draw_reliability(reliability(outcomes), folder / "reliability.png")
         if with_images:
             self._draw_mistakes(folder / PICTURES / "mistakes.png")
@@ -76,32 +81,30 @@ class Findings:
 
     def _draw_mistakes(self, path: Path) -> None:
         wrong = [
-            (truth, verdict)
-            for truth, verdict in self.assessment.scored
-            if not agrees(truth, verdict.prediction)
+            (truth, image) for truth, image in self.scores.labelled if not agrees(truth, image.prediction)
         ]
         wrong.sort(
             key=lambda pair: (-image_error(self.scheme, pair[0], pair[1].prediction), -pair[1].confidence)
         )
         tiles = [
             Tile(
-                pixels_or_blank(verdict.record.path),
+                pixels_or_blank(image.record.path),
                 [
-                    verdict.record.id,
+                    image.record.id,
                     f"true {truth}",
                     self._brief(truth),
-                    f"said {verdict.prediction} ({verdict.confidence:.0%})",
-                    self._brief(verdict.prediction),
+                    f"said {image.prediction} ({image.confidence:.0%})",
+                    self._brief(image.prediction),
                 ],
             )
-            for truth, verdict in wrong[:_MISTAKES]
+            for truth, image in wrong[:_MISTAKES]
         ]
         if tiles:
             rows = [tiles[start : start + _PER_ROW] for start in range(0, len(tiles), _PER_ROW)]
             _save_sheets(path, f"The worst {len(tiles)} of {len(wrong)} test mistakes", rows)
 
     def _draw_matches(self, path: Path) -> None:
-        queries = [verdict for verdict in self.assessment.verdicts if verdict.matches]
+        queries = [image for image in self.scores.images if image.matches]
         if queries:
             chosen = np.random.default_rng(0).permutation(len(queries))[:_QUERIES]
             title = "Test images (left) and their best matches: blue has the same label, orange another"
@@ -111,8 +114,11 @@ class Findings:
         return self.terms.brief(label, self.scheme.axes)
 
 
-def write_predictions(path: Path, assessment: Assessment) -> None:
-    rows = ((v.record.id, v.truth, v.prediction, round(v.confidence, 6)) for v in assessment.verdicts)
+def write_predictions(path: Path, scores: Scores) -> None:
+    rows = (
+        (image.record.id, image.truth, image.prediction, round(image.confidence, 6))
+        for image in scores.images
+    )
     write_csv(path, ("image_id", "truth", "prediction", "confidence"), rows)
 
 
@@ -139,11 +145,15 @@ def _save_sheets(path: Path, title: str, rows: Sequence[Sequence[Tile]], **layou
     save_picture(contact_sheet(title, unnamed, **layout), path.parent / UNNAMED / path.name)
 
 
-def _match_row(query: Verdict) -> list[Tile]:
+def _match_row(query: ScoredImage) -> list[Tile]:
     return [
         Tile(pixels_or_blank(query.record.path), [query.record.id, query.sought or ""]),
         *(
-            Tile(pixels_or_blank(m.path), [m.id, m.label or ""], RIGHT if m.label == query.sought else WRONG)
+            Tile(
+                pixels_or_blank(Path(m.path)),
+                [m.id, m.label or ""],
+                RIGHT if m.label == query.sought else WRONG,
+            )
             for m in query.matches
         ),
     ]

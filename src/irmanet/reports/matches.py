@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from irmanet.annotator import Prediction
-from irmanet.annotator.searching import Found
+from irmanet.annotator.searching import Match
 from irmanet.files import write_csv
 from irmanet.irma import Scheme, Terms
 from irmanet.reports.pages import Shown, write_search_page
@@ -15,7 +15,7 @@ COLUMNS = ("query", "rank", "match", "distance", "label")
 
 
 def report_matches(
-    results: Iterable[tuple[Prediction, Sequence[Found]]],
+    results: Iterable[tuple[Prediction, Sequence[Match]]],
     scheme: Scheme,
     terms: Terms,
     out: Path | None,

@@ -1,4 +1,4 @@
-"""Exact search by vector, guided by class probabilities as in the Radon paper's Algorithm 2."""
+"""Exact search by embedding, guided by class probabilities as in the Radon paper's Algorithm 2."""
 
 import json
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Ranking(Settings):
     Attributes:
         top_classes: Images of this many most probable classes come first; None treats all alike.
         weighted: Divide a distance by one plus the probability of the image's class.
-        distance: ``cosine`` is the Euclidean distance between vectors of length one.
+        distance: ``cosine`` is the Euclidean distance between embeddings of length one.
     """
 
     top_classes: PositiveInt | None
@@ -66,32 +66,32 @@ class Matches:
 
 @dataclass(frozen=True)
 class Index:
-    """An archive's vectors.
+    """An archive's embeddings.
 
     Attributes:
         classes: Each entry's class number, or ``NO_CLASS``.
-        model: The fingerprint of the Annotator that made the vectors.
+        model: The fingerprint of the Annotator that made the embeddings.
     """
 
     entries: Sequence[Entry]
-    vectors: Tensor
+    embeddings: Tensor
     classes: Tensor
     ranking: Ranking
     model: str
 
-    def search(self, vectors: Tensor, probabilities: Tensor, top: int | None = None) -> Matches:
+    def search(self, embeddings: Tensor, probabilities: Tensor, top: int | None = None) -> Matches:
         """The ``top`` matches of each query, or the whole archive in order. Ties go to the earlier entry."""
-        queries = F.normalize(vectors) if self.ranking.distance == "cosine" else vectors
+        queries = F.normalize(embeddings) if self.ranking.distance == "cosine" else embeddings
         scale, squares = self._lengths
         rows = self._candidates(probabilities, top)
         classes, products = self.classes[rows], self._products(queries, rows) * scale[rows]
         distances = (
             (queries.square().sum(1, keepdim=True) + squares[rows] - 2 * products).clamp_(min=0).sqrt_()
         )
-        # The expansion above is fast but loses digits for near vectors, so the leaders are measured again.
+        # The expansion above is fast but loses digits for near embeddings, so the leaders are measured again.
         leaders = self._order(distances, probabilities, classes, (top or 0) + _REMEASURED).sort().values
         for query, row, chosen in zip(queries, distances, leaders, strict=True):
-            row[chosen] = (self.vectors[rows[chosen]] * scale[rows[chosen], None] - query).norm(dim=1)
+            row[chosen] = (self.embeddings[rows[chosen]] * scale[rows[chosen], None] - query).norm(dim=1)
         if top is None:
             order = self._order(distances, probabilities, classes)
         else:
@@ -104,14 +104,14 @@ class Index:
         if top and self.ranking.top_classes:
             likely = ~self._passed_over(probabilities)
             sizes = (self.classes % likely.shape[1]).bincount(minlength=likely.shape[1])
-            if (likely * sizes).sum(1).min() >= top and sizes[likely.any(0)].sum() < len(self.vectors) / 2:
+            if (likely * sizes).sum(1).min() >= top and sizes[likely.any(0)].sum() < len(self.embeddings) / 2:
                 return likely.any(0)[self.classes].nonzero()[:, 0]
-        return torch.arange(len(self.vectors))
+        return torch.arange(len(self.embeddings))
 
     def _products(self, queries: Tensor, rows: Tensor) -> Tensor:
-        if len(rows) == len(self.vectors):
-            return (self.vectors @ queries.T).T
-        parts = [queries @ self.vectors.index_select(0, part).T for part in rows.split(_ROWS_AT_ONCE)]
+        if len(rows) == len(self.embeddings):
+            return (self.embeddings @ queries.T).T
+        parts = [queries @ self.embeddings.index_select(0, part).T for part in rows.split(_ROWS_AT_ONCE)]
         return torch.cat(parts, dim=1)
 
     def _passed_over(self, probabilities: Tensor) -> Tensor:
@@ -136,8 +136,8 @@ class Index:
 
     @cached_property
     def _lengths(self) -> tuple[Tensor, Tensor]:
-        """What scales each vector for comparison, and its squared length after that."""
-        lengths = self.vectors.norm(dim=1)
+        """What scales each embedding for comparison, and its squared length after that."""
+        lengths = self.embeddings.norm(dim=1)
         scale = (
             1 / lengths.clamp(min=1e-12) if self.ranking.distance == "cosine" else torch.ones_like(lengths)
         )
@@ -148,7 +148,7 @@ class Index:
         if len(positions) == len(self.entries):
             return self
         entries = [self.entries[at] for at in positions]
-        return Index(entries, self.vectors[positions], self.classes[positions], self.ranking, self.model)
+        return Index(entries, self.embeddings[positions], self.classes[positions], self.ranking, self.model)
 
     def extended(self, other: "Index") -> "Index":
         """Both archives. Where both have a path, the other's entry replaces this one's."""
@@ -156,7 +156,7 @@ class Index:
         kept = self.only([at for at, entry in enumerate(self.entries) if entry.path not in replaced])
         return Index(
             [*kept.entries, *other.entries],
-            torch.cat([kept.vectors, other.vectors]),
+            torch.cat([kept.embeddings, other.embeddings]),
             torch.cat([kept.classes, other.classes]),
             self.ranking,
             self.model,
@@ -170,7 +170,7 @@ class Index:
         entries = torch.frombuffer(bytearray(json.dumps(list(self.entries)).encode()), dtype=torch.uint8)
         write_tensors(
             file,
-            {"vectors": self.vectors, "classes": self.classes, "entries": entries},
+            {"vectors": self.embeddings, "classes": self.classes, "entries": entries},
             {"format": FORMAT, "model": self.model, "ranking": self.ranking.model_dump()},
         )
 
@@ -187,7 +187,7 @@ class Index:
         require_format(folder / INDEX_FILE, notes, FORMAT)
         if model not in (None, notes["model"]):
             raise IrmanetError(
-                f"{folder} was built by another model, whose vectors cannot be compared with this one's. "
+                f"{folder} was built by another model, whose embeddings cannot be compared with this one's. "
                 "Use that model, or build a new index."
             )
         entries = [Entry(*entry) for entry in json.loads(tensors["entries"].numpy().tobytes())]

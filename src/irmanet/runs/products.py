@@ -10,7 +10,7 @@ from irmanet.files import write_csv
 from irmanet.irma import Scheme, Terms
 from irmanet.reports.findings import Findings, write_predictions
 from irmanet.runs.serving import declare_mlflow_model
-from irmanet.scoring.examination import Scores
+from irmanet.scoring.examination import SplitScores
 
 
 def write_split(folder: Path, dataset: DataSet, split: Split) -> None:
@@ -28,7 +28,7 @@ def write_model(folder: Path, annotator: Annotator) -> None:
     declare_mlflow_model(folder / "model")
 
 
-def write_scores(folder: Path, scores: Scores, scheme: Scheme, terms: Terms, with_images: bool) -> None:
+def write_scores(folder: Path, scores: SplitScores, scheme: Scheme, terms: Terms, with_images: bool) -> None:
     """All but ``metrics.json``, which marks a folder as finished."""
     scores.index.save(folder / "index")
     if scores.val:

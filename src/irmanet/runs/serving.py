@@ -32,7 +32,10 @@ class _Service:
             paths = [Path(folder, str(number)) for number in range(len(model_input))]
             for path, content in zip(paths, model_input["image"], strict=True):
                 path.write_bytes(content)
-            rows = [prediction_row(self._annotator, r, self._terms) for r in self._annotator.analyse(paths)]
+            rows = [
+                prediction_row(result, self._annotator.scheme, self._terms)
+                for result in self._annotator.stream(paths)
+            ]
         return pd.DataFrame(rows, columns=COLUMNS, dtype=object).drop(columns="image")
 
 

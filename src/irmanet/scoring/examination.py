@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from irmanet.annotator import Annotator
-from irmanet.annotator.annotator import Outputs
+from irmanet.annotator import Annotator, Outputs
 from irmanet.annotator.flags import Limits
 from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
 from irmanet.models.inference import infer
 from irmanet.retrieval import NO_CLASS, Entry, Index
-from irmanet.scoring.assessment import Assessment, assess
+from irmanet.scoring.scores import Scores, score
 
 Prior = Literal["training", "uniform"]
 _MIRROR_ONLY = 0.5  # The images that a class counts as having if it has only mirror images.
@@ -32,23 +31,31 @@ class HeldOut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scores:
-    """A model's results, with the index of its training and validation images."""
+class SplitScores:
+    """A model's scores on the sides of the split that it was trained on.
 
+    Attributes:
+        index: Of the training and validation images.
+        metrics: Those of all sides, under names such as ``val/accuracy``.
+        folds: Every fold's metrics, if there were several.
+    """
+
+    split: Split
     index: Index
-    val: Assessment | None
-    test: Assessment | None
+    val: Scores | None
+    test: Scores | None
     metrics: dict[str, float]
+    folds: Sequence[dict[str, float]] = ()
 
 
 @dataclass(frozen=True)
-class Examination:
-    """A model with its vector of every record, and the classes of the mirror images that it learnt from."""
+class Evaluator:
+    """A model with every record's embedding, and the classes of the mirror images that it learnt from."""
 
     annotator: Annotator
     dataset: DataSet
     split: Split
-    vectors: Tensor
+    embeddings: Tensor
     device: torch.device
     mirror_targets: np.ndarray | None = None
 
@@ -56,11 +63,12 @@ class Examination:
         val = torch.from_numpy(self.split.val)
         return HeldOut(val, self._uncalibrated[val], self._novelties[val])
 
-    def calibrate(self, held_out: HeldOut, prior: Prior | None = None, favour: float = 1.0) -> None:
+    def calibrate(self, held_out: HeldOut, prior: Prior | None = None, prior_power: float = 1.0) -> None:
         """Fit the model's calibration and its limits for flags.
 
         Args:
-            favour: The power of the training classes' frequencies that the head's probabilities hold.
+            prior: The class prior to adjust the logits to. None leaves the model's own.
+            prior_power: The power of the training images' class prior that the head's probabilities hold.
         """
         calibration = self.annotator.calibration.cpu()
         targets = self._targets[held_out.positions.numpy()]
@@ -75,48 +83,50 @@ class Examination:
             counts = np.bincount(trained[trained != NO_CLASS], minlength=len(calibration.bias))
             counts, power = counts.clip(min=_MIRROR_ONLY), float(prior == "training")
             calibration.fit_to_prior(
-                held_out.probabilities[known], targets[known], counts, counts**power, power - favour
+                held_out.probabilities[known], targets[known], counts, counts**power, power - prior_power
             )
         if len(targets):
             top = calibration(held_out.probabilities).amax(1)
             self.annotator.limits = Limits.of(top.numpy(), held_out.novelties.numpy(), len(calibration.bias))
 
-    def scores(self, pooled: HeldOut | None = None) -> Scores:
+    def scores(self, pooled: HeldOut | None = None) -> SplitScores:
         """Score every side that has images. ``pooled`` is the validation of a refitted model's folds."""
         split, model = self.split, self.annotator.fingerprint()
-        parts = {"train": self._assess(split.train)}
+        parts = {"train": self._score(split.train)}
         if pooled:
-            parts["val"] = self._assess_held_out(pooled)
+            parts["val"] = self._score_held_out(pooled)
         elif len(split.val):
-            parts["val"] = self._assess(split.val, self._index(split.train, model))
+            parts["val"] = self._score(split.val, self._index(split.train, model))
         index = self._index(np.union1d(split.train, split.val), model)
         if len(split.test):
-            parts["test"] = self._assess(split.test, index)
+            parts["test"] = self._score(split.test, index)
         metrics = {
             f"{side}/{name}": value for side, part in parts.items() for name, value in part.metrics.items()
         }
-        if "test" in parts and parts["test"].scored:
-            commonest = mode(truth for truth, _ in parts["train"].scored)
-            metrics["test/majority_accuracy"] = fmean(truth == commonest for truth, _ in parts["test"].scored)
-        return Scores(index, parts.get("val"), parts.get("test"), metrics)
+        if "test" in parts and parts["test"].labelled:
+            commonest = mode(truth for truth, _ in parts["train"].labelled)
+            metrics["test/majority_accuracy"] = fmean(
+                truth == commonest for truth, _ in parts["test"].labelled
+            )
+        return SplitScores(split, index, parts.get("val"), parts.get("test"), metrics)
 
-    def _assess(self, positions: np.ndarray, index: Index | None = None) -> Assessment:
-        vectors = self.vectors[positions] if index else torch.empty(len(positions), 0)
+    def _score(self, positions: np.ndarray, index: Index | None = None) -> Scores:
+        embeddings = self.embeddings[positions] if index else torch.empty(len(positions), 0)
         probabilities = self.annotator.calibration.cpu()(self._uncalibrated[positions])
-        outputs = Outputs(vectors, probabilities, self._novelties[positions])
-        return assess(self.annotator, [self.dataset.records[at] for at in positions], [outputs], index)
+        outputs = Outputs(embeddings, probabilities, self._novelties[positions])
+        return score(self.annotator, [self.dataset.records[at] for at in positions], [outputs], index)
 
-    def _assess_held_out(self, held_out: HeldOut) -> Assessment:
+    def _score_held_out(self, held_out: HeldOut) -> Scores:
         positions, probabilities, novelties = held_out
         calibrated = self.annotator.calibration.cpu()(probabilities)
         outputs = Outputs(torch.empty(len(positions), 0), calibrated, novelties)
-        return assess(self.annotator, [self.dataset.records[at] for at in positions], [outputs], None)
+        return score(self.annotator, [self.dataset.records[at] for at in positions], [outputs], None)
 
     def _index(self, positions: np.ndarray, model: str) -> Index:
         records = ((self.dataset.records[at], self._labels[at]) for at in positions)
         entries = [Entry(r.id, str(r.path), label, r.code, r.content, r.file) for r, label in records]
         classes = torch.from_numpy(self._targets[positions])
-        return Index(entries, self.vectors[positions], classes, self.annotator.ranking, model)
+        return Index(entries, self.embeddings[positions], classes, self.annotator.ranking, model)
 
     @cached_property
     def _labels(self) -> list[str | None]:
@@ -128,11 +138,11 @@ class Examination:
 
     @cached_property
     def _uncalibrated(self) -> Tensor:
-        return infer(self.annotator.head, self.vectors.numpy(), self.device, "classifying")
+        return infer(self.annotator.head, self.embeddings.numpy(), self.device, "classifying")
 
     @cached_property
     def _novelties(self) -> Tensor:
-        return infer(self.annotator.novelty, self.vectors.numpy(), self.device, "measuring novelty")
+        return infer(self.annotator.novelty, self.embeddings.numpy(), self.device, "measuring novelty")
 
 
 def class_numbers(labels: Sequence[str | None], classes: Sequence[str], hidden: np.ndarray) -> np.ndarray:

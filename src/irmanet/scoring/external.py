@@ -1,11 +1,10 @@
-"""Scoring a finished model on other labelled images."""
+"""External validation: scoring a finished model on other labelled images."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from irmanet.annotator import Annotator
-from irmanet.annotator.annotator import Outputs
+from irmanet.annotator import Annotator, Outputs
 from irmanet.annotator.archive import Reading
 from irmanet.data.dataset import DataSet, LeftOut, read_images, refuse_unreadable
 from irmanet.data.image_store import identify
@@ -18,7 +17,7 @@ from irmanet.errors import IrmanetError, first_few
 from irmanet.readers.images import UnreadableImageError
 from irmanet.readers.tables import folded
 from irmanet.retrieval import Index
-from irmanet.scoring.assessment import Assessment, assess
+from irmanet.scoring.scores import Scores, score
 from irmanet.terminal import tell
 
 _ROWS_AT_ONCE = 256
@@ -30,7 +29,7 @@ def evaluate(
     index: Index | None,
     seen: SeenImages | None,
     skip_unreadable: bool,
-) -> tuple[Assessment, list[LeftOut]]:
+) -> tuple[Scores, list[LeftOut]]:
     """Score the test images, or all if none are named, except those that the model has seen.
 
     Args:
@@ -59,18 +58,18 @@ def evaluate(
         raise IrmanetError(
             "Nothing is left to score: each image is unreadable, or the model has seen it or its patient."
         )
-    return assess(annotator, records, _outputs(annotator, records), index), [*unreadable, *known]
+    return score(annotator, records, _outputs(annotator, records), index), [*unreadable, *known]
 
 
 def _outputs(annotator: Annotator, records: Sequence[Record]) -> Iterator[Outputs]:
     results = Reading(annotator, [record.path for record in records]).results()
     while batch := list(islice(results, _ROWS_AT_ONCE)):
-        analyses = []
+        rows = []
         for result in batch:
             if isinstance(result, UnreadableImageError):  # It was readable a moment ago.
                 raise result
-            analyses.append(result)
-        yield Outputs.of(analyses)
+            rows.append(result[1])
+        yield Outputs.cat(rows)
 
 
 def _in_the_models_spelling(records: Sequence[Record], annotator: Annotator) -> list[Record]:

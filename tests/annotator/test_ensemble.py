@@ -18,7 +18,7 @@ def images_of(run, table):
 
 
 def probabilities(run, images):
-    return torch.stack([analysis.probabilities for analysis in Annotator.load(run).analyse(images)])
+    return torch.cat([row.probabilities for _, row in Annotator.load(run).stream(images)])
 
 
 def labels(run):

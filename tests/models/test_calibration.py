@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 
-from irmanet.annotator.flags import Limits
 from irmanet.evaluation.reliability import calibration_error, reliability
 from irmanet.models.calibration import Calibration
 from irmanet.models.novelty import Novelty
@@ -36,13 +35,13 @@ def test_a_few_right_answers_do_not_make_a_model_certain():
     assert 0.7 < calibration.temperature < 1
 
 
-@pytest.mark.parametrize(("power", "tilt"), [(1, 0), (0, -1)])
-def test_the_declared_prior_is_reached_from_a_wrong_guess_and_without_rare_classes(power, tilt):
+@pytest.mark.parametrize(("power", "tau"), [(1, 0), (0, -1)])
+def test_the_declared_prior_is_reached_from_a_wrong_guess_and_without_rare_classes(power, tau):
     counts = torch.tensor([100.0, 30, 10, 5, 1])
     exact, targets = held_out(counts, 20_000)
     common, calibration = targets < 4, Calibration(5)
     calibration.fit_to_prior(exact[common], targets[common], counts.numpy(), counts.numpy() ** power, -0.5)
-    assert calibration.bias[0] / counts[0].log() == pytest.approx(tilt, abs=0.06)
+    assert calibration.bias[0] / counts[0].log() == pytest.approx(tau, abs=0.06)
 
 
 def test_without_validation_the_prior_is_taken_out_in_theory():
@@ -56,21 +55,8 @@ def test_calibration_error_weighs_each_bands_gap_by_its_images():
     assert calibration_error(reliability(outcomes)) == pytest.approx((3 * (0.95 - 2 / 3) + 0.75) / 4)
 
 
-def test_novelty_sees_a_vector_off_the_training_flat_however_short():
+def test_novelty_sees_an_embedding_off_the_training_flat_however_short():
     torch.manual_seed(0)
-    vectors = torch.randn(300, 4) @ torch.randn(4, 40) + 0.01 * torch.randn(300, 40)
-    novelty = Novelty.of(vectors, torch.arange(200))
-    assert novelty(vectors[200:]).max() < novelty(0.1 * torch.randn(20, 40)).min()
-
-
-def test_limits_flag_few_validation_images_and_never_a_clear_favourite():
-    tops, novelties = np.random.default_rng(0).random((2, 1000))
-    flags = list(map(Limits.of(tops, novelties, 99).flag, tops, novelties, [99] * len(tops)))
-    assert (flags.count("unsure"), flags.count("unfamiliar")) == pytest.approx((30, 10), abs=2)
-    assert Limits.of(0.99 + tops / 100, novelties, 99).flag(0.6, 0, 99) is None
-
-
-@pytest.mark.parametrize("least_sure", [0.5, 0.6, 0.999])
-def test_a_model_of_two_classes_is_unsure_of_a_coin_toss(least_sure):
-    limits = Limits.of(np.repeat([least_sure, 1.0], 10), np.ones(20), classes=2)
-    assert [limits.flag(top, 0, classes=2) for top in (0.52, 0.8)] == ["unsure", None]
+    embeddings = torch.randn(300, 4) @ torch.randn(4, 40) + 0.01 * torch.randn(300, 40)
+    novelty = Novelty.of(embeddings, torch.arange(200))
+    assert novelty(embeddings[200:]).max() < novelty(0.1 * torch.randn(20, 40)).min()

@@ -1,0 +1,62 @@
+"""What a model makes of images: tensors first, and from those a prediction for each."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+_RUNNERS_UP = 4
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """A model's tensors, with one row for each image.
+
+    Attributes:
+        probabilities: Calibrated, in the order of the model's classes.
+        novelties: How unlike the training images each image is.
+    """
+
+    embeddings: Tensor
+    probabilities: Tensor
+    novelties: Tensor
+
+    @classmethod
+    def cat(cls, batches: Iterable["Outputs"]) -> "Outputs":
+        tensors = ((batch.embeddings, batch.probabilities, batch.novelties) for batch in batches)
+        return cls(*map(torch.cat, zip(*tensors, strict=True)))
+
+    def rows(self) -> list["Outputs"]:
+        """A batch of one for each image."""
+        return list(
+            map(Outputs, self.embeddings.split(1), self.probabilities.split(1), self.novelties.split(1))
+        )
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a model says of an image.
+
+    Attributes:
+        confidence: The probability that nothing in ``label`` is wrong.
+        runners_up: The most probable other classes, with their probabilities.
+        flag: ``unsure``, ``unfamiliar`` (like nothing in training) or None. A model that had no
+            validation images cannot tell, and says ``unchecked``.
+    """
+
+    image: Path
+    label: str
+    confidence: float
+    runners_up: Sequence[tuple[str, float]]
+    flag: str | None
+
+
+def runners_up(probabilities: Tensor, classes: Sequence[str], label: str) -> list[tuple[str, float]]:
+    """One image's most probable classes other than ``label``."""
+    values, order = (
+        part[: 1 + _RUNNERS_UP].tolist() for part in probabilities.sort(descending=True, stable=True)
+    )
+    leaders = zip((classes[at] for at in order), values, strict=True)
+    return [leader for leader in leaders if leader[0] != label][:_RUNNERS_UP]
