@@ -58,6 +58,14 @@ def test_two_different_copies_of_irma_are_not_mixed(tmp_path):
         read_irma(tmp_path)
 
 
+@pytest.mark.parametrize("part", ["train", "test"])
+def test_irma_labels_with_only_a_header_are_refused(tmp_path, part):
+    write_irma(tmp_path)
+    next(tmp_path.glob(f"*{part}_codes*")).write_text("image_id;irma_code\n")
+    with pytest.raises(IrmanetError, match=f"{part}_codes.* has a header but no rows"):
+        read_irma(tmp_path)
+
+
 def test_a_training_copy_of_an_irma_test_image_is_left_out(tmp_path):
     write_irma(tmp_path)
     shutil.copy(tmp_path / TEST / TEST / "11.png", tmp_path / TRAIN / TRAIN / "2.png")
