@@ -87,9 +87,7 @@ def test_an_unmounted_archive_keeps_its_entries_and_a_moved_one_is_not_doubled(w
 def test_a_format_1_index_is_searched_unchanged_and_added_to(work, irmanet, run, images, matches):
     ranked, _ = matches(12)
     tensors, notes = read_tensors(file := work / "index/index.safetensors")
-    entries = [
-        [*entry[:4], "pixels as an earlier reader saw them"] for entry in Index.load(file.parent).entries
-    ]
+    entries = [[*entry[:4], None] for entry in Index.load(file.parent).entries]
     tensors["entries"] = torch.tensor(list(json.dumps(entries).encode()), dtype=torch.uint8)
     write_tensors(file, tensors, notes | {"format": 1})
     stored = file.read_bytes()

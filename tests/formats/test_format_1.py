@@ -14,6 +14,8 @@ from irmanet.config.composing import compose_launch
 from irmanet.config.run_config import RunConfig
 from irmanet.files import read_csv, write_csv
 from irmanet.models.lightning_modules import TrainingModule
+from irmanet.retrieval import Index
+from irmanet.retrieval.presence import presence
 from irmanet.runs.folder import RunFolder
 from tests.formats.write_fixtures import AUTOENCODER, DEMO, NETWORK
 from tests.harness import assert_mirrored, curves_of, metrics_of, state_of
@@ -74,6 +76,15 @@ def test_an_index_finds_what_it_did_and_can_be_added_to(irmanet, images):
     irmanet("search", "outputs/runs/network", *images[12:20], "--index", "index", "--out", "now.csv")
     assert_same_rows("now.csv", "expected/found.csv", same=("rank", "match", "label"), near="distance")
     assert "holds 17" in irmanet("index", "outputs/runs/network", images[30], "--out", "index").out
+
+
+def test_a_runs_own_index_notices_changed_files_but_not_new_readings(images):
+    entries = Index.load(Path("outputs/runs/network/index")).entries
+    same, changed, cut, deep = (e._replace(path=str(images[0].parents[1] / e.id)) for e in entries[:4])
+    shutil.copy(same.path, changed.path)
+    Path(cut.path).write_bytes(Path(cut.path).read_bytes()[:20])
+    Image.fromarray(np.asarray(Image.open(deep.path)).astype(np.uint16) * 9).save(deep.path)
+    assert list(map(presence, (same, changed, cut, deep))) == ["in place", "changed", "changed", "in place"]
 
 
 def test_finished_runs_are_reported_evaluated_and_combined_without_being_changed(irmanet, images):

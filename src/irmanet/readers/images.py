@@ -71,6 +71,13 @@ def read_working_copy(path: str | Path) -> np.ndarray:
         return (pixels.clip(0, 1) * 255).round().astype(np.uint8)
 
 
+def is_read_as_in_format1(path: Path) -> bool:
+    """JPEG, BMP and 8-bit PNG files give the pixels that they always gave."""
+    with path.open("rb") as file:
+        start = file.read(25)
+    return start.startswith((b"\xff\xd8", b"BM")) or (start.startswith(b"\x89PNG") and start[24:] <= b"\x08")
+
+
 @contextmanager
 def _within_memory(path: Path) -> Iterator[None]:
     """Not an ``UnreadableImageError``: which images are left out must not depend on the machine's load."""

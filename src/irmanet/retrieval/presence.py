@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from irmanet.data.image_store import pixel_digest
 from irmanet.files import file_digest
+from irmanet.readers.images import UnreadableImageError, is_read_as_in_format1, read_working_copy
 from irmanet.retrieval.index import Entry, Index
 
 Presence = Literal["in place", "changed", "not found", "not readable"]
@@ -19,22 +21,30 @@ def stamped(entry: Entry) -> Entry:
 
 
 def presence(entry: Entry) -> Presence:
-    """The bytes decide, so that a touched or restored file counts. Size and time only spare reading them.
-
-    An entry of format 1 counts while its file exists. Its pixel digest cannot tell a changed file from
-    one that a later irmanet reads differently.
-    """
+    """The bytes decide, so that a touched or restored file counts. Size and time only spare reading them."""
     path = Path(entry.path)
     try:
         if not path.is_file():
             return "not found"
+        if entry.file is None:
+            return "in place" if _may_have_its_pixels(path, entry.content) else "changed"
         status = path.stat()
-        if entry.file is None or (status.st_size, status.st_mtime_ns) == (entry.size, entry.modified):
+        if (status.st_size, status.st_mtime_ns) == (entry.size, entry.modified):
             return "in place"
         same = entry.size in (None, status.st_size) and file_digest(path) == entry.file
     except OSError:
         return "not readable"
     return "in place" if same else "changed"
+
+
+def _may_have_its_pixels(path: Path, content: str | None) -> bool:
+    """Format 1 kept at most a digest of the pixels, and some kinds of file now give other pixels."""
+    if content is None:
+        return True
+    try:
+        return not is_read_as_in_format1(path) or pixel_digest(read_working_copy(path)) == content
+    except UnreadableImageError:
+        return False
 
 
 def pruned(index: Index, added: Index, named: Sequence[Path]) -> tuple[Index, int, int]:

@@ -4,7 +4,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -15,6 +14,7 @@ from irmanet.data.records import Record
 from irmanet.data.splits import Split, SplitSettings
 from irmanet.files import read_csv
 from irmanet.fingerprints import digest, fingerprint
+from irmanet.readers.images import is_read_as_in_format1
 from irmanet.readers.tables import folded, image_path, read_table
 from irmanet.runs.folder import RunFolder
 from irmanet.runs.run_data import RunData, refuse_differences, split_of
@@ -39,7 +39,7 @@ def recall_format1(
             links.append((patient, record.content, record.content and before))
         elif (
             dataset.features is not None
-            or _is_read_as_before(record.path)
+            or is_read_as_in_format1(record.path)
             or any(before == fingerprint(content, *own, side, patient)[:12] for own, side in other_labels)
         ):
             changed.append(record.id)
@@ -62,13 +62,6 @@ def _patients(config: RunConfig, records: Sequence[Record]) -> list[str | None]:
             named[image_path(row["image"])] = folded(row[column]).lstrip("0")
     first: dict[str, str] = {}
     return [first.setdefault(named[r.id], r.id) if r.id in named else None for r in records]
-
-
-def _is_read_as_before(path: Path) -> bool:
-    """JPEG, BMP and 8-bit PNG files give the pixels that they always gave."""
-    with path.open("rb") as file:
-        start = file.read(25)
-    return start.startswith((b"\xff\xd8", b"BM")) or (start.startswith(b"\x89PNG") and start[24] <= 8)
 
 
 def _groups(links: Sequence[Sequence[str | None]]) -> list[Group]:
