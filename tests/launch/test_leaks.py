@@ -9,6 +9,10 @@ from PIL import Image
 from pydicom import Dataset
 from pydicom.uid import ComputedRadiographyImageStorage, generate_uid
 
+from irmanet.data.dataset import read_source
+from irmanet.data.seen import SeenImages
+from irmanet.data.sources import TableSource
+from irmanet.data.splits import related_groups
 from irmanet.files import read_csv, write_csv
 from tests.harness import FOREST, metrics_of
 
@@ -61,6 +65,23 @@ def test_dicom_headers_name_the_patients_and_no_id_is_stored(work, irmanet, arch
     assert not any(b"quixote" in path.read_bytes().lower() for path in stored)
     hashed = json.loads((work / "run/index/seen.json").read_text())["patients"][0].encode()
     assert [path.name for path in stored if hashed in path.read_bytes()] == ["seen.json"]
+
+
+@pytest.mark.parametrize(
+    ("patient_of", "case_of"),
+    [
+        (lambda at: f"P{at // 3}", lambda at: at),
+        (lambda at: f"P{at}", lambda at: at // 3),
+        (lambda at: "ANONYMOUS", lambda at: at // 3),
+    ],
+    ids=["a case for each image", "an id for each file", "a placeholder"],
+)
+def test_cases_and_dicom_patients_both_keep_images_together(archive, tmp_path, patient_of, case_of):
+    as_dicom(archive, patient_of)
+    rewrite(archive, ["image", "upper", "case_id"], lambda at, row: [*row.values(), case_of(at)])
+    records = read_source(TableSource(name="table", file=archive), tmp_path / "cache").records
+    assert sorted(related_groups(records)) == [[at, at + 1, at + 2] for at in range(0, 48, 3)]
+    assert [item.record.id for item in SeenImages.of(records[:1]).among(records[1:])] == ["01.dcm", "02.dcm"]
 
 
 def test_one_placeholder_for_all_names_nobody(irmanet, archive):

@@ -9,7 +9,7 @@ import numpy as np
 
 from irmanet.data.feature_table import read_features
 from irmanet.data.image_store import Hashes, ImageStore
-from irmanet.data.patients import with_dicom_patients, without_placeholder
+from irmanet.data.patients import lack_patients, with_dicom_patients
 from irmanet.data.records import Record, by_name
 from irmanet.data.sources import Source
 from irmanet.data.splits import Split, SplitSettings, make_splits, related_groups
@@ -105,8 +105,8 @@ def read_source(source: Source, cache_root: Path, with_images: bool = True) -> D
 def read_dataset(source: Source, listed: Sequence[Record], identify: Callable[[Path], Hashes]) -> DataSet:
     """Read the images and the patients of what a source lists."""
     records, unreadable = read_images(by_name(listed), identify)
-    if source.finds_patients and not any(record.patient for record in listed):
-        records = without_placeholder(with_dicom_patients(records))
+    if source.finds_patients and lack_patients(listed):
+        records = with_dicom_patients(records, unless_all_alike=True)
     return DataSet(records, unreadable, is_benchmark=source.name == "irma")
 
 

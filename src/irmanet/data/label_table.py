@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from irmanet.data.patient_column import (
     NO_COLUMN,
     UnknownPatientColumnError,
     find_patient_column,
+    names_cases,
     names_patients,
     patient_in,
 )
@@ -55,10 +57,13 @@ def read_label_table(file: Path, patient: str | None = None) -> list[Record]:
         for column in table.columns
         if column not in ("image", "split", patient_column) and not names_patients(column)
     }
-    return [
+    records = [
         _record(name, rows, columns, bool(cells.get("split")), patient_column)
         for name, rows in images.items()
     ]
+    if patient_column and names_cases(patient_column):
+        return [replace(record, case=record.patient) for record in records]
+    return records
 
 
 class _LabelColumn:

@@ -87,6 +87,11 @@ def names_patients(column: str) -> bool:
     )
 
 
+def names_cases(column: str) -> bool:
+    """One patient may have several cases."""
+    return bool(_CASE_ID.fullmatch(_letters(column)))
+
+
 def patient_in(cell: str) -> str:
     """Equal for the spellings of one patient."""
     # Spreadsheets drop leading zeros. Joining two patients by mistake is safe; parting one is not.

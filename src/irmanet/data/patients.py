@@ -8,16 +8,18 @@ from irmanet.data.records import Record
 from irmanet.readers.dicom import patient_id
 
 
-def with_dicom_patients(records: Sequence[Record]) -> list[Record]:
-    """Headers are read each time, since the cache must hold no patient's id."""
-    return [
-        replace(record, patient=patient_in(name)) if (name := patient_id(record.path)) else record
-        for record in records
-    ]
+def lack_patients(records: Sequence[Record]) -> bool:
+    """Whether their table names no patients, or only cases."""
+    return all(record.patient == record.case for record in records)
 
 
-def without_placeholder(records: Sequence[Record]) -> list[Record]:
-    """Anonymisers give all files one id, which names nobody."""
-    if len({record.patient for record in records} - {None}) > 1:
+def with_dicom_patients(records: Sequence[Record], unless_all_alike: bool = False) -> list[Record]:
+    """Headers are read each time, since the cache must hold no patient's id.
+
+    Args:
+        unless_all_alike: Pass over one id for all, as anonymisers leave it.
+    """
+    patients = [(name := patient_id(record.path)) and patient_in(name) for record in records]
+    if unless_all_alike and len(set(patients) - {None}) < 2:
         return list(records)
-    return [replace(record, patient=None) for record in records]
+    return [replace(r, patient=patient or r.patient) for r, patient in zip(records, patients, strict=True)]

@@ -19,6 +19,8 @@ class Record:
     Attributes:
         place: The file and line that it comes from, for messages.
         side: Where its source puts it, if anywhere.
+        case: Its case, if a column of cases is all that names patients. It is the patient too, unless
+            a DICOM header names one.
         content: The digest of its pixels, once they were read.
         file: The digest of its file's bytes, once they were read.
         perceptual_hash: Nearly equal for copies of one image, once its pixels were read.
@@ -35,6 +37,7 @@ class Record:
     file: str | None = None
     perceptual_hash: bytes | None = None
     doubts: Mapping[str, str] = field(default_factory=dict)
+    case: str | None = None
 
     @property
     def code(self) -> str | None:

@@ -37,7 +37,7 @@ class SeenImages:
     def of(cls, records: Sequence[Record]) -> Self:
         salt = secrets.token_bytes(16)
         images = {record.id: (record.content, record.perceptual_hash) for record in records}
-        return cls(salt, images, frozenset(_salted(salt, r.patient) for r in records if r.patient))
+        return cls(salt, images, frozenset(hashed for r in records for hashed in _salted_ids(salt, r)))
 
     def save(self, folder: Path) -> None:
         images = {name: [content, bits and bits.hex()] for name, (content, bits) in self.images.items()}
@@ -63,7 +63,7 @@ class SeenImages:
         for record, twin in zip(records, twins, strict=True):
             if twin is not None:
                 found.append(LeftOut(record, f"the model was trained on it, as {twin}", leaks=True))
-            elif record.patient and _salted(self.salt, record.patient) in self.patients:
+            elif not self.patients.isdisjoint(_salted_ids(self.salt, record)):
                 found.append(LeftOut(record, KNOWN_PATIENT, leaks=True))
         return found
 
@@ -80,5 +80,7 @@ class SeenImages:
         ]
 
 
-def _salted(salt: bytes, patient: str) -> str:
-    return hmac.digest(salt, patient.encode(), "sha256").hex()[:32]
+def _salted_ids(salt: bytes, record: Record) -> list[str]:
+    """Case 3 need not be patient 3."""
+    ids = (record.patient, record.case and f"case {record.case}")
+    return [hmac.digest(salt, name.encode(), "sha256").hex()[:32] for name in ids if name]

@@ -45,7 +45,7 @@ def related_groups(records: Sequence[Record], near_copies: bool = True) -> list[
     groups = DisjointSet(range(len(records)))
     first: dict[tuple[str, str], int] = {}
     for position, record in enumerate(records):
-        for kind, value in (("patient", record.patient), ("content", record.content)):
+        for kind, value in (("patient", record.patient), ("case", record.case), ("content", record.content)):
             if value is not None:
                 groups.merge(position, first.setdefault((kind, value), position))
     for pair in copy_pairs([record.perceptual_hash for record in records]) if near_copies else ():

@@ -7,7 +7,7 @@ from pathlib import Path
 from irmanet.config.run_config import RunConfig
 from irmanet.data.dataset import read_images
 from irmanet.data.image_store import identify
-from irmanet.data.patients import with_dicom_patients, without_placeholder
+from irmanet.data.patients import lack_patients, with_dicom_patients
 from irmanet.data.records import Record
 from irmanet.data.seen import SeenImages
 from irmanet.errors import IrmanetError
@@ -18,28 +18,27 @@ from irmanet.terminal import tell
 
 def seen_images(run: RunFolder, index: Index) -> SeenImages:
     """Hash the training files and look their patients up, as far as both are still in place."""
-    patients = _patients_in_table(run)
-    indexed = [
-        Record(
-            entry.id, "", Path(entry.path), {}, patient=(patients or {}).get(entry.id), content=entry.content
-        )
-        for entry in index.entries
-    ]
+    listed = _listed(run)
+    indexed = []
+    for entry in index.entries:
+        record = Record(entry.id, "", Path(entry.path), {}, content=entry.content)
+        row = (listed or {}).get(entry.id, record)
+        indexed.append(replace(record, patient=row.patient, case=row.case))
     readable, gone = read_images(indexed, identify)
-    if patients is None:
+    if listed is None:
         tell("This model's table of labels cannot be read, so the patients that it names are not recognised.")
     if gone:
         tell(f"{len(gone)} of its training files are gone, so only exact copies of those are recognised.")
-    if not any(record.patient for record in indexed):
-        readable = without_placeholder(with_dicom_patients(readable))
+    if lack_patients(indexed):
+        readable = with_dicom_patients(readable, unless_all_alike=True)
     contents = {record.id: record.content for record in indexed}
     return SeenImages.of([*(replace(r, content=contents[r.id]) for r in readable), *(x.record for x in gone)])
 
 
-def _patients_in_table(run: RunFolder) -> dict[str, str | None] | None:
+def _listed(run: RunFolder) -> dict[str, Record] | None:
     with suppress(IrmanetError):
         if run.exists:
             config = RunConfig.parse(run.config())
             listed = config.data.read(config.cache_root) if config.data.name == "table" else []
-            return {record.id: record.patient for record in listed}
+            return {record.id: record for record in listed}
     return None
