@@ -33,6 +33,8 @@ FORMS = {
     "compressed": (GREY, {"compress": True}),
     "negative": (NEGATIVE, {"photometric": "MONOCHROME1", "PresentationLUTShape": "INVERSE"}),
     "inverse shape": (NEGATIVE, {"PresentationLUTShape": "INVERSE"}),
+    "presentation table": (NEGATIVE, {"PresentationLUTSequence": lut(np.arange(4096)[::-1], 0, 12)}),
+    "bitmap shutter without its overlay": (GREY, {"ShutterShape": "BITMAP", "ShutterOverlayGroup": 0x6000}),
     "rgb": (np.dstack([GREY] * 3), {"photometric": "RGB"}),
     "window": (
         GREY.astype(np.int16) - 100,
@@ -187,6 +189,24 @@ def test_a_shutter_hides_what_lies_outside_it(tmp_path, shape, value, grey):
     tags = {**tags, **FULL_WINDOW, "ShutterShape": shape, "ShutterPresentationValue": value}
     save_dicom(tmp_path / "a", NEGATIVE, "MONOCHROME1", **tags)
     np.testing.assert_array_equal(read_working_copy(tmp_path / "a"), np.where(inside, GREY, grey))
+
+
+def test_a_bitmap_shutter_hides_its_set_bits(tmp_path):
+    dataset = dicom(TWELVE_BITS, ShutterShape="BITMAP", ShutterOverlayGroup=0x6002, **FULL_WINDOW)
+    hidden = GREY > 200
+    overlay = {0x10: GREY.shape[0], 0x11: GREY.shape[1], 0x100: 1, 0x102: 0}
+    for element, value in overlay.items():
+        dataset.add_new((0x6002, element), "US", value)
+    dataset.add_new((0x6002, 0x3000), "OW", pydicom.pixels.pack_bits(hidden))
+    dataset.save_as(tmp_path / "a.dcm", enforce_file_format=True)
+    np.testing.assert_array_equal(read_working_copy(tmp_path / "a.dcm"), np.where(hidden, 0, GREY))
+
+
+def test_an_enhanced_objects_oblong_pixels_are_made_square(tmp_path):
+    group, measures = pydicom.Dataset(), pydicom.Dataset()
+    measures.PixelSpacing, group.PixelMeasuresSequence = [0.4, 0.2], [measures]
+    save_dicom(tmp_path / "a.dcm", GREY, SharedFunctionalGroupsSequence=[group])
+    assert read_radiograph(tmp_path / "a.dcm").shape == (2 * GREY.shape[0], GREY.shape[1])
 
 
 def test_what_a_shutter_hides_does_not_count_towards_the_range(tmp_path):

@@ -35,9 +35,9 @@ def tiff(pixels, **options):
     return lambda path: tifffile.imwrite(path, pixels, **options)
 
 
-def with_thumbnail(pixels, first=False, below=False, **options):
+def with_thumbnail(pixels, first=False, below=False, kind=1, **options):
     def write(path):
-        pages = [(pixels, options), (GREY[::4, ::4], {"subfiletype": 1})]
+        pages = [(pixels, options), (GREY[::4, ::4], {"subfiletype": kind})]
         with tifffile.TiffWriter(path) as file:
             for index, (page, tags) in enumerate(pages[::-1] if first else pages):
                 file.write(page, subifds=int(below and not index) or None, metadata=None, **tags)
@@ -81,6 +81,7 @@ FORMS = {
     "palette16.tif": tiff(~WIDE, colormap=NEGATIVE_PALETTE.repeat(256, axis=1)),
     "cmyk.tif": Image.fromarray(GREY).convert("CMYK").save,
     "thumbnail-last.tif": with_thumbnail(WIDE),
+    "thumbnail-unmarked.tif": with_thumbnail(WIDE, kind=0),
     "thumbnail-first.tif": with_thumbnail(WIDE, first=True),
     "thumbnail-above.tif": with_thumbnail(WIDE, first=True, below=True),
     "thumbnail-palette.tif": with_thumbnail(~GREY, first=True, colormap=NEGATIVE_PALETTE),

@@ -1,5 +1,7 @@
 """What a DICOM header says about the picture's shape: display shutters and oblong pixels."""
 
+from itertools import product
+
 import numpy as np
 from PIL import Image, ImageDraw
 from pydicom import Dataset
@@ -9,6 +11,8 @@ from irmanet.readers.dicom_files import number, numbers
 
 # Each gives the height of a pixel, then its width.
 _PIXEL_SIZES = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio")
+_FUNCTIONAL_GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
+_PIXEL_GROUPS = ("PixelMeasuresSequence", "FramePixelDataPropertiesSequence")
 _MOST_OBLONG = 10  # No detector's pixels come near this, so beyond it the header is wrong.
 _NEARLY_SQUARE = 0.01
 
@@ -17,7 +21,8 @@ def behind_shutters(dataset: Dataset) -> np.ndarray:
     """``(H, W)``, true where hidden. A shutter that is malformed or leaves nothing is ignored."""
     visible = np.ones((dataset.Rows, dataset.Columns), bool)
     shapes = str(dataset.get("ShutterShape")).upper()
-    for shape, opening in (("RECTANGULAR", _rectangle), ("CIRCULAR", _circle), ("POLYGONAL", _polygon)):
+    openings = {"RECTANGULAR": _rectangle, "CIRCULAR": _circle, "POLYGONAL": _polygon, "BITMAP": _bitmap}
+    for shape, opening in openings.items():
         if shape in shapes and (inside := opening(dataset)) is not None:
             remaining = visible & inside
             if remaining.any(axis=0).sum() > 1 and remaining.any(axis=1).sum() > 1:
@@ -39,8 +44,11 @@ def with_square_pixels(pixels: np.ndarray, dataset: Dataset) -> np.ndarray:
 
 def _pixel_aspect(dataset: Dataset) -> float:
     """A pixel's height over its width, by the first element that is plausible."""
-    for keyword in _PIXEL_SIZES:
-        sides = numbers(dataset, keyword)
+    # Enhanced objects keep their spacing in a functional group.
+    groups = (item for keyword in _FUNCTIONAL_GROUPS for item in dataset.get(keyword) or ())
+    nested = [item for group in groups for keyword in _PIXEL_GROUPS for item in group.get(keyword) or ()]
+    for holder, keyword in product([dataset, *nested], _PIXEL_SIZES):
+        sides = numbers(holder, keyword)
         if len(sides) == 2 and min(sides) > 0 and max(sides) <= _MOST_OBLONG * min(sides):
             aspect = sides[0] / sides[1]
             return 1 if abs(aspect - 1) < _NEARLY_SQUARE else aspect
@@ -79,3 +87,13 @@ def _polygon(dataset: Dataset) -> np.ndarray | None:
     corners = [(column - 1, row - 1) for row, column in zip(vertices[::2], vertices[1::2], strict=True)]
     ImageDraw.Draw(opening).polygon(corners, fill=1)
     return np.asarray(opening)
+
+
+def _bitmap(dataset: Dataset) -> np.ndarray | None:
+    """An overlay of the image's size, whose set bits hide."""
+    group = int(number(dataset, "ShutterOverlayGroup", 0))
+    try:
+        hidden = dataset.overlay_array(group)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return None
+    return hidden == 0 if hidden.shape == (dataset.Rows, dataset.Columns) else None

@@ -29,10 +29,20 @@ def displayed(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.n
     # A window that misses the data would show nothing at all.
     if shown is None or not shown.max(where=counted, initial=0) > shown.min(where=counted, initial=1):
         shown = _stretched_over(in_bands(stored.shape, lambda rows: modality(stored[rows])), counted)
-    if dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE":
+    if table := _table(dataset, "PresentationLUTSequence", signed=False):
+        shown = _presented(shown, table[0])
+    elif (
+        dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE"
+    ):
         np.subtract(1, shown, out=shown)
     shown[padding] = 0
     return shown
+
+
+def _presented(shown: np.ndarray, entries: np.ndarray) -> np.ndarray:
+    """A presentation LUT spans the whole range of grey, and its output is black at 0 (C.11.6.1)."""
+    lookup = _lookup(stretched(entries, entries.min(), entries.max()), 0)
+    return in_bands(shown.shape, lambda rows: lookup(shown[rows] * (len(entries) - 1)))
 
 
 def _stretched_over(values: np.ndarray, counted: np.ndarray) -> np.ndarray:

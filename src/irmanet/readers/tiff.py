@@ -42,8 +42,15 @@ def _main_page(tiff: TiffFile) -> TiffPage:
     pages += [page.aspage() for page in islice(pages[0].pages or (), _MAX_PAGES)]
     full = [page for page in pages if not (page.is_reduced or page.is_mask)]
     main = max(full or pages, key=lambda page: page.imagelength * page.imagewidth)
-    require_readable_size(max(len(full), main.imagedepth), main.imagelength, main.imagewidth)
+    frames = sum(not _is_thumbnail(page, main) for page in full)
+    require_readable_size(max(frames, main.imagedepth), main.imagelength, main.imagewidth)
     return main
+
+
+def _is_thumbnail(page: TiffPage, main: TiffPage) -> bool:
+    """Not every writer marks one: it has the image's proportions, at half its size or less."""
+    scale = page.imagewidth / main.imagewidth
+    return 2 * page.imagewidth <= main.imagewidth + 1 and abs(page.imagelength - scale * main.imagelength) < 2
 
 
 def _needs_pillow(page: TiffPage) -> bool:
