@@ -72,6 +72,12 @@ def test_utf_8_is_never_taken_for_another_encoding(tmp_path, label):
     assert read_label_table(tmp_path / "labels.csv")[0].labels == {"grade": label}
 
 
+@pytest.mark.parametrize("label", ["ÄÖÜ", "êèñòü"])
+def test_utf_8_is_read_however_many_accents_it_has(tmp_path, label):
+    records = records_of(tmp_path, "image,grade\n" + "".join(f"{n}.png,{label}\n" for n in range(20)))
+    assert records[0].labels == {"grade": label}
+
+
 @pytest.mark.parametrize(
     ("encoding", "labels"),
     [

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import posixpath
 import re
 import unicodedata
@@ -84,7 +85,7 @@ def read_text(path: Path) -> str:
         content.replace(b"\n", b" "),  # It would join a row's last word and the next row's first.
         steps=chunks,
         chunk_size=min((len(content) - 1) // chunks, _CHUNK_BYTES),
-        threshold=1.0,
+        threshold=math.inf,  # Otherwise it drops even valid UTF-8 that has many symbols or accents.
         cp_isolation=list(_MESS_WEIGHTS),
     )
     if not readings:
