@@ -13,6 +13,8 @@ from irmanet import Annotator
 from irmanet.config.composing import compose_launch
 from irmanet.config.run_config import RunConfig
 from irmanet.files import read_csv, write_csv
+from irmanet.fingerprints import fingerprint
+from irmanet.launch.preflight import Preflight
 from irmanet.models.lightning_modules import TrainingModule
 from irmanet.retrieval import Index
 from irmanet.retrieval.presence import presence
@@ -161,6 +163,25 @@ def test_a_stopped_run_still_refuses_a_changed_image_or_label(irmanet, stored):
     write_csv(Path("archive/labels.csv"), list(rows[0]), [row.values() for row in rows])
     Image.fromarray(np.asarray(Image.open("archive/09.png")) // 2).save("archive/09.png")
     assert "changed: 03.png, 09.png)" in irmanet(*TABLE, expect=1).err
+
+
+def test_a_run_keeps_the_class_names_that_it_made_of_windows_1251(irmanet, stored):
+    parts = {f"{number:02}.png": ("кисть", "череп")[number % 2] for number in range(10, 34)}
+    table = Path("archive/parts.csv")
+    content = "".join(f"{image},{part}\n" for image, part in {"image": "part", **parts}.items()).encode(
+        "cp1251"
+    )
+    table.write_text(content.decode("cp1252"), encoding="utf-8")
+    settings = ("data=table", f"data.file={table}", "scheme=column", "scheme.column=part", *AUTOENCODER)
+    irmanet("train", *settings, "hydra.run.dir=run")
+    run = RunFolder(stored / "run")
+    config = RunConfig.parse(run.config())
+    records = Preflight().data_of(run, config).dataset.records
+    table.write_bytes(content)
+    assert Preflight().data_of(run, config).dataset.records == records
+    hashes = {r.id: fingerprint(r.content, r.labels["part"], None, None, None)[:12] for r in records}
+    run.image_fingerprints.write_text(json.dumps(hashes))
+    assert Preflight().data_of(run, config).dataset.records == records
 
 
 def test_a_two_class_model_of_format_1_can_be_unsure(stored):

@@ -1,7 +1,8 @@
 """The images and folds that a run began with. They are stored, so no later release changes them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -74,6 +75,12 @@ def image_prints(dataset: DataSet, scheme: Scheme) -> dict[str, ImagePrint]:
 
 def recall(folder: RunFolder, stored: Mapping[str, list[str]], dataset: DataSet, scheme: Scheme) -> RunData:
     """A run's data as it is stored, unless an image or its labels have changed."""
+    dataset = max(
+        spellings(dataset),
+        key=lambda own: sum(
+            now.labels == ImagePrint(*stored[name]).labels for name, now in image_prints(own, scheme).items()
+        ),
+    )
     changed, read_differently = [], []
     for name, now in image_prints(dataset, scheme).items():
         before = ImagePrint(*stored[name])
@@ -87,6 +94,24 @@ def recall(folder: RunFolder, stored: Mapping[str, list[str]], dataset: DataSet,
     folds = [column for column in rows[0] if column != "image_id"]
     splits = [split_of([row[fold] for row in rows]) for fold in folds]
     return RunData(dataset, scheme, splits, read_differently)
+
+
+def spellings(dataset: DataSet) -> list[DataSet]:
+    """The data set, and the same with Windows-1251 labels taken for Windows-1252, as format 1 took them.
+
+    A run goes on with the class names that it began with, since its weights are in their order.
+    """
+
+    def misread(text: str) -> str:
+        with suppress(UnicodeError):
+            return text.encode("cp1251").decode("cp1252")
+        return text
+
+    records = [
+        replace(r, labels={misread(column): misread(label) for column, label in r.labels.items()})
+        for r in dataset.records
+    ]
+    return [dataset] if records == dataset.records else [dataset, replace(dataset, records=records)]
 
 
 def split_of(sides: Sequence[str]) -> Split:

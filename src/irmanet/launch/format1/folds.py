@@ -17,7 +17,7 @@ from irmanet.fingerprints import digest, fingerprint
 from irmanet.readers.images import is_read_as_in_format1
 from irmanet.readers.tables import folded, image_path, read_table
 from irmanet.runs.folder import RunFolder
-from irmanet.runs.run_data import RunData, refuse_differences, split_of
+from irmanet.runs.run_data import RunData, refuse_differences, spellings, split_of
 
 Group = list[int]
 _PATIENT_COLUMN = re.compile(r"(patient|subject)_?(id|no\.?|nr\.?|number)?")
@@ -27,15 +27,24 @@ def recall_format1(
     folder: RunFolder, stored: Mapping[str, str], dataset: DataSet, config: RunConfig
 ) -> RunData:
     """A run's data with the folds that it had, unless an image or its labels have changed."""
-    records, patients = dataset.records, _patients(config, dataset.records)
+    patients = _patients(config, dataset.records)
+
+    def matches(own: DataSet) -> list[bool]:
+        """One hash covered the pixels and the labels."""
+        return [
+            stored[r.id]
+            == fingerprint(_content(own, at), config.scheme.label(r.labels), r.code, r.side, patient)[:12]
+            for at, (r, patient) in enumerate(zip(own.records, patients, strict=True))
+        ]
+
+    dataset = max(spellings(dataset), key=lambda own: sum(matches(own)))
+    records, unchanged = dataset.records, matches(dataset)
     labels = [(config.scheme.label(record.labels), record.code) for record in records]
     other_labels = list(product({*labels, (None, None)}, {record.side for record in records}))
     changed, read_differently, links = [], [], []
     for at, (record, patient) in enumerate(zip(records, patients, strict=True)):
-        content = record.content if dataset.features is None else digest(dataset.features[at].tobytes())
-        # One hash covered the pixels and the labels.
-        before = stored[record.id]
-        if before == fingerprint(content, *labels[at], record.side, patient)[:12]:
+        content, before = _content(dataset, at), stored[record.id]
+        if unchanged[at]:
             links.append((patient, record.content, record.content and before))
         elif (
             dataset.features is not None
@@ -52,6 +61,10 @@ def recall_format1(
     else:
         splits = _splits(records, _groups(links), config.split)
     return RunData(dataset, config.scheme, splits, read_differently)
+
+
+def _content(dataset: DataSet, at: int) -> str | None:
+    return dataset.records[at].content if dataset.features is None else digest(dataset.features[at].tobytes())
 
 
 def _patients(config: RunConfig, records: Sequence[Record]) -> list[str | None]:
