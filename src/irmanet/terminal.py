@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from tqdm import tqdm
+
+_SECONDS_PER_LINE = 30
 
 
 def tell(message: str) -> None:
@@ -16,11 +18,22 @@ def tell(message: str) -> None:
 
 
 def progress(description: str, total: int | None, unit: str = "image", done: int = 0) -> tqdm:
-    """A bar that shows only for long work, and is sparing in a log file."""
-    interval = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(
-        desc=description, total=total, initial=done, unit=unit, delay=1, mininterval=interval, leave=False
-    )
+    """Shows only for long work: as a bar on a terminal, and elsewhere as a plain line now and then."""
+    counts: dict[str, Any] = {"desc": description, "total": total, "initial": done, "unit": unit}
+    if sys.stderr.isatty():
+        return tqdm(**counts, delay=1, mininterval=0.2, leave=False)
+    line = "{desc}: {n}/{total} {unit}s, {remaining} left" if total else "{desc}: {n} {unit}s"
+    pause = _SECONDS_PER_LINE
+    return _ProgressLines(**counts, bar_format=line, delay=pause, mininterval=pause, miniters=1, leave=False)
+
+
+class _ProgressLines(tqdm):
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None:  # tqdm passes an empty one to wipe its bar.
+            tell(str(self))
+
+    def clear(self, nolock: bool = False) -> None:
+        """A line that is written stays."""
 
 
 def show(heading: str, *details: str) -> None:

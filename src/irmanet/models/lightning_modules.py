@@ -9,7 +9,6 @@ from pytorch_lightning.callbacks import EarlyStopping
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from irmanet.errors import IrmanetError
 from irmanet.models.auxiliary import AuxiliaryHead
 from irmanet.models.losses import ClassLoss
 from irmanet.models.optimisation import Optimisation
@@ -68,13 +67,11 @@ class TrainingModule(LightningModule):
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         figures = {f"val_{name}": value for name, value in self.figures(*batch).items()}
-        self.log_dict(figures, batch_size=len(batch[0]), sync_dist=True)
+        self.log_dict(figures, prog_bar=True, batch_size=len(batch[0]), sync_dist=True)
 
     def on_train_epoch_end(self) -> None:
         sums, self._sums = self._sums, {}
         if images := sums.pop("images", 0):
-            if not torch.as_tensor(sums["loss"]).isfinite():
-                raise IrmanetError("Training diverged: the loss is not finite. Try a lower learning rate.")
             self.log_dict({f"train_{name}": total / images for name, total in sums.items()}, sync_dist=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

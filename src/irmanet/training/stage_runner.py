@@ -18,7 +18,8 @@ from irmanet.runs.folder import RunFolder
 from irmanet.tensor_files import Tensors, read_tensors, write_tensors
 from irmanet.training.checkpoints import Checkpoints
 from irmanet.training.signals import stop_request
-from irmanet.training.trainer import Keeper, train
+from irmanet.training.stage_checkpoint import StageCheckpoint
+from irmanet.training.trainer import train
 
 # Part of the cache's path: raise it when a shared stage would come out differently.
 _VERSION = 2
@@ -52,10 +53,10 @@ class StageRunner:
 
         def work() -> Tensors:
             checkpoints = Checkpoints(self.folder.checkpoints, name)
-            keeper = Keeper(
+            checkpoint = StageCheckpoint(
                 name, checkpoints, settings.checkpoint_seconds, self.folder.curves, self.on_curves
             )
-            train(module, batches, settings, keeper)
+            train(module, batches, settings, checkpoint)
             return module.state_dict()
 
         shared_key = fingerprint(
