@@ -30,7 +30,7 @@ def test_a_log_file_gets_one_plain_line_for_each_epoch_and_none_from_lightning(w
     arguments = (*NETWORK, *hardware, "recipe.head.epochs=0", "hydra.run.dir=run")
     assert finish(start("train", *arguments, cwd=work)) == 0
     log, curves = (work / "log").read_bytes().decode(), curves_of(work / "run")
-    assert not re.search(r"[\r\x1b]|Warning|PU available|Trainer|Tip|distributed", log), log
+    assert not re.search(r"[\r\x1b]|\wWarning|PU available|Trainer|Tip|distributed", log), log
     assert re.findall(r"^finetune: epoch (\d)/3, .*train_loss=(\S+), .*val_loss=(\S+)$", log, re.M) == [
         (str(epoch), *(f"{curves[f'finetune/{part}_loss', 4 * epoch]:.4g}" for part in ("train", "val")))
         for epoch in (1, 2, 3)

@@ -45,7 +45,7 @@ class StageProgressBar(TQDMProgressBar):
 
 
 class EpochLines(Checkpoint):
-    """One line with each epoch's figures, and now and then one within a long epoch.
+    """One line with each epoch's figures, and now and then one with the steps that are done.
 
     It saves nothing, but Lightning calls only a ``Checkpoint`` after the module has logged the epoch.
     """
@@ -53,7 +53,7 @@ class EpochLines(Checkpoint):
     def __init__(self, stage: str) -> None:
         self._stage = stage
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
             self._steps = progress(self._stage, trainer.max_steps, "step", done=trainer.global_step)
 
