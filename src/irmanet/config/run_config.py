@@ -19,10 +19,10 @@ from irmanet.irma import Scheme
 from irmanet.irma.decoding import Decoding
 from irmanet.methods import METHODS, Method
 from irmanet.methods.method import Length
-from irmanet.methods.study import Study
+from irmanet.methods.training_plan import TrainingPlan
 from irmanet.readers.tables import column_name
 from irmanet.retrieval import Ranking
-from irmanet.scoring.examination import Prior
+from irmanet.scoring.evaluator import Prior
 from irmanet.settings import Location, Settings
 
 _METHOD_KEYS = {key for method in METHODS.values() for key in method.model_fields}
@@ -148,8 +148,8 @@ class RunConfig(Settings):
             limit_train_batches=total.limit_train_batches,
         )
 
-    def study(self, dataset: DataSet) -> Study:
-        return Study(
+    def training_plan(self, dataset: DataSet) -> TrainingPlan:
+        return TrainingPlan(
             self.method,
             dataset,
             self.scheme,

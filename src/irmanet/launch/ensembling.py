@@ -25,7 +25,7 @@ from irmanet.retrieval import Index
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, RunFolder
 from irmanet.runs.products import write_model, write_scores, write_seen, write_split
 from irmanet.runs.run_data import split_of
-from irmanet.scoring.examination import Evaluator
+from irmanet.scoring.evaluator import Evaluator
 from irmanet.terminal import tell
 
 

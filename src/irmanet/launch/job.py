@@ -18,7 +18,7 @@ from irmanet.runs.folder import RunFolder, Status, holding
 from irmanet.runs.products import write_model, write_scores, write_seen, write_split
 from irmanet.runs.provenance import versions
 from irmanet.runs.run_data import RunData
-from irmanet.scoring.examination import SplitScores
+from irmanet.scoring.evaluator import SplitScores
 from irmanet.terminal import tell
 from irmanet.tracking.tracker import Tracker
 from irmanet.training.checkpoints import Checkpoints
@@ -72,12 +72,12 @@ def _train(folder: RunFolder, config: RunConfig, data: RunData, tracker: Tracker
     write_split(folder.path, dataset, splits[0])
     cache = InputCache(config.cache_root, dataset, config.trainer.device)
     runner = StageRunner(folder, config.cache_root, config.trainer, tracker.publish_curves)
-    study = config.study(dataset)
+    plan = config.training_plan(dataset)
     if config.continues:
         start = Fitted(Annotator.load(folder.start, "cpu"), spare=Checkpoints(folder.start).spare())
-        fitted, scores = study.run_fold(splits[config.continues.fold], cache, runner, start)
+        fitted, scores = plan.run_fold(splits[config.continues.fold], cache, runner, start)
     else:
-        fitted, scores = study.run(splits, cache, runner)
+        fitted, scores = plan.run(splits, cache, runner)
     stop_request.honour()  # Python drops an exception that is raised in a finaliser.
     write_split(folder.path, dataset, scores.split)
     write_seen(folder.path, dataset, scores.split)

@@ -100,8 +100,8 @@ class Preflight:
 
 
 def _check_classes(config: RunConfig, data: RunData) -> None:
-    study, labels = config.study(data.dataset), data.dataset.labels(config.scheme)
-    first, *_ = [study.classes(split) for split in data.splits]
+    plan, labels = config.training_plan(data.dataset), data.dataset.labels(config.scheme)
+    first, *_ = [plan.classes(split) for split in data.splits]
     known = {None, *first}
     if unseen := sum(labels[at] not in known for at in data.splits[0].test):
         tell(

@@ -10,7 +10,7 @@ from irmanet.files import write_csv
 from irmanet.irma import Scheme, Terms
 from irmanet.reports.findings import Findings, write_predictions
 from irmanet.runs.serving import declare_mlflow_model
-from irmanet.scoring.examination import SplitScores
+from irmanet.scoring.evaluator import SplitScores
 
 
 def write_split(folder: Path, dataset: DataSet, split: Split) -> None:

@@ -21,14 +21,14 @@ from irmanet.methods.stages import Runner, Stage
 from irmanet.models.inference import infer
 from irmanet.models.novelty import Novelty
 from irmanet.retrieval import Ranking
-from irmanet.scoring.examination import Evaluator, HeldOut, Prior, SplitScores, class_numbers
+from irmanet.scoring.evaluator import Evaluator, HeldOut, Prior, SplitScores, class_numbers
 from irmanet.tensor_files import Tensors
 
 _NOBODY = np.empty(0, dtype=np.int64)
 
 
 @dataclass(frozen=True)
-class Study:
+class TrainingPlan:
     """A method with all that it is run on.
 
     Attributes:
