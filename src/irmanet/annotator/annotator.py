@@ -25,7 +25,8 @@ from irmanet.irma.decoding import Decoder, Decoding
 from irmanet.models.calibration import Calibration
 from irmanet.models.novelty import Novelty
 from irmanet.ops import to_unit, true_float32
-from irmanet.readers.images import UnreadableImageError, read_working_copy
+from irmanet.readers.files_to_read import each_image
+from irmanet.readers.images import AnyImage, UnreadableImageError, name_of, read_working_copy
 from irmanet.retrieval import Ranking
 from irmanet.tensor_files import tensors_digest
 
@@ -145,41 +146,41 @@ class Annotator(nn.Module):
         embeddings = self.embed(inputs)
         return embeddings, self.calibration(self.head(embeddings))
 
-    def predict(self, paths: str | PathLike[str] | Iterable[str | PathLike[str]]) -> list[Prediction]:
-        """Annotate image files.
+    def predict(self, images: "AnyImage | Iterable[AnyImage]") -> list[Prediction]:
+        """Annotate files, the images below folders, arrays, PIL images or pydicom data sets.
 
         Raises:
-            UnreadableImageError: At the first file that cannot be read.
+            UnreadableImageError: At the first one that cannot be read.
         """
         predictions = []
-        for result in self.stream([paths] if isinstance(paths, str | PathLike) else paths):
+        for result in self.stream(each_image(images)):
             if isinstance(result, UnreadableImageError):
                 raise result
             predictions.append(result[0])
         return predictions
 
     def stream(
-        self, paths: Iterable[str | PathLike[str]]
+        self, sources: Iterable[AnyImage]
     ) -> Iterator[tuple[Prediction, Outputs] | UnreadableImageError]:
-        """Each file's prediction and its row of outputs, in order, holding only a batch in memory."""
-        remaining = map(Path, paths)
+        """Each image's prediction and its row of outputs, in order, holding only a batch in memory."""
+        remaining = iter(sources)
         while batch := list(islice(remaining, _BATCH)):
-            read = [_read(path) for path in batch]
+            read = list(map(_read, batch))
             images = [image for image in read if isinstance(image, Tensor)]
             rows = iter(self.outputs(images).rows() if images else ())
-            for path, image in zip(batch, read, strict=True):
+            for source, image in zip(batch, read, strict=True):
                 if isinstance(image, Tensor):
                     row = next(rows)
-                    yield self.predictions([path], row)[0], row
+                    yield self.predictions([name_of(source)], row)[0], row
                 else:
                     yield image
 
     @torch.no_grad()
     @true_float32()
-    def inputs(self, paths: Iterable[str | PathLike[str]]) -> Tensor:
-        """Image files as the batch of floats that ``forward``, or the exported network, takes."""
-        images = [torch.from_numpy(read_working_copy(Path(path)))[None] for path in paths]
-        return to_unit(self.prepare([image.to(self.device) for image in images]))
+    def inputs(self, images: "AnyImage | Iterable[AnyImage]") -> Tensor:
+        """Images as the batch of floats that ``forward``, or the exported network, takes."""
+        copies = [torch.from_numpy(read_working_copy(image))[None] for image in each_image(images)]
+        return to_unit(self.prepare([pixels.to(self.device) for pixels in copies]))
 
     @torch.no_grad()
     @true_float32()
@@ -216,8 +217,8 @@ def _build(description: dict[str, Any]) -> Annotator:
     return annotator
 
 
-def _read(path: Path) -> Tensor | UnreadableImageError:
+def _read(image: AnyImage) -> Tensor | UnreadableImageError:
     try:
-        return torch.from_numpy(read_working_copy(path))[None]
+        return torch.from_numpy(read_working_copy(image))[None]
     except UnreadableImageError as error:
         return error

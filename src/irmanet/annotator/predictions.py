@@ -40,6 +40,7 @@ class Prediction:
     """What a model says of an image.
 
     Attributes:
+        image: Its file or, for an image in memory, its type, such as ``<ndarray>``.
         confidence: The probability that nothing in ``label`` is wrong.
         runners_up: The most probable other classes, with their probabilities.
         flag: ``unsure``, ``unfamiliar`` (like nothing in training) or None. A model that had no

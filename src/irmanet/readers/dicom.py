@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from pydicom import FileDataset, uid
+from pydicom import Dataset, uid
 from pydicom.multival import MultiValue
 from pydicom.pixels import apply_color_lut, pixel_array
 
@@ -20,7 +20,11 @@ _SCAN_HEADER = re.compile(rb"(\xff\xda\0(?:\x08\x01.{2}|\x0c\x03.{6}))...", re.D
 
 def read_dicom(path: Path) -> np.ndarray:
     """``(H, W)`` float32 in [0, 1], with square pixels."""
-    dataset = open_dicom(path)
+    return dicom_pixels(open_dicom(path))
+
+
+def dicom_pixels(dataset: Dataset) -> np.ndarray:
+    """The same of a data set that is open already, and that may be changed."""
     if not any(keyword in dataset for keyword in PIXEL_KEYWORDS):
         if is_other_object(dataset):
             raise UnsupportedImageError("this DICOM file is a report or another object without an image")
@@ -48,7 +52,7 @@ def patient_id(path: Path) -> str | None:
     return text.strip(" \0") or None
 
 
-def _shown(stored: np.ndarray, dataset: FileDataset, visible: np.ndarray) -> np.ndarray:
+def _shown(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.ndarray:
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         stored = apply_color_lut(stored, dataset)
     if stored.ndim == 2:
@@ -59,7 +63,7 @@ def _shown(stored: np.ndarray, dataset: FileDataset, visible: np.ndarray) -> np.
     return in_bands(stored.shape, lambda rows: stretched(luminance[rows], black, white))
 
 
-def _stored_values(dataset: FileDataset) -> np.ndarray:
+def _stored_values(dataset: Dataset) -> np.ndarray:
     if not dataset.file_meta.get("TransferSyntaxUID"):
         dataset.file_meta.TransferSyntaxUID = _evident_syntax(dataset)
     syntax = dataset.file_meta.TransferSyntaxUID
@@ -77,15 +81,15 @@ def _stored_values(dataset: FileDataset) -> np.ndarray:
     return pixel_array(dataset)
 
 
-def _evident_syntax(dataset: FileDataset) -> uid.UID:
+def _evident_syntax(dataset: Dataset) -> uid.UID:
     """What pydicom found when it parsed a file that names no transfer syntax."""
     if "PixelData" in dataset and dataset["PixelData"].is_undefined_length:
         raise UnsupportedImageError("the DICOM file does not say how it is compressed; export it again")
     _, little_endian = dataset.original_encoding
-    return uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
+    return uid.ExplicitVRBigEndian if little_endian is False else uid.ExplicitVRLittleEndian
 
 
-def _below_high_bit(dataset: FileDataset) -> np.ndarray:
+def _below_high_bit(dataset: Dataset) -> np.ndarray:
     """Old editions of the standard let the stored bits lie anywhere in the word; pydicom takes the lowest."""
     bits = dataset.BitsStored
     shift = int(number(dataset, "HighBit", 0)) + 1 - bits

@@ -56,7 +56,7 @@ def is_dicom_without_image(path: Path) -> bool:
         return False
 
 
-def is_other_object(dataset: "FileDataset") -> bool:
+def is_other_object(dataset: "Dataset") -> bool:
     """Whether pixels are absent by design, and not because the file was cut short."""
     from pydicom.uid import UID
 

@@ -1,10 +1,13 @@
 """The image files that a command line names, one by one or as folder trees."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import cast
 
 from irmanet.readers.dicom_files import is_dicom_without_image
+from irmanet.readers.images import AnyImage
+from irmanet.readers.in_memory import is_loaded_image
 
 # What lies beside images in an archive, and is never one. Any other file is tried, since DICOM files
 # have any extension or none, and a file that cannot be read must be reported rather than passed over.
@@ -31,6 +34,13 @@ def files_to_read(paths: Sequence[Path]) -> Iterator[Path]:
     """Named files as they are, missing or not, and the files below named folders in order of their names."""
     seen: set[object] = set()
     return (file for path in paths for file in (_below(path, seen) if path.is_dir() else [path]))
+
+
+def each_image(images: "AnyImage | Iterable[AnyImage]") -> Iterator[AnyImage]:
+    """One image or several, in files or in memory. A folder stands for the files below it."""
+    is_one = isinstance(images, str | os.PathLike) or is_loaded_image(images)
+    for image in cast("Iterable[AnyImage]", [images] if is_one else images):
+        yield from files_to_read([Path(image)]) if isinstance(image, str | os.PathLike) else [image]
 
 
 def _below(root: Path, seen: set[object]) -> Iterator[Path]:

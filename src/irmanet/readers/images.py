@@ -3,7 +3,10 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from os import PathLike
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -11,7 +14,10 @@ from PIL import Image, UnidentifiedImageError
 from irmanet.errors import IrmanetError
 from irmanet.readers.decoding import MAX_PIXELS, UnsupportedImageError
 from irmanet.readers.dicom_files import is_dicom
+from irmanet.readers.in_memory import LoadedImage, loaded_pixels
 from irmanet.readers.pictures import read_picture
+
+AnyImage: TypeAlias = "str | PathLike[str] | LoadedImage"
 
 WORKING_SIDE = 512  # IRMA's images are at most this long, and the papers' filters are tuned to that.
 MIN_SIDE = 16
@@ -26,8 +32,8 @@ class UnreadableImageError(IrmanetError):
         self.path, self.reason = path, reason
 
 
-def read_radiograph(path: str | Path) -> np.ndarray:
-    """Read a PNG, JPEG, TIFF, BMP, PGM or DICOM file, whatever its extension.
+def read_radiograph(path: AnyImage) -> np.ndarray:
+    """Read a PNG, JPEG, TIFF, BMP, PGM or DICOM file, whatever its extension, or an image in memory.
 
     Returns:
         ``(H, W)`` float32 in [0, 1], upright, with square pixels and bone white.
@@ -36,13 +42,17 @@ def read_radiograph(path: str | Path) -> np.ndarray:
         UnreadableImageError: The file is missing, damaged, too large, has several frames or is no image.
         IrmanetError: Memory ran out.
     """
-    path = Path(path)
+    image, path = path, name_of(path)
     with _within_memory(path):
-        decode = _decoder(path)
+        decode = (
+            partial(_decoder(path), path)
+            if isinstance(image, str | PathLike)
+            else partial(loaded_pixels, image)
+        )
         try:
             # Decoders' warnings quote header values, which may name a patient. So do their errors.
             with warnings.catch_warnings(action="ignore"):
-                return decode(path)
+                return decode()
         except MemoryError:
             raise
         except UnsupportedImageError as refusal:
@@ -56,16 +66,14 @@ def read_radiograph(path: str | Path) -> np.ndarray:
     raise UnreadableImageError(path, reason)
 
 
-def read_working_copy(path: str | Path) -> np.ndarray:
+def read_working_copy(image: AnyImage) -> np.ndarray:
     """What every method starts from: the radiograph in bytes, at most ``WORKING_SIDE`` pixels long."""
-    pixels = read_radiograph(path)
+    path, pixels = name_of(image), read_radiograph(image)
     scale = min(1.0, WORKING_SIDE / max(pixels.shape))
     height, width = (round(side * scale) for side in pixels.shape)
     if min(height, width) < MIN_SIDE:
-        raise UnreadableImageError(
-            Path(path), f"{width}x{height} pixels are too few; a side needs {MIN_SIDE}"
-        )
-    with _within_memory(Path(path)):
+        raise UnreadableImageError(path, f"{width}x{height} pixels are too few; a side needs {MIN_SIDE}")
+    with _within_memory(path):
         if scale < 1:
             pixels = np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
         return (pixels.clip(0, 1) * 255).round().astype(np.uint8)
@@ -76,6 +84,10 @@ def is_read_as_in_format1(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(25)
     return start.startswith((b"\xff\xd8", b"BM")) or (start.startswith(b"\x89PNG") and start[24:] <= b"\x08")
+
+
+def name_of(image: AnyImage) -> Path:
+    return Path(image if isinstance(image, str | PathLike) else f"<{type(image).__name__}>")
 
 
 @contextmanager

@@ -22,9 +22,14 @@ def read_picture(path: Path, tiff_page: int = 0) -> np.ndarray:
         if _has_deep_colour(image):
             return upright(_deep_colour(path), image.getexif().get(ExifTags.Base.Orientation, 1))
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode == "L" or image.mode.startswith(("I", "F")):
-            return flattened(np.asarray(image))
-        return in_bands((image.height, image.width), lambda rows: _band(image, rows))
+        return picture_pixels(image)
+
+
+def picture_pixels(image: Image.Image) -> np.ndarray:
+    """An image of any mode as ``(H, W)`` float32 in [0, 1]."""
+    if image.mode == "L" or image.mode.startswith(("I", "F")):
+        return flattened(np.asarray(image))
+    return in_bands((image.height, image.width), lambda rows: _band(image, rows))
 
 
 def _band(image: Image.Image, rows: slice) -> np.ndarray:

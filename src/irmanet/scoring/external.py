@@ -9,7 +9,7 @@ from irmanet.annotator.archive import Reading
 from irmanet.data.dataset import DataSet, LeftOut, read_images, refuse_unreadable
 from irmanet.data.image_store import identify
 from irmanet.data.patient_column import NO_COLUMN
-from irmanet.data.patients import with_dicom_patients
+from irmanet.data.patients import lack_patients, with_dicom_patients
 from irmanet.data.records import Record, by_name
 from irmanet.data.seen import KNOWN_PATIENT, SeenImages
 from irmanet.data.sources import UserSource
@@ -47,7 +47,7 @@ def evaluate(
     records, unreadable = read_images(chosen, identify)
     if not skip_unreadable:
         refuse_unreadable(unreadable, len(chosen), "--skip-unreadable")
-    if source.finds_patients and not any(record.patient for record in listed):
+    if source.finds_patients and lack_patients(listed):
         records = with_dicom_patients(records)
     known = seen.among(records) if seen else []
     names = {item.record.id for item in known}
