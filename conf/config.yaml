@@ -55,7 +55,7 @@ tracking:
   upload_names: false # The same for images' names and paths, which often hold patients' names.
 
 hydra:
-  # Empty: a new folder below output_root.
+  # Empty: a new folder below output_root, in which a sweep's jobs are named after what was swept.
   run:
     dir: ""
   sweep:
@@ -63,14 +63,16 @@ hydra:
     subdir: ""
   output_subdir: null
   job:
-    name: irmanet
+    name: irmanet # Any other also names the run.
   help:
     template: |
-      usage: irmanet train [-m] [OVERRIDE ...]
+      usage: irmanet train [-m] [--like RUN] [--config-dir DIR] [--trust PACKAGE] [OVERRIDE ...]
 
       Train, test and save a model. With -m, sweep over comma-separated values:
 
         irmanet train -m experiment=quick scheme=anatomical,irma
+
+      With --like, start from a run's config instead of the defaults.
 
       Choose with group=option:
 

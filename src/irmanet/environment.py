@@ -1,7 +1,8 @@
 """Defaults for libraries that read their settings from the environment. A user's own values stand."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 # Nothing leaves the machine unasked.
 TRAINING = {
@@ -22,3 +23,16 @@ def set_defaults(variables: Mapping[str, str]) -> None:
     """Call this before the library loads."""
     for name, value in variables.items():
         os.environ.setdefault(name, value)
+
+
+@contextmanager
+def restored(changes: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Undo these changes to the environment afterwards, and any that were made meanwhile."""
+    before = dict(os.environ)
+    os.environ.update(changes or {})
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

@@ -28,7 +28,7 @@ def test_a_finished_run_holds_what_the_docs_say_and_no_more(trained):
         *("config.yaml", "run.json", "fingerprints.json", "split.csv", "curves.csv", "checkpoints/last.ckpt"),
         *("model/annotator.json", "model/weights.safetensors", "model/MLmodel", "index/index.safetensors"),
         *("metrics.json", "predictions.csv", "matches.csv", "classes.csv", "confusion.png"),
-        *("validation.csv", "reliability.png", "splits.csv", "index/seen.json"),
+        *("validation.csv", "reliability.png", "splits.csv", "index/seen.json", "hydra.json"),
         *("pictures/matches.png", "pictures/mistakes.png"),
     }
     assert list(read_csv(run / "predictions.csv")[0]) == ["image_id", "truth", "prediction", "confidence"]

@@ -15,9 +15,16 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         help="other hardware, such as trainer.devices=2; longer training, such as trainer.max_epochs=12; "
         "or where the data is now",
     )
-    arguments = parser.parse_args(argv)
+    parser.add_argument(
+        "--trust",
+        metavar="PACKAGE",
+        action="append",
+        default=[],
+        help="let a run that you did not launch yourself run the code of this package",
+    )
+    arguments = parser.parse_intermixed_args(argv)
 
     from irmanet.launch.resuming import resume
 
     with stop_request.listening():
-        return 0 if resume(arguments.target, arguments.overrides) else 1
+        return 0 if resume(arguments.target, arguments.overrides, arguments.trust) else 1

@@ -1,47 +1,66 @@
-"""From a command line to every job's checked config, before any job starts."""
+"""From a command line to every job's checked config, before any job starts.
 
-import copy
-import difflib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+The schemas load torch, so they are imported only once the command line has been found sound.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
-from hydra import initialize_config_dir
-from hydra.core.config_loader import ConfigLoader
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override
-from hydra.errors import HydraException
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
 
-from irmanet.config.keys import flatten, is_set
+from irmanet import targets
+from irmanet.config.composer import Composed, resolved, values_of
+from irmanet.config.grid import Grid, is_read, own_keys, unused
+from irmanet.config.hydra_settings import OUTPUT_DIR, SWEEP_DIR, HydraJob, describe_job, placed, to_keep
+from irmanet.config.hydra_state import as_current, hydra_loader
+from irmanet.config.keys import flatten
 from irmanet.config.launcher_settings import for_each_job, to_store
-from irmanet.config.migration import missing_keys
-from irmanet.config.overrides import CONF, parse_overrides, quoted, with_quoted_paths
-from irmanet.config.run_config import RunConfig, unread_groups
+from irmanet.config.like import Like
 from irmanet.errors import IrmanetError
+
+if TYPE_CHECKING:
+    from irmanet.config.run_config import RunConfig
 
 _NAMING_GROUPS = ("model", "input", "features", "scheme")
 
 
 @dataclass(frozen=True)
 class Job:
-    """A config, with the option that it has of each group and its value of each swept key."""
+    """A config, with the option that it has of each group and its value of each swept key.
 
-    config: RunConfig
+    Attributes:
+        title: ``hydra.job.name``, if the user set it.
+        home: The folder that the user named for the launch, if any.
+        subdir: ``hydra.sweep.subdir``, if the user set it.
+    """
+
+    config: "RunConfig"
     choices: dict[str, str]
     swept: dict[str, str]
+    hydra: HydraJob
+    title: str = ""
+    home: Path | None = None
+    subdir: str = ""
 
     @property
-    def name(self) -> str:
+    def label(self) -> str:
+        """What tells the job from the others of its sweep."""
         named = self.swept or {
             group: self.choices[group] for group in _NAMING_GROUPS if group in self.choices
         }
         return ",".join(f"{key}={value}" for key, value in named.items())
+
+    @property
+    def name(self) -> str:
+        return ",".join(filter(None, [self.title, self.label if self.swept or not self.title else ""]))
+
+    def config_in(self, folder: Path) -> "RunConfig":
+        """The config once the job has a folder, which ``${hydra:runtime.output_dir}`` stands for."""
+        return self.config.changed(placed(self.hydra.in_folder, folder))
 
 
 @dataclass(frozen=True)
@@ -59,171 +78,164 @@ class Launch:
     launcher: dict[str, Any]
 
 
-@contextmanager
-def hydra_loader() -> Iterator[ConfigLoader]:
-    """Hydra on irmanet's configs, with its errors cut down to what a user needs."""
-    try:
-        with initialize_config_dir(str(CONF), job_name="irmanet", version_base="1.3"):
-            yield GlobalHydra.instance().config_loader()
-    except (HydraException, OmegaConfBaseException) as error:
-        message = str(error).partition("Config search path:")[0].partition("\n    full_key")[0]
-        raise IrmanetError(" ".join(message.split())) from error
-
-
-def load(loader: ConfigLoader, overrides: Sequence[str]) -> DictConfig:
-    return loader.load_configuration("config", list(overrides), RunMode.RUN)
-
-
-def compose_launch(arguments: Sequence[str], multirun: bool, config_dir: Path | None = None) -> Launch:
+def compose_launch(
+    arguments: Sequence[str], multirun: bool, config_dir: Path | None = None, like: Like | None = None
+) -> Launch:
     """Expand a sweep and check all its jobs. Jobs that would compute the same are run once."""
     with hydra_loader() as loader:
-        composer = _Composer(loader, _search_path(config_dir))
-        typed = parse_overrides(with_quoted_paths(arguments, multirun), loader)
-        hydra = composer.compose([o for o in typed if not o.is_sweep_override()]).hydra
-        multirun = multirun or hydra.mode == RunMode.MULTIRUN
-        if not hydra.sweeper._target_.endswith(".BasicSweeper"):
+        grid = Grid.of(loader, arguments, multirun, config_dir, like)
+        cells = [_compose(grid, cell, number) for number, cell in enumerate(grid.cells())]
+        first, jobs = cells[0].config, []
+        if len({OmegaConf.to_yaml(cell.config.hydra.launcher) for cell in cells}) > 1:
+            raise IrmanetError("The swept options set hydra.launcher differently, but a sweep has only one.")
+        for cell in cells:  # The cache holds ${now:...}, which is one time for the whole launch.
+            OmegaConf.copy_cache(first, cell.config)
+            jobs.append(_job(grid, cell, grid.swept, config_dir))
+        _require_all_used(grid, cells, jobs)
+        if len({job.home for job in jobs}) > 1:
             raise IrmanetError(
-                "irmanet checks a whole grid before it starts, so it needs hydra/sweeper=basic."
+                "hydra.sweep.dir differs between the jobs. Put that part in hydra.sweep.subdir."
             )
-        preset = [f"{key}={values}" for key, values in (hydra.sweeper.params or {}).items() if multirun]
-        overrides = list({o.key_or_group: o for o in [*parse_overrides(preset, loader), *typed]}.values())
-        axes = [_choices(override, multirun) for override in overrides]
-        swept = [o.key_or_group for o, choices in zip(overrides, axes, strict=True) if len(choices) > 1]
-        cells = [(cell, composer.compose(cell)) for cell in product(*axes)]
-        if any(config.hydra.sweeper.params != hydra.sweeper.params for _, config in cells):
-            raise IrmanetError("An experiment that is a grid cannot be swept over. Launch it by itself.")
-        jobs = [_job(cell, config, swept) for cell, config in cells]
-        _require_all_used(typed, jobs)
-        hydra = cells[0][1].hydra
-        folder = _named_folder(hydra, multirun)
-        launcher = to_store(cells[0][1])
-        for_each_job(launcher, cells[0][1], [(job.config.as_dict(), job.choices) for job in jobs])
-    if not multirun and not launcher["_target_"].endswith(".BasicLauncher"):
-        raise IrmanetError("hydra/launcher takes effect only in a sweep. Add -m.")
+        describe_job(first.hydra, grid.typed, None)
+        launcher = to_store(first)
+        for_each_job(launcher, first, [(job.config.as_dict(), job.choices, job.hydra) for job in jobs])
     unique: dict[str, Job] = {}
     for job in jobs:
         unique.setdefault(job.config.fingerprint(), job)
-    return Launch(list(unique.values()), multirun, folder, launcher)
+    return Launch(list(unique.values()), grid.multirun, jobs[0].home, launcher)
 
 
-class _Composer:
-    """Hydra chooses the files. Values are set here, where a key that only some jobs have is no error."""
-
-    def __init__(self, loader: ConfigLoader, search_path: list[str]) -> None:
-        self._loader, self._search_path = loader, search_path
-        self._composed: dict[tuple[str, ...], DictConfig] = {}
-
-    def compose(self, overrides: Sequence[Override]) -> DictConfig:
-        config = copy.deepcopy(self._files(overrides))
-        with open_dict(config):
-            for key, value in missing_keys(_values(config)).items():  # A user's own files may be older.
-                OmegaConf.update(config, key, value, force_add=True)
-        known = dict(flatten(_values(config)))
-        for override in overrides:
-            key = override.key_or_group
-            if not _is_hydras(override) and (
-                is_set(key, known) or override.is_add() or override.is_force_add()
-            ):
-                with open_dict(config):
-                    OmegaConf.update(config, key, override.value(), force_add=True)
-        return config
-
-    def _files(self, overrides: Sequence[Override]) -> DictConfig:
-        lines = tuple(line for override in overrides if _is_hydras(override) and (line := _line(override)))
-        if lines not in self._composed:
-            self._composed[lines] = load(self._loader, [*self._search_path, *lines])
-        others = [override for override in overrides if override.key_or_group != "features"]
-        # Two presets of features also set the autoencoder's depth, which other models have no place for.
-        if len(others) < len(overrides) and "features" in unread_groups(_values(self._composed[lines])):
-            return self._files(others)
-        return self._composed[lines]
+def compose_job(
+    arguments: Sequence[str],
+    swept: Sequence[str],
+    number: int,
+    config_dir: Path | None = None,
+    like: Like | None = None,
+) -> Job:
+    """One more job for a sweep, from overrides of one value each. It is named after the keys ``swept``."""
+    with hydra_loader() as loader:
+        grid = Grid.of(loader, arguments, True, config_dir, like)
+        (cell,) = grid.cells()
+        return _job(grid, _compose(grid, cell, number), swept, config_dir)
 
 
-def _is_hydras(override: Override) -> bool:
-    return override.is_hydra_override() or override.is_delete() or _is_group(override)
+def _compose(grid: Grid, cell: Sequence[Override], number: int) -> Composed:
+    from irmanet.config.run_config import unread_groups
+
+    composed, others = grid.compose(cell, number), [o for o in cell if o.key_or_group != "features"]
+    # Two presets of features also set the autoencoder's depth, which other models have no place for.
+    if len(others) < len(cell) and "features" in unread_groups(values_of(composed.config)):
+        composed = grid.compose(others, number)
+        describe_job(composed.config.hydra, cell, number if grid.multirun else None)
+    return composed
 
 
-def _is_group(override: Override) -> bool:
-    return (CONF / override.key_or_group).is_dir() and not isinstance(override.value(), dict)
+def _job(grid: Grid, composed: Composed, swept: Sequence[str], config_dir: Path | None) -> Job:
+    from irmanet.config.run_config import RunConfig, unread_groups
 
-
-def _line(override: Override) -> str | None:
-    line = str(override.input_line)
-    if not _is_group(override):
-        return line
-    if override.value() is None and override.key_or_group == "experiment":
-        return None
-    if not isinstance(override.value(), str):
-        raise IrmanetError(f"{line} names no option. `irmanet train --help` lists them.")
-    return line.lstrip("+")  # Elsewhere an experiment is added with a plus, so that habit works here too.
-
-
-def _values(config: DictConfig, resolve: bool = False, without: Sequence[str] = ()) -> dict[str, Any]:
-    keys = [str(key) for key in config if key not in ("hydra", *without)]
-    return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.masked_copy(config, keys), resolve=resolve))
-
-
-def _choices(override: Override, multirun: bool) -> list[Override]:
-    if not override.is_sweep_override():
-        return [override]
-    if not multirun:
-        raise IrmanetError(f"{override.input_line} names several values. Add -m to sweep over them.")
-    if not override.is_discrete_sweep() or override.is_hydra_override():
-        raise IrmanetError(f"{override.input_line} cannot be swept. List the values of a job's own setting.")
-    return parse_overrides(
-        [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
-    )
-
-
-def _job(overrides: Sequence[Override], composed: DictConfig, swept: Sequence[str]) -> Job:
-    values = _values(composed, resolve=True, without=list(unread_groups(_values(composed))))
+    whole, hydra, own = composed.config, composed.config.hydra, own_keys(composed.config)
+    home, subdir = _folders(whole, grid.multirun)
+    with as_current(whole):
+        values = values_of(whole, resolve=True, without=[*unread_groups(values_of(whole)), *own])
+        callbacks, title = resolved(whole, "hydra.callbacks"), str(hydra.job.name)
     for key, value in flatten(values):
         if value == "???":
             raise IrmanetError(f"{key} is required here. Add {key}=... to the command.")
-    config = RunConfig.parse(values)
+    values["output_root"] = _output_root(values.get("output_root"), home, grid.multirun)
+    folders = [
+        *targets.import_folders(),
+        str(Path.cwd()),
+        *([str(config_dir.resolve())] if config_dir else []),
+    ]
+    folders = list(dict.fromkeys(folders)) if targets.packages_named([values, callbacks]) else []
+    with targets.importing_from(folders):
+        config = RunConfig.parse(values)
+        for name, spec in callbacks.items():
+            if spec is not None:
+                targets.check(spec, Callback, f"hydra.callbacks.{name}")
+    record = HydraJob(
+        hydra=to_keep(hydra),
+        context={key: value for key, value in values_of(whole).items() if key in own},
+        in_folder={key: value for key, value in config.flat().items() if placed(value, Path()) != value},
+        import_folders=tuple(folders),
+    )
+    shown = {
+        o.key_or_group: _shown(o) for o in composed.overrides if _counts(grid, o, composed, config, swept)
+    }
+    choices, varied = _choices(hydra, values, config), {key: shown[key] for key in swept if key in shown}
+    return Job(config, choices, varied, record, "" if title == "irmanet" else title, home, subdir)
+
+
+def _folders(config: DictConfig, multirun: bool) -> tuple[Path | None, str]:
+    """The folder that the user named for the launch, and for a sweep's job within it."""
+    kind = "sweep" if multirun else "run"
+    with as_current(config):
+        named, subdir = config.hydra[kind].dir, config.hydra.sweep.subdir if multirun else ""
+    if OUTPUT_DIR in named + subdir:
+        raise IrmanetError(f"hydra.runtime.output_dir follows from hydra.{kind}, which cannot refer to it.")
+    if Path(subdir).name != subdir or subdir == "..":
+        raise IrmanetError(
+            f"hydra.sweep.subdir gives {subdir}, but a sweep's runs are its direct subfolders. Leave keys "
+            "that hold paths out, with hydra.job.config.override_dirname.exclude_keys."
+        )
+    home = Path(named).expanduser().resolve() if named else None
+    config.hydra[kind].dir = SWEEP_DIR if multirun else OUTPUT_DIR
+    return home, subdir
+
+
+def _output_root(value: Any, home: Path | None, multirun: bool) -> Any:
+    if isinstance(value, str) and home:
+        value = value.replace(SWEEP_DIR if multirun else OUTPUT_DIR, str(home))
+    if placed(value, Path()) != value:
+        raise IrmanetError(
+            "output_root cannot lie in a folder that is not known yet. Name hydra.run.dir, or in a sweep "
+            "name hydra.sweep.dir and refer to that."
+        )
+    return value
+
+
+def _choices(hydra: DictConfig, values: dict[str, Any], config: "RunConfig") -> dict[str, str]:
     choices = {
-        group: option
-        for group, option in composed.hydra.runtime.choices.items()
+        str(group): str(option)
+        for group, option in hydra.runtime.choices.items()
         if option and group != "trainer" and (group in values or group == "experiment")
     }
     if "name" in values["model"]:
         choices["model"] = values["model"]["name"].partition(".")[0]
     if config.scheme.name == "column":
         choices["scheme"] = config.scheme.column
-    shown = {o.key_or_group: "null" if o.value() is None else str(o.value()) for o in overrides}
-    return Job(config, choices, {key: shown[key] for key in swept if key == "experiment" or config.uses(key)})
+    return choices
 
 
-def _require_all_used(typed: Sequence[Override], jobs: Sequence[Job]) -> None:
-    for override in typed:
-        key = override.key_or_group
-        if override.is_hydra_override() or override.is_delete() or key == "experiment":
-            continue
-        if not any(job.config.uses(key) for job in jobs):
-            known = {name for job in jobs for name in job.config.effective()}
-            ending = [name for name in sorted(known) if name.rpartition(".")[2] == key.rpartition(".")[2]]
-            close = ending or difflib.get_close_matches(key, known, n=1, cutoff=0.7)
-            hint = f"Did you mean {close[0]}?" if close else "`irmanet train --help` lists the settings."
-            raise IrmanetError(f"No job of this launch uses {key}, so it would have no effect. {hint}")
+def _shown(override: Override) -> str:
+    if isinstance(override.value(), dict):
+        return override.get_value_element_as_str()
+    return "null" if override.value() is None else str(override.value())
 
 
-def _named_folder(hydra: DictConfig, multirun: bool) -> Path | None:
-    used, unused = ("sweep", "run") if multirun else ("run", "sweep")
-    if hydra[unused].dir and not hydra[used].dir:
-        raise IrmanetError(f"hydra.{unused}.dir has no effect on a {used}. Use hydra.{used}.dir.")
-    if multirun and OmegaConf.to_container(hydra.sweep)["subdir"]:  # type: ignore[index,call-overload]
-        raise IrmanetError("hydra.sweep.subdir has no effect: a job's folder is named after what was swept.")
-    return Path(hydra[used].dir).expanduser().resolve() if hydra[used].dir else None
+def _counts(
+    grid: Grid,
+    override: Override,
+    composed: Composed,
+    config: "RunConfig",
+    among: Sequence[str] | None = None,
+) -> bool:
+    """Whether an override has an effect on this job."""
+    key, top = override.key_or_group, override.key_or_group.partition(".")[0]
+    if key not in composed.applied or (among is not None and key not in among):
+        return False
+    if override.is_hydra_override() or override.is_delete() or config.uses(key):
+        return True
+    if grid.composer.is_group(override):  # An overlay, such as an experiment, has no key of its own.
+        return key not in composed.config or key in own_keys(composed.config)
+    return top in own_keys(composed.config) and is_read(composed.config, key)
 
 
-def _search_path(config_dir: Path | None) -> list[str]:
-    if config_dir is None:
-        return []
-    if not config_dir.is_dir():
-        raise IrmanetError(f"--config-dir {config_dir} is not a folder.")
-    for file in (config_dir / own.relative_to(CONF) for own in CONF.rglob("*.yaml")):
-        if config_dir.resolve() != CONF and file.exists():
-            raise IrmanetError(
-                f"{file} has the name of a packaged config, so Hydra would ignore it. Rename it."
-            )
-    return [f"hydra.searchpath=[{quoted(f'file://{config_dir.resolve()}')}]"]
+def _require_all_used(grid: Grid, cells: Sequence[Composed], jobs: Sequence[Job]) -> None:
+    for key in (override.key_or_group for override in grid.typed):
+        if not any(
+            _counts(grid, override, cell, job.config, [key])
+            for cell, job in zip(cells, jobs, strict=True)
+            for override in cell.overrides
+        ):
+            raise unused(key, {name for job in jobs for name in job.config.effective()})

@@ -14,6 +14,18 @@ CIRCUMSTANCES = (
     "tracking.upload_pictures",
     "tracking.upload_names",
 )
+# What may follow `trainer.` without a plus. Listed, since asking Lightning would load torch.
+TRAINER_FLAGS = (
+    *("accelerator", "accumulate_grad_batches", "barebones", "benchmark", "callbacks"),
+    *("check_val_every_n_epoch", "default_root_dir", "detect_anomaly", "deterministic", "devices"),
+    *("enable_autolog_hparams", "enable_checkpointing", "enable_model_summary", "enable_progress_bar"),
+    *("fast_dev_run", "gradient_clip_algorithm", "gradient_clip_val", "inference_mode"),
+    *("limit_predict_batches", "limit_test_batches", "limit_train_batches", "limit_val_batches"),
+    *("log_every_n_steps", "logger", "loggers", "max_epochs", "max_steps", "max_time", "min_epochs"),
+    *("min_steps", "model_registry", "num_nodes", "num_sanity_val_steps", "overfit_batches", "plugins"),
+    *("precision", "profiler", "reload_dataloaders_every_n_epochs", "strategy", "sync_batchnorm"),
+    *("use_distributed_sampler", "val_check_interval"),
+)
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -3,26 +3,22 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hydra import compose, initialize_config_dir
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-import irmanet
+from irmanet.config.hydra_state import hydra_loader, load
 from irmanet.config.keys import LOCATION_KEYS
-from irmanet.data.patient_column import NO_COLUMN
-from irmanet.data.sources import IrmaSource, TableSource, UserSource
 from irmanet.errors import IrmanetError
 
-_PACKAGE = Path(irmanet.__file__).parent
-# A wheel carries conf/ inside the package; a checkout has it at the top.
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+if TYPE_CHECKING:
+    from irmanet.data.sources import UserSource
 
 _ONE_VALUE = (
-    *("output_root", "code_table", "hydra.run.dir", "hydra.sweep.dir"),
+    *("output_root", "code_table", "hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"),
     *("tracking.experiment", "data.patient"),
 )
 
@@ -39,8 +35,10 @@ def with_quoted_paths(arguments: Sequence[str], multirun: bool) -> list[str]:
     result = []
     for argument in arguments:
         key, equals, value = argument.partition("=")
-        if key in (*LOCATION_KEYS, *_ONE_VALUE) and value != "null" and not re.match(r"['\"]|$", value):
-            several = multirun and key in LOCATION_KEYS and not Path(value).expanduser().exists()
+        name = key.lstrip("+")
+        if name in (*LOCATION_KEYS, *_ONE_VALUE) and value != "null" and not re.match(r"['\"]|$", value):
+            several = multirun and name in LOCATION_KEYS and "${" not in value
+            several = several and not Path(value).expanduser().exists()
             value = ",".join(map(quoted, value.split(",") if several else [value]))
         result.append(key + equals + value)
     return result
@@ -60,8 +58,12 @@ def parse_overrides(arguments: Sequence[str], loader: ConfigLoader | None = None
     return overrides
 
 
-def source_at(path: Path, arguments: Sequence[str]) -> UserSource:
+def source_at(path: Path, arguments: Sequence[str]) -> "UserSource":
     """A folder is IRMA, and a file is a table. Overrides say how to read it, as they do in training."""
+    # Here, because these load torch, which a mistyped override should not wait for.
+    from irmanet.data.patient_column import NO_COLUMN
+    from irmanet.data.sources import IrmaSource, TableSource
+
     patient = None
     for override in parse_overrides(with_quoted_paths(arguments, multirun=False)):
         if override.key_or_group != "data.patient" or override.is_delete():
@@ -76,5 +78,5 @@ def source_at(path: Path, arguments: Sequence[str]) -> UserSource:
 
 def packaged(group: str, option: str | None = None) -> dict[str, Any]:
     """The values that a job gets for a top-level key, by default or with this option."""
-    with initialize_config_dir(str(CONF), version_base="1.3"):
-        return dict(compose("config", [f"{group}={option}"] if option else [])[group])
+    with hydra_loader() as loader:
+        return dict(load(loader, [f"{group}={option}"] if option else [])[group])

@@ -1,8 +1,12 @@
 """Carries one run's folder from wherever it stands to its end."""
 
+import os
+import signal
 import sys
+import threading
 import time
 import traceback
+from contextlib import nullcontext
 from pathlib import Path
 
 from irmanet.annotator import Annotator
@@ -11,6 +15,7 @@ from irmanet.errors import IrmanetError, explain
 from irmanet.files import write_csv, write_json, write_text
 from irmanet.inputs.cache import InputCache
 from irmanet.irma import Terms
+from irmanet.launch.hydra_job import Callbacks, run_as_hydra_would
 from irmanet.launch.preflight import Preflight
 from irmanet.methods.method import Fitted
 from irmanet.reports.findings import draw_reconstructions
@@ -19,6 +24,7 @@ from irmanet.runs.products import write_model, write_scores, write_seen, write_s
 from irmanet.runs.provenance import versions
 from irmanet.runs.run_data import RunData
 from irmanet.scoring.evaluator import SplitScores
+from irmanet.targets import importing_from
 from irmanet.terminal import tell
 from irmanet.tracking.tracker import Tracker
 from irmanet.training.checkpoints import Checkpoints
@@ -26,7 +32,7 @@ from irmanet.training.signals import Interrupted, stop_request
 from irmanet.training.stage_runner import StageRunner
 
 
-def run_job(folder: RunFolder, preflight: Preflight) -> str | None:
+def run_job(folder: RunFolder, preflight: Preflight, callbacks: Callbacks) -> str | None:
     """Train what is left to train, in a folder that the caller holds. Returns why it failed, if so."""
     config = RunConfig.parse(folder.config())
     tracker = Tracker(folder, config)
@@ -36,7 +42,8 @@ def run_job(folder: RunFolder, preflight: Preflight) -> str | None:
             folder.update(status="RUNNING", error=None, started=started, ended=None, versions=versions())
             tracker.publish()
             with stop_request.undisguised():
-                _train(folder, config, preflight.bring_up_to_date(folder, config), tracker)
+                data = preflight.bring_up_to_date(folder, config)
+                run_as_hydra_would(folder, lambda *_: _train(folder, config, data, tracker), callbacks)
     except Interrupted:
         close(folder, "KILLED")
         tell(f"{folder.state.name} was stopped.")
@@ -103,7 +110,15 @@ def _now() -> int:
     return time.time_ns() // 1_000_000
 
 
-if __name__ == "__main__":  # How a launcher runs a job in a process of its own.
-    job = RunFolder(Path(sys.argv[1]))
-    with stop_request.listening(), holding(job.path):
-        run_job(job, Preflight())
+def _stop_with_parent() -> None:
+    """The parent holds the folder for this job, so the job must not outlive it."""
+    os.read(0, 1)  # Returns when the parent's end of the pipe closes.
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":  # A job in a process of its own, as worker.py starts it.
+    job, held = RunFolder(Path(sys.argv[1])), sys.argv[2] == "held"
+    with stop_request.listening(), importing_from(sys.argv[3:]), nullcontext() if held else holding(job.path):
+        if held:
+            threading.Thread(target=_stop_with_parent, daemon=True).start()
+        run_job(job, Preflight(), Callbacks())

@@ -21,14 +21,17 @@ from hydra.types import HydraContext
 from joblib.externals.loky import get_reusable_executor
 from omegaconf import DictConfig, open_dict
 
-from irmanet.config.composing import hydra_loader, load
+from irmanet.config.hydra_state import hydra_loader, load
 from irmanet.config.launcher_settings import for_each_job, uses_submitit
 from irmanet.config.overrides import quoted
 from irmanet.config.run_config import RunConfig
+from irmanet.launch.hydra_job import read_record
 from irmanet.launch.job import close
 from irmanet.launch.submitting import submit_and_wait
+from irmanet.launch.trust import check_launcher
 from irmanet.launch.worker import Task
 from irmanet.runs.folder import FolderInUseError, RunFolder, holding
+from irmanet.targets import literal
 from irmanet.terminal import tell
 from irmanet.training.signals import stop_request
 
@@ -47,8 +50,11 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
         return
     with hydra_loader() as loader:
         config = load(loader, [f"hydra.sweep.dir={quoted(str(home))}"])
-        settings = for_each_job(launcher, config, [(run.config(), run.state.choices) for run in folders])
+        settings = for_each_job(
+            launcher, config, [(run.config(), run.state.choices, read_record(run)) for run in folders]
+        )
     launcher = settings[0]
+    check_launcher(launcher)
     shares: list[dict[str, str]] = []
     is_joblib = launcher["_target_"].endswith(".JoblibLauncher")
     if is_joblib:
@@ -70,7 +76,9 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
     finally:
         if is_joblib:  # It would keep its idle workers for minutes.
             get_reusable_executor(reuse=True).shutdown()
-        _close_abandoned(folders)
+        for folder in (folder for folder in folders if folder.state.status == "RUNNING"):
+            with suppress(FolderInUseError), holding(folder.path):
+                close_if_abandoned(folder)
     stop_request.honour()
 
 
@@ -78,7 +86,7 @@ def _launch_with_plugin(
     loader: ConfigLoader, config: DictConfig, launcher: Mapping[str, Any], task: Task
 ) -> None:
     with open_dict(config):
-        config.hydra.launcher = dict(launcher)
+        config.hydra.launcher = literal(launcher)
     HydraConfig.instance().set_config(config)
     context = HydraContext(config_loader=loader, callbacks=Callback())  # type: ignore[arg-type]
     plugin = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
@@ -108,17 +116,12 @@ def _stop_children() -> None:
             child.terminate()
 
 
-def _close_abandoned(folders: Sequence[RunFolder]) -> None:
-    """A process that was killed outright could not say so itself."""
-    for folder in folders:
-        with suppress(FolderInUseError):
-            if folder.state.status == "RUNNING":
-                with holding(folder.path):
-                    if stop_request.received:
-                        close(folder, "KILLED")
-                    else:
-                        close(
-                            folder,
-                            "FAILED",
-                            "Its process was killed, perhaps for lack of memory. See job.log.",
-                        )
+def close_if_abandoned(folder: RunFolder) -> None:
+    """A process that was killed outright could not say so itself. The caller holds the folder."""
+    if folder.state.status != "RUNNING":
+        return
+    if stop_request.received:
+        close(folder, "KILLED")
+    else:
+        log = " See job.log." if (folder.path / "job.log").exists() else ""
+        close(folder, "FAILED", f"Its process was killed, perhaps for lack of memory.{log}")

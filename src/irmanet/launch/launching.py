@@ -2,47 +2,83 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
+from irmanet import environment
 from irmanet.config.composing import Job, Launch
 from irmanet.config.keys import CIRCUMSTANCES
 from irmanet.config.run_config import RunConfig
 from irmanet.data.dataset import write_left_out
 from irmanet.errors import IrmanetError, first_few
+from irmanet.launch import trust
+from irmanet.launch.hydra_job import env_set, setting, write_record
 from irmanet.launch.launchers import runs_here
 from irmanet.launch.preflight import Preflight
 from irmanet.launch.sweep import Sweep, run_all
-from irmanet.runs.folder import RunFolder, RunState, holding, runs_in
+from irmanet.runs.folder import OWN_NAMES, RunFolder, RunState, holding, runs_in
 from irmanet.runs.provenance import summarise
 from irmanet.runs.run_data import RunData
+from irmanet.targets import importing_from, packages_named
 from irmanet.tracking.store import configured_server
 
 _LONGEST_NAME = 120
 
 
-def launch(request: Launch) -> bool:
-    """Run what a command line asks for, and say whether all of it finished."""
-    preflight = Preflight(runs_here(request.launcher))
-    known = _present_runs(request.folder, request) if request.folder else {}
-    checked = [preflight.check(job.config, known.get(job.config.fingerprint())) for job in request.jobs]
-    home = request.folder or _new_folder(request.jobs[0].config.output_root / "runs")
-    home.mkdir(parents=True, exist_ok=True)
-    with holding(home):
-        present = _present_runs(home, request)  # Another launch may have come and gone meanwhile.
-        for job in request.jobs:
-            if (run := present.get(job.config.fingerprint())) and not run.finished:
-                now = {key: job.config.flat()[key] for key in CIRCUMSTANCES}
-                run.reconfigure(RunConfig.parse(run.config()).changed(now).as_dict(), held=run.path == home)
-        folders = [
-            present.get(job.config.fingerprint()) or _create(home, job, data, request.multirun)
-            for job, data in zip(request.jobs, checked, strict=True)
-        ]
-        sweep = Sweep(home, request.launcher) if request.multirun else None
-        if sweep:
-            sweep.save()
-        return run_all(home, folders, sweep, preflight)
+@dataclass(frozen=True)
+class Launched:
+    """A launch's folder, and the folder of each of its jobs."""
+
+    home: Path
+    runs: Sequence[RunFolder]
+    multirun: bool
+
+
+def launch(request: Launch) -> Launched:
+    """Run what a command line asks for. A job that fails says so in its folder."""
+    trust.check_launcher(request.launcher)
+    with importing_from(folder for job in request.jobs for folder in job.hydra.import_folders):
+        preflight = Preflight(runs_here(request.launcher))
+        known = _present_runs(request.folder, request) if request.folder else {}
+        checked = [check_job(job, preflight, known.get(job.config.fingerprint())) for job in request.jobs]
+        home = request.folder or _new_folder(request.jobs[0].config.output_root / "runs")
+        home.mkdir(parents=True, exist_ok=True)
+        with holding(home):
+            present = _present_runs(home, request)  # Another launch may have come and gone meanwhile.
+            folders = [
+                _taken_up(run, job, home)
+                if (run := present.get(job.config.fingerprint()))
+                else create_run(home, job, data, request.multirun)
+                for job, data in zip(request.jobs, checked, strict=True)
+            ]
+            sweep = Sweep(home, request.launcher) if request.multirun else None
+            if sweep:
+                sweep.save()
+            run_all(home, folders, sweep, preflight)
+    return Launched(home, folders, request.multirun)
+
+
+def check_job(job: Job, preflight: Preflight, run: RunFolder | None = None) -> RunData:
+    """Check a new job, or one that has this folder already."""
+    subdir = setting(job.hydra.config(job.config.as_dict(), Path()), "hydra.output_subdir")
+    if subdir is not None and (subdir in ("", "..", *OWN_NAMES) or Path(subdir).name != subdir):
+        raise IrmanetError(f"hydra.output_subdir={subdir} is not a free name in a run's folder. Use .hydra.")
+    if run and packages_named(run.config()) - packages_named(job.config.as_dict()):
+        raise IrmanetError(f"{run.path} names other code than this command does. Name another folder.")
+    return preflight.check(job.config, run)
+
+
+def _taken_up(run: RunFolder, job: Job, home: Path) -> RunFolder:
+    """A job's earlier folder, which goes on under this launch's circumstances and Hydra settings."""
+    if not run.finished:
+        wanted = job.config_in(run.path).flat()
+        now = {key: wanted[key] for key in CIRCUMSTANCES}
+        run.reconfigure(RunConfig.parse(run.config()).changed(now).as_dict(), held=run.path == home)
+        write_record(run, job.hydra)
+        trust.remember(run)
+    return run
 
 
 def folder_name(name: str) -> str:
@@ -89,12 +125,15 @@ def _differences(runs: Sequence[RunFolder], jobs: Sequence[Job]) -> str:
     return first_few(min(differences, key=len), "; ", limit=3) or "it was changed when it was resumed"
 
 
-def _create(home: Path, job: Job, data: RunData, multirun: bool) -> RunFolder:
+def create_run(home: Path, job: Job, data: RunData, multirun: bool) -> RunFolder:
+    """Give a checked job its folder in ``home``, which the caller holds."""
     config, folder = job.config, RunFolder(home)
     if multirun:
-        folder = RunFolder(home / folder_name(job.name))
+        folder = RunFolder(home / (job.subdir or folder_name(job.label)))
         if folder.exists:
             folder = RunFolder(home / f"{folder.path.name}-{config.fingerprint()[:8]}")
+    with environment.restored(env_set(job.hydra.config(config.as_dict(), folder.path))):
+        server = configured_server()
     state = RunState(
         name=job.name,
         job=config.fingerprint(),
@@ -103,10 +142,12 @@ def _create(home: Path, job: Job, data: RunData, multirun: bool) -> RunFolder:
         sweep=home.name if multirun else None,
         to_output_root=folder.way_to(config.output_root),
         data=summarise(config, data.dataset, data.splits[0]),
-        server=configured_server(),
+        server=server,
     )
     folder.claim()
     data.save(folder)
     write_left_out(folder.path, data.dataset.left_out)
-    folder.create(state, config.as_dict())
+    write_record(folder, job.hydra)
+    folder.create(state, job.config_in(folder.path).as_dict())
+    trust.remember(folder)
     return folder

@@ -1,31 +1,35 @@
 """``irmanet resume``: continue a run or a sweep from what its folders hold."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 
-from irmanet.config.composing import hydra_loader, load
+from irmanet.config.hydra_settings import placed
+from irmanet.config.hydra_state import hydra_loader, load
 from irmanet.config.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
 from irmanet.config.overrides import parse_overrides, with_quoted_paths
 from irmanet.config.run_config import Continuation, RunConfig
 from irmanet.errors import IrmanetError
 from irmanet.files import duplicate
+from irmanet.launch.hydra_job import read_record, write_record
 from irmanet.launch.launchers import runs_here
 from irmanet.launch.preflight import Preflight
 from irmanet.launch.sweep import Sweep, run_all
+from irmanet.launch.trust import require_launcher, trusted_folders
 from irmanet.runs.folder import RunFolder, RunState, holding, runs_in
 from irmanet.runs.run_data import RunData
+from irmanet.targets import importing_from
 from irmanet.tracking.finding import find_run
 from irmanet.training.checkpoints import Checkpoints
 
 _CHANGEABLE = (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS, *CIRCUMSTANCES)
 
 
-def resume(target: str, arguments: Sequence[str]) -> bool:
+def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -> bool:
     """Continue a folder, a checkpoint's run or an MLflow run, and say whether all of it finished."""
     overrides = parse_overrides(with_quoted_paths(arguments, multirun=False))
     if swept := [override for override in overrides if override.is_sweep_override() or override.is_delete()]:
@@ -33,8 +37,14 @@ def resume(target: str, arguments: Sequence[str]) -> bool:
     changes = {o.key_or_group: o.value() for o in overrides if not o.is_hydra_override()}
     root = Path(str(changes["output_root"])).expanduser().resolve() if "output_root" in changes else None
     home = _find(target, root)
-    sweep = _relaunched(Sweep.at(home), [override for override in overrides if override.is_hydra_override()])
-    with holding(home):
+    stored = Sweep.at(home)
+    if stored and not any(override.key_or_group == "hydra/launcher" for override in overrides):
+        require_launcher(home, stored.launcher, trust)
+    sweep = _relaunched(stored, [override for override in overrides if override.is_hydra_override()])
+    # A finished run runs no callback, unless it is trained further.
+    active = [run for run in runs_in(home) if not run.finished or not changes.keys().isdisjoint(LENGTH_KEYS)]
+    imports = trusted_folders(active, trust) + trusted_folders(runs_in(home), trust, with_hydra=False)
+    with holding(home), importing_from(imports):
         plans = _plan(runs_in(home), changes)
         preflight = Preflight(runs_here(sweep.launcher) if sweep else True)
         checked = {run: (config, preflight.check(config, run)) for run, config in plans.items() if config}
@@ -172,5 +182,6 @@ def _continuation(parent: RunFolder, config: RunConfig, data: RunData) -> RunFol
     duplicate(Checkpoints(parent.checkpoints).last, Checkpoints(folder.start).last)
     data.tell_of_new_readings()
     data.save(folder)
-    folder.create(state, config.as_dict())
+    write_record(folder, record := read_record(parent))
+    folder.create(state, config.changed(placed(record.in_folder, folder.path)).as_dict())
     return folder

@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from irmanet.files import read_json, write_json
+from irmanet.launch.hydra_job import Callbacks, around_launch
 from irmanet.launch.job import run_job
-from irmanet.launch.launchers import is_sequential, run_with_launcher
+from irmanet.launch.launchers import close_if_abandoned, is_sequential, run_with_launcher
 from irmanet.launch.preflight import Preflight
+from irmanet.launch.trust import remember_launcher
+from irmanet.launch.worker import needs_own_process, run_in_own_process
 from irmanet.runs.folder import FolderInUseError, RunFolder, holding
 from irmanet.terminal import print_table, tell
 from irmanet.training.signals import stop_request
@@ -42,34 +45,46 @@ class Sweep:
 
     def save(self) -> None:
         write_json(self.path / "sweep.json", {"format": FORMAT, "launcher": self.launcher})
+        remember_launcher(self.launcher)
 
 
 def run_all(home: Path, folders: Sequence[RunFolder], sweep: Sweep | None, preflight: Preflight) -> bool:
     """Run whatever is unfinished, while the caller holds ``home``. Says whether all has finished."""
     failures: dict[RunFolder, str] = {}  # On a full disk, a run cannot record its own.
+    callbacks, left = Callbacks(), [folder for folder in folders if not folder.finished]
     try:
-        if sweep and not is_sequential(sweep.launcher):
-            run_with_launcher(
-                sweep.path, sweep.launcher, [folder for folder in folders if not folder.finished]
-            )
-            folders_here = [folder for folder in folders if folder.finished]
-        else:
-            folders_here = list(folders)
-        for number, folder in enumerate(folders_here, start=1):
-            stop_request.honour()
-            if folder.state.published == "FINISHED":
-                continue
-            if not folder.finished:
-                tell(f"[{number}/{len(folders_here)}] {folder.state.name}" if sweep else folder.state.name)
-            try:
-                with nullcontext() if folder.path == home else holding(folder.path):
-                    if reason := run_job(folder, preflight):
-                        failures[folder] = reason
-            except FolderInUseError as error:
-                tell(str(error))
+        with around_launch(left[0], sweep is not None, callbacks) if left else nullcontext():
+            failures = run_batch(home, folders, sweep, preflight, callbacks)
     finally:
         _print_results(home, folders, failures)
     return all(folder.finished for folder in folders)
+
+
+def run_batch(
+    home: Path, folders: Sequence[RunFolder], sweep: Sweep | None, preflight: Preflight, callbacks: Callbacks
+) -> dict[RunFolder, str]:
+    """Run some folders with the sweep's launcher, and return why those failed that ran in this process."""
+    failures = {}
+    if sweep and not is_sequential(sweep.launcher):
+        run_with_launcher(sweep.path, sweep.launcher, [folder for folder in folders if not folder.finished])
+        folders = [folder for folder in folders if folder.finished]
+    for number, folder in enumerate(folders, start=1):
+        stop_request.honour()
+        if folder.state.published == "FINISHED":
+            continue
+        if not folder.finished:
+            tell(f"[{number}/{len(folders)}] {folder.state.name}" if sweep else folder.state.name)
+        try:
+            with nullcontext() if folder.path == home else holding(folder.path):
+                if not folder.finished and needs_own_process(folder):
+                    run_in_own_process(folder)
+                    close_if_abandoned(folder)
+                    stop_request.honour()
+                elif reason := run_job(folder, preflight, callbacks):
+                    failures[folder] = reason
+        except FolderInUseError as error:
+            tell(str(error))
+    return failures
 
 
 def _print_results(home: Path, folders: Sequence[RunFolder], failures: Mapping[RunFolder, str]) -> None:

@@ -7,19 +7,47 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle
 from pathlib import Path
+from typing import IO
 
 from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
 
+from irmanet.launch.hydra_job import config_of, env_set
 from irmanet.runs.folder import RunFolder
+from irmanet.targets import import_folders
 from irmanet.terminal import tell
 from irmanet.training.signals import TIME_IS_UP, stop_request
+
+
+def needs_own_process(folder: RunFolder) -> bool:
+    """Libraries read many variables only as they load, and only the main thread can take signals."""
+    return not _takes_signals() or not env_set(config_of(folder)).items() <= os.environ.items()
+
+
+def run_in_own_process(folder: RunFolder) -> None:
+    """Run a job whose folder the caller holds, with its output on this process's terminal."""
+    with _start(folder.path, True, import_folders(), {}, None) as job, stop_request.deferred(job.terminate):
+        job.wait()
+
+
+def _start(
+    folder: Path, held: bool, imports: Sequence[str], share: Mapping[str, str], log: IO[bytes] | None
+) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", "irmanet.launch.job", str(folder), "held" if held else "free"]
+    own = env_set(config_of(RunFolder(folder))) if RunFolder(folder).hydra.exists() else {}
+    pipe, variables = subprocess.PIPE if held else None, {**os.environ, **share, **own}
+    return subprocess.Popen([*command, *imports], env=variables, stdin=pipe, stdout=log, stderr=log)
+
+
+def _takes_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 @dataclass(frozen=True)
@@ -29,12 +57,14 @@ class Task:
     Attributes:
         shares: Environments that give a job its GPUs or cores. Each serves one job at a time.
         launcher: The process whose end stops the jobs. Jobs on a cluster have none.
+        imports: The folders with the user's own modules.
     """
 
     home: Path
     folders: Sequence[Path]
     shares: Sequence[Mapping[str, str]]
     launcher: int | None
+    imports: Sequence[str] = field(default_factory=import_folders)
 
     def __call__(self, _config: object) -> None:
         self.run(HydraConfig.get().job.num)
@@ -44,10 +74,10 @@ class Task:
             return
         folder = self.folders[number]
         requeue = signal.getsignal(TIME_IS_UP) if TIME_IS_UP else None
-        stop_request.defer_for_good()
+        if _takes_signals():
+            stop_request.defer_for_good()
         with self._share() as share, (folder / "job.log").open("ab") as log:
-            command = [sys.executable, "-P", "-m", "irmanet.launch.job", str(folder)]
-            job = subprocess.Popen(command, env={**os.environ, **share}, stdout=log, stderr=log)
+            job = _start(folder, False, self.imports, share, log)
             with stop_request.deferred(job.terminate):
                 while job.poll() is None and not self._orphaned:
                     time.sleep(0.1)

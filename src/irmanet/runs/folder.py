@@ -37,7 +37,7 @@ RESULTS = (
     "traceback.txt",
     "model",
 )
-_OWN_NAMES = (
+OWN_NAMES = (
     *RESULTS,
     "index",
     "pictures",
@@ -48,6 +48,7 @@ _OWN_NAMES = (
     "curves.csv",
     "fingerprints.json",
     "splits.csv",
+    "hydra.json",
 )
 
 
@@ -143,6 +144,11 @@ class RunFolder:
         return self.path / "curves.csv"
 
     @property
+    def hydra(self) -> Path:
+        """Hydra's part of the config, which format 1 did not keep."""
+        return self.path / "hydra.json"
+
+    @property
     def traceback(self) -> Path:
         return self.path / "traceback.txt"
 
@@ -178,7 +184,7 @@ class RunFolder:
     def claim(self) -> None:
         """Mark the folder as a run in the making, unless it holds something that a run would overwrite."""
         mark = self.path / ".claimed"
-        if not mark.exists() and (taken := [name for name in _OWN_NAMES if (self.path / name).exists()]):
+        if not mark.exists() and (taken := [name for name in OWN_NAMES if (self.path / name).exists()]):
             raise IrmanetError(f"{self.path} is no run, but holds {taken[0]}, which a run would overwrite.")
         write_text(mark, "")
 

@@ -1,0 +1,112 @@
+"""Training as the command and ``irmanet.train`` both start it. Torch loads once the overrides are sound."""
+
+import signal
+import sys
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from irmanet import environment, targets
+from irmanet.config.composing import compose_launch
+from irmanet.config.like import Like
+from irmanet.errors import IrmanetError
+from irmanet.launch.hydra_job import read_record
+from irmanet.launch.trust import trusted_folders
+from irmanet.runs.folder import RunFolder
+from irmanet.training.signals import Interrupted, stop_request
+
+if TYPE_CHECKING:
+    from irmanet.annotator import Annotator
+    from irmanet.launch.launching import Launched
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """A finished run."""
+
+    folder: Path
+    metrics: dict[str, float]
+
+    @cached_property
+    def annotator(self) -> "Annotator":
+        """The trained model, loaded on first use."""
+        from irmanet.annotator import Annotator
+
+        return Annotator.load(self.folder)
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    """A finished sweep, with its runs in the order of the grid."""
+
+    folder: Path
+    runs: list[RunResult]
+
+
+def start(
+    overrides: Sequence[str],
+    multirun: bool,
+    config_dir: Path | None,
+    like: Path | None,
+    trust: Collection[str],
+) -> "Launched":
+    """Check a command line, and run its jobs."""
+    base = read_like(like) if like else None
+    with targets.importing_from(trusted_folders([RunFolder(base.path)] if base else [], trust, False)):
+        request = compose_launch(overrides, multirun, config_dir, base)
+    homes = [request.folder] if request.folder else [job.config.output_root for job in request.jobs]
+    if base and any(home.is_relative_to(base.path) for home in homes):
+        raise IrmanetError(f"A run that is like {like} cannot go into that folder. Name another one.")
+
+    from irmanet.launch.launching import launch
+
+    return launch(request)
+
+
+def read_like(path: Path) -> Like:
+    run = RunFolder(path.expanduser().resolve())
+    if not run.exists:
+        raise IrmanetError(f"--like {path}: that is no run. Of a sweep, name one of its subfolders.")
+    values = run.config()
+    for key, value in read_record(run).in_folder.items():  # These named the run's own folder.
+        *groups, name = key.split(".")
+        group = values
+        for part in groups:
+            group = group[part]
+        group[name] = value
+    return Like(run.path, values, run.state.choices)
+
+
+def train(
+    overrides: Sequence[str],
+    multirun: bool,
+    config_dir: Path | None,
+    like: Path | None,
+    trust: Collection[str],
+) -> RunResult | SweepResult:
+    """``irmanet.train``, which restores the environment around this."""
+    environment.set_defaults(environment.TRAINING | environment.MLFLOW)
+    takes_signals = threading.current_thread() is threading.main_thread()
+    script = getattr(sys.modules["__main__"], "__file__", None)  # A job's own process needs its modules too.
+    try:
+        with (
+            stop_request.listening() if takes_signals else nullcontext(),
+            targets.importing_from([Path(script).resolve().parent] if script else []),
+        ):
+            launched = start(overrides, multirun, config_dir, like, trust)
+    except Interrupted as stop:
+        if stop.code == 128 + signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        stop_request.received.clear()
+    for run in launched.runs:
+        if not run.finished:
+            details = f" See {run.traceback}." if run.traceback.exists() else ""
+            raise IrmanetError(f"{run.path} did not finish: {run.state.error or run.state.status}{details}")
+    results = [RunResult(run.path, run.metrics()) for run in launched.runs]
+    return SweepResult(launched.home, results) if launched.multirun else results[0]

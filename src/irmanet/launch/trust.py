@@ -1,0 +1,94 @@
+"""Whether the code that a stored run or sweep names may run.
+
+A folder can come from anyone, so it cannot vouch for itself. A launch that names code leaves the
+fingerprint of what it stored in the user's home, and anything else needs ``--trust``.
+"""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hydra.core.plugins import Plugins
+from hydra.plugins.launcher import Launcher
+
+from irmanet import targets
+from irmanet.config.hydra_settings import POWERFUL
+from irmanet.errors import IrmanetError
+from irmanet.fingerprints import fingerprint
+from irmanet.launch.hydra_job import config_of, read_record, setting
+from irmanet.runs.folder import RunFolder
+
+# Slurm's script takes these as commands.
+_COMMANDS = ("setup", "python", "srun_args", "additional_parameters")
+
+
+def remember(run: RunFolder) -> None:
+    """Note that this user launched the run."""
+    if packages := _packages(run):
+        _leave(_mark(read_record(run), sorted(packages)))
+
+
+def trusted_folders(runs: Sequence[RunFolder], trust: Collection[str], with_hydra: bool = True) -> list[str]:
+    """Where to import the runs' code from. Refuses a run that is neither the user's own nor trusted.
+
+    Args:
+        with_hydra: False where only the runs' configs are used, and nothing of ``hydra.json``.
+    """
+    folders = []
+    for run in runs:
+        record, packages = read_record(run), _packages(run)
+        needed = packages if with_hydra else targets.packages_named(run.config())
+        if needed and _mark(record, sorted(packages)).exists():
+            folders += record.import_folders
+        else:
+            require(run.path, needed, trust)
+        folders += [str(Path.cwd())] if needed else []
+    return folders
+
+
+def require(place: Path, packages: Collection[str], trust: Collection[str]) -> None:
+    if untrusted := sorted(set(packages) - set(trust)):
+        note = " (hydra stands for settings such as hydra.job.env_set)" if "hydra" in untrusted else ""
+        raise IrmanetError(
+            f"{place} would run code of {', '.join(untrusted)}{note}, and is not as you launched it on this "
+            f"machine. If you trust it, add {' '.join(f'--trust {name}' for name in untrusted)}."
+        )
+
+
+def check_launcher(launcher: Mapping[str, Any]) -> None:
+    """Only an installed plugin of Hydra's is imported, and only a launcher is built."""
+    if not Plugins.is_in_toplevel_plugins_module(str(launcher.get(targets.TARGET))):
+        raise IrmanetError(f"hydra.launcher: {launcher.get(targets.TARGET)} is none of Hydra's launchers.")
+    if targets.packages_named(list(launcher.values())):
+        raise IrmanetError(f"hydra.launcher: its settings cannot have a {targets.TARGET} of their own.")
+    targets.check(launcher, Launcher, "hydra.launcher")  # type: ignore[type-abstract]
+
+
+def remember_launcher(launcher: Mapping[str, Any]) -> None:
+    if any(map(launcher.get, _COMMANDS)):
+        _leave(_mark(launcher))
+
+
+def require_launcher(sweep: Path, launcher: Mapping[str, Any], trust: Collection[str]) -> None:
+    check_launcher(launcher)
+    if any(map(launcher.get, _COMMANDS)) and not _mark(launcher).exists():
+        require(sweep, ["hydra"], trust)
+
+
+def _packages(run: RunFolder) -> set[str]:
+    config = config_of(run)
+    named = targets.packages_named([run.config(), setting(config, "hydra.callbacks")])
+    return named | ({"hydra"} if any(setting(config, key) for key in POWERFUL) else set())
+
+
+def _mark(*stored: object) -> Path:
+    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    return state / "irmanet" / "launched" / fingerprint(*stored)
+
+
+def _leave(mark: Path) -> None:
+    with suppress(OSError):  # Without a home to write in, resuming asks for --trust.
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
