@@ -44,6 +44,8 @@ def check(
     """
     if not isinstance(spec, Mapping) or TARGET not in spec:
         raise IrmanetError(f"{key} names no class. Add {key}.{TARGET}=MODULE.CLASS.")
+    if "${" in str(spec):  # Hydra would resolve it after this check, perhaps to another target.
+        raise IrmanetError(f"{key}: an argument cannot hold the text ${{, which Hydra would interpolate.")
     found = _class_of(spec, key)
     if not issubclass(found, base):
         raise IrmanetError(f"{key}: {spec[TARGET]} is no subclass of {_name(base)}.")
@@ -72,7 +74,7 @@ def build(
     check(spec, base, key, positional=len(arguments), supplied=added, nested=nested)
     try:
         # As a partial, so that the caller's objects do not pass through OmegaConf.
-        partial = instantiate({"_convert_": "all", **literal(spec), "_partial_": True})
+        partial = instantiate({"_convert_": "all", **spec, "_partial_": True})
         return partial.func(*arguments, *partial.args, **added, **partial.keywords)
     except Exception as error:
         cause = error.__cause__ or error if isinstance(error, InstantiationException) else error

@@ -25,10 +25,10 @@ PART, HELPER = f"{__name__}.Part", f"{__name__}.Helper"
 
 
 def test_a_part_is_built_with_its_own_arguments_before_the_callers_defaults():
-    spec = {"_target_": PART, "rate": "${oc.env:HOME}", "inner": [{"_target_": PART, "size": 2}]}
+    spec = {"_target_": PART, "rate": 3, "inner": [{"_target_": PART, "size": 2}]}
     own = UserDict()
     part = targets.build(spec, Part, "slot", own, defaults={"rate": 5})
-    assert (part.size is own, part.inner[0].size, part.rate) == (True, 2, "${oc.env:HOME}")
+    assert (part.size is own, part.inner[0].size, part.rate) == (True, 2, 3)
     assert targets.build({"_target_": PART, "size": 1}, Part, "slot", defaults={"rate": 5}).rate == 5
 
 
@@ -43,6 +43,7 @@ def test_a_part_is_built_with_its_own_arguments_before_the_callers_defaults():
             "slot.size.0: os.mkdir is no",
         ),
         ({"_target_": PART, "size": {"_target_": "io.FileIO", "_args_": ["ran", "w"]}}, "no subclass"),
+        ({"_target_": PART, "size": "${oc.create:{}}"}, "Hydra would interpolate"),
         ({"_target_": PART + "t"}, f"Did you mean {PART}"),
         ({"_target_": "nowhere.Part"}, "No module named 'nowhere'"),
         ({"_target_": PART, "sise": 1}, "unexpected keyword argument 'sise'. It takes size, inner, rate"),

@@ -58,7 +58,7 @@ def _show_config(arguments: Namespace) -> int:
     with hydra_loader() as loader:
         grid = Grid.of(loader, arguments.overrides, arguments.multirun, arguments.config_dir, like)
         config = grid.compose(grid.cells()[0], 0).config
-        config.hydra.help = config.hydra.hydra_help = {}
+        config.hydra.help.template = config.hydra.hydra_help.template = ""  # Hydra leaves them out too.
         keys = [str(key) for key in config if arguments.cfg in ("all", "hydra" if key == "hydra" else "job")]
         shown = OmegaConf.select(config, arguments.package) if arguments.package else config
         if not OmegaConf.is_config(shown):

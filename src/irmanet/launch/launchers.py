@@ -17,6 +17,7 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.experimental.callback import Callback
+from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
 from joblib.externals.loky import get_reusable_executor
 from omegaconf import DictConfig, open_dict
@@ -31,7 +32,7 @@ from irmanet.launch.submitting import submit_and_wait
 from irmanet.launch.trust import check_launcher
 from irmanet.launch.worker import Task
 from irmanet.runs.folder import FolderInUseError, RunFolder, holding
-from irmanet.targets import literal
+from irmanet.targets import check
 from irmanet.terminal import tell
 from irmanet.training.signals import stop_request
 
@@ -85,8 +86,9 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
 def _launch_with_plugin(
     loader: ConfigLoader, config: DictConfig, launcher: Mapping[str, Any], task: Task
 ) -> None:
+    check(launcher, Launcher, "hydra.launcher")  # type: ignore[type-abstract]
     with open_dict(config):
-        config.hydra.launcher = literal(launcher)
+        config.hydra.launcher = dict(launcher)
     HydraConfig.instance().set_config(config)
     context = HydraContext(config_loader=loader, callbacks=Callback())  # type: ignore[arg-type]
     plugin = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)

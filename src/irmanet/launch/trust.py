@@ -63,7 +63,8 @@ def check_launcher(launcher: Mapping[str, Any]) -> None:
         raise IrmanetError(f"hydra.launcher: {launcher.get(targets.TARGET)} is none of Hydra's launchers.")
     if targets.packages_named(list(launcher.values())):
         raise IrmanetError(f"hydra.launcher: its settings cannot have a {targets.TARGET} of their own.")
-    targets.check(launcher, Launcher, "hydra.launcher")  # type: ignore[type-abstract]
+    names = {**dict.fromkeys(launcher), targets.TARGET: launcher[targets.TARGET]}  # Values may be unresolved.
+    targets.check(names, Launcher, "hydra.launcher")  # type: ignore[type-abstract]
 
 
 def remember_launcher(launcher: Mapping[str, Any]) -> None:
