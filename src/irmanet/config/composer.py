@@ -102,10 +102,11 @@ class Composer:
 
 def values_of(config: DictConfig, resolve: bool = False, without: Sequence[str] = ()) -> dict[str, Any]:
     """All but Hydra's own part."""
-    part = OmegaConf.masked_copy(config, [str(key) for key in config if key not in ("hydra", *without)])
-    if not resolve:
-        return cast(dict[str, Any], OmegaConf.to_container(part))
-    return {str(key): resolved(config, str(key)) for key in part}
+    keys = [str(key) for key in config if key not in ("hydra", *without)]
+    if resolve:
+        return {key: resolved(config, key) for key in keys}
+    whole = cast(dict[str, Any], OmegaConf.to_container(config))
+    return {key: whole[key] for key in keys}
 
 
 def resolved(config: DictConfig, key: str) -> Any:
