@@ -12,6 +12,7 @@ import hydra
 import pytest
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from pytorch_lightning import Callback
 
 from irmanet import train
 from irmanet.config.composing import compose_launch
@@ -19,8 +20,7 @@ from irmanet.config.like import Like
 from irmanet.errors import IrmanetError
 from irmanet.launch.api import read_like
 from irmanet.methods.forest import KeypointForest
-from irmanet.training.signals import STOP_SIGNALS
-from irmanet.training.trainer import Keeper
+from irmanet.training.signals import STOP_SIGNALS, stop_request
 from tests.harness import FOREST, NETWORK, assert_same_result, metrics_of, state_of
 
 
@@ -58,7 +58,11 @@ def test_a_failure_is_raised(work, monkeypatch):
 
 def test_ctrl_c_writes_a_checkpoint_and_raises(work, trained, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Keeper, "on_train_batch_start", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(
+            Callback,
+            "on_train_batch_start",
+            lambda *_: stop_request.received or signal.raise_signal(signal.SIGINT),
+        )
         with pytest.raises(KeyboardInterrupt):
             train(*NETWORK, "hydra.run.dir=run")
     assert state_of(work / "run")["status"] == "KILLED"
