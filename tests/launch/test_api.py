@@ -75,7 +75,7 @@ def test_importing_irmanet_stays_light():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-QUICK = "experiment=quick recipe.lr=0.5 data.images=48"
+QUICK = "experiment=quick recipe.dropout=0.5 data.images=48"
 
 
 @pytest.mark.parametrize(
