@@ -30,6 +30,7 @@ def test_a_finished_run_holds_what_the_docs_say_and_no_more(trained):
         *("metrics.json", "predictions.csv", "matches.csv", "classes.csv", "confusion.png"),
         *("validation.csv", "reliability.png", "splits.csv", "index/seen.json", "hydra.json"),
         *("pictures/matches.png", "pictures/mistakes.png"),
+        *("pictures/unnamed/matches.png", "pictures/unnamed/mistakes.png"),
     }
     assert list(read_csv(run / "predictions.csv")[0]) == ["image_id", "truth", "prediction", "confidence"]
     assert torch.load(run / "checkpoints/last.ckpt", weights_only=True)["state_dict"] == {}
