@@ -5,7 +5,7 @@ import timm
 import torch
 import yaml
 
-from irmanet.config.overrides import CONF
+from irmanet.config.hydra_state import CONF
 from irmanet.models.backbone import Backbone
 from irmanet.models.lightning_modules import Classifier
 

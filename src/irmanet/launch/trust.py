@@ -36,7 +36,7 @@ def trusted_folders(runs: Sequence[RunFolder], trust: Collection[str], with_hydr
     Args:
         with_hydra: False where only the runs' configs are used, and nothing of ``hydra.json``.
     """
-    folders = []
+    folders: list[str] = []
     for run in runs:
         record, packages = read_record(run), _packages(run)
         needed = packages if with_hydra else targets.packages_named(run.config())
