@@ -1,15 +1,19 @@
 import re
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from irmanet.files import read_csv, write_csv
 from irmanet.irma import Scheme
-from irmanet.reports import formats
-from irmanet.reports.comparison import compare
+from irmanet.reports.comparison import formats
+from irmanet.reports.comparison.layout import compare, why_uncompared
+from irmanet.reports.comparison.plots import axis_limits
+from irmanet.reports.comparison.results import MEASURES, RunResult
+from irmanet.reports.comparison.tables import Section
 from irmanet.reports.confusion import confusion_matrix
-from irmanet.reports.results import MEASURES, RunResult
-from irmanet.reports.tables import Section
 from tests.harness import AUTOENCODER, FOREST, metrics_of
 
 
@@ -75,6 +79,65 @@ def test_published_figures_appear_only_on_the_official_split(result):
         result("padded", 60, official=True), result("original", 60, official=True)
     )
     assert "| forest | 48.67 |" in text_of(result("padded", 60, official=True))
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=25)
+@given(st.lists(st.tuples(*[st.sampled_from("12")] * 4), min_size=2, max_size=6, unique=True))
+def test_a_named_run_is_compared_with_every_other_run_of_its_scheme(result, choices):
+    runs = [
+        result(option, 50, model=model, **{"recipe.lr": lr, "recipe.batch_size": size})
+        for option, model, lr, size in choices
+    ]
+    [comparison] = compare(runs, MEASURES["accuracy"], str(runs[0].folder))
+    [grid] = comparison.grids
+    assert [cell.runs for (row, _), cell in grid.cells.items() if row == grid.baseline] == [runs[:1]]
+    assert len(grid.changes) == len(runs) - 1
+
+
+def test_runs_that_differ_in_two_settings_at_once_are_compared(result):
+    runs = [result("padded", 20 * n, **{"recipe.lr": f"0.{n}", "input.size": f"{n}00"}) for n in (1, 2)]
+    assert "| 0.2, 200 | +20.0" in text_of(*runs)
+
+
+def test_a_baseline_that_meets_nothing_has_a_reason(result):
+    def reason(*runs, baseline=None):
+        baseline = baseline or str(runs[0].folder)
+        return why_uncompared(compare(runs, MEASURES["accuracy"], baseline), baseline)
+
+    base, killed = result("original", 60), result("clahe", 0, status="KILLED")
+    for other in (killed, result("clahe", 70, test_set="bbbbbb"), result("clahe", 70, scheme="anatomical")):
+        assert "no run with other settings" in reason(base, other)
+    assert reason(killed, base) == "it has no test accuracy"
+    assert "no other row" in reason(base, killed, baseline="original")
+    assert reason(base, result("original", 60), result("clahe", 70)) is None
+
+
+def test_an_extended_run_is_compared_with_its_parent(work, irmanet):
+    irmanet("train", *AUTOENCODER, "hydra.run.dir=runs/parent")
+    assert "Nothing was compared" in irmanet("report", "runs", "--baseline", "runs/parent").err
+    irmanet("resume", "runs/parent", "trainer.max_epochs=10")
+    irmanet("train", *AUTOENCODER, "trainer.max_epochs=10", "hydra.run.dir=runs/in-one-go")
+    ended = irmanet("report", "runs", "--baseline", "runs/parent")
+    changes = ended.out.partition("Change from trainer.max_epochs=4")[2]
+    assert re.search(r"\n 10 +[+-].*\n 10 \(from 4\) +[+-]", changes)
+    assert "Nothing was compared" not in ended.err
+
+
+@pytest.mark.parametrize("right", [0, 1, 99, 100])
+@pytest.mark.parametrize(("measure", "most"), [("accuracy", 100), ("error", 1)])
+def test_an_axis_shows_only_possible_values(result, right, measure, most):
+    run = result("padded", 0)
+    rows = [
+        [at, "1121-120-421-700", "1121-120-421-700" if at < right else "2222-222-222-222"]
+        for at in range(100)
+    ]
+    write_csv(run.folder / "predictions.csv", ["image_id", "truth", "prediction"], rows)
+    run = replace(run, metrics={"test/accuracy": 0, "test/irma_error_mean": 0})
+    [comparison] = compare([run], MEASURES[measure])
+    [grid] = comparison.grids
+    low, high = axis_limits(Section(comparison), grid, "irma")
+    estimate = grid.cells["forest", "irma"].estimate
+    assert 0 <= low <= estimate.low * most < estimate.high * most <= high <= most
 
 
 def test_the_confusion_matrix_keeps_its_cells_legible_at_193_classes():

@@ -31,12 +31,12 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.files import require_suffix, write_text
     from irmanet.outputs import output_file
-    from irmanet.reports import formats
-    from irmanet.reports.comparison import compare
-    from irmanet.reports.pages import write_report_page
-    from irmanet.reports.results import MEASURES, usual_measure
-    from irmanet.reports.tables import Section
+    from irmanet.reports.comparison import formats
+    from irmanet.reports.comparison.layout import compare, why_uncompared
+    from irmanet.reports.comparison.results import MEASURES, usual_measure
+    from irmanet.reports.comparison.tables import Section
     from irmanet.runs.results import read_results
+    from irmanet.terminal import tell
 
     outputs = {
         out: require_suffix(out, ".html", ".csv", ".md", ".tex")
@@ -44,20 +44,20 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     }
     runs = read_results(arguments.folders)
     measure = MEASURES[arguments.measure] if arguments.measure else usual_measure(runs)
-    baseline = arguments.baseline
-    if baseline and Path(baseline, "metrics.json").exists():
-        baseline = str(Path(baseline).resolve())
+    folders = {realpath(result.folder): str(result.folder) for result in runs}
+    baseline = arguments.baseline and folders.get(realpath(arguments.baseline), arguments.baseline)
     tables = [table for result in runs for table in result.folder.glob("*.csv")]
     with ExitStack() as stack:
         partials = {}
         for out, suffix in outputs.items():
             force = arguments.force or out.absolute() == _DEFAULT.absolute()
             partials[stack.enter_context(output_file(out, "report", force, tables))] = suffix
-        sections = [Section(comparison) for comparison in compare(runs, measure, baseline)]
+        comparisons = compare(runs, measure, baseline)
+        sections = [Section(comparison) for comparison in comparisons]
         formats.print_report(sections)
         for partial, suffix in partials.items():
             if suffix == ".html":
-                write_report_page(partial, sections)
+                formats.write_report_page(partial, sections)
             elif suffix == ".csv":
                 formats.write_cells(partial, sections)
             else:
@@ -66,4 +66,6 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
                 )
     for out in outputs:
         print(f"Wrote {out}")
+    if baseline and (reason := why_uncompared(comparisons, baseline)):
+        tell(f"Nothing was compared with the baseline {arguments.baseline}: {reason}.")
     return 0

@@ -1,9 +1,9 @@
-"""Self-contained HTML pages: no script, no link to anywhere, and every text escaped."""
+"""Self-contained HTML pages: no link to anywhere, no script but their own, and every text escaped."""
 
 import base64
+import hashlib
 import io
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
@@ -11,47 +11,29 @@ from PIL import Image
 
 from irmanet.files import replacing
 from irmanet.reports.drawing import pixels_or_blank
-from irmanet.reports.plots import interval_plot
-from irmanet.reports.tables import Section
-from irmanet.retrieval.presence import Presence
 
 _TEMPLATES = Environment(
     loader=PackageLoader("irmanet.reports"), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
-_THUMBNAIL = (220, 220)
 
 
-@dataclass(frozen=True)
-class Shown:
-    """An image on the page of a search."""
-
-    path: Path
-    label: str
-    terms: str
-    distance: float | None = None
-    presence: Presence = "in place"
-
-
-def write_report_page(path: Path, sections: Sequence[Section]) -> None:
-    _write(path, "report.html", sections=sections, plot=lambda *what: _uri(interval_plot(*what), "svg+xml"))
-
-
-def write_search_page(path: Path, results: Iterable[tuple[Shown, Sequence[Shown]]]) -> None:
-    """Each query with its matches."""
-    _write(path, "search.html", results=results, thumbnail=_thumbnail)
-
-
-def _write(path: Path, template: str, **values: object) -> None:
+def write_page(path: Path, template: str, script: str | None = None, **values: object) -> None:
+    """Fill a template. ``script`` names a file beside it, which is all that a browser will run."""
+    if script:
+        source = files(__package__).joinpath("templates", script).read_text(encoding="utf-8")
+        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+        values |= {"script": source, "script_digest": digest}
     with replacing(path) as partial, partial.open("w", encoding="utf-8", errors="replace") as file:
         file.writelines(_TEMPLATES.get_template(template).generate(values))
 
 
-def _thumbnail(path: Path) -> str:
+def thumbnail(path: Path, side: int = 220) -> str:
+    """An image file as the source of an ``img``."""
     picture, buffer = Image.fromarray(pixels_or_blank(path)), io.BytesIO()
-    picture.thumbnail(_THUMBNAIL)
+    picture.thumbnail((side, side))
     picture.save(buffer, "JPEG", quality=85)
-    return _uri(buffer.getvalue(), "jpeg")
+    return image_uri(buffer.getvalue(), "jpeg")
 
 
-def _uri(content: bytes, kind: str) -> str:
+def image_uri(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

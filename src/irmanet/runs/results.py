@@ -10,7 +10,7 @@ from irmanet.errors import IrmanetError
 from irmanet.files import read_json
 from irmanet.fingerprints import fingerprint
 from irmanet.irma import Scheme
-from irmanet.reports.results import RunResult
+from irmanet.reports.comparison.results import RunResult
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, RunFolder, RunState, runs_in
 
 _NOT_FACTORS = (
@@ -21,9 +21,7 @@ _NOT_FACTORS = (
     "data",
     "scheme",
     "tracking",
-    "continues.run",
-    "continues.name",
-    "continues.fold",
+    "continues",
 )
 _GROUPS = ("model", "recipe", "input", "features", "scheme", "data", "experiment")
 # What an option of `input` or `features` stands for, and so differs between options as a matter of course.
@@ -117,6 +115,15 @@ def _runs(found: Mapping[str, RunFolder]) -> list[RunResult]:
     ]
 
 
+def _settings(config: Mapping[str, Any]) -> dict[str, str]:
+    """An extended run's length says where it took over, since a run of that length in one go differs."""
+    flat = {key: str(value) for key, value in flatten(config)}
+    if before := config.get("continues"):
+        length = "max_steps" if config["trainer"]["max_steps"] else "max_epochs"
+        flat[f"trainer.{length}"] += f" (from {before[length]})"
+    return flat
+
+
 def _factors(states: Sequence[RunState], configs: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:
     """Each run's choices, and every setting that differs between runs of one model, swept or not.
 
@@ -127,19 +134,17 @@ def _factors(states: Sequence[RunState], configs: Sequence[Mapping[str, Any]]) -
         for state in states
     ]
     settings = [
-        {key: str(value) for key, value in flatten(config)} | {"training data": state.data.fingerprint[:6]}
+        _settings(config) | {"training data": state.data.fingerprint[:6]}
         for state, config in zip(states, configs, strict=True)
     ]
     swept = {key for state in states for key in state.swept} - {"seed", *_GROUPS}
-    values: dict[tuple[str | None, ...], set[str | None]] = defaultdict(set)
+    values: dict[tuple[str | None, ...], set[str]] = defaultdict(set)
     keys = {key for flat in settings for key in flat if not any(within(key, other) for other in _NOT_FACTORS)}
     for state, chosen, flat in zip(states, choices, settings, strict=True):
         for key in keys:
             option = chosen["input"] if key in _SAID_BY_INPUT else None
-            if key in flat or key.startswith("continues."):
-                values[key, state.data.test_set, chosen["model"], chosen.get("recipe"), option].add(
-                    flat.get(key)
-                )
+            if key in flat:
+                values[key, state.data.test_set, chosen["model"], chosen.get("recipe"), option].add(flat[key])
     differing = sorted(swept | {str(key) for (key, *_), seen in values.items() if len(seen) > 1})
     return [
         {group: chosen[group] for group in ("model", "recipe", "input", "scheme") if group in chosen}

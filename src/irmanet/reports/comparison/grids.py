@@ -1,18 +1,15 @@
-"""Runs arranged in grids by what was varied, with intervals and tests against a baseline."""
+"""Grids of runs, with intervals and tests against a baseline."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean, stdev
-from typing import TypeVar
 
 import numpy as np
 
-from irmanet.errors import IrmanetError
 from irmanet.evaluation.intervals import Estimate, holm, mean_interval, paired_p_value, share_interval
-from irmanet.reports.results import Measure, RunResult
+from irmanet.reports.comparison.results import Measure, RunResult
 
 NONE = "-"
 _USUAL_ORDER = (
@@ -20,7 +17,6 @@ _USUAL_ORDER = (
     *("technical", "directional", "anatomical", "biological", "irma"),
     *("radon", "hog", "raw"),
 )
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -102,6 +98,9 @@ class Grid:
     def title(self) -> str:
         return ", ".join(f"{factor}={value}" for factor, value in self.fixed.items())
 
+    def heading(self, column: str) -> str:
+        return column if self.column_factor == "scheme" else f"{self.column_factor}={column}"
+
     @cached_property
     def changes(self) -> dict[tuple[str, str], Change]:
         differences = {}
@@ -137,88 +136,12 @@ class Comparison:
     grids: Sequence[Grid]
 
 
-def compare(runs: Sequence[RunResult], measure: Measure, baseline: str | None = None) -> list[Comparison]:
-    """One comparison for each test set. ``baseline`` is a row's name or a run's folder."""
-    comparisons = [
-        Comparison(group, measure, _grids(group, measure, baseline))
-        for group in _grouped(runs, lambda run: run.test_set).values()
-    ]
-    grids = [grid for comparison in comparisons for grid in comparison.grids]
-    if baseline and not any(_named_row(grid.cells, baseline) for grid in grids):
-        rows = ", ".join(ordered(row for grid in grids for row in grid.rows))
-        raise IrmanetError(f"The baseline {baseline} is neither one of these runs nor a row ({rows}).")
-    return comparisons
-
-
-def _grids(runs: Sequence[RunResult], measure: Measure, baseline: str | None) -> list[Grid]:
-    """An ensemble is one more row of each grid that has its scheme, and so is tested against its members."""
-    plain = [run for run in runs if not run.is_ensemble] or runs
-    ensembles = [run for run in runs if run not in plain]
-    row_factor, column_factor, rest = _layout(plain)
-    grids = []
-    by_rest = _grouped(plain, lambda run: tuple((f, run.factors[f]) for f in rest if f in run.factors))
-    for fixed, members in by_rest.items():
-        places = _grouped(
-            members, lambda run: (run.factors.get(row_factor, NONE), run.factors[column_factor])
-        )
-        first, columns = ordered(row for row, _ in places)[0], {column for _, column in places}
-        for run in ensembles:
-            if column_factor == "scheme" and run.factors["scheme"] in columns:
-                places[run.factors["model"], run.factors["scheme"]] = [run]
-        cells = {place: Cell(_one_for_each_seed(same), measure) for place, same in places.items()}
-        grids.append(
-            Grid(dict(fixed), row_factor, column_factor, cells, _named_row(cells, baseline) or first)
-        )
-    shown = [run for grid in grids for cell in grid.cells.values() for run in cell.runs]
-    apart = [run for run in ensembles if run not in shown]
-    grids.sort(key=lambda grid: [_rank(value) for value in grid.fixed.values()])
-    return [*grids, *(_grids(apart, measure, baseline) if apart else [])]
-
-
-def _layout(runs: Sequence[RunResult]) -> tuple[str, str, list[str]]:
-    """The factor of the rows, that of the columns, and those that part the runs into grids."""
-
-    def varies(factor: str, among: Sequence[RunResult]) -> bool:
-        return len({run.factors.get(factor) for run in among}) > 1
-
-    factors = list(dict.fromkeys(factor for run in runs for factor in run.factors))
-    models = _grouped(runs, lambda run: run.factors["model"]).values()
-    # What only goes with the model, such as the autoencoder's features, is no factor of its own.
-    free = [factor for factor in factors if any(varies(factor, group) for group in models)]
-    # Different schemes are different questions, so they are never rows, which are tested against each other.
-    candidates = [*(["input"] if "input" in free else []), *(["model"] if len(models) > 1 else [])]
-    row_factor, *others = [*candidates, *(f for f in free if f not in ("input", "scheme"))] or ["model"]
-    settings = [factor for factor in others if "." in factor and all(factor in run.factors for run in runs)]
-    column_factor = "scheme" if varies("scheme", runs) or not settings else settings[0]
-    rest = [factor for factor in factors if factor not in (row_factor, column_factor)]
-    if row_factor == "model":
-        rest = [factor for factor in rest if factor in free or not varies(factor, runs)]
-    return row_factor, column_factor, rest
-
-
-def _one_for_each_seed(runs: Sequence[RunResult]) -> list[RunResult]:
-    """A run that was only repeated adds nothing to a spread. A finished one counts before any other."""
-    return list({run.seed: run for run in sorted(runs, key=lambda run: run.status == "FINISHED")}.values())
-
-
-def _named_row(cells: Mapping[tuple[str, str], Cell], name: str | None) -> str | None:
-    rows = (row for (row, _), cell in cells.items() if name in (row, *(str(run.folder) for run in cell.runs)))
-    return next(rows, None)
-
-
-def _grouped(runs: Iterable[RunResult], key: Callable[[RunResult], Key]) -> dict[Key, list[RunResult]]:
-    groups = defaultdict(list)
-    for run in runs:
-        groups[key(run)].append(run)
-    return groups
-
-
 def ordered(values: Iterable[str]) -> list[str]:
     """Distinct values in the papers' order, and numbers by size."""
-    return sorted(set(values), key=_rank)
+    return sorted(set(values), key=rank)
 
 
-def _rank(value: str) -> tuple[int, str, float, str]:
-    numbered = re.fullmatch(r"(.*?)(\d+\.?\d*(?:e-?\d+)?)", value)
+def rank(value: str) -> tuple[int, str, float, str]:
+    numbered = re.fullmatch(r"(.*?)(\d+\.?\d*(?:e-?\d+)?)( \(.*\))?", value)
     stem, number = (numbered[1], float(numbered[2])) if numbered else (value, 0.0)
     return (_USUAL_ORDER.index(stem) if stem in _USUAL_ORDER else len(_USUAL_ORDER), stem, number, value)

@@ -7,7 +7,7 @@ from importlib.resources import files
 import yaml
 
 from irmanet.evaluation.intervals import Estimate
-from irmanet.reports.comparison import NONE, Cell, Change, Comparison, Grid
+from irmanet.reports.comparison.grids import NONE, Cell, Change, Comparison, Grid
 
 SIGNIFICANCE = 0.05
 _PUBLISHED = yaml.safe_load(files(__package__).joinpath("published.yaml").read_text(encoding="utf-8"))
@@ -163,8 +163,7 @@ class Section:
 
 
 def _header(grid: Grid) -> list[str]:
-    prefix = "" if grid.column_factor == "scheme" else f"{grid.column_factor}="
-    return [grid.row_factor, *(prefix + column for column in grid.columns)]
+    return [grid.row_factor, *map(grid.heading, grid.columns)]
 
 
 def _pivot(grid: Grid, rows: Sequence[str], text: Callable[[tuple[str, str]], str]) -> list[list[str]]:

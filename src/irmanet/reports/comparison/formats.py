@@ -1,4 +1,4 @@
-"""A report for the terminal, Markdown, LaTeX and CSV. Whatever users named stays plain text."""
+"""A report for the terminal, HTML, Markdown, LaTeX and CSV. Whatever users named stays plain text."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,9 @@ from dataclasses import astuple
 from pathlib import Path
 
 from irmanet.files import write_csv
-from irmanet.reports.tables import Section
+from irmanet.reports.comparison.plots import interval_plot
+from irmanet.reports.comparison.tables import Section
+from irmanet.reports.pages import image_uri, write_page
 from irmanet.terminal import print_table
 
 _LATEX = {
@@ -32,6 +34,12 @@ def print_report(sections: Sequence[Section]) -> None:
         print(f"{section.title}\n")
         for table in section.tables():
             print_table(table.header, table.rows, table.title, table.note)
+
+
+def write_report_page(path: Path, sections: Sequence[Section]) -> None:
+    write_page(
+        path, "report.html", sections=sections, plot=lambda *what: image_uri(interval_plot(*what), "svg+xml")
+    )
 
 
 def markdown(sections: Sequence[Section]) -> str:

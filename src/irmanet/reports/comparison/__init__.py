@@ -1,0 +1,1 @@
+"""Runs compared with each other, as tables and plots."""

@@ -1,0 +1,55 @@
+"""A grid's figures with their intervals."""
+
+import io
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from irmanet.reports.comparison.grids import Grid
+from irmanet.reports.comparison.tables import Section
+from irmanet.reports.drawing import INK, RIGHT
+
+_STYLE: Any = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "irmanet"}
+_MARGIN = 0.05
+_LONGEST_NAME = 28
+
+
+def interval_plot(section: Section, grid: Grid, column: str) -> bytes:
+    """An SVG of one column: a dot and a bar for each row, and a line at the baseline."""
+    rows = grid.rows
+    names = [row if len(row) <= _LONGEST_NAME else f"…{row[1 - _LONGEST_NAME :]}" for row in rows]
+    with matplotlib.rc_context(_STYLE):
+        size = (2.2 + 0.07 * max(map(len, names)), 0.9 + 0.28 * len(rows))
+        figure = Figure(size, layout="constrained")
+        panel = figure.subplots()
+        for place, row in enumerate(rows):
+            cell = grid.cells.get((row, column))
+            if cell is None or cell.estimate is None:
+                continue
+            scale, colour = section.scale(cell), INK if row == grid.baseline else RIGHT
+            panel.hlines(place, cell.estimate.low * scale, cell.estimate.high * scale, colour)
+            panel.plot(cell.estimate.mean * scale, place, "o", color=colour, markersize=5, clip_on=False)
+            if row == grid.baseline and len(rows) > 1:
+                panel.axvline(cell.estimate.mean * scale, color=INK, linewidth=0.6, linestyle=":")
+        panel.set(xlim=axis_limits(section, grid, column), ylim=(len(rows) - 0.5, -0.5), xlabel=section.unit)
+        panel.set_title(grid.heading(column), fontsize=9)
+        panel.set_yticks(range(len(rows)), names)
+        panel.locator_params("x", nbins=4)
+        panel.spines[["top", "right"]].set_visible(False)
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return buffer.getvalue()
+
+
+def axis_limits(section: Section, grid: Grid, column: str) -> tuple[float, float]:
+    """Around the intervals, but never beyond what the measure can be. Only schemes differ in their axes."""
+    shares = [
+        (end, section.scale(cell))
+        for (_, at), cell in grid.cells.items()
+        if cell.estimate and (at == column or grid.column_factor != "scheme")
+        for end in (cell.estimate.low, cell.estimate.high)
+    ] or [(0, 1), (1, 1)]
+    (low, scale), (high, _) = min(shares), max(shares)
+    margin = _MARGIN * (high - low or 1)
+    return max(low - margin, 0) * scale, min(high + margin, 1) * scale
