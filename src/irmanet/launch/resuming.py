@@ -100,9 +100,10 @@ def _relaunched(sweep: Sweep | None, overrides: Sequence[Override]) -> Sweep | N
         for override in overrides:
             if key := override.key_or_group.partition("hydra.launcher.")[2]:
                 OmegaConf.update(launcher, key, override.value(), force_add=override.is_add())
-        if not (OmegaConf.is_interpolation(launcher, "n_jobs") or isinstance(launcher.get("n_jobs", 1), int)):
-            raise IrmanetError(f"hydra.launcher.n_jobs={launcher.n_jobs} is not a whole number.")
-        return Sweep(sweep.path, cast(dict[str, Any], OmegaConf.to_container(launcher)))
+    settings = cast(dict[str, Any], OmegaConf.to_container(launcher))
+    if not isinstance(n_jobs := settings.get("n_jobs", 1), int) and "${" not in str(n_jobs):
+        raise IrmanetError(f"hydra.launcher.n_jobs={n_jobs} is not a whole number.")
+    return Sweep(sweep.path, settings)
 
 
 def _plan(runs: Sequence[RunFolder], changes: dict[str, Any]) -> dict[RunFolder, RunConfig | None]:
