@@ -1,3 +1,4 @@
 # Any column of the label table.
 name: column
 column: ???
+whole_cells: false # Whether a cell that looks like a list, as `13 20` beside `13` and `20`, is one class.

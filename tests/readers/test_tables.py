@@ -123,7 +123,7 @@ def test_rows_of_one_image_merge_where_they_agree(tmp_path):
     first, second = records_of(
         tmp_path, "image,x,finding,mrn\na.png,2,Mass,07\nb.png,3,Mass,8\n./a.png,20,mass,7\na.png,2,,\n"
     )
-    assert (first.labels, first.patient, list(first.doubts)) == ({"finding": "Mass"}, "7", ["x"])
+    assert (first.labels["finding"], first.patient, list(first.doubts)) == ("Mass", "7", ["x"])
     assert "line 4: image a.png has '20' in the column 'x', but '2' in line 2" in first.doubts["x"]
     assert (second.labels, second.doubts) == ({"x": "3", "finding": "Mass"}, {})
 

@@ -24,6 +24,7 @@ class _Added:
 _ADDED = {
     # Format 2
     "data.patient": _Added(None, {"data.name": "table"}),
+    "scheme.whole_cells": _Added(False, {"scheme.name": "column"}),
     "tracking.upload_names": _Added(False),
 }
 

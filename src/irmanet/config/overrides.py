@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _ONE_VALUE = (
     *("output_root", "code_table", "hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"),
-    *("tracking.experiment", "data.patient"),
+    *("tracking.experiment", "data.patient", "data.image", "data.split", "scheme.separator"),
 )
 
 

@@ -121,7 +121,7 @@ class RunConfig(Settings):
         idle += ["trainer.max_epochs"] if self.trainer.max_steps else []
         idle += ["split.validation"] if self.split.folds > 1 else ["split.refit"]
         idle += [] if self.scheme.axes else _HIERARCHY_KEYS
-        idle += ["scheme.column"] if self.scheme.name != "column" else []
+        idle += ["scheme.column"] if self.scheme.name not in ("column", "multilabel") else []
         idle += ["split.test"] if self.data.name != "table" else []
         return {key: value for key, value in self.flat().items() if not any(within(key, i) for i in idle)}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from irmanet.data import label_checks
 from irmanet.data.feature_table import read_features
 from irmanet.data.image_store import Hashes, ImageStore
 from irmanet.data.patients import lack_patients, with_dicom_patients
@@ -16,7 +17,7 @@ from irmanet.data.splits import Split, SplitSettings, make_splits, related_group
 from irmanet.errors import IrmanetError, first_few
 from irmanet.files import exclusive, write_csv
 from irmanet.fingerprints import digest, fingerprint
-from irmanet.irma import Scheme
+from irmanet.irma import LabelSet, Scheme
 from irmanet.readers.images import UnreadableImageError
 from irmanet.terminal import progress
 
@@ -54,23 +55,28 @@ class DataSet:
         return fingerprint([record.content for record in self.records])
 
     def labels(self, scheme: Scheme) -> list[str | None]:
-        """Each record's class, or None where it has none."""
+        """Each record's ``Scheme.label``, which is None where it is not labelled."""
         labels = [scheme.label(record.labels) for record in self.records]
-        if not any(labels):
-            columns = sorted({column for record in self.records for column in record.labels})
-            raise IrmanetError(
-                f"scheme={scheme.name} needs labels in a column '{scheme.column}', but the data has only "
-                f"{first_few(columns) or 'empty ones'}. Choose one with scheme=column scheme.column=NAME."
-            )
+        if all(label is None for label in labels):
+            label_checks.require_columns(self.records, scheme)
+            raise IrmanetError(f"No image has a known label in {first_few(scheme.table_columns)}.")
         return labels
 
+    def label_sets(self, scheme: Scheme) -> list[LabelSet | None]:
+        """Each record's positive and unknown labels, or None where it is not labelled."""
+        return [scheme.label_set(record.labels) for record in self.records]
+
     def doubts(self, column: str) -> list[str]:
-        """Why this column cannot be taken as the label as it stands."""
-        return list(dict.fromkeys(r.doubts[column] for r in self.records if column in r.doubts))
+        return label_checks.doubts(self.records, column)
 
     def require_clear_labels(self, scheme: Scheme) -> None:
-        if doubts := self.doubts(scheme.column):
-            raise IrmanetError(first_few(doubts, "\n", limit=5))
+        label_checks.require_clear_labels(self.records, scheme)
+
+    def require_learnable_labels(self, scheme: Scheme) -> None:
+        """What a new run asks of its labels. A trained model has its classes already."""
+        self.require_clear_labels(scheme)
+        self.labels(scheme)
+        label_checks.refuse_lists_as_classes(self.records, scheme)
 
     def splits(self, settings: SplitSettings) -> list[Split]:
         return make_splits(self.records, settings, near_copies=not self.is_benchmark)

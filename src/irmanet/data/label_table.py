@@ -19,7 +19,7 @@ from irmanet.data.patient_column import (
 )
 from irmanet.data.records import Record, Side, code_in
 from irmanet.errors import IrmanetError
-from irmanet.irma import CODE_COLUMN
+from irmanet.irma.schemes import CODE_COLUMN, ROW_SEPARATOR
 from irmanet.readers.tables import Row, column_name, folded, image_path, read_table
 
 _Value = TypeVar("_Value")
@@ -119,8 +119,10 @@ def _record(
         if others := [row for row in filled[1:] if classes.label(row) != label]:
             doubts[column] = (
                 f"{others[0].place}: image {name} has {others[0][column]!r} in the column '{column}', "
-                f"but {first[column]!r} in line {first.line}. An image has one label, so keep one of them."
+                f"but {first[column]!r} in line {first.line}. An image has one label, so keep one of them, "
+                "or give scheme=multilabel."
             )
+            labels[column] = ROW_SEPARATOR.join(sorted({classes.label(row) for row in filled}))
         else:
             labels[column] = label
             if label in classes.doubts:

@@ -41,7 +41,7 @@ class Record:
 
     @property
     def code(self) -> str | None:
-        return self.labels.get(CODE_COLUMN)
+        return None if CODE_COLUMN in self.doubts else self.labels.get(CODE_COLUMN)
 
 
 def by_name(records: Iterable[Record]) -> list[Record]:

@@ -2,14 +2,16 @@
 
 from irmanet.irma.code import AXES, Axis, InvalidCodeError, parse_code, parse_prediction, parse_truth
 from irmanet.irma.error import axis_error, irma_error
-from irmanet.irma.schemes import CODE_COLUMN, Scheme
+from irmanet.irma.schemes import CODE_COLUMN, LABEL_SEPARATOR, LabelSet, Scheme
 from irmanet.irma.terms import Terms
 
 __all__ = [
     "AXES",
     "CODE_COLUMN",
+    "LABEL_SEPARATOR",
     "Axis",
     "InvalidCodeError",
+    "LabelSet",
     "Scheme",
     "Terms",
     "axis_error",

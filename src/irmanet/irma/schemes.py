@@ -1,22 +1,104 @@
-"""What a model is asked to predict: the whole code, one axis, a historic class or any column."""
+"""What a model is asked to predict: the whole code, one axis, a historic class, or any columns."""
 
+import re
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
 
 from irmanet.irma.code import AXES, WILDCARD, Axis
 from irmanet.settings import Settings
+from irmanet.spelling import column_name, folded
 
 CODE_COLUMN = "irma_code"
 AXIS_SCHEMES = dict(zip(("technical", "directional", "anatomical", "biological"), AXES, strict=True))
+LABEL_SEPARATOR = "|"
+ROW_SEPARATOR = "\x1e"  # Joins the cells of an image whose rows differ, as with a row for each box.
+
+POSITIVE = frozenset(("1", "true", "t", "yes", "y", "x", "positive", "pos", "present"))
+NEGATIVE = frozenset(("0", "false", "f", "no", "n", "negative", "neg", "absent"))
+UNKNOWN = frozenset(("", "-1", "\N{MINUS SIGN}1", "?", "u", "uncertain", "unknown"))
+
+
+class LabelSet(NamedTuple):
+    """An image's labels under ``scheme=multilabel``. Every other label is negative."""
+
+    positive: frozenset[str]
+    unknown: frozenset[str] = frozenset()
 
 
 class Scheme(Settings):
-    """A way to get an image's class from its row of the label table."""
+    """A way to get an image's class, or its labels, from its row of the label table.
+
+    Attributes:
+        columns: For ``multilabel``, a yes-or-no column for each label, which is named as it is typed here.
+        separator: For ``multilabel``, what parts the labels in a cell of ``column``.
+        whole_cells: Whether a cell is one class even if it looks like a list.
+    """
 
     name: Literal[
-        "technical", "directional", "anatomical", "biological", "irma", "irma2005", "irma2006", "column"
+        "technical",
+        "directional",
+        "anatomical",
+        "biological",
+        "irma",
+        "irma2005",
+        "irma2006",
+        "column",
+        "multilabel",
     ]
     column: str = CODE_COLUMN
+    columns: tuple[str, ...] = ()
+    separator: str = LABEL_SEPARATOR
+    whole_cells: bool = False
+
+    @field_validator("column", mode="before")
+    @classmethod
+    def _no_column(cls, column: Any) -> Any:
+        return "" if column is None else column
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _no_columns(cls, columns: Any) -> Any:
+        return () if columns is None else columns
+
+    @model_validator(mode="before")
+    @classmethod
+    def _columns_replace_the_default(cls, values: Any) -> Any:
+        return {"column": "", **values} if isinstance(values, dict) and values.get("columns") else values
+
+    @model_validator(mode="after")
+    def _names_its_labels(self) -> Self:
+        if not self.is_multilabel:
+            if self.columns or self.separator != LABEL_SEPARATOR:
+                raise ValueError("only scheme=multilabel has columns and a separator")
+            return self
+        if bool(self.columns) == bool(self.column) or not self.separator:
+            raise ValueError(
+                "give either scheme.columns=[A,B], with a yes-or-no column for each label, or "
+                "scheme.column=NAME and scheme.separator, with the labels listed in one cell"
+            )
+        if len({*map(column_name, self.columns)}) < len(self.columns):
+            raise ValueError("a column is named twice")
+        if any(LABEL_SEPARATOR in name for name in self.columns):
+            raise ValueError(f"type the columns' names without '{LABEL_SEPARATOR}', which joins labels")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_idle_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Models and jobs are identified by this, so a scheme has only the keys that it reads."""
+        keys = ["name", "column", *(["whole_cells"] if self.whole_cells else [])]
+        keys += ["columns", "separator"] if self.is_multilabel else []
+        return {key: value for key, value in dump(self).items() if key in keys}
+
+    @property
+    def is_multilabel(self) -> bool:
+        return self.name == "multilabel"
+
+    @property
+    def table_columns(self) -> tuple[str, ...]:
+        """The columns that it reads, as records name them."""
+        return tuple(map(column_name, self.columns)) or (self.column,)
 
     @property
     def axis(self) -> Axis | None:
@@ -35,6 +117,44 @@ class Scheme(Settings):
         return answer.replace(WILDCARD, "0") if self.axes else answer
 
     def label(self, row: Mapping[str, str]) -> str | None:
-        """The class of an image, or None if it has none under this scheme."""
+        """The class of an image, or None if it is not labelled under this scheme.
+
+        Several labels are sorted and joined by ``|``, which gives ``""`` if none is positive.
+        """
+        if self.is_multilabel:
+            labels = self.label_set(row)
+            return None if labels is None else LABEL_SEPARATOR.join(sorted(labels.positive))
         value = row.get(self.column)
+        if value and ROW_SEPARATOR in value:
+            return None
         return value.split("-")[AXES.index(self.axis)] if value and self.axis else value
+
+    def label_set(self, row: Mapping[str, str]) -> LabelSet | None:
+        """An image's positive and unknown labels, or None if nothing is known. A class is a set of one."""
+        if not self.is_multilabel:
+            return LabelSet(frozenset([label])) if (label := self.label(row)) else None
+        if not self.columns:
+            cell = row.get(self.column)
+            return None if cell is None else LabelSet(frozenset(listed_labels(cell, self.separator)))
+        marks = {name: marks_in(row.get(column_name(name), "")) for name in self.columns}
+        positive = frozenset(name for name, own in marks.items() if own & POSITIVE)
+        unknown = frozenset(name for name, own in marks.items() if not own <= NEGATIVE) - positive
+        return None if len(unknown) == len(marks) else LabelSet(positive, unknown)
+
+
+def marks_in(cell: str) -> set[str]:
+    """What an image's rows say in a yes-or-no column."""
+    return {folded(mark).removesuffix(",0") for mark in cell.split(ROW_SEPARATOR)}
+
+
+def listed_labels(cell: str, separator: str) -> list[str]:
+    """The labels in ``a b``, ``a|b`` or, as pandas saves a list, ``['a', 'b']``."""
+    labels = []
+    for text in cell.split(ROW_SEPARATOR):
+        if text.startswith("[") and text.endswith("]"):
+            quoted = [single or double for single, double in re.findall(r"'([^']*)'|\"([^\"]*)\"", text)]
+            parts = quoted or text[1:-1].replace(",", separator).split(separator)
+        else:
+            parts = text.split(separator)
+        labels += [label.strip() for part in parts for label in part.split(LABEL_SEPARATOR)]
+    return list(filter(None, labels))

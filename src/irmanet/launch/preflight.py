@@ -67,7 +67,7 @@ class Preflight:
                 tell(f"Going on without these images, which skipped.csv records:\n  {left_out}")
         dataset, key = self._datasets[source], fingerprint(source, config.scheme, config.split)
         if key not in self._new:
-            dataset.require_clear_labels(config.scheme)
+            dataset.require_learnable_labels(config.scheme)
             self._new[key] = RunData(dataset, config.scheme, dataset.splits(config.split))
             _check_classes(config, self._new[key])
         return self._new[key]

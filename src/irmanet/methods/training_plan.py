@@ -47,6 +47,8 @@ class TrainingPlan:
 
     def classes(self, split: Split) -> list[str]:
         """The classes of a split's training images, and of their mirror images if those are trained on."""
+        if self.scheme.is_multilabel:
+            raise IrmanetError("No model can be trained with scheme=multilabel yet.")
         classes = {label for at in split.train if (label := self._labels[at])}
         if len(classes) < 2:
             raise IrmanetError(

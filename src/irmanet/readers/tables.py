@@ -5,7 +5,6 @@ import io
 import math
 import posixpath
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,8 @@ from charset_normalizer import CharsetMatch, from_bytes
 
 from irmanet.errors import IrmanetError
 from irmanet.files import unguarded
+from irmanet.spelling import column_name as column_name
+from irmanet.spelling import folded as folded
 
 MAX_BYTES = 2**30
 # Bytes are hardly ever valid Unicode by chance, however unusual their characters look. Words with many
@@ -62,17 +63,6 @@ class Table:
 
     columns: list[str]
     rows: Iterator[Row]
-
-
-def column_name(text: str) -> str:
-    """``IRMA Code`` and ``irma-code`` both mean ``irma_code``."""
-    return re.sub(r"[\s_-]+", "_", unguarded(text).strip().casefold())
-
-
-def folded(cell: str) -> str:
-    """Equal for spellings of one value: ``Hand`` and ``hand``, or ``2`` and a spreadsheet's ``2.0``."""
-    text = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
 def read_text(path: Path) -> str:

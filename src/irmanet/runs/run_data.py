@@ -68,7 +68,9 @@ def image_prints(dataset: DataSet, scheme: Scheme) -> dict[str, ImagePrint]:
     for at, record in enumerate(dataset.records):
         content = record.content if dataset.features is None else digest(dataset.features[at].tobytes())
         group = record.patient and first_of_patient.setdefault(record.patient, record.id)
-        labels = fingerprint(scheme.label(record.labels), record.code, record.side, group)[:12]
+        label_set = scheme.label_set(record.labels)
+        unknown = sorted(label_set.unknown) if label_set else []
+        labels = fingerprint(scheme.label(record.labels), record.code, record.side, group, *unknown)[:12]
         prints[record.id] = ImagePrint(record.file, content, labels)
     return prints
 

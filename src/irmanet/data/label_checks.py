@@ -1,0 +1,99 @@
+"""Refusing labels that would be learnt as something else than the table's author meant."""
+
+from collections.abc import Iterator, Sequence
+
+from irmanet.data.records import Record
+from irmanet.errors import IrmanetError, first_few
+from irmanet.irma.schemes import NEGATIVE, POSITIVE, ROW_SEPARATOR, UNKNOWN, Scheme, listed_labels, marks_in
+from irmanet.spelling import folded
+
+
+def require_clear_labels(records: Sequence[Record], scheme: Scheme) -> None:
+    if scheme.columns:
+        problems = list(_bad_marks(records, scheme))
+    elif scheme.is_multilabel:
+        problems = list(_respelt_labels(records, scheme))
+    else:
+        problems = doubts(records, scheme.column)
+    if problems:
+        raise IrmanetError(first_few(problems, "\n", limit=5))
+
+
+def doubts(records: Sequence[Record], column: str) -> list[str]:
+    """Why this column cannot be taken as the class as it stands."""
+    return list(dict.fromkeys(r.doubts[column] for r in records if column in r.doubts))
+
+
+def refuse_lists_as_classes(records: Sequence[Record], scheme: Scheme) -> None:
+    """``13 20`` beside ``13`` and ``20`` is hardly a third class."""
+    if scheme.axes or scheme.columns or scheme.whole_cells:
+        return
+    cells = _first_with_each_cell(records, scheme.column)
+    if scheme.is_multilabel:
+        cells = {label: r for cell, r in cells.items() for label in listed_labels(cell, scheme.separator)}
+        if scheme.separator != "|" or any("|" in r.labels[scheme.column] for r in cells.values()):
+            return
+    for separator in "|;, ":
+        if cell := _a_list(list(cells), separator):
+            raise IrmanetError(
+                f"{cells[cell].place}: {cell!r} in the column '{scheme.column}' looks like a list of labels. "
+                f"If it is, give scheme=multilabel scheme.column={scheme.column} "
+                f"scheme.separator='{separator}'. If it is one class, give scheme=column "
+                f"scheme.column={scheme.column} scheme.whole_cells=true."
+            )
+
+
+def require_columns(records: Sequence[Record], scheme: Scheme) -> None:
+    present = {column for record in records for column in record.labels}
+    if missing := [column for column in scheme.table_columns if column not in present]:
+        advice = "" if scheme.is_multilabel else " Choose one with scheme=column scheme.column=NAME."
+        raise IrmanetError(
+            f"scheme={scheme.name} needs labels in a column '{missing[0]}', but the data has only "
+            f"{first_few(sorted(present), limit=30) or 'empty ones'}.{advice}"
+        )
+
+
+def _a_list(cells: Sequence[str], separator: str) -> str | None:
+    alone = {folded(cell) for cell in cells}
+    orders: dict[frozenset[str], list[str]] = {}
+    for cell in cells:
+        parts = [folded(part) for part in listed_labels(cell, separator)]
+        if len(set(parts)) < 2:
+            continue
+        # Names of classes often hold a space or a comma, and seldom a bar or a semicolon.
+        enough = any if separator in "|;" else all
+        reordered = separator != " " and orders.setdefault(frozenset(parts), parts) != parts
+        if reordered or enough(part in alone for part in parts) or cell.startswith(("['", '["')):
+            return cell
+    return None
+
+
+def _bad_marks(records: Sequence[Record], scheme: Scheme) -> Iterator[str]:
+    require_columns(records, scheme)
+    for column in scheme.table_columns:
+        for cell, record in _first_with_each_cell(records, column).items():
+            if marks_in(cell) - POSITIVE - NEGATIVE - UNKNOWN:
+                yield (
+                    f"{record.place}: {cell!r} in the column '{column}' is neither yes (1), no (0) nor "
+                    "unknown (-1 or empty). Mend it, or leave the column out of scheme.columns."
+                )
+                break
+
+
+def _respelt_labels(records: Sequence[Record], scheme: Scheme) -> Iterator[str]:
+    spellings: dict[str, str] = {}
+    for cell, record in _first_with_each_cell(records, scheme.column).items():
+        for label in listed_labels(cell, scheme.separator):
+            if (other := spellings.setdefault(folded(label), label)) != label:
+                yield (
+                    f"{record.place}: {label!r} in the column '{scheme.column}' is {other!r} in other rows. "
+                    "Spell them alike."
+                )
+
+
+def _first_with_each_cell(records: Sequence[Record], column: str) -> dict[str, Record]:
+    cells: dict[str, Record] = {}
+    for record in records:
+        for cell in filter(None, record.labels.get(column, "").split(ROW_SEPARATOR)):
+            cells.setdefault(cell, record)
+    return cells
