@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from irmanet.data.irma_layouts import read_irma
+from irmanet.data.tables.irma_layouts import read_irma
 from irmanet.evaluation.reliability import agrees
 from irmanet.irma import AXES, Scheme, Terms, axis_error, irma_error, parse_code
 from irmanet.irma.decoding import Decoder

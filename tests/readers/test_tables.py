@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from irmanet.data.feature_table import read_features
-from irmanet.data.label_table import read_label_table
 from irmanet.data.records import Record
+from irmanet.data.tables.feature_table import read_features
+from irmanet.data.tables.label_table import read_label_table
 from irmanet.errors import IrmanetError
 from irmanet.files import read_csv, write_csv
 

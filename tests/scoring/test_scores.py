@@ -5,7 +5,7 @@ import pytest
 
 from irmanet import Annotator
 from irmanet.annotator import Outputs
-from irmanet.data.label_table import read_label_table
+from irmanet.data.tables.label_table import read_label_table
 from irmanet.files import read_csv
 from irmanet.irma import irma_error
 from irmanet.retrieval import Index

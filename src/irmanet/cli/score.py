@@ -18,7 +18,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_force(parser)
     arguments = parser.parse_args(argv)
 
-    from irmanet.data.code_lists import pair_files
+    from irmanet.data.tables.code_lists import pair_files
     from irmanet.files import write_csv
     from irmanet.irma import irma_error
     from irmanet.irma.code import WILDCARD

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from irmanet.data import label_checks
-from irmanet.data.feature_table import read_features
 from irmanet.data.image_store import Hashes, ImageStore
 from irmanet.data.patients import lack_patients, with_dicom_patients
 from irmanet.data.records import Record, by_name
 from irmanet.data.sources import Source
 from irmanet.data.splits import Split, SplitSettings, make_splits, related_groups
+from irmanet.data.tables.feature_table import read_features
 from irmanet.errors import IrmanetError, first_few
 from irmanet.files import exclusive, write_csv
 from irmanet.fingerprints import digest, fingerprint

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt
 
 from irmanet.data.demo import draw_demo
-from irmanet.data.irma_layouts import read_irma
-from irmanet.data.label_table import read_label_table
 from irmanet.data.records import Record
+from irmanet.data.tables.irma_layouts import read_irma
+from irmanet.data.tables.label_table import read_label_table
 from irmanet.files import exclusive, replacing
 from irmanet.settings import Location, Settings
 

@@ -1,0 +1,1 @@
+"""The tables that list images, labels, codes and features."""
