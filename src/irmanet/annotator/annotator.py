@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, repeat
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -197,7 +197,8 @@ class Annotator(nn.Module):
         others = [runners_up(row, self.classes, label) for row, label in rows]
         signs = zip(probabilities.max(1).tolist(), outputs.novelties.tolist(), strict=True)
         flags = [self.limits.flag(*own, len(self.classes)) if self.limits else UNCHECKED for own in signs]
-        return list(map(Prediction, images, labels, confidences.tolist(), others, flags))
+        vectors = outputs.embeddings.numpy(), outputs.probabilities.numpy(), repeat(self.classes)
+        return list(map(Prediction, images, labels, confidences.tolist(), others, flags, *vectors))
 
 
 def _build(description: dict[str, Any]) -> Annotator:

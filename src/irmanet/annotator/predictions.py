@@ -1,9 +1,10 @@
 """What a model makes of images: tensors first, and from those a prediction for each."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,6 +46,7 @@ class Prediction:
         runners_up: The most probable other classes, with their probabilities.
         flag: ``unsure``, ``unfamiliar`` (like nothing in training) or None. A model that had no
             validation images cannot tell, and says ``unchecked``.
+        embedding: The float32 vector that a search compares.
     """
 
     image: Path
@@ -52,6 +54,14 @@ class Prediction:
     confidence: float
     runners_up: Sequence[tuple[str, float]]
     flag: str | None
+    embedding: np.ndarray = field(repr=False, compare=False)
+    _probabilities: np.ndarray = field(repr=False, compare=False)
+    _classes: Sequence[str] = field(repr=False, compare=False)
+
+    @property
+    def probabilities(self) -> dict[str, float]:
+        """Each class's calibrated probability. Made on request, since a dictionary outweighs its values."""
+        return dict(zip(self._classes, self._probabilities.tolist(), strict=True))
 
 
 def runners_up(probabilities: Tensor, classes: Sequence[str], label: str) -> list[tuple[str, float]]:

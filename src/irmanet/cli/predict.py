@@ -1,7 +1,7 @@
 """Annotate image files, or all images below folders."""
 
 from argparse import ArgumentParser
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 
 from irmanet.cli.arguments import add_code_table, add_decode, add_force, add_run
@@ -11,6 +11,10 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_run(parser)
     parser.add_argument("paths", metavar="PATH", type=Path, nargs="+")
     parser.add_argument("--out", type=Path, metavar="FILE.csv", help="write a table instead of printing")
+    parser.add_argument("--probabilities", action="store_true", help="add a column p_CLASS for each class")
+    parser.add_argument(
+        "--embeddings", type=Path, metavar="FILE.npz", help="also write the images' names and embeddings"
+    )
     add_force(parser)
     add_decode(parser)
     add_code_table(parser)
@@ -18,28 +22,29 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.annotator import Annotator
     from irmanet.annotator.archive import Reading
-    from irmanet.files import require_suffix, write_csv
+    from irmanet.files import require_suffix
     from irmanet.irma import Terms
     from irmanet.outputs import output_file
-    from irmanet.reports.predictions import COLUMNS, prediction_row
-    from irmanet.terminal import show
+    from irmanet.reports.predictions import report_predictions, saving_embeddings
 
-    out, inputs = arguments.out, [*arguments.paths, arguments.code_table]
-    if out:
-        require_suffix(out, ".csv")
-    with output_file(out, "predict", arguments.force, inputs) if out else nullcontext() as partial:
+    inputs = [*arguments.paths, arguments.code_table]
+    named = {".csv": arguments.out, ".npz": arguments.embeddings}
+    outs = {suffix: out for suffix, out in named.items() if out}
+    with ExitStack() as stack:
+        partials = {}
+        for suffix, out in outs.items():
+            require_suffix(out, suffix)
+            partials[suffix] = stack.enter_context(output_file(out, "predict", arguments.force, inputs))
         annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
         annotator.choose_decoding(arguments.decode)
         reading = Reading(annotator, arguments.paths)
-        reading.protect(out, arguments.force)
-        rows = (prediction_row(result, annotator.scheme, terms) for result in reading.results())
-        if partial:
-            write_csv(partial, COLUMNS, rows)
-        else:
-            for image, label, confidence, flag, words, others, error in rows:
-                if error is None:
-                    headline = f"{image}: {label} ({confidence:.3f}){f'  {flag.upper()}' if flag else ''}"
-                    show(headline, *filter(None, [words, f"runners-up: {others}"]))
-    if out:
+        for out in outs.values():
+            reading.protect(out, arguments.force)
+        results = reading.results()
+        if arguments.embeddings:
+            results = saving_embeddings(results, partials[".npz"])
+        classes = annotator.classes if arguments.probabilities else []
+        report_predictions(results, annotator.scheme, terms, classes, partials.get(".csv"))
+    for out in outs.values():
         print(f"Wrote {out}")
     return reading.exit_code()

@@ -1,19 +1,63 @@
-"""What predicting says of one file."""
+"""What predicting says of each file: a row of a table, lines in the terminal, or an embedding."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
 
 from irmanet.annotator import Outputs, Prediction
+from irmanet.files import replacing, write_csv
 from irmanet.irma import Scheme, Terms
 from irmanet.readers.images import UnreadableImageError
+from irmanet.terminal import show
 
 COLUMNS = ("image", "prediction", "confidence", "flag", "terms", "runners_up", "error")
 Row = tuple[str, str | None, float | None, str | None, str | None, str | None, str | None]
+Result = tuple[Prediction, Outputs] | UnreadableImageError
 
 
-def prediction_row(
-    result: tuple[Prediction, Outputs] | UnreadableImageError, scheme: Scheme, terms: Terms
-) -> Row:
+def prediction_row(result: Result, scheme: Scheme, terms: Terms) -> Row:
     if isinstance(result, UnreadableImageError):
         return str(result.path), None, None, None, None, None, result.reason
     found, _ = result
     words = terms.describe(found.label, scheme.axes)
     others = "; ".join(f"{label} ({probability:.3f})" for label, probability in found.runners_up)
     return str(found.image), found.label, round(found.confidence, 6), found.flag, words, others, None
+
+
+def report_predictions(
+    results: Iterable[Result], scheme: Scheme, terms: Terms, classes: Sequence[str], out: Path | None
+) -> None:
+    """Write a table, or print. ``classes`` are those whose probabilities are wanted."""
+    rows = ((prediction_row(result, scheme, terms), _probabilities(result, classes)) for result in results)
+    columns = [f"p_{name}" for name in classes]
+    if out:
+        write_csv(out, (*COLUMNS, *columns), ((*row, *values) for row, values in rows))
+        return
+    for (image, label, confidence, flag, words, others, error), values in rows:
+        if error is None:
+            headline = f"{image}: {label} ({confidence:.3f}){f'  {flag.upper()}' if flag else ''}"
+            lines = (f"{column}: {value:.6f}" for column, value in zip(columns, values, strict=True))
+            show(headline, *filter(None, [words, f"runners-up: {others}"]), *lines)
+
+
+def _probabilities(result: Result, classes: Sequence[str]) -> Sequence[np.float32 | None]:
+    if isinstance(result, UnreadableImageError) or not classes:
+        return [None] * len(classes)
+    # Rounding to decimal places would tie the small ones, and so change a ROC curve.
+    by_class = result[0].probabilities
+    return [np.float32(by_class[name]) for name in classes]
+
+
+def saving_embeddings(results: Iterable[Result], out: Path) -> Iterator[Result]:
+    """Pass results on, and after the last one write the readable images' names and embeddings."""
+    names, values, width = [], bytearray(), 0  # Stacking a list of rows would take twice the memory.
+    for result in results:
+        if not isinstance(result, UnreadableImageError):
+            names.append(str(result[0].image))
+            values += result[0].embedding.tobytes()
+            width = len(result[0].embedding)
+        yield result
+    embeddings = np.frombuffer(values, np.float32).reshape(len(names), width)
+    with replacing(out) as partial, partial.open("wb") as file:
+        np.savez(file, images=np.array(names, dtype=str), embeddings=embeddings)
