@@ -76,6 +76,10 @@ class Ensemble:
         self._members, self._combine = list(members), combine
 
     @property
+    def members(self) -> Sequence[Member]:
+        return self._members
+
+    @property
     def limits(self) -> Limits | None:
         """The members' mean, which stands until the ensemble is calibrated itself."""
         least = [member.limits.least_probability for member in self._members if member.limits]

@@ -54,9 +54,9 @@ class Prediction:
     confidence: float
     runners_up: Sequence[tuple[str, float]]
     flag: str | None
-    embedding: np.ndarray = field(repr=False, compare=False)
-    _probabilities: np.ndarray = field(repr=False, compare=False)
-    _classes: Sequence[str] = field(repr=False, compare=False)
+    embedding: np.ndarray = field(default_factory=lambda: np.empty(0), repr=False, compare=False)
+    _probabilities: np.ndarray = field(default_factory=lambda: np.empty(0), repr=False, compare=False)
+    _classes: Sequence[str] = field(default=(), repr=False, compare=False)
 
     @property
     def probabilities(self) -> dict[str, float]:
