@@ -42,7 +42,7 @@ def test_mlflow_shows_the_runs_config_curves_data_and_versions(trained):
     assert_mirrored(folder, folder.parents[1] / "mlflow.db")
     client = MlflowClient(open_store(folder.parents[1]))
     run = client.get_run(state_of(folder)["mlflow_run_id"])
-    assert run.info.run_name == "model=test_resnet,input=padded_layered,scheme=irma"
+    assert run.info.run_name == "network test_resnet"
     assert (
         run.data.params.items()
         >= {"scheme": "irma", "recipe.batch_size": "8", "trainer.max_epochs": "3"}.items()
@@ -50,9 +50,7 @@ def test_mlflow_shows_the_runs_config_curves_data_and_versions(trained):
     assert run.data.metrics.items() >= metrics_of(folder).items()
     assert run.data.tags["version.torch"] in torch.__version__
     assert run.inputs.dataset_inputs[0].dataset.name == "synthetic demo"
-    assert {"config.yaml", "model", "pictures"} <= {
-        item.path for item in client.list_artifacts(run.info.run_id)
-    }
+    assert {"config.yaml", "pictures"} <= {item.path for item in client.list_artifacts(run.info.run_id)}
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,11 @@ import signal
 import sys
 import time
 
+import pandas as pd
 import psutil
 import pytest
 from mlflow import MlflowClient
+from mlflow.pyfunc import load_model
 
 from irmanet.files import read_csv
 from tests.harness import (
@@ -146,6 +148,31 @@ def test_submitit_names_a_job_that_ran_out_of_time_and_waits_for_the_others(work
     assert "Traceback" not in (work / "log").read_text()
 
 
+def assert_a_killed_sweep_resumes_and_loads_back(work, irmanet):
+    """Leaves the server's runs as it found them, but for the deleted ones."""
+    client, run = MlflowClient(), work / "killed/seed=1"
+    arguments = ("train", "-m", *AUTOENCODER, "trainer.checkpoint_seconds=0", "seed=0,1")
+    sweep = start(*arguments, "trainer.max_epochs=8", "hydra.sweep.dir=killed", cwd=work, **os.environ)
+    wait_until((run / "checkpoints/last.ckpt").exists)
+    sweep.kill()
+    finish(sweep)
+    run_id = state_of(run)["mlflow_run_id"]
+    description = client.get_run(run_id).data.tags["mlflow.note.content"]
+    assert f"irmanet resume {run_id} " in description
+    assert "killed" not in description
+    irmanet("resume", run_id)
+    assert_mirrored(run, work / "server.db")
+    (logged,) = client.get_run(run_id).outputs.model_outputs
+    image = min(work.glob("outputs/cache/demo/*/images/*"))
+    irmanet("predict", run_id, image, "--out", "expected.csv")
+    for uri in (f"runs:/{run_id}/model", f"models:/{logged.model_id}"):
+        answer = load_model(uri).predict(pd.DataFrame({"image": [image.read_bytes()]}))
+        assert answer["prediction"][0] == read_csv(work / "expected.csv")[0]["prediction"]
+    irmanet("rm", "killed", "--yes")
+    assert client.get_run(run_id).info.lifecycle_stage == "deleted"
+    assert len(client.search_logged_models(["1"])) == 3
+
+
 def test_a_server_gets_the_runs_but_no_radiograph_and_catches_up_after_an_outage(work, irmanet, monkeypatch):
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
@@ -166,10 +193,12 @@ def test_a_server_gets_the_runs_but_no_radiograph_and_catches_up_after_an_outage
         assert len(list((work / "served").rglob("matches.png"))) == 1
         assert irmanet("ui").out.startswith(f"{os.environ['MLFLOW_TRACKING_URI']}/#/experiments/1/runs")
         assert len(MlflowClient().search_runs(["1"])) == 3
+        assert_a_killed_sweep_resumes_and_loads_back(work, irmanet)
         last = start("train", *AUTOENCODER, *LONG, "hydra.run.dir=cut", cwd=work, **os.environ)
         wait_until((work / "cut/checkpoints/last.ckpt").exists)
     assert finish(last) == 0
-    assert mlflow_statuses(work / "server.db") == ["FINISHED"] * 3 + ["RUNNING"]
+    assert mlflow_statuses(work / "server.db") == ["FINISHED"] * 5 + ["RUNNING"]
+    assert "Try again when MLflow works" in irmanet("rm", "cut", "--yes", expect=1).err
     with server(command, port, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false"):
         irmanet("resume", "cut")
     for run in (work / "sweep/seed=0", work / "sweep/seed=1", work / "cut"):

@@ -101,7 +101,7 @@ def test_a_server_learns_no_name_unless_asked(mlflow_server, work, archive, irma
     assert files_with_the_name(home) == set()
     sent = next(home.rglob(run_id)) / "artifacts"
     assert yaml.safe_load((sent / "config.yaml").read_text())["data"]["file"] == "withheld"
-    assert (sent / "model/weights.safetensors").exists()
+    assert len(list(home.rglob("weights.safetensors"))) == len(finished)
     assert (sent / "pictures/unnamed/matches.png").exists()
     assert named_sheets
     assert named_sheets.isdisjoint(path.read_bytes() for path in home.rglob("*.png"))

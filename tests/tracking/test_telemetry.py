@@ -9,11 +9,12 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from urllib.request import urlopen
 
 import psutil
 import pytest
 
-from tests.harness import FOREST, kill_tree, wait_until
+from tests.harness import FOREST, kill_tree
 
 pytestmark = pytest.mark.slow
 
@@ -72,20 +73,16 @@ def test_train_and_resume_report_nothing(clean):
 
 
 def test_the_ui_and_its_server_report_nothing(clean):
-    def servers():
-        assert ui.poll() is None
-        return [child for child in psutil.Process(ui.pid).children() if "server" in child.cmdline()]
-
-    ui = subprocess.Popen([sys.executable, "-c", ASK + COMMAND, "ui", "--port", "0"], env=clean)
-    try:
-        wait_until(servers)
-        servers_environment = servers()[0].environ()
-        ui.send_signal(signal.SIGTERM)
-        ui.wait(60)
-    finally:
-        kill_tree(ui.pid)
+    command = [sys.executable, "-c", ASK + COMMAND, "ui", "--port", "0"]
+    with subprocess.Popen(command, env=clean, stdout=subprocess.PIPE, text=True) as ui:
+        try:
+            urlopen(ui.stdout.readline()).close()
+            assert psutil.Process(ui.pid).children() == []  # So this one process is all there is to ask.
+            ui.send_signal(signal.SIGTERM)
+            assert ui.wait(60) == 143
+        finally:
+            kill_tree(ui.pid)
     assert last_reports() == {"mlflow": False}
-    assert reports(servers_environment, "import mlflow") == {"mlflow": False}
 
 
 @pytest.mark.xfail(strict=True, reason="only the config and launch packages set the defaults for the hub")

@@ -12,6 +12,8 @@ from irmanet.errors import explain
 _COMMANDS = {
     "train": "train, test and save a model; with -m, a whole sweep",
     "resume": "continue a run or a sweep",
+    "runs": "list runs with their status, result and size",
+    "rm": "remove runs, and free their space",
     "ui": "compare runs in the MLflow UI",
     "report": "compare runs in tables, with intervals and tests",
     "check": "read a data set, and report its counts and problems",

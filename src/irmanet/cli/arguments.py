@@ -4,8 +4,23 @@ from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
 
+def run_path(text: str) -> Path:
+    """A run's folder, also from the run id or the ``file://`` path that MLflow shows."""
+    from irmanet.tracking.shown_paths import shown_folder
+
+    return shown_folder(text)[0]
+
+
+def model_path(text: str) -> Path:
+    """Like ``run_path``, but a path that MLflow shows for the model leads to the run's model/."""
+    from irmanet.tracking.shown_paths import shown_folder
+
+    folder, is_model = shown_folder(text)
+    return folder / "model" if is_model else folder
+
+
 def add_run(parser: ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", type=Path, help="a finished run's folder, or its model/")
+    parser.add_argument("run", metavar="RUN", type=model_path, help="a finished run's folder, or its model/")
 
 
 def add_dataset(parser: ArgumentParser) -> None:

@@ -3,13 +3,13 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from irmanet.cli.arguments import add_decode, add_force
+from irmanet.cli.arguments import add_decode, add_force, model_path
 from irmanet.errors import IrmanetError
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument(
-        "runs", metavar="RUN", type=Path, nargs="+", help="a run with folds stands for all of them"
+        "runs", metavar="RUN", type=model_path, nargs="+", help="a run with folds stands for all of them"
     )
     parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a folder")
     add_force(parser)

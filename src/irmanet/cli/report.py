@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from os.path import realpath
 from pathlib import Path
 
-from irmanet.cli.arguments import add_force
+from irmanet.cli.arguments import add_force, run_path
 
 _DEFAULT = Path("outputs/report.html")
 _MEASURES = ("accuracy", "error", "wildcard_error", "retrieval_accuracy", "retrieval_error")
@@ -13,7 +13,7 @@ _MEASURES = ("accuracy", "error", "wildcard_error", "retrieval_accuracy", "retri
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument(
-        "folders", metavar="DIR", type=Path, nargs="+", help="runs, sweeps, or a folder of them"
+        "folders", metavar="DIR", type=run_path, nargs="+", help="runs, sweeps, or a folder of them"
     )
     parser.add_argument(
         "--out",

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser
 
+from irmanet.cli.arguments import run_path
 from irmanet.training.signals import stop_request
 
 
@@ -26,5 +27,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.launch.resuming import resume
 
+    # A run id is left as it is, since output_root=FOLDER may say where to look for it.
+    target = str(run_path(arguments.target)) if "/" in arguments.target else arguments.target
     with stop_request.listening():
-        return 0 if resume(arguments.target, arguments.overrides, arguments.trust) else 1
+        return 0 if resume(target, arguments.overrides, arguments.trust) else 1

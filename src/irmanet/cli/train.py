@@ -4,6 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from irmanet.cli.arguments import run_path
 from irmanet.errors import IrmanetError
 from irmanet.training.signals import stop_request
 
@@ -23,7 +24,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("-m", "--multirun", action="store_true")
     parser.add_argument("-cd", "--config-dir", type=Path)
-    parser.add_argument("--like", type=Path)
+    parser.add_argument("--like", type=run_path)
     parser.add_argument("--trust", action="append", default=[])
     parser.add_argument("-c", "--cfg", choices=("job", "hydra", "all"))
     parser.add_argument("-p", "--package")

@@ -14,15 +14,19 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
 
     from irmanet.tracking.store import configured_server
-    from irmanet.tracking.ui import runs_page, serving, store_uri
+    from irmanet.tracking.ui import serve, store_uri
+    from irmanet.tracking.view import shared_page
 
     uri = os.environ.get("MLFLOW_TRACKING_URI") or store_uri(arguments.output_root.resolve())
-    page = runs_page(uri)
     if uri.startswith(("http:", "https:")):
-        print(f"{str(configured_server()).rstrip('/')}{page}")
+        print(f"{str(configured_server()).rstrip('/')}{shared_page(uri)}")
         return 0
     tell("Starting MLflow...")
-    with stop_request.listening(), serving(uri, arguments.port) as (address, server):
-        print(address + page, flush=True)
-        tell("Open this link in a browser. Ctrl-C stops the server.")
-        return server.wait()
+    with stop_request.listening():
+        serve(uri, arguments.port, _announce)
+    return 0
+
+
+def _announce(link: str) -> None:
+    print(link, flush=True)
+    tell("Open this link in a browser. Ctrl-C stops the server.")

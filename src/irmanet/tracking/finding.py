@@ -11,9 +11,9 @@ from mlflow import MlflowClient, MlflowException
 from irmanet.errors import IrmanetError, first_few
 from irmanet.files import read_json, write_json
 from irmanet.runs.folder import RunFolder
+from irmanet.tracking.description import FOLDER_TAG
 from irmanet.tracking.store import DATABASE, ID_TAG
 
-FOLDER_TAG = "irmanet.folder"
 _DEEPEST = 12
 _SERVER_RUNS = ".server-runs"
 
@@ -23,6 +23,15 @@ def remember(mlflow_run_id: str, run: RunFolder, output_root: Path) -> None:
     record, tags = _record(mlflow_run_id, output_root), {ID_TAG: run.state.id, FOLDER_TAG: str(run.path)}
     if not record.exists() or read_json(record) != tags:
         write_json(record, tags)
+
+
+def remembered(mlflow_run_id: str, output_root: Path) -> dict[str, str]:
+    record = _record(mlflow_run_id, output_root)
+    return read_json(record) if record.is_file() else {}
+
+
+def forget(mlflow_run_id: str, output_root: Path) -> None:
+    _record(mlflow_run_id, output_root).unlink(missing_ok=True)
 
 
 def find_run(mlflow_run_id: str, output_root: Path | None) -> Path:

@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 from irmanet.files import exclusive, replacing
+from irmanet.tracking.moves import relocate
 
 DATABASE = "mlflow.db"
 ID_TAG = "irmanet.id"
@@ -27,6 +28,11 @@ def configured_server() -> str | None:
         return None
     credentials, at, _ = urlsplit(uri).netloc.rpartition("@")
     return uri.replace(credentials + at, "", 1)
+
+
+def server_uri(recorded: str | None) -> str | None:
+    """A run's server. The environment's URI may carry the password that the recorded one lacks."""
+    return os.environ["MLFLOW_TRACKING_URI"] if recorded and recorded == configured_server() else recorded
 
 
 def has_store(output_root: Path) -> bool:
@@ -58,14 +64,8 @@ def _uri(database: Path) -> str:
 
 
 def _follow_move(database: Path, root: str) -> None:
-    """MLflow records where artifacts are as absolute paths, and has no call to change them."""
     with closing(sqlite3.connect(database, timeout=60)) as connection, connection:
         locations = connection.execute(_OWN_LOCATIONS, [ID_TAG, *EXPERIMENT_KIND]).fetchall()
         matches = (re.fullmatch(r"(file:.*/artifacts)(/\d+)?", location) for (location,) in locations)
         for recorded in {match[1] for match in matches if match} - {root}:
-            for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-                connection.execute(
-                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                    f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
-                    {"old": recorded, "new": root},
-                )
+            relocate(connection, recorded, root)

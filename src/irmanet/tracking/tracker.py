@@ -1,34 +1,26 @@
 """Mirrors a run's folder into MLflow. Every step can be repeated, so an outage only delays it."""
 
 import json
-import os
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
-import yaml
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag
-from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 
 from irmanet.config.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
 from irmanet.config.run_config import RunConfig
 from irmanet.errors import IrmanetError
-from irmanet.files import duplicate, write_text
 from irmanet.runs.curves import Point, read_curves
 from irmanet.runs.folder import RunFolder, RunState
 from irmanet.terminal import tell
-from irmanet.tracking.finding import FOLDER_TAG, remember
-from irmanet.tracking.privacy import Redaction, shared_files
-from irmanet.tracking.store import EXPERIMENT_KIND, ID_TAG, artifact_root, configured_server, open_store
+from irmanet.tracking.artifacts import Artifacts, is_file
+from irmanet.tracking.description import DESCRIPTION_TAG, FOLDER_TAG, described, run_name
+from irmanet.tracking.finding import remember
+from irmanet.tracking.privacy import Redaction
+from irmanet.tracking.store import EXPERIMENT_KIND, ID_TAG, artifact_root, open_store, server_uri
 
 _SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
-_SECONDS_FOR_UPLOAD = 900
 
 
 class Tracker:
@@ -58,13 +50,10 @@ class Tracker:
             self.publish()
 
     def _mirror(self, state: RunState) -> None:
-        # The environment's URI may carry the password that the recorded one lacks.
-        same = state.server and state.server == configured_server()
-        uri = os.environ["MLFLOW_TRACKING_URI"] if same else state.server
-        client = MlflowClient(uri or open_store(self._config.output_root))
-        with_names = _is_file(client.tracking_uri) or self._config.tracking.upload_names
+        client = MlflowClient(server_uri(state.server) or open_store(self._config.output_root))
+        with_names = is_file(client.tracking_uri) or self._config.tracking.upload_names
         state = state if with_names else self._redaction.state(state)
-        run = self._run(client, state)
+        run = self._run(client, state, with_names)
         if state.server:
             remember(run.info.run_id, self._folder, self._config.output_root)
         run_id, ended = run.info.run_id, state.status != "RUNNING"
@@ -83,7 +72,7 @@ class Tracker:
         ]
         tags = [
             RunTag(key, value)
-            for key, value in self._tags(state, with_names).items()
+            for key, value in self._tags(state, run, with_names).items()
             if run.data.tags.get(key) != value
         ]
         client.log_batch(run_id, metrics, params, tags)
@@ -93,10 +82,7 @@ class Tracker:
         if state.error is None and "error" in run.data.tags:
             client.delete_tag(run_id, "error")
         if ended or state.published != state.status:
-            if _is_file(client.tracking_uri) and _is_file(run.info.artifact_uri):
-                self._link_artifacts(Path(url2pathname(urlsplit(run.info.artifact_uri).path)))
-            else:
-                self._upload_artifacts(client, run_id)
+            Artifacts(client, run, self._folder, self._config).send()
         if ended:
             client.set_terminated(run_id, state.status, state.ended)
         elif run.info.status != "RUNNING":
@@ -104,22 +90,20 @@ class Tracker:
         if (state.mlflow_run_id, state.published) != (run_id, state.status):
             self._folder.update(mlflow_run_id=run_id, published=state.status)
 
-    def _run(self, client: MlflowClient, state: RunState) -> Run:
+    def _run(self, client: MlflowClient, state: RunState, with_names: bool) -> Run:
         experiment = self._experiment(client)
         # Found by our own id, so a kill just after its creation does not lead to a second one.
         found = client.search_runs([experiment], f"tags.`{ID_TAG}` = '{state.id}'", max_results=1)
-        if not found:
-            self._sent.clear()
-        return (
-            found[0]
-            if found
-            else client.create_run(experiment, state.started, {ID_TAG: state.id}, state.name)
-        )
+        if found:
+            return found[0]
+        self._sent.clear()
+        name = run_name(state, self._folder.path if with_names else None, self._config.output_root)
+        return client.create_run(experiment, state.started, {ID_TAG: state.id}, name)
 
     def _experiment(self, client: MlflowClient) -> str:
         name = self._config.tracking.experiment
         if client.get_experiment_by_name(name) is None:
-            location = artifact_root(self._config.output_root) if _is_file(client.tracking_uri) else None
+            location = artifact_root(self._config.output_root) if is_file(client.tracking_uri) else None
             with suppress(MlflowException):  # Another job was faster; any other cause shows just below.
                 client.create_experiment(name, location, dict([EXPERIMENT_KIND]))
         experiment = client.get_experiment_by_name(name)
@@ -140,9 +124,11 @@ class Tracker:
         }
         return {key: str(value) for key, value in {**state.choices, **values}.items()}
 
-    def _tags(self, state: RunState, with_names: bool) -> dict[str, str]:
+    def _tags(self, state: RunState, run: Run, with_names: bool) -> dict[str, str]:
+        place = str(self._folder.path) if with_names else None
         tags = {
-            FOLDER_TAG: str(self._folder.path) if with_names else None,
+            DESCRIPTION_TAG: described(run.data.tags, run.info.run_id, place, state.status == "FINISHED"),
+            FOLDER_TAG: place,
             "sweep": state.sweep,
             "swept": " ".join(state.swept),
             "error": state.error and state.error[:2000],
@@ -152,48 +138,11 @@ class Tracker:
         }
         return {key: value for key, value in tags.items() if value}
 
-    def _link_artifacts(self, target: Path) -> None:
-        """Linked, so that a model takes its space only once."""
-        for name in shared_files(names=True, pictures=True):
-            if (self._folder.path / name).exists():
-                duplicate(self._folder.path / name, target / name)
-
-    def _upload_artifacts(self, client: MlflowClient, run_id: str) -> None:
-        allowed = self._config.tracking
-        with tempfile.TemporaryDirectory() as temporary, _patience():
-            for name in shared_files(allowed.upload_names, allowed.upload_pictures):
-                path = self._folder.path / name
-                if path.is_dir():
-                    client.log_artifacts(run_id, str(path), name)
-                elif path.exists():
-                    client.log_artifact(run_id, str(path), name.rpartition("/")[0] or None)
-            if not allowed.upload_names:
-                config = Path(temporary, "config.yaml")
-                write_text(
-                    config, yaml.safe_dump(self._redaction.settings(), sort_keys=False, allow_unicode=True)
-                )
-                client.log_artifact(run_id, str(config))
-
-
-@contextmanager
-def _patience() -> Iterator[None]:
-    """A server that has just answered may take long to store a model. MLflow has one timeout for both."""
-    usual = MLFLOW_HTTP_REQUEST_TIMEOUT.get()
-    MLFLOW_HTTP_REQUEST_TIMEOUT.set(max(usual, _SECONDS_FOR_UPLOAD))
-    try:
-        yield
-    finally:
-        MLFLOW_HTTP_REQUEST_TIMEOUT.set(usual)
-
 
 def _root_cause(error: BaseException) -> str:
     while cause := error.__cause__ or error.__context__:
         error = cause
     return str(error).strip().partition("\n")[0][:200]
-
-
-def _is_file(uri: str) -> bool:
-    return uri != "databricks" and urlsplit(uri).scheme in ("", "file", "sqlite")
 
 
 def _repeats_choice(key: str, value: Any, state: RunState) -> bool:

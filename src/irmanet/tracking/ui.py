@@ -1,34 +1,48 @@
-"""Serves the embedded store with MLflow's UI, on a view that compares the runs at a glance."""
+"""Serves a store with MLflow's own UI, behind one page that sets up its table of runs.
+
+MLflow applies a view from a link only until the next reload, and forgets `workflowType` on a run's page.
+What lasts is in the browser's storage, which only a page of the same server can write.
+"""
 
 import json
 import os
 import socket
-import subprocess
-import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from http.client import HTTPConnection
+import warnings
+from collections.abc import Callable
 from pathlib import Path
+from string import Template
 
-import psutil
+import uvicorn
 from mlflow import MlflowClient, MlflowException
-from mlflow.entities import Run
+from starlette.requests import Request
+from starlette.responses import HTMLResponse
+from starlette.routing import Route
 
 from irmanet.errors import IrmanetError
-from irmanet.tracking.store import ID_TAG, has_store, open_store
+from irmanet.tracking.store import has_store, open_store
+from irmanet.tracking.view import newest_view
 
-_HOST = "127.0.0.1"
-_VIEW = "irmanet"
-_CHOICES = ("scheme", "input", "features", "model")
-_RESULTS = (
-    "test/accuracy",
-    "val/accuracy",
-    "test/irma_error_mean",
-    "test/axis_error_mean",
-    "test/wildcard_error_mean",
-    "test/retrieval_irma_error_mean",
-)
+_HOST, _ENTRY = "127.0.0.1", "/irmanet"
+_PAGE = Template("""<!doctype html>
+<html lang="en"><meta charset="utf-8"><title>irmanet</title>
+<script>
+const {experiment, table, page} = $view;
+try {
+  localStorage.setItem("mlflow.workflowType_v1", JSON.stringify("machine_learning"));
+  // The assistant's panel would open over a third of the table.
+  localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
+  const state = `MLflowLocalStorage-1.1-ExperimentPage-["$${experiment}"]-ReactComponentState`;
+  const given = `irmanet.table-$${experiment}`;
+  // Columns that the user has chosen stay, until the runs call for others.
+  if (localStorage.getItem(given) !== JSON.stringify(table)) {
+    localStorage.setItem(state, JSON.stringify({...JSON.parse(localStorage.getItem(state)), ...table}));
+    localStorage.setItem(given, JSON.stringify(table));
+  }
+} finally {
+  location.replace(page);
+}
+</script>
+""")
 
 
 def store_uri(output_root: Path) -> str:
@@ -39,81 +53,41 @@ def store_uri(output_root: Path) -> str:
     return open_store(output_root)
 
 
-def runs_page(uri: str) -> str:
-    """Save a view of the experiment with the newest run, and return the path that opens it.
-
-    MLflow's own start page shows no runs, and its table starts without any setting or result.
-    """
+def serve(uri: str, port: int, announce: Callable[[str], None]) -> None:
+    """Serve on loopback until a signal comes. ``announce`` gets the link once it works."""
     try:
-        return _runs_page(MlflowClient(uri))
+        listener = socket.create_server((_HOST, port))
+    except (OSError, OverflowError) as error:
+        raise IrmanetError(f"Port {port} cannot be used ({error}). Choose another with --port.") from error
+    with listener:
+        server = uvicorn.Server(_configured(uri))
+        announce(f"http://{_HOST}:{listener.getsockname()[1]}{_ENTRY}")
+        server.run([listener])
+
+
+def _configured(uri: str) -> uvicorn.Config:
+    warnings.simplefilter("ignore")  # MLflow's, about its own dependencies.
+    from mlflow.server.constants import ARTIFACT_ROOT_ENV_VAR, BACKEND_STORE_URI_ENV_VAR
+    from mlflow.server.fastapi_app import create_fastapi_app
+
+    try:
+        client = MlflowClient(uri)
+        newest_view(client)
     except MlflowException as error:
         raise IrmanetError(f"MLflow cannot be read: {str(error)[:200]}") from error
 
+    def entry(_: Request) -> HTMLResponse:
+        view = newest_view(client)
+        values = json.dumps({"experiment": view.experiment, "table": view.table, "page": view.page})
+        page = _PAGE.substitute(view=values.replace("<", r"\u003c"))
+        return HTMLResponse(page, headers={"Cache-Control": "no-store"})
 
-def _runs_page(client: MlflowClient) -> str:
-    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    runs = client.search_runs(experiments, f"tags.`{ID_TAG}` != ''", max_results=200) if experiments else []
-    if not runs:
-        return "/#/experiments?workflowType=machine_learning"
-    experiment = runs[0].info.experiment_id
-    view = _view([run for run in runs if run.info.experiment_id == experiment])
-    client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{_VIEW}", json.dumps(view))
-    return f"/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={_VIEW}"
-
-
-def _view(runs: list[Run]) -> dict[str, object]:
-    """Columns for the newest launch's choices, then the main results, then what older runs varied."""
-    newest = [run for run in runs if run.data.tags.get("sweep") == runs[0].data.tags.get("sweep")]
-
-    def settings(of: list[Run]) -> list[str]:
-        keys = [*_CHOICES, *(key for run in of for key in run.data.tags.get("swept", "").split())]
-        return [f"params.`{key}`" for key in keys if any(key in run.data.params for run in of)]
-
-    results = [f"metrics.`{key}`" for key in _RESULTS if any(key in run.data.metrics for run in runs)]
-    columns = list(dict.fromkeys([*settings(newest), *results, *settings(runs)]))
-    widths = {column: max(115, 7 * len(column) - 25) for column in columns}
-    return {
-        "selectedColumns": columns,
-        "columnOrder": columns,
-        "columnWidths": widths,
-        "runsHiddenMode": "SHOW_ALL",
+    os.environ |= {
+        BACKEND_STORE_URI_ENV_VAR: uri,
+        ARTIFACT_ROOT_ENV_VAR: "artifacts",
+        "MLFLOW_TRACKING_URI": uri,  # Where the registry looks up a model that is being registered.
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
     }
-
-
-@contextmanager
-def serving(uri: str, port: int) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
-    """MLflow's server on loopback, once it answers: its address and its process."""
-    try:
-        with socket.create_server((_HOST, port)) as probe:
-            port = probe.getsockname()[1]
-    except (OSError, OverflowError) as error:
-        raise IrmanetError(f"Port {port} cannot be used ({error}). Choose another with --port.") from error
-    command = [sys.executable, "-P", "-m", "mlflow", "server", "--backend-store-uri", uri]
-    # One worker and no job runner: a sixth of the memory, and a quarter of the wait.
-    command += ["--host", _HOST, "--port", str(port), "--workers", "1", "--no-serve-artifacts"]
-    command += ["--default-artifact-root", "artifacts", "--uvicorn-opts", "--log-level warning"]
-    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "PYTHONWARNINGS": "ignore"}
-    server = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL)
-    try:
-        while not _answers(port):
-            if server.poll() is not None:
-                raise IrmanetError(f"MLflow's server stopped with exit code {server.returncode}.")
-            time.sleep(0.2)
-        yield f"http://{_HOST}:{port}", server
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            for worker in psutil.Process(server.pid).children(recursive=True):
-                worker.terminate()
-        server.terminate()
-        server.wait()
-
-
-def _answers(port: int) -> bool:
-    connection = HTTPConnection(_HOST, port, timeout=5)
-    try:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    except OSError:
-        return False
-    finally:
-        connection.close()
+    app = create_fastapi_app()
+    app.router.routes.insert(0, Route(_ENTRY, entry))  # MLflow's last route takes every path.
+    return uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)

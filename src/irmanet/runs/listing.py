@@ -1,0 +1,95 @@
+"""What ``irmanet runs`` says of each run, from its folder alone."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from irmanet.config.keys import flatten
+from irmanet.errors import IrmanetError, explain
+from irmanet.files import read_json
+from irmanet.runs.differences import differences
+from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, FolderInUseError, RunFolder, holding
+from irmanet.runs.own_files import files_of_ensemble, files_of_run, folders_below
+
+_MAIN_RESULTS = {
+    "test/accuracy": "accuracy {:.1%}",
+    "test/f1": "F1 {:.3f}",
+    "val/accuracy": "val accuracy {:.1%}",
+    "val/f1": "val F1 {:.3f}",
+    "test/retrieval_accuracy": "retrieval {:.1%}",
+}
+# What reading a file raises that is not as irmanet wrote it.
+DAMAGE = (IrmanetError, OSError, ValueError, KeyError, TypeError, AttributeError)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A run or an ensemble. ``size`` is in bytes, and ``remark`` says what else there is to know."""
+
+    folder: Path
+    status: str
+    size: int = 0
+    data: str = ""
+    result: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
+    remark: str = ""
+
+
+def list_runs(folder: Path) -> list[Entry]:
+    """The runs and ensembles at or below a folder, each with only the settings that tell it from others."""
+    entries = [_entry(place) for place in folders_below(folder)]
+    differing = differences([entry.settings for entry in entries])
+    return [replace(entry, settings=own) for entry, own in zip(entries, differing, strict=True)]
+
+
+def _entry(folder: Path) -> Entry:
+    try:
+        return _run(RunFolder(folder)) if RunFolder(folder).exists else _ensemble(folder)
+    except DAMAGE as error:
+        return Entry(folder, "DAMAGED", remark=explain(error) or "Its files are not as irmanet writes them.")
+
+
+def _run(run: RunFolder) -> Entry:
+    state = run.state
+    return Entry(
+        run.path,
+        "KILLED" if state.status == "RUNNING" and not _is_held(run.path) else state.status,
+        _size(files_of_run(run)),
+        state.data.name,
+        _main_result(run.metrics()),
+        {key: str(value) for key, value in flatten(run.config())} | state.choices,
+        (state.error or "").partition("\n")[0],
+    )
+
+
+def _ensemble(folder: Path) -> Entry:
+    record = read_json(folder / ENSEMBLE_FILE, ENSEMBLE_FORMAT)
+    return Entry(
+        folder,
+        "FINISHED",
+        _size(files_of_ensemble(folder)),
+        record.get("data", {}).get("name", ""),
+        _main_result(RunFolder(folder).metrics()),
+        remark=f"ensemble of {len(record['members'])}",
+    )
+
+
+def _is_held(folder: Path) -> bool:
+    try:
+        with holding(folder):
+            return False
+    except (FolderInUseError, OSError):  # Of another user's run, only its own word is known.
+        return True
+
+
+def _size(files: list[Path]) -> int:
+    size = 0
+    for path in files:
+        with suppress(FileNotFoundError):  # A live run replaces its files.
+            size += path.stat().st_size
+    return size
+
+
+def _main_result(metrics: Mapping[str, float]) -> str:
+    return next((form.format(metrics[name]) for name, form in _MAIN_RESULTS.items() if name in metrics), "")

@@ -1,0 +1,113 @@
+"""A run's files and its model in MLflow: linked into a store on this machine, and uploaded to any other."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import yaml
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import LoggedModel, LoggedModelOutput, Run
+from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
+
+from irmanet.config.run_config import RunConfig
+from irmanet.files import duplicate, write_text
+from irmanet.runs.folder import RunFolder
+from irmanet.tracking.moves import local_path
+from irmanet.tracking.privacy import Redaction, shared_files
+from irmanet.tracking.store import ID_TAG
+
+_MODEL = "model"
+_SECONDS_FOR_UPLOAD = 900
+
+
+@dataclass(frozen=True)
+class Artifacts:
+    client: MlflowClient
+    run: Run
+    folder: RunFolder
+    config: RunConfig
+
+    def send(self) -> None:
+        with _patience():
+            if self._is_near(self.run.info.artifact_uri):
+                self._link_files()
+            else:
+                self._upload_files()
+            if self.folder.finished:
+                self._log_model()
+
+    def _is_near(self, location: str) -> bool:
+        return is_file(self.client.tracking_uri) and is_file(location)
+
+    def _present(self, names: bool, pictures: bool) -> list[str]:
+        shared = shared_files(names, pictures)
+        return [name for name in shared if name != _MODEL and (self.folder.path / name).exists()]
+
+    def _link_files(self) -> None:
+        for name in self._present(names=True, pictures=True):
+            duplicate(self.folder.path / name, local_path(self.run.info.artifact_uri) / name)
+
+    def _upload_files(self) -> None:
+        allowed, run_id = self.config.tracking, self.run.info.run_id
+        for name in self._present(allowed.upload_names, allowed.upload_pictures):
+            if (path := self.folder.path / name).is_dir():
+                self.client.log_artifacts(run_id, str(path), name)
+            else:
+                self.client.log_artifact(run_id, str(path), name.rpartition("/")[0] or None)
+        if not allowed.upload_names:
+            settings = Redaction(self.folder, self.config).settings()
+            with tempfile.TemporaryDirectory() as temporary:
+                config = Path(temporary, "config.yaml")
+                write_text(config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+                self.client.log_artifact(run_id, str(config))
+
+    def _log_model(self) -> None:
+        """MLflow resolves ``runs:/RUN_ID/model`` to the run's logged model of that name."""
+        info, files, own_id = self.run.info, self.folder.path / _MODEL, self.folder.state.id
+        if not files.exists():
+            return
+        if (found := logged_models(self.client, self.run)) is None:
+            self.client.log_artifacts(info.run_id, str(files), _MODEL)
+            return
+        model = next(iter(found), None) or self.client.create_logged_model(
+            info.experiment_id, _MODEL, info.run_id, {ID_TAG: own_id}
+        )
+        if model.status != "READY":
+            if self._is_near(model.artifact_location):
+                duplicate(files, local_path(model.artifact_location))
+            else:
+                self.client.log_model_artifacts(model.model_id, str(files))
+            self.client.finalize_logged_model(model.model_id, "READY")
+        outputs = self.run.outputs.model_outputs if self.run.outputs else []
+        if all(output.model_id != model.model_id for output in outputs):
+            self.client.log_outputs(info.run_id, [LoggedModelOutput(model.model_id, step=0)])
+
+
+def logged_models(client: MlflowClient, run: Run) -> list[LoggedModel] | None:
+    """Those that irmanet has logged for a run, finished or not. None on a server older than MLflow 3."""
+    ours = f"tags.`{ID_TAG}` = '{run.data.tags[ID_TAG]}'"
+    try:
+        found = client.search_logged_models([run.info.experiment_id], ours)
+    except MlflowException as error:
+        if error.error_code == "ENDPOINT_NOT_FOUND":
+            return None
+        raise
+    return [model for model in found if model.source_run_id == run.info.run_id]
+
+
+@contextmanager
+def _patience() -> Iterator[None]:
+    """A server that has just answered may take long to store a model. MLflow has one timeout for both."""
+    usual = MLFLOW_HTTP_REQUEST_TIMEOUT.get()
+    MLFLOW_HTTP_REQUEST_TIMEOUT.set(max(usual, _SECONDS_FOR_UPLOAD))
+    try:
+        yield
+    finally:
+        MLFLOW_HTTP_REQUEST_TIMEOUT.set(usual)
+
+
+def is_file(uri: str) -> bool:
+    return uri != "databricks" and urlsplit(uri).scheme in ("", "file", "sqlite")

@@ -1,0 +1,53 @@
+"""What MLflow calls a run, and the text on its page that says where it is and what to do next."""
+
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from irmanet.runs.folder import RunState
+
+DESCRIPTION_TAG, FOLDER_TAG = "mlflow.note.content", "irmanet.folder"
+
+
+def run_name(state: RunState, folder: Path | None, output_root: Path) -> str:
+    """What was swept, or else the folder and the model. The id stands for a folder that is withheld."""
+    if state.sweep and state.swept:
+        return state.name
+    place = state.id[:8]
+    if folder:
+        near = [home for home in (output_root / "runs", output_root.parent) if home in folder.parents]
+        place = folder.relative_to(near[0]).as_posix() if near else folder.name
+    return f"{place} {state.choices.get('model', '')}".strip()
+
+
+def described(tags: Mapping[str, str], run_id: str, folder: str | None, finished: bool) -> str:
+    """The description of a run that has these tags so far. Whatever a user has written in it stays."""
+    new = _description(run_id, folder, finished)
+    if not (present := tags.get(DESCRIPTION_TAG)):
+        return new
+    for old_folder in (tags.get(FOLDER_TAG), None):
+        for was_finished in (False, True):
+            if (old := _description(run_id, old_folder, was_finished)) in present:
+                return present.replace(old, new)
+    return present
+
+
+def _description(run_id: str, folder: str | None, finished: bool) -> str:
+    # A line break would end Markdown's code span, and a browser would show several spaces as one.
+    folder = folder if folder and folder.isprintable() and "  " not in folder else None
+    run = shlex.quote(folder or run_id)
+    # A run that is killed outright cannot say so, and so a running one says how to resume it.
+    advice, command = (
+        ("Annotate images with its model:", f"irmanet predict {run} IMAGE")
+        if finished
+        else ("If this run has stopped, continue it with:", f"irmanet resume {run}")
+    )
+    # MLflow folds away all but the first lines, so the command comes first.
+    return f"{advice} {_as_code(command)}" + (f"\n\nIts folder: {_as_code(folder)}" if folder else "")
+
+
+def _as_code(text: str) -> str:
+    """Not a code block, whose long line would push the rest of the page out of the window."""
+    ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{ticks} {text} {ticks}"
