@@ -31,6 +31,7 @@ def test_a_finished_run_holds_what_the_docs_say_and_no_more(trained):
         *("validation.csv", "reliability.png", "splits.csv", "index/seen.json", "hydra.json"),
         *("pictures/matches.png", "pictures/mistakes.png"),
         *("pictures/unnamed/matches.png", "pictures/unnamed/mistakes.png"),
+        *("classes.html", "pictures/classes.html", "pictures/unnamed/classes.html"),
     }
     assert list(read_csv(run / "predictions.csv")[0]) == ["image_id", "truth", "prediction", "confidence"]
     assert torch.load(run / "checkpoints/last.ckpt", weights_only=True)["state_dict"] == {}

@@ -11,6 +11,7 @@ from irmanet.evaluation.metrics import ClassFigures, image_error, per_class
 from irmanet.evaluation.reliability import agrees, reliability
 from irmanet.files import write_csv
 from irmanet.irma import Scheme, Terms
+from irmanet.reports.class_page import ClassPage
 from irmanet.reports.confusion import confusion_matrix
 from irmanet.reports.drawing import (
     RIGHT,
@@ -53,6 +54,7 @@ class Findings:
             (truth, self.scheme.without_wildcards(image.prediction)) for truth, image in self.scores.labelled
         ]:
             self._write_classes(folder, pairs)
+            self._write_pages(folder, with_images)
             outcomes = [
                 (image.confidence, agrees(truth, image.prediction)) for truth, image in self.scores.labelled
             ]
@@ -73,6 +75,13 @@ class Findings:
             labels.sort(key=lambda code: code.split("-")[2])
         names = {label: f"{self._brief(label)}  {label}".strip() for label in labels}
         save_picture(confusion_matrix(pairs, names), folder / "confusion.png")
+
+    def _write_pages(self, folder: Path, with_images: bool) -> None:
+        page, name = ClassPage(self.scores, self.scheme, self.terms), "classes.html"
+        page.write(folder / name, illustrated=f"{PICTURES}/{name}" if with_images else None)
+        if with_images:
+            page.write(folder / PICTURES / name, pictures=True, names=True)
+            page.write(folder / PICTURES / UNNAMED / name, pictures=True)
 
     def _class_row(self, figures: ClassFigures) -> list[object]:
         ratios = [ratio and round(ratio, 4) for ratio in (figures.recall, figures.precision)]

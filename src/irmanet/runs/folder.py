@@ -30,6 +30,7 @@ RESULTS = (
     "matches.csv",
     "split.csv",
     "classes.csv",
+    "classes.html",
     "confusion.png",
     "reliability.png",
     "folds.csv",

@@ -12,7 +12,15 @@ from irmanet.runs.folder import RESULTS, RunFolder, RunState
 
 WITHHELD = "withheld"
 # Every result and picture that is not listed here counts as holding names.
-_NAME_FREE_RESULTS = ("metrics.json", "classes.csv", "confusion.png", "reliability.png", "folds.csv", "model")
+_NAME_FREE_RESULTS = (
+    "metrics.json",
+    "classes.csv",
+    "classes.html",
+    "confusion.png",
+    "reliability.png",
+    "folds.csv",
+    "model",
+)
 _NAME_FREE_PICTURES = (f"{PICTURES}/{UNNAMED}", f"{PICTURES}/reconstructions.png")
 
 

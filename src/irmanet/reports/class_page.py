@@ -1,0 +1,168 @@
+"""A test class by class, as one page: the commonest confusions, a table, and the confusion matrix."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from irmanet.evaluation.metrics import ClassFigures, per_class
+from irmanet.irma import Scheme, Terms
+from irmanet.reports.confusion import MOST_CLASSES
+from irmanet.reports.pages import thumbnail, write_page
+from irmanet.scoring.scores import ScoredImage, Scores
+
+MOST_TABLE_ROWS = 1000
+_CONFUSIONS, _EXAMPLES, _THUMBNAIL_SIDE = 10, 3, 160
+Pair = tuple[str, str]  # The true class, and the predicted one.
+
+
+class Confusion(NamedTuple):
+    """Images of one class that were taken for another.
+
+    Attributes:
+        differences: Each axis on which the two codes differ, with both in words.
+        examples: The most confident of these mistakes.
+        counterpart: An image that does have the predicted class.
+    """
+
+    truth: ClassFigures
+    prediction: str
+    images: int
+    differences: Sequence[tuple[str, str, str]]
+    examples: Sequence[ScoredImage]
+    counterpart: ScoredImage | None
+
+
+class MatrixRow(NamedTuple):
+    """A class, with the count in each column that has any."""
+
+    label: str
+    words: str
+    region: str
+    images: int
+    counts: Mapping[int, int]
+
+
+@dataclass(frozen=True)
+class ClassPage:
+    """Its size is bounded however many classes and images there are."""
+
+    scores: Scores
+    scheme: Scheme
+    terms: Terms
+
+    def write(
+        self, path: Path, pictures: bool = False, names: bool = False, illustrated: str | None = None
+    ) -> None:
+        """Write the page, by default with nothing of any single image.
+
+        Args:
+            illustrated: Where the reader finds the page with pictures.
+        """
+        write_page(
+            path,
+            "classes.html",
+            script="classes.js",
+            page=self,
+            thumbnail=self._thumbnail if pictures else None,
+            names=names,
+            illustrated=illustrated,
+        )
+
+    @cached_property
+    def classes(self) -> dict[str, ClassFigures]:
+        pairs = list(self._counts.elements())
+        return {c.label: c for c in per_class([pair[0] for pair in pairs], [pair[1] for pair in pairs])}
+
+    @cached_property
+    def table(self) -> list[ClassFigures]:
+        """The classes that lose the most images come first."""
+        return sorted(self.classes.values(), key=lambda c: (c.correct - c.images, -c.images))[
+            :MOST_TABLE_ROWS
+        ]
+
+    @cached_property
+    def taken_for(self) -> dict[str, tuple[str, int]]:
+        """Each class's commonest wrong answer, and its count."""
+        return {truth: (said, self._counts[truth, said]) for truth, said in reversed(self._mistakes)}
+
+    @cached_property
+    def confusions(self) -> list[Confusion]:
+        return [self._confusion(*pair) for pair in self._mistakes[:_CONFUSIONS]]
+
+    @cached_property
+    def matrix(self) -> list[MatrixRow]:
+        """Of the commonest classes, by anatomy, so that likely confusions lie near the diagonal."""
+        commonest = sorted(self.classes.values(), key=lambda c: -c.images - c.predicted)[:MOST_CLASSES]
+        labels = sorted((c.label for c in commonest), key=lambda label: (self._anatomy(label), label))
+        return _rows(self._counts, labels, self.brief, self._region)
+
+    @cached_property
+    def region_matrix(self) -> list[MatrixRow]:
+        """The matrix summed by body region, if the classes have one."""
+        counts: Counter[Pair] = Counter()
+        for (truth, said), count in self._counts.items():
+            counts[self._region(truth), self._region(said)] += count
+        regions = list(dict.fromkeys(map(self._region, sorted(self.classes, key=self._anatomy))))
+        return (
+            _rows(counts, regions, lambda _: "", lambda _: "") if 1 < len(regions) < len(self.classes) else []
+        )
+
+    def brief(self, label: str) -> str:
+        return self.terms.brief(label, self.scheme.axes)
+
+    def _confusion(self, truth: str, said: str) -> Confusion:
+        differences = [
+            (axis.name, self.terms.describe(true, [axis]), self.terms.describe(given, [axis]))
+            for axis, true, given in zip(self.scheme.axes, truth.split("-"), said.split("-"), strict=False)
+            if true != given
+        ]
+        images, right = self._images[truth, said], self._images.get((said, said), [None])
+        return Confusion(self.classes[truth], said, len(images), differences, images[:_EXAMPLES], right[0])
+
+    def _anatomy(self, label: str) -> str:
+        paths = zip(self.scheme.axes, label.split("-"), strict=False)
+        return next((path for axis, path in paths if axis.name == "anatomy"), "")
+
+    def _region(self, label: str) -> str:
+        axis = next((axis for axis in self.scheme.axes if axis.name == "anatomy"), None)
+        return self.terms.along(axis, self._anatomy(label))[0] if axis else ""
+
+    @cached_property
+    def _images(self) -> dict[Pair, list[ScoredImage]]:
+        """The most confident first."""
+        images = defaultdict(list)
+        for truth, image in sorted(self.scores.labelled, key=lambda pair: -pair[1].confidence):
+            images[truth, self.scheme.without_wildcards(image.prediction)].append(image)
+        return dict(images)
+
+    @cached_property
+    def _counts(self) -> Counter[Pair]:
+        return Counter({pair: len(images) for pair, images in self._images.items()})
+
+    @cached_property
+    def _mistakes(self) -> list[Pair]:
+        """The commonest first."""
+        return [(truth, said) for (truth, said), _ in self._counts.most_common() if truth != said]
+
+    @cached_property
+    def _thumbnail(self) -> Callable[[Path], str]:
+        return cache(partial(thumbnail, side=_THUMBNAIL_SIDE))
+
+
+def _rows(
+    counts: Mapping[Pair, int],
+    labels: Sequence[str],
+    words: Callable[[str], str],
+    region: Callable[[str], str],
+) -> list[MatrixRow]:
+    columns = {label: column for column, label in enumerate(labels)}
+    images: Counter[str] = Counter()
+    cells: dict[str, dict[int, int]] = defaultdict(dict)
+    for (truth, said), count in counts.items():
+        images[truth] += count
+        if said in columns:
+            cells[truth][columns[said]] = count
+    return [MatrixRow(label, words(label), region(label), images[label], cells[label]) for label in labels]
