@@ -72,9 +72,10 @@ def test_runs_with_other_settings_never_look_alike(runs):
     assert len(distinct[0]) == len(distinct[1])
 
 
-def test_runs_loads_neither_torch_nor_mlflow(trained):
+def test_runs_loads_neither_torch_nor_mlflow_and_rm_no_torch(trained):
     code = "import sys; from irmanet.cli import main; assert main() == 0"
     code += "; assert not {'torch', 'mlflow'} & sys.modules.keys()"
+    code += "; import irmanet.tracking.removal; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, "runs", trained("autoencoder")], check=True)
 
 

@@ -11,7 +11,7 @@ from irmanet.runs.folder import ENSEMBLE_FILE, OWN_NAMES, RunFolder
 
 MODEL_FILES = ("annotator.json", "weights.safetensors", "MLmodel")
 _RECORD = ".irmanet"
-_PICTURES = ("mistakes.png", "matches.png", "reconstructions.png")
+_PICTURES = ("classes.html", "mistakes.png", "matches.png", "reconstructions.png")
 _CHECKPOINTS = [f"{name}.{kind}" for name in ("last", "previous", "best") for kind in ("ckpt", "damaged")]
 # What makes a folder a run comes last, so that a removal that is killed can be repeated.
 RUN_FILES = (

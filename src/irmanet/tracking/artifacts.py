@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import yaml
-from mlflow import MlflowClient, MlflowException
-from mlflow.entities import LoggedModel, LoggedModelOutput, Run
+from mlflow import MlflowClient
+from mlflow.entities import LoggedModelOutput, Run
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 
 from irmanet.config.run_config import RunConfig
 from irmanet.files import duplicate, write_text
 from irmanet.runs.folder import RunFolder
+from irmanet.tracking.mirror import logged_models
 from irmanet.tracking.moves import local_path
 from irmanet.tracking.privacy import Redaction, shared_files
-from irmanet.tracking.store import ID_TAG
+from irmanet.tracking.store import ID_TAG, is_file
 
 _MODEL = "model"
 _SECONDS_FOR_UPLOAD = 900
@@ -86,18 +86,6 @@ class Artifacts:
             self.client.log_outputs(info.run_id, [LoggedModelOutput(model.model_id, step=0)])
 
 
-def logged_models(client: MlflowClient, run: Run) -> list[LoggedModel] | None:
-    """Those that irmanet has logged for a run, finished or not. None on a server older than MLflow 3."""
-    ours = f"tags.`{ID_TAG}` = '{run.data.tags[ID_TAG]}'"
-    try:
-        found = client.search_logged_models([run.info.experiment_id], ours)
-    except MlflowException as error:
-        if error.error_code == "ENDPOINT_NOT_FOUND":
-            return None
-        raise
-    return [model for model in found if model.source_run_id == run.info.run_id]
-
-
 @contextmanager
 def _patience() -> Iterator[None]:
     """A server that has just answered may take long to store a model. MLflow has one timeout for both."""
@@ -107,7 +95,3 @@ def _patience() -> Iterator[None]:
         yield
     finally:
         MLFLOW_HTTP_REQUEST_TIMEOUT.set(usual)
-
-
-def is_file(uri: str) -> bool:
-    return uri != "databricks" and urlsplit(uri).scheme in ("", "file", "sqlite")

@@ -12,11 +12,10 @@ from mlflow.entities.model_registry import ModelVersion
 from irmanet.errors import IrmanetError, first_few
 from irmanet.runs.folder import RunFolder
 from irmanet.runs.own_files import MODEL_FILES, RUN_FILES, delete, own_files, remove_if_empty
-from irmanet.tracking.artifacts import is_file, logged_models
 from irmanet.tracking.description import FOLDER_TAG
 from irmanet.tracking.finding import forget, remembered
 from irmanet.tracking.moves import local_path
-from irmanet.tracking.store import ID_TAG, has_store, open_store, server_uri
+from irmanet.tracking.store import ID_TAG, has_store, is_file, open_store, server_uri
 
 
 @dataclass(frozen=True)
@@ -96,6 +95,18 @@ def mirror_of(folder: RunFolder, output_root: Path) -> Mirror | None:
         runs = list(client.search_runs(experiments, f"tags.`{ID_TAG}` = '{state.id}'", ViewType.ALL))
         models = [model for run in runs for model in logged_models(client, run) or []]
     return Mirror(client, folder, output_root, runs, models) if runs else None
+
+
+def logged_models(client: MlflowClient, run: Run) -> list[LoggedModel] | None:
+    """Those that irmanet has logged for a run, finished or not. None on a server older than MLflow 3."""
+    ours = f"tags.`{ID_TAG}` = '{run.data.tags[ID_TAG]}'"
+    try:
+        found = client.search_logged_models([run.info.experiment_id], ours)
+    except MlflowException as error:
+        if error.error_code == "ENDPOINT_NOT_FOUND":
+            return None
+        raise
+    return [model for model in found if model.source_run_id == run.info.run_id]
 
 
 @contextmanager

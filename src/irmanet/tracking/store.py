@@ -35,6 +35,10 @@ def server_uri(recorded: str | None) -> str | None:
     return os.environ["MLFLOW_TRACKING_URI"] if recorded and recorded == configured_server() else recorded
 
 
+def is_file(uri: str) -> bool:
+    return uri != "databricks" and urlsplit(uri).scheme in ("", "file", "sqlite")
+
+
 def has_store(output_root: Path) -> bool:
     return (output_root / DATABASE).is_file()
 

@@ -14,11 +14,11 @@ from irmanet.errors import IrmanetError
 from irmanet.runs.curves import Point, read_curves
 from irmanet.runs.folder import RunFolder, RunState
 from irmanet.terminal import tell
-from irmanet.tracking.artifacts import Artifacts, is_file
+from irmanet.tracking.artifacts import Artifacts
 from irmanet.tracking.description import DESCRIPTION_TAG, FOLDER_TAG, described, run_name
 from irmanet.tracking.finding import remember
 from irmanet.tracking.privacy import Redaction
-from irmanet.tracking.store import EXPERIMENT_KIND, ID_TAG, artifact_root, open_store, server_uri
+from irmanet.tracking.store import EXPERIMENT_KIND, ID_TAG, artifact_root, is_file, open_store, server_uri
 
 _SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
 
