@@ -39,6 +39,7 @@ augment:
   saturation: 0.0
   crop: 0.0 # The most of the area that is cut away.
   flip: false # IRMA codes tell left from right.
+  extra: [] # Further steps, each a `_target_` such as one of kornia's.
 
 retrieval:
   top_classes: 5 # Images of the most probable classes come first; null treats all alike.

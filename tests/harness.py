@@ -13,6 +13,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 from irmanet.files import read_csv
 
@@ -127,6 +128,17 @@ def metrics_of(run):
 
 def curves_of(run):
     return {(row["name"], int(row["step"])): float(row["value"]) for row in read_csv(run / "curves.csv")}
+
+
+def rates_of(optimisation):
+    """The learning rate of each step."""
+    optimiser = optimisation.build([torch.nn.Parameter(torch.zeros(1))])
+    schedule, rates = optimisation.scheduler(optimiser), []
+    optimiser.step()
+    for _ in range(optimisation.steps):
+        rates.append(optimiser.param_groups[0]["lr"])
+        schedule.step()
+    return rates
 
 
 def query(database, statement):

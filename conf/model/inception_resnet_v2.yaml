@@ -1,3 +1,5 @@
 method: finetuning
 name: inception_resnet_v2.tf_in1k
 pretrained: true
+backbone: null
+init: null

@@ -1,3 +1,5 @@
 method: finetuning
 name: inception_v3.tv_in1k
 pretrained: true
+backbone: null
+init: null

@@ -1,8 +1,10 @@
 # @package _global_
 model:
   method: finetuning
-  name: resnet18.a1_in1k # Any of timm.list_models(), with or without a tag for its weights.
+  name: resnet18.a1_in1k # Any of timm.list_models(), with or without a tag; hf-hub:REPO; or local-dir:DIR.
   pretrained: true
+  backbone: null # A `_target_` of your own, which counts instead of name.
+  init: null # A run or a file of weights to start from.
 
 input:
   size: null # The size that the network was pretrained on.

@@ -7,9 +7,11 @@ head: # The first phase trains only the new head,
   lr: 2e-4
   schedule: one_cycle
 head_only: false # Whether to leave out the second phase, which trains everything.
-optimiser: adamw # Or rmsprop, as in TensorFlow.
+# The loss, the optimiser and the schedules also take a `_target_`: see docs/how-to/own-parts.md.
+loss: cross_entropy # Or focal, or weighted by the inverse of each class's count.
+optimiser: adamw # Or sgd, or rmsprop as in TensorFlow.
 lr: 2e-4
-schedule: one_cycle # Or constant, or exponential: times 0.94 every two epochs.
+schedule: one_cycle # Or cosine, constant, or exponential: times 0.94 every two epochs.
 weight_decay: 0.02
 batch_size: 16
 label_smoothing: 0.2 # Spread over the codes that are near in the hierarchy.

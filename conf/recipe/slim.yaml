@@ -4,6 +4,7 @@ recipe:
   name: slim
   head: { cached: false, epochs: 0, steps: 1000, lr: 0.01, schedule: constant }
   head_only: false
+  loss: cross_entropy
   optimiser: rmsprop
   lr: 0.01
   schedule: exponential

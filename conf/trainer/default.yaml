@@ -1,4 +1,9 @@
 # The length of training, max_epochs and max_steps, comes from the recipe or the model.
+# Lightning's other Trainer flags go here too: see docs/how-to/own-parts.md.
+patience: null # Stop fine-tuning after this many validations without a lower loss.
+keep: last # Or best: end on the weights with the lowest validation loss.
+accumulate_grad_batches: 1
+overfit_batches: 0
 limit_train_batches: null
 gradient_clip_val: null
 accelerator: auto # cpu or gpu
@@ -6,3 +11,5 @@ devices: 1 # More than one trains with DDP; auto takes every GPU.
 precision: auto # bf16-mixed where the hardware gains from it, else 32-true.
 compile: null # A mode of torch.compile: default, reduce-overhead or max-autotune.
 checkpoint_seconds: 120 # Between checkpoints within an epoch.
+callbacks: {} # By name, each a `_target_`.
+loggers: {} # Likewise. MLflow needs none.

@@ -2,12 +2,11 @@
 
 import difflib
 import inspect
-import pkgutil
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from importlib import invalidate_caches
+from importlib import import_module, invalidate_caches
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +19,18 @@ T = TypeVar("T")
 TARGET = "_target_"
 _HYDRAS_KEYS = (TARGET, "_args_", "_partial_", "_convert_", "_recursive_")
 _import_folders: list[str] = []
+
+
+def class_of(spec: object, base: type[T], key: str) -> type[T]:
+    """Like ``check``, without a look at the arguments."""
+    if not isinstance(spec, Mapping) or TARGET not in spec:
+        raise IrmanetError(f"{key} names no class. Add {key}.{TARGET}=MODULE.CLASS.")
+    if "${" in str(spec):  # Hydra would resolve it after this check, perhaps to another target.
+        raise IrmanetError(f"{key}: an argument cannot hold the text ${{, which Hydra would interpolate.")
+    found = _class_of(spec, key)
+    if not issubclass(found, base):
+        raise IrmanetError(f"{key}: {spec[TARGET]} is no subclass of {_name(base)}.")
+    return found
 
 
 def check(
@@ -42,13 +53,8 @@ def check(
         nested: Further bases for a ``_target_`` among the arguments, which can otherwise be only a
             ``base``, or a class from the outer one's own module.
     """
-    if not isinstance(spec, Mapping) or TARGET not in spec:
-        raise IrmanetError(f"{key} names no class. Add {key}.{TARGET}=MODULE.CLASS.")
-    if "${" in str(spec):  # Hydra would resolve it after this check, perhaps to another target.
-        raise IrmanetError(f"{key}: an argument cannot hold the text ${{, which Hydra would interpolate.")
-    found = _class_of(spec, key)
-    if not issubclass(found, base):
-        raise IrmanetError(f"{key}: {spec[TARGET]} is no subclass of {_name(base)}.")
+    found = class_of(spec, base, key)
+    assert isinstance(spec, Mapping)
     _check_arguments(found, {**dict.fromkeys(supplied), **spec, "_partial_": False}, key, positional)
     for place, inner in _specs_below(spec, key):
         part = _class_of(inner, place)
@@ -78,12 +84,22 @@ def build(
         return partial.func(*arguments, *partial.args, **added, **partial.keywords)
     except Exception as error:
         cause = error.__cause__ or error if isinstance(error, InstantiationException) else error
-        raise IrmanetError(f"{key}: {spec[TARGET]} could not be built ({_told(cause)}).") from error
+        raise IrmanetError(f"{key}: {spec[TARGET]} could not be built ({told(cause)}).") from error
+
+
+def specs_in(values: object) -> list[Mapping[str, Any]]:
+    """Each mapping with a ``_target_``, at any depth."""
+    return [spec for _, spec in _specs_below([values], "")]
 
 
 def packages_named(values: object) -> set[str]:
-    """The top-level package of each ``_target_`` at any depth. Nothing is imported."""
-    return {str(spec[TARGET]).partition(".")[0] for _, spec in _specs_below([values], "")}
+    """The top-level package of each ``_target_`` but a built-in option's name. Nothing is imported."""
+    return {module.partition(".")[0] for module in modules_named(values)}
+
+
+def modules_named(values: object) -> set[str]:
+    names = [str(spec[TARGET]) for spec in specs_in(values)]
+    return {name.rpartition(".")[0] for name in names if "." in name}
 
 
 def literal(values: Any) -> Any:
@@ -121,9 +137,11 @@ def _class_of(spec: Mapping[str, Any], key: str) -> type:
     if not isinstance(target, str) or "." not in target or not all(map(str.isidentifier, target.split("."))):
         raise IrmanetError(f"{key}: {target} is not a name such as MODULE.CLASS.")
     try:
-        found = pkgutil.resolve_name(target)
+        # No walk along attributes, which could lead from a trusted package into any that it imports.
+        module, _, name = target.rpartition(".")
+        found = getattr(import_module(module), name)
     except Exception as error:
-        raise IrmanetError(f"{key}: {target} cannot be imported ({_told(error)}). {_hint(target)}") from error
+        raise IrmanetError(f"{key}: {target} cannot be imported ({told(error)}). {_hint(target)}") from error
     if not inspect.isclass(found):
         raise IrmanetError(f"{key}: {target} is no class, and only classes are built.")
     return found
@@ -133,7 +151,7 @@ def _hint(target: str) -> str:
     module, _, name = target.rpartition(".")
     if module in sys.modules and (close := difflib.get_close_matches(name, dir(sys.modules[module]), n=1)):
         return f"Did you mean {module}.{close[0]}?"
-    return "Modules are looked for among the installed ones, then in the working folder and in --config-dir."
+    return "Modules are looked for among those installed, in the working folder, and in train's --config-dir."
 
 
 def _check_arguments(kind: type, spec: Mapping[str, Any], key: str, positional: int) -> None:
@@ -162,5 +180,5 @@ def _name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _told(error: BaseException) -> str:
+def told(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"

@@ -10,7 +10,7 @@ from irmanet import Annotator
 from irmanet.config.composing import compose_launch
 from irmanet.files import read_csv, write_csv
 from irmanet.inputs.datamodule import RowsDataModule
-from tests.harness import AUTOENCODER, DISCRIMINANT, FOREST, METHODS, NETWORK, curves_of, metrics_of
+from tests.harness import AUTOENCODER, DISCRIMINANT, FOREST, METHODS, NETWORK, curves_of, metrics_of, rates_of
 
 ON_ARCHIVE = ("data=table", "data.file=archive/labels.csv")
 
@@ -209,10 +209,10 @@ def test_slims_schedule_has_its_defined_rates():
     batches = RowsDataModule(train, train, train, train[:0], batch_size=32, seed=0)
     first = job.config.method.first_phase(batches)
     second = job.config.method.second_phase(batches, job.config.trainer)
-    assert (first.steps, first.rate(0), first.rate(999)) == (1000, 0.01, 0.01)
+    assert (first.steps, set(rates_of(first))) == (1000, {0.01})
     assert (second.steps, second.optimiser, second.weight_decay) == (10_000, "rmsprop", 4e-5)
     # Two epochs are int(2 * 12677 / 32) = 792 steps.
-    rates = [second.rate(step) for step in (0, 791, 792, 9999)]
+    rates = np.array(rates_of(second))[[0, 791, 792, 9999]]
     assert rates == pytest.approx([0.01, 0.01, 0.0094, 0.01 * 0.94**12])
 
 

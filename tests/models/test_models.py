@@ -13,6 +13,7 @@ from irmanet.models.forest import Forest, flatten
 from irmanet.models.heads import Standardise
 from irmanet.models.losses import ClassLoss
 from irmanet.models.optimisation import Optimisation
+from tests.harness import rates_of
 
 
 @pytest.mark.parametrize(
@@ -70,9 +71,9 @@ def test_rmsprop_takes_tensorflows_steps_and_decays_only_weights():
     assert [weight.item(), bias.item()] == pytest.approx([expected[weight][0], expected[bias][0]], rel=1e-6)
 
 
-@given(st.integers(1, 400))
-def test_one_cycle_rises_to_its_rate_falls_again_and_wastes_no_step(steps):
-    rates = np.array([Optimisation(0.5, steps, schedule="one_cycle").rate(step) for step in range(steps)])
+@given(st.integers(1, 400), st.sampled_from(["one_cycle", "cosine"]))
+def test_a_cosine_rises_to_its_rate_falls_again_and_wastes_no_step(steps, schedule):
+    rates = np.array(rates_of(Optimisation(0.5, steps, schedule=schedule)))
     peak = rates.argmax()
     assert rates[peak] == pytest.approx(0.5)
     assert (rates > 0).all()

@@ -57,7 +57,7 @@ def test_a_step_reads_nothing_back_from_its_device(changes):
     loss = ClassLoss(torch.ones(2), lineages=torch.tensor([[0, 1]]), hierarchy=1)
     head = LinearHead(backbone.width, 2, 0.2, batch_norm=True).layers
     module = Classifier(backbone, head, loss, Optimisation(0.1, 1), torch.ones(2)).to(meta)
-    module.on_train_start()
+    module.on_fit_start()
     with Reads() as reads:
         batch = data.on_after_batch_transfer(data.transfer_batch_to_device(next(data.draws(0)), meta, 0), 0)
         module.training_step(batch, 0).backward()

@@ -1,6 +1,6 @@
 """What every method ends in, and all that predicting, searching and exporting know of it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import islice, repeat
 from os import PathLike
@@ -16,6 +16,7 @@ from irmanet.annotator.flags import UNCHECKED, Limits
 from irmanet.annotator.parts import build_part, describe_part
 from irmanet.annotator.predictions import Outputs, Prediction, runners_up
 from irmanet.annotator.storage import model_folder, read_description, read_weights, write_folder
+from irmanet.annotator.trust import require_same_outputs, samples_of, trusting
 from irmanet.errors import IrmanetError
 from irmanet.fingerprints import fingerprint
 from irmanet.inputs.features import GivenVectors
@@ -84,20 +85,29 @@ class Annotator(nn.Module):
         return annotator
 
     @classmethod
-    def load(cls, run: str | PathLike[str], device: str | torch.device | None = None) -> "Annotator":
-        """Open a run or its ``model/``, on a GPU if there is one. Runs no code and fetches nothing."""
+    def load(
+        cls, run: str | PathLike[str], device: str | torch.device | None = None, trust: Collection[str] = ()
+    ) -> "Annotator":
+        """Open a run or its ``model/``, on a GPU if there is one. Fetches nothing.
+
+        Args:
+            trust: The packages whose code may run, for a model with a user's own backbone.
+        """
         folder = model_folder(Path(run))
         description = read_description(folder)
         try:
-            annotator = _build(description)
-            annotator.load_state_dict(read_weights(folder))
+            with trusting(folder, description, trust):
+                annotator = _build(description)
+                annotator.load_state_dict(read_weights(folder))
+                require_same_outputs(folder, annotator, description.get("samples", []))
         except (KeyError, IndexError, TypeError, ValueError, RuntimeError, OSError) as error:
             raise IrmanetError(f"The model in {folder} is damaged: {str(error).splitlines()[0]}") from error
         return annotator.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
     def save(self, folder: Path) -> None:
         """Write JSON and safetensors, which hold no image's path or embedding."""
-        write_folder(folder, self.describe(), self.state_dict())
+        samples = samples_of(self)
+        write_folder(folder, self.describe() | ({"samples": samples} if samples else {}), self.state_dict())
 
     def describe(self) -> dict[str, Any]:
         """All that is needed to build the model again, apart from its tensors."""

@@ -47,15 +47,19 @@ def export_onnx(annotator: Annotator, path: Path) -> str:
         raise IrmanetError("Only networks can be exported, and this model has a forest.")
     example = torch.zeros(2, *annotator.input_shape)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            annotator,
-            (example,),
-            input_names=["inputs"],
-            output_names=["vectors", "probabilities"],
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
-            verbose=False,
-        )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                annotator,
+                (example,),
+                input_names=["inputs"],
+                output_names=["vectors", "probabilities"],
+                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise IrmanetError(f"torch.onnx cannot export this model's backbone: {reason}") from error
     assert program is not None
     prepares = [describe_part(part) for part in annotator.prepare.modules() if is_part(part)]
     steps = [f"{_STEPS[own['kind']]}\nIts settings: {json.dumps(own['arguments'])}\n" for own in prepares]

@@ -22,6 +22,10 @@ def model_folder(run: Path) -> Path:
     )
 
 
+def weights_file(run: Path) -> Path:
+    return model_folder(run) / _WEIGHTS
+
+
 def read_description(folder: Path) -> dict[str, Any]:
     return read_json(folder / _DESCRIPTION, FORMAT)
 

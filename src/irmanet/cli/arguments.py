@@ -21,6 +21,17 @@ def model_path(text: str) -> Path:
 
 def add_run(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", type=model_path, help="a finished run's folder, or its model/")
+    add_trust(parser)
+
+
+def add_trust(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust",
+        metavar="PACKAGE",
+        action="append",
+        default=[],
+        help="let a model with a backbone of this package run its code",
+    )
 
 
 def add_dataset(parser: ArgumentParser) -> None:

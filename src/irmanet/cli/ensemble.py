@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from irmanet.cli.arguments import add_decode, add_force, model_path
+from irmanet.cli.arguments import add_decode, add_force, add_trust, model_path
 from irmanet.errors import IrmanetError
 
 
@@ -20,6 +20,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         help="mean probability (default) or majority vote",
     )
     add_decode(parser)
+    add_trust(parser)
     arguments = parser.parse_intermixed_args(argv)
 
     from irmanet.launch.ensembling import build_ensemble
@@ -27,24 +28,29 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.terminal import print_metrics
 
     with output_folder(arguments.out, "ensemble", arguments.force, arguments.runs) as partial:
-        metrics = build_ensemble(arguments.runs, partial, arguments.combine, arguments.decode)
+        metrics = build_ensemble(
+            arguments.runs, partial, arguments.combine, arguments.decode, arguments.trust
+        )
         if not arguments.force:
-            _require_same_model(arguments.out, partial)
+            _require_same_model(arguments.out, partial, arguments.trust)
     if metrics:
         print_metrics({name: value for name, value in metrics.items() if name.startswith("test/")})
     print(f"Results: {arguments.out}")
     return 0
 
 
-def _require_same_model(out: Path, new: Path) -> None:
+def _require_same_model(out: Path, new: Path, trust: list[str]) -> None:
     """An index works only with the model that built it, and nothing says where a user's indexes are."""
     from irmanet.annotator import Annotator
+    from irmanet.annotator.storage import model_folder, read_description
+    from irmanet.targets import packages_named
 
     try:
-        earlier = Annotator.load(out, "cpu").fingerprint()
+        untrusted = packages_named(read_description(model_folder(out))) - set(trust)
+        earlier = None if untrusted else Annotator.load(out, "cpu", trust).fingerprint()
     except (IrmanetError, FileNotFoundError):
         return
-    if earlier != Annotator.load(new, "cpu").fingerprint():
+    if earlier != Annotator.load(new, "cpu", trust).fingerprint():
         raise IrmanetError(
             f"{out} holds another ensemble, and an index built with that one would not work with this one. "
             "Name another folder, or add --force to replace it."

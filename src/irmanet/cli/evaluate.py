@@ -34,7 +34,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     out, source = arguments.out, source_at(arguments.dataset, arguments.overrides)
     inputs = [arguments.run, arguments.dataset, arguments.code_table]
     with output_folder(out, "evaluate", arguments.force, inputs) as folder:
-        annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
+        annotator, terms = Annotator.load(arguments.run, trust=arguments.trust), Terms(arguments.code_table)
         annotator.choose_decoding(arguments.decode)
         index = seen = None
         if home := own_index(arguments.run):

@@ -23,7 +23,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         output_file(arguments.out, "export", arguments.force) as network,
         output_file(note_file, "export", arguments.force) as text,
     ):
-        note = export_onnx(Annotator.load(arguments.run, "cpu"), network)
+        note = export_onnx(Annotator.load(arguments.run, "cpu", arguments.trust), network)
         write_text(text, note)
     print(f"{note}\nWrote {arguments.out} and {note_file}")
     return 0

@@ -25,7 +25,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         raise IrmanetError(f"{out} is a run's own index, which stays as it is. Name another folder.")
     if out.is_file():
         raise IrmanetError(f"{arguments.out} is a file. Name a folder.")
-    annotator = Annotator.load(arguments.run)
+    annotator = Annotator.load(arguments.run, trust=arguments.trust)
     reading = Reading(annotator, arguments.paths)
     # An index needs no record to be recognised: it names its model, and is added to rather than replaced.
     with output_file(out / INDEX_FILE, "index", force=True) as partial:

@@ -35,7 +35,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         for suffix, out in outs.items():
             require_suffix(out, suffix)
             partials[suffix] = stack.enter_context(output_file(out, "predict", arguments.force, inputs))
-        annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
+        annotator, terms = Annotator.load(arguments.run, trust=arguments.trust), Terms(arguments.code_table)
         annotator.choose_decoding(arguments.decode)
         reading = Reading(annotator, arguments.paths)
         for out in outs.values():

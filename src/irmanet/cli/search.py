@@ -33,7 +33,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     if out:
         require_suffix(out, ".csv", ".html")
     with output_file(out, "search", arguments.force, inputs) if out else nullcontext() as partial:
-        annotator, terms = Annotator.load(arguments.run), Terms(arguments.code_table)
+        annotator, terms = Annotator.load(arguments.run, trust=arguments.trust), Terms(arguments.code_table)
         folder = arguments.index or own_index(arguments.run)
         if folder is None:
             raise IrmanetError(

@@ -134,10 +134,10 @@ def _assign(config: DictConfig, override: Override) -> bool:
         return False
     for end in range(1, len(parts)):
         # Arguments for a part that was given by name: the name says whose they are.
-        if isinstance(name := _at(values, parts[:end]), str) and "${" not in name and name != "???":
+        if isinstance(name := _at(values, parts[:end]), str) and name.isidentifier():
             OmegaConf.update(config, ".".join(parts[:end]), {TARGET: name}, merge=False)
     before, value = _at(values, parts), override.value()
-    if isinstance(value, dict) and isinstance(before, str) and override.is_add():
+    if isinstance(value, dict) and isinstance(before, str) and before.isidentifier() and override.is_add():
         value = {TARGET: before, **value}
     OmegaConf.update(
         config, key, value, merge=isinstance(before, dict) and isinstance(value, dict), force_add=True

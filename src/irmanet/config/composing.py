@@ -149,7 +149,7 @@ def _job(grid: Grid, composed: Composed, swept: Sequence[str], config_dir: Path 
     ]
     folders = list(dict.fromkeys(folders)) if targets.packages_named([values, callbacks]) else []
     with targets.importing_from(folders):
-        config = RunConfig.parse(values)
+        config = RunConfig.parse(values).with_sources()
         for name, spec in callbacks.items():
             if spec is not None:
                 targets.check(spec, Callback, f"hydra.callbacks.{name}")
@@ -200,8 +200,8 @@ def _choices(hydra: DictConfig, values: dict[str, Any], config: "RunConfig") -> 
         for group, option in hydra.runtime.choices.items()
         if option and group != "trainer" and (group in values or group == "experiment")
     }
-    if "name" in values["model"]:
-        choices["model"] = values["model"]["name"].partition(".")[0]
+    if network := config.method.network:
+        choices["model"] = network.label
     if config.scheme.name == "column":
         choices["scheme"] = config.scheme.column
     return choices

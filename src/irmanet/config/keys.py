@@ -5,7 +5,7 @@ from typing import Any
 
 LENGTH_KEYS = ("trainer.max_epochs", "trainer.max_steps")
 HARDWARE_KEYS = ("trainer.accelerator", "trainer.devices", "trainer.precision", "trainer.compile")
-LOCATION_KEYS = ("data.root", "data.file", "features.file")
+LOCATION_KEYS = ("data.root", "data.file", "features.file", "model.init")
 # Where and how a job runs, as opposed to what it computes.
 CIRCUMSTANCES = (
     "output_root",

@@ -34,7 +34,9 @@ class Like:
             chosen: The groups whose option was chosen anew. Outside these, a value that the run had set
                 for itself stays, as it would if its command were typed again.
         """
-        stored = literal({key: value for key, value in self.values.items() if key != "continues"})
+        stored = literal(
+            {key: value for key, value in self.values.items() if key not in ("continues", "sources")}
+        )
         overlay = any(group not in new for group in chosen)  # Such as an experiment, which may set anything.
         result = {**new, **stored}
         for key in stored.keys() & new.keys():

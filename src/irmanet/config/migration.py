@@ -15,17 +15,32 @@ from irmanet.config.keys import flatten
 
 @dataclass(frozen=True)
 class _Added:
-    """``only_where`` names the values that a config must have for the key to exist in it."""
+    """``only_where`` names the values that a config must have for the key to exist in it; of a tuple, any."""
 
     value: Any
     only_where: Mapping[str, Any] = field(default_factory=dict)
 
+    def applies_to(self, flat: Mapping[str, Any]) -> bool:
+        return all(
+            flat.get(key) in (wanted if isinstance(wanted, tuple) else [wanted])
+            for key, wanted in self.only_where.items()
+        )
 
+
+_HAS_BACKBONE = {"model.method": ("finetuning", "discriminant")}
 _ADDED = {
     # Format 2
     "data.patient": _Added(None, {"data.name": "table"}),
     "scheme.whole_cells": _Added(False, {"scheme.name": "column"}),
     "tracking.upload_names": _Added(False),
+    "model.backbone": _Added(None, _HAS_BACKBONE),
+    "model.init": _Added(None, _HAS_BACKBONE),
+    "recipe.loss": _Added("cross_entropy"),
+    "augment.extra": _Added([]),
+    "trainer.patience": _Added(None),
+    "trainer.keep": _Added("last"),
+    "trainer.accumulate_grad_batches": _Added(1),
+    "trainer.overfit_batches": _Added(0),
 }
 
 
@@ -34,12 +49,9 @@ def missing_keys(values: Mapping[str, Any]) -> dict[str, Any]:
     flat = dict(flatten(values))
     known = {".".join(parts[:end]) for key in flat for parts in [key.split(".")] for end in range(len(parts))}
     return {
-        key: added.value
+        key: deepcopy(added.value)
         for key, added in _ADDED.items()
-        if key not in flat
-        and key not in known
-        and key.rpartition(".")[0] in known
-        and added.only_where.items() <= flat.items()
+        if key not in flat and key not in known and key.rpartition(".")[0] in known and added.applies_to(flat)
     }
 
 

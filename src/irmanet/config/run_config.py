@@ -7,9 +7,9 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, SerializeAsAny, ValidationError, field_validator
 
-from irmanet.config.hardware import Hardware
-from irmanet.config.keys import CIRCUMSTANCES, LENGTH_KEYS, flatten, is_set, within
+from irmanet.config.keys import CIRCUMSTANCES, flatten, is_set, within
 from irmanet.config.migration import migrated, without_idle_additions
+from irmanet.config.trainer_settings import TrainerSettings
 from irmanet.data.dataset import DataSet
 from irmanet.data.sources import Source
 from irmanet.data.splits import SplitSettings
@@ -24,6 +24,8 @@ from irmanet.readers.tables import column_name
 from irmanet.retrieval import Ranking
 from irmanet.scoring.evaluator import Prior
 from irmanet.settings import Location, Settings
+from irmanet.targets import TARGET
+from irmanet.user_code import source_digests
 
 _METHOD_KEYS = {key for method in METHODS.values() for key in method.model_fields}
 _HIERARCHY_KEYS = [
@@ -34,19 +36,7 @@ _HIERARCHY_KEYS = [
     "recipe.mirror",
     "recipe.hierarchy",
 ]
-_NETWORK_KEYS = (
-    *LENGTH_KEYS,
-    "trainer.limit_train_batches",
-    "trainer.gradient_clip_val",
-    "trainer.precision",
-    "trainer.devices",
-    "trainer.compile",
-)
-
-
-class TrainerSettings(Length, Hardware):
-    gradient_clip_val: float | None = Field(gt=0)
-    checkpoint_seconds: float = Field(ge=0)
+_WITHOUT_TRAINING = ("accelerator", "checkpoint_seconds")  # The trainer's keys that every method has.
 
 
 class TrackingSettings(Settings):
@@ -66,7 +56,11 @@ class Continuation(Settings):
 
 
 class RunConfig(Settings):
-    """In YAML, the keys of ``method`` stand at the top level."""
+    """In YAML, the keys of ``method`` stand at the top level.
+
+    Attributes:
+        sources: The digests of the user's modules, and of files with first weights, at the launch.
+    """
 
     data: Source
     scheme: Scheme
@@ -81,6 +75,7 @@ class RunConfig(Settings):
     code_table: Location | None
     tracking: TrackingSettings
     continues: Continuation | None = None
+    sources: dict[str, str] = Field(default_factory=dict)
 
     @field_validator("scheme")
     @classmethod
@@ -99,7 +94,9 @@ class RunConfig(Settings):
             raise IrmanetError(_explain(error, values)) from error
 
     def as_dict(self) -> dict[str, Any]:
-        values = self.model_dump(mode="json", exclude=None if self.continues else {"continues"})
+        values = self.model_dump(
+            mode="json", exclude={k for k in ("continues", "sources") if not getattr(self, k)}
+        )
         first = {key: values.pop(key) for key in ("data", "scheme")}
         return {**first, **values.pop("method"), **values}
 
@@ -117,7 +114,10 @@ class RunConfig(Settings):
 
     def effective(self) -> dict[str, Any]:
         """The values that have an effect on this job, given the others."""
-        idle = [*self.method.idle_keys(self.trainer), *([] if self.method.main_stages else _NETWORK_KEYS)]
+        idle = list(self.method.idle_keys(self.trainer))
+        if not self.method.main_stages:
+            idle += [f"trainer.{key}" for key, _ in self.trainer if key not in _WITHOUT_TRAINING]
+        idle += ["trainer.limit_train_batches"] if self.trainer.overfit_batches else []
         idle += ["trainer.max_epochs"] if self.trainer.max_steps else []
         idle += ["split.validation"] if self.split.folds > 1 else ["split.refit"]
         idle += [] if self.scheme.axes else _HIERARCHY_KEYS
@@ -128,6 +128,21 @@ class RunConfig(Settings):
     def uses(self, key: str) -> bool:
         """Whether this key, or any below it, has an effect."""
         return is_set(key, self.effective())
+
+    def code_digests(self) -> dict[str, dict[str, str]]:
+        """For each key with a user's part, the digests of its modules as they are now."""
+        found = {
+            key.removesuffix(f".{TARGET}"): source_digests({TARGET: value} if key.endswith(TARGET) else value)
+            for key, value in self.effective().items()
+        }
+        return {key: digests for key, digests in found.items() if digests}
+
+    def with_sources(self) -> Self:
+        """This config, tied to the code and the first weights that it names."""
+        sources = self.method.network.weight_digests() if self.method.network else {}
+        for digests in self.code_digests().values():
+            sources |= digests
+        return self.model_copy(update={"sources": sources})
 
     def fingerprint(self) -> str:
         """Identifies the job."""
@@ -143,9 +158,9 @@ class RunConfig(Settings):
         """How long this run trains, beyond the one that it continues."""
         total, done = self.trainer, self.continues
         return Length(
+            **total.model_dump(include=Length.model_fields.keys() - {"max_epochs", "max_steps"}),
             max_epochs=max(0, total.max_epochs - (done.max_epochs if done else 0)),
             max_steps=total.max_steps and total.max_steps - (done.max_steps if done else 0),
-            limit_train_batches=total.limit_train_batches,
         )
 
     def training_plan(self, dataset: DataSet) -> TrainingPlan:

@@ -1,11 +1,15 @@
 """Random changes to training batches, made by kornia on whichever device holds them."""
 
+from typing import Any
+
 import torch
 from kornia import augmentation as K
 from pydantic import Field
 from torch import Tensor, nn
 
 from irmanet.settings import Fraction, Settings
+from irmanet.slots import Choice, Slot, require_plain_state, shape_of
+from irmanet.user_code import source_digests
 
 
 class AugmentSettings(Settings):
@@ -19,8 +23,40 @@ class AugmentSettings(Settings):
     saturation: Fraction
     crop: Fraction
     flip: bool
+    extra: tuple[Choice, ...] = ()
 
-    def build(self, size: int, channels: int = 1) -> nn.Sequential:
+    @property
+    def key(self) -> dict[str, Any]:
+        """All that shapes the changes, with the code of the user's own."""
+        values = self.model_dump(exclude=None if self.extra else {"extra"})
+        return values | ({"sources": source_digests(values)} if self.extra else {})
+
+    def extras(self) -> nn.Sequential:
+        """The user's own steps."""
+        return nn.Sequential(*(slot.build(choice) for slot, choice in self._slots()))
+
+    def check(self, size: int, channels: int) -> None:
+        """Run the user's steps on a tiny batch."""
+        images = torch.rand(2, channels, size, size, generator=torch.Generator().manual_seed(0))
+        for slot, choice in self._slots():
+            step = slot.build(choice)
+            with slot.trying(choice, f"on images of {shape_of(images)}"):
+                changed = step(images.clone())
+            is_batch = isinstance(changed, Tensor) and changed.ndim == 4 and changed.is_floating_point()
+            if not (
+                is_batch and changed.shape[:2] == images.shape[:2] and changed.shape[2] == changed.shape[3]
+            ):
+                raise slot.error(
+                    choice,
+                    f"returned {shape_of(changed)} for images of {shape_of(images)}. An augmentation returns "
+                    "as many square images of floats, with as many channels.",
+                )
+            require_plain_state(slot.key, step.state_dict())
+
+    def _slots(self) -> list[tuple[Slot[nn.Module], Choice]]:
+        return [(Slot(f"augment.extra.{at}", nn.Module), choice) for at, choice in enumerate(self.extra)]
+
+    def build(self, size: int, channels: int = 1, extras: nn.Module | None = None) -> nn.Sequential:
         """The changes as one module on floats in [0, 1]. Crops come out ``size`` pixels wide."""
         steps: list[nn.Module] = []
         if self.crop:
@@ -38,7 +74,7 @@ class AugmentSettings(Settings):
             steps.append(K.RandomContrast(_around_one(self.contrast)))
         if self.saturation and channels == 3:
             steps.append(K.RandomSaturation(_around_one(self.saturation)))
-        return nn.Sequential(*steps)
+        return nn.Sequential(*steps, self.extras() if extras is None else extras)
 
 
 class Noise(nn.Module):

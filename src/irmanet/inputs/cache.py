@@ -11,6 +11,7 @@ from irmanet.data.dataset import DataSet
 from irmanet.data.image_store import ORIGINAL, ImageStore
 from irmanet.files import exclusive, replacing
 from irmanet.fingerprints import derive_seed, fingerprint
+from irmanet.inputs.datamodule import seed_generators
 from irmanet.inputs.prepare import Layer, Prepare
 from irmanet.ops import true_float32
 from irmanet.tensor_files import tensors_digest
@@ -71,7 +72,7 @@ class InputCache:
         with path.open("wb") as file, torch.no_grad(), true_float32():
             for number, stacks in enumerate(self.stacks(prepare.layers, range(count), "preparing inputs")):
                 with torch.random.fork_rng(devices=[]):
-                    torch.manual_seed(derive_seed(key, number))
+                    seed_generators(derive_seed(key, number))
                     rows = prepare.assemble(stacks).cpu().numpy()
                 if number == 0:
                     header = {

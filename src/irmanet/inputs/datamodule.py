@@ -1,6 +1,7 @@
 """The one DataModule. A step's batch and randomness follow from its number, so resuming is exact."""
 
 import math
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +51,8 @@ class RowsDataModule(LightningDataModule):
         val: Positions to validate on; may be empty.
         batch_size: Over all devices together, so that other hardware takes the same steps.
         limit: The most batches in an epoch: a number, or as a float a share.
+        accumulate: How many batches make one step. An epoch's last step takes those that are left.
+        overfit: Whether every epoch has the first one's batches.
         balanced: Draw every class equally often, instead of every image once an epoch.
         mirror_targets: Each record's class when mirrored, or a negative number. Given these, half of the
             draws of an image that has one show its mirror image.
@@ -66,6 +69,8 @@ class RowsDataModule(LightningDataModule):
         seed: int,
         augment: nn.Module | None = None,
         limit: int | float | None = None,
+        accumulate: int = 1,
+        overfit: bool = False,
         balanced: bool = False,
         mirror_targets: np.ndarray | None = None,
     ) -> None:
@@ -73,27 +78,29 @@ class RowsDataModule(LightningDataModule):
         self.rows, self.train, self.val = rows, train, val
         self._targets, self._mirror_targets, self._balanced = targets, mirror_targets, balanced
         self._batch_size, self._seed, self._augment = batch_size, seed, augment
-        # Batches of nearly equal size lose no image, and none is too small for batch normalisation.
-        self._parts = max(1, min(math.ceil(len(train) / batch_size), len(train) // 2))
-        most = math.ceil(limit * self._parts) if isinstance(limit, float) else limit
-        self.steps_per_epoch = min(self._parts, most or self._parts)
+        self.accumulate, self._overfit = accumulate, overfit
+        self._parts = count_batches(len(train), batch_size)
+        self.batches_per_epoch = count_batches(len(train), batch_size, limit)
+        self.steps_per_epoch = math.ceil(self.batches_per_epoch / accumulate)
         self._resident: Tensor | None = None
 
     def draws(self, epoch: int, start: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Draw]:
         """One process's share of an epoch's batches, from batch ``start`` on."""
-        rng = np.random.default_rng(derive_seed(self._seed, epoch))
+        rng = np.random.default_rng(derive_seed(self._seed, 0 if self._overfit else epoch))
         if self._balanced:
             classes = self._targets[self.train]
             chances = 1 / np.bincount(classes)[classes]
             order = rng.choice(self.train, len(self.train), p=chances / chances.sum())
         else:
             order = rng.permutation(self.train)
-        for step, batch in list(enumerate(np.array_split(order, self._parts)))[start : self.steps_per_epoch]:
+        for step, batch in list(enumerate(np.array_split(order, self._parts)))[
+            start : self.batches_per_epoch
+        ]:
             share = np.resize(batch, max(len(batch), 2 * ranks))[rank::ranks]
             yield Draw(share, derive_seed(self._seed, epoch, step, rank))
 
     def train_dataloader(self) -> _Loader:
-        return _Loader(self.steps_per_epoch, self._remaining_draws)
+        return _Loader(self.batches_per_epoch, self._remaining_draws)
 
     def val_dataloader(self) -> _Loader:
         # Every process validates on all images, so that all agree on when to stop.
@@ -120,7 +127,7 @@ class RowsDataModule(LightningDataModule):
         inputs, targets, seed = batch
         inputs = to_unit(inputs)
         if seed is not None:
-            torch.manual_seed(seed)
+            seed_generators(seed)
             if self._augment is not None:
                 inputs = self._augment(inputs)
         return inputs, targets
@@ -134,8 +141,8 @@ class RowsDataModule(LightningDataModule):
     def _remaining_draws(self) -> Iterator[Draw]:
         trainer = self.trainer
         assert isinstance(trainer, Trainer)
-        epoch, start = divmod(trainer.global_step, self.steps_per_epoch)
-        yield from self.draws(epoch, start, trainer.global_rank, trainer.world_size)
+        epoch, step = divmod(trainer.global_step, self.steps_per_epoch)
+        yield from self.draws(epoch, step * self.accumulate, trainer.global_rank, trainer.world_size)
 
     def __getstate__(self) -> dict[str, Any]:
         # DDP's processes map the cache file themselves instead of receiving a copy of it.
@@ -145,6 +152,19 @@ class RowsDataModule(LightningDataModule):
         self.__dict__.update(state)
         if not isinstance(self.rows, np.ndarray):
             self.rows = np.load(self.rows, mmap_mode="r")
+
+
+def count_batches(images: int, batch_size: int, limit: int | float | None = None) -> int:
+    """Batches of nearly equal size lose no image, and none is too small for batch normalisation."""
+    parts = max(1, min(math.ceil(images / batch_size), images // 2))
+    return min(parts, (math.ceil(limit * parts) if isinstance(limit, float) else limit) or parts)
+
+
+def seed_generators(seed: int) -> None:
+    """A user's part may draw from any of them."""
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
 
 
 def _send(values: np.ndarray, device: torch.device) -> Tensor:

@@ -105,7 +105,7 @@ class AugmentedVectors(FeatureVectors):
 
     def __init__(self, features: dict[str, Any], augment: AugmentSettings, seed: int) -> None:
         super().__init__(features)
-        self.arguments |= {"augment": augment.model_dump(), "seed": seed}
+        self.arguments |= {"augment": augment.key, "seed": seed}
         self._augment = augment
 
     def squares(self, stacks: Sequence[Tensor]) -> Tensor:

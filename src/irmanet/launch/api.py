@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +18,7 @@ from irmanet.launch.hydra_job import read_record
 from irmanet.launch.trust import trusted_folders
 from irmanet.runs.folder import RunFolder
 from irmanet.training.signals import Interrupted, stop_request
+from irmanet.user_code import forget_edited
 
 if TYPE_CHECKING:
     from irmanet.annotator import Annotator
@@ -30,13 +31,16 @@ class RunResult:
 
     folder: Path
     metrics: dict[str, float]
+    _packages: Collection[str] = field(default=(), repr=False)
 
     @cached_property
     def annotator(self) -> "Annotator":
         """The trained model, loaded on first use."""
         from irmanet.annotator import Annotator
 
-        return Annotator.load(self.folder)
+        run = RunFolder(self.folder)
+        with targets.importing_from(read_record(run).import_folders):
+            return Annotator.load(self.folder, trust=self._packages)
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ def start(
     trust: Collection[str],
 ) -> "Launched":
     """Check a command line, and run its jobs."""
+    forget_edited()
     base = read_like(like) if like else None
     with targets.importing_from(trusted_folders([RunFolder(base.path)] if base else [], trust, False)):
         request = compose_launch(overrides, multirun, config_dir, base)
@@ -108,5 +113,7 @@ def train(
         if not run.finished:
             details = f" See {run.traceback}." if run.traceback.exists() else ""
             raise IrmanetError(f"{run.path} did not finish: {run.state.error or run.state.status}{details}")
-    results = [RunResult(run.path, run.metrics()) for run in launched.runs]
+    results = [
+        RunResult(run.path, run.metrics(), targets.packages_named(run.config())) for run in launched.runs
+    ]
     return SweepResult(launched.home, results) if launched.multirun else results[0]

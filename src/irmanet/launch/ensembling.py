@@ -1,6 +1,6 @@
 """``irmanet ensemble``: combine finished models, and score the result on the data that they share."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -44,10 +44,14 @@ class _Member:
 
 
 def build_ensemble(
-    paths: Sequence[Path], out: Path, combine: Combination, decode: Decoding | None
+    paths: Sequence[Path],
+    out: Path,
+    combine: Combination,
+    decode: Decoding | None,
+    trust: Collection[str] = (),
 ) -> dict[str, float]:
     """Write the ensemble's folder, and return its metrics, which are none if it cannot be scored."""
-    members = [member for path in paths for member in _members(path)]
+    members = [member for path in paths for member in _members(path, trust)]
     if len(members) < 2:
         raise IrmanetError("An ensemble needs two models or more: several runs, or one with folds.")
     annotators = [member.annotator for member in members]
@@ -90,11 +94,11 @@ def build_ensemble(
     return metrics
 
 
-def _members(path: Path) -> list[_Member]:
+def _members(path: Path, trust: Collection[str]) -> list[_Member]:
     """A run with folds stands for all of them."""
     if folds := sorted(RunFolder(path).folds.glob("fold*")) if RunFolder(path).finished else []:
-        return [member for fold in folds for member in _members(fold)]
-    folder, annotator = model_folder(path).resolve(), Annotator.load(path, "cpu")
+        return [member for fold in folds for member in _members(fold, trust)]
+    folder, annotator = model_folder(path).resolve(), Annotator.load(path, "cpu", trust)
     if folder.parent.name == "folds" and (run := RunFolder(folder.parents[1])).exists:
         return [_Member(annotator, run, int(folder.name.removeprefix("fold")) - 1)]
     return [_Member(annotator, run if (run := RunFolder(folder.parent)).exists else None)]

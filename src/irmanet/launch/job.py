@@ -16,6 +16,7 @@ from irmanet.files import write_csv, write_json, write_text
 from irmanet.inputs.cache import InputCache
 from irmanet.irma import Terms
 from irmanet.launch.hydra_job import Callbacks, run_as_hydra_would
+from irmanet.launch.parts import require_same_sources
 from irmanet.launch.preflight import Preflight
 from irmanet.methods.method import Fitted
 from irmanet.reports.findings import draw_reconstructions
@@ -24,7 +25,7 @@ from irmanet.runs.products import write_model, write_scores, write_seen, write_s
 from irmanet.runs.provenance import versions
 from irmanet.runs.run_data import RunData
 from irmanet.scoring.evaluator import SplitScores
-from irmanet.targets import importing_from
+from irmanet.targets import importing_from, packages_named
 from irmanet.terminal import tell
 from irmanet.tracking.tracker import Tracker
 from irmanet.training.checkpoints import Checkpoints
@@ -76,12 +77,14 @@ def _train(folder: RunFolder, config: RunConfig, data: RunData, tracker: Tracker
     dataset, splits = data.dataset, data.splits
     config.trainer.require()
     config.method.check(dataset, config.trainer, config.trainer.memory)
+    require_same_sources(config, has_model=bool(config.continues))
     write_split(folder.path, dataset, splits[0])
     cache = InputCache(config.cache_root, dataset, config.trainer.device)
     runner = StageRunner(folder, config.cache_root, config.trainer, tracker.publish_curves)
     plan = config.training_plan(dataset)
     if config.continues:
-        start = Fitted(Annotator.load(folder.start, "cpu"), spare=Checkpoints(folder.start).spare())
+        trained = Annotator.load(folder.start, "cpu", trust=packages_named(config.as_dict()))
+        start = Fitted(trained, spare=Checkpoints(folder.start).spare())
         fitted, scores = plan.run_fold(splits[config.continues.fold], cache, runner, start)
     else:
         fitted, scores = plan.run(splits, cache, runner)

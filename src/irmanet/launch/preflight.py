@@ -12,6 +12,7 @@ from irmanet.fingerprints import fingerprint
 from irmanet.irma import Terms
 from irmanet.launch.format1.folds import recall_format1
 from irmanet.launch.format1.stages import migrate_stages
+from irmanet.launch.parts import check_against_data, check_parts, require_same_sources
 from irmanet.runs.folder import FORMAT, RunFolder
 from irmanet.runs.run_data import RunData, recall, refuse_differences
 from irmanet.terminal import tell
@@ -35,8 +36,12 @@ class Preflight:
         if self._runs_here:
             config.trainer.require()
         Terms(config.code_table)
+        has_model = bool(config.continues or (run and run.finished))
+        check_parts(config, has_model)
         data = self.data_of(run, config) if run else self._new_data(config)
         config.method.check(data.dataset, config.trainer, config.trainer.memory if self._runs_here else None)
+        check_against_data(config, data, has_model)
+        require_same_sources(config, has_model)
         return data
 
     def data_of(self, run: RunFolder, config: RunConfig) -> RunData:

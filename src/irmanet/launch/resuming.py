@@ -22,9 +22,10 @@ from irmanet.launch.sweep import Sweep, run_all
 from irmanet.launch.trust import require_launcher, trusted_folders
 from irmanet.runs.folder import RunFolder, RunState, holding, runs_in
 from irmanet.runs.run_data import RunData
-from irmanet.targets import importing_from
+from irmanet.targets import TARGET, importing_from
 from irmanet.tracking.finding import find_run
 from irmanet.training.checkpoints import Checkpoints
+from irmanet.user_code import forget_edited
 
 _CHANGEABLE = (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS, *CIRCUMSTANCES)
 
@@ -37,6 +38,7 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
     changes = {o.key_or_group: o.value() for o in overrides if not o.is_hydra_override()}
     root = Path(str(changes["output_root"])).expanduser().resolve() if "output_root" in changes else None
     home = _find(target, root)
+    forget_edited()
     stored = Sweep.at(home)
     if stored and not any(override.key_or_group == "hydra/launcher" for override in overrides):
         require_launcher(home, stored.launcher, trust)
@@ -140,6 +142,15 @@ def _require_changeable(run: RunFolder, key: str, old: RunConfig, new: RunConfig
     if key in LENGTH_KEYS and run.finished and old.effective().get("split.refit"):
         raise IrmanetError(
             f"{key}: {run.state.name} has no validation images left to calibrate a longer run on."
+        )
+    if (
+        key in LENGTH_KEYS
+        and not run.finished
+        and "." in old.effective().get(f"recipe.schedule.{TARGET}", "")
+    ):
+        raise IrmanetError(
+            f"{key} would not reach the schedule of {run.state.name}, which keeps a state of its own. "
+            "Resume it to its end first."
         )
     if key in LENGTH_KEYS and not run.finished and any(map(run.has_stage, old.method.main_stages)):
         raise IrmanetError(

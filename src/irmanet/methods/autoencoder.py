@@ -28,7 +28,7 @@ from irmanet.methods.method import Fitted, Length, Method, Sampling, TrainingTas
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.heads import Activation, EncodedHead, Standardise, dense_layers
 from irmanet.models.inference import infer
-from irmanet.models.lightning_modules import Classifier, Reconstructor
+from irmanet.models.lightning_modules import Classifier, Keep, Reconstructor
 from irmanet.models.optimisation import Optimisation
 from irmanet.settings import Fraction, Settings
 from irmanet.terminal import tell
@@ -43,9 +43,13 @@ class Phase(Settings):
     """One stage's optimiser. It stops after ``patience`` epochs without a lower validation loss."""
 
     lr: PositiveFloat
-    schedule: Literal["constant", "one_cycle"]
+    schedule: Literal["constant", "one_cycle", "cosine"]
     weight_decay: NonNegativeFloat
     patience: PositiveInt | None
+
+    @property
+    def keep(self) -> Keep:
+        return "best" if self.patience else "last"
 
     def plan(self, steps: int) -> Optimisation:
         return Optimisation(self.lr, steps, self.weight_decay, schedule=self.schedule)
@@ -90,7 +94,10 @@ class Autoencoding(Method):
     def idle_keys(self, length: Length) -> Sequence[str]:
         switches = {"augment": self.model.augmented_copies, "model.joint": self.model.fine_tune}
         switches |= dict.fromkeys(("model.autoencoder", "model.max_width"), self.model.reduction)
-        return [key for key, used in switches.items() if not used]
+        return ["trainer.patience", "trainer.keep", *(key for key, used in switches.items() if not used)]
+
+    def batches(self, images: int, length: Length) -> int:
+        return length.batches(images * (1 + self.model.augmented_copies), self.model.batch_size)
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
         features = self.features
@@ -105,6 +112,8 @@ class Autoencoding(Method):
             inputs = dataset.features.shape[1]
         else:
             inputs = features.width
+            if self.model.augmented_copies:
+                self.augment.check(features.size, 1)
         widths = self.model.widths(inputs)
         weights = sum(a * b for a, b in pairwise([*widths, *widths[-2::-1]]))
         weights += sum(a * b for a, b in pairwise([widths[-1], *self.model.hidden]))
@@ -131,7 +140,9 @@ class Autoencoding(Method):
             noise = Noise(model.noise) if model.noise and name == "mlp" else None
             batches = task.batches(rows, model.batch_size, name, noise, sampling=self.sampling)
             loss, plan = task.loss(model.label_smoothing), phase.plan(task.length.steps(batches))
-            module = Classifier(body, top, loss, plan, task.val_weights(), patience=phase.patience)
+            module = Classifier(
+                body, top, loss, plan, task.val_weights(), patience=phase.patience, keep=phase.keep
+            )
             return runner.train(Stage(name, [after, task.labels_key, model, self.sampling]), module, batches)
 
         trained: object = [rows_key, self.features.standardised, task.split_key, task.seed]
@@ -142,7 +153,9 @@ class Autoencoding(Method):
             stage = Stage("autoencoder", [trained, own_settings, head.arguments["encoder"]], not task.start)
             batches = task.batches(rows, model.batch_size, "autoencoder", labelled=False)
             plan = model.autoencoder.plan(task.length.steps(batches))
-            module = Reconstructor(scale, head.encoder, decoder, plan, model.autoencoder.patience)
+            module = Reconstructor(
+                scale, head.encoder, decoder, plan, model.autoencoder.patience, model.autoencoder.keep
+            )
             trained = runner.train(stage, module, batches)
             pictures = self._reconstructions(task, rows, nn.Sequential(scale, head.encoder, decoder), runner)
         codes = infer(nn.Sequential(scale, head.encoder), rows, runner.device, "encoding").numpy()

@@ -8,13 +8,13 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
-from irmanet.data.dataset import DataSet
 from irmanet.inputs.prepare import InputSettings, SquareImages
 from irmanet.irma.relatives import lineages
-from irmanet.methods.frozen_features import BACKBONE_SEED, Network, frozen_features, try_network
+from irmanet.methods.frozen_features import frozen_features
 from irmanet.methods.method import Fitted, Length, Method, TrainingTask
+from irmanet.methods.network import BACKBONE_SEED, Network
 from irmanet.methods.stages import Runner
-from irmanet.models.backbone import Backbone, native_size
+from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant import Views, prototypes
 from irmanet.models.heads import LinearHead
 from irmanet.models.inference import infer
@@ -46,15 +46,24 @@ class Discriminant(Method):
 
     def idle_keys(self, length: Length) -> Sequence[str]:
         switches = {"model.shrinkage": self.model.rank, "model.doubt": self.model.hierarchy}
-        return [*self.input.idle_keys(), *(key for key, used in switches.items() if not used)]
+        switches["model.taps"] = self.model.own is None or self.model.taps is None
+        return [
+            *self.input.idle_keys(),
+            *self.model.idle_keys(),
+            *(key for key, used in switches.items() if not used),
+        ]
 
-    def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
-        try_network(self.model, self._size, self.model.taps)
+    @property
+    def network(self) -> Network:
+        return self.model
+
+    def check_network(self) -> None:
+        self.model.check(self._size, self.model.taps)
 
     def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
         model = self.model
         task.seed_weights(BACKBONE_SEED)
-        backbone = model.backbone(self._size, model.grid, taps=model.taps)
+        backbone = model.build(self._size, model.grid, taps=model.taps)
         features = self._features(task, runner, backbone)
         # Those of the validation images too, so that all folds share one set.
         mirrored = self._features(task, runner, backbone, task.mirrorable)
@@ -63,7 +72,8 @@ class Discriminant(Method):
         classes = torch.tensor([*task.targets[train], *task.mirror_targets[task.mirrorable[trained_on]]])
 
         rank = min(model.rank, *examples.shape)
-        embed = Views(model.architecture, self._size, model.grid, backbone.taps, len(self.input.layers), rank)
+        architecture = backbone.architecture
+        embed = Views(architecture, self._size, model.grid, backbone.taps, len(self.input.layers), rank)
         embed.use(backbone)
         task.seed_weights("metric")
         means = embed.metric.fit(examples, classes, model.shrinkage)
@@ -88,4 +98,4 @@ class Discriminant(Method):
 
     @property
     def _size(self) -> int:
-        return self.input.size or native_size(self.model.name)
+        return self.input.size or self.model.native_size()

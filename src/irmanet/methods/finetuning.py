@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
@@ -13,19 +14,23 @@ from irmanet.errors import IrmanetError
 from irmanet.inputs.augmentation import AugmentSettings
 from irmanet.inputs.datamodule import RowsDataModule
 from irmanet.inputs.prepare import InputSettings, SquareImages
-from irmanet.methods.frozen_features import BACKBONE_SEED, Network, frozen_features, try_network
+from irmanet.methods.frozen_features import frozen_features
 from irmanet.methods.method import Fitted, Length, Method, Sampling, TrainingTask
+from irmanet.methods.network import BACKBONE_SEED, Network
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.auxiliary import LEAST_SIZE, TAPS, AuxiliaryHead
-from irmanet.models.backbone import Backbone, native_size
+from irmanet.models.backbone import Backbone
 from irmanet.models.heads import LinearHead
 from irmanet.models.lightning_modules import Classifier
-from irmanet.models.optimisation import Optimisation, OptimiserName, ScheduleName
+from irmanet.models.losses import LOSS, ClassLoss, check_loss
+from irmanet.models.optimisation import Optimisation
 from irmanet.readers.images import WORKING_SIDE
 from irmanet.settings import Fraction, Settings
+from irmanet.slots import Choice, arguments_of, name_of
 from irmanet.tensor_files import tensors_digest
 
 _EPOCHS_PER_DECAY = 2
+_TRIAL_STEPS = 100
 
 
 class NetworkSettings(Network):
@@ -39,7 +44,7 @@ class HeadPhase(Settings):
     epochs: NonNegativeInt
     steps: NonNegativeInt
     lr: PositiveFloat
-    schedule: ScheduleName
+    schedule: Choice
 
 
 class Recipe(Settings):
@@ -48,9 +53,10 @@ class Recipe(Settings):
     name: str
     head: HeadPhase
     head_only: bool
-    optimiser: OptimiserName
+    loss: Choice
+    optimiser: Choice
     lr: PositiveFloat
-    schedule: ScheduleName
+    schedule: Choice
     weight_decay: NonNegativeFloat
     batch_size: int = Field(ge=2)
     label_smoothing: Fraction
@@ -76,14 +82,24 @@ class FineTuning(Method):
     def mirrors(self) -> bool:
         return self.recipe.mirror
 
+    @property
+    def network(self) -> Network:
+        return self.model
+
+    def batches(self, images: int, length: Length) -> int:
+        return length.batches(images, self.recipe.batch_size)
+
     def idle_keys(self, length: Length) -> Sequence[str]:
-        idle = self.input.idle_keys()
-        if self.sampling == "balanced":
+        recipe, idle = self.recipe, [*self.input.idle_keys(), *self.model.idle_keys()]
+        idle += [f"recipe.{key}" for key in ("lr", "weight_decay") if key in arguments_of(recipe.optimiser)]
+        if self.sampling == "balanced" or name_of(recipe.loss) == "weighted":
             idle += ["recipe.balance"]
-        if self.recipe.head_only:
+        if not LOSS.is_built_in(recipe.loss):
+            idle += ["recipe.balance", "recipe.label_smoothing", "recipe.hierarchy"]
+        if recipe.head_only:
             idle += ["trainer.max_epochs", "trainer.max_steps"]
         if not self._fine_tunes(length):
-            idle += ["recipe.lr", "recipe.schedule"]
+            idle += ["recipe.lr", "recipe.schedule", "trainer.patience", "trainer.keep"]
             idle += ["augment"] if self.recipe.head.cached else []
         return idle
 
@@ -100,9 +116,20 @@ class FineTuning(Method):
             raise IrmanetError(
                 "recipe.mirror needs training on images. On frozen features, use model=discriminant."
             )
+        if self.sampling == "balanced" and name_of(self.recipe.loss) == "weighted":
+            raise IrmanetError("sampling=balanced and recipe.loss=weighted would favour rare classes twice.")
         self.input.require_one_picture()
-        try_network(self.model, self._size)
-        if self.recipe.auxiliary_loss and (self.model.architecture not in TAPS or self._size < LEAST_SIZE):
+        for key, phase in (("recipe.head.schedule", self.recipe.head), ("recipe.schedule", self.recipe)):
+            self._optimisation(phase, _TRIAL_STEPS).check(key)
+
+    def check_loss(self, classes: int) -> None:
+        check_loss(self.recipe.loss, torch.arange(3) % classes, classes)
+
+    def check_network(self) -> None:
+        size = self._size
+        self.model.check(size)
+        self.augment.check(size, len(self.input.layers))
+        if self.recipe.auxiliary_loss and (str(self.model.architecture()) not in TAPS or size < LEAST_SIZE):
             raise IrmanetError(
                 f"The auxiliary head needs {' or '.join(TAPS)} at {LEAST_SIZE} pixels or more. "
                 "Go without it by recipe.auxiliary_loss=0."
@@ -113,13 +140,20 @@ class FineTuning(Method):
         annotator = task.start.annotator if task.start else self._untrained(task)
         backbone, head = annotator.embed, annotator.head.get_submodule("layers")
         assert isinstance(backbone, Backbone)
-        auxiliary = self._auxiliary_head(task)
+        auxiliary = self._auxiliary_head(task, backbone)
         images = task.cache.rows(annotator.prepare)
-        augment = self.augment.build(self._size, len(self.input.layers))
+        task.seed_weights("augment")
+        extras = self.augment.extras()
+        augment = self.augment.build(backbone.size, len(self.input.layers), extras)
         balance = 0.0 if self.sampling == "balanced" else recipe.balance
-        loss = task.loss(
-            recipe.label_smoothing, to_relatives=True, balance=balance, hierarchy=recipe.hierarchy
+        task.seed_weights("loss")
+        loss = task.loss(recipe.label_smoothing, True, balance, recipe.hierarchy, recipe.loss)
+        # What training needs beside the model. The auxiliary head's weights are stored without a prefix.
+        spare = nn.ModuleDict(
+            {**dict(auxiliary.named_children() if auxiliary else ()), "loss": loss, "augment": extras}
         )
+        if task.start:
+            spare.load_state_dict(task.start.spare)
         backbone_key = [
             task.cache.key(annotator.prepare),
             backbone.arguments,
@@ -133,8 +167,18 @@ class FineTuning(Method):
             )
             plan = self.first_phase(batches) if name == "head" else self.second_phase(batches, task.length)
             second_head = auxiliary if on_images else None
+            length = Length(max_epochs=0) if name == "head" else task.length
             module = Classifier(
-                body, head, loss, plan, task.val_weights(), frozen=name == "head", auxiliary=second_head
+                body,
+                head,
+                loss,
+                plan,
+                task.val_weights(),
+                frozen=name == "head",
+                auxiliary=second_head,
+                augmentation=extras,
+                patience=length.patience,
+                keep=length.keep,
             )
             if plan.steps:
                 shaped_by = [backbone_key, task.labels_key, task.seed, recipe, self.augment, self.sampling]
@@ -149,26 +193,30 @@ class FineTuning(Method):
         if self._fine_tunes(task.length):
             features = None
             train("finetune", backbone, images)
-        prior_power = 0.0 if self.sampling == "balanced" else 1 - balance
-        return Fitted(
-            annotator, features, auxiliary.state_dict() if auxiliary else {}, prior_power=prior_power
-        )
+        learnt_prior = loss.prior_power if isinstance(loss, ClassLoss) else 1.0
+        prior_power = 0.0 if self.sampling == "balanced" else learnt_prior
+        return Fitted(annotator, features, spare.state_dict(), prior_power=prior_power)
 
     def first_phase(self, batches: RowsDataModule) -> Optimisation:
         head = self.recipe.head
-        return self._optimisation(head, max(head.steps, head.epochs * batches.steps_per_epoch), batches)
+        steps = max(head.steps, head.epochs * batches.steps_per_epoch)
+        return self._optimisation(head, steps, self._decay_every(batches))
 
     def second_phase(self, batches: RowsDataModule, length: Length) -> Optimisation:
-        return self._optimisation(self.recipe, length.steps(batches), batches)
+        return self._optimisation(self.recipe, length.steps(batches), self._decay_every(batches))
 
-    def _optimisation(self, phase: HeadPhase | Recipe, steps: int, batches: RowsDataModule) -> Optimisation:
+    def _decay_every(self, batches: RowsDataModule) -> int:
+        return max(1, _EPOCHS_PER_DECAY * len(batches.train) // (self.recipe.batch_size * batches.accumulate))
+
+    def _optimisation(self, phase: HeadPhase | Recipe, steps: int, decay_every: int = 1) -> Optimisation:
+        own = arguments_of(self.recipe.optimiser) if phase is self.recipe else {}
         return Optimisation(
-            lr=phase.lr,
+            lr=own.get("lr", phase.lr),
             steps=steps,
             weight_decay=self.recipe.weight_decay,
             optimiser=self.recipe.optimiser,
             schedule=phase.schedule,
-            decay_every=max(1, _EPOCHS_PER_DECAY * len(batches.train) // self.recipe.batch_size),
+            decay_every=decay_every,
         )
 
     def _fine_tunes(self, length: Length) -> bool:
@@ -176,7 +224,7 @@ class FineTuning(Method):
 
     @property
     def _size(self) -> int:
-        return self.input.size or native_size(self.model.name)
+        return self.input.size or self.model.native_size()
 
     def _untrained(self, task: TrainingTask) -> Annotator:
         recipe, size = self.recipe, self._size
@@ -186,15 +234,12 @@ class FineTuning(Method):
         )
         prepare = SquareImages(self.input.channels(), self.input.paddings, cached_size)
         task.seed_weights(BACKBONE_SEED)
-        backbone = self.model.backbone(size, recipe.grid, recipe.centre)
+        backbone = self.model.build(size, recipe.grid, recipe.centre)
         head = LinearHead(backbone.width, len(task.classes), recipe.dropout, recipe.batch_norm)
         return task.annotator(prepare, backbone, head)
 
-    def _auxiliary_head(self, task: TrainingTask) -> AuxiliaryHead | None:
+    def _auxiliary_head(self, task: TrainingTask, backbone: Backbone) -> AuxiliaryHead | None:
         if not self.recipe.auxiliary_loss:
             return None
         task.seed_weights("auxiliary")
-        auxiliary = AuxiliaryHead(self.model.architecture, len(task.classes), self.recipe.auxiliary_loss)
-        if task.start:
-            auxiliary.load_state_dict(task.start.spare)
-        return auxiliary
+        return AuxiliaryHead(str(backbone.architecture), len(task.classes), self.recipe.auxiliary_loss)

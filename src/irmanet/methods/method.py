@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from irmanet.annotator import Annotator
@@ -15,14 +15,17 @@ from irmanet.data.dataset import DataSet
 from irmanet.evaluation.metrics import image_error
 from irmanet.fingerprints import derive_seed, fingerprint
 from irmanet.inputs.cache import InputCache
-from irmanet.inputs.datamodule import RowsDataModule
+from irmanet.inputs.datamodule import RowsDataModule, count_batches, seed_generators
 from irmanet.inputs.prepare import Prepare
 from irmanet.irma import Scheme
 from irmanet.irma.relatives import lineages
+from irmanet.methods.network import Network
 from irmanet.methods.stages import Runner
-from irmanet.models.losses import ClassLoss
+from irmanet.models.lightning_modules import Keep
+from irmanet.models.losses import build_loss
 from irmanet.retrieval import NO_CLASS, Ranking
 from irmanet.settings import Settings
+from irmanet.slots import Choice
 from irmanet.tensor_files import Tensors
 
 Sampling = Literal["shuffled", "balanced"]
@@ -34,6 +37,18 @@ class Length(Settings):
     max_epochs: NonNegativeInt
     max_steps: PositiveInt | None = None
     limit_train_batches: PositiveInt | float | None = Field(default=None, gt=0)
+    overfit_batches: NonNegativeInt | NonNegativeFloat = 0
+    accumulate_grad_batches: PositiveInt = 1
+    patience: PositiveInt | None = None
+    keep: Keep = "last"
+
+    @property
+    def most_batches(self) -> int | float | None:
+        """Of an epoch: a number, or as a float a share."""
+        return self.overfit_batches or self.limit_train_batches
+
+    def batches(self, images: int, batch_size: int) -> int:
+        return count_batches(images, batch_size, self.most_batches)
 
     def steps(self, batches: RowsDataModule) -> int:
         return self.max_steps or self.max_epochs * batches.steps_per_epoch
@@ -110,8 +125,13 @@ class TrainingTask:
         return equal_classes if self.uniform else torch.ones(len(counts))
 
     def loss(
-        self, smoothing: float, to_relatives: bool = False, balance: float = 0.0, hierarchy: float = 0.0
-    ) -> ClassLoss:
+        self,
+        smoothing: float,
+        to_relatives: bool = False,
+        balance: float = 0.0,
+        hierarchy: float = 0.0,
+        choice: Choice = "cross_entropy",
+    ) -> nn.Module:
         train = self.labelled(self.train)
         own, twins = self.targets[train], self.mirror_targets[train]
         counts = (
@@ -123,7 +143,15 @@ class TrainingTask:
                 [[image_error(self.scheme, a, b) for b in self.classes] for a in self.classes]
             )
         nodes = torch.from_numpy(lineages(self.scheme, self.classes))
-        return ClassLoss(counts, smoothing, errors, balance, nodes, hierarchy)
+        return build_loss(
+            choice,
+            counts,
+            smoothing=smoothing,
+            errors=errors,
+            balance=balance,
+            lineages=nodes,
+            hierarchy=hierarchy,
+        )
 
     def batches(
         self,
@@ -146,14 +174,16 @@ class TrainingTask:
             batch_size=batch_size,
             seed=derive_seed(self.seed, stage, self.start is not None),
             augment=augment,
-            limit=self.length.limit_train_batches,
+            limit=self.length.most_batches,
+            accumulate=self.length.accumulate_grad_batches,
+            overfit=bool(self.length.overfit_batches),
             balanced=sampling == "balanced",
             mirror_targets=self.mirror_targets if mirrors else None,
         )
 
     def seed_weights(self, part: str) -> None:
         """Make a part's first weights the same whether the stages before it ran or were loaded."""
-        torch.manual_seed(derive_seed(self.seed, part))
+        seed_generators(derive_seed(self.seed, part))
 
 
 class Method(Settings):
@@ -172,12 +202,27 @@ class Method(Settings):
         """Whether it also trains on mirror images, under the codes that those have."""
         return False
 
+    @property
+    def network(self) -> Network | None:
+        """The network that it starts from, if any."""
+        return None
+
+    def batches(self, images: int, length: Length) -> int:
+        """In an epoch of a main stage, with this many training images."""
+        return 0
+
     def idle_keys(self, length: Length) -> Sequence[str]:
         """Config keys that change nothing, given the other settings."""
         return ()
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
         """Raise what would go wrong later, before any job starts. ``memory`` is in bytes, if known."""
+
+    def check_network(self) -> None:
+        """The same for the network and its first weights, which a model that is trained further has."""
+
+    def check_loss(self, classes: int) -> None:
+        """The same for the loss."""
 
     def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
         raise NotImplementedError

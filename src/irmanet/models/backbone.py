@@ -1,7 +1,9 @@
-"""A timm network without its classifier: from images to embeddings."""
+"""A network without its classifier: from images to embeddings."""
 
+import inspect
 import math
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import timm
 import torch
@@ -10,19 +12,25 @@ from torch.nn import functional as F
 
 from irmanet import ops
 from irmanet.errors import IrmanetError
-from irmanet.models.pretrained import cached_weights
+from irmanet.models.own_network import own_network
+from irmanet.models.pretrained import cached_weights, nearest
+from irmanet.models.transfer import read_state_dict, transfer
+
+# timm's name without a tag for weights; {"timm": that name, "options": its arguments}; or for a user's
+# class {"module": its mapping, "sources": the digests of its code}.
+Architecture = str | dict[str, Any]
 
 
 class Backbone(nn.Module):
     """Normalises as the pretrained weights expect, and pools feature maps on a coarse grid.
 
     Args:
-        architecture: timm's name for it, without a tag for weights.
         size: The side of the images that the network sees.
         grid: 1 is global pooling; 2 keeps which quarter a feature was seen in, and so left and right.
         centre: The share of each side that is kept outside training.
         taps: The blocks or stages whose maps are pooled, counted from 0. None takes the last map.
         weights: timm's name for pretrained weights to start from. A saved model needs none.
+        init: A file of weights to start from instead.
     """
 
     mean: Tensor
@@ -30,13 +38,14 @@ class Backbone(nn.Module):
 
     def __init__(
         self,
-        architecture: str,
+        architecture: Architecture,
         size: int,
         grid: int,
         centre: float = 1.0,
         taps: list[int] | None = None,
         *,
         weights: str | None = None,
+        init: Path | None = None,
     ) -> None:
         super().__init__()
         self.arguments = {
@@ -46,16 +55,41 @@ class Backbone(nn.Module):
             "centre": centre,
             "taps": taps,
         }
+        self.architecture = architecture
         self.size, self.grid, self.centre, self.taps = size, grid, centre, taps
-        # Names such as `hf-hub:...` would make loading a model fetch something.
-        if architecture not in timm.list_models():
-            raise IrmanetError(f"timm has no network {architecture!r}.")
-        self.network = _download(weights, size) if weights else _create(architecture, size, pretrained=False)
-        self.width = (_cut_after(self.network, taps) if taps else _last_channels(self.network)) * grid**2
-        for name in ("mean", "std"):
-            self.register_buffer(
-                name, torch.tensor(self.network.pretrained_cfg[name]).expand(3).reshape(3, 1, 1)
+        described: dict[str, Any] = {"timm": architecture} if isinstance(architecture, str) else architecture
+        self.is_own, fetch = "module" in described, bool(weights) and not init
+        self.network: Any
+        if self.is_own:
+            self.network, shape = own_network(described["module"], size, fetch)
+            self.width = shape[0] * (grid**2 if len(shape) > 1 else 1)
+            statistics = {"mean": 0.0, "std": 1.0}
+        else:
+            self.network = _timm_network(
+                described["timm"], described.get("options", {}), size, weights, fetch
             )
+            statistics = self.network.pretrained_cfg
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(statistics[name]).expand(3).reshape(3, 1, 1).clone())
+        if init:
+            self._start_from(init)
+        if not self.is_own:
+            self.width = (_cut_after(self.network, taps) if taps else _last_channels(self.network)) * grid**2
+        self._fixed = [name for name, weight in self.named_parameters() if not weight.requires_grad]
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """What a user's network has frozen itself stays so."""
+        super().requires_grad_(requires_grad)
+        for name in self._fixed if self.is_own else ():
+            self.get_parameter(name).requires_grad_(False)
+        return self
+
+    def _start_from(self, file: Path) -> None:
+        stored = read_state_dict(file)
+        prefix = transfer(stored, self.network, file)
+        if prefix.startswith("embed."):  # One of irmanet's models, which also says how to normalise.
+            for name in ("mean", "std"):
+                self.get_buffer(name).copy_(stored[prefix.removesuffix("network.") + name])
 
     def forward(self, images: Tensor) -> Tensor:
         """From ``(B, 1 or 3, S, S)``, bytes or floats in [0, 1], to ``(B, width)``."""
@@ -64,8 +98,14 @@ class Backbone(nn.Module):
             images = images[..., cut:-cut, cut:-cut]
         if images.shape[-1] != self.size:
             images = F.interpolate(images, self.size, mode="bilinear")
-        normalised = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        if self.taps:
+        # A user's network may call `view`, which channels-last tensors refuse.
+        layout = torch.contiguous_format if self.is_own else torch.channels_last
+        normalised = ((images - self.mean) / self.std).contiguous(memory_format=layout)
+        if self.is_own:
+            maps = [self.network(normalised)]
+            if maps[0].ndim == 2:
+                return maps[0]
+        elif self.taps:
             maps = self.network.forward_intermediates(
                 normalised, indices=self.taps, norm=True, stop_early=True, intermediates_only=True
             )
@@ -110,33 +150,37 @@ def _cut_after(network: Any, taps: list[int]) -> int:
     return channels
 
 
-def native_size(name: str) -> int:
-    """The side of the images that a network was pretrained on."""
+def _timm_network(
+    architecture: str, options: dict[str, Any], size: int, weights: str | None, fetch: bool
+) -> Any:
+    # These come from a saved model too, whose loading must fetch nothing.
+    if architecture not in timm.list_models():
+        raise IrmanetError(f"timm has no network {architecture!r}.")
+    reserved = inspect.signature(timm.create_model).parameters
+    if refused := [name for name in options if name in reserved or "pretrained" in name]:
+        raise IrmanetError(f"{architecture} cannot have the arguments {', '.join(refused)}.")
+    if not fetch:
+        return _create(weights or architecture, architecture, options, size, pretrained=False)
     try:
-        config = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
-    except RuntimeError as error:
-        raise IrmanetError(f"model.name={name}: {error}") from error
-    if config is None:
-        raise IrmanetError(f"model.name={name}: timm has no such network. `timm.list_models()` lists them.")
-    return config.input_size[-1]
-
-
-def _download(name: str, size: int) -> Any:
-    try:
-        return _create(name, size, pretrained=True)
+        return _create(str(weights), architecture, options, size, pretrained=True)
     except Exception as error:  # The hub's client raises many kinds, depending on how it failed.
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise IrmanetError(
-            f"The pretrained weights of {name} could not be loaded: {reason}. Run once where "
+            f"The pretrained weights of {weights} could not be loaded: {reason}. Run once where "
             "huggingface.co can be reached, or start from random weights with model.pretrained=false."
         ) from error
 
 
-def _create(name: str, size: int, pretrained: bool) -> Any:
+def _create(name: str, architecture: str, options: dict[str, Any], size: int, pretrained: bool) -> Any:
+    listed = ":" not in name
     # Transformers learn a vector for each position, so they must know the size when they are built.
-    config = timm.get_pretrained_cfg(name)
-    sized: dict[str, Any] = {"img_size": size} if config and config.fixed_input_size else {}
-    cached = cached_weights(name) if pretrained else {}
-    network: Any = timm.create_model(name, pretrained, pretrained_cfg_overlay=cached, num_classes=0, **sized)
+    config = timm.get_pretrained_cfg(name if listed else architecture)
+    arguments = (
+        options | {"num_classes": 0} | ({"img_size": size} if config and config.fixed_input_size else {})
+    )
+    if "in_chans" in options:  # timm adapts the first layer's weights.
+        arguments["in_chans"] = 3
+    cached = cached_weights(name) if pretrained and listed else {}
+    network: Any = timm.create_model(nearest(name), pretrained, pretrained_cfg_overlay=cached, **arguments)
     network.pretrained_cfg.pop("state_dict", None)  # Or a second copy of the weights would stay in memory.
     return network.to(memory_format=torch.channels_last)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from irmanet.models.backbone import Backbone
+from irmanet.models.backbone import Architecture, Backbone
 from irmanet.models.heads import Standardise
 
 _STORED_NAME = "trunk"  # What saved models call the backbone's weights.
@@ -62,7 +62,7 @@ class Views(nn.Module):
     """Shows each channel to the backbone as a picture of its own, and joins the results in a ``Metric``."""
 
     def __init__(
-        self, architecture: str, size: int, grid: int, taps: list[int] | None, views: int, rank: int
+        self, architecture: Architecture, size: int, grid: int, taps: list[int] | None, views: int, rank: int
     ) -> None:
         super().__init__()
         self.arguments = {

@@ -1,7 +1,9 @@
-"""Cross-entropy for classes that are few-shot and related."""
+"""The losses: cross-entropy for classes that are few-shot and related, its variants, and a user's own."""
 
 import torch
 from torch import Tensor, nn
+
+from irmanet.slots import Choice, Slot, option, require_plain_state, shape_of
 
 # A class this much IRMA error further from the true one gets 1/e as much of the smoothing.
 _KINSHIP = 0.1
@@ -20,6 +22,9 @@ class ClassLoss(nn.Module):
         lineages: ``(levels, classes)``, the node that each class has at each level of each axis.
         hierarchy: The weight of the mean cross-entropy over those levels, where a node's probability
             is the sum of its classes'. One network so learns the whole code and every axis, consistently.
+
+    Attributes:
+        prior_power: The power of the training images' class prior that a network learns under this loss.
     """
 
     targets: Tensor
@@ -36,6 +41,7 @@ class ClassLoss(nn.Module):
         hierarchy: float = 0.0,
     ) -> None:
         super().__init__()
+        self.prior_power = 1 - balance
         exact = torch.eye(len(counts))
         spread = (-(torch.zeros_like(exact) if errors is None else errors) / _KINSHIP).softmax(1)
         self.register_buffer("targets", exact.lerp(spread, smoothing), persistent=False)
@@ -51,3 +57,85 @@ class ClassLoss(nn.Module):
             elsewhere = self.lineages[:, classes, None] != self.lineages[:, None]
             losses = losses - self._hierarchy * logs.masked_fill(elsewhere, -torch.inf).logsumexp(2).mean(0)
         return losses
+
+
+class FocalLoss(ClassLoss):
+    """Weighs each image by ``(1 - p) ** gamma``, where p is its class's probability: hard ones count more."""
+
+    def __init__(
+        self,
+        gamma: float,
+        counts: Tensor,
+        smoothing: float = 0.0,
+        errors: Tensor | None = None,
+        balance: float = 0.0,
+        lineages: Tensor | None = None,
+        hierarchy: float = 0.0,
+    ) -> None:
+        if gamma < 0:
+            raise ValueError("gamma cannot be negative")
+        super().__init__(counts, smoothing, errors, balance, lineages, hierarchy)
+        self._gamma = gamma
+
+    def forward(self, logits: Tensor, classes: Tensor) -> Tensor:
+        right = (logits.float() + self.prior).softmax(1).gather(1, classes[:, None])[:, 0]
+        # With gamma below 1, the gradient at 0 would be infinite.
+        return (1 - right).clamp(min=1e-12) ** self._gamma * super().forward(logits, classes)
+
+
+class WeightedLoss(ClassLoss):
+    """Weighs each class by its count to the ``-power``, which takes the place of a logit adjustment."""
+
+    weights: Tensor
+
+    def __init__(
+        self,
+        power: float,
+        counts: Tensor,
+        smoothing: float = 0.0,
+        errors: Tensor | None = None,
+        lineages: Tensor | None = None,
+        hierarchy: float = 0.0,
+    ) -> None:
+        super().__init__(counts, smoothing, errors, lineages=lineages, hierarchy=hierarchy)
+        weights = counts**-power
+        # The mean over the training images is 1, so that the same learning rate suits.
+        self.register_buffer("weights", weights * counts.sum() / (weights * counts).sum(), persistent=False)
+        self.prior_power = 1 - power
+
+    def forward(self, logits: Tensor, classes: Tensor) -> Tensor:
+        return self.weights[classes] * super().forward(logits, classes)
+
+
+LOSS = Slot(
+    "recipe.loss",
+    nn.Module,
+    {
+        "cross_entropy": option(ClassLoss),
+        "focal": option(FocalLoss, gamma=2.0),
+        "weighted": option(WeightedLoss, power=1.0),
+    },
+)
+
+
+def build_loss(choice: Choice, counts: Tensor, **recipe: object) -> nn.Module:
+    """Any loss may ask for ``counts``. The recipe's settings are for the built-in ones."""
+    return LOSS.build(choice, counts=counts, **(recipe if LOSS.is_built_in(choice) else {}))
+
+
+def check_loss(choice: Choice, targets: Tensor, classes: int) -> None:
+    """Run the loss on a tiny batch with these targets."""
+    loss = build_loss(choice, torch.ones(classes))
+    logits = torch.randn(len(targets), classes, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    with LOSS.trying(choice, f"on logits of {shape_of(logits)} and targets of {shape_of(targets)}"):
+        value = loss(logits, targets)
+        if not isinstance(value, Tensor) or value.shape not in ((), (len(targets),)):
+            raise LOSS.error(
+                choice,
+                f"returned {shape_of(value)} for {len(targets)} images. A loss returns a scalar tensor, "
+                "or one value an image.",
+            )
+        if not value.requires_grad:
+            raise LOSS.error(choice, "returned a value without a gradient, so nothing would be learnt.")
+        value.mean().backward()
+    require_plain_state(LOSS.key, loss.state_dict())

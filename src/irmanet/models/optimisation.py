@@ -1,18 +1,38 @@
-"""Optimisers, and learning rates as functions of the step, which leaves no schedule state to restore."""
+"""A stage's optimiser and schedule."""
 
-import math
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
 
 import torch
 from timm.optim import RMSpropTF
+from torch import nn
+from torch.optim import SGD, AdamW, Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-OptimiserName = Literal["adamw", "rmsprop"]
-ScheduleName = Literal["constant", "one_cycle", "exponential"]
+from irmanet.models.schedules import Constant, Cosine, Exponential
+from irmanet.slots import Choice, Slot, arguments_of, name_of, option, require_plain_state
+from irmanet.targets import TARGET
 
-_WARM_UP = 0.2
-_SLIM_DECAY = 0.94
+OPTIMISER = Slot(
+    "recipe.optimiser",
+    Optimizer,
+    {
+        "adamw": option(AdamW),
+        # Slim adds epsilon inside the root and starts the mean square at one, unlike torch.
+        "rmsprop": option(RMSpropTF, alpha=0.9, eps=1.0, momentum=0.9),
+        "sgd": option(SGD, momentum=0.9),
+    },
+)
+SCHEDULE = Slot(
+    "recipe.schedule",
+    LRScheduler,
+    {
+        "constant": option(Constant),
+        "one_cycle": option(Cosine, warm_up=0.2),
+        "cosine": option(Cosine, warm_up=0.05),
+        "exponential": option(Exponential, factor=0.94),
+    },
+)
 
 
 @dataclass(frozen=True)
@@ -27,28 +47,43 @@ class Optimisation:
     lr: float
     steps: int
     weight_decay: float = 0.0
-    optimiser: OptimiserName = "adamw"
-    schedule: ScheduleName = "constant"
+    optimiser: Choice = "adamw"
+    schedule: Choice = "constant"
     decay_every: int = 1
 
-    def rate(self, step: int) -> float:
-        """The learning rate of a step, counted from 0."""
-        if self.schedule == "exponential":
-            return self.lr * _SLIM_DECAY ** (step // self.decay_every)
-        if self.schedule == "one_cycle":
-            rise = math.ceil(_WARM_UP * self.steps)
-            fall = max(0, step + 1 - rise) / (self.steps + 1 - rise)
-            return self.lr * min(1, (step + 1) / rise) * (1 + math.cos(math.pi * fall)) / 2
-        return self.lr
-
-    def build(self, parameters: Iterable[torch.nn.Parameter], fused: bool = True) -> torch.optim.Optimizer:
+    def build(self, parameters: Iterable[nn.Parameter], fused: bool = True) -> Optimizer:
         """The optimiser of whatever is not frozen. Biases and normalisation do not decay."""
+        own = arguments_of(self.optimiser)
+        decay = own.get("weight_decay", self.weight_decay)
         free = [parameter for parameter in parameters if parameter.requires_grad]
         groups = [
-            {"params": [weight for weight in free if weight.ndim > 1], "weight_decay": self.weight_decay},
+            {"params": [weight for weight in free if weight.ndim > 1], "weight_decay": decay},
             {"params": [other for other in free if other.ndim <= 1], "weight_decay": 0.0},
         ]
-        if self.optimiser == "rmsprop":
-            # Slim adds epsilon inside the root and starts the mean square at one, unlike torch.
-            return RMSpropTF(groups, self.lr, alpha=0.9, eps=1.0, momentum=0.9)
-        return torch.optim.AdamW(groups, self.lr, fused=fused)
+        choice = {**own, TARGET: name_of(self.optimiser), "lr": self.lr}
+        offered = {"fused": fused} if name_of(choice) == "adamw" else {}
+        return OPTIMISER.build(choice, groups, weight_decay=decay, **offered)
+
+    def scheduler(self, optimiser: Optimizer) -> LRScheduler:
+        """To be stepped after each of the optimiser's steps."""
+        lengths = {"total_steps": self.steps, "T_max": self.steps, "decay_every": self.decay_every}
+        return SCHEDULE.build(self.schedule, optimiser, **lengths)
+
+    def check(self, schedule_key: str) -> None:
+        """Take one step on a tiny network."""
+        slot, layer = replace(SCHEDULE, key=schedule_key), nn.Linear(2, 2)
+        if issubclass(slot.class_of(self.schedule), ReduceLROnPlateau):
+            raise slot.error(self.schedule, "needs a metric, but a schedule is stepped without one.")
+        optimiser = self.build(layer.parameters())
+        scheduler = self.scheduler(optimiser)
+
+        def closure() -> torch.Tensor:
+            (loss := layer(torch.ones(2)).sum()).backward()
+            return loss
+
+        with OPTIMISER.trying(self.optimiser, "to take a step"):
+            optimiser.step(closure)  # type: ignore[arg-type]
+        require_plain_state(OPTIMISER.key, optimiser.state_dict())
+        with slot.trying(self.schedule, "to take a step"):
+            scheduler.step()
+        require_plain_state(slot.key, [scheduler.state_dict(), optimiser.state_dict()])

@@ -1,12 +1,63 @@
-"""Pretrained weights from the Hugging Face cache. timm by itself asks the hub every time."""
+"""timm's names, and their weights from the Hugging Face cache. timm by itself asks the hub every time."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import timm
 import torch
 from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file
+from timm.models import load_model_config_from_hf
+from timm.models._hub import load_model_config_from_path
+
+from irmanet.errors import IrmanetError
+
+HUB, LOCAL_DIR = "hf-hub:", "local-dir:"
+_HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+class TimmNetwork(NamedTuple):
+    """What a name stands for.
+
+    Attributes:
+        options: The arguments that a folder's or a repository's config gives the architecture.
+        size: The side of the images that it was pretrained on.
+    """
+
+    architecture: str
+    options: dict[str, Any]
+    size: int
+
+
+def look_up(name: str) -> TimmNetwork:
+    try:
+        if folder := local_folder(nearest(name)):
+            config, architecture, options = load_model_config_from_path(folder)
+        elif name.startswith(HUB):
+            config, architecture, options = load_model_config_from_hf(name.removeprefix(HUB))
+        else:
+            listed = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+            config, architecture, options = listed.to_dict() if listed else {}, name.partition(".")[0], {}
+    except Exception as error:  # The hub's client raises many kinds, depending on how it failed.
+        reason = str(error).strip().partition("\n")[0]
+        raise IrmanetError(f"model.name={name}: {reason}") from error
+    if architecture not in timm.list_models():
+        raise IrmanetError(f"model.name={name}: timm has no such network. `timm.list_models()` lists them.")
+    return TimmNetwork(architecture, options, config.get("input_size", [224])[-1])
+
+
+def local_folder(name: str) -> Path | None:
+    return Path(name.removeprefix(LOCAL_DIR)) if name.startswith(LOCAL_DIR) else None
+
+
+def nearest(name: str) -> str:
+    """A repository that was fetched before, as its folder in the cache. Other names stay as they are."""
+    if not name.startswith(HUB):
+        return name
+    repository, _, revision = name.removeprefix(HUB).partition("@")
+    config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
+    whole = isinstance(config, str) and any(Path(config).with_name(file).exists() for file in _HUB_WEIGHTS)
+    return f"{LOCAL_DIR}{Path(str(config)).parent}" if whole else name
 
 
 def cached_weights(name: str) -> dict[str, Any]:

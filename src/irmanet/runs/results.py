@@ -16,7 +16,7 @@ from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, Run
 _NOT_FACTORS = (
     *CIRCUMSTANCES,
     *HARDWARE_KEYS,
-    *LOCATION_KEYS,
+    *(key for key in LOCATION_KEYS if key != "model.init"),
     "seed",
     "data",
     "scheme",

@@ -1,5 +1,6 @@
 """A model's folder as an MLflow model. One text file makes it one, so nothing is pickled."""
 
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import pandas as pd
 import yaml
 
 from irmanet.annotator import Annotator
+from irmanet.annotator.trust import TRUST_VARIABLE
 from irmanet.files import write_text
 from irmanet.irma import Terms
 from irmanet.reports.predictions import COLUMNS, prediction_row
@@ -41,4 +43,4 @@ class _Service:
 
 def _load_pyfunc(path: str) -> _Service:
     """MLflow's entry point."""
-    return _Service(Annotator.load(path))
+    return _Service(Annotator.load(path, trust=os.environ.get(TRUST_VARIABLE, "").replace(",", " ").split()))

@@ -7,8 +7,10 @@ from typing import Any
 from irmanet.config.keys import LOCATION_KEYS, flatten, within
 from irmanet.config.run_config import RunConfig
 from irmanet.fingerprints import fingerprint
+from irmanet.models.pretrained import LOCAL_DIR
 from irmanet.reports.findings import PICTURES, UNNAMED
 from irmanet.runs.folder import RESULTS, RunFolder, RunState
+from irmanet.targets import TARGET
 
 WITHHELD = "withheld"
 # Every result and picture that is not listed here counts as holding names.
@@ -30,6 +32,20 @@ def shared_files(names: bool, pictures: bool) -> list[str]:
     return [*results, *(drawn if pictures else ())]
 
 
+def _users_texts(values: dict[str, Any]) -> set[str]:
+    """Text that a user's own part gets may be a path or a password, and a network's name a folder."""
+    flat = dict(flatten(values))
+    parts = [key.removesuffix(TARGET) for key in flat if key.endswith(TARGET)]
+    arguments = {key for key in flat if key.startswith(tuple(parts)) and not key.endswith(TARGET)}
+    return {
+        key
+        for key, value in flat.items()
+        if (key in arguments and not isinstance(value, int | float | None))
+        or key in ("augment.extra", "trainer.default_root_dir")
+        or str(value).startswith(LOCAL_DIR)
+    }
+
+
 @dataclass(frozen=True)
 class Redaction:
     """A run's config and state without any path, or any text that was made from one."""
@@ -43,7 +59,7 @@ class Redaction:
         values = self.config.model_dump()
         values |= values.pop("method")
         paths = {key for key, value in flatten(values) if isinstance(value, Path)}
-        return paths | {*LOCATION_KEYS, "code_table", "continues.name"}
+        return paths | _users_texts(values) | {*LOCATION_KEYS, "code_table", "continues.name"}
 
     def settings(self) -> dict[str, Any]:
         private = self.keys

@@ -22,7 +22,7 @@ _LOG_LINES = (
     r"Initializing distributed: ",
     r"-+\ndistributed_backend=",
     # Advice on arguments and calls that are irmanet's to make.
-    r"`Trainer\(limit_val_batches=1\.0\)` was configured",
+    r"`Trainer\(\w+=1(\.0)?\)` was configured",
     r"You are using a CUDA device .* that has Tensor Cores",
     # Advertisements for Lightning's cloud.
     r".{0,2}Tip: For seamless cloud",

@@ -37,7 +37,7 @@ class StageProgressBar(TQDMProgressBar):
         """Lightning would start the bar afresh."""
 
     def on_train_batch_end(self, *_: Any) -> None:
-        self.train_progress_bar.update()
+        self.train_progress_bar.update(self.trainer.global_step - self.train_progress_bar.n)
 
     def on_exception(self, *_: Any) -> None:
         with suppress(TypeError):  # Lightning's answer while there is no bar yet.
@@ -54,19 +54,21 @@ class EpochLines(Checkpoint):
         self._stage = stage
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._done = trainer.global_step
         if trainer.is_global_zero:
             self._steps = progress(self._stage, trainer.max_steps, "step", done=trainer.global_step)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and trainer.global_step > self._done:
+            self._done = trainer.global_step
             self._steps.update()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         figures = trainer.callback_metrics
         if trainer.is_global_zero and "train_loss" in figures:
+            steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
             epoch, epochs = (
-                math.ceil(steps / trainer.num_training_batches)
-                for steps in (trainer.global_step, trainer.max_steps)
+                math.ceil(steps / steps_per_epoch) for steps in (trainer.global_step, trainer.max_steps)
             )
             shown = ", ".join(f"{name}={float(figures[name]):.4g}" for name in sorted(figures))
             tell(f"{self._stage}: epoch {epoch}/{epochs}, {shown}")

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 
 from irmanet.errors import IrmanetError
 from irmanet.runs.curves import Point, extend_curves
+from irmanet.slots import require_plain_state
 from irmanet.training.checkpoints import Checkpoints
 from irmanet.training.ddp import ErrorPipe
 from irmanet.training.signals import Interrupted, stop_request
@@ -31,6 +32,8 @@ class StageCheckpoint(Checkpoint):
         self.name, self.checkpoints = name, checkpoints
         self._seconds, self._curves, self._on_curves = seconds, curves, on_curves
         self.errors = ErrorPipe()
+        self.users_callbacks: dict[str, Callback] = {}
+        self._save_after_validation = False
         self._pending: list[tuple[str, int, Any, int]] = []
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -41,21 +44,30 @@ class StageCheckpoint(Checkpoint):
             stop_request.listen()
         self._saved_at = time.monotonic()
 
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        # By the batch's end, the schedule has moved on.
+        self._step, self._lr = trainer.global_step, trainer.optimizers[0].param_groups[0]["lr"]
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        if trainer.global_step == self._step:
+            return  # A checkpoint holds no gradients, so it must wait until those accumulated are used.
         if trainer.global_step % _STEPS_PER_POINT == 0:
-            self._note(
-                trainer, {"batch_loss": outputs["loss"], "lr": trainer.optimizers[0].param_groups[0]["lr"]}
-            )
+            loss, shares = outputs["loss"], trainer.accumulate_grad_batches
+            self._note(trainer, {"batch_loss": loss if shares == 1 else loss * shares, "lr": self._lr})
         if batch_idx + 1 < trainer.num_training_batches and trainer.global_step < trainer.max_steps:
-            due = bool(stop_request.received) or time.monotonic() - self._saved_at >= self._seconds
-            if trainer.strategy.reduce_boolean_decision(due, all=False):
-                with self.errors.sending():
-                    self._save(trainer)
+            # Resumed from here, Lightning would leave out a validation that comes next.
+            self._save_after_validation = _validates_after(trainer, batch_idx)
+            if not self._save_after_validation:
+                self._save_if_due(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._note_logged(trainer, "val_")
+        if not trainer.sanity_checking:
+            self._note_logged(trainer, "val_")
+        if self._save_after_validation:
+            self._save_after_validation = False
+            self._save_if_due(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._note_logged(trainer, "train_")
@@ -63,10 +75,29 @@ class StageCheckpoint(Checkpoint):
             loss = trainer.callback_metrics.get("train_loss")
             if loss is not None and not loss.isfinite():
                 raise IrmanetError("Training diverged: the loss is not finite. Try a lower learning rate.")
-            if trainer.should_stop or trainer.global_step >= trainer.max_steps:
+            if trainer.fit_loop.done:
                 # The stage's result is stored next, and is all that resuming needs.
                 self._write_curves(trainer)
             else:
+                self._save(trainer)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        for key, callback in self.users_callbacks.items():
+            require_plain_state(key, checkpoint["callbacks"].get(callback.state_key))
+        checkpoint["should_stop"] = trainer.should_stop  # It can be waiting for min_epochs.
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        trainer.should_stop = checkpoint.get("should_stop", False)
+        _close_epoch(checkpoint["loops"]["fit_loop"])
+
+    def _save_if_due(self, trainer: Trainer) -> None:
+        due = bool(stop_request.received) or time.monotonic() - self._saved_at >= self._seconds
+        if trainer.strategy.reduce_boolean_decision(due, all=False) and not trainer.should_stop:
+            with self.errors.sending():
                 self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
@@ -96,3 +127,17 @@ class StageCheckpoint(Checkpoint):
                 self._curves, [Point(name, step, float(value), at) for name, step, value, at in pending]
             )
             self._on_curves()
+
+
+def _validates_after(trainer: Trainer, batch_idx: int) -> bool:
+    in_epoch = (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1) == 0
+    return trainer.enable_validation and in_epoch and (batch_idx + 1) % (trainer.val_check_batch or 1) == 0
+
+
+def _close_epoch(loop: dict[str, Any]) -> None:
+    """Resumed at an epoch's end, Lightning would call every callback's ``on_train_epoch_end`` again."""
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    if epochs["total"]["processed"] > epochs["total"]["completed"]:
+        for count in epochs.values():
+            count["completed"] = count["processed"]
+        batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from irmanet.annotator import Annotator
-from irmanet.config.run_config import TrainerSettings
+from irmanet.config.trainer_settings import TrainerSettings
 from irmanet.files import duplicate, exclusive
 from irmanet.fingerprints import fingerprint
 from irmanet.inputs.datamodule import RowsDataModule
@@ -20,9 +20,11 @@ from irmanet.training.checkpoints import Checkpoints
 from irmanet.training.signals import stop_request
 from irmanet.training.stage_checkpoint import StageCheckpoint
 from irmanet.training.trainer import train
+from irmanet.user_code import source_digests
 
 # Part of the cache's path: raise it when a shared stage would come out differently.
 _VERSION = 2
+_SHAPING = ("accumulate_grad_batches", "overfit_batches", "callbacks")
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,17 @@ class StageRunner:
             checkpoint = StageCheckpoint(
                 name, checkpoints, settings.checkpoint_seconds, self.folder.curves, self.on_curves
             )
-            train(module, batches, settings, checkpoint)
+            train(module, batches, settings, checkpoint, self.folder.path / "logs")
             return module.state_dict()
 
-        shared_key = fingerprint(
-            key, settings.chosen_precision, settings.processes, settings.gradient_clip_val, settings.compile
+        hardware = (
+            settings.chosen_precision,
+            settings.processes,
+            settings.gradient_clip_val,
+            settings.compile,
         )
+        own = settings.model_dump(include={*settings.flags, *_SHAPING}, exclude_defaults=True)
+        shared_key = fingerprint(key, *hardware, *([own, source_digests(own)] if own else []))
         module.load_state_dict(self._result(stage, self.folder.trained_stage(name), shared_key, work))
         return key
 

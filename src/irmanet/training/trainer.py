@@ -1,28 +1,58 @@
 """One stage's training under Lightning."""
 
+import math
 import sys
+from pathlib import Path
+from typing import Any
 
-from pytorch_lightning import Trainer
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch.multiprocessing import ProcessExitedException
 
-from irmanet.config.run_config import TrainerSettings
+from irmanet.config.trainer_settings import TrainerSettings
 from irmanet.inputs.datamodule import RowsDataModule
 from irmanet.models.lightning_modules import TrainingModule
 from irmanet.training.batch_norm import WholeBatchNorm
 from irmanet.training.ddp import SpawnedDDP, stop_processes
+from irmanet.training.early_stopping import KeepBest
+from irmanet.training.extensions import build_callbacks, build_flags, build_loggers, restoring_determinism
 from irmanet.training.lightning_messages import silence_known_messages
 from irmanet.training.progress import EpochLines, StageProgressBar
 from irmanet.training.signals import stop_request
 from irmanet.training.stage_checkpoint import StageCheckpoint
 
 
+@restoring_determinism()
 def train(
-    module: TrainingModule, batches: RowsDataModule, settings: TrainerSettings, checkpoint: StageCheckpoint
+    module: TrainingModule,
+    batches: RowsDataModule,
+    settings: TrainerSettings,
+    checkpoint: StageCheckpoint,
+    logs: Path,
 ) -> None:
-    """Train from the stage's newest checkpoint, or from the start."""
+    """Train from the stage's newest checkpoint, or from the start.
+
+    Args:
+        logs: Where the user's loggers and callbacks write, unless they are told otherwise.
+    """
     silence_known_messages()
-    on_terminal = sys.stderr.isatty()
+    flags = {
+        "default_root_dir": logs,
+        "enable_model_summary": False,
+        "num_sanity_val_steps": 0,
+        **build_flags(settings),
+        **_batch_flags(settings, batches),
+    }
+    own = build_callbacks(settings)
+    checkpoint.users_callbacks = own
+    has_bar = any(isinstance(callback, ProgressBar) for callback in own.values())
+    wants_bar = flags.pop("enable_progress_bar", sys.stderr.isatty())
+    callbacks: list[Callback] = [*own.values(), checkpoint]
+    if not has_bar:
+        callbacks.insert(0, (StageProgressBar if wants_bar else EpochLines)(checkpoint.name))
+    if module.patience or module.keep == "best":
+        callbacks.append(KeepBest(module.patience, restore=module.keep == "best"))
     distributed = settings.processes > 1
     norms = [WholeBatchNorm()] if distributed and settings.on_gpu else []  # torch has it for GPUs only.
     trainer = Trainer(
@@ -33,19 +63,17 @@ def train(
         gradient_clip_val=settings.gradient_clip_val,
         max_epochs=-1,
         max_steps=module.optimisation.steps,
-        limit_val_batches=1.0 if len(batches.val) else 0,
-        num_sanity_val_steps=0,
         use_distributed_sampler=False,
-        callbacks=[(StageProgressBar if on_terminal else EpochLines)(checkpoint.name), checkpoint],
+        callbacks=callbacks,
         # Without this, Lightning would take a Slurm allocation's ranks and requeue jobs on its own.
         plugins=[checkpoint.checkpoints, LightningEnvironment(), *norms],
-        logger=False,
-        enable_progress_bar=on_terminal,
-        enable_model_summary=False,
+        logger=build_loggers(settings, logs, checkpoint.name) or False,
+        enable_progress_bar=has_bar or wants_bar,
+        **flags,
     )
     if distributed:
         module.cpu()  # An earlier stage may have left it on a GPU, whose memory the processes would share.
-    module.compile_mode = settings.compile
+    module.compile_mode, module.stage = settings.compile, checkpoint.name
     start = checkpoint.checkpoints.newest()
     with stop_request.deferred(stop_processes), checkpoint.errors.receiving():
         try:
@@ -53,3 +81,19 @@ def train(
         except ProcessExitedException:
             stop_request.honour()
             raise
+
+
+def _batch_flags(settings: TrainerSettings, batches: RowsDataModule) -> dict[str, Any]:
+    """The flags that depend on how many batches there are."""
+    flags: dict[str, Any] = {"accumulate_grad_batches": batches.accumulate}
+    if settings.overfit_batches:
+        flags["overfit_batches"] = batches.batches_per_epoch
+    if isinstance(interval := settings.flags.get("val_check_interval"), int):
+        flags["val_check_interval"] = min(
+            interval, batches.batches_per_epoch
+        )  # Unlabelled images shorten it.
+    if not (count := len(batches.val_dataloader())):
+        flags["limit_val_batches"] = 0
+    elif isinstance(share := settings.flags.get("limit_val_batches"), float):
+        flags["limit_val_batches"] = math.ceil(share * count)  # Lightning refuses what rounds to no batch.
+    return flags

@@ -1,0 +1,76 @@
+"""Checks of a job's parts and training settings, so that a mistake in one is found before any job starts."""
+
+import torch
+
+from irmanet.annotator.storage import model_folder
+from irmanet.config.run_config import RunConfig
+from irmanet.data.seen import SeenImages
+from irmanet.errors import IrmanetError, first_few
+from irmanet.runs.run_data import RunData
+from irmanet.terminal import tell
+from irmanet.training.extensions import check_extensions
+
+
+def check_parts(config: RunConfig, has_model: bool) -> None:
+    """What needs no data.
+
+    Args:
+        has_model: Whether the job goes on from a trained model, and so needs no first weights.
+    """
+    with torch.random.fork_rng(devices=[]):
+        if not has_model:
+            config.method.check_network()
+        if config.method.main_stages:
+            check_extensions(config.trainer)
+
+
+def check_against_data(config: RunConfig, data: RunData, has_model: bool) -> None:
+    trainer, first = config.trainer, data.splits[0]
+    config.method.check_loss(len(config.training_plan(data.dataset).classes(first)))
+    for key, is_set in {"patience": trainer.patience, "keep": trainer.keep == "best"}.items():
+        if is_set and config.uses(f"trainer.{key}") and (not len(first.val) or _refits(config)):
+            remedy = "Set split.refit=false" if _refits(config) else "Raise split.validation"
+            raise IrmanetError(f"trainer.{key} needs validation images, and this model has none. {remedy}.")
+    interval = trainer.flags.get("val_check_interval")
+    batches = config.method.batches(min(len(split.train) for split in data.splits), trainer)
+    if isinstance(interval, int) and 0 < batches < interval:
+        raise IrmanetError(
+            f"trainer.val_check_interval={interval} is more than an epoch's {batches} batches."
+        )
+    if not has_model:
+        _tell_of_seen_test_images(config, data)
+
+
+def require_same_sources(config: RunConfig, has_model: bool) -> None:
+    """Half a run with one loss and half with another would be a result that nothing can repeat."""
+    changed = [
+        f"{module}, which {key} uses"
+        for key, digests in config.code_digests().items()
+        for module, digest in digests.items()
+        if config.sources.get(module) != digest
+    ]
+    if (network := config.method.network) and not has_model:
+        changed += [
+            f"the weights of {key}"
+            for key, now in network.weight_digests().items()
+            if config.sources.get(key) != now
+        ]
+    if changed:
+        raise IrmanetError(
+            f"Changed since the run was launched: {first_few(changed, '; ', limit=3)}. "
+            "Undo the change, or train a new run."
+        )
+
+
+def _refits(config: RunConfig) -> bool:
+    return config.split.folds > 1 and config.split.refit
+
+
+def _tell_of_seen_test_images(config: RunConfig, data: RunData) -> None:
+    init = config.method.network and config.method.network.init
+    seen = SeenImages.load(model_folder(init).parent / "index") if init and init.is_dir() else None
+    if seen and (count := len(seen.among([data.dataset.records[at] for at in data.splits[0].test]))):
+        tell(
+            f"model.init: {init} was trained on {count} of this run's test images, or on their patients. "
+            "That flatters the test figures."
+        )

@@ -1,0 +1,125 @@
+"""Which network a method starts from, and with which weights."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import field_validator
+
+from irmanet.annotator.storage import weights_file
+from irmanet.errors import IrmanetError
+from irmanet.files import file_digest
+from irmanet.fingerprints import fingerprint
+from irmanet.models.backbone import Architecture, Backbone
+from irmanet.models.own_network import BACKBONE
+from irmanet.models.pretrained import LOCAL_DIR, local_folder, look_up
+from irmanet.settings import Location, Settings
+from irmanet.slots import name_of
+from irmanet.user_code import source_digests
+
+BACKBONE_SEED = "trunk"  # Another name would give stored seeds other first weights.
+_USUAL_SIZE = 224
+
+
+class Network(Settings):
+    """A network by its name in timm, or the user's own; conf/model/timm.yaml explains each setting."""
+
+    name: str
+    pretrained: bool
+    backbone: str | dict[str, Any] | None
+    init: Location | None
+
+    @field_validator("name", "backbone")
+    @classmethod
+    def _from_any_working_folder(cls, name: Any) -> Any:
+        folder = local_folder(name) if isinstance(name, str) else None
+        return f"{LOCAL_DIR}{folder.expanduser().resolve()}" if folder else name
+
+    @property
+    def own(self) -> dict[str, Any] | None:
+        """The mapping of the user's class, if it is one."""
+        return self.backbone if isinstance(self.backbone, dict) else None
+
+    @property
+    def timm_name(self) -> str:
+        return self.backbone if isinstance(self.backbone, str) else self.name
+
+    @property
+    def label(self) -> str:
+        """A short name for runs and tables, which is no path."""
+        if self.own is not None:
+            return name_of(self.own).rpartition(".")[2]
+        if local_folder(self.timm_name):
+            return LOCAL_DIR.rstrip(":")
+        return self.timm_name.rpartition("/")[2].partition(".")[0]
+
+    def idle_keys(self) -> list[str]:
+        return [] if self.backbone is None else ["model.name"]
+
+    def native_size(self) -> int:
+        """The side of the images that the network was pretrained on."""
+        return _USUAL_SIZE if self.own is not None else look_up(self.timm_name).size
+
+    def weight_digests(self) -> dict[str, str]:
+        """By config key, what identifies the user's files that the first weights come from."""
+        digests = {"model.init": file_digest(self._init_file)} if self._init_file else {}
+        if self.own is None and (folder := local_folder(self.timm_name)):
+            files = sorted(filter(Path.is_file, folder.glob("*")))
+            digests["model.name"] = fingerprint([file_digest(file) for file in files])
+        return digests
+
+    def build(
+        self, size: int, grid: int = 1, centre: float = 1.0, taps: Sequence[int] | None = None
+    ) -> Backbone:
+        return Backbone(
+            self.architecture(),
+            size,
+            grid,
+            centre,
+            list(taps) if taps and self.own is None else None,
+            weights=self.timm_name if self.pretrained else None,
+            init=self._init_file,
+        )
+
+    def check(self, size: int, taps: tuple[int, ...] | None = None) -> None:
+        """Fetch the weights, and see that the network takes images of this size."""
+        if self.own is not None or self.weight_digests():
+            self._try(size, taps)
+        else:  # A sweep's jobs mostly share the network.
+            _try_once(self, size, taps)
+
+    @property
+    def _init_file(self) -> Path | None:
+        if self.init and not self.init.exists():
+            raise IrmanetError(f"model.init: {self.init} does not exist. Name a run, or a file of weights.")
+        return self.init and (weights_file(self.init) if self.init.is_dir() else self.init)
+
+    def architecture(self) -> Architecture:
+        if self.own is not None:
+            BACKBONE.class_of(self.own)
+            return {"module": self.own, "sources": source_digests(self.own)}
+        found = look_up(self.timm_name)
+        return {"timm": found.architecture, "options": found.options} if found.options else found.architecture
+
+    def _try(self, size: int, taps: tuple[int, ...] | None) -> None:
+        try:
+            backbone = self.build(size, taps=taps).eval()
+            with torch.no_grad():
+                width = backbone(torch.zeros(1, 1, size, size)).shape[1]
+        except IrmanetError:
+            raise
+        except Exception as error:  # Networks have no common way to refuse.
+            raise IrmanetError(f"{self._shown} does not work on input.size={size}: {error}") from error
+        if width != backbone.width:
+            raise IrmanetError(
+                f"{self._shown} gives {width} features, not {backbone.width}. Choose another model."
+            )
+
+    @property
+    def _shown(self) -> str:
+        return self.timm_name if self.own is None else name_of(self.own)
+
+
+_try_once = lru_cache(Network._try)

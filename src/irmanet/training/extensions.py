@@ -1,0 +1,86 @@
+"""The user's callbacks, loggers and profiler, and Lightning's flags."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback
+from pytorch_lightning.loggers import Logger
+from pytorch_lightning.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
+
+from irmanet.config.trainer_settings import TrainerSettings
+from irmanet.errors import IrmanetError
+from irmanet.slots import Choice, Slot, option, require_plain_state
+
+_PROFILER: Slot[Any] = Slot(
+    "trainer.profiler",
+    Profiler,
+    {
+        "simple": option(SimpleProfiler),
+        "advanced": option(AdvancedProfiler),
+        "pytorch": option(PyTorchProfiler),
+    },
+)
+_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
+
+
+def build_callbacks(settings: TrainerSettings) -> dict[str, Callback]:
+    """By their config keys."""
+    return {
+        slot.key: slot.build(choice) for slot, choice in _slots("callbacks", Callback, settings.callbacks)
+    }
+
+
+def build_loggers(settings: TrainerSettings, folder: Path, stage: str) -> list[Logger]:
+    slots = _slots("loggers", Logger, settings.loggers)
+    return [slot.build(choice, save_dir=str(folder), name=stage) for slot, choice in slots]
+
+
+def build_flags(settings: TrainerSettings) -> dict[str, Any]:
+    flags = settings.flags
+    return flags | ({"profiler": _PROFILER.build(flags["profiler"])} if "profiler" in flags else {})
+
+
+def check_extensions(settings: TrainerSettings) -> None:
+    """Loggers are not built, since one may open a run on its server."""
+    for slot, choice in _slots("loggers", Logger, settings.loggers):
+        slot.check(choice, save_dir=None, name=None)
+    if profiler := settings.flags.get("profiler"):
+        _PROFILER.check(profiler)
+    stateful: dict[str, str] = {}
+    for key, callback in build_callbacks(settings).items():
+        require_plain_state(key, callback.state_dict())
+        has_state = type(callback).state_dict is not Callback.state_dict
+        if has_state and (twin := stateful.setdefault(callback.state_key, key)) != key:
+            raise IrmanetError(
+                f"{twin} and {key} would share one place in a checkpoint. Give each a state_key of its own."
+            )
+
+
+@contextmanager
+def restoring_determinism() -> Iterator[None]:
+    """``deterministic`` and ``benchmark`` change the process, and with it a sweep's later jobs."""
+    strict, warn = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    benchmark, had_workspace = torch.backends.cudnn.benchmark, _CUBLAS in os.environ
+    try:
+        yield
+    finally:
+        if strict != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(strict, warn_only=warn)
+        torch.backends.cudnn.benchmark = benchmark
+        if not had_workspace:
+            os.environ.pop(_CUBLAS, None)
+
+
+def _slots(group: str, base: type, choices: Mapping[str, Choice | None]) -> list[tuple[Slot[Any], Choice]]:
+    return [
+        (Slot(f"trainer.{group}.{name}", base), choice)
+        for name, choice in choices.items()
+        if choice is not None
+    ]
