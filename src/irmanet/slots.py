@@ -78,6 +78,11 @@ class Slot(Generic[T]):
         except Exception as error:
             raise self.error(choice, f"failed {task} ({targets.told(error)}).") from error
 
+    def require_tensors(self, choice: Choice, module: torch.nn.Module) -> None:
+        """A module's state is stored as safetensors."""
+        if not all(isinstance(value, torch.Tensor) for value in module.state_dict().values()):
+            raise self.error(choice, "has a state that is not all tensors. Keep it in buffers.")
+
     def error(self, choice: Choice, problem: str) -> IrmanetError:
         return IrmanetError(f"{self.key}: {name_of(choice)} {problem}")
 

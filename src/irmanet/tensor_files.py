@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ Tensors = dict[str, Tensor]
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: object = None) -> None:
     """Store tensors, and with them ``notes`` of JSON values."""
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # safetensors refuses tensors that share memory, as a network's tied weights do.
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in plain.values())
+    plain = {name: t.clone() if users[t.untyped_storage().data_ptr()] > 1 else t for name, t in plain.items()}
     with replacing(path) as partial:
         partial.touch()
         usual_mode = partial.stat().st_mode

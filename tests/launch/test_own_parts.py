@@ -33,6 +33,7 @@ class Net(nn.Module):
         super().__init__()
         assert not (pretrained and os.environ.get("LAB_OFFLINE"))
         self.conv, self.output = nn.Conv2d(3, width, 4, 4), output
+        self.tied = self.conv
         self.gain = nn.Parameter(torch.ones(()), requires_grad=False)
     def forward(self, images):
         maps = scaled(self.conv(images)).relu() * self.gain

@@ -11,7 +11,7 @@ from irmanet.models.auxiliary import AuxiliaryHead
 from irmanet.models.backbone import Backbone
 from irmanet.models.forest import Forest, flatten
 from irmanet.models.heads import Standardise
-from irmanet.models.losses import ClassLoss
+from irmanet.models.losses import ClassLoss, build_loss
 from irmanet.models.optimisation import Optimisation
 from tests.harness import rates_of
 
@@ -69,6 +69,20 @@ def test_rmsprop_takes_tensorflows_steps_and_decays_only_weights():
             group["lr"] = rate
         optimiser.step()
     assert [weight.item(), bias.item()] == pytest.approx([expected[weight][0], expected[bias][0]], rel=1e-6)
+
+
+def test_an_optimisers_own_weight_decay_counts_instead_of_the_recipes():
+    plan = Optimisation(0.5, 1, 0.1, {"_target_": "sgd", "weight_decay": 0.3})
+    groups = plan.build(torch.nn.Linear(2, 2).parameters()).param_groups
+    assert [(g["lr"], g["momentum"], g["weight_decay"]) for g in groups] == [(0.5, 0.9, 0.3), (0.5, 0.9, 0)]
+
+
+def test_focal_and_weighted_losses_follow_their_definitions():
+    logits, classes = torch.tensor([[0.8, 0.2], [0.6, 0.4]]).log(), torch.tensor([0, 1])
+    counts, plain = torch.tensor([3.0, 1.0]), -torch.tensor([0.8, 0.4]).log()
+    for name, weights in {"focal": [0.2**2, 0.6**2], "weighted": [4 / 6, 4 / 2]}.items():
+        torch.testing.assert_close(build_loss(name, counts)(logits, classes), torch.tensor(weights) * plain)
+    assert build_loss("weighted", counts, balance=0.5).prior_power == 0
 
 
 @given(st.integers(1, 400), st.sampled_from(["one_cycle", "cosine"]))

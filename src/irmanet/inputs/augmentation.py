@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from irmanet.settings import Fraction, Settings
-from irmanet.slots import Choice, Slot, require_plain_state, shape_of
+from irmanet.slots import Choice, Slot, shape_of
 from irmanet.user_code import source_digests
 
 
@@ -51,7 +51,7 @@ class AugmentSettings(Settings):
                     f"returned {shape_of(changed)} for images of {shape_of(images)}. An augmentation returns "
                     "as many square images of floats, with as many channels.",
                 )
-            require_plain_state(slot.key, step.state_dict())
+            slot.require_tensors(choice, step)
 
     def _slots(self) -> list[tuple[Slot[nn.Module], Choice]]:
         return [(Slot(f"augment.extra.{at}", nn.Module), choice) for at, choice in enumerate(self.extra)]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from irmanet.slots import Choice, Slot, option, require_plain_state, shape_of
+from irmanet.slots import Choice, Slot, option, shape_of
 
 # A class this much IRMA error further from the true one gets 1/e as much of the smoothing.
 _KINSHIP = 0.1
@@ -138,4 +138,4 @@ def check_loss(choice: Choice, targets: Tensor, classes: int) -> None:
         if not value.requires_grad:
             raise LOSS.error(choice, "returned a value without a gradient, so nothing would be learnt.")
         value.mean().backward()
-    require_plain_state(LOSS.key, loss.state_dict())
+    LOSS.require_tensors(choice, loss)

@@ -64,10 +64,10 @@ class Optimisation:
         offered = {"fused": fused} if name_of(choice) == "adamw" else {}
         return OPTIMISER.build(choice, groups, weight_decay=decay, **offered)
 
-    def scheduler(self, optimiser: Optimizer) -> LRScheduler:
+    def scheduler(self, optimiser: Optimizer, slot: Slot[LRScheduler] = SCHEDULE) -> LRScheduler:
         """To be stepped after each of the optimiser's steps."""
         lengths = {"total_steps": self.steps, "T_max": self.steps, "decay_every": self.decay_every}
-        return SCHEDULE.build(self.schedule, optimiser, **lengths)
+        return slot.build(self.schedule, optimiser, **lengths)
 
     def check(self, schedule_key: str) -> None:
         """Take one step on a tiny network."""
@@ -75,7 +75,7 @@ class Optimisation:
         if issubclass(slot.class_of(self.schedule), ReduceLROnPlateau):
             raise slot.error(self.schedule, "needs a metric, but a schedule is stepped without one.")
         optimiser = self.build(layer.parameters())
-        scheduler = self.scheduler(optimiser)
+        scheduler = self.scheduler(optimiser, slot)
 
         def closure() -> torch.Tensor:
             (loss := layer(torch.ones(2)).sum()).backward()

@@ -30,8 +30,7 @@ def own_network(spec: dict[str, Any], size: int, pretrained: bool) -> tuple[nn.M
         )
     if not output.is_floating_point():
         raise BACKBONE.error(spec, f"returned {output.dtype}, and features must be floats.")
-    if not all(isinstance(value, Tensor) for value in network.state_dict().values()):
-        raise BACKBONE.error(spec, "has a state that is not all tensors, which a saved model cannot hold.")
+    BACKBONE.require_tensors(spec, network)
     return network.train(), output.shape[1:]
 
 
