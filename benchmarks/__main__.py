@@ -16,6 +16,7 @@ MODULES = {
     "search": "limits",
     "predict": "limits",
     "forest": "limits",
+    "table": "tables",
 }
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 # Later entries win, so a model can adjust the trainer and an experiment can adjust anything.
 defaults:
   - _self_
-  - data: demo
   - scheme: irma
+  - data: demo
   - input: padded_layered
   - recipe: default
   - model: inception_v3
@@ -25,7 +25,8 @@ sampling: shuffled # Or balanced, which draws every class equally often.
 
 split:
   validation: 0.1 # Share of the training images; 0 trains on all.
-  test: 0.2 # Only for a table that names no test images.
+  test: 0.2 # Only for data that names no test images; 0 tests on none.
+  train_fraction: 1.0 # Share of the training patients to use. A smaller share lies within a larger one.
   folds: 1 # More than one cross-validates, instead of holding out `validation`.
   refit: false # Whether the folds only calibrate a last model, which is trained on all their images.
   seed: 0

@@ -1,4 +1,7 @@
 name: table
-file: ??? # CSV, TSV or xlsx with a column `image`, labels, and optionally `split` and `patient`.
+file: ??? # CSV, TSV or xlsx with a row for each image.
+image: image # The column with each image's path, file name or id.
+root: null # The folder that holds the images, at any depth. null is the table's.
+split: null # The column that says train, val or test, or none. null takes `split`, if there is one.
 patient: null # The column that names patients, or none. null finds it, or else takes DICOM's PatientID.
 skip_unreadable: false

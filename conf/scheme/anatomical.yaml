@@ -1,1 +1,2 @@
 name: anatomical
+column: irma_code

@@ -1,1 +1,2 @@
 name: biological
+column: irma_code

@@ -1,1 +1,2 @@
 name: directional
+column: irma_code

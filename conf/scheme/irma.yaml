@@ -1,1 +1,2 @@
 name: irma
+column: irma_code

@@ -1,1 +1,2 @@
 name: technical
+column: irma_code

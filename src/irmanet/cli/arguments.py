@@ -35,13 +35,15 @@ def add_trust(parser: ArgumentParser) -> None:
 
 
 def add_dataset(parser: ArgumentParser) -> None:
-    parser.add_argument("dataset", metavar="DATASET", type=Path, help="an IRMA folder or a table")
+    parser.add_argument(
+        "dataset", metavar="DATASET", type=Path, help="a table, a folder of images or an IRMA folder"
+    )
     parser.add_argument(
         "overrides",
         metavar="OVERRIDE",
         nargs="*",
         default=[],
-        help="data.patient=COLUMN or data.patient=none",
+        help="data.*, scheme and scheme.* as for train, such as data.image=COLUMN",
     )
 
 

@@ -9,25 +9,36 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_dataset(parser)
     arguments = parser.parse_args(argv)
 
-    from irmanet.config.overrides import packaged, source_at
-    from irmanet.data.dataset import read_dataset
+    from irmanet.config.data_overrides import data_at
+    from irmanet.config.overrides import packaged
+    from irmanet.data.dataset import DataSet, read_dataset
     from irmanet.data.image_store import identify
     from irmanet.data.splits import SplitSettings
+    from irmanet.irma import Scheme
     from irmanet.reports.inventory import print_inventory
+    from irmanet.reports.label_counts import print_label_counts
     from irmanet.terminal import show
 
-    source = source_at(arguments.dataset, arguments.overrides)
+    source, scheme = data_at(arguments.dataset, arguments.overrides)
     listed = source.listed()
+    if scheme:
+        DataSet(listed).require_learnable_labels(scheme)
     readable = read_dataset(source, listed, identify)
     dataset = readable.without_leaks()
     for problem in dataset.left_out:
         show(str(problem))
-    for column in dict.fromkeys(column for record in listed for column in record.doubts):
+    for column in dict.fromkeys(column for record in listed for column in record.doubts if not scheme):
         show(f"The column '{column}' cannot be the label as it stands:", *dataset.doubts(column)[:3])
     patients = {record.patient for record in (*listed, *readable.records)} - {None}
     print(f"{len(patients)} patients." if patients else "No patient is named, so one could be on both sides.")
     if dataset.records:
-        print_inventory(dataset.records, dataset.splits(SplitSettings(**packaged("split")))[0])
+        columns = {column for record in listed for column in record.labels}
+        only = Scheme(name="column", column=columns.pop()) if len(columns) == 1 else None
+        split = dataset.splits(SplitSettings(**packaged("split")), scheme or only)[0]
+        if scheme:
+            print_label_counts(dataset.label_sets(scheme), split)
+        else:
+            print_inventory(dataset.records, split)
     unreadable, leaks = len(readable.left_out), len(dataset.left_out) - len(readable.left_out)
     print(f"{len(listed)} images: {unreadable} missing or unreadable, {leaks} across the split.")
     return 1 if dataset.left_out else 0

@@ -18,7 +18,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.annotator import Annotator
     from irmanet.annotator.archive import own_index
-    from irmanet.config.overrides import source_at
+    from irmanet.config.data_overrides import data_at
     from irmanet.data.dataset import write_left_out
     from irmanet.data.seen import SeenImages
     from irmanet.files import write_json
@@ -31,16 +31,21 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.scoring.external import evaluate
     from irmanet.terminal import print_metrics
 
-    out, source = arguments.out, source_at(arguments.dataset, arguments.overrides)
+    out = arguments.out
     inputs = [arguments.run, arguments.dataset, arguments.code_table]
     with output_folder(out, "evaluate", arguments.force, inputs) as folder:
         annotator, terms = Annotator.load(arguments.run, trust=arguments.trust), Terms(arguments.code_table)
         annotator.choose_decoding(arguments.decode)
+        source, scheme = data_at(arguments.dataset, arguments.overrides, annotator.scheme)
+        if scheme not in (None, annotator.scheme):
+            parser.error("the model has another scheme")
         index = seen = None
         if home := own_index(arguments.run):
             index = Index.load(home, annotator.fingerprint())
             seen = SeenImages.load(home) or seen_images(RunFolder(home.parent), index)
-        scores, left_out = evaluate(annotator, source, index, seen, arguments.skip_unreadable)
+        scores, left_out = evaluate(
+            annotator, source, index, seen, arguments.skip_unreadable or source.skip_unreadable
+        )
         Findings(scores, annotator.scheme, terms).write(folder)
         write_left_out(folder, left_out)
         metrics = {f"test/{name}": value for name, value in scores.metrics.items()}

@@ -4,7 +4,7 @@ The schemas load torch, so they are imported only once the command line has been
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -92,6 +92,7 @@ def compose_launch(
             OmegaConf.copy_cache(first, cell.config)
             jobs.append(_job(grid, cell, grid.swept, config_dir))
         _require_all_used(grid, cells, jobs)
+        jobs = _on_one_split(jobs)
         if len({job.home for job in jobs}) > 1:
             raise IrmanetError(
                 "hydra.sweep.dir differs between the jobs. Put that part in hydra.sweep.subdir."
@@ -117,6 +118,15 @@ def compose_job(
         grid = Grid.of(loader, arguments, True, config_dir, like)
         (cell,) = grid.cells()
         return _job(grid, _compose(grid, cell, number), swept, config_dir)
+
+
+def _on_one_split(jobs: list[Job]) -> list[Job]:
+    """A sweep over columns is balanced on the first. IRMA codes need no such choice."""
+    schemes = [job.config.scheme for job in jobs if job.config.scheme.name in ("column", "multilabel")]
+    if len(set(schemes)) < 2:
+        return jobs
+    change = {"split.balance_on": (jobs[0].config.split.balance_on or schemes[0]).model_dump()}
+    return [replace(job, config=job.config.changed(change)) for job in jobs]
 
 
 def _compose(grid: Grid, cell: Sequence[Override], number: int) -> Composed:

@@ -31,6 +31,12 @@ _HAS_BACKBONE = {"model.method": ("finetuning", "discriminant")}
 _ADDED = {
     # Format 2
     "data.patient": _Added(None, {"data.name": "table"}),
+    "data.image": _Added("image", {"data.name": "table"}),
+    "data.root": _Added(None, {"data.name": "table"}),
+    "data.split": _Added(None, {"data.name": "table"}),
+    "data.code_column": _Added(None, {"data.name": "table"}),
+    "split.train_fraction": _Added(1.0),
+    "split.balance_on": _Added(None),
     "scheme.whole_cells": _Added(False, {"scheme.name": "column"}),
     "tracking.upload_names": _Added(False),
     "model.backbone": _Added(None, _HAS_BACKBONE),

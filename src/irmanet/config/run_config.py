@@ -11,7 +11,7 @@ from irmanet.config.keys import CIRCUMSTANCES, flatten, is_set, within
 from irmanet.config.migration import migrated, without_idle_additions
 from irmanet.config.trainer_settings import TrainerSettings
 from irmanet.data.dataset import DataSet
-from irmanet.data.sources import Source
+from irmanet.data.sources import Source, matched
 from irmanet.data.splits import SplitSettings
 from irmanet.errors import IrmanetError
 from irmanet.fingerprints import fingerprint
@@ -89,9 +89,11 @@ class RunConfig(Settings):
         try:
             method = kind.model_validate({key: values[key] for key in kind.model_fields if key in values})
             common = {key: value for key, value in values.items() if key not in _METHOD_KEYS}
-            return cls.model_validate({**common, "method": method})
+            config = cls.model_validate({**common, "method": method})
         except ValidationError as error:
             raise IrmanetError(_explain(error, values)) from error
+        data, scheme = matched(config.data, config.scheme, config.split.balance_on)
+        return config.model_copy(update={"data": data, "scheme": scheme})
 
     def as_dict(self) -> dict[str, Any]:
         values = self.model_dump(
@@ -121,8 +123,9 @@ class RunConfig(Settings):
         idle += ["trainer.max_epochs"] if self.trainer.max_steps else []
         idle += ["split.validation"] if self.split.folds > 1 else ["split.refit"]
         idle += [] if self.scheme.axes else _HIERARCHY_KEYS
-        idle += ["scheme.column"] if self.scheme.name not in ("column", "multilabel") else []
-        idle += ["split.test"] if self.data.name != "table" else []
+        names_column = self.scheme.name in ("column", "multilabel") or getattr(self.data, "code_column", None)
+        idle += ["split.balance_on", "data.columns", *([] if names_column else ["scheme.column"])]
+        idle += ["split.test"] if self.data.name in ("demo", "irma") and self.split.test else []
         return {key: value for key, value in self.flat().items() if not any(within(key, i) for i in idle)}
 
     def uses(self, key: str) -> bool:

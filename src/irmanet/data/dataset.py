@@ -78,8 +78,8 @@ class DataSet:
         self.labels(scheme)
         label_checks.refuse_lists_as_classes(self.records, scheme)
 
-    def splits(self, settings: SplitSettings) -> list[Split]:
-        return make_splits(self.records, settings, near_copies=not self.is_benchmark)
+    def splits(self, settings: SplitSettings, scheme: Scheme | None = None) -> list[Split]:
+        return make_splits(self.records, settings, scheme, near_copies=not self.is_benchmark)
 
     def without_leaks(self) -> "DataSet":
         """Without the images that share a patient or a picture with one that is held out from them."""
@@ -125,7 +125,7 @@ def require_sound(dataset: DataSet, skip_unreadable: bool) -> DataSet:
     if (leaks := [item for item in sound.left_out if item.leaks]) and not dataset.is_benchmark:
         raise IrmanetError(
             f"The split leaks, which would flatter every result:\n  {_listed(leaks)}\n"
-            "Move these to one side, or delete the column 'split' to get a seeded split."
+            "Move these to one side, or get a seeded split: for a table, add data.split=none."
         )
     return sound
 

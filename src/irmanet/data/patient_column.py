@@ -58,7 +58,7 @@ def find_patient_column(file: Path, columns: Mapping[str, Sequence[str]], choice
     """
     if choice is not None:
         return None if choice.casefold() == NO_COLUMN else _chosen(file, list(columns), choice)
-    distinct = {name: len({patient_in(cell) for cell in cells}) for name, cells in columns.items()}
+    distinct = {name: len({patient_in(cell) for cell in set(cells)}) for name, cells in columns.items()}
     # One value for all is what anonymisers leave behind.
     varied = [name for name in columns if distinct[name] > 1]
     for found in (

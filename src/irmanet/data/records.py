@@ -1,5 +1,6 @@
 """One row of a data set, whatever its source."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,8 +9,15 @@ from typing import Literal
 from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_code
 from irmanet.readers.tables import Row
+from irmanet.spelling import column_name
 
 Side = Literal["train", "val", "test"]
+_SIDES: dict[str, Side] = {
+    **dict.fromkeys(("train", "training", "trn", "tr"), "train"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "validating", "dev", "development"), "val"),
+    **dict.fromkeys(("tune", "tuning"), "val"),
+    **dict.fromkeys(("test", "testing", "tst", "ts", "te"), "test"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +55,11 @@ class Record:
 def by_name(records: Iterable[Record]) -> list[Record]:
     """In an order that does not depend on that of the table's rows."""
     return sorted(records, key=lambda record: (len(record.id), record.id))
+
+
+def side_named(text: str) -> Side | None:
+    """The side that a cell or a folder's name stands for."""
+    return _SIDES.get(re.sub(r"_?(set|data|split|images)$", "", column_name(text)))
 
 
 def code_in(row: Row, column: str = CODE_COLUMN, parse: Callable[[str], str] = parse_code) -> str:

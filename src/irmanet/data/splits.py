@@ -1,6 +1,5 @@
-"""Seeded splits that keep related images together and rare codes in training."""
+"""Seeded splits that keep related images together, labels balanced and rare classes in training."""
 
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,30 +9,42 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from irmanet.data.copies import copy_pairs
 from irmanet.data.records import Record
+from irmanet.data.strata import ByCode, ByLabel, Group, nested_share
 from irmanet.errors import IrmanetError
 from irmanet.fingerprints import fingerprint
+from irmanet.irma import Scheme
 from irmanet.settings import Fraction, Settings
-
-Group = list[int]
 
 
 class SplitSettings(Settings):
-    """Shares of the images. A source that names its own validation or test images overrules them."""
+    """Shares of the images. A source that names its own validation or test images overrules them.
+
+    Attributes:
+        balance_on: The first scheme of a sweep over several, whose runs must share one split.
+    """
 
     validation: Fraction
-    test: float = Field(gt=0, lt=1)
+    test: Fraction
     folds: PositiveInt
     refit: bool
     seed: int
+    train_fraction: float = Field(default=1.0, gt=0, le=1)
+    balance_on: Scheme | None = None
 
 
 @dataclass(frozen=True)
 class Split:
-    """Positions in the data set's records."""
+    """Positions in the data set's records. Those on no side are unused."""
 
     train: np.ndarray
     val: np.ndarray
     test: np.ndarray
+
+    def sides(self, records: int) -> list[str]:
+        """The side of each record."""
+        sides = np.full(records, "unused", dtype=object)
+        sides[self.train], sides[self.val], sides[self.test] = "train", "val", "test"
+        return sides.tolist()
 
 
 def related_groups(records: Sequence[Record], near_copies: bool = True) -> list[Group]:
@@ -53,8 +64,14 @@ def related_groups(records: Sequence[Record], near_copies: bool = True) -> list[
     return [sorted(group) for group in groups.subsets()]
 
 
-def make_splits(records: Sequence[Record], settings: SplitSettings, near_copies: bool = True) -> list[Split]:
-    """One split, or one for each fold. Neither the scheme nor the order of the rows has a say."""
+def make_splits(
+    records: Sequence[Record], settings: SplitSettings, scheme: Scheme | None = None, near_copies: bool = True
+) -> list[Split]:
+    """One split, or one for each fold. The order of the rows has no say.
+
+    Args:
+        scheme: The labels to balance, unless the records have IRMA codes or ``settings`` name others.
+    """
     groups = sorted(
         related_groups(records, near_copies),
         key=lambda group: (
@@ -62,63 +79,38 @@ def make_splits(records: Sequence[Record], settings: SplitSettings, near_copies:
             fingerprint(settings.seed, min(records[position].id for position in group)),
         ),
     )
+    strata = _strata(records, groups, settings, scheme)
     sides = {side: [group for group in groups if records[group[0]].side == side] for side in ("val", "test")}
-    test = sides["test"] or _sample(records, _without(groups, sides["val"]), settings.test)
+    test = sides["test"] or strata.sample(_without(groups, sides["val"]), settings.test)
     rest = _without(groups, test)
+    test = test if settings.test else []  # Named test images are not trained on, even if none are wanted.
     if settings.folds > 1:
-        held_out = _deal(records, rest, settings.folds)
+        held_out = strata.deal(rest, settings.folds)
     else:
-        held_out = [sides["val"] or _sample(records, rest, settings.validation)]
-    splits = [Split(*map(_positions, (_without(rest, val), val, test))) for val in held_out]
-    if not test or any(len(split.train) < 2 for split in splits):
+        held_out = [sides["val"] or strata.sample(rest, settings.validation)]
+    trainable = rest if settings.folds > 1 else _without(rest, held_out[0])
+    trained = nested_share(trainable, strata.tally, settings.train_fraction)
+    splits = [Split(*map(_positions, (_without(trained, val), val, test))) for val in held_out]
+    if (settings.test and not test) or any(len(split.train) < 2 for split in splits):
         patients = any(record.patient for record in records)
         raise IrmanetError(
             f"{len(records)} images from {len(groups)} unrelated patients or pictures are too few "
-            "to train on some and test on others."
+            "to train on some and test on others of the same class."
             + (" If the patients' ids are placeholders, add data.patient=none." if patients else "")
+            + (" Raise split.train_fraction." if settings.train_fraction < 1 else "")
         )
     return splits
 
 
-def _sample(records: Sequence[Record], groups: list[Group], share: float) -> list[Group]:
-    """Groups at even steps through the codes, so that each code gives about its share."""
-    spare = _spare(records, groups, keep=2)
-    step = share * sum(map(len, groups)) / max(1, sum(map(len, spare)))
-    chosen, owed = [], 0.0
-    for group in spare:
-        owed += step * len(group)
-        if owed >= len(group) / 2:
-            chosen.append(group)
-            owed -= len(group)
-    return chosen
-
-
-def _spare(records: Sequence[Record], groups: list[Group], keep: int) -> list[Group]:
-    """The groups that are left when the first ``keep`` of every code are set aside for training."""
-    kept: Counter[str] = Counter()
-    spare = []
-    for group in groups:
-        codes = {code for position in group if (code := records[position].code)}
-        if any(kept[code] < keep for code in codes):
-            kept.update(codes)
-        else:
-            spare.append(group)
-    return spare
-
-
-def _deal(records: Sequence[Record], groups: list[Group], folds: int) -> list[list[Group]]:
-    """Deal groups out in turn. One that holds a code's only images is always trained on."""
-    holders = defaultdict(set)
-    for group in groups:
-        for position in group:
-            holders[records[position].code].add(group[0])
-    sole = {min(firsts) for code, firsts in holders.items() if code and len(firsts) == 1}
-    dealt = [group for group in groups if group[0] not in sole]
-    if len(dealt) < folds:
-        raise IrmanetError(
-            f"split.folds={folds} is more than the {len(dealt)} images or patients to share out."
-        )
-    return [dealt[fold::folds] for fold in range(folds)]
+def _strata(
+    records: Sequence[Record], groups: list[Group], settings: SplitSettings, scheme: Scheme | None
+) -> ByCode | ByLabel:
+    if not any(record.code for record in records):
+        for chosen in filter(None, (settings.balance_on, scheme)):
+            if any(labels := [chosen.label_set(record.labels) for record in records]):
+                drawn = [group for group in groups if records[group[0]].side != "test"]
+                return ByLabel(labels, drawn, settings.seed, all_count=settings.balance_on is not None)
+    return ByCode(records)
 
 
 def _without(groups: list[Group], others: list[Group]) -> list[Group]:

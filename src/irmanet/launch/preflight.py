@@ -73,7 +73,7 @@ class Preflight:
         dataset, key = self._datasets[source], fingerprint(source, config.scheme, config.split)
         if key not in self._new:
             dataset.require_learnable_labels(config.scheme)
-            self._new[key] = RunData(dataset, config.scheme, dataset.splits(config.split))
+            self._new[key] = RunData(dataset, config.scheme, dataset.splits(config.split, config.scheme))
             _check_classes(config, self._new[key])
         return self._new[key]
 

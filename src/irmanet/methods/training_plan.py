@@ -65,7 +65,7 @@ class TrainingPlan:
         folds = [metrics for metrics, _ in results]
         summary = {**_across(folds), "cv/folds": len(folds)}
         if self.refit:
-            everything = Split(np.union1d(splits[0].train, splits[0].val), _NOBODY, splits[0].test)
+            everything = Split(np.unique(np.concatenate([s.train for s in splits])), _NOBODY, splits[0].test)
             pooled = self._pooled(splits, [held_out for _, held_out in results], self.classes(everything))
             fitted, scores = self.run_fold(everything, cache, runner, pooled=pooled)
         else:

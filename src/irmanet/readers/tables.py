@@ -7,6 +7,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -96,6 +97,25 @@ def read_table(path: Path, *keys: str) -> Table:
     if not found:
         raise NoHeaderError(f"{path} has no header line with a column '{keys[0]}' and at least one more.")
     return found[0]
+
+
+def read_any_table(path: Path) -> Table | None:
+    """For messages about a table whose key is not known. Its header is the first of its fullest lines."""
+    if path.suffix.lower() == ".xlsx":
+        readings = _sheets(path)
+    else:
+        text = read_text(path)
+        readings = [_lines(path, text, separator) for separator in _SEPARATORS]
+    lines: list[list[str]] = []
+    for reading in readings:
+        with suppress(IrmanetError):  # With the wrong separator, quotes make no sense.
+            lines += [
+                [cell for cell in cells if cell.strip()] for _, cells in islice(reading, _HEADER_WITHIN)
+            ]
+    # pandas leaves the name of its first column empty, which makes the header shorter than the rows.
+    fullest = max(map(len, lines), default=0)
+    header = next((cells for cells in lines if len(cells) >= max(2, fullest - 1)), None)
+    return read_table(path, *map(column_name, header)) if header else None
 
 
 def once_each(rows: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:

@@ -14,8 +14,7 @@ from irmanet.scoring.evaluator import SplitScores
 
 
 def write_split(folder: Path, dataset: DataSet, split: Split) -> None:
-    sides = {at: side for side in ("train", "val", "test") for at in getattr(split, side).tolist()}
-    rows = ((record.id, sides[at]) for at, record in enumerate(dataset.records))
+    rows = zip((record.id for record in dataset.records), split.sides(len(dataset.records)), strict=True)
     write_csv(folder / "split.csv", ("image_id", "split"), rows)
 
 

@@ -32,14 +32,15 @@ def summarise(config: RunConfig, dataset: DataSet, split: Split) -> DataSummary:
     listed = [*records, *(item.record for item in dataset.left_out if item.leaks)]
     if source.name == "demo":
         name = "synthetic demo"
+    elif source.name == "table":
+        name = f"{source.file.parent.name}/{source.file.name}"
     else:
-        name = source.root.name if source.name == "irma" else f"{source.file.parent.name}/{source.file.name}"
+        name = source.root.name
+    test = [(r.id, dict(r.labels), r.content) for r in map(records.__getitem__, split.test)]
     return DataSummary(
         name=name,
         fingerprint=fingerprint(dataset.content, [(r.id, dict(r.labels), r.side) for r in records]),
-        test_set=fingerprint(
-            [(r.id, dict(r.labels), r.content) for r in map(records.__getitem__, split.test)]
-        ),
+        test_set=fingerprint(test or dataset.content),  # Without one, runs on other data must still differ.
         official=fingerprint(sorted((r.id, r.code or "", r.side or "") for r in listed)) == _OFFICIAL_SPLIT,
         images=len(records),
         left_out=len(dataset.left_out),

@@ -53,10 +53,7 @@ class RunData:
             )
 
     def save(self, folder: RunFolder) -> None:
-        sides = np.empty((len(self.dataset.records), len(self.splits)), dtype=object)
-        for fold, split in enumerate(self.splits):
-            for side in _SIDES:
-                sides[getattr(split, side), fold] = side
+        sides = zip(*(split.sides(len(self.dataset.records)) for split in self.splits), strict=True)
         header = ("image_id", *(f"fold{number + 1}" for number in range(len(self.splits))))
         write_csv(folder.splits, header, ((name, *row) for name, row in zip(self.prints, sides, strict=True)))
         write_json(folder.image_fingerprints, {"format": FORMAT, "images": self.prints})

@@ -4,6 +4,7 @@ import filecmp
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from irmanet.data.records import Record, Side, code_in
@@ -55,6 +56,14 @@ def read_irma(root: Path, with_images: bool = True) -> list[Record]:
         )
         for (name, row), (side, _, images, usual_folder) in zip(named, rows, strict=True)
     ]
+
+
+def holds_irma(root: Path) -> bool:
+    """Whether anything below a folder is named as IRMA's files are."""
+    with suppress(IrmanetError):
+        names = (name for folder, files in _walk(root) for name in (folder.name, *files))
+        return any(name.lower().startswith("imageclefmed2009_t") for name in names)
+    return False
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
@@ -17,67 +17,101 @@ from irmanet.data.patient_column import (
     names_patients,
     patient_in,
 )
-from irmanet.data.records import Record, Side, code_in
-from irmanet.errors import IrmanetError
+from irmanet.data.records import Record, Side, code_in, side_named
+from irmanet.data.tables.image_column import DEFAULT_COLUMN, image_files, read_with_images
+from irmanet.errors import IrmanetError, first_few
 from irmanet.irma.schemes import CODE_COLUMN, ROW_SEPARATOR
-from irmanet.readers.tables import Row, column_name, folded, image_path, read_table
+from irmanet.readers.tables import Row, image_path
+from irmanet.spelling import column_name, folded
 
 _Value = TypeVar("_Value")
 
-_SIDES: dict[str, Side] = {
-    **dict.fromkeys(("train", "training", "trn", "tr"), "train"),
-    **dict.fromkeys(("val", "valid", "validate", "validation", "validating", "dev", "development"), "val"),
-    **dict.fromkeys(("tune", "tuning"), "val"),
-    **dict.fromkeys(("test", "testing", "tst", "ts", "te"), "test"),
-}
+_CODE_LENGTH = 13
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,' ]\d{3})+(\.\d+)?")
 
 
-def read_label_table(file: Path, patient: str | None = None) -> list[Record]:
-    """Read a table with ``image``, label columns, and optionally ``split`` and the patient.
+def read_label_table(
+    file: Path,
+    patient: str | None = None,
+    *,
+    image: str = DEFAULT_COLUMN,
+    split: str | None = None,
+    code_column: str | None = None,
+    root: Path | None = None,
+    look_up: bool = False,
+) -> list[Record]:
+    """Read a table of images and labels. An image's id is its cell, and it may have several rows.
 
     Args:
-        file: The table. It may have several rows for an image.
         patient: The column that names the patient, or ``"none"``. By default it is found by its name.
+        image: The column that names the image.
+        split: The column that names the side, or ``"none"``. By default ``split``, if there is one.
+        code_column: The column of IRMA codes, if it is not ``irma_code``.
+        root: The images' folder, if it is not the table's.
+        look_up: Whether to search for the images whose cells are no paths as they stand.
     """
-    table = read_table(file, "image")
+    table, image = read_with_images(file, image, root), column_name(image)
     images: dict[str, list[Row]] = defaultdict(list)
     for row in table.rows:
-        images[image_path(row["image"])].append(row)
+        images[image_path(row[image])].append(row)
     if not images:
         raise IrmanetError(f"{file} has a header but no rows.")
+    files = image_files(file, image, images, root) if look_up else {}
     cells = {
         column: [row[column] for rows in images.values() for row in _filled(rows, column)[:1]]
         for column in table.columns
     }
     patient_column = find_patient_column(file, cells, patient)
+    split_column = _split_column(file, cells, split)
     columns = {
         column: _LabelColumn(column, [row for rows in images.values() for row in _filled(rows, column)])
         for column in table.columns
-        if column not in ("image", "split", patient_column) and not names_patients(column)
+        if column not in (image, split_column, patient_column) and not names_patients(column)
     }
-    records = [
-        _record(name, rows, columns, bool(cells.get("split")), patient_column)
-        for name, rows in images.items()
-    ]
+    if code_column:
+        _require_codes(file, cells, code_column)
+        columns[CODE_COLUMN] = _LabelColumn(code_column, (), holds_codes=True)
+    records = []
+    for name, rows in images.items():
+        path = Path(files[name]) if name in files else (root or file.parent) / name
+        records.append(_record(name, path, rows, columns, split_column, patient_column))
     if patient_column and names_cases(patient_column):
         return [replace(record, case=record.patient) for record in records]
     return records
 
 
+def _split_column(file: Path, cells: Mapping[str, Sequence[str]], choice: str | None) -> str | None:
+    column = column_name(choice or "split")
+    if choice and column != NO_COLUMN and not cells.get(column):
+        likely = [name for name, own in cells.items() if own and all(map(side_named, set(own)))]
+        raise IrmanetError(
+            f"{file} has no column '{choice}' that says train, val or test. Give data.split=COLUMN with one "
+            f"of {first_few(likely or list(cells))}."
+        )
+    return column if cells.get(column) else None
+
+
+def _require_codes(file: Path, cells: Mapping[str, Sequence[str]], column: str) -> None:
+    if not cells.get(column):
+        raise IrmanetError(f"{file} has no labels in a column '{column}'. It has {first_few(list(cells))}.")
+    if not any(len(cell) >= _CODE_LENGTH and cell[0].isdigit() for cell in cells[column]):
+        raise IrmanetError(f"{file}: the column '{column}' holds no IRMA codes. Add scheme=column.")
+
+
 class _LabelColumn:
     """The classes of one column. ``Hand`` and ``hand`` are one, named as it is most often written."""
 
-    def __init__(self, name: str, rows: Sequence[Row]) -> None:
-        self._name = name
+    def __init__(self, name: str, rows: Sequence[Row], holds_codes: bool = False) -> None:
+        self.name, self._holds_codes = name, holds_codes or name == CODE_COLUMN
         self._labels: dict[str, str] = {}
         self.doubts: dict[str, str] = {}
-        if name == CODE_COLUMN:
+        if self._holds_codes:
             return
+        keys = {cell: folded(cell) for cell in {row[name] for row in rows}}
         classes: dict[str, list[Row]] = defaultdict(list)
         for row in rows:
-            classes[folded(row[name])].append(row)
+            classes[keys[row[name]]].append(row)
         numbers: dict[Decimal, Row] = {}
         for key, members in classes.items():
             spellings = Counter(row[name] for row in members)
@@ -87,12 +121,12 @@ class _LabelColumn:
                     self._doubt(other, members[0])
 
     def label(self, row: Row) -> str:
-        return code_in(row) if self._name == CODE_COLUMN else self._labels[row[self._name]]
+        return code_in(row, self.name) if self._holds_codes else self._labels[row[self.name]]
 
     def _doubt(self, first: Row, second: Row) -> None:
         message = (
-            f"{second.place}: {second[self._name]!r} in the column '{self._name}' is the same number as "
-            f"{first[self._name]!r} in line {first.line}. Spell them alike if they are one class, "
+            f"{second.place}: {second[self.name]!r} in the column '{self.name}' is the same number as "
+            f"{first[self.name]!r} in line {first.line}. Spell them alike if they are one class, "
             "and add a letter to one if they are two."
         )
         for row in (first, second):
@@ -109,17 +143,22 @@ def _as_numbers(text: str) -> Iterator[Decimal]:
 
 
 def _record(
-    name: str, rows: Sequence[Row], columns: dict[str, _LabelColumn], has_split: bool, patient: str | None
+    name: str,
+    path: Path,
+    rows: Sequence[Row],
+    columns: dict[str, _LabelColumn],
+    split: str | None,
+    patient: str | None,
 ) -> Record:
     labels, doubts = {}, {}
     for column, classes in columns.items():
-        if not (filled := _filled(rows, column)):
+        if not (filled := _filled(rows, own := classes.name)):
             continue
         first, label = filled[0], classes.label(filled[0])
         if others := [row for row in filled[1:] if classes.label(row) != label]:
             doubts[column] = (
-                f"{others[0].place}: image {name} has {others[0][column]!r} in the column '{column}', "
-                f"but {first[column]!r} in line {first.line}. An image has one label, so keep one of them, "
+                f"{others[0].place}: image {name} has {others[0][own]!r} in the column '{own}', "
+                f"but {first[own]!r} in line {first.line}. An image has one label, so keep one of them, "
                 "or give scheme=multilabel."
             )
             labels[column] = ROW_SEPARATOR.join(sorted({classes.label(row) for row in filled}))
@@ -130,10 +169,10 @@ def _record(
     return Record(
         id=name,
         place=rows[0].place,
-        path=rows[0].file.parent / name,
+        path=path,
         labels=labels,
         doubts=doubts,
-        side=_agreed(name, rows, "split", _side) if has_split else None,
+        side=_agreed(name, rows, split, partial(_side, column=split)) if split else None,
         patient=_agreed(name, rows, patient, partial(_patient, column=patient)) if patient else None,
     )
 
@@ -154,10 +193,9 @@ def _agreed(name: str, rows: Sequence[Row], column: str, read: Callable[[Row], _
     return value
 
 
-def _side(row: Row) -> Side:
-    side = _SIDES.get(re.sub(r"_?(set|data|split)$", "", column_name(row["split"])))
-    if side is None:
-        raise IrmanetError(f"{row.place}: the split {row['split']!r} is none of train, val and test.")
+def _side(row: Row, column: str) -> Side:
+    if (side := side_named(row[column])) is None:
+        raise IrmanetError(f"{row.place}: the split {row[column]!r} is none of train, val and test.")
     return side
 
 

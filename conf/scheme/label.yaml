@@ -1,0 +1,5 @@
+# The column `label`, which for data=folder is the name of the class folder.
+defaults:
+  - column
+
+column: label

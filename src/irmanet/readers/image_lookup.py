@@ -1,0 +1,166 @@
+"""Finding the files that a table's cells name, though they were written for another machine."""
+
+# Making a Path would take longer than all else that is done for a file here.
+# ruff: noqa: PTH112, PTH113, PTH118, PTH119, PTH120, PTH121
+
+import os
+import posixpath
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from irmanet.errors import IrmanetError
+
+MAX_FILES = 2_000_000
+IMAGE_SUFFIX = re.compile(r"\.(png|jpe?g|tiff?|bmp|pgm|dcm|dicom|dic|ima|img)$", re.IGNORECASE)
+
+Ending = tuple[str, ...]
+
+
+class AmbiguousNameError(IrmanetError):
+    """A cell fits two files equally well."""
+
+    def __init__(self, name: str, one: str, other: str) -> None:
+        super().__init__(
+            f"{name!r} could be {one} or {other}. Give data.root=DIR with the folder that holds only the "
+            "right ones, or data.image=COLUMN with a column that tells them apart."
+        )
+        self.name = name
+
+
+def find_images(names: Collection[str], root: Path, other_starts: Iterable[Path] = ()) -> dict[str, str]:
+    """The file of each name that has one.
+
+    Args:
+        names: Paths with slashes, or ids.
+        root: Where relative paths start, and below which other names are looked up.
+        other_starts: Where else relative paths may start, if none starts at ``root``.
+    """
+    found = _as_they_stand(names, root)
+    starts = [] if found else list(dict.fromkeys(other_starts))
+    # A bare name says too little to be looked for outside the root before it was looked for inside.
+    found = found or _from_elsewhere([name for name in names if "/" in name], starts)
+    if len(found) < len(names):
+        found |= _looked_up(names, found, root)
+    return found or _from_elsewhere(names, starts)
+
+
+def names_below(root: Path) -> set[str]:
+    """The ``loose_name`` of every file."""
+    return {loose_name(name) for _, names in _walk(root) for name in names}
+
+
+def loose_name(name: str) -> str:
+    """Equal for ``0042.DCM``, ``42.png`` and a spreadsheet's ``42.0``. Other dots are part of an id."""
+    stem = _caseless(name)
+    while IMAGE_SUFFIX.search(stem):  # Converters leave names such as 42.dcm.png.
+        stem = stem.rpartition(".")[0]
+    number = re.fullmatch(r"0*(\d+)(\.0)?", stem)
+    return number[1] if number else stem
+
+
+def _as_they_stand(names: Iterable[str], start: Path) -> dict[str, str]:
+    paths = ((name, os.path.join(start, name)) for name in names)
+    return {name: path for name, path in paths if os.path.isfile(path)}
+
+
+def _from_elsewhere(names: Collection[str], starts: Iterable[Path]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for start in starts:
+        for name, path in _as_they_stand(names, start).items():
+            if not os.path.samefile(found.setdefault(name, path), path):
+                raise AmbiguousNameError(name, found[name], path)
+    return found
+
+
+def _looked_up(names: Collection[str], found: dict[str, str], root: Path) -> dict[str, str]:
+    """A missing image must stay missing, and not become a mask or another patient's ``view1.jpg``."""
+    wanted = {name: _parts(name) for name in names if name not in found}
+    # Where a name's neighbours are as the table says, or its folder is, it can only be there too.
+    homes = {posixpath.dirname(name): os.path.dirname(path) for name, path in found.items()}
+    for folder in {posixpath.dirname(name) for name in wanted} - {"", *homes}:
+        if os.path.isdir(home := os.path.join(root, folder)):
+            homes[folder] = home
+    folders = {posixpath.dirname(name) for name in wanted}
+    beside = {folder: _index(_listing(homes[folder]), depth=1) for folder in folders & homes.keys()}
+    depth = max(map(len, wanted.values()))
+    anywhere = _index(_walk(root), depth) if folders - homes.keys() else {}
+    users = Counter(ending for parts in {*map(_parts, found), *wanted.values()} for ending in _endings(parts))
+
+    claims: dict[str, list[tuple[int, str]]] = defaultdict(list)
+    for name, parts in wanted.items():
+        if (near := beside.get(posixpath.dirname(name))) is not None:
+            files = near.get(parts[-1:])
+        else:
+            telling = (ending for ending in _endings(parts) if ending == parts or users[ending] == 1)
+            files = next(filter(None, map(anywhere.get, telling)), None)
+        if files:
+            likeness, file = _likest(name, files)
+            claims[file].append((likeness, name))
+    taken = {os.path.normpath(path) for path in found.values()}
+    return {
+        name: file
+        for file, claimants in claims.items()
+        for likeness, name in claimants
+        if likeness == max(claimants)[0] and os.path.normpath(file) not in taken
+    }
+
+
+def _likest(name: str, files: list[str]) -> tuple[int, str]:
+    """The same name beats the same but for its suffix, which beats the same but for case and zeros."""
+    own = posixpath.basename(name)
+
+    def likeness(file: str) -> int:
+        other = os.path.basename(file)
+        return (own == other) + (IMAGE_SUFFIX.sub("", own) == IMAGE_SUFFIX.sub("", other))
+
+    best = max(map(likeness, files))
+    first, *others = (file for file in files if likeness(file) == best)
+    for other in others:
+        if os.path.realpath(first) != os.path.realpath(other):
+            raise AmbiguousNameError(name, first, other)
+    return best, first
+
+
+def _index(listings: Iterable[tuple[str, list[str]]], depth: int) -> dict[Ending, list[str]]:
+    files = defaultdict(list)
+    for folder, names in listings:
+        above = tuple(map(_caseless, Path(folder).parts))
+        for name in names:
+            path = os.path.join(folder, name)
+            for ending in _endings((*above, loose_name(name))[-depth:]):
+                files[ending].append(path)
+    return files
+
+
+def _parts(name: str) -> Ending:
+    *folders, last = name.split("/")
+    return (*map(_caseless, folders), loose_name(last))
+
+
+def _endings(parts: Ending) -> Iterator[Ending]:
+    """The longest first."""
+    return (parts[start:] for start in range(len(parts)))
+
+
+def _caseless(text: str) -> str:
+    return unicodedata.normalize("NFC", text).casefold()  # macOS stores accents apart from their letters.
+
+
+def _listing(folder: str) -> list[tuple[str, list[str]]]:
+    return [(folder, sorted(names)) for _, _, names in [next(os.walk(folder), ("", [], []))]]
+
+
+def _walk(root: Path) -> Iterator[tuple[str, list[str]]]:
+    seen, count = set(), 0
+    for folder, folders, names in os.walk(root, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:  # Links may lead in a circle.
+            folders.clear()
+            continue
+        seen.add(real)
+        if (count := count + len(names) + 1) > MAX_FILES:
+            raise IrmanetError(f"{root} holds over {MAX_FILES:,} files. Give a smaller data.root.")
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        yield folder, sorted(names)
