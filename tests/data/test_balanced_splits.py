@@ -70,6 +70,13 @@ def test_every_side_has_each_labels_share_within_five_points(seed, folds, scheme
         assert sum(len({records[at].patient for at in side}) for side in sides) == len(patients)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_patients_larger_than_a_side_do_not_tilt_it(seed):
+    records = records_of(uneven_patients(seed))
+    (split,) = make_splits(records, settings(seed=seed), COLUMN)
+    assert worst_gap(records, COLUMN, (split.train, split.val, split.test)) <= 0.05
+
+
 def test_the_seed_has_a_say_and_the_order_of_rows_has_none():
     records = records_of(uneven_patients(0))
 

@@ -191,7 +191,7 @@ def test_a_workbook_means_the_same(tmp_path, clean):
         ("part", "patient_id", "could name the patient"),
         ("scans/3", "scans/2", "line 4: image scans/2.png is in line 3 too, .* 'split'"),
         ("part", "Split", "line 1: 2 columns are named 'split'"),
-        ("image", "file", "no header line with a column 'image'"),
+        ("image", "file", "no column 'image'.*Likely: 'file'"),
         (CLEAN, "", "no header line"),
     ],
 )
