@@ -84,7 +84,7 @@ class _Search:
         rng: np.random.Generator,
     ) -> None:
         self._counts, self._proportions, self._movable, self._rng = counts, proportions, movable, rng
-        self._total, self._open = counts.sum(0), np.flatnonzero(shares)
+        self._total, self._open = counts.sum(0), np.flatnonzero(shares).tolist()
         self._sizes = np.maximum(1, np.round(shares * self._total[0]))
         self.steps = 0
 

@@ -18,7 +18,7 @@ from irmanet.readers.tables import NoHeaderError, Row, Table, image_path, read_a
 from irmanet.spelling import column_name
 
 DEFAULT_COLUMN = "image"
-_SAMPLED_ROWS = 200
+_SAMPLED_ROWS, _FEW_VALUES = 200, 10
 _SOUNDS_LIKE_IMAGE = re.compile(r"image|img|file|fname|path|dicom|sop_?instance|^id$|^name$")
 
 
@@ -68,7 +68,8 @@ def _likely_columns(file: Path, root: Path | None, passed_over: str = "", only_s
     }
     on_disk = names_below(root or file.parent)
     # Labels such as 0 and 1 may be files' names too, but repeat far more often.
-    varied = [column for column in names if len({row.cells.get(column) for row in rows}) > len(rows) / 10]
+    least = min(len(rows) / 2, _FEW_VALUES)
+    varied = [column for column in names if len({row.cells.get(column) for row in rows}) > least]
     present = [c for c in varied if sum(loose_name(name) in on_disk for name in names[c]) > len(names[c]) / 2]
     with_suffix = [column for column in names if any(map(IMAGE_SUFFIX.search, names[column]))]
     sure = [*with_suffix, *sorted(present, key=lambda column: -len(names[column]))]
