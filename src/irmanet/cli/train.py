@@ -43,7 +43,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         launched = start(
             arguments.overrides, arguments.multirun, arguments.config_dir, arguments.like, arguments.trust
         )
-    return 0 if all(run.finished for run in launched.runs) else 1
+    return 0 if launched.succeeded else 1
 
 
 def _show_config(arguments: Namespace) -> int:

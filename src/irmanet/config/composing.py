@@ -20,6 +20,7 @@ from irmanet.config.hydra_state import as_current, hydra_loader
 from irmanet.config.keys import flatten
 from irmanet.config.launcher_settings import for_each_job, to_store
 from irmanet.config.like import Like
+from irmanet.config.search_space import Space, shown
 from irmanet.errors import IrmanetError
 
 if TYPE_CHECKING:
@@ -70,12 +71,14 @@ class Launch:
     Attributes:
         folder: The one that the user named, if any.
         launcher: The config of Hydra's launcher, for a sweep.
+        space: Set for a search. Its ``jobs`` are then the extremes of the space, and are only checked.
     """
 
     jobs: Sequence[Job]
     multirun: bool
     folder: Path | None
     launcher: dict[str, Any]
+    space: Space | None = None
 
 
 def compose_launch(
@@ -103,7 +106,7 @@ def compose_launch(
     unique: dict[str, Job] = {}
     for job in jobs:
         unique.setdefault(job.config.fingerprint(), job)
-    return Launch(list(unique.values()), grid.multirun, jobs[0].home, launcher)
+    return Launch(list(unique.values()), grid.multirun, jobs[0].home, launcher, grid.space)
 
 
 def compose_job(
@@ -115,7 +118,7 @@ def compose_job(
 ) -> Job:
     """One more job for a sweep, from overrides of one value each. It is named after the keys ``swept``."""
     with hydra_loader() as loader:
-        grid = Grid.of(loader, arguments, True, config_dir, like)
+        grid = Grid.of(loader, arguments, True, config_dir, like, checked=False)
         (cell,) = grid.cells()
         return _job(grid, _compose(grid, cell, number), swept, config_dir)
 
@@ -169,10 +172,10 @@ def _job(grid: Grid, composed: Composed, swept: Sequence[str], config_dir: Path 
         in_folder={key: value for key, value in config.flat().items() if placed(value, Path()) != value},
         import_folders=tuple(folders),
     )
-    shown = {
-        o.key_or_group: _shown(o) for o in composed.overrides if _counts(grid, o, composed, config, swept)
+    texts = {
+        o.key_or_group: shown(o) for o in composed.overrides if _counts(grid, o, composed, config, swept)
     }
-    choices, varied = _choices(hydra, values, config), {key: shown[key] for key in swept if key in shown}
+    choices, varied = _choices(hydra, values, config), {key: texts[key] for key in swept if key in texts}
     return Job(config, choices, varied, record, "" if title == "irmanet" else title, home, subdir)
 
 
@@ -215,12 +218,6 @@ def _choices(hydra: DictConfig, values: dict[str, Any], config: "RunConfig") -> 
     if config.scheme.name == "column":
         choices["scheme"] = config.scheme.column
     return choices
-
-
-def _shown(override: Override) -> str:
-    if isinstance(override.value(), dict):
-        return override.get_value_element_as_str()
-    return "null" if override.value() is None else str(override.value())
 
 
 def _counts(

@@ -22,6 +22,7 @@ from irmanet.config.hydra_state import CONF, as_current
 from irmanet.config.keys import TRAINER_FLAGS, flatten
 from irmanet.config.like import Like
 from irmanet.config.overrides import parse_overrides, with_quoted_paths
+from irmanet.config.search_space import Dimension, Space, is_search
 from irmanet.errors import IrmanetError
 
 _HYDRAS_READERS = (
@@ -32,12 +33,17 @@ _HYDRAS_READERS = (
 
 @dataclass(frozen=True)
 class Grid:
-    """The overrides of a launch, each as the values that it takes in turn."""
+    """The overrides of a launch, each as the values that it takes in turn.
+
+    Attributes:
+        space: Set for a search, whose cells are only the extremes that are checked before its first trial.
+    """
 
     composer: Composer
     typed: Sequence[Override]
     axes: Sequence[Sequence[Override]]
     multirun: bool
+    space: Space | None
 
     @classmethod
     def of(
@@ -47,6 +53,7 @@ class Grid:
         multirun: bool,
         config_dir: Path | None = None,
         like: Like | None = None,
+        checked: bool = True,
     ) -> "Grid":
         typed = parse_overrides(with_quoted_paths(arguments, multirun), loader)
         composer = Composer(loader, _search_path(config_dir, typed), like)
@@ -54,25 +61,34 @@ class Grid:
         multirun = multirun or hydra.mode == RunMode.MULTIRUN
         params = hydra.sweeper.get("params") or {}
         preset = parse_overrides([f"{key}={values}" for key, values in params.items() if multirun], loader)
-        axes = [_choices(override, multirun) for override in _last_of_each([*preset, *typed])]
-        grid = cls(composer, typed, axes, multirun)
+        overrides = _last_of_each([*preset, *typed])
+        space = Space.of(hydra.sweeper, overrides) if multirun and is_search(hydra) else None
+        grid = cls(composer, typed, [_choices(o, multirun, bool(space)) for o in overrides], multirun, space)
+        if checked:
+            grid._check(params)
+        return grid
+
+    def _check(self, params: object) -> None:
         # Each value once instead of every combination, so that a typo in a large grid is found soon.
-        first = [axis[0] for axis in axes]
-        varied = [[*first[:at], own, *first[at + 1 :]] for at, axis in enumerate(axes) for own in axis[1:]]
-        samples = [grid.compose(cell, 0) for cell in (first, *varied)]
+        samples = [self.compose(cell, 0) for cell in _every_value(self.axes)]
         for sample in samples:
             if (sample.config.hydra.sweeper.get("params") or {}) != params:
                 raise IrmanetError("An experiment that is a grid cannot be swept over. Launch it by itself.")
-            refuse_idle(sample.config, typed, multirun)
-        _refuse_unknown(typed, samples)
-        return grid
+            refuse_idle(sample.config, self.typed, self.multirun)
+        _refuse_unknown(self.typed, samples)
+        if self.space and not self.space.dimensions:
+            raise IrmanetError("A search needs something to vary, such as 'recipe.lr=interval(1e-4,1e-3)'.")
 
     @property
     def swept(self) -> list[str]:
         return [axis[0].key_or_group for axis in self.axes if len(axis) > 1]
 
     def cells(self) -> list[Sequence[Override]]:
-        return list(product(*self.axes))
+        if not self.space:
+            return list(product(*self.axes))
+        # From both ends, so that a key that only one option reads meets that option with both its bounds.
+        cells = [*_one_at_a_time(self.axes), *_one_at_a_time([axis[::-1] for axis in self.axes])]
+        return list({tuple(o.input_line for o in cell): cell for cell in cells}.values())
 
     def compose(self, cell: Sequence[Override], number: int) -> Composed:
         composed = self.composer.compose(cell)
@@ -153,11 +169,30 @@ def _last_of_each(overrides: Sequence[Override]) -> list[Override]:
     return list(last.values())
 
 
-def _choices(override: Override, multirun: bool) -> list[Override]:
+def _one_at_a_time(axes: Sequence[Sequence[Override]]) -> list[Sequence[Override]]:
+    first = [axis[0] for axis in axes]
+    return [
+        first,
+        *([*first[:at], own, *first[at + 1 :]] for at, axis in enumerate(axes) for own in axis[1:]),
+    ]
+
+
+def _every_value(axes: Sequence[Sequence[Override]]) -> list[Sequence[Override]]:
+    """The fewest cells that hold every value of every axis."""
+    return [[axis[at % len(axis)] for axis in axes] for at in range(max(map(len, axes), default=1))]
+
+
+def _choices(override: Override, multirun: bool, search: bool) -> list[Override]:
     if not override.is_sweep_override():
         return [override]
     if not multirun:
         raise IrmanetError(f"{override.input_line} names several values. Add -m to sweep over them.")
+    if search:
+        return Dimension.of(override).extremes()
+    if override.is_interval_sweep() and not override.is_hydra_override():
+        raise IrmanetError(
+            f"{override.input_line} cannot be swept. List values, or add hydra/sweeper=optuna."
+        )
     if not override.is_discrete_sweep() or override.is_hydra_override():
         raise IrmanetError(f"{override.input_line} cannot be swept. List the values of a job's own setting.")
     return parse_overrides(

@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from pydantic import Field
 
 from irmanet.config.keys import within
+from irmanet.config.search_space import is_search
 from irmanet.errors import IrmanetError
 from irmanet.settings import Settings
 from irmanet.targets import literal
@@ -104,9 +105,9 @@ def refuse_idle(config: DictConfig, typed: Sequence[Override], multirun: bool) -
         known = {"env", *(field.name for field in fields(schema))}  # Hydra adds an empty group hydra/env.
         if unknown := set(OmegaConf.select(config, group)) - known:
             raise IrmanetError(f"{group}.{min(unknown)} is not one of Hydra's settings.")
-    if not hydra.sweeper._target_.endswith(".BasicSweeper"):
-        raise IrmanetError("irmanet checks a whole grid before it starts, so it needs hydra/sweeper=basic.")
-    if hydra.sweeper.max_batch_size is not None:
+    if not hydra.sweeper._target_.endswith(".BasicSweeper") and not is_search(hydra):
+        raise IrmanetError("irmanet checks every job itself, so it needs hydra/sweeper=basic or optuna.")
+    if hydra.sweeper.get("max_batch_size") is not None:
         raise IrmanetError(
             "hydra.sweeper.max_batch_size would have no effect: a grid is launched whole. Limit the jobs "
             "at one time with hydra.launcher.n_jobs or hydra.launcher.array_parallelism."

@@ -51,6 +51,13 @@ class SweepResult:
     runs: list[RunResult]
 
 
+@dataclass(frozen=True)
+class SearchResult(SweepResult):
+    """A finished search. ``runs`` leaves out the trials that failed, and ``best`` is chosen on validation."""
+
+    best: RunResult
+
+
 def start(
     overrides: Sequence[str],
     multirun: bool,
@@ -66,6 +73,11 @@ def start(
     homes = [request.folder] if request.folder else [job.config.output_root for job in request.jobs]
     if base and any(home.is_relative_to(base.path) for home in homes):
         raise IrmanetError(f"A run that is like {like} cannot go into that folder. Name another one.")
+
+    if request.space:
+        from irmanet.launch.search.running import launch_search
+
+        return launch_search(request, request.space, config_dir, base)
 
     from irmanet.launch.launching import launch
 
@@ -109,11 +121,17 @@ def train(
         raise
     finally:
         stop_request.received.clear()
-    for run in launched.runs:
-        if not run.finished:
-            details = f" See {run.traceback}." if run.traceback.exists() else ""
-            raise IrmanetError(f"{run.path} did not finish: {run.state.error or run.state.status}{details}")
-    results = [
-        RunResult(run.path, run.metrics(), targets.packages_named(run.config())) for run in launched.runs
-    ]
-    return SweepResult(launched.home, results) if launched.multirun else results[0]
+    if not launched.succeeded:
+        run = next((run for run in launched.runs if not run.finished), None)
+        details = f" See {run.traceback}." if run and run.traceback.exists() else ""
+        reason = (run.state.error or run.state.status) if run else "it has no valid trial."
+        raise IrmanetError(f"{run.path if run else launched.home} did not finish: {reason}{details}")
+    results = {
+        run: RunResult(run.path, run.metrics(), targets.packages_named(run.config()))
+        for run in launched.runs
+        if run.finished
+    }
+    runs = list(results.values())
+    if launched.best:
+        return SearchResult(launched.home, runs, results[launched.best])
+    return SweepResult(launched.home, runs) if launched.multirun else runs[0]

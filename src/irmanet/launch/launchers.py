@@ -36,6 +36,8 @@ from irmanet.targets import check
 from irmanet.terminal import tell
 from irmanet.training.signals import stop_request
 
+_ON_A_CLUSTER = 4
+
 
 def is_sequential(launcher: Mapping[str, Any]) -> bool:
     return launcher["_target_"].endswith(".BasicLauncher")
@@ -59,9 +61,7 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
     shares: list[dict[str, str]] = []
     is_joblib = launcher["_target_"].endswith(".JoblibLauncher")
     if is_joblib:
-        trainer = RunConfig.parse(folders[0].config()).trainer
-        gpus = _visible_gpus() if trainer.on_gpu else []
-        shares = share_out(launcher["n_jobs"], len(folders), joblib.cpu_count(), gpus, trainer.processes)
+        shares = _shares(launcher["n_jobs"], len(folders), RunConfig.parse(folders[0].config()))
         launcher = {**launcher, "n_jobs": len(shares), "batch_size": 1}
     tell(f"Launching {len(folders)} jobs. Each writes its progress to job.log in its folder.")
     task = Task(home, [folder.path for folder in folders], shares, os.getpid() if is_joblib else None)
@@ -94,6 +94,18 @@ def _launch_with_plugin(
     plugin = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
     for result in plugin.launch([[] for _ in task.folders], initial_job_idx=0):
         _ = result.return_value  # Raises what went wrong around a job, as opposed to in it.
+
+
+def jobs_at_once(launcher: Mapping[str, Any], jobs: int, config: RunConfig) -> int:
+    """How many of these jobs the launcher runs side by side. A cluster does not say, so that is a guess."""
+    if launcher["_target_"].endswith(".JoblibLauncher"):
+        return len(_shares(launcher["n_jobs"] if isinstance(launcher["n_jobs"], int) else -1, jobs, config))
+    return 1 if runs_here(launcher) else _ON_A_CLUSTER
+
+
+def _shares(n_jobs: int, jobs: int, config: RunConfig) -> list[dict[str, str]]:
+    gpus = _visible_gpus() if config.trainer.on_gpu else []
+    return share_out(n_jobs, jobs, joblib.cpu_count(), gpus, config.trainer.processes)
 
 
 def share_out(n_jobs: int, jobs: int, cores: int, gpus: Sequence[str], devices: int) -> list[dict[str, str]]:

@@ -17,7 +17,7 @@ from irmanet.launch import trust
 from irmanet.launch.hydra_job import env_set, setting, write_record
 from irmanet.launch.launchers import runs_here
 from irmanet.launch.preflight import Preflight
-from irmanet.launch.sweep import Sweep, run_all
+from irmanet.launch.sweep import SEARCH_FILE, Sweep, run_all
 from irmanet.runs.folder import OWN_NAMES, RunFolder, RunState, holding, runs_in
 from irmanet.runs.provenance import summarise
 from irmanet.runs.run_data import RunData
@@ -29,11 +29,18 @@ _LONGEST_NAME = 120
 
 @dataclass(frozen=True)
 class Launched:
-    """A launch's folder, and the folder of each of its jobs."""
+    """A launch's folder, and the folder of each of its jobs.
+
+    Attributes:
+        succeeded: Whether every job has finished. For a search: whether all have ended, and any finished.
+        best: A search's best trial.
+    """
 
     home: Path
     runs: Sequence[RunFolder]
     multirun: bool
+    succeeded: bool
+    best: RunFolder | None = None
 
 
 def launch(request: Launch) -> Launched:
@@ -43,12 +50,11 @@ def launch(request: Launch) -> Launched:
         preflight = Preflight(runs_here(request.launcher))
         known = _present_runs(request.folder, request) if request.folder else {}
         checked = [check_job(job, preflight, known.get(job.config.fingerprint())) for job in request.jobs]
-        home = request.folder or _new_folder(request.jobs[0].config.output_root / "runs")
-        home.mkdir(parents=True, exist_ok=True)
+        home = home_of(request)
         with holding(home):
             present = _present_runs(home, request)  # Another launch may have come and gone meanwhile.
             folders = [
-                _taken_up(run, job, home)
+                take_up(run, job, home)
                 if (run := present.get(job.config.fingerprint()))
                 else create_run(home, job, data, request.multirun)
                 for job, data in zip(request.jobs, checked, strict=True)
@@ -56,8 +62,8 @@ def launch(request: Launch) -> Launched:
             sweep = Sweep(home, request.launcher) if request.multirun else None
             if sweep:
                 sweep.save()
-            run_all(home, folders, sweep, preflight)
-    return Launched(home, folders, request.multirun)
+            succeeded = run_all(home, folders, sweep, preflight)
+    return Launched(home, folders, request.multirun, succeeded)
 
 
 def check_job(job: Job, preflight: Preflight, run: RunFolder | None = None) -> RunData:
@@ -70,7 +76,7 @@ def check_job(job: Job, preflight: Preflight, run: RunFolder | None = None) -> R
     return preflight.check(job.config, run)
 
 
-def _taken_up(run: RunFolder, job: Job, home: Path) -> RunFolder:
+def take_up(run: RunFolder, job: Job, home: Path) -> RunFolder:
     """A job's earlier folder, which goes on under this launch's circumstances and Hydra settings."""
     if not run.finished:
         wanted = job.config_in(run.path).flat()
@@ -84,6 +90,13 @@ def _taken_up(run: RunFolder, job: Job, home: Path) -> RunFolder:
 def folder_name(name: str) -> str:
     """A job's name as every file system takes it."""
     return re.sub(r"[^\w=,.+-]+", "_", name).encode()[:_LONGEST_NAME].decode(errors="ignore")
+
+
+def home_of(request: Launch) -> Path:
+    """Make the folder that the user named, or a new one."""
+    home = request.folder or _new_folder(request.jobs[0].config.output_root / "runs")
+    home.mkdir(parents=True, exist_ok=True)
+    return home
 
 
 def _new_folder(parent: Path) -> Path:
@@ -101,6 +114,8 @@ def _new_folder(parent: Path) -> Path:
 
 def _present_runs(home: Path, request: Launch) -> dict[str, RunFolder]:
     """The folder's runs by job. A launch that shares none of them is another experiment, and is refused."""
+    if (home / SEARCH_FILE).exists():
+        raise IrmanetError(f"{home} holds a search. Name another folder.")
     runs = runs_in(home)
     if runs and RunFolder(home).exists == request.multirun:
         raise IrmanetError(

@@ -18,6 +18,8 @@ from irmanet.files import duplicate
 from irmanet.launch.hydra_job import read_record, write_record
 from irmanet.launch.launchers import runs_here
 from irmanet.launch.preflight import Preflight
+from irmanet.launch.search.reopening import reopen_search, sizes
+from irmanet.launch.search.running import run_search
 from irmanet.launch.sweep import Sweep, run_all
 from irmanet.launch.trust import require_launcher, trusted_folders
 from irmanet.runs.folder import RunFolder, RunState, holding, runs_in
@@ -42,17 +44,20 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
     stored = Sweep.at(home)
     if stored and not any(override.key_or_group == "hydra/launcher" for override in overrides):
         require_launcher(home, stored.launcher, trust)
-    sweep = _relaunched(stored, [override for override in overrides if override.is_hydra_override()])
+    search = reopen_search(home, overrides, trust)
+    sweep = _relaunched(stored, [o for o in overrides if o.is_hydra_override() and not (search and sizes(o))])
     # A finished run runs no callback, unless it is trained further.
     active = [run for run in runs_in(home) if not run.finished or not changes.keys().isdisjoint(LENGTH_KEYS)]
     imports = trusted_folders(active, trust) + trusted_folders(runs_in(home), trust, with_hydra=False)
     with holding(home), importing_from(imports):
-        plans = _plan(runs_in(home), changes)
+        plans = _plan(runs_in(home), changes) if active or not search else {}
         preflight = Preflight(runs_here(sweep.launcher) if sweep else True)
         checked = {run: (config, preflight.check(config, run)) for run, config in plans.items() if config}
         applied = {_apply(run, *checked[run], home) if run in checked else run: None for run in plans}
         if sweep:
             sweep.save()
+        if search and sweep:
+            return run_search(search, sweep, preflight).succeeded
         folders = list(applied)
         if sweep or folders[0].path == home:
             return run_all(home, folders, sweep, preflight)

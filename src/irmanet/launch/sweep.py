@@ -19,6 +19,7 @@ from irmanet.terminal import print_table, tell
 from irmanet.training.signals import stop_request
 
 FORMAT = 1
+SEARCH_FILE = "search.json"
 _COLUMNS = {
     "val accuracy": ("val/accuracy", "{:.1%}"),
     "test accuracy": ("test/accuracy", "{:.1%}"),
@@ -73,7 +74,7 @@ def run_batch(
         if folder.state.published == "FINISHED":
             continue
         if not folder.finished:
-            tell(f"[{number}/{len(folders)}] {folder.state.name}" if sweep else folder.state.name)
+            tell(f"[{number}/{len(folders)}] {folder.state.name}" if folders[1:] else folder.state.name)
         try:
             with nullcontext() if folder.path == home else holding(folder.path):
                 if not folder.finished and needs_own_process(folder):
@@ -113,11 +114,20 @@ def _print_results(home: Path, folders: Sequence[RunFolder], failures: Mapping[R
     for state in states:
         if state.status == "FAILED":
             print(f"{state.name} failed: {state.error}")
-    place = shlex.quote(str(home.relative_to(Path.cwd()) if home.is_relative_to(Path.cwd()) else home))
+    print_next_step(home, folders, all(folder.finished for folder in folders))
+
+
+def as_typed(folder: Path) -> str:
+    """A folder as a word of a command."""
+    return shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
+
+
+def print_next_step(home: Path, folders: Sequence[RunFolder], complete: bool) -> None:
+    place = as_typed(home)
     print(f"Results: {place}")
-    if not all(folder.finished for folder in folders):
+    if not complete:
         print(f"Continue with: irmanet resume {place}")
-    elif any(state.published != "FINISHED" for state in states):
+    elif any(folder.state.published != folder.state.status for folder in folders):
         print(f"MLflow is not up to date. When it can be reached, run: irmanet resume {place}")
     else:
         print("Compare runs with: irmanet ui")

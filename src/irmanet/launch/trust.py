@@ -78,6 +78,16 @@ def require_launcher(sweep: Path, launcher: Mapping[str, Any], trust: Collection
         require(sweep, ["hydra"], trust)
 
 
+def remember_search(command: Mapping[str, Any]) -> None:
+    _leave(_mark(command))
+
+
+def require_search(home: Path, command: Mapping[str, Any], trust: Collection[str]) -> None:
+    """New trials are composed from a stored command, whose overrides can name any code."""
+    if not _mark(command).exists():
+        require(home, ["hydra"], trust)
+
+
 def _packages(run: RunFolder) -> set[str]:
     config = config_of(run)
     named = targets.packages_named([run.config(), setting(config, "hydra.callbacks")])

@@ -1,0 +1,2 @@
+name: random
+seed: 0

@@ -1,0 +1,1 @@
+"""A search with Optuna, which is only asked for values: the folders of the trials are its whole memory."""

@@ -1,0 +1,92 @@
+"""What makes trials comparable: one metric, one set of validation images, and configs that stay the same."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from irmanet.config.composing import Job
+from irmanet.config.keys import CIRCUMSTANCES
+from irmanet.config.migration import without_idle_additions
+from irmanet.config.run_config import RunConfig
+from irmanet.config.search_space import Sweeper
+from irmanet.errors import IrmanetError, first_few
+from irmanet.evaluation.metrics import PRECISION_RANKS, annotation_metrics, error_name
+from irmanet.fingerprints import fingerprint
+from irmanet.runs.run_data import RunData
+
+_RETRIEVAL = ("accuracy", "map", *(f"precision_at_{rank}" for rank in PRECISION_RANKS))
+
+
+def validation_of(data: RunData) -> str:
+    """Identifies the validation images and their labels."""
+    records, labels = data.dataset.records, data.dataset.labels(data.scheme)
+    folds = [[(records[at].id, labels[at]) for at in split.val if labels[at]] for split in data.splits]
+    if not all(folds):
+        raise IrmanetError(
+            "A search ranks its trials on validation images, and there are none. "
+            "Add split.validation=0.1 or split.folds=5."
+        )
+    return fingerprint(folds)
+
+
+def require_one_validation(jobs: Sequence[Job], checked: Sequence[RunData]) -> str:
+    first, *others = map(validation_of, checked)
+    if differing := [job for job, own in zip(jobs[1:], others, strict=True) if own != first]:
+        keys = min(
+            ([k for k, v in job.swept.items() if jobs[0].swept.get(k) != v] for job in differing), key=len
+        )
+        raise IrmanetError(
+            f"{', '.join(keys)} changes the validation images or their labels, so the trials could not be "
+            "ranked. Give it one value, and search once for each."
+        )
+    return first
+
+
+def choose_metric(sweeper: Sweeper, jobs: Sequence[Job], checked: Sequence[RunData]) -> str:
+    """The metric that the user named or the usual one, if every job will have it."""
+    metric = sweeper.metric or _usual_metric([job.config for job in jobs])
+    for job, data in zip(jobs, checked, strict=True):
+        if metric not in (known := _metrics(job.config, data)):
+            close = difflib.get_close_matches(metric, known, n=1, cutoff=0)[0]
+            raise IrmanetError(
+                f"A trial with {job.label} has no {metric} to be ranked by. "
+                f"Did you mean hydra.sweeper.metric={close}?"
+            )
+    if sweeper.direction not in (None, direction := "minimize" if "error" in metric else "maximize"):
+        raise IrmanetError(
+            f"hydra.sweeper.direction={sweeper.direction} would seek the worst {metric}. "
+            f"Leave it out, or say {direction}."
+        )
+    return metric
+
+
+def _usual_metric(configs: Sequence[RunConfig]) -> str:
+    first = configs[0]
+    error = error_name(first.scheme, first.decode == "wildcards")
+    # Without folds' means, the figure would be that of the luckiest fold.
+    prefix = "cv_mean/val/" if first.split.folds > 1 else "val/"
+    balanced = "balanced_" if all(config.prior == "uniform" for config in configs) else ""
+    return f"{prefix}{balanced}{f'{error}_mean' if error else 'accuracy'}"
+
+
+def _metrics(config: RunConfig, data: RunData) -> list[str]:
+    label = [next(filter(None, data.dataset.labels(config.scheme)))]
+    names = [*annotation_metrics(config.scheme, label, label, config.decode == "wildcards")]
+    names = [*(name for name in names if name != "images"), "calibration_error"]
+    coded = any(record.code for record in data.dataset.records)
+    retrieval = [f"retrieval_{name}" for name in (*_RETRIEVAL, *["irma_error", "irma_error_mean"] * coded)]
+    if config.split.folds == 1:
+        return [f"val/{name}" for name in names + retrieval]
+    own = names if config.split.refit else names + retrieval
+    return [*(f"val/{name}" for name in own), *(f"cv_mean/val/{name}" for name in names + retrieval)]
+
+
+def settings_of(job: Job) -> dict[str, Any]:
+    """What shapes a job's result."""
+    shaping = without_idle_additions(job.config.effective())
+    return {key: value for key, value in shaping.items() if key not in CIRCUMSTANCES}
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
+    return first_few([f"{key} was {before.get(key)}, not {now.get(key)}" for key in changed], "; ", limit=3)
