@@ -25,16 +25,19 @@ _COMMANDS = {
     "ensemble": "combine runs into one model",
     "export": "write a model's network as ONNX",
     "score": "the official IRMA error of a file of predictions",
+    "completion": "the script for Tab completion in bash, zsh or fish",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit code."""
+    if "_ARGCOMPLETE" in os.environ:  # A shell asks what may come next.
+        import_module("irmanet.cli.completion").answer(_COMMANDS)
     parser = argparse.ArgumentParser(
         prog="irmanet",
         usage="irmanet COMMAND [ARGUMENT ...]",
         description="Annotate radiographs with their IRMA code, and find similar ones.\n\ncommands:\n"
-        + "\n".join(f"  {name:10}{summary}" for name, summary in _COMMANDS.items()),
+        + "\n".join(f"  {name:12}{summary}" for name, summary in _COMMANDS.items()),
         epilog="`irmanet COMMAND --help` says more.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -1,6 +1,6 @@
 """Jobs through submitit. Hydra's plugin for it would stop waiting at the first one that fails."""
 
-import re
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any, cast
@@ -9,6 +9,7 @@ import submitit
 from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 from omegaconf import OmegaConf
 
+from irmanet.errors import explain
 from irmanet.launch.worker import Task
 from irmanet.runs.folder import RunFolder
 from irmanet.terminal import tell
@@ -18,8 +19,14 @@ from irmanet.terminal import tell
 class _Requeued(submitit.helpers.Checkpointable):
     task: Task
 
-    def __call__(self, number: int) -> None:
-        self.task.run(number)
+    def __call__(self, number: int) -> str | None:
+        """Returns what went wrong around the job, of which submitit would keep only a traceback's text."""
+        try:
+            self.task.run(number)
+        except Exception as error:
+            traceback.print_exc()
+            return explain(error) or str(error)
+        return None
 
 
 def submit_and_wait(task: Task, settings: Sequence[Mapping[str, Any]]) -> None:
@@ -27,7 +34,7 @@ def submit_and_wait(task: Task, settings: Sequence[Mapping[str, Any]]) -> None:
     arrays: dict[str, list[int]] = {}
     for number, own in enumerate(settings):
         arrays.setdefault(repr(own), []).append(number)
-    jobs: dict[int, submitit.Job[None]] = {}
+    jobs: dict[int, submitit.Job[str | None]] = {}
     try:
         for numbers in arrays.values():
             submitted = _executor(settings[numbers[0]]).map_array(_Requeued(task), numbers)
@@ -35,9 +42,9 @@ def submit_and_wait(task: Task, settings: Sequence[Mapping[str, Any]]) -> None:
     except Exception as error:  # The arrays that were accepted run all the same.
         tell(f"The launcher failed: {error}")
     for number, job in jobs.items():
-        if failure := job.exception():
+        if cause := "The job ended without a result." if job.exception() else job.result():
             name = RunFolder(task.folders[number]).state.name
-            tell(f"{name}: {_cause(failure)} See {job.paths.stderr}")
+            tell(f"{name}: {cause} See {job.paths.stderr}")
 
 
 def _executor(settings: Mapping[str, Any]) -> submitit.AutoExecutor:
@@ -50,9 +57,3 @@ def _executor(settings: Mapping[str, Any]) -> submitit.AutoExecutor:
     executor = submitit.AutoExecutor(given.pop("submitit_folder"), cluster, **requeues)
     executor.update_parameters(**given)
     return executor
-
-
-def _cause(failure: Exception) -> str:
-    """submitit's message holds a whole traceback or log."""
-    raised = re.findall(r"^[\w.]*Error: (.+)", str(failure), re.MULTILINE)
-    return raised[-1] if raised else "The job ended without a result."

@@ -1,0 +1,61 @@
+"""Print the script that lets a shell complete irmanet's commands, flags, paths and overrides."""
+
+import os
+from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, NoReturn
+
+import argcomplete
+from argcomplete.completers import FilesCompleter
+
+from irmanet.errors import IrmanetError
+
+
+def run(parser: ArgumentParser, argv: list[str]) -> int:
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"))
+    parser.epilog = 'Put this line in ~/.bashrc: eval "$(irmanet completion bash)"'
+    shell = parser.parse_args(argv).shell
+    print(argcomplete.shellcode(["irmanet"], shell=shell))
+    return 0
+
+
+def answer(commands: Mapping[str, str]) -> None:
+    """Tell the shell what may come next on its line, and exit."""
+    parser = ArgumentParser("irmanet")
+    parser.add_argument("--version", action="store_true")
+    subparsers = parser.add_subparsers()
+    for name, summary in commands.items():
+        declared = _Declarations(add_help=False)
+        if name in os.environ["COMP_LINE"].split():
+            with suppress(_DeclaredError):
+                import_module(f"irmanet.cli.{name}").run(declared, [])
+        subparsers.add_parser(name, help=summary, parents=[declared])
+    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=_values)  # type: ignore[arg-type]
+
+
+class _DeclaredError(Exception):
+    """Ends a command once it has declared its arguments."""
+
+
+class _Declarations(ArgumentParser):
+    def parse_known_args(self, *_: Any, **__: Any) -> NoReturn:
+        raise _DeclaredError
+
+    parse_known_intermixed_args = parse_known_args
+
+
+def _values(prefix: str, action: Any, parser: ArgumentParser, parsed_args: Namespace) -> list[str]:
+    if action.dest != "overrides" or parser.prog != "irmanet train":
+        return FilesCompleter()(prefix)
+    from irmanet.config.completing import PATH_KEYS, completions
+
+    key, equals, value = prefix.partition("=")
+    if equals and key.lstrip("+") in PATH_KEYS:
+        return [f"{key}={path}" for path in FilesCompleter()(value)]
+    typed = [word for word in os.environ["COMP_LINE"].split() if word != prefix]
+    try:
+        return completions(prefix, typed, parsed_args.config_dir)
+    except IrmanetError:  # Running the line will say what is wrong with it.
+        return []
