@@ -20,6 +20,7 @@ printf '%s\\n' "${COMPREPLY[@]}"
     [
         ("irmanet res", ["resume"]),
         ("irmanet predict run --dec", ["--decode"]),
+        ("irmanet train seed=1 --like mi", ["mine/"]),
         ("irmanet resume mi", ["mine/"]),
         ("irmanet train seed=1 -m experiment=qu", ["quick"]),
         ("irmanet train -m input=clahe,or", ["clahe,original"]),

@@ -5,12 +5,15 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NoReturn
 
 import argcomplete
 from argcomplete.completers import FilesCompleter
 
 from irmanet.errors import IrmanetError
+
+_TRAINS_FLAGS_WITH_A_VALUE = ("--like", "-cd", "--config-dir", "--trust", "-c", "--cfg", "-p", "--package")
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -32,7 +35,20 @@ def answer(commands: Mapping[str, str]) -> None:
             with suppress(_DeclaredError):
                 import_module(f"irmanet.cli.{name}").run(declared, [])
         subparsers.add_parser(name, help=summary, parents=[declared])
-    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=_values)  # type: ignore[arg-type]
+    _Finder()(parser, always_complete_options=False)
+
+
+class _Finder(argcomplete.CompletionFinder):
+    def collect_completions(
+        self, active_parsers: list[ArgumentParser], parsed_args: Namespace, cword_prefix: str
+    ) -> list[str]:
+        """argparse's own idea of positional arguments ends at the first flag, but train's go on after it."""
+        found = super().collect_completions(active_parsers, parsed_args, cword_prefix)
+        before = os.environ["COMP_LINE"][: int(os.environ["COMP_POINT"])].removesuffix(cword_prefix).split()
+        is_flag = cword_prefix.startswith("-") or before[-1] in _TRAINS_FLAGS_WITH_A_VALUE
+        if active_parsers[-1].prog != "irmanet train" or is_flag:
+            return found
+        return _overrides(cword_prefix, parsed_args.config_dir)
 
 
 class _DeclaredError(Exception):
@@ -46,9 +62,7 @@ class _Declarations(ArgumentParser):
     parse_known_intermixed_args = parse_known_args
 
 
-def _values(prefix: str, action: Any, parser: ArgumentParser, parsed_args: Namespace) -> list[str]:
-    if action.dest != "overrides" or parser.prog != "irmanet train":
-        return FilesCompleter()(prefix)
+def _overrides(prefix: str, config_dir: Path | None) -> list[str]:
     from irmanet.config.completing import PATH_KEYS, completions
 
     key, equals, value = prefix.partition("=")
@@ -56,6 +70,6 @@ def _values(prefix: str, action: Any, parser: ArgumentParser, parsed_args: Names
         return [f"{key}={path}" for path in FilesCompleter()(value)]
     typed = [word for word in os.environ["COMP_LINE"].split() if word != prefix]
     try:
-        return completions(prefix, typed, parsed_args.config_dir)
+        return completions(prefix, typed, config_dir)
     except IrmanetError:  # Running the line will say what is wrong with it.
         return []
