@@ -48,7 +48,16 @@ def submitted(work, monkeypatch):
         (work / "bin" / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{work / 'bin'}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setattr("submitit.Job.exception", lambda job: None)
+    monkeypatch.setattr("submitit.Job.result", lambda job: None)
     return work / "scripts"
+
+
+def test_a_search_submits_one_batch_and_stops_if_it_never_runs(irmanet, submitted, work):
+    search = ("hydra/sweeper=optuna", "recipe.lr=interval(0.001,0.01)", "hydra.sweep.dir=search")
+    ended = irmanet("train", "-m", *NETWORK, *search, "hydra/launcher=submitit_slurm", expect=1)
+    assert "--array=0-3" in submitted.read_text()
+    assert len([*work.glob("search/*/run.json")]) == 4
+    assert "Continue with: irmanet resume search" in ended.out
 
 
 def test_launcher_settings_refer_to_each_jobs_own_config_also_on_resume(irmanet, submitted, work):
