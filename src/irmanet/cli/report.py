@@ -30,6 +30,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
 
     from irmanet.files import require_suffix, write_text
+    from irmanet.launch.search.reporting import with_best_trials
     from irmanet.outputs import output_file
     from irmanet.reports.comparison import formats
     from irmanet.reports.comparison.layout import compare, why_uncompared
@@ -42,7 +43,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         out: require_suffix(out, ".html", ".csv", ".md", ".tex")
         for out in {realpath(out): out for out in arguments.out or [_DEFAULT]}.values()
     }
-    runs = read_results(arguments.folders)
+    named = [*arguments.folders, *([Path(arguments.baseline)] if arguments.baseline else [])]
+    runs, searches = with_best_trials(read_results(arguments.folders), named)
     measure = MEASURES[arguments.measure] if arguments.measure else usual_measure(runs)
     folders = {realpath(result.folder): str(result.folder) for result in runs}
     baseline = arguments.baseline and folders.get(realpath(arguments.baseline), arguments.baseline)
@@ -53,7 +55,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
             force = arguments.force or out.absolute() == _DEFAULT.absolute()
             partials[stack.enter_context(output_file(out, "report", force, tables))] = suffix
         comparisons = compare(runs, measure, baseline)
-        sections = [Section(comparison) for comparison in comparisons]
+        sections = [Section(comparison, searches) for comparison in comparisons]
         formats.print_report(sections)
         for partial, suffix in partials.items():
             if suffix == ".html":

@@ -178,7 +178,7 @@ def _require_metric(search: Search, trials: Sequence[Trial]) -> None:
 
 
 def _print_results(search: Search, trials: Sequence[Trial], complete: bool) -> None:
-    for table in summarise(search, trials):
+    for table in summarise(search, trials).tables:
         print_table(table.header, table.rows, table.title)
         if table.note:  # As a line of its own, so that a command in it can be copied whole.
             print(f"{table.note}\n")

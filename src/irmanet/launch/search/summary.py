@@ -5,16 +5,12 @@ from collections.abc import Sequence
 from irmanet.launch.search.record import Search, Trial
 from irmanet.launch.search.sampling import importances
 from irmanet.launch.sweep import as_typed
-from irmanet.reports.comparison.tables import TextTable
+from irmanet.reports.comparison.tables import SearchSummary, TextTable
 
 _SHOWN = 20
 
 
-def command_for(trial: Trial) -> str:
-    return f"irmanet train --like {as_typed(trial.run.path)}"
-
-
-def summarise(search: Search, trials: Sequence[Trial]) -> list[TextTable]:
+def summarise(search: Search, trials: Sequence[Trial]) -> SearchSummary:
     """Only the best trial's test figure is shown, since the others' would invite choosing by them."""
     keys, ranked = [dimension.key for dimension in search.command.dimensions], search.ranked(trials)
     listed = [*ranked, *(trial for trial in trials if trial.value is None)]
@@ -30,21 +26,22 @@ def summarise(search: Search, trials: Sequence[Trial]) -> list[TextTable]:
     note = f"{'Lower' if search.minimises else 'Higher'} is better."
     note += f" The other {len(listed) - _SHOWN} trials are left out." if listed[_SHOWN:] else ""
     tables = [TextTable(title, ["trial", *keys, search.metric], rows, note)]
+    command = f"irmanet train --like {as_typed(ranked[0].run.path)}" if ranked else ""
     if ranked:
-        tables.append(_best(search, ranked[0]))
+        tables.append(_best(search, ranked[0], command))
     if shares := importances(search, trials):
         rows = [[key, f"{share:.0%}"] for key, share in shares.items()]
         note = f"Optuna's PED-ANOVA on {len(ranked)} trials. It is rough with fewer than some dozens."
         tables.append(TextTable("Which settings mattered", ["setting", "importance"], rows, note))
-    return tables
+    return SearchSummary(tables, command, shares)
 
 
-def _best(search: Search, best: Trial) -> TextTable:
+def _best(search: Search, best: Trial, command: str) -> TextTable:
     metrics, on_test = best.run.metrics(), f"test/{search.metric.rpartition('/')[2]}"
     figures = {name: f"{metrics[name]:.4f}" for name in (search.metric, on_test) if name in metrics}
     return TextTable(
         "The best trial, chosen on validation",
         ["trial", *figures],
         [[best.run.path.name, *figures.values()]],
-        f"Train like it with: {command_for(best)}",
+        f"Train like it with: {command}",
     )

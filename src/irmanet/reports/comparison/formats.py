@@ -82,14 +82,24 @@ def write_cells(path: Path, sections: Sequence[Section]) -> None:
         dict.fromkeys(f for section in sections for run in section.comparison.runs for f in run.factors)
     )
     header = ["data", "test_set", *factors, "measure", "runs", "finished", *_CSV_FIGURES, "best", "baseline"]
-    write_csv(path, [*header, *_CSV_CHANGES], _cell_rows(sections, factors))
+    searches = {
+        folder: {"command": search.command} | {f"importance {k}": v for k, v in search.importances.items()}
+        for section in sections
+        for folder, search in section.searches.items()
+    }
+    of_searches = list(dict.fromkeys(name for columns in searches.values() for name in columns))
+    rows = (
+        [*row, *map(searches.get(folder, {}).get, of_searches)]
+        for folder, row in _cell_rows(sections, factors)
+    )
+    write_csv(path, [*header, *_CSV_CHANGES, *of_searches], rows)
 
 
-def _cell_rows(sections: Sequence[Section], factors: Sequence[str]) -> Iterator[list[object]]:
+def _cell_rows(sections: Sequence[Section], factors: Sequence[str]) -> Iterator[tuple[Path, list[object]]]:
     for grid in (grid for section in sections for grid in section.comparison.grids):
         for (row, column), cell in grid.cells.items():
             run, change = cell.runs[0], grid.changes.get((row, column))
-            yield [
+            figures: list[object] = [
                 *(run.data, run.test_set[:6], *map(run.factors.get, factors)),
                 *(cell.measure.title, len(cell.runs), cell.finished),
                 *(astuple(cell.estimate) if cell.estimate else [None] * 3),
@@ -102,6 +112,7 @@ def _cell_rows(sections: Sequence[Section], factors: Sequence[str]) -> Iterator[
                 *(row in grid.best(column), grid.baseline),
                 *((*astuple(change.estimate), change.p, change.adjusted_p) if change else [None] * 5),
             ]
+            yield run.folder, figures
 
 
 def _for_markdown(text: str) -> str:
@@ -110,4 +121,5 @@ def _for_markdown(text: str) -> str:
 
 
 def _for_latex(text: str) -> str:
-    return "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
+    escaped = "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
+    return re.sub("-(?=-)", "-{}", escaped)  # Two hyphens, as before a flag, would become a dash.

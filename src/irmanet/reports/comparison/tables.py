@@ -1,8 +1,9 @@
 """A comparison as tables of text, which every output format shows alike."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.resources import files
+from pathlib import Path
 
 import yaml
 
@@ -25,10 +26,20 @@ class TextTable:
 
 
 @dataclass(frozen=True)
+class SearchSummary:
+    """A search's tables, the command that trains like its best trial, and each searched key's importance."""
+
+    tables: Sequence[TextTable]
+    command: str
+    importances: Mapping[str, float]
+
+
+@dataclass(frozen=True)
 class Section:
-    """All tables of one test set."""
+    """All tables of one test set. ``searches`` go by the folder of the trial that stands for them."""
 
     comparison: Comparison
+    searches: Mapping[Path, SearchSummary] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -50,6 +61,8 @@ class Section:
         return len(cell.values) if self._official and cell.values is not None else 1
 
     def tables(self) -> Iterator[TextTable]:
+        for run in (run for run in self.comparison.runs if run.folder in self.searches):
+            yield from self.searches[run.folder].tables
         for grid in self.comparison.grids:
             yield self._figures(grid)
             if grid.changes:
