@@ -1,7 +1,9 @@
 """Messages, progress bars and tables. Results go to standard output, all else to standard error."""
 
+import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TextIO
 
 from rich import box
@@ -59,6 +61,11 @@ def print_table(
 
 def print_metrics(metrics: Mapping[str, float]) -> None:
     print_table(["metric", "value"], ([name, f"{value:.4g}"] for name, value in metrics.items()))
+
+
+def as_typed(folder: Path) -> str:
+    """A folder as a word of a command."""
+    return shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
 
 
 def _write(text: str, stream: TextIO) -> None:

@@ -32,7 +32,8 @@ def completions(prefix: str, words: Sequence[str], config_dir: Path | None) -> l
         composer = Composer(loader, search_path)
         if equals and "." not in name and (options := composer.options(name)):
             listed = value[: value.rfind(",") + 1]
-            return [f"{key}={listed}{option}" for option in options if option not in listed.split(",")]
+            values = (listed + option for option in options if option not in listed.split(","))
+            return [f"{key}={own}" for own in values if own.startswith(value)]
         chosen = []
         for word in words:
             with suppress(IrmanetError):  # Flags and paths are no overrides.
@@ -43,10 +44,11 @@ def completions(prefix: str, words: Sequence[str], config_dir: Path | None) -> l
         searching = [f"hydra.searchpath=[{quoted(entry)}]" for entry in search_path]
         groups = loader.get_group_options("", ObjectType.GROUP, overrides=searching)
         groups = [group for group in (*groups, *_HYDRAS_GROUPS) if composer.options(group)]
-    values = {k: v for k, v in flatten(config) if not k.startswith(_FILLED_IN)}  # type: ignore[arg-type]
+    defaults = {k: v for k, v in flatten(config) if not k.startswith(_FILLED_IN)}  # type: ignore[arg-type]
     if equals:
-        return [f"{key}=true", f"{key}=false"] if isinstance(values.get(name), bool) else []
-    keys = [f"{own}=" for own in (*groups, *values) if own.startswith(name)]
+        truths = ("true", "false") if isinstance(defaults.get(name), bool) else ()
+        return [f"{key}={own}" for own in truths if own.startswith(value)]
+    keys = [f"{own}=" for own in (*groups, *defaults) if own.startswith(name)]
     shortened = {own[: own.find(".", len(name)) + 1] or own for own in keys}
     # A lone group of keys is opened at once, since the shell would end the word after it.
     return sorted(key.removesuffix(name) + own for own in (shortened if len(shortened) > 1 else keys))

@@ -12,6 +12,7 @@ from irmanet.config.overrides import parse_overrides
 from irmanet.errors import IrmanetError
 from irmanet.settings import Settings
 
+SEARCH_FILE = "search.json"
 VALIDATION_PREFIXES = ("val/", "cv_mean/val/")
 
 

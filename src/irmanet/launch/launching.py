@@ -11,13 +11,14 @@ from irmanet import environment
 from irmanet.config.composing import Job, Launch
 from irmanet.config.keys import CIRCUMSTANCES
 from irmanet.config.run_config import RunConfig
+from irmanet.config.search_space import SEARCH_FILE
 from irmanet.data.dataset import write_left_out
 from irmanet.errors import IrmanetError, first_few
 from irmanet.launch import trust
 from irmanet.launch.hydra_job import env_set, setting, write_record
 from irmanet.launch.launchers import runs_here
 from irmanet.launch.preflight import Preflight
-from irmanet.launch.sweep import SEARCH_FILE, Sweep, run_all
+from irmanet.launch.sweep import Sweep, run_all
 from irmanet.runs.folder import OWN_NAMES, RunFolder, RunState, holding, runs_in
 from irmanet.runs.provenance import summarise
 from irmanet.runs.run_data import RunData

@@ -1,6 +1,5 @@
 """Running a launch's folders to their end, and the table that closes it."""
 
-import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -15,11 +14,10 @@ from irmanet.launch.preflight import Preflight
 from irmanet.launch.trust import remember_launcher
 from irmanet.launch.worker import needs_own_process, run_in_own_process
 from irmanet.runs.folder import FolderInUseError, RunFolder, holding
-from irmanet.terminal import print_table, tell
+from irmanet.terminal import as_typed, print_table, tell
 from irmanet.training.signals import stop_request
 
 FORMAT = 1
-SEARCH_FILE = "search.json"
 _COLUMNS = {
     "val accuracy": ("val/accuracy", "{:.1%}"),
     "test accuracy": ("test/accuracy", "{:.1%}"),
@@ -115,11 +113,6 @@ def _print_results(home: Path, folders: Sequence[RunFolder], failures: Mapping[R
         if state.status == "FAILED":
             print(f"{state.name} failed: {state.error}")
     print_next_step(home, folders, all(folder.finished for folder in folders))
-
-
-def as_typed(folder: Path) -> str:
-    """A folder as a word of a command."""
-    return shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
 
 
 def print_next_step(home: Path, folders: Sequence[RunFolder], complete: bool) -> None:

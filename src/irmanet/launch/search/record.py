@@ -9,11 +9,10 @@ from typing import Any
 from irmanet.config.composing import Job, compose_job
 from irmanet.config.like import Like
 from irmanet.config.overrides import quoted
-from irmanet.config.search_space import Dimension, Sweeper
+from irmanet.config.search_space import SEARCH_FILE, Dimension, Sweeper
 from irmanet.errors import IrmanetError
 from irmanet.files import read_json, write_json
 from irmanet.launch.hydra_job import read_record
-from irmanet.launch.sweep import SEARCH_FILE
 from irmanet.runs.folder import RunFolder, runs_in
 from irmanet.settings import Settings
 from irmanet.targets import importing_from

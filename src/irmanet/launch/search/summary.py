@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from irmanet.launch.search.record import Search, Trial
 from irmanet.launch.search.sampling import importances
-from irmanet.launch.sweep import as_typed
 from irmanet.reports.comparison.tables import SearchSummary, TextTable
+from irmanet.terminal import as_typed
 
 _SHOWN = 20
 
