@@ -33,7 +33,7 @@ _NAMES_IN_FORMAT_1 = (
     *("config.yaml", "metrics.json", "predictions.csv", "validation.csv", "matches.csv", "split.csv"),
     *("classes.csv", "confusion.png", "reliability.png", "folds.csv", "skipped.csv", "traceback.txt"),
 )
-SWEEP_FILES = (".submitit/*/*", ".share-*.lock", "sweep.json")
+SWEEP_FILES = (".submitit/*/*", ".share-*.lock", "search.json", "sweep.json")
 
 
 def files_of_run(run: RunFolder) -> list[Path]:
