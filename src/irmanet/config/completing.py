@@ -13,7 +13,7 @@ from irmanet.config.keys import LOCATION_KEYS, flatten
 from irmanet.config.overrides import parse_overrides, quoted
 from irmanet.errors import IrmanetError
 
-PATH_KEYS = (*LOCATION_KEYS, "output_root", "code_table", "model.init", "hydra.run.dir", "hydra.sweep.dir")
+PATH_KEYS = (*LOCATION_KEYS, "output_root", "code_table", "hydra.run.dir", "hydra.sweep.dir")
 _HYDRAS_GROUPS = ("hydra/launcher", "hydra/sweeper", "hydra/sweeper/sampler")
 _FILLED_IN = ("hydra.runtime", "hydra.overrides", "hydra.help", "hydra.hydra_help")
 

@@ -1,7 +1,7 @@
 """What makes trials comparable: one metric, one set of validation images, and configs that stay the same."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from irmanet.config.composing import Job
@@ -12,6 +12,7 @@ from irmanet.config.search_space import Sweeper
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.metrics import PRECISION_RANKS, annotation_metrics, error_name
 from irmanet.fingerprints import fingerprint
+from irmanet.launch.search.record import Search
 from irmanet.runs.run_data import RunData
 
 _RETRIEVAL = ("accuracy", "map", *(f"precision_at_{rank}" for rank in PRECISION_RANKS))
@@ -85,6 +86,17 @@ def settings_of(job: Job) -> dict[str, Any]:
     """What shapes a job's result."""
     shaping = without_idle_additions(job.config.effective())
     return {key: value for key, value in shaping.items() if key not in CIRCUMSTANCES}
+
+
+def require_unchanged(search: Search, apart_from: Collection[str] = ()) -> dict[str, Any]:
+    """The search's reference as its config files and the user's code give it now."""
+    now = settings_of(search.corner())
+    if changed := differences(search.reference | {key: now.get(key) for key in apart_from}, now):
+        raise IrmanetError(
+            f"The configs have changed since the search in {search.home} began ({changed}). Put them back, "
+            "or start a new search."
+        )
+    return now
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

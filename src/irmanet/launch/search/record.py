@@ -109,10 +109,11 @@ class Search(Settings):
         return sorted((t for t in trials if t.value is not None), key=lambda t: sign * (t.value or 0))
 
     def compose(self, point: Point, number: int) -> Job:
+        """A key that the point lacks gets its first or its lowest value."""
         command = self.command
         arguments = [
             *command.fixed,
-            *(dimension.argument(point[dimension.key]) for dimension in command.dimensions),
+            *(d.argument(point.get(d.key, next(iter(d.choices), str(d.low)))) for d in command.dimensions),
             f"output_root={quoted(str(self.output_root))}",
             f"hydra.sweep.dir={quoted(str(self.home))}",
         ]
@@ -124,5 +125,4 @@ class Search(Settings):
         return replace(job, title=title, subdir=job.subdir or f"trial-{number:03}")
 
     def corner(self) -> Job:
-        """The job in which each key has its first or its lowest value."""
-        return self.compose({d.key: next(iter(d.choices), str(d.low)) for d in self.command.dimensions}, 0)
+        return self.compose({}, 0)

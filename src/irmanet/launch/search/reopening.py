@@ -42,13 +42,7 @@ def reopen_search(home: Path, overrides: Sequence[Override], trust: Collection[s
             **({"output_root": _path(changes["output_root"])} if "output_root" in changes else {}),
         }
     )
-    now = checks.settings_of(search.corner())
-    if changed := checks.differences(search.reference | {key: now.get(key) for key in changes}, now):
-        raise IrmanetError(
-            f"The configs have changed since the search in {home} began ({changed}). Put them back, or "
-            "start a new search."
-        )
-    return search.model_copy(update={"reference": now})
+    return search.model_copy(update={"reference": checks.require_unchanged(search, changes)})
 
 
 def _from_anywhere(override: Override) -> str:

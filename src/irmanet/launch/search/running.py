@@ -77,8 +77,7 @@ def _take_up_folder(search: Search) -> None:
             "Name another folder, or continue this one with `irmanet resume`."
         )
     for trial in (trial for trial in search.trials() if not trial.run.finished):
-        anywhere = {d.key: next(iter(d.choices), str(d.low)) for d in search.command.dimensions}
-        job = search.compose({**anywhere, **trial.point}, trial.number)
+        job = search.compose(trial.point, trial.number)
         if packages_named(trial.run.config()) - packages_named(job.config.as_dict()):
             raise IrmanetError(f"{trial.run.path} names other code than this command. Name another folder.")
         take_up(trial.run, job, home)
@@ -144,6 +143,7 @@ class _TrialMaker:
 
     def _add(self, trials: Sequence[Trial], number: int) -> Trial | None:
         search, invalid = self._search, 0
+        checks.require_unchanged(search)
         for point in proposals(search, trials, number):
             stop_request.honour()
             if any(
