@@ -69,7 +69,7 @@ class Dimension(Settings):
         if override.is_hydra_override():
             raise IrmanetError(f"{line} cannot be searched. Name a job's own setting.")
         names: dict[str, Any] = {"key": override.key_or_group, "element": override.get_key_element()}
-        tags = getattr(sweep, "tags", set())
+        tags: set[str] = getattr(sweep, "tags", set())
         if tags - ({"log"} if isinstance(sweep, IntervalSweep) else set()):
             raise IrmanetError(f"{line}: the only tag is log, and it takes an interval.")
         if isinstance(sweep, IntervalSweep):
