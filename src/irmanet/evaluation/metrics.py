@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
@@ -11,34 +10,6 @@ from irmanet.irma import Scheme, axis_error, irma_error
 from irmanet.irma.schemes import AXIS_SCHEMES
 
 PRECISION_RANKS = (1, 5, 10)
-
-
-@dataclass(frozen=True)
-class ClassFigures:
-    """How one class fared. A ratio with nothing to divide by is None."""
-
-    label: str
-    images: int
-    predicted: int
-    correct: int
-
-    @property
-    def recall(self) -> float | None:
-        return self.correct / self.images if self.images else None
-
-    @property
-    def precision(self) -> float | None:
-        return self.correct / self.predicted if self.predicted else None
-
-
-def per_class(truths: Sequence[str], predictions: Sequence[str]) -> list[ClassFigures]:
-    """The figures of every class that is true or predicted somewhere, in order."""
-    images, predicted = Counter(truths), Counter(predictions)
-    correct = Counter(true for true, given in zip(truths, predictions, strict=True) if true == given)
-    return [
-        ClassFigures(name, images[name], predicted[name], correct[name])
-        for name in sorted(images | predicted)
-    ]
 
 
 def error_name(scheme: Scheme, wildcards: bool = False) -> str | None:
@@ -69,15 +40,15 @@ def annotation_metrics(
     if not truths:
         return {"images": 0}
     named = list(map(scheme.without_wildcards, predictions))
-    classes = per_class(truths, named)
+    images = Counter(truths)
+    correct = Counter(true for true, given in zip(truths, named, strict=True) if true == given)
     metrics = {
         "images": len(truths),
-        "accuracy": sum(figures.correct for figures in classes) / len(truths),
-        "balanced_accuracy": fmean(figures.recall for figures in classes if figures.recall is not None),
+        "accuracy": correct.total() / len(truths),
+        "balanced_accuracy": fmean(correct[label] / count for label, count in images.items()),
     }
     if name := error_name(scheme, wildcards):
         errors = [image_error(scheme, *pair) for pair in zip(truths, predictions, strict=True)]
-        images = Counter(truths)
         balanced = fmean(errors, [1 / images[truth] for truth in truths])
         metrics |= {name: sum(errors), f"{name}_mean": fmean(errors), f"balanced_{name}_mean": balanced}
     if scheme.name == "irma":

@@ -22,6 +22,8 @@ _COLUMNS = {
     "val accuracy": ("val/accuracy", "{:.1%}"),
     "test accuracy": ("test/accuracy", "{:.1%}"),
     "majority class": ("test/majority_accuracy", "{:.1%}"),
+    "AUROC": ("test/auroc", "{:.3f}"),
+    "sample F1": ("test/sample_f1", "{:.3f}"),
     "IRMA error": ("test/irma_error_mean", "{:.4f}"),
     "axis error": ("test/axis_error_mean", "{:.4f}"),
     "error with wildcards": ("test/wildcard_error_mean", "{:.4f}"),

@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from irmanet.evaluation.metrics import ClassFigures, per_class
+from irmanet.evaluation.one_vs_rest import ClassFigures
 from irmanet.irma import Scheme, Terms
 from irmanet.reports.confusion import MOST_CLASSES
 from irmanet.reports.pages import thumbnail, write_page
 from irmanet.scoring.scores import ScoredImage, Scores
 
 MOST_TABLE_ROWS = 1000
-_CONFUSIONS, _EXAMPLES, _THUMBNAIL_SIDE = 10, 3, 160
+LISTED, EXAMPLES, _THUMBNAIL_SIDE = 10, 3, 160
 Pair = tuple[str, str]  # The true class, and the predicted one.
 
 
@@ -46,9 +46,10 @@ class MatrixRow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ClassPage:
+class ScoresPage:
     """Its size is bounded however many classes and images there are."""
 
+    template: ClassVar[str]
     scores: Scores
     scheme: Scheme
     terms: Terms
@@ -63,18 +64,22 @@ class ClassPage:
         """
         write_page(
             path,
-            "classes.html",
+            self.template,
             script="classes.js",
             page=self,
-            thumbnail=self._thumbnail if pictures else None,
+            thumbnail=cache(partial(thumbnail, side=_THUMBNAIL_SIDE)) if pictures else None,
             names=names,
             illustrated=illustrated,
         )
 
+
+@dataclass(frozen=True)
+class ClassPage(ScoresPage):
+    template: ClassVar[str] = "classes.html"
+
     @cached_property
     def classes(self) -> dict[str, ClassFigures]:
-        pairs = list(self._counts.elements())
-        return {c.label: c for c in per_class([pair[0] for pair in pairs], [pair[1] for pair in pairs])}
+        return {figures.label: figures for figures in self.scores.classes}
 
     @cached_property
     def table(self) -> list[ClassFigures]:
@@ -90,7 +95,7 @@ class ClassPage:
 
     @cached_property
     def confusions(self) -> list[Confusion]:
-        return [self._confusion(*pair) for pair in self._mistakes[:_CONFUSIONS]]
+        return [self._confusion(*pair) for pair in self._mistakes[:LISTED]]
 
     @cached_property
     def matrix(self) -> list[MatrixRow]:
@@ -120,7 +125,7 @@ class ClassPage:
             if true != given
         ]
         images, right = self._images[truth, said], self._images.get((said, said), [None])
-        return Confusion(self.classes[truth], said, len(images), differences, images[:_EXAMPLES], right[0])
+        return Confusion(self.classes[truth], said, len(images), differences, images[:EXAMPLES], right[0])
 
     def _anatomy(self, label: str) -> str:
         paths = zip(self.scheme.axes, label.split("-"), strict=False)
@@ -146,10 +151,6 @@ class ClassPage:
     def _mistakes(self) -> list[Pair]:
         """The commonest first."""
         return [(truth, said) for (truth, said), _ in self._counts.most_common() if truth != said]
-
-    @cached_property
-    def _thumbnail(self) -> Callable[[Path], str]:
-        return cache(partial(thumbnail, side=_THUMBNAIL_SIDE))
 
 
 def _rows(

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from irmanet.evaluation.metrics import ClassFigures, image_error, per_class
-from irmanet.evaluation.reliability import agrees, reliability
-from irmanet.files import write_csv
+from irmanet.evaluation.metrics import image_error
+from irmanet.evaluation.reliability import agrees
 from irmanet.irma import Scheme, Terms
 from irmanet.reports.class_page import ClassPage
 from irmanet.reports.confusion import confusion_matrix
+from irmanet.reports.curves import draw_curves, draw_label_errors
 from irmanet.reports.drawing import (
     RIGHT,
     WRONG,
@@ -22,7 +22,9 @@ from irmanet.reports.drawing import (
     pixels_or_blank,
     save_picture,
 )
+from irmanet.reports.label_page import LabelPage
 from irmanet.reports.reliability import draw_reliability
+from irmanet.reports.score_files import write_tables
 from irmanet.scoring.scores import ScoredImage, Scores
 
 PICTURES = "pictures"  # Everything that shows a radiograph is in this folder, and nothing else is.
@@ -39,70 +41,53 @@ class Findings:
     terms: Terms
 
     def write(self, folder: Path, with_images: bool = True) -> None:
-        images = self.scores.images
-        write_predictions(folder / "predictions.csv", self.scores)
-        if retrieved := [image for image in images if image.matches]:
-            write_csv(
-                folder / "matches.csv",
-                ("image_id", "truth", "match_id", "match"),
-                (
-                    (image.record.id, image.sought, image.matches[0].id, image.matches[0].label)
-                    for image in retrieved
-                ),
-            )
-        if pairs := [
-            (truth, self.scheme.without_wildcards(image.prediction)) for truth, image in self.scores.labelled
-        ]:
-            self._write_classes(folder, pairs)
+        write_tables(folder, self.scores, self.scheme, self.terms)
+        if classes := self.scores.classes:
             self._write_pages(folder, with_images)
-            outcomes = [
-                (image.confidence, agrees(truth, image.prediction)) for truth, image in self.scores.labelled
-            ]
-            draw_reliability(reliability(outcomes), folder / "reliability.png")
+            draw_curves(classes, lambda label: f"{label}  {self._brief(label)}", folder / "roc_pr.png")
+            if self.scheme.is_multilabel:
+                draw_label_errors(classes, folder / "label_errors.png")
+            else:
+                self._draw_confusions(folder / "confusion.png")
+        if bands := self.scores.reliability(self.scheme):
+            draw_reliability(bands, folder / "reliability.png")
         if with_images:
             self._draw_mistakes(folder / PICTURES / "mistakes.png")
             self._draw_matches(folder / PICTURES / "matches.png")
 
-    def _write_classes(self, folder: Path, pairs: Sequence[tuple[str, str]]) -> None:
-        classes = per_class([pair[0] for pair in pairs], [pair[1] for pair in pairs])
-        write_csv(
-            folder / "classes.csv",
-            ("class", "terms", "images", "predicted", "correct", "recall", "precision"),
-            map(self._class_row, classes),
-        )
-        labels = [figures.label for figures in classes]
+    def _draw_confusions(self, path: Path) -> None:
+        pairs = [(truth, self.scheme.without_wildcards(i.prediction)) for truth, i in self.scores.labelled]
+        labels = [figures.label for figures in self.scores.classes]
         if self.scheme.name == "irma":  # By anatomy, so that likely confusions lie near the diagonal.
             labels.sort(key=lambda code: code.split("-")[2])
         names = {label: f"{self._brief(label)}  {label}".strip() for label in labels}
-        save_picture(confusion_matrix(pairs, names), folder / "confusion.png")
+        save_picture(confusion_matrix(pairs, names), path)
 
     def _write_pages(self, folder: Path, with_images: bool) -> None:
-        page, name = ClassPage(self.scores, self.scheme, self.terms), "classes.html"
+        kind = LabelPage if self.scheme.is_multilabel else ClassPage
+        page, name = kind(self.scores, self.scheme, self.terms), "classes.html"
         page.write(folder / name, illustrated=f"{PICTURES}/{name}" if with_images else None)
         if with_images:
             page.write(folder / PICTURES / name, pictures=True, names=True)
             page.write(folder / PICTURES / UNNAMED / name, pictures=True)
 
-    def _class_row(self, figures: ClassFigures) -> list[object]:
-        ratios = [ratio and round(ratio, 4) for ratio in (figures.recall, figures.precision)]
-        words = self.terms.describe(figures.label, self.scheme.axes)
-        return [figures.label, words, figures.images, figures.predicted, figures.correct, *ratios]
+    def _error(self, truth: str, image: ScoredImage) -> float | None:
+        """How bad a mistake is, or None if the prediction is none."""
+        if self.scheme.is_multilabel:
+            return len(image.mistakes(self.scheme)) or None
+        return None if agrees(truth, image.prediction) else image_error(self.scheme, truth, image.prediction)
 
     def _draw_mistakes(self, path: Path) -> None:
-        wrong = [
-            (truth, image) for truth, image in self.scores.labelled if not agrees(truth, image.prediction)
-        ]
-        wrong.sort(
-            key=lambda pair: (-image_error(self.scheme, pair[0], pair[1].prediction), -pair[1].confidence)
-        )
+        wrong = [pair for pair in self.scores.labelled if self._error(*pair) is not None]
+        wrong.sort(key=lambda pair: (-(self._error(*pair) or 0), -pair[1].confidence))
         tiles = [
             Tile(
                 pixels_or_blank(image.record.path),
                 [
                     image.record.id,
-                    f"true {truth}",
+                    f"true {_spaced(truth)}",
                     self._brief(truth),
-                    f"said {image.prediction} ({image.confidence:.0%})",
+                    f"said {_spaced(image.prediction)} ({image.confidence:.0%})",
                     self._brief(image.prediction),
                 ],
             )
@@ -116,19 +101,16 @@ class Findings:
         queries = [image for image in self.scores.images if image.matches]
         if queries:
             chosen = np.random.default_rng(0).permutation(len(queries))[:_QUERIES]
-            title = "Test images (left) and their best matches: blue has the same label, orange another"
+            rule = (
+                "shares a label, orange does not"
+                if self.scheme.is_multilabel
+                else "has the same label, orange another"
+            )
+            title = f"Test images (left) and their best matches: blue {rule}"
             _save_sheets(path, title, [_match_row(queries[at]) for at in chosen], side=160)
 
     def _brief(self, label: str) -> str:
         return self.terms.brief(label, self.scheme.axes)
-
-
-def write_predictions(path: Path, scores: Scores) -> None:
-    rows = (
-        (image.record.id, image.truth, image.prediction, round(image.confidence, 6))
-        for image in scores.images
-    )
-    write_csv(path, ("image_id", "truth", "prediction", "confidence"), rows)
 
 
 def draw_reconstructions(pictures: Mapping[str, Tensor], folder: Path) -> None:
@@ -156,13 +138,18 @@ def _save_sheets(path: Path, title: str, rows: Sequence[Sequence[Tile]], **layou
 
 def _match_row(query: ScoredImage) -> list[Tile]:
     return [
-        Tile(pixels_or_blank(query.record.path), [query.record.id, query.sought or ""]),
+        Tile(pixels_or_blank(query.record.path), [query.record.id, _spaced(query.sought)]),
         *(
             Tile(
                 pixels_or_blank(Path(m.path)),
-                [m.id, m.label or ""],
-                RIGHT if m.label == query.sought else WRONG,
+                [m.id, _spaced(m.label)],
+                RIGHT if right else WRONG,
             )
-            for m in query.matches
+            for m, right in zip(query.matches, query.right_matches, strict=True)
         ),
     ]
+
+
+def _spaced(label: str | None) -> str:
+    """So that a caption breaks between labels."""
+    return "no label" if label == "" else (label or "").replace("|", " | ")

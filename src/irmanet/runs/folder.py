@@ -26,12 +26,15 @@ RESULTS = (
     "config.yaml",
     "metrics.json",
     "predictions.csv",
+    "probabilities.csv",
     "validation.csv",
     "matches.csv",
     "split.csv",
     "classes.csv",
     "classes.html",
     "confusion.png",
+    "label_errors.png",
+    "roc_pr.png",
     "reliability.png",
     "folds.csv",
     "skipped.csv",
@@ -49,6 +52,7 @@ OWN_NAMES = (
     "curves.csv",
     "fingerprints.json",
     "splits.csv",
+    "patient_groups.csv",
     "hydra.json",
 )
 

@@ -8,7 +8,8 @@ from irmanet.data.seen import SeenImages
 from irmanet.data.splits import Split
 from irmanet.files import write_csv
 from irmanet.irma import Scheme, Terms
-from irmanet.reports.findings import Findings, write_predictions
+from irmanet.reports.findings import Findings
+from irmanet.reports.score_files import write_predictions
 from irmanet.runs.serving import declare_mlflow_model
 from irmanet.scoring.evaluator import SplitScores
 
@@ -31,6 +32,6 @@ def write_scores(folder: Path, scores: SplitScores, scheme: Scheme, terms: Terms
     """All but ``metrics.json``, which marks a folder as finished."""
     scores.index.save(folder / "index")
     if scores.val:
-        write_predictions(folder / "validation.csv", scores.val)
+        write_predictions(folder / "validation.csv", scores.val, scheme)
     if scores.test:
         Findings(scores.test, scheme, terms).write(folder, with_images)

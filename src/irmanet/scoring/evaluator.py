@@ -92,7 +92,7 @@ class Evaluator:
     def scores(self, pooled: HeldOut | None = None) -> SplitScores:
         """Score every side that has images. ``pooled`` is the validation of a refitted model's folds."""
         split, model = self.split, self.annotator.fingerprint()
-        parts = {"train": self._score(split.train)}
+        parts = {"train": self._score(split.train, by_class=False)}
         if pooled:
             parts["val"] = self._score_held_out(pooled)
         elif len(split.val):
@@ -106,15 +106,16 @@ class Evaluator:
         if "test" in parts and parts["test"].labelled:
             commonest = mode(truth for truth, _ in parts["train"].labelled)
             metrics["test/majority_accuracy"] = fmean(
-                truth == commonest for truth, _ in parts["test"].labelled
+                not image.mistakes(self.annotator.scheme, commonest) for _, image in parts["test"].labelled
             )
         return SplitScores(split, index, parts.get("val"), parts.get("test"), metrics)
 
-    def _score(self, positions: np.ndarray, index: Index | None = None) -> Scores:
+    def _score(self, positions: np.ndarray, index: Index | None = None, by_class: bool = True) -> Scores:
         embeddings = self.embeddings[positions] if index else torch.empty(len(positions), 0)
         probabilities = self.annotator.calibration.cpu()(self._uncalibrated[positions])
         outputs = Outputs(embeddings, probabilities, self._novelties[positions])
-        return score(self.annotator, [self.dataset.records[at] for at in positions], [outputs], index)
+        records = [self.dataset.records[at] for at in positions]
+        return score(self.annotator, records, [outputs], index, by_class=by_class)
 
     def _score_held_out(self, held_out: HeldOut) -> Scores:
         positions, probabilities, novelties = held_out

@@ -1,7 +1,7 @@
 """Scoring the matches that a model retrieves."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 
 import numpy as np
@@ -9,38 +9,57 @@ import numpy as np
 from irmanet.annotator import Outputs
 from irmanet.data.records import Record
 from irmanet.evaluation.metrics import PRECISION_RANKS, match_error, ranking_figures
+from irmanet.evaluation.one_vs_rest import label_set
+from irmanet.irma import Scheme
 from irmanet.retrieval import Entry, Index
 
 _QUERIES_AT_ONCE, _DISTANCES_AT_ONCE = 128, 2**22
 _WHOLE_RANKINGS = 2000  # mAP sorts the whole archive for each query, so of more than these it takes a sample.
 _MATCHES_KEPT = 5
+Labels = Sequence[str | None]
+# From queries' numbers and their rankings to whether each match is right.
+Relevance = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class RetrievalScorer:
     """Searches an index for one batch of images after another, and gathers how well that went."""
 
-    def __init__(self, index: Index, records: Sequence[Record], truths: list[str | None]) -> None:
+    def __init__(
+        self,
+        index: Index,
+        scheme: Scheme,
+        records: Sequence[Record],
+        truths: list[str | None],
+        unknown: Sequence[frozenset[str]],
+    ) -> None:
         self._index = index
         self._by_code = any(record.code for record in records) and any(entry.code for entry in index.entries)
         self.sought = [record.code for record in records] if self._by_code else truths
         self._held = [entry.code if self._by_code else entry.label for entry in index.entries]
-        numbers = {label: number for number, label in enumerate({*self.sought, *self._held})}
-        self._held_numbers, self._sought_numbers = (
-            np.array([numbers[label] for label in labels]) for labels in (self._held, self.sought)
+        by_sets = scheme.is_multilabel and not self._by_code
+        self._relevant = (
+            _sharing_a_label(scheme, self.sought, unknown, self._held)
+            if by_sets
+            else _having_the_label(self.sought, self._held)
         )
         self._known = np.array([label is not None for label in self.sought])
         sample = np.random.default_rng(0).permutation(np.flatnonzero(self._known))[:_WHOLE_RANKINGS]
         self._sampled = np.isin(np.arange(len(records)), sample)
         self._figures: dict[str, list[float]] = defaultdict(list)
         self.matches: list[list[Entry]] = []
+        self.right: list[list[bool]] = []
 
     def search(self, outputs: Outputs) -> None:
         start, entries = len(self.matches), self._index.entries
         self.matches += [[]] * len(outputs.embeddings)
+        self.right += [[]] * len(outputs.embeddings)
         # Queries of one likeliest class search the same few classes, which is all that is then read.
         rows = outputs.probabilities.argmax(1).numpy().argsort(kind="stable")
         for queries, order, figures in self._ranked(outputs, rows, start, max(PRECISION_RANKS)):
-            for query, leaders in zip(queries, order[:, :_MATCHES_KEPT].tolist(), strict=True):
+            best = order[:, :_MATCHES_KEPT]
+            right = self._relevant(queries, best).tolist()
+            for query, leaders, own in zip(queries, best.tolist(), right, strict=True):
+                self.right[query] = own
                 self.matches[query] = [entries[at]._replace(label=self._held[at]) for at in leaders]
             for name in (f"precision_at_{rank}" for rank in PRECISION_RANKS):
                 self._figures[name] += figures[name][self._known[queries]].tolist()
@@ -67,8 +86,30 @@ class RetrievalScorer:
             part = rows[first : first + at_once]
             found = self._index.search(outputs.embeddings[part], outputs.probabilities[part], top)
             order, queries = found.positions.numpy(), start + part
-            yield (
-                queries,
-                order,
-                ranking_figures(self._held_numbers[order] == self._sought_numbers[queries, None]),
-            )
+            yield queries, order, ranking_figures(self._relevant(queries, order))
+
+
+def _having_the_label(sought: Labels, held: Labels) -> Relevance:
+    numbers = {label: number for number, label in enumerate({*sought, *held})}
+    sought_numbers, held_numbers = (np.array([numbers[label] for label in own]) for own in (sought, held))
+    return lambda queries, order: held_numbers[order] == sought_numbers[queries, None]
+
+
+def _sharing_a_label(
+    scheme: Scheme, sought: Labels, unknown: Sequence[frozenset[str]], held: Labels
+) -> Relevance:
+    """For a query with no positive label, a right match has none that the query is known to lack."""
+    numbers = {label: number for number, label in enumerate(set(held))}
+    held_numbers = np.array([numbers[label] for label in held])
+    labelled = np.array([label is not None for label in numbers])
+    sets = [label_set(scheme, label or "") for label in numbers]
+    holders = {name: np.array([name in own for own in sets]) for name in frozenset().union(*sets)}
+
+    def right(query: int) -> np.ndarray:
+        positive = label_set(scheme, sought[query] or "")
+        found = np.zeros(len(sets), dtype=bool)
+        for name in holders.keys() & positive if positive else holders.keys() - unknown[query]:
+            found |= holders[name]
+        return found if positive else labelled & ~found
+
+    return lambda queries, order: np.take_along_axis(np.array([*map(right, queries)]), held_numbers[order], 1)

@@ -19,6 +19,8 @@ _NAME_FREE_RESULTS = (
     "classes.csv",
     "classes.html",
     "confusion.png",
+    "label_errors.png",
+    "roc_pr.png",
     "reliability.png",
     "folds.csv",
     "model",
