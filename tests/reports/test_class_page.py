@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from irmanet.irma import Scheme, Terms
-from irmanet.reports.class_page import MOST_TABLE_ROWS, ClassPage
-from irmanet.reports.confusion import MOST_CLASSES
 from irmanet.reports.findings import Findings
+from irmanet.reports.findings.class_page import MOST_TABLE_ROWS, ClassPage
+from irmanet.reports.findings.confusion import MOST_CLASSES
 from irmanet.tracking.privacy import shared_files
 from tests.reports.synthetic import PATIENT, answers, codes, scores_of
 

@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from irmanet.annotator import Prediction
 from irmanet.annotator.searching import Match
 from irmanet.irma import Scheme, Terms
-from irmanet.reports.class_page import ClassPage
+from irmanet.reports.findings.class_page import ClassPage
 from irmanet.reports.matches import report_matches
 from irmanet.retrieval import Entry
 from tests.harness import AUTOENCODER, IRMANET, kill_tree, state_of

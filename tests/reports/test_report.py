@@ -13,7 +13,7 @@ from irmanet.reports.comparison.layout import compare, why_uncompared
 from irmanet.reports.comparison.plots import axis_limits
 from irmanet.reports.comparison.results import MEASURES, RunResult
 from irmanet.reports.comparison.tables import Section
-from irmanet.reports.confusion import confusion_matrix
+from irmanet.reports.findings.confusion import confusion_matrix
 from tests.harness import AUTOENCODER, FOREST, metrics_of
 
 

@@ -9,7 +9,7 @@ from irmanet.data.splits import Split
 from irmanet.files import write_csv
 from irmanet.irma import Scheme, Terms
 from irmanet.reports.findings import Findings
-from irmanet.reports.score_files import write_predictions
+from irmanet.reports.findings.score_files import write_predictions
 from irmanet.runs.serving import declare_mlflow_model
 from irmanet.scoring.evaluator import SplitScores
 

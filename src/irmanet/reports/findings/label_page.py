@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 from irmanet.evaluation.one_vs_rest import ClassFigures, label_set
-from irmanet.reports.class_page import EXAMPLES, LISTED, MOST_TABLE_ROWS, ScoresPage
+from irmanet.reports.findings.class_page import EXAMPLES, LISTED, MOST_TABLE_ROWS, ScoresPage
 from irmanet.scoring.scores import ScoredImage
 
 

@@ -10,9 +10,6 @@ from torch import Tensor
 from irmanet.evaluation.metrics import image_error
 from irmanet.evaluation.reliability import agrees
 from irmanet.irma import Scheme, Terms
-from irmanet.reports.class_page import ClassPage
-from irmanet.reports.confusion import confusion_matrix
-from irmanet.reports.curves import draw_curves, draw_label_errors
 from irmanet.reports.drawing import (
     RIGHT,
     WRONG,
@@ -22,9 +19,12 @@ from irmanet.reports.drawing import (
     pixels_or_blank,
     save_picture,
 )
-from irmanet.reports.label_page import LabelPage
-from irmanet.reports.reliability import draw_reliability
-from irmanet.reports.score_files import write_tables
+from irmanet.reports.findings.class_page import ClassPage
+from irmanet.reports.findings.confusion import confusion_matrix
+from irmanet.reports.findings.curves import draw_curves, draw_label_errors
+from irmanet.reports.findings.label_page import LabelPage
+from irmanet.reports.findings.reliability import draw_reliability
+from irmanet.reports.findings.score_files import write_tables
 from irmanet.scoring.scores import ScoredImage, Scores
 
 PICTURES = "pictures"  # Everything that shows a radiograph is in this folder, and nothing else is.

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from irmanet.evaluation.one_vs_rest import ClassFigures
 from irmanet.irma import Scheme, Terms
-from irmanet.reports.confusion import MOST_CLASSES
+from irmanet.reports.findings.confusion import MOST_CLASSES
 from irmanet.reports.pages import thumbnail, write_page
 from irmanet.scoring.scores import ScoredImage, Scores
 
