@@ -2,5 +2,6 @@
 
 from irmanet.annotator.annotator import Annotator
 from irmanet.annotator.predictions import Outputs, Prediction
+from irmanet.annotator.saliency import Explanation
 
-__all__ = ["Annotator", "Outputs", "Prediction"]
+__all__ = ["Annotator", "Explanation", "Outputs", "Prediction"]

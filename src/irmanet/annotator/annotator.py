@@ -15,6 +15,7 @@ from irmanet.annotator.ensemble import Ensemble
 from irmanet.annotator.flags import UNCHECKED, Limits
 from irmanet.annotator.parts import build_part, describe_part
 from irmanet.annotator.predictions import Outputs, Prediction, runners_up
+from irmanet.annotator.saliency import Explanation, explanation_of, require_explainable
 from irmanet.annotator.storage import model_folder, read_description, read_weights, write_folder
 from irmanet.annotator.trust import require_same_outputs, samples_of, trusting
 from irmanet.errors import IrmanetError
@@ -168,6 +169,14 @@ class Annotator(nn.Module):
                 raise result
             predictions.append(result[0])
         return predictions
+
+    def explain(self, images: "AnyImage | Iterable[AnyImage]", label: str | None = None) -> list[Explanation]:
+        """Like ``predict``, with a heat map for the predicted class, or for ``label``."""
+        require_explainable(self, label)
+        return [
+            explanation_of(self, self.predict(image)[0], read_working_copy(image), label)
+            for image in each_image(images)
+        ]
 
     def stream(
         self, sources: Iterable[AnyImage]

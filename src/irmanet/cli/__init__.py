@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from irmanet.errors import explain
+from irmanet import errors
 
 _COMMANDS = {
     "train": "train, test and save a model; with -m, a whole sweep",
@@ -19,6 +19,7 @@ _COMMANDS = {
     "check": "read a data set, and report its counts and problems",
     "preview": "draw the six inputs and the Radon projections of an image",
     "predict": "annotate files or folders",
+    "explain": "draw heat maps of where a model looked",
     "evaluate": "score a trained model on other labelled data",
     "index": "build a searchable archive, or add to one",
     "search": "find similar radiographs",
@@ -53,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        if (message := explain(error)) is None:
+        if (message := errors.explain(error)) is None:
             raise
         print(f"irmanet: {message}", file=sys.stderr)
         return 1

@@ -46,3 +46,9 @@ def _repeat(images: Tensor, dim: int, before: int, side: int) -> Tensor:
 def resize(images: Tensor, size: int | tuple[int, int]) -> Tensor:
     """Scale ``(B, C, H, W)`` to ``size``, bilinearly and without aliasing."""
     return F.interpolate(images, size, mode="bilinear", antialias=True)
+
+
+def to_square(images: Tensor, padding: Padding, size: int) -> Tensor:
+    """Pad or squash ``(B, C, H, W)``, and scale it to ``(B, C, size, size)``. Differentiable."""
+    # Squashing twice would only blur.
+    return resize(images if padding == "squash" else pad_to_square(images, padding), size)

@@ -15,7 +15,7 @@ from irmanet.retrieval.presence import Presence
 from irmanet.terminal import show
 
 COLUMNS = ("query", "rank", "match", "distance", "label")
-_FLAGS = {
+FLAGS = {
     "unsure": "the model doubts this label",
     "unfamiliar": "like nothing that the model was trained on",
     "unchecked": "this model cannot tell when it is in doubt",
@@ -54,7 +54,7 @@ def report_matches(
             heading = f"{query.path}: {query.label}  {query.terms}".rstrip()
             show(f"{heading}  ({query.origin}{f', {query.flag}' if query.flag else ''})", *lines)
     elif out.suffix.lower() == ".html":
-        write_page(out, "search.html", results=found, thumbnail=thumbnail, flags=_FLAGS)
+        write_page(out, "search.html", results=found, thumbnail=thumbnail, flags=FLAGS)
     else:
         rows = (
             (str(query.path), rank, str(match.path), match.distance, match.label)
