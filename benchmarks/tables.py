@@ -25,13 +25,21 @@ def table():
             lines.append(",".join([f"{row:08x}-a", str(patient), *marks[row]]))
         (file := Path(home, "labels.csv")).write_text("\n".join(lines))
 
-        began = time.perf_counter()
+        began = _clocks()
         source, scheme = data_at(file, ["data.image=dicom_id", f"scheme.columns=[{','.join(LABELS)}]"])
         dataset = DataSet(source.listed())
         dataset.require_learnable_labels(scheme)
-        print(f"Resolving {ROWS:,} rows with {len(LABELS)} labels: {time.perf_counter() - began:.1f} s")
+        print(f"Resolving {ROWS:,} rows with {len(LABELS)} labels: {_since(began)}", flush=True)
         assert all(record.path.is_file() for record in dataset.records)
     for folds in (1, 5):
-        began = time.perf_counter()
+        began = _clocks()
         dataset.splits(SplitSettings(**packaged("split") | {"folds": folds}), scheme)
-        print(f"Splitting them, split.folds={folds}: {time.perf_counter() - began:.1f} s")
+        print(f"Splitting them, split.folds={folds}: {_since(began)}", flush=True)
+
+
+def _clocks():
+    return np.array([time.perf_counter(), time.process_time()])
+
+
+def _since(began):
+    return "{:.1f} s, of which {:.1f} s on the CPU".format(*_clocks() - began)

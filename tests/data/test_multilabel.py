@@ -27,6 +27,7 @@ def cells(*values, column="target"):
     [
         ("1.0", "Yes", "Edema|Pleural Effusion", []),
         ("0", "FALSE", "", []),
+        ("0,00", "1.0E+00", "Edema", []),
         ("-1.0", "1", "Edema", ["Pleural Effusion"]),
         ("0.0", None, "", ["Edema"]),
     ],

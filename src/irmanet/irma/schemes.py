@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
@@ -142,9 +143,12 @@ class Scheme(Settings):
         return None if len(unknown) == len(marks) else LabelSet(positive, unknown)
 
 
-def marks_in(cell: str) -> set[str]:
-    """What an image's rows say in a yes-or-no column."""
-    return {folded(mark).removesuffix(",0") for mark in cell.split(ROW_SEPARATOR)}
+@lru_cache(maxsize=1024)
+def marks_in(cell: str) -> frozenset[str]:
+    """What an image's rows say in a yes-or-no column, with ``1,00`` and ``1E+00`` as ``1``."""
+    return frozenset(
+        re.sub(r"^(-?[01])([.,]0*)?(e\+?0+)?$", r"\1", folded(m)) for m in cell.split(ROW_SEPARATOR)
+    )
 
 
 def listed_labels(cell: str, separator: str) -> list[str]:
