@@ -17,7 +17,7 @@ from irmanet.models.auxiliary import TAPS, AuxiliaryHead
 from irmanet.models.backbone import Backbone
 from irmanet.models.heads import LinearHead
 from irmanet.models.lightning_modules import Classifier, TrainingModule
-from irmanet.models.losses import ClassLoss
+from irmanet.models.losses import ClassLoss, build_loss
 from irmanet.models.optimisation import Optimisation
 from irmanet.training.batch_norm import WholeBatchNorm
 from tests.harness import AUTOENCODER, METHODS, NETWORK, curves_of, finish, metrics_of, start, wait_until
@@ -38,8 +38,15 @@ class Reads(TorchDispatchMode):
         return op(*arguments, **options or {})
 
 
-@pytest.mark.parametrize("changes", [{}, {"crop": 0.9, "flip": True, "brightness": 0.1, "saturation": 0.5}])
-def test_a_step_reads_nothing_back_from_its_device(changes):
+@pytest.mark.parametrize(
+    ("changes", "loss", "network"),
+    [
+        ({}, "cross_entropy", "test_resnet"),
+        ({"crop": 0.9, "flip": True, "brightness": 0.1, "saturation": 0.5}, "focal", "test_resnet"),
+        ({}, "weighted", {"module": {"_target_": "torch.nn.Conv2d", "_args_": [3, 4, 3]}}),
+    ],
+)
+def test_a_step_reads_nothing_back_from_its_device(changes, loss, network):
     positions, meta = np.arange(8), torch.device("meta")
     augment = AugmentSettings(**{**packaged("augment"), **changes}).build(32, 3)
     rows, classes = np.zeros((8, 3, 32, 32), np.uint8), positions % 2
@@ -53,8 +60,8 @@ def test_a_step_reads_nothing_back_from_its_device(changes):
         augment=augment,
         mirror_targets=1 - classes,
     )
-    backbone = Backbone("test_resnet", 32, grid=2)
-    loss = ClassLoss(torch.ones(2), lineages=torch.tensor([[0, 1]]), hierarchy=1)
+    backbone = Backbone(network, 32, grid=2)
+    loss = build_loss(loss, torch.ones(2), lineages=torch.tensor([[0, 1]]), hierarchy=1)
     head = LinearHead(backbone.width, 2, 0.2, batch_norm=True).layers
     module = Classifier(backbone, head, loss, Optimisation(0.1, 1), torch.ones(2)).to(meta)
     module.on_fit_start()

@@ -17,6 +17,7 @@ from irmanet.user_code import source_digests
 TRUST_VARIABLE = "IRMANET_TRUST"
 _VALUES = 16
 _TOLERANCE = 1e-3  # Of the largest value. Devices differ by far less.
+_UNSAVED = ". See that all its tensors are parameters or buffers, and that its libraries are the same."
 
 
 @contextmanager
@@ -41,14 +42,20 @@ def samples_of(model: nn.Module) -> list[list[float]]:
 def require_same_outputs(folder: Path, model: nn.Module, samples: list[list[float]]) -> None:
     """A user's code may be edited after training, but not so that the weights mean something else."""
     for (backbone, architecture), stored in zip(_own_backbones(model), samples, strict=True):
+        sample = _sample(backbone)
+        # A backbone that draws random numbers even in evaluation cannot be compared.
+        if _agree(sample, torch.tensor(stored)) or not _agree(sample, _sample(backbone)):
+            continue
         then, now = architecture["sources"], source_digests(architecture["module"])
-        if edited := [name for name in then | now if then.get(name) != now.get(name)]:
-            expected = torch.tensor(stored)
-            if not (_sample(backbone) - expected).abs().max() <= _TOLERANCE * expected.abs().max():
-                raise IrmanetError(
-                    f"{', '.join(edited)} has been edited, and the backbone of the model in {folder} no "
-                    "longer computes what it did in training. Restore the code, or train again."
-                )
+        edited = ", ".join(name for name in then | now if then.get(name) != now.get(name))
+        raise IrmanetError(
+            f"The backbone of the model in {folder} no longer computes what it did in training"
+            + (f", and {edited} has been edited. Restore the code, or train again." if edited else _UNSAVED)
+        )
+
+
+def _agree(values: Tensor, expected: Tensor) -> bool:
+    return bool((values - expected).abs().max() <= _TOLERANCE * expected.abs().max())
 
 
 def _own_backbones(model: nn.Module) -> list[tuple[Backbone, Any]]:

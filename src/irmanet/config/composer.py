@@ -4,7 +4,7 @@ So a key that only some jobs of a sweep have is no error, and a mapping can take
 """
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -55,11 +55,13 @@ class Composer:
         hydras = [o for o in overrides if o.is_hydra_override() or self.is_group(o)]
         config = self._like_the_run(self._like, hydras) if self._like else self._files(hydras)
         applied = {override.key_or_group for override in hydras}
+        # Of a run's values only the `_target_`s were trusted, so none of its texts may come to name a class.
+        is_name = str.isidentifier if self._like else lambda text: "${" not in text and text != "???"
         with open_dict(config):
             for key, value in missing_keys(values_of(config)).items():  # A user's own files may be older.
                 OmegaConf.update(config, key, value, force_add=True)
             for override in sorted((o for o in overrides if o not in hydras), key=_outermost_first):
-                if (_delete if override.is_delete() else _assign)(config, override):
+                if _delete(config, override) if override.is_delete() else _assign(config, override, is_name):
                     applied.add(override.key_or_group)
         return Composed(config, overrides, applied)
 
@@ -127,17 +129,17 @@ def _at(values: Any, parts: Sequence[str]) -> Any:
     return values
 
 
-def _assign(config: DictConfig, override: Override) -> bool:
+def _assign(config: DictConfig, override: Override, is_name: Callable[[str], bool]) -> bool:
     key, values = override.key_or_group, values_of(config)
     parts = key.split(".")
     if not (override.is_add() or override.is_force_add() or _has_place(parts, values)):
         return False
     for end in range(1, len(parts)):
         # Arguments for a part that was given by name: the name says whose they are.
-        if isinstance(name := _at(values, parts[:end]), str) and name.isidentifier():
+        if isinstance(name := _at(values, parts[:end]), str) and is_name(name):
             OmegaConf.update(config, ".".join(parts[:end]), {TARGET: name}, merge=False)
     before, value = _at(values, parts), override.value()
-    if isinstance(value, dict) and isinstance(before, str) and before.isidentifier() and override.is_add():
+    if isinstance(value, dict) and isinstance(before, str) and is_name(before) and override.is_add():
         value = {TARGET: before, **value}
     OmegaConf.update(
         config, key, value, merge=isinstance(before, dict) and isinstance(value, dict), force_add=True

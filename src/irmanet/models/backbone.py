@@ -175,7 +175,7 @@ def _create(name: str, architecture: str, options: dict[str, Any], size: int, pr
     listed = ":" not in name
     # Transformers learn a vector for each position, so they must know the size when they are built.
     config = timm.get_pretrained_cfg(name if listed else architecture)
-    arguments = (
+    arguments: dict[str, Any] = (
         options | {"num_classes": 0} | ({"img_size": size} if config and config.fixed_input_size else {})
     )
     if "in_chans" in options:  # timm adapts the first layer's weights.

@@ -1,14 +1,13 @@
 """timm's names, and their weights from the Hugging Face cache. timm by itself asks the hub every time."""
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import timm
 import torch
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors.torch import load_file
-from timm.models import load_model_config_from_hf
-from timm.models._hub import load_model_config_from_path
 
 from irmanet.errors import IrmanetError
 
@@ -31,19 +30,29 @@ class TimmNetwork(NamedTuple):
 
 def look_up(name: str) -> TimmNetwork:
     try:
-        if folder := local_folder(nearest(name)):
-            config, architecture, options = load_model_config_from_path(folder)
-        elif name.startswith(HUB):
-            config, architecture, options = load_model_config_from_hf(name.removeprefix(HUB))
-        else:
-            listed = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
-            config, architecture, options = listed.to_dict() if listed else {}, name.partition(".")[0], {}
+        config = _config(nearest(name))
+        architecture, options = config["architecture"], dict(config.get("model_args") or {})
+        size = config.get("pretrained_cfg", config).get("input_size", [224])[-1]
+    except KeyError as error:
+        raise IrmanetError(f"model.name={name}: its config.json is not in timm's layout.") from error
     except Exception as error:  # The hub's client raises many kinds, depending on how it failed.
         reason = str(error).strip().partition("\n")[0]
         raise IrmanetError(f"model.name={name}: {reason}") from error
     if architecture not in timm.list_models():
         raise IrmanetError(f"model.name={name}: timm has no such network. `timm.list_models()` lists them.")
-    return TimmNetwork(architecture, options, config.get("input_size", [224])[-1])
+    return TimmNetwork(architecture, options, size)
+
+
+def _config(name: str) -> dict[str, Any]:
+    if folder := local_folder(name):
+        return json.loads((folder / "config.json").read_bytes())
+    if name.startswith(HUB):
+        repository, _, revision = name.removeprefix(HUB).partition("@")
+        return json.loads(
+            Path(hf_hub_download(repository, "config.json", revision=revision or None)).read_bytes()
+        )
+    listed = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+    return {"architecture": name.partition(".")[0], "pretrained_cfg": listed.to_dict() if listed else {}}
 
 
 def local_folder(name: str) -> Path | None:

@@ -4,6 +4,7 @@ import pickle
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -20,7 +21,7 @@ _WRAPPERS = ("state_dict", "model_state_dict", "model")
 def read_state_dict(file: Path) -> Tensors:
     """Runs no code from the file."""
     try:
-        stored = (
+        stored: Any = (
             load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
         )
     except (
@@ -37,8 +38,8 @@ def read_state_dict(file: Path) -> Tensors:
         ) from error
     if not isinstance(stored, Mapping):
         return {}
-    stored = next((stored[key] for key in _WRAPPERS if isinstance(stored.get(key), Mapping)), stored)
-    return {str(name): value for name, value in stored.items() if isinstance(value, Tensor)}
+    weights: Any = next((stored[key] for key in _WRAPPERS if isinstance(stored.get(key), Mapping)), stored)
+    return {str(name): value for name, value in weights.items() if isinstance(value, Tensor)}
 
 
 def transfer(stored: Tensors, network: nn.Module, source: Path) -> str:
