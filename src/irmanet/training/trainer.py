@@ -86,7 +86,7 @@ def train(
 def _batch_flags(settings: TrainerSettings, batches: RowsDataModule) -> dict[str, Any]:
     """The flags that depend on how many batches there are."""
     flags: dict[str, Any] = {"accumulate_grad_batches": batches.accumulate}
-    if settings.overfit_batches:
+    if settings.overfit_batches and len(batches.val):  # The DataModule repeats the training batches itself.
         flags["overfit_batches"] = batches.batches_per_epoch
     if isinstance(interval := settings.flags.get("val_check_interval"), int):
         flags["val_check_interval"] = min(
