@@ -11,6 +11,7 @@ from irmanet.config.run_config import RunConfig
 from irmanet.config.search_space import Sweeper
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.metrics import PRECISION_RANKS, annotation_metrics, error_name
+from irmanet.evaluation.one_vs_rest import MACRO_MEANS
 from irmanet.fingerprints import fingerprint
 from irmanet.launch.search.record import Search
 from irmanet.runs.run_data import RunData
@@ -73,7 +74,8 @@ def _usual_metric(configs: Sequence[RunConfig]) -> str:
 def _metrics(config: RunConfig, data: RunData) -> list[str]:
     label = [next(filter(None, data.dataset.labels(config.scheme)))]
     names = [*annotation_metrics(config.scheme, label, label, config.decode == "wildcards")]
-    names = [*(name for name in names if name != "images"), "calibration_error"]
+    names = ["accuracy", "sample_f1"] if config.scheme.is_multilabel else names
+    names = [*(name for name in names if name != "images"), *MACRO_MEANS, "calibration_error"]
     coded = any(record.code for record in data.dataset.records)
     retrieval = [f"retrieval_{name}" for name in (*_RETRIEVAL, *["irma_error", "irma_error_mean"] * coded)]
     if config.split.folds == 1:
