@@ -85,6 +85,5 @@ def test_the_ui_and_its_server_report_nothing(clean):
     assert last_reports() == {"mlflow": False}
 
 
-@pytest.mark.xfail(strict=True, reason="only the config and launch packages set the defaults for the hub")
 def test_the_serving_module_reports_nothing(clean):
     assert reports(clean, "import irmanet.runs.serving") in ({}, {"hub": False})
