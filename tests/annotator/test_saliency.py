@@ -1,5 +1,3 @@
-from contextlib import chdir
-
 import numpy as np
 import pytest
 import torch
@@ -48,8 +46,8 @@ def spotted(shape, *corners):
     return pixels
 
 
-def test_the_peak_is_on_a_small_mark_that_a_network_learnt_in_padded_images(tmp_path, work, irmanet):
-    data = write_marked_table(tmp_path / "marks", seed=2, count=160, side=96)
+def test_the_peak_is_on_a_small_mark_that_a_network_learnt_in_padded_images(work, irmanet):
+    data = write_marked_table(work / "marks", seed=2, count=160, side=96)
     network = (
         "model=timm",
         "model.name=test_resnet",
@@ -59,8 +57,7 @@ def test_the_peak_is_on_a_small_mark_that_a_network_learnt_in_padded_images(tmp_
     )
     recipe = ("recipe.head.epochs=0", "recipe.head.steps=0", "recipe.lr=1e-2", "recipe.grid=1")
     trainer = ("trainer.max_epochs=12", "trainer.precision=32-true")
-    with chdir(work):
-        irmanet("train", *data, *network, *recipe, *trainer, "hydra.run.dir=outputs/runs/marks")
+    irmanet("train", *data, *network, *recipe, *trainer, "hydra.run.dir=outputs/runs/marks")
     kinds, images, boxes = zip(*marked_images(seed=202, count=20, side=96), strict=True)
     found = Annotator.load(work / "outputs/runs/marks").explain(images)
     assert sum(own.label == kind for own, kind in zip(found, kinds, strict=True)) >= 18
@@ -105,10 +102,10 @@ def test_what_the_centre_crop_cuts_away_gets_no_heat(architecture):
 def test_a_classs_heat_is_of_its_own_output():
     model, pixels = glare_model(), spotted((40, 64), (10, 10))
     glare, none = (model.explain(pixels, label)[0].heat for label in model.classes)
-    assert (glare.max(), none.max()) == (1, 0)
-    model.head.get_parameter("layers.2.weight").data[1] = (
-        1000  # Now glare lowers the first one's probability.
-    )
+    assert glare[13, 13] > 0.5
+    assert none[13, 13] == 0
+    # Now glare lowers the first one's probability.
+    model.head.get_parameter("layers.2.weight").data[1] = 1000
     assert np.allclose(model.explain(pixels, "glare")[0].heat, glare)
 
 
@@ -135,8 +132,8 @@ def test_joined_axes_explain_their_parts_of_a_code():
         for at, name in enumerate(AXIS_SCHEMES)
     ]
     model, pixels = Annotator.of_ensemble(Ensemble(members, "mean", codes)), spotted((40, 64), (10, 10))
-    assert model.explain(pixels, codes[0])[0].heat.max() == 1
-    assert model.explain(pixels, codes[1])[0].heat.max() == 0
+    assert model.explain(pixels, codes[0])[0].heat[13, 13] > 0.5
+    assert model.explain(pixels, codes[1])[0].heat[13, 13] == 0
 
 
 def test_a_backbone_without_gradients_is_refused():

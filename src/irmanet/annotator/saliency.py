@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, median_filter
 from torch import Tensor
 
 from irmanet import ops
@@ -71,8 +71,9 @@ def explanation_of(
     for own, own_label in _networks(model, label):
         if own_label in own.classes:
             attributions += _attributions(own, pixels, own.classes.index(own_label))
-    # Signs alternate within a small detail, so smoothing the signed values would move the peak beside it.
-    heat = np.sqrt(gaussian_filter(attributions.clip(min=0) ** 2, _SMOOTHING * max(pixels.shape)))
+    # Signs alternate within a small detail, so a plain mean would peak beside it.
+    squares = gaussian_filter(attributions * np.abs(attributions), _SMOOTHING * max(pixels.shape))
+    heat = np.sqrt(squares.clip(min=0))
     return Explanation(prediction, label, pixels, heat / (heat.max() or 1))
 
 
@@ -103,11 +104,10 @@ def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
 
     original = torch.tensor(pixels, device=temperature.device)[None, None]
     layers = ops.to_unit(torch.cat([layer.apply(original) for layer in model.prepare.layers], 1))
-    blurred = gaussian_filter(layers.cpu().numpy(), _BASELINE_BLUR * max(pixels.shape), axes=(2, 3))
     try:
         attributions = IntegratedGradients(logits).attribute(
             layers,
-            torch.from_numpy(blurred).to(layers),
+            torch.from_numpy(_baseline(layers.cpu().numpy())).to(layers),
             target,
             n_steps=_STEPS,
             method="riemann_middle",
@@ -121,6 +121,12 @@ def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
     if not attributions.isfinite().all():
         raise IrmanetError("A heat map needs gradients, and those of this model's backbone are not finite.")
     return attributions.detach().sum((0, 1)).float().cpu().numpy()
+
+
+def _baseline(layers: np.ndarray) -> np.ndarray:
+    """A blurred copy that keeps the grain, which would otherwise draw heat to every plain area."""
+    grain = layers - median_filter(layers, 3, axes=(2, 3))
+    return gaussian_filter(layers, _BASELINE_BLUR * max(layers.shape), axes=(2, 3)) + grain
 
 
 def _unrounded_inputs(prepare: Prepare, layers: Tensor) -> Tensor:
