@@ -117,12 +117,12 @@ def test_evaluate_leaves_out_copies_and_training_patients_even_once_their_files_
         for name, who in [("copy.jpg", 90), ("return.png", 1), ("new.png", 91)]
     ]
     write_csv(work / "other.csv", ["image", "irma_code", "patient"], rows)
-    assert "data.patient=none" in irmanet("evaluate", "run", "other.csv", "--out", "same").err
+    assert "--other-site" in irmanet("evaluate", "run", "other.csv", "--out", "same").err
     assert {row["image_id"]: row["reason"] for row in read_csv(work / "same/skipped.csv")} == {
         "copy.jpg": "the model was trained on it, as images/synthetic-0000.png",
         "return.png": "the model was trained on this patient",
     }
-    irmanet("evaluate", "run", "other.csv", "data.patient=none", "--out", "elsewhere")
+    irmanet("evaluate", "run", "other.csv", "--other-site", "--out", "elsewhere")
     assert [metrics_of(work / name)["test/images"] for name in ("same", "elsewhere")] == [1, 2]
 
 

@@ -11,6 +11,26 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_dataset(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a folder for the results")
     add_force(parser)
+    parser.add_argument(
+        "--map",
+        action="append",
+        default=[],
+        metavar="LABEL=CLASS",
+        help="the model's class for a label of the data; LABEL= leaves it out; may be given several times",
+    )
+    parser.add_argument(
+        "--map-table", type=Path, metavar="FILE", help="the same, in the columns label and class"
+    )
+    parser.add_argument(
+        "--by",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="also give the figures for each value of a column, such as sex; may be given several times",
+    )
+    parser.add_argument(
+        "--other-site", action="store_true", help="its patients are new, even if their ids are not"
+    )
     parser.add_argument("--skip-unreadable", action="store_true", help="go on without them, and record them")
     add_decode(parser)
     add_code_table(parser)
@@ -26,31 +46,35 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.launch.format1.seen import seen_images
     from irmanet.outputs import output_folder
     from irmanet.reports.findings import Findings
+    from irmanet.reports.findings.estimates import EstimateTables
     from irmanet.retrieval import Index
+    from irmanet.runs.evaluations import Evaluation
     from irmanet.runs.folder import RunFolder
-    from irmanet.scoring.external import evaluate
-    from irmanet.terminal import print_metrics
+    from irmanet.scoring.external import ExternalData, evaluate
+    from irmanet.scoring.label_map import read_rules
+    from irmanet.spelling import column_name
 
-    out = arguments.out
-    inputs = [arguments.run, arguments.dataset, arguments.code_table]
+    out, rules = arguments.out, read_rules(arguments.map, arguments.map_table)
+    by = list(dict.fromkeys(map(column_name, arguments.by)))
+    inputs = [arguments.run, arguments.dataset, arguments.code_table, arguments.map_table]
     with output_folder(out, "evaluate", arguments.force, inputs) as folder:
         annotator, terms = Annotator.load(arguments.run, trust=arguments.trust), Terms(arguments.code_table)
         annotator.choose_decoding(arguments.decode)
         source, scheme = data_at(arguments.dataset, arguments.overrides, annotator.scheme)
-        if scheme not in (None, annotator.scheme):
-            parser.error("the model has another scheme")
+        data = ExternalData(source, scheme, rules, by, arguments.skip_unreadable, arguments.other_site)
         index = seen = None
         if home := own_index(arguments.run):
             index = Index.load(home, annotator.fingerprint())
             seen = SeenImages.load(home) or seen_images(RunFolder(home.parent), index)
-        scores, left_out = evaluate(
-            annotator, source, index, seen, arguments.skip_unreadable or source.skip_unreadable
-        )
+        scores, left_out = evaluate(annotator, data, index, seen)
         Findings(scores, annotator.scheme, terms).write(folder)
+        tables = EstimateTables.of(scores, annotator.scheme, by)
+        tables.write(folder)
         write_left_out(folder, left_out)
+        Evaluation.of(arguments.run, annotator, arguments.dataset, scores).save(folder)
         metrics = {f"test/{name}": value for name, value in scores.metrics.items()}
         write_json(folder / "metrics.json", metrics)
-    print_metrics(metrics)
+    tables.print(metrics)
     if left_out:
         print(f"{len(left_out)} images were left out; {out / 'skipped.csv'} says why.")
     if index is None:

@@ -8,12 +8,19 @@ from pathlib import Path
 from irmanet.cli.arguments import add_force, run_path
 
 _DEFAULT = Path("outputs/report.html")
-_MEASURES = ("accuracy", "error", "wildcard_error", "retrieval_accuracy", "retrieval_error")
+_MEASURES = (
+    *("accuracy", "auroc", "average_precision", "f1", "sensitivity", "specificity", "sample_f1"),
+    *("error", "wildcard_error", "retrieval_accuracy", "retrieval_error"),
+)
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument(
-        "folders", metavar="DIR", type=run_path, nargs="+", help="runs, sweeps, or a folder of them"
+        "folders",
+        metavar="DIR",
+        type=run_path,
+        nargs="+",
+        help="runs, sweeps, evaluations, or a folder of them",
     )
     parser.add_argument(
         "--out",
@@ -24,7 +31,9 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     )
     add_force(parser)
     parser.add_argument(
-        "--measure", choices=_MEASURES, help="default accuracy; for autoencoders, retrieval_error"
+        "--measure",
+        choices=_MEASURES,
+        help="default accuracy; for several labels, sample_f1; for autoencoders, retrieval_error",
     )
     parser.add_argument("--baseline", help="a row's name or a run's folder; default the first row")
     arguments = parser.parse_intermixed_args(argv)

@@ -9,7 +9,8 @@ from scipy import stats
 _RESAMPLES = 2000
 _FLIPS = 20_000
 _VALUES_AT_ONCE = 2**22
-_TAIL = 0.025
+TAIL = 0.025
+_Z = float(stats.norm.isf(TAIL))
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,12 @@ def share_interval(outcomes: np.ndarray) -> Estimate:
 
     An outcome may be a fraction, such as a mean over seeds. The interval is then a little too wide.
     """
-    share, count, z = float(outcomes.mean()), len(outcomes), stats.norm.isf(_TAIL)
+    return wilson(float(outcomes.mean()), len(outcomes))
+
+
+def wilson(share: float, count: float, z: float = _Z) -> Estimate:
+    """SciPy's takes only whole counts."""
+    share = min(max(share, 0.0), 1.0)
     centre = (count * share + z**2 / 2) / (count + z**2)
     margin = z * np.sqrt(count * share * (1 - share) + z**2 / 4) / (count + z**2)
     return Estimate(
@@ -39,7 +45,7 @@ def mean_interval(values: np.ndarray, least: float = 0.0) -> Estimate:
     mean = float(values.mean())
     if not np.ptp(values):
         # Resampling would claim certainty, but this share of all images could differ and not have been drawn.
-        unseen = 1 - _TAIL ** (1 / len(values))
+        unseen = 1 - TAIL ** (1 / len(values))
         return Estimate(mean, mean + unseen * (least - mean), mean + unseen * (1 - mean))
     low, high = stats.bootstrap(
         (values,), np.mean, n_resamples=_RESAMPLES, batch=_batch(values), method="percentile", rng=0

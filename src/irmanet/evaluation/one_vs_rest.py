@@ -92,11 +92,21 @@ class OneClass(NamedTuple):
 
 @dataclass(frozen=True)
 class Answers:
-    """Images' labels beside a model's. A single class is a set of one, and no label at all is None."""
+    """Images' labels beside a model's. A single class is a set of one, and no label at all is None.
+
+    Attributes:
+        rows: Where these images are among the probabilities, if they are only some of them.
+    """
 
     truths: Sequence[LabelSet | None]
     predictions: Sequence[Set[str]]
     probabilities: Probabilities | None = None
+    rows: np.ndarray | None = None
+
+    def among(self, positions: np.ndarray) -> "Answers":
+        truths, said = [self.truths[at] for at in positions], [self.predictions[at] for at in positions]
+        rows = positions if self.rows is None else self.rows[positions]
+        return Answers(truths, said, self.probabilities, rows)
 
     def each_class(self) -> Iterator[OneClass]:
         """Every class that is true or predicted somewhere, in order. Only one is held at a time."""
@@ -112,7 +122,8 @@ class Answers:
             for row, positions in zip(marks, (true, predicted, unknown), strict=True):
                 row[positions[label]] = True
             known = np.flatnonzero(labelled & ~marks[2])
-            values = stored.column(columns[label])[known] if stored and label in columns else None
+            rows = known if self.rows is None else self.rows[known]
+            values = stored.column(columns[label])[rows] if stored and label in columns else None
             yield OneClass(label, known, marks[0, known], marks[1, known], values)
 
     def sample_f1(self) -> np.ndarray:

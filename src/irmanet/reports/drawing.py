@@ -15,6 +15,8 @@ from irmanet.files import replacing
 from irmanet.readers.images import UnreadableImageError, read_working_copy
 
 INK, RIGHT, WRONG = "#1f2933", "#1b6ca8", "#c8500a"  # Blue and orange stay apart for colour-blind readers.
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f", "#5d3a9b")
 _GAP, _LINE, _CAPTION_LINES = 12, 15, 5
 
 

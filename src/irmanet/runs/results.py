@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from irmanet.config.keys import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, flatten, within
+from irmanet.config.migration import migrated
 from irmanet.errors import IrmanetError
 from irmanet.files import read_json
 from irmanet.fingerprints import fingerprint
 from irmanet.irma import Scheme
 from irmanet.reports.comparison.results import RunResult
+from irmanet.runs.evaluations import EVALUATION_FILE, Evaluation
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, RunFolder, RunState, runs_in
 
 _NOT_FACTORS = (
@@ -37,31 +40,67 @@ _SAID_BY_INPUT = (
 )
 
 
+class _Trained(NamedTuple):
+    folder: Path
+    state: RunState
+    config: Mapping[str, Any]
+    metrics: Mapping[str, float]
+
+
 def read_results(folders: Sequence[Path]) -> list[RunResult]:
-    """The runs in these folders, each of which is a run, a sweep, an ensemble, or a folder of them."""
+    """Each folder is a run, a sweep, an ensemble, an evaluation, or a folder of them."""
     found: dict[str, RunFolder] = {}
     ensembles: dict[Path, RunResult] = {}
+    evaluations: dict[Path, Evaluation] = {}
     for folder in folders:
         nested = [run for sweep in sorted(folder.glob("*/sweep.json")) for run in runs_in(sweep.parent)]
         runs = [*runs_in(folder.resolve()), *nested]
-        scored = {
-            place.resolve(): _ensemble(place.resolve())
-            for place in (folder, *sorted(folder.glob("*")))
-            if (place / ENSEMBLE_FILE).is_file() and (place / "metrics.json").is_file()
-        }
+        finished = [own.resolve() for own in (folder, *sorted(folder.glob("*"))) if RunFolder(own).finished]
+        scored = {place: _ensemble(place) for place in finished if (place / ENSEMBLE_FILE).is_file()}
+        evaluated = {own: Evaluation.load(own) for own in finished if (own / EVALUATION_FILE).is_file()}
         if (folder / ENSEMBLE_FILE).is_file() and not scored:
             raise IrmanetError(f"{folder} is an ensemble that was not scored, so it has no figures.")
-        if not runs and not scored:
+        if not (runs or scored or evaluated):
+            if RunFolder(folder).finished:
+                raise IrmanetError(f"{folder} does not say what was evaluated. Run irmanet evaluate again.")
             raise IrmanetError(f"{folder} holds no runs. They are below outputs/runs by default.")
         found |= {run.state.id: run for run in runs}
         ensembles |= scored
-    return [*_runs(found), *ensembles.values()]
+        evaluations |= evaluated
+    runs_found = [_Trained(run.path, run.state, run.config(), run.metrics()) for run in found.values()]
+    trained = {folder: _evaluated_run(folder, own) for folder, own in evaluations.items()}
+    return [
+        *_runs([*runs_found, *filter(None, trained.values())]),
+        *ensembles.values(),
+        *(_evaluated_model(folder, evaluations[folder]) for folder, own in trained.items() if not own),
+    ]
+
+
+def _evaluated_run(folder: Path, evaluation: Evaluation) -> _Trained | None:
+    """Its run, as if these had been its test images, so that seeds are averaged and settings are rows."""
+    if not (run := evaluation.training):
+        return None
+    changes = {"name": evaluation.data, "test_set": evaluation.test_set, "official": False}
+    state = run.state.model_copy(update={"data": run.state.data.model_copy(update=changes)})
+    return _Trained(folder, state, migrated(run.config), run.metrics | RunFolder(folder).metrics())
+
+
+def _evaluated_model(folder: Path, evaluation: Evaluation) -> RunResult:
+    result = _alone(folder, evaluation.scheme, evaluation.decode, evaluation.data, evaluation.test_set)
+    return replace(result, factors={**result.factors, "model": folder.name, "input": "its own"})
 
 
 def _ensemble(folder: Path) -> RunResult:
     record = read_json(folder / ENSEMBLE_FILE, ENSEMBLE_FORMAT)
-    scheme, data = Scheme(**record["scheme"]), DataSummary(**record["data"])
-    wildcards = record["decode"] == "wildcards" and bool(scheme.axes)
+    data = DataSummary(**record["data"])
+    result = _alone(folder, Scheme(**record["scheme"]), record["decode"], data.name, data.test_set)
+    validated_on = _validated_on(record["split"], data)
+    return replace(result, official=data.official, uniform=record["uniform"], validated_on=validated_on)
+
+
+def _alone(folder: Path, scheme: Scheme, decode: str, data: str, test_set: str) -> RunResult:
+    """A model without settings to compare, which gets a row of its own."""
+    wildcards = decode == "wildcards" and bool(scheme.axes)
     return RunResult(
         folder=folder,
         name=folder.name,
@@ -75,12 +114,10 @@ def _ensemble(folder: Path) -> RunResult:
         seed=0,
         scheme=scheme,
         metrics=read_json(folder / "metrics.json"),
-        data=data.name,
-        test_set=data.test_set,
-        official=data.official,
+        data=data,
+        test_set=test_set,
+        official=False,
         wildcards=wildcards,
-        uniform=record["uniform"],
-        validated_on=_validated_on(record["split"], data),
         is_ensemble=True,
     )
 
@@ -90,18 +127,17 @@ def _validated_on(split: Mapping[str, Any], data: DataSummary) -> str:
     return fingerprint(data.fingerprint, share, split["folds"], split["seed"])
 
 
-def _runs(found: Mapping[str, RunFolder]) -> list[RunResult]:
-    states = [run.state for run in found.values()]
-    configs = [run.config() for run in found.values()]
+def _runs(runs: Sequence[_Trained]) -> list[RunResult]:
+    states, configs = [run.state for run in runs], [run.config for run in runs]
     return [
         RunResult(
-            folder=run.path,
+            folder=folder,
             name=state.name,
             status=state.status,
             factors=factors,
             seed=config["seed"],
             scheme=Scheme(**config["scheme"]),
-            metrics=run.metrics(),
+            metrics=metrics,
             data=state.data.name,
             test_set=state.data.test_set,
             official=state.data.official,
@@ -109,9 +145,7 @@ def _runs(found: Mapping[str, RunFolder]) -> list[RunResult]:
             uniform=config["prior"] == "uniform",
             validated_on=_validated_on(config["split"], state.data),
         )
-        for run, state, config, factors in zip(
-            found.values(), states, configs, _factors(states, configs), strict=True
-        )
+        for (folder, state, config, metrics), factors in zip(runs, _factors(states, configs), strict=True)
     ]
 
 

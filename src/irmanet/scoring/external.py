@@ -1,34 +1,51 @@
 """External validation: scoring a finished model on other labelled images."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
+from shlex import quote
 
 from irmanet.annotator import Annotator, Outputs
 from irmanet.annotator.archive import Reading
 from irmanet.data.dataset import DataSet, LeftOut, read_images, refuse_unreadable
 from irmanet.data.image_store import identify
-from irmanet.data.patient_column import NO_COLUMN
 from irmanet.data.patients import lack_patients, with_dicom_patients
 from irmanet.data.records import Record, by_name
 from irmanet.data.seen import KNOWN_PATIENT, SeenImages
-from irmanet.data.sources import UserSource
+from irmanet.data.sources import FolderSource, UserSource
 from irmanet.errors import IrmanetError, first_few
+from irmanet.irma import LabelSet, Scheme
 from irmanet.readers.images import UnreadableImageError
-from irmanet.readers.tables import folded
 from irmanet.retrieval import Index
+from irmanet.scoring.label_map import LabelMap, Rule, columns_in
 from irmanet.scoring.scores import Scores, score
+from irmanet.scoring.subgroups import refuse_patient_column, require_subgroups
 from irmanet.terminal import tell
 
 _ROWS_AT_ONCE = 256
 
 
+@dataclass(frozen=True)
+class ExternalData:
+    """Labelled images, and how to read them.
+
+    Attributes:
+        scheme: Where the labels are, if not where the model's training data had them.
+        rules: Which of the model's classes a label stands for.
+        by: The columns whose values part the images into subgroups.
+        other_site: Whether its patients are others than the model's, whatever their ids.
+    """
+
+    source: UserSource
+    scheme: Scheme | None = None
+    rules: Sequence[Rule] = ()
+    by: Sequence[str] = ()
+    skip_unreadable: bool = False
+    other_site: bool = False
+
+
 def evaluate(
-    annotator: Annotator,
-    source: UserSource,
-    index: Index | None,
-    seen: SeenImages | None,
-    skip_unreadable: bool,
+    annotator: Annotator, data: ExternalData, index: Index | None, seen: SeenImages | None
 ) -> tuple[Scores, list[LeftOut]]:
     """Score the test images, or all if none are named, except those that the model has seen.
 
@@ -36,29 +53,77 @@ def evaluate(
         index: The model's training images. Without it, retrieval is not scored.
         seen: Their hashes and their patients'. Without them, overlap goes unseen.
     """
-    if source.finds_patients and not (seen and seen.patients):  # There is none to recognise.
-        source = source.model_copy(update={"patient": NO_COLUMN})
+    source = data.source
+    for column in data.by:
+        refuse_patient_column(column, getattr(source, "patient", None))
+    if isinstance(source, FolderSource):
+        source = source.model_copy(update={"columns": (*source.columns, *data.by)})
     listed = by_name(source.listed())
-    chosen = _in_the_models_spelling([r for r in listed if r.side == "test"] or listed, annotator)
-    DataSet(chosen).require_clear_labels(annotator.scheme)
-    labels = DataSet(chosen).labels(annotator.scheme)
-    if unknown := sorted({label for label in labels if label} - {*annotator.classes}):
-        tell(f"The model was not trained on these classes, so they count as wrong: {first_few(unknown)}.")
-    records, unreadable = read_images(chosen, identify)
-    if not skip_unreadable:
-        refuse_unreadable(unreadable, len(chosen), "--skip-unreadable")
+    chosen = [record for record in listed if record.side == "test"] or listed
+    truths, unfit = _truths(chosen, annotator, data)
+    records, unreadable = read_images([record for record in chosen if record.id in truths], identify)
+    if not (data.skip_unreadable or source.skip_unreadable):
+        refuse_unreadable(unreadable, len(truths), "--skip-unreadable")
     if source.finds_patients and lack_patients(listed):
-        records = with_dicom_patients(records)
-    known = seen.among(records) if seen else []
+        # An anonymiser's one id for all tells no patient from another, unless the model knows patients.
+        records = with_dicom_patients(records, unless_all_alike=not (seen and seen.patients))
+    known = _seen_among(records, seen, data.other_site) if seen else []
     names = {item.record.id for item in known}
-    advice = "If this is another site, whose ids only happen to be the same, add data.patient=none."
-    if by_patient := sum(item.reason == KNOWN_PATIENT for item in known):
-        tell(f"{by_patient} images are of patients that the model was trained on. {advice}")
     if not (records := [record for record in records if record.id not in names]):
         raise IrmanetError(
-            "Nothing is left to score: each image is unreadable, or the model has seen it or its patient."
+            "Nothing is left to score: each image is unreadable or its label is left out, or the model has "
+            "seen it or its patient."
         )
-    return score(annotator, records, _outputs(annotator, records), index), [*unreadable, *known]
+    for column in data.by:
+        require_subgroups(records, column)
+    scores = score(annotator, records, _outputs(annotator, records), index, [truths[r.id] for r in records])
+    return scores, [*unfit, *unreadable, *known]
+
+
+def _truths(
+    records: Sequence[Record], annotator: Annotator, data: ExternalData
+) -> tuple[dict[str, LabelSet | None], list[LeftOut]]:
+    """The labels of the images to score, by their ids, and the other images."""
+    scheme = data.scheme or annotator.scheme
+    if scheme.axes and annotator.scheme.axes:  # Whole codes give the classes of every such scheme.
+        scheme = annotator.scheme
+    _require_labels(records, scheme)
+    DataSet(records).require_clear_labels(scheme)
+    DataSet(records).labels(scheme)
+    labels = LabelMap(scheme, annotator.scheme, annotator.classes, data.rules).truths(records)
+    pairs = list(zip(records, labels, strict=True))
+    truths = {record.id: own for record, own in pairs if not isinstance(own, str)}
+    return truths, [LeftOut(record, own) for record, own in pairs if isinstance(own, str)]
+
+
+def _require_labels(records: Sequence[Record], scheme: Scheme) -> None:
+    present = columns_in(records)
+    if not (missing := [column for column in scheme.table_columns if column not in present]):
+        return
+    if found := [
+        name for name, own in zip(scheme.columns, scheme.table_columns, strict=False) if own in present
+    ]:
+        listed = ",".join(name if name.isidentifier() else f'"{name}"' for name in found)
+        advice = f"To score only those that it shares, add {quote(f'scheme.columns=[{listed}]')}"
+    elif scheme.axes:
+        advice = "Add scheme.column=NAME for a column of IRMA codes, or scheme=column scheme.column=NAME"
+    else:
+        advice = "Add scheme.column=NAME, or 'scheme.columns=[A,B]' for a yes-or-no column for each label"
+    raise IrmanetError(
+        f"The data has no labels in a column '{missing[0]}'. It has "
+        f"{first_few(present, limit=30) or 'only empty ones'}. {advice}. "
+        "--map LABEL=CLASS says which of the model's classes a label stands for."
+    )
+
+
+def _seen_among(records: Sequence[Record], seen: SeenImages, other_site: bool) -> list[LeftOut]:
+    known = (replace(seen, patients=frozenset()) if other_site else seen).among(records)
+    if by_patient := sum(item.reason == KNOWN_PATIENT for item in known):
+        tell(
+            f"{by_patient} images are of patients that the model was trained on. "
+            "If this is another site, whose ids only happen to be the same, add --other-site."
+        )
+    return known
 
 
 def _outputs(annotator: Annotator, records: Sequence[Record]) -> Iterator[Outputs]:
@@ -70,21 +135,3 @@ def _outputs(annotator: Annotator, records: Sequence[Record]) -> Iterator[Output
                 raise result
             rows.append(result[1])
         yield Outputs.cat(rows)
-
-
-def _in_the_models_spelling(records: Sequence[Record], annotator: Annotator) -> list[Record]:
-    """``Hand`` is the model's ``hand``, and ``1`` its ``01`` unless it has both."""
-    column = annotator.scheme.column
-    if annotator.scheme.axes:
-        return list(records)
-    known = {folded(label): label for label in annotator.classes}
-    without_zeros = {text.lstrip("0"): label for text, label in known.items() if text.isdecimal()}
-
-    def respelt(written: str) -> str:
-        text = folded(written)
-        return known.get(text) or (text.isdecimal() and without_zeros.get(text.lstrip("0"))) or written
-
-    return [
-        replace(r, labels={**r.labels, column: respelt(r.labels[column])}) if column in r.labels else r
-        for r in records
-    ]

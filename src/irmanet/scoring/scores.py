@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean
+
+import numpy as np
 
 from irmanet.annotator import Annotator, Outputs
 from irmanet.data.records import Record
@@ -84,13 +87,19 @@ class Scores:
         """The images that have a class, each with that class."""
         return [(image.truth, image) for image in self.images if image.truth is not None]
 
-    def answers(self, scheme: Scheme) -> Answers:
+    @cached_property
+    def patient_groups(self) -> np.ndarray | None:
+        """A number for each image, equal for those of one patient, if that joins some but not all."""
+        keys = [image.record.patient or at for at, image in enumerate(self.images)]
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        return np.array([numbers[key] for key in keys]) if 1 < len(numbers) < len(keys) else None
+
+    def answers(self, scheme: Scheme, among: np.ndarray | None = None) -> Answers:
+        images = self.images if among is None else [self.images[at] for at in among]
         truths = [
-            None if image.truth is None else LabelSet(label_set(scheme, image.truth), image.unknown)
-            for image in self.images
+            None if i.truth is None else LabelSet(label_set(scheme, i.truth), i.unknown) for i in images
         ]
-        predictions = [label_set(scheme, image.prediction) for image in self.images]
-        return Answers(truths, predictions, self.probabilities)
+        return Answers(truths, [label_set(scheme, i.prediction) for i in images], self.probabilities, among)
 
     def reliability(self, scheme: Scheme) -> list[Band]:
         """A confidence speaks of all labels, so it cannot be checked on an image with an unknown one."""

@@ -6,7 +6,8 @@ from dataclasses import astuple
 from pathlib import Path
 
 from irmanet.files import write_csv
-from irmanet.reports.comparison.plots import interval_plot
+from irmanet.reports.comparison import overview
+from irmanet.reports.comparison.plots import interval_plot, learning_plot
 from irmanet.reports.comparison.tables import Section
 from irmanet.reports.pages import image_uri, write_page
 from irmanet.terminal import print_table
@@ -38,7 +39,11 @@ def print_report(sections: Sequence[Section]) -> None:
 
 def write_report_page(path: Path, sections: Sequence[Section]) -> None:
     write_page(
-        path, "report.html", sections=sections, plot=lambda *what: image_uri(interval_plot(*what), "svg+xml")
+        path,
+        "report.html",
+        sections=sections,
+        plot=lambda *what: image_uri(interval_plot(*what), "svg+xml"),
+        learning_plot=lambda *what: image_uri(learning_plot(*what), "svg+xml"),
     )
 
 
@@ -92,7 +97,7 @@ def write_cells(path: Path, sections: Sequence[Section]) -> None:
         [*row, *map(searches.get(folder, {}).get, of_searches)]
         for folder, row in _cell_rows(sections, factors)
     )
-    write_csv(path, [*header, *_CSV_CHANGES, *of_searches], rows)
+    write_csv(path, [*header, *_CSV_CHANGES, *overview.CSV_COLUMNS, "train_images", *of_searches], rows)
 
 
 def _cell_rows(sections: Sequence[Section], factors: Sequence[str]) -> Iterator[tuple[Path, list[object]]]:
@@ -111,6 +116,8 @@ def _cell_rows(sections: Sequence[Section], factors: Sequence[str]) -> Iterator[
                 ),
                 *(row in grid.best(column), grid.baseline),
                 *((*astuple(change.estimate), change.p, change.adjusted_p) if change else [None] * 5),
+                *overview.csv_cells(cell),
+                run.metrics.get("train/images"),
             ]
             yield run.folder, figures
 

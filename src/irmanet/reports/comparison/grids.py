@@ -5,10 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean, stdev
+from typing import Any
 
-import numpy as np
-
-from irmanet.evaluation.intervals import Estimate, holm, mean_interval, paired_p_value, share_interval
+from irmanet.evaluation.intervals import Estimate, holm
+from irmanet.evaluation.one_vs_rest import MACRO_MEANS
+from irmanet.evaluation.statistics import Statistic
 from irmanet.reports.comparison.results import Measure, RunResult
 
 NONE = "-"
@@ -27,31 +28,43 @@ class Cell:
     measure: Measure
 
     @cached_property
-    def _per_run(self) -> list[np.ndarray]:
-        return [values for run in self.runs if (values := self.measure.per_image(run)) is not None]
+    def _per_run(self) -> list[Any]:
+        """Statistics, which are all of one kind."""
+        return [own for run in self.runs if (own := self.measure.statistic(run))]
 
     @property
     def finished(self) -> int:
         return sum(run.status == "FINISHED" for run in self.runs)
 
+    @property
+    def measured(self) -> int:
+        """How many runs have the measure on their test images."""
+        return len(self._per_run)
+
+    @property
+    def predates_measure(self) -> bool:
+        """Whether a run is from before irmanet kept probabilities and gave means over classes."""
+        tested = (run for run in self.runs if "test/accuracy" in run.metrics)
+        older = (not (run.folder / "probabilities.csv").exists() for run in tested)
+        return self.measure.name in MACRO_MEANS and any(older)
+
     @cached_property
-    def values(self) -> np.ndarray | None:
-        """Each test image's value, averaged over the seeds."""
-        return np.mean(self._per_run, axis=0) if self._per_run else None
+    def statistic(self) -> Statistic | None:
+        """Averaged over the seeds."""
+        return self._per_run[0].averaged_with(self._per_run[1:]) if self._per_run else None
 
     @cached_property
     def estimate(self) -> Estimate | None:
-        if self.values is None:
-            return None
-        return mean_interval(self.values) if self.measure.is_error else share_interval(self.values)
+        return self.statistic and self.statistic.interval()
 
     @property
     def seed_spread(self) -> float | None:
-        return stdev(float(values.mean()) for values in self._per_run) if len(self._per_run) > 1 else None
+        return stdev(own.value for own in self._per_run) if len(self._per_run) > 1 else None
 
     def mean_of(self, prefix: str) -> float | None:
         """The finished runs' mean of the measure's metric under a prefix such as ``val``, if all have it."""
         by_class = prefix.endswith("val") and self.runs[0].uniform and not self.measure.of_matches
+        by_class &= self.measure.name not in MACRO_MEANS and not self.runs[0].scheme.is_multilabel
         name = f"{prefix}/{'balanced_' if by_class else ''}{self.measure.metric(self.runs[0].scheme)}"
         finished = [run.metrics for run in self.runs if run.metrics]
         return (
@@ -69,7 +82,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Change:
-    """A cell less its baseline, image by image. ``adjusted_p`` allows for all tests in the grid."""
+    """A cell less its baseline, on the same images. ``adjusted_p`` allows for all tests in the grid."""
 
     estimate: Estimate
     p: float
@@ -103,19 +116,20 @@ class Grid:
 
     @cached_property
     def changes(self) -> dict[tuple[str, str], Change]:
-        differences = {}
+        tests: dict[tuple[str, str], tuple[Estimate, float]] = {}
         for (row, column), cell in self.cells.items():
             base = self.cells.get((self.baseline, column))
-            if row != self.baseline and base and base.values is not None and cell.values is not None:
-                differences[row, column] = cell.values - base.values
-        p_values = [paired_p_value(values) for values in differences.values()]
-        estimates = (mean_interval(values, least=-1) for values in differences.values())
-        return dict(zip(differences, map(Change, estimates, p_values, holm(p_values)), strict=True))
+            reference: Any = base and base.statistic
+            if row != self.baseline and reference and cell.statistic:
+                tests[row, column] = cell.statistic.change_from(reference)
+        adjusted = holm([p for _, p in tests.values()])
+        return {place: Change(*test, p) for (place, test), p in zip(tests.items(), adjusted, strict=True)}
 
     def best(self, column: str) -> list[str]:
         """The rows with the best validation figure. None win unless all were validated alike."""
+        in_column = {row: cell for (row, at), cell in self.cells.items() if at == column}
         cells = {
-            row: cell for (row, at), cell in self.cells.items() if at == column and cell.values is not None
+            row: cell for row, cell in in_column.items() if cell.statistic or cell.validation is not None
         }
         scores = {
             row: round(cell.validation, 9) for row, cell in cells.items() if cell.validation is not None
@@ -134,6 +148,17 @@ class Comparison:
     runs: Sequence[RunResult]
     measure: Measure
     grids: Sequence[Grid]
+
+    @property
+    def tested(self) -> bool:
+        """False if runs have finished without test images."""
+        finished = [run.metrics for run in self.runs if run.metrics]
+        return not finished or any("test/accuracy" in metrics for metrics in finished)
+
+    @property
+    def units(self) -> str:
+        """What its intervals and tests resample."""
+        return "patients" if self.runs[0].patients_in else "images"
 
 
 def ordered(values: Iterable[str]) -> list[str]:

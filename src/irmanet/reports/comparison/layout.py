@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from irmanet.errors import IrmanetError
 from irmanet.reports.comparison.grids import NONE, Cell, Comparison, Grid, ordered, rank
 from irmanet.reports.comparison.results import Measure, RunResult
+from irmanet.reports.findings.score_files import PATIENT_GROUPS
 
 Key = TypeVar("Key", bound=Hashable)
 Cells = Mapping[tuple[str, str], Cell]
@@ -17,7 +19,7 @@ def compare(runs: Sequence[RunResult], measure: Measure, baseline: str | None = 
     named = next((run for run in runs if str(run.folder) == baseline), baseline)
     comparisons = [
         Comparison(group, measure, _arranged(group, measure, named))
-        for group in _grouped(runs, lambda run: run.test_set).values()
+        for group in map(_with_patients, _grouped(runs, lambda run: run.test_set).values())
     ]
     grids = [grid for comparison in comparisons for grid in comparison.grids]
     if baseline and not any(_named_row(grid.cells, named) for grid in grids):
@@ -39,11 +41,17 @@ def why_uncompared(comparisons: Sequence[Comparison], baseline: str) -> str | No
     if any(at == column for grid, _, column in places for _, at in grid.changes):
         return None
     measure = comparisons[0].measure.title
-    if all(cell.values is None for _, cell, _ in places):
+    if all(cell.statistic is None for _, cell, _ in places):
         return f"it has no test {measure}"
     if isinstance(named, str):
         return f"no other row in its columns has a test {measure}. Name a run's folder instead"
     return f"no run with other settings has a test {measure} on the same test set and scheme"
+
+
+def _with_patients(runs: Sequence[RunResult]) -> list[RunResult]:
+    """What one run knows of a test set's patients holds for all, and a paired test needs them to agree."""
+    folder = next((run.folder for run in runs if (run.folder / PATIENT_GROUPS).is_file()), None)
+    return [replace(run, patients_in=folder) if folder else run for run in runs]
 
 
 def _arranged(runs: Sequence[RunResult], measure: Measure, baseline: RunResult | str | None) -> list[Grid]:

@@ -1,14 +1,17 @@
-"""A grid's figures with their intervals."""
+"""A grid's figures with their intervals, and learning curves."""
 
 import io
+from itertools import cycle
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
 
 from irmanet.reports.comparison.grids import Grid
+from irmanet.reports.comparison.learning_curves import LearningCurves
 from irmanet.reports.comparison.tables import Section
-from irmanet.reports.drawing import INK, RIGHT
+from irmanet.reports.drawing import COLOURS, INK, RIGHT
 
 _STYLE: Any = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "irmanet"}
 _MARGIN = 0.05
@@ -37,8 +40,36 @@ def interval_plot(section: Section, grid: Grid, column: str) -> bytes:
         panel.set_yticks(range(len(rows)), names)
         panel.locator_params("x", nbins=4)
         panel.spines[["top", "right"]].set_visible(False)
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+        return _svg(figure)
+
+
+def learning_plot(section: Section, learning: LearningCurves) -> bytes:
+    """An SVG of the measure against the number of training images, with a band for the interval."""
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((4.8, 3.2 + 0.2 * len(learning.curves)), layout="constrained")
+        panel = figure.subplots()
+        for (name, points), colour in zip(learning.curves.items(), cycle(COLOURS)):
+            values = [
+                (p.images, v * section.scale(p.cell))
+                for p in points
+                if (v := section.value(p.cell)) is not None
+            ]
+            panel.plot(*np.reshape(values, (-1, 2)).T, "o-", color=colour, markersize=4, label=f" {name}")
+            ends = [
+                (p.images, own.low * section.scale(p.cell), own.high * section.scale(p.cell))
+                for p in points
+                if (own := p.cell.estimate)
+            ]
+            panel.fill_between(*np.reshape(ends, (-1, 3)).T, color=colour, alpha=0.12, linewidth=0)
+        panel.set(xlabel="Training images", ylabel=section.unit, xlim=0)
+        panel.spines[["top", "right"]].set_visible(False)
+        figure.legend(loc="outside lower left", frameon=False)
+        return _svg(figure)
+
+
+def _svg(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return buffer.getvalue()
 
 

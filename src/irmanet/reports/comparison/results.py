@@ -2,13 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from irmanet.evaluation.class_statistics import statistics_of
 from irmanet.evaluation.metrics import error_name, image_error, match_error
+from irmanet.evaluation.one_vs_rest import MACRO_MEANS
+from irmanet.evaluation.statistics import ImageMean, Statistic, renumbered
 from irmanet.files import read_csv
 from irmanet.irma import Scheme
+from irmanet.reports.findings.score_files import read_answers, read_patient_groups
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,7 @@ class RunResult:
         wildcards: Whether its answers may say "don't know".
         uniform: Whether its validation weighs all classes equally.
         validated_on: Equal for runs whose validation images are the same.
+        patients_in: The folder that says which test images share a patient, if any does.
     """
 
     folder: Path
@@ -38,30 +44,55 @@ class RunResult:
     uniform: bool = False
     validated_on: str = ""
     is_ensemble: bool = False
+    patients_in: Path | None = None
+
+    @cached_property
+    def statistics(self) -> dict[str, Statistic]:
+        """The figures that come from each class's answers, worked out together."""
+        ids, answers = read_answers(self.folder, self.scheme)
+        order = np.argsort(ids)
+        return statistics_of(answers.among(order), self.groups([ids[at] for at in order]))
+
+    def groups(self, ids: Sequence[str]) -> np.ndarray | None:
+        numbers = self.patients_in and read_patient_groups(self.patients_in)
+        return np.array([numbers[name] for name in ids]) if numbers else None
 
 
 @dataclass(frozen=True)
 class Measure:
-    """A mean over test images."""
+    """A figure of the test images.
+
+    Attributes:
+        name: Its metric's, if that is the same under every scheme.
+    """
 
     title: str
-    is_error: bool
-    of_matches: bool
+    name: str | None = None
+    is_error: bool = False
+    of_matches: bool = False
     wildcards: bool = False
+    in_percent: bool = False
 
     def metric(self, scheme: Scheme) -> str:
         """Its name in ``metrics.json``, after the split's."""
-        if self.of_matches:
-            return "retrieval_irma_error_mean" if self.is_error else "retrieval_accuracy"
-        return f"{error_name(scheme, self.wildcards)}_mean" if self.is_error else "accuracy"
+        return self.name or f"{error_name(scheme, self.wildcards)}_mean"
 
-    def per_image(self, run: RunResult) -> np.ndarray | None:
-        """The value of each scored image, in order of their names. None if the run lacks this measure."""
+    def statistic(self, run: RunResult) -> Statistic | None:
+        """None if the run lacks this measure."""
         if f"test/{self.metric(run.scheme)}" not in run.metrics:
             return None
+        if self.name in MACRO_MEANS or (run.scheme.is_multilabel and not self.of_matches):
+            return run.statistics[self.metric(run.scheme)]
         file, column = ("matches.csv", "match") if self.of_matches else ("predictions.csv", "prediction")
         rows = sorted(read_csv(run.folder / file), key=lambda row: row["image_id"])
-        return np.array([self._value(run.scheme, row["truth"], row[column]) for row in rows if row["truth"]])
+        if run.scheme.is_multilabel and not self.is_error:
+            rows = [row for row in rows if row["right"]]
+            values = [float(row["right"]) for row in rows]
+        else:
+            rows = [row for row in rows if row["truth"]]
+            values = [self._value(run.scheme, row["truth"], row[column]) for row in rows]
+        groups = renumbered(run.groups([row["image_id"] for row in rows]))
+        return ImageMean(np.array(values), groups, is_share=not self.is_error)
 
     def _value(self, scheme: Scheme, truth: str, given: str) -> float:
         if not self.is_error:
@@ -72,16 +103,28 @@ class Measure:
 
 
 MEASURES = {
-    "accuracy": Measure("accuracy", is_error=False, of_matches=False),
-    "error": Measure("error", is_error=True, of_matches=False),
-    "wildcard_error": Measure("error with wildcards", is_error=True, of_matches=False, wildcards=True),
-    "retrieval_accuracy": Measure("retrieval accuracy", is_error=False, of_matches=True),
-    "retrieval_error": Measure("retrieval error", is_error=True, of_matches=True),
+    "accuracy": Measure("accuracy", "accuracy", in_percent=True),
+    "auroc": Measure("AUROC", "auroc"),
+    "average_precision": Measure("average precision", "average_precision"),
+    "f1": Measure("F1", "f1"),
+    "sensitivity": Measure("sensitivity", "sensitivity", in_percent=True),
+    "specificity": Measure("specificity", "specificity", in_percent=True),
+    "sample_f1": Measure("sample F1", "sample_f1"),
+    "error": Measure("error", is_error=True),
+    "wildcard_error": Measure("error with wildcards", is_error=True, wildcards=True),
+    "retrieval_accuracy": Measure(
+        "retrieval accuracy", "retrieval_accuracy", of_matches=True, in_percent=True
+    ),
+    "retrieval_error": Measure(
+        "retrieval error", "retrieval_irma_error_mean", is_error=True, of_matches=True
+    ),
 }
 
 
 def usual_measure(runs: Sequence[RunResult]) -> Measure:
     """What the method's paper reports: the Radon paper is about retrieval."""
+    if all(run.scheme.is_multilabel for run in runs):
+        return MEASURES["sample_f1"]
     retrieves = all(run.factors["model"] == "autoencoder" for run in runs)
     has_codes = any("test/retrieval_irma_error" in run.metrics for run in runs)
     return MEASURES["retrieval_error" if retrieves and has_codes else "accuracy"]

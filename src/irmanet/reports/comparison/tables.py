@@ -8,7 +8,10 @@ from pathlib import Path
 import yaml
 
 from irmanet.evaluation.intervals import Estimate
+from irmanet.evaluation.statistics import ImageMean
 from irmanet.reports.comparison.grids import NONE, Cell, Change, Comparison, Grid
+from irmanet.reports.comparison.learning_curves import FRACTION, LearningCurves, learning_curves
+from irmanet.reports.comparison.overview import overview
 
 SIGNIFICANCE = 0.05
 _PUBLISHED = yaml.safe_load(files(__package__).joinpath("published.yaml").read_text(encoding="utf-8"))
@@ -16,13 +19,14 @@ _PUBLISHED = yaml.safe_load(files(__package__).joinpath("published.yaml").read_t
 
 @dataclass(frozen=True)
 class TextTable:
-    """``grid`` is set on the table of a grid's own figures, which a page also plots."""
+    """A page also plots the ``grid`` or the ``learning`` curves whose figures these are."""
 
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str = ""
     grid: Grid | None = None
+    learning: LearningCurves | None = None
 
 
 @dataclass(frozen=True)
@@ -45,20 +49,25 @@ class Section:
     def title(self) -> str:
         runs = self.comparison.runs
         split = "the official split" if self._official else "not comparable with published figures"
-        return f"{', '.join(sorted({run.data for run in runs}))} (test set {runs[0].test_set[:6]}; {split})"
+        test = f"test set {runs[0].test_set[:6]}; {split}" if self.comparison.tested else "no test images"
+        return f"{', '.join(sorted({run.data for run in runs}))} ({test})"
 
     @property
     def unit(self) -> str:
         measure = self.comparison.measure
         if not measure.is_error:
-            return f"Test {measure.title} in %"
-        return f"{'Total' if self._official else 'Mean'} test {measure.title}"
+            return f"{self._side.capitalize()} {measure.title}{' in %' * measure.in_percent}"
+        return f"{'Total' if self._official else 'Mean'} {self._side} {measure.title}"
+
+    def value(self, cell: Cell) -> float | None:
+        """Of the test images or, if there are none, of the validation images."""
+        return (cell.estimate and cell.estimate.mean) if self.comparison.tested else cell.validation
 
     def scale(self, cell: Cell) -> float:
         """From a mean to the figure shown. Errors on the official split are totals, as published."""
         if not self.comparison.measure.is_error:
-            return 100
-        return len(cell.values) if self._official and cell.values is not None else 1
+            return 100 if self.comparison.measure.in_percent else 1
+        return len(cell.statistic.values) if self._official and isinstance(cell.statistic, ImageMean) else 1
 
     def tables(self) -> Iterator[TextTable]:
         for run in (run for run in self.comparison.runs if run.folder in self.searches):
@@ -69,6 +78,8 @@ class Section:
                 yield self._changes(grid)
             if self._official:
                 yield from self._published(grid)
+            yield from self._overview(grid)
+        yield from map(self._learning, learning_curves(self.comparison))
         if best := [row for grid in self.comparison.grids if len(grid.rows) > 1 for row in self._best(grid)]:
             grid = self.comparison.grids[0]
             header = [grid.column_factor, "runs", f"best {grid.row_factor}", "validation", "test"]
@@ -84,7 +95,11 @@ class Section:
 
     @property
     def _official(self) -> bool:
-        return all(run.official for run in self.comparison.runs)
+        return self.comparison.tested and all(run.official for run in self.comparison.runs)
+
+    @property
+    def _side(self) -> str:
+        return "test" if self.comparison.tested else "validation"
 
     def _number(self, value: float, cell: Cell, sign: str = "") -> str:
         scale = self.scale(cell)
@@ -95,6 +110,10 @@ class Section:
         return f"{mean} [{low}, {high}]"
 
     def _figure(self, cell: Cell) -> str:
+        if not self.comparison.tested and cell.validation is not None:
+            return self._number(cell.validation, cell) + f"; {cell.finished} runs" * (cell.finished > 1)
+        if cell.estimate is None and cell.predates_measure:
+            return "older run: no such measure"
         wildcards = cell.runs[0].wildcards and not self.comparison.measure.of_matches
         if cell.estimate is None and wildcards and cell.finished:
             return "with wildcards: see --measure wildcard_error"
@@ -102,7 +121,7 @@ class Section:
             return "no such measure" if cell.finished else cell.runs[0].status.lower()
         parts = [self._interval(cell.estimate, cell), *(["with wildcards"] if wildcards else [])]
         if (spread := cell.seed_spread) is not None:
-            parts.append(f"{cell.finished} runs ± {self._number(spread, cell)}")
+            parts.append(f"{cell.measured} runs ± {self._number(spread, cell)}")
         mean, spread = cell.mean_of("cv_mean/test"), cell.mean_of("cv_std/test")
         if mean is not None and spread is not None:
             parts.append(f"folds {self._number(mean, cell)} ± {self._number(spread, cell)}")
@@ -119,10 +138,35 @@ class Section:
 
     def _figures(self, grid: Grid) -> TextTable:
         rows = _pivot(grid, grid.rows, lambda place: self._figure(grid.cells[place]))
-        note = "In brackets: 95% interval over the test images."
+        title, plotted = f"{self.unit}: {grid.title}".removesuffix(": "), self.comparison.tested
+        return TextTable(title, _header(grid), rows, self._note(rows), grid if plotted else None)
+
+    def _overview(self, grid: Grid) -> Iterator[TextTable]:
+        header, rows = overview(grid, self.comparison.tested)
+        if rows:
+            title = f"{self._side.capitalize()} means over classes: {grid.title}".removesuffix(": ")
+            yield TextTable(title, header, rows, self._note(rows))
+
+    def _learning(self, learning: LearningCurves) -> TextTable:
+        rows = [
+            [name, f"{point.fraction:g}", str(point.images), self._figure(point.cell)]
+            for name, points in learning.curves.items()
+            for point in points
+        ]
+        header = ["runs", FRACTION, "training images", self.unit]
+        return TextTable(
+            f"Learning curve: {learning.scheme}", header, rows, self._note(rows), learning=learning
+        )
+
+    def _note(self, rows: Sequence[Sequence[str]]) -> str:
+        if not self.comparison.tested:
+            return "The validation images also chose checkpoints and thresholds, so these figures flatter."
+        note = f"In brackets: 95% interval over the test {self.comparison.units}."
         if any("±" in text for row in rows for text in row):
             note += " ±: standard deviation over runs or folds."
-        return TextTable(f"{self.unit}: {grid.title}".removesuffix(": "), _header(grid), rows, note, grid)
+        if any(text.startswith("older run") for row in rows for text in row):
+            note += " An older run kept no probabilities; irmanet evaluate gives its figures."
+        return note
 
     def _changes(self, grid: Grid) -> TextTable:
         changes = grid.changes
@@ -132,7 +176,8 @@ class Section:
             lambda place: self._change(changes[place], grid.cells[place]) if place in changes else NONE,
         )
         note = (
-            f"Paired by image; p is adjusted for the {len(changes)} tests of this table (Holm). "
+            f"Paired by {self.comparison.units.removesuffix('s')}; "
+            f"p is adjusted for the {len(changes)} tests of this table (Holm). "
             'Without "better" or "worse", these test images do not show a difference.'
         )
         return TextTable(
@@ -160,7 +205,7 @@ class Section:
                 else self._number(validation, winners[0])
             )
             tests = [self._number(cell.estimate.mean, cell) for cell in winners if cell.estimate]
-            yield [column, grid.title, names, shown, ", ".join(tests)]
+            yield [column, grid.title, names, shown, ", ".join(tests) or NONE]
 
     def _published(self, grid: Grid) -> Iterator[TextTable]:
         by_model = _PUBLISHED.get(self.comparison.measure.title, {})

@@ -11,10 +11,8 @@ from matplotlib.figure import Figure
 
 from irmanet.evaluation.one_vs_rest import ClassFigures, macro_means
 from irmanet.files import replacing
-from irmanet.reports.drawing import INK, RIGHT, WRONG
+from irmanet.reports.drawing import COLOURS, INK, RIGHT, WRONG
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f", "#5d3a9b")
 _STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 _WEAKEST, _MOST_BARS, _LONGEST_NAME = 5, 100, 44
 
@@ -24,7 +22,7 @@ def draw_curves(classes: Sequence[ClassFigures], name: Callable[[str], str], pat
     curves = {figures: figures.curves for figures in classes if figures.curves}
     if not curves:
         return
-    many = len(curves) > len(_COLOURS)
+    many = len(curves) > len(COLOURS)
     named = sorted(curves, key=lambda figures: figures.auroc or 0)[:_WEAKEST] if many else list(curves)
     means = macro_means(classes)
     with matplotlib.rc_context(_STYLE):
@@ -32,7 +30,7 @@ def draw_curves(classes: Sequence[ClassFigures], name: Callable[[str], str], pat
         roc, precision = (figure.add_axes((left, 0.12, 0.29, 0.78)) for left in (0.05, 0.4))
         roc.plot((0, 1), (0, 1), color=INK, linewidth=0.7, linestyle=":")
         lines = []
-        for figures, colour in zip(named, _COLOURS, strict=False):
+        for figures, colour in zip(named, COLOURS, strict=False):
             false_rate, recall, precisions = curves[figures]
             areas = f"AUROC {figures.auroc:.3f}, AP {figures.average_precision:.3f}, n = {figures.images}"
             lines += roc.plot(false_rate, recall, color=colour)

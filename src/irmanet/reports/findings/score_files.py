@@ -1,7 +1,7 @@
 """A test's tables, with a row for each image or class, and reading them back."""
 
 import csv
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def write_tables(folder: Path, scores: Scores, scheme: Scheme, terms: Terms) -> 
         # float32 is written with the fewest digits that tell it from any other, so no curve changes.
         rows = ((image.record.id, *row) for image, row in zip(images, stored.rows(), strict=True))
         write_csv(folder / "probabilities.csv", ("image_id", *(f"p_{c}" for c in stored.classes)), rows)
-    if (groups := patient_groups(images)) is not None:
+    if (groups := scores.patient_groups) is not None:
         numbered = zip((image.record.id for image in images), groups.tolist(), strict=True)
         write_csv(folder / PATIENT_GROUPS, ("image_id", "group"), numbered)
     if retrieved := [image for image in images if image.matches]:
@@ -50,13 +50,6 @@ def write_tables(folder: Path, scores: Scores, scheme: Scheme, terms: Terms) -> 
 def write_predictions(path: Path, scores: Scores, scheme: Scheme) -> None:
     header = ("image_id", "truth", "prediction", "confidence", *(["unknown"] if scheme.is_multilabel else []))
     write_csv(path, header, (_prediction_row(image)[: len(header)] for image in scores.images))
-
-
-def patient_groups(images: Sequence[ScoredImage]) -> np.ndarray | None:
-    """A number for each image, equal for those of one patient. None unless that groups some but not all."""
-    keys = [image.record.patient or at for at, image in enumerate(images)]
-    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
-    return np.array([numbers[key] for key in keys]) if 1 < len(numbers) < len(images) else None
 
 
 def read_patient_groups(folder: Path) -> dict[str, int]:

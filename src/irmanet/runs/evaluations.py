@@ -1,0 +1,65 @@
+"""What an evaluation's folder says of its model and its images, so that a report needs nothing else."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from irmanet.annotator import Annotator
+from irmanet.annotator.storage import model_folder
+from irmanet.files import read_json, write_json
+from irmanet.fingerprints import fingerprint
+from irmanet.irma import Scheme
+from irmanet.runs.folder import RunFolder, RunState
+from irmanet.scoring.scores import Scores
+from irmanet.settings import Settings
+
+EVALUATION_FILE, _FORMAT = "evaluation.json", 1
+
+
+class Training(Settings):
+    """The run that an evaluated model is of, with its validation metrics."""
+
+    state: RunState
+    config: dict[str, Any]
+    metrics: dict[str, float]
+
+
+class Evaluation(Settings):
+    """``evaluation.json``.
+
+    Attributes:
+        test_set: Equal for evaluations that scored the same images under the same labels.
+        training: None for an ensemble, a fold's model, or a model without its run.
+    """
+
+    format: int = _FORMAT
+    data: str
+    test_set: str
+    scheme: Scheme
+    decode: str
+    training: Training | None
+
+    @classmethod
+    def of(cls, model: Path, annotator: Annotator, dataset: Path, scores: Scores) -> Self:
+        images = [(i.record.id, i.record.content, i.truth, sorted(i.unknown)) for i in scores.images]
+        place, training = dataset.absolute(), None
+        folder = model_folder(model).resolve()
+        if folder.name == "model" and (run := RunFolder(folder.parent)).exists:
+            metrics = {name: value for name, value in run.metrics().items() if "test/" not in name}
+            config = run.config() | {"decode": annotator.decode}
+            training = Training(
+                state=run.state.model_copy(update={"server": None}), config=config, metrics=metrics
+            )
+        return cls(
+            data=place.resolve().name if place.is_dir() else f"{place.parent.name}/{place.name}",
+            test_set=fingerprint(images),
+            scheme=annotator.scheme,
+            decode=annotator.decode,
+            training=training,
+        )
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls(**read_json(folder / EVALUATION_FILE, _FORMAT))
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / EVALUATION_FILE, self.model_dump(mode="json"))
