@@ -77,7 +77,7 @@ def _auroc(true: np.ndarray, probabilities: np.ndarray, by_patient: _ByPatient) 
     first = Jackknife.of_ratio(by_patient(true * below / (~true).sum()), by_patient(true))
     second = Jackknife.of_ratio(by_patient(~true * (1 - below / true.sum())), by_patient(~true))
     without = first.without + second.without - first.value
-    return Jackknife(first.value, without, min(first.patients, second.patients))
+    return Jackknife(first.value, without, min(first.patients, second.patients), is_area=True)
 
 
 def _average_precision(true: np.ndarray, probabilities: np.ndarray, by_patient: _ByPatient) -> Jackknife:
@@ -91,7 +91,8 @@ def _average_precision(true: np.ndarray, probabilities: np.ndarray, by_patient: 
     moves = np.where(true, (gains - (1 - precision) / others)[level], -losses[level])
     sums, positives = by_patient(true * precision[level]), by_patient(true)
     own = Jackknife.of_ratio(sums, positives)
-    return replace(own, without=own.without - by_patient(moves) / (true.sum() - positives).clip(min=1))
+    without = own.without - by_patient(moves) / (true.sum() - positives).clip(min=1)
+    return replace(own, without=without, is_area=True)
 
 
 @dataclass
@@ -102,10 +103,12 @@ class _MacroMean:
     classes_without: np.ndarray | int = 0
     inverse_patients: float = 0.0
     inverse_most: float = 0.0
+    is_area: bool = False
 
     def add(self, figure: Jackknife, indispensable: list[int]) -> None:
         counts = np.isfinite(figure.without)
         counts[indispensable] = False
+        self.is_area = figure.is_area
         self.classes += 1
         self.total += figure.value
         self.totals_without += np.where(counts, figure.without, 0)
@@ -118,4 +121,4 @@ class _MacroMean:
         with np.errstate(divide="ignore", invalid="ignore"):
             without = np.divide(self.totals_without, self.classes_without)
             patients, most = np.divide(self.classes**2, [self.inverse_patients, self.inverse_most])
-        return Jackknife(self.total / self.classes, without, min(patients, len(without)), most)
+        return Jackknife(self.total / self.classes, without, min(patients, len(without)), most, self.is_area)

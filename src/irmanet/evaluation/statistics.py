@@ -8,10 +8,12 @@ from typing import Self
 
 import numpy as np
 from scipy import stats
+from scipy.special import expit, logit
 
 from irmanet.evaluation.intervals import TAIL, Estimate, mean_interval, paired_p_value, share_interval, wilson
 
 _NO_VARIANCE = 1e-20
+_LEAST_DEGREES = 6  # Or one mistake would give a far wider interval than none.
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,14 @@ class Jackknife:
         without: For each patient. NaN where there is then no such figure.
         patients: How many it rests on, which bounds its interval where none of them changes it.
         most: For a share, how many images it rests on. Its interval is never narrower than theirs.
+        is_area: Whether it is the area under a curve, which is more skewed near 1 than a share is.
     """
 
     value: float
     without: np.ndarray
     patients: float
     most: float = inf
+    is_area: bool = False
 
     @classmethod
     def of_ratio(cls, above: np.ndarray, below: np.ndarray, is_share: bool = False) -> Self:
@@ -44,11 +48,16 @@ class Jackknife:
         return replace(self, value=fmean(own.value for own in every), without=without)
 
     def interval(self) -> Estimate:
-        """Wilson's, for the number of independent images that would vary as much (Korn and Graubard)."""
+        """Wilson's for as many independent images as would vary this much, or an area's on the logit scale."""
         variance, spread = _variance(self.without), self.value * (1 - self.value)
-        if variance > _NO_VARIANCE and spread > _NO_VARIANCE:
-            return wilson(self.value, min(spread / variance, self.most), _quantile(self.without))
-        return wilson(self.value, self.patients)
+        if not (variance > _NO_VARIANCE and spread > _NO_VARIANCE):
+            return wilson(self.value, self.patients)
+        is_binomial = self.patients >= self.most
+        quantile = float(stats.t.isf(TAIL, inf if is_binomial else _degrees_of_freedom(self.without)))
+        if not self.is_area:
+            return wilson(self.value, min(spread / variance, self.most), quantile)
+        centre, margin = logit(self.value), quantile * variance**0.5 / spread
+        return Estimate(self.value, float(expit(centre - margin)), float(expit(centre + margin)))
 
     def change_from(self, other: Self) -> tuple[Estimate, float]:
         """The difference, and the p of Student's test of it. For AUROC over images that is DeLong's."""
@@ -59,7 +68,7 @@ class Jackknife:
             unseen = 1 - TAIL ** (1 / self.patients)
             estimate = Estimate(change, change - unseen * (1 + change), change + unseen * (1 - change))
             return estimate, min(1.0, 2 * 0.5**self.patients) if round(change, 9) else 1.0
-        margin = _quantile(self.without) * variance**0.5
+        margin = float(stats.t.isf(TAIL, len(self.without) - 1)) * variance**0.5
         p = 2 * stats.t.sf(abs(change) / variance**0.5, len(self.without) - 1)
         return Estimate(change, max(change - margin, -1), min(change + margin, 1)), float(p)
 
@@ -116,5 +125,8 @@ def _variance(without: np.ndarray) -> float:
     return float((len(without) - 1) * without.var())
 
 
-def _quantile(without: np.ndarray) -> float:
-    return float(stats.t.isf(TAIL, len(without) - 1))
+def _degrees_of_freedom(without: np.ndarray) -> float:
+    """Satterthwaite's: a variance that a few patients make up is itself uncertain."""
+    squares = (without - without.mean()) ** 2
+    degrees = 2 * len(squares) * squares.mean() ** 2 / squares.var() if squares.var() else inf
+    return min(max(float(degrees), _LEAST_DEGREES), len(squares) - 1)

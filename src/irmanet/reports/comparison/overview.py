@@ -7,7 +7,7 @@ from irmanet.reports.comparison.grids import NONE, Cell, Grid
 from irmanet.reports.comparison.results import MEASURES
 
 _NAMES = (*MACRO_MEANS, "sample_f1")
-CSV_COLUMNS = [f"{name}{part}" for name in _NAMES for part in ("", "_low", "_high", "_seed_std")]
+CSV_COLUMNS = [f"{name}{part}" for name in _NAMES for part in ("", "_low", "_high", "_seed_std", "_validation")]
 
 
 def overview(grid: Grid, tested: bool) -> tuple[list[str], list[list[str]]]:
@@ -27,7 +27,7 @@ def overview(grid: Grid, tested: bool) -> tuple[list[str], list[list[str]]]:
 def csv_cells(cell: Cell) -> list[float | None]:
     values: list[float | None] = []
     for own in (Cell(cell.runs, MEASURES[name]) for name in _NAMES):
-        values += [*(astuple(own.estimate) if own.estimate else [None] * 3), own.seed_spread]
+        values += [*(astuple(own.estimate) if own.estimate else [None] * 3), own.seed_spread, own.validation]
     return values
 
 
