@@ -39,7 +39,7 @@ class Jackknife:
         rest = below.sum() - below
         without = np.divide(above.sum() - above, rest, out=np.full(len(rest), np.nan), where=rest > 0)
         most = float(below.sum()) if is_share else inf
-        return cls(float(above.sum() / below.sum()), without, np.count_nonzero(below), most)
+        return cls(float(above.sum() / below.sum()), without, int(np.count_nonzero(below)), most)
 
     def averaged_with(self, others: Sequence[Self]) -> Self:
         """The mean of several models' figures on the same patients."""

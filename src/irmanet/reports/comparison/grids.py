@@ -55,7 +55,7 @@ class Cell:
 
     @cached_property
     def estimate(self) -> Estimate | None:
-        return self.statistic and self.statistic.interval()
+        return self.statistic.interval() if self.statistic else None
 
     @property
     def seed_spread(self) -> float | None:

@@ -7,7 +7,9 @@ from irmanet.reports.comparison.grids import NONE, Cell, Grid
 from irmanet.reports.comparison.results import MEASURES
 
 _NAMES = (*MACRO_MEANS, "sample_f1")
-CSV_COLUMNS = [f"{name}{part}" for name in _NAMES for part in ("", "_low", "_high", "_seed_std", "_validation")]
+CSV_COLUMNS = [
+    f"{name}{part}" for name in _NAMES for part in ("", "_low", "_high", "_seed_std", "_validation")
+]
 
 
 def overview(grid: Grid, tested: bool) -> tuple[list[str], list[list[str]]]:

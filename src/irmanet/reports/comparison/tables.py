@@ -61,7 +61,9 @@ class Section:
 
     def value(self, cell: Cell) -> float | None:
         """Of the test images or, if there are none, of the validation images."""
-        return (cell.estimate and cell.estimate.mean) if self.comparison.tested else cell.validation
+        if not self.comparison.tested:
+            return cell.validation
+        return cell.estimate.mean if cell.estimate else None
 
     def scale(self, cell: Cell) -> float:
         """From a mean to the figure shown. Errors on the official split are totals, as published."""

@@ -53,7 +53,7 @@ def draw_curves(classes: Sequence[ClassFigures], name: Callable[[str], str], pat
         roc.set_title(f"ROC: mean AUROC {means['auroc']:.3f}", y=1)
         precision.set_title(f"Precision and recall: mean AP {means['average_precision']:.3f}", y=1)
         title = f"The {_WEAKEST} lowest AUROCs; other classes in grey" if many else None
-        place = {"loc": "upper left", "bbox_to_anchor": (0.7, 0.92)}
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0.7, 0.92)}
         figure.legend(handles=lines, title=title, frameon=False, alignment="left", labelspacing=0.9, **place)
         _save(figure, path)
 
@@ -89,5 +89,4 @@ def _short(name: str) -> str:
 
 def _save(figure: Figure, path: Path) -> None:
     with replacing(path) as partial:
-        options = {"metadata": {"Software": None}, "pil_kwargs": {"compress_level": 3}}
-        figure.savefig(partial, format="png", dpi=130, **options)
+        figure.savefig(partial, format="png", dpi=130, metadata={"Software": None})
