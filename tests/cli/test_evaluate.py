@@ -3,10 +3,13 @@ import shutil
 from contextlib import chdir
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from irmanet.files import read_csv, write_csv
 from tests.harness import FOREST, metrics_of
+from tests.readers.image_files import save_dicom
 
 
 @pytest.fixture(scope="module")
@@ -104,3 +107,13 @@ def test_evaluations_are_paired_in_a_report_and_their_seeds_averaged(irmanet, ru
     assert [float(alone[end]) for end in ("low", "high")] == pytest.approx(
         [float(own["low"]), float(own["high"])]
     )
+
+
+def test_an_export_is_broken_down_by_a_header_and_resampled_by_its_patients(irmanet, runs, tested):
+    Path("export").mkdir()
+    for at, row in enumerate(read_csv(Path("other.csv"))):
+        tags = {"PatientID": row["patient_id"], "PatientSex": row["sex"], "BodyPartExamined": "HAND"}
+        save_dicom(f"export/{at}.dcm", np.asarray(Image.open(row["file"]).convert("L")), **tags)
+    arguments = ("export", "scheme.column=BodyPartExamined", "--out", "out", "--by")
+    assert re.search(r" F +8 +4 ", irmanet("evaluate", runs[0], *arguments, "PatientSex").out)
+    assert "could identify" in irmanet("evaluate", runs[0], *arguments, "StudyDate", expect=1).err

@@ -94,7 +94,7 @@ def test_the_page_of_193_classes_sorts_and_keeps_its_names_in_sight(opened, tmp_
 
 def test_a_class_name_stays_text_and_no_other_script_runs(opened, tmp_path):
     name = '"></script><img src=x onerror="document.title=1">' + "W" * 200
-    scores = scores_of([(name, "b"), ("b", "b")], tmp_path)
+    scores = scores_of([(name, "b"), ("b", "b")], tmp_path, Scheme(name="column"))
     ClassPage(scores, Scheme(name="column"), Terms()).write(tmp_path / "page.html")
     page = opened(tmp_path / "page.html")
     page.locator("#matrix .wrong").focus()

@@ -48,7 +48,7 @@ class Jackknife:
         return replace(self, value=fmean(own.value for own in every), without=without)
 
     def interval(self) -> Estimate:
-        """Wilson's for as many independent images as would vary this much, or an area's on the logit scale."""
+        """Wilson's for as many independent images as would vary this much. An area's is of its logit."""
         variance, spread = _variance(self.without), self.value * (1 - self.value)
         if not (variance > _NO_VARIANCE and spread > _NO_VARIANCE):
             return wilson(self.value, self.patients)
