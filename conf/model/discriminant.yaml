@@ -5,6 +5,7 @@ model:
   pretrained: true
   backbone: null # A `_target_` of your own, which counts instead of name and taps.
   init: null # A run or a file of weights to use.
+  allow_overlap: false # Whether that run may have seen the test and validation images.
   taps: [5, 7] # The blocks or stages whose maps are pooled, counted from 0; null takes the last map.
   grid: 2 # Pool each map to grid x grid cells, which keeps coarse position.
   mirror: true # Also learn from mirror images, under their own codes: a left hand becomes a right one.

@@ -3,3 +3,4 @@ name: inception_resnet_v2.tf_in1k
 pretrained: true
 backbone: null
 init: null
+allow_overlap: false

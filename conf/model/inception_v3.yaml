@@ -3,3 +3,4 @@ name: inception_v3.tv_in1k
 pretrained: true
 backbone: null
 init: null
+allow_overlap: false

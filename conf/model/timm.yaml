@@ -5,6 +5,7 @@ model:
   pretrained: true
   backbone: null # A `_target_` of your own, which counts instead of name.
   init: null # A run or a file of weights to start from.
+  allow_overlap: false # Whether that run may have seen the test and validation images.
 
 input:
   size: null # The size that the network was pretrained on.

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from irmanet import Annotator
 from irmanet.config.composing import compose_launch
 from irmanet.errors import IrmanetError
+from irmanet.launch.preflight import Preflight
 from irmanet.models.backbone import Backbone
 from tests.harness import NETWORK
 
@@ -28,13 +29,29 @@ def test_a_run_starts_from_anothers_backbone_and_outlives_it(work, irmanet, trai
     source = shutil.copytree(trained("network"), work / "a=b")
     archive.write_text(archive.read_text("utf-8").replace(",train", ",test", 4), "utf-8")
     data = ("data=table", f"data.file={archive}", "scheme=anatomical")
-    told = irmanet("train", *FROZEN[2:], *data, "model.name=test_resnet", f"model.init={source}")
+    command = ("train", *FROZEN[2:], *data, "model.name=test_resnet", f"model.init={source}")
+    assert "test images" in irmanet(*command, expect=1).err
+    irmanet(*command, "model.allow_overlap=true")
     before = Annotator.load(source)
     shutil.rmtree(source)
     after = Annotator.load("run")
     assert_holds(after.embed, before.embed.network)
     assert after.classes != before.classes
-    assert "of this run's test images" in told.err
+
+
+def test_weights_that_have_seen_the_held_out_images_are_refused(work, trained):
+    def check(init, *overrides):
+        (job,) = compose_launch([*NETWORK, f"model.init={init}", *overrides], False).jobs
+        Preflight().check(job.config)
+
+    source = trained("network")
+    child = shutil.copytree(source, work / "child", ignore=shutil.ignore_patterns("index", "config.yaml"))
+    config = (source / "config.yaml").read_text()
+    (child / "config.yaml").write_text(config.replace("init: null", f"init: {source}"))
+    check(source)
+    for init in (source, source / "model", source / "model/weights.safetensors", child):
+        with pytest.raises(IrmanetError, match=r"network has seen \d+ validation images"):
+            check(init, "split.folds=2")
 
 
 @pytest.mark.parametrize("architecture", ["test_resnet", "test_convnext", "test_vit"])

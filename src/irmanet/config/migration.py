@@ -41,6 +41,7 @@ _ADDED = {
     "tracking.upload_names": _Added(False),
     "model.backbone": _Added(None, _HAS_BACKBONE),
     "model.init": _Added(None, _HAS_BACKBONE),
+    "model.allow_overlap": _Added(False, _HAS_BACKBONE),
     "recipe.loss": _Added("cross_entropy"),
     "augment.extra": _Added([]),
     "trainer.patience": _Added(None),

@@ -2,12 +2,10 @@
 
 import torch
 
-from irmanet.annotator.storage import model_folder
 from irmanet.config.run_config import RunConfig
-from irmanet.data.seen import SeenImages
 from irmanet.errors import IrmanetError, first_few
+from irmanet.launch.overlap import require_unseen
 from irmanet.runs.run_data import RunData
-from irmanet.terminal import tell
 from irmanet.training.extensions import check_extensions
 
 
@@ -37,8 +35,8 @@ def check_against_data(config: RunConfig, data: RunData, has_model: bool) -> Non
         raise IrmanetError(
             f"trainer.val_check_interval={interval} is more than an epoch's {batches} batches."
         )
-    if not has_model:
-        _tell_of_seen_test_images(config, data)
+    if (network := config.method.network) and not has_model:
+        require_unseen(network, data)
 
 
 def require_same_sources(config: RunConfig, has_model: bool) -> None:
@@ -64,13 +62,3 @@ def require_same_sources(config: RunConfig, has_model: bool) -> None:
 
 def _refits(config: RunConfig) -> bool:
     return config.split.folds > 1 and config.split.refit
-
-
-def _tell_of_seen_test_images(config: RunConfig, data: RunData) -> None:
-    init = config.method.network and config.method.network.init
-    seen = SeenImages.load(model_folder(init).parent / "index") if init and init.is_dir() else None
-    if seen and (count := len(seen.among([data.dataset.records[at] for at in data.splits[0].test]))):
-        tell(
-            f"model.init: {init} was trained on {count} of this run's test images, or on their patients. "
-            "That flatters the test figures."
-        )

@@ -30,6 +30,7 @@ class Network(Settings):
     pretrained: bool
     backbone: str | dict[str, Any] | None
     init: Location | None
+    allow_overlap: bool
 
     @field_validator("name", "backbone")
     @classmethod
@@ -56,7 +57,8 @@ class Network(Settings):
         return self.timm_name.rpartition("/")[2].partition(".")[0]
 
     def idle_keys(self) -> list[str]:
-        return [] if self.backbone is None else ["model.name"]
+        idle = [] if self.init else ["model.allow_overlap"]
+        return idle if self.backbone is None else [*idle, "model.name"]
 
     def native_size(self) -> int:
         """The side of the images that the network was pretrained on."""
