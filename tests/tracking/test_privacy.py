@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import yaml
 from mlflow import MlflowClient
+from torch import nn
 
 from irmanet.errors import IrmanetError
 from irmanet.files import read_csv, write_csv
@@ -143,3 +144,18 @@ def test_an_upload_may_take_longer_than_an_answer(mlflow_server, work, irmanet, 
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "2")
         irmanet("train", *AUTOENCODER, "tracking.experiment=slow", "hydra.run.dir=run")
     assert state_of(work / "run")["published"] == "FINISHED"
+
+
+class Net(nn.Conv2d):
+    def __init__(self, shape, weights=None):
+        super().__init__(3, *shape)
+
+
+def test_a_model_that_holds_a_users_text_stays_at_home(mlflow_server, work, irmanet, monkeypatch):
+    home, port = mlflow_server
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("XDG_STATE_HOME", str(work / "state"))
+    own = f"model.backbone={{_target_:{__name__}.Net,shape:[4,3],weights:[/home/Okafor/net.pt]}}"
+    told = irmanet("train", "data.images=48", "model=discriminant", "input.size=48", own).err
+    assert "holds the text of model.backbone.weights, which" in told
+    assert not [path for path in home.rglob("*") if path.is_file() and b"Okafor" in path.read_bytes()]

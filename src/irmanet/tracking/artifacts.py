@@ -12,8 +12,10 @@ from mlflow.entities import LoggedModelOutput, Run
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 
 from irmanet.config.run_config import RunConfig
+from irmanet.errors import first_few
 from irmanet.files import duplicate, write_text
 from irmanet.runs.folder import RunFolder
+from irmanet.terminal import tell
 from irmanet.tracking.mirror import logged_models
 from irmanet.tracking.moves import local_path
 from irmanet.tracking.privacy import Redaction, shared_files
@@ -36,8 +38,18 @@ class Artifacts:
                 self._link_files()
             else:
                 self._upload_files()
-            if self.folder.finished:
+            if self.folder.finished and self._may_have_model():
                 self._log_model()
+
+    def _may_have_model(self) -> bool:
+        if self._is_near(self.run.info.artifact_uri) or self.config.tracking.upload_names:
+            return True
+        if keys := Redaction(self.folder, self.config).keys_in_model:
+            tell(
+                f"The model is not sent to MLflow, since it holds the text of {first_few(keys)}, which may "
+                "be a path or a password. Make that the class's default, or add tracking.upload_names=true."
+            )
+        return not keys
 
     def _is_near(self, location: str) -> bool:
         return is_file(self.client.tracking_uri) and is_file(location)

@@ -1,5 +1,6 @@
 """What an MLflow server may learn of a run. Paths and images' ids often hold patients' names."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,15 +35,22 @@ def shared_files(names: bool, pictures: bool) -> list[str]:
     return [*results, *(drawn if pictures else ())]
 
 
+def _is_users_text(key: str, value: object) -> bool:
+    if isinstance(value, Mapping):
+        return any(_is_users_text(str(name), item) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return any(_is_users_text("", item) for item in value)
+    return not (key.endswith(TARGET) or isinstance(value, int | float | None))
+
+
 def _users_texts(values: dict[str, Any]) -> set[str]:
     """Text that a user's own part gets may be a path or a password, and a network's name a folder."""
     flat = dict(flatten(values))
     parts = [key.removesuffix(TARGET) for key in flat if key.endswith(TARGET)]
-    arguments = {key for key in flat if key.startswith(tuple(parts)) and not key.endswith(TARGET)}
     return {
         key
         for key, value in flat.items()
-        if (key in arguments and not isinstance(value, int | float | None))
+        if (key.startswith(tuple(parts)) and _is_users_text(key, value))
         or key in ("augment.extra", "trainer.default_root_dir")
         or str(value).startswith(LOCAL_DIR)
     }
@@ -62,6 +70,12 @@ class Redaction:
         values |= values.pop("method")
         paths = {key for key, value in flatten(values) if isinstance(value, Path)}
         return paths | _users_texts(values) | {*LOCATION_KEYS, "code_table", "continues.name"}
+
+    @property
+    def keys_in_model(self) -> list[str]:
+        """Those of ``keys`` that the model needs in order to load, and so holds."""
+        own = self.config.method.network and self.config.method.network.own
+        return [key for key, value in flatten(own or {}, "model.backbone.") if _is_users_text(key, value)]
 
     def settings(self) -> dict[str, Any]:
         private = self.keys
