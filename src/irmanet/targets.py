@@ -149,6 +149,14 @@ def _class_of(spec: Mapping[str, Any], key: str) -> type:
 
 def _hint(target: str) -> str:
     module, _, name = target.rpartition(".")
+    if module.startswith("lightning.pytorch"):
+        return f"Did you mean {target.replace('lightning.pytorch', 'pytorch_lightning')}?"
+    if module == "__main__":
+        return (
+            "A class of a script or a notebook exists only in that process, once it is defined there. For "
+            "the irmanet command, a launcher or another thread, put it with its imports in my_parts.py "
+            f"(in a notebook, below %%writefile my_parts.py), and name my_parts.{name}."
+        )
     if module in sys.modules and (close := difflib.get_close_matches(name, dir(sys.modules[module]), n=1)):
         return f"Did you mean {module}.{close[0]}?"
     return "Modules are looked for among those installed, in the working folder, and in train's --config-dir."

@@ -4,13 +4,17 @@ import ast
 import sys
 import sysconfig
 from collections.abc import Iterator
+from functools import cache
 from importlib.util import cache_from_source, decode_source, find_spec, resolve_name
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import NamedTuple
+
+import cloudpickle
 
 from irmanet.errors import IrmanetError
 from irmanet.fingerprints import digest
-from irmanet.targets import modules_named
+from irmanet.targets import TARGET, class_of, modules_named, specs_in, told
 
 # What the built-in choices are made of. Upgrading these strands no run.
 _LIBRARIES = {"irmanet", "kornia", "pytorch_lightning", "timm", "torch", "torchvision"}
@@ -31,14 +35,16 @@ def source_digests(values: object) -> dict[str, str]:
     """By module, the digest of each ``_target_``'s source and of the user's modules that it imports.
 
     Those are the modules of the same package, and any that are not installed. Nothing is imported.
+    A class in a notebook's cell has no module with a source, and stands under its own name.
     """
     pending = [name for name in modules_named(values) if _package(name) not in _LIBRARIES]
     packages, digests = set(map(_package, pending)), {}
-    if "__main__" in pending and not _file_of("__main__"):
-        raise IrmanetError(
-            "A part that is defined in a notebook has no source file, so a change to it would go unnoticed. "
-            "Put it in a module, for instance with %%writefile."
-        )
+    for spec in specs_in(values):
+        if (target := str(spec[TARGET])).rpartition(".")[0] == "__main__":
+            kind = class_of({TARGET: target}, object, TARGET)
+            if not _file_of("__main__"):
+                digests[target] = _cell_digest(kind)
+                pending += _imported_by_cells()
     seen = {""}
     while pending:
         if (name := pending.pop()) in seen:
@@ -55,12 +61,31 @@ def source_digests(values: object) -> dict[str, str]:
 
 def forget_edited() -> None:
     """Have the user's modules imported afresh if one was edited since, as between a notebook's launches."""
+    _cell_digest.cache_clear()
     edited = [own for name, own in _read.items() if name != "__main__" and own.digest != _digest(own.file)]
     for source in edited:  # Python misses an edit that keeps the size, within the same second.
         Path(cache_from_source(str(source.file))).unlink(missing_ok=True)
     for name in [name for name in _read if edited and name != "__main__"]:
         sys.modules.pop(name, None)
         del _read[name]
+
+
+@cache  # For one launch, during which a part may well append to a list of the notebook's.
+def _cell_digest(kind: type) -> str:
+    """Of the class's code, and of the functions and variables of the notebook that it refers to."""
+    try:
+        return digest(cloudpickle.dumps(kind))
+    except Exception as error:  # Each object has its own way to refuse.
+        raise IrmanetError(
+            f"{kind.__name__} refers to something in which a change would go unnoticed ({told(error)}). Put "
+            f"it with its imports below %%writefile my_parts.py, and name my_parts.{kind.__name__}."
+        ) from error
+
+
+def _imported_by_cells() -> list[str]:
+    found = vars(sys.modules["__main__"]).values()
+    modules = [value.__name__ for value in found if isinstance(value, ModuleType)]
+    return modules + [str(value.__module__) for value in found if isinstance(value, type | FunctionType)]
 
 
 def _source(name: str, file: Path) -> _Source:

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -119,6 +120,7 @@ def edit(file, old, new):
 
 def test_each_wrong_part_gets_one_message_before_anything_runs(lab, work, irmanet):
     net, loss = "_target_:lab.parts.Net", "_target_:lab.parts.Loss"
+    callback = "trainer.callbacks.a={_target_:pytorch_lightning.callbacks."
     places = ["model.backbone", "recipe.loss", "recipe.optimiser", "recipe.schedule", "recipe.head.schedule"]
     places += ["trainer.callbacks.a", "trainer.loggers.a", "trainer.profiler"]
     mistakes = {
@@ -140,6 +142,10 @@ def test_each_wrong_part_gets_one_message_before_anything_runs(lab, work, irmane
         "recipe.optimiser={_target_:sgd,momentum:-1}": "Invalid momentum",
         "recipe.schedule._target_=torch.optim.lr_scheduler.ReduceLROnPlateau": "needs a metric",
         "trainer.callbacks.a._target_=lab.parts.Hoarder": "no checkpoint can hold",
+        f"{callback}LearningRateMonitor}}": "needs a logger",
+        f"{callback}EarlyStopping,monitor:val/loss}}": "monitor=val/loss is none of val_loss",
+        f"{callback}StochasticWeightAveraging,swa_lrs:0.1}}": "would never average",
+        "trainer.callbacks.a._target_=lightning.pytorch.callbacks.Timer": "pytorch_lightning",
         "trainer.strategy=ddp": "trainer.strategy cannot be set: trainer.devices chooses",
         "trainer.deterministic=maybe": "trainer.deterministic=maybe",
         "trainer.val_check_interval=99": "more than an epoch's",
@@ -303,3 +309,34 @@ def test_a_server_learns_no_text_that_a_users_part_gets(work):
     sent = Redaction(RunFolder(work), job.config).settings()
     assert "secret" not in yaml.safe_dump(sent) + job.name
     assert sent["trainer"]["loggers"]["a"]["version"] == 3
+
+
+CELL = """
+from torch import nn
+from lab import helpers
+WEIGHT = 1
+class Focal(nn.Module):
+    def forward(self, logits, classes):
+        return WEIGHT * helpers.scaled(nn.functional.cross_entropy(logits, classes))
+"""
+
+
+@pytest.mark.parametrize("file", [None, "script.py"], ids=["notebook", "script"])
+def test_a_class_of_the_caller_trains_and_its_changes_are_noticed(lab, work, irmanet, monkeypatch, file):
+    monkeypatch.syspath_prepend(work)
+    monkeypatch.setitem(sys.modules, "__main__", caller := ModuleType("__main__"))
+    if file:
+        (work / file).write_text(CELL)
+        caller.__file__ = str(work / file)
+    exec(CELL, vars(caller))
+    command = (*TIMM, "trainer.max_epochs=1", "recipe.loss._target_=__main__.Focal", "hydra.run.dir=run")
+    assert package.train(*command).metrics == package.train(*command).metrics
+    if not file:
+        caller.WEIGHT = 2
+        with pytest.raises(IrmanetError, match=r"sources\.__main__\.Focal is"):
+            package.train(*command)
+    edit(lab / "helpers.py", "* 2", "* 3")
+    with pytest.raises(IrmanetError, match=r"sources\.lab\.helpers is"):
+        package.train(*command)
+    del caller.Focal
+    assert "name my_parts.Focal" in irmanet("resume", "run", "trainer.max_epochs=2", expect=1).err

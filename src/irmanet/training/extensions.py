@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback
+from pytorch_lightning.callbacks import DeviceStatsMonitor, LearningRateMonitor, StochasticWeightAveraging
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
 
@@ -24,6 +25,7 @@ _PROFILER: Slot[Any] = Slot(
         "pytorch": option(PyTorchProfiler),
     },
 )
+_FIGURES = ("val_loss", "val_accuracy", "train_loss", "train_accuracy", "step", "epoch")
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 
@@ -51,13 +53,32 @@ def check_extensions(settings: TrainerSettings) -> None:
     if profiler := settings.flags.get("profiler"):
         _PROFILER.check(profiler)
     stateful: dict[str, str] = {}
-    for key, callback in build_callbacks(settings).items():
+    callbacks = build_callbacks(settings)
+    # A callback of the user's may log figures of its own.
+    only_lightnings = all(type(own).__module__.startswith("pytorch_lightning.") for own in callbacks.values())
+    for key, callback in callbacks.items():
+        _require_able_to_work(key, callback, settings)
+        if only_lightnings and (monitor := getattr(callback, "monitor", None)) not in (None, *_FIGURES):
+            raise IrmanetError(f"{key}.monitor={monitor} is none of {', '.join(_FIGURES)}.")
         require_plain_state(key, callback.state_dict())
         has_state = type(callback).state_dict is not Callback.state_dict
         if has_state and (twin := stateful.setdefault(callback.state_key, key)) != key:
             raise IrmanetError(
                 f"{twin} and {key} would share one place in a checkpoint. Give each a state_key of its own."
             )
+
+
+def _require_able_to_work(key: str, callback: Callback, settings: TrainerSettings) -> None:
+    if isinstance(callback, LearningRateMonitor | DeviceStatsMonitor) and not any(settings.loggers.values()):
+        raise IrmanetError(
+            f"{key} needs a logger. Add trainer.loggers.csv._target_=pytorch_lightning.loggers.CSVLogger. "
+            "The learning rate is among MLflow's curves without it."
+        )
+    if isinstance(callback, StochasticWeightAveraging):
+        raise IrmanetError(
+            f"{key} would never average, since it waits for the last epoch and a stage's length is in steps. "
+            "Use pytorch_lightning.callbacks.WeightAveraging."
+        )
 
 
 @contextmanager
