@@ -109,3 +109,8 @@ def test_an_ensemble_of_networks_is_exported(work, irmanet, trained, demo_table)
     inputs = {"inputs": Annotator.load("both").inputs(images).cpu().numpy()}
     (exported,) = onnxruntime.InferenceSession("both.onnx").run(["probabilities"], inputs)
     np.testing.assert_allclose(exported, probabilities("both", images), atol=1e-3)
+
+
+def test_a_model_that_is_named_twice_is_refused(work, irmanet, trained):
+    run = trained("network")
+    assert "named twice" in irmanet("ensemble", run, run / "model", "--out", "both", expect=1).err

@@ -34,6 +34,7 @@ class _Member:
     """A model, with the run that it came from if it is still in it."""
 
     annotator: Annotator
+    folder: Path
     run: RunFolder | None
     fold: int | None = None
 
@@ -52,6 +53,9 @@ def build_ensemble(
 ) -> dict[str, float]:
     """Write the ensemble's folder, and return its metrics, which are none if it cannot be scored."""
     members = [member for path in paths for member in _members(path, trust)]
+    folders = [member.folder for member in members]
+    if twice := next((folder for folder in folders if folders.count(folder) > 1), None):
+        raise IrmanetError(f"The model in {twice} is named twice, and would count double. Name it once.")
     if len(members) < 2:
         raise IrmanetError("An ensemble needs two models or more: several runs, or one with folds.")
     annotators = [member.annotator for member in members]
@@ -100,8 +104,8 @@ def _members(path: Path, trust: Collection[str]) -> list[_Member]:
         return [member for fold in folds for member in _members(fold, trust)]
     folder, annotator = model_folder(path).resolve(), Annotator.load(path, "cpu", trust)
     if folder.parent.name == "folds" and (run := RunFolder(folder.parents[1])).exists:
-        return [_Member(annotator, run, int(folder.name.removeprefix("fold")) - 1)]
-    return [_Member(annotator, run if (run := RunFolder(folder.parent)).exists else None)]
+        return [_Member(annotator, folder, run, int(folder.name.removeprefix("fold")) - 1)]
+    return [_Member(annotator, folder, run if (run := RunFolder(folder.parent)).exists else None)]
 
 
 def _training_codes(members: Sequence[_Member]) -> list[str]:
