@@ -153,7 +153,7 @@ def test_rm_keeps_a_users_files_in_a_folder_of_their_own(work, irmanet):
     for name in own:
         (work / name).write_text("mine")
     own |= {f"elsewhere/{name}" for name in files_below("elsewhere")}
-    assert "holds other files" in irmanet("rm", ".", "--yes").err
+    assert "holds other files: checkpoints, elsewhere" in irmanet("rm", ".", "--yes").err
     assert {name for name in files_below(".") if not name.startswith(("outputs/", "index/"))} == own
     assert in_mlflow() == [0, 0]
 

@@ -150,6 +150,7 @@ import sys
 from irmanet.cli import main
 for typo in ("recipe.lrr=1", "trainer.max_epoch=3", "+sed=1", "scheme=anatomy", "seed=[1", "seed=${sed}"):
     assert main(["train", typo]) == 1
+assert main(["train", "trainer.max_epochs=abc"]) == 1
 assert "torch" not in sys.modules
 """
 

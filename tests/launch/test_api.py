@@ -126,3 +126,11 @@ def test_like_takes_every_run_of_format_1(tmp_path):
     for like in map(read_like, runs):
         (job,) = compose_launch([], False, like=like).jobs
         assert job.config.as_dict() == {key: v for key, v in like.values.items() if key != "continues"}
+
+
+def test_like_keeps_a_class_that_is_typed_as_a_name():
+    (job,) = compose_launch(NETWORK, False).jobs
+    like = Like(Path("run"), job.config.as_dict(), job.choices)
+    typed = ["+recipe.loss.label_smoothing=0.1", "recipe.loss=torch.nn.CrossEntropyLoss"]
+    (job,) = compose_launch(typed, False, like=like).jobs
+    assert job.config.flat()["recipe.loss._target_"] == "torch.nn.CrossEntropyLoss"

@@ -257,3 +257,8 @@ def test_a_run_stays_with_the_store_it_was_launched_with(work, irmanet, monkeypa
 def test_a_servers_password_is_not_recorded(monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://me:p%40ss@127.0.0.1:5000/path")
     assert configured_server() == "http://127.0.0.1:5000/path"
+
+
+def test_the_closing_table_speaks_of_test_errors_only_if_it_has_some(work, irmanet):
+    shown = irmanet("train", *FOREST, "split.test=0").out
+    assert ("val accuracy" in shown, "test means" in shown) == (True, False)

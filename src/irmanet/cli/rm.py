@@ -4,7 +4,7 @@ import sys
 from argparse import ArgumentParser
 
 from irmanet.cli.arguments import run_path
-from irmanet.errors import IrmanetError
+from irmanet.errors import IrmanetError, first_few
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -30,7 +30,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
                 return 1
         removal.carry_out()
     for item in removal.items:
-        if item.folder.exists() and any(item.folder.iterdir()):
-            tell(f"{item.folder} stays, since it holds other files.")
+        if left := sorted(path.name for path in item.folder.glob("*")):
+            tell(f"{item.folder} stays, since it holds other files: {first_few(left)}.")
     show(f"Freed {freed}.")
     return 0

@@ -56,7 +56,15 @@ class Composer:
         config = self._like_the_run(self._like, hydras) if self._like else self._files(hydras)
         applied = {override.key_or_group for override in hydras}
         # Of a run's values only the `_target_`s were trusted, so none of its texts may come to name a class.
-        is_name = str.isidentifier if self._like else lambda text: "${" not in text and text != "???"
+        typed = [override.value() for override in overrides]
+
+        def is_name(text: str) -> bool:
+            return (
+                (text.isidentifier() or not self._like or text in typed)
+                and "${" not in text
+                and text != "???"
+            )
+
         with open_dict(config):
             for key, value in missing_keys(values_of(config)).items():  # A user's own files may be older.
                 OmegaConf.update(config, key, value, force_add=True)

@@ -76,8 +76,18 @@ class Grid:
                 raise IrmanetError("An experiment that is a grid cannot be swept over. Launch it by itself.")
             refuse_idle(sample.config, self.typed, self.multirun)
         _refuse_unknown(self.typed, samples)
+        self._require_numbers()
         if self.space and not self.space.dimensions:
             raise IrmanetError("A search needs something to vary, such as 'recipe.lr=interval(1e-4,1e-3)'.")
+
+    def _require_numbers(self) -> None:
+        """The commonest wrong type. The schemas find the others."""
+        usual = dict(flatten(values_of(self.composer.compose([]).config)))
+        for override in (override for axis in self.axes for override in axis):
+            key, value = override.key_or_group, override.value()
+            is_word = isinstance(value, str) and value.isalpha() and key != "trainer.devices"
+            if is_word and type(usual.get(key)) in (int, float):
+                raise IrmanetError(f"{key}={value} is not a number.")
 
     @property
     def swept(self) -> list[str]:

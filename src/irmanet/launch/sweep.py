@@ -99,6 +99,7 @@ def _print_results(home: Path, folders: Sequence[RunFolder], failures: Mapping[R
     columns = {
         title: column for title, column in _COLUMNS.items() if any(column[0] in run for run in metrics)
     }
+    note = " Errors are test means." if any("error" in title for title in columns) else ""
     print_table(
         ["run", "status", *columns],
         (
@@ -109,7 +110,7 @@ def _print_results(home: Path, folders: Sequence[RunFolder], failures: Mapping[R
             ]
             for state, run in zip(states, metrics, strict=True)
         ),
-        title=f"Data: {', '.join(sorted({state.data.name for state in states}))}. Errors are test means.",
+        title=f"Data: {', '.join(sorted({state.data.name for state in states}))}.{note}",
     )
     for state in states:
         if state.status == "FAILED":
