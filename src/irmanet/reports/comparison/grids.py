@@ -153,7 +153,7 @@ class Comparison:
     def tested(self) -> bool:
         """False if runs have finished without test images."""
         finished = [run.metrics for run in self.runs if run.metrics]
-        return not finished or any("test/accuracy" in metrics for metrics in finished)
+        return not finished or any(name.startswith("test/") for metrics in finished for name in metrics)
 
     @property
     def units(self) -> str:
