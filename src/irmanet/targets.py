@@ -143,7 +143,9 @@ def _class_of(spec: Mapping[str, Any], key: str) -> type:
     except Exception as error:
         raise IrmanetError(f"{key}: {target} cannot be imported ({told(error)}). {_hint(target)}") from error
     if not inspect.isclass(found):
-        raise IrmanetError(f"{key}: {target} is no class, and only classes are built.")
+        raise IrmanetError(
+            f"{key}: {target} is no class, and only classes are built. Call it in one of yours."
+        )
     return found
 
 

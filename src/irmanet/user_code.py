@@ -41,7 +41,7 @@ def source_digests(values: object) -> dict[str, str]:
     packages, digests = set(map(_package, pending)), {}
     for spec in specs_in(values):
         if (target := str(spec[TARGET])).rpartition(".")[0] == "__main__":
-            kind = class_of({TARGET: target}, object, TARGET)
+            kind: type = class_of({TARGET: target}, object, TARGET)
             if not _file_of("__main__"):
                 digests[target] = _cell_digest(kind)
                 pending += _imported_by_cells()

@@ -195,3 +195,14 @@ def test_format_1_is_listed_and_removed(tmp_path, monkeypatch, irmanet):
     irmanet("rm", *listed, "--yes")
     assert files_below("outputs/runs") | files_below("outputs/stopped") == {"network/splits.csv"}
     assert in_mlflow() == [0, 0]
+
+
+def test_a_part_or_a_flag_that_only_one_run_has_tells_it_apart():
+    own = {
+        "recipe.loss._target_": "my.Loss",
+        "trainer.callbacks.a._target_": "my.Hook",
+        "trainer.min_epochs": "3",
+    }
+    assert differences([own, {"recipe.loss": "focal"}]) == [own, {"recipe.loss": "focal"}]
+    argument = {"recipe.loss.gamma": "1"}
+    assert differences([own | argument, own]) == [argument, {}]

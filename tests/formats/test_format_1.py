@@ -194,3 +194,8 @@ def test_a_job_keeps_its_fingerprint_and_its_config_lacks_no_key(stored):
     (job,) = compose_launch([DEMO, *NETWORK], multirun=False).jobs
     assert job.config.fingerprint() == json.loads(Path("outputs/stopped/run/run.json").read_text())["job"]
     assert RunConfig.parse(RunFolder(Path("outputs/stopped/run")).config()) == job.config
+
+
+def test_a_run_gives_first_weights_unless_it_has_seen_the_held_out_images(stored, irmanet):
+    command = ("train", DEMO, *NETWORK, "model.init=outputs/runs/network")
+    assert "validation images of this run" in irmanet(*command, "split.folds=2", expect=1).err

@@ -2,8 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import product
 
-from irmanet.config.keys import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, within
+from irmanet.config.keys import (
+    CIRCUMSTANCES,
+    HARDWARE_KEYS,
+    LENGTH_KEYS,
+    LOCATION_KEYS,
+    TRAINER_FLAGS,
+    within,
+)
+from irmanet.targets import TARGET
 
 _GROUPS = ("scheme", "input", "features", "model", "recipe", "experiment")
 _LEFT_OUT = (*CIRCUMSTANCES, *HARDWARE_KEYS, *LOCATION_KEYS, "tracking", "continues")
@@ -18,10 +27,14 @@ def differences(runs: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
     Args:
         runs: Each run's option of each config group, and its value of each dotted key.
     """
-    values: dict[tuple[str | None, ...], set[str]] = defaultdict(set)
+    optional = _optional({key for run in runs for key in run})
+    values: dict[tuple[str | None, ...], set[str | None]] = defaultdict(set)
     for run in runs:
         for key, value in run.items():
             values[_context(key, run)].add(value)
+    for run, (key, part) in product(runs, optional.items()):
+        if key not in run and (not part or part in run):
+            values[_context(key, run)].add(None)
     return [
         {
             key: run[key]
@@ -31,6 +44,18 @@ def differences(runs: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
         }
         for run in runs
     ]
+
+
+def _optional(keys: set[str]) -> dict[str, str | None]:
+    """The keys that a run has only if the user added them. An argument comes with its part's ``_target_``."""
+    found: dict[str, str | None] = {}
+    for key in keys.difference(LENGTH_KEYS):
+        group, _, name = key.rpartition(".")
+        if name == TARGET or f"{key}.{TARGET}" in keys or (group == "trainer" and name in TRAINER_FLAGS):
+            found[key] = None
+        elif (part := f"{group}.{TARGET}") in keys:
+            found[key] = part
+    return found
 
 
 def _context(key: str, run: Mapping[str, str]) -> tuple[str | None, ...]:
