@@ -45,7 +45,7 @@ class Evaluation(Settings):
         folder = model_folder(model).resolve()
         if folder.name == "model" and (run := RunFolder(folder.parent)).exists:
             metrics = {name: value for name, value in run.metrics().items() if "test/" not in name}
-            config = run.config() | {"decode": annotator.decode}
+            config = run.config() | {"decode": annotator.decode, "scheme": annotator.scheme.model_dump()}
             training = Training(
                 state=run.state.model_copy(update={"server": None}), config=config, metrics=metrics
             )
