@@ -37,6 +37,7 @@ def test_a_run_starts_from_anothers_backbone_and_outlives_it(work, irmanet, trai
     after = Annotator.load("run")
     assert_holds(after.embed, before.embed.network)
     assert after.classes != before.classes
+    assert "4 images were left out" in irmanet("evaluate", "run", archive, "--out", "scores").out
 
 
 def test_weights_that_have_seen_the_held_out_images_are_refused(work, trained):

@@ -1,51 +1,31 @@
-"""The ``irmanet`` command. Each subcommand is a module, and imports what it needs when it runs."""
+"""The ``irmanet`` command."""
 
 import argparse
 import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 from importlib.metadata import version
 
-from irmanet import errors
-
-_COMMANDS = {
-    "train": "train, test and save a model; with -m, a whole sweep",
-    "resume": "continue a run or a sweep",
-    "runs": "list runs with their status, result and size",
-    "rm": "remove runs, and free their space",
-    "ui": "compare runs in the MLflow UI",
-    "report": "compare runs in tables, with intervals and tests",
-    "check": "read a data set, and report its counts and problems",
-    "preview": "draw the six inputs and the Radon projections of an image",
-    "predict": "annotate files or folders",
-    "explain": "draw heat maps of where a model looked",
-    "evaluate": "score a trained model on other labelled data",
-    "index": "build a searchable archive, or add to one",
-    "search": "find similar radiographs",
-    "ensemble": "combine runs into one model",
-    "export": "write a model's network as ONNX",
-    "score": "the official IRMA error of a file of predictions",
-    "completion": "the script for Tab completion in bash, zsh or fish",
-}
+from irmanet.cli.commands import SUMMARIES, command_module
+from irmanet.errors import explain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit code."""
     if "_ARGCOMPLETE" in os.environ:  # A shell asks what may come next.
-        import_module("irmanet.cli.completion").answer(_COMMANDS)
+        command_module("completion").answer()
     parser = argparse.ArgumentParser(
         prog="irmanet",
         usage="irmanet COMMAND [ARGUMENT ...]",
         description="Annotate radiographs with their IRMA code, and find similar ones.\n\ncommands:\n"
-        + "\n".join(f"  {name:12}{summary}" for name, summary in _COMMANDS.items()),
+        + "\n".join(f"  {name:12}{summary}" for name, summary in SUMMARIES.items()),
         epilog="`irmanet COMMAND --help` says more.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"irmanet {version('irmanet')}")
-    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser.add_argument("command", choices=SUMMARIES, metavar="COMMAND", help=argparse.SUPPRESS)
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    command = import_module(f"irmanet.cli.{parser.parse_args([name]).command}")
+    command = command_module(parser.parse_args([name]).command)
     try:
         return command.run(argparse.ArgumentParser(f"irmanet {name}", description=command.__doc__), arguments)
     except KeyboardInterrupt:
@@ -54,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        if (message := errors.explain(error)) is None:
+        if (message := explain(error)) is None:
             raise
         print(f"irmanet: {message}", file=sys.stderr)
         return 1

@@ -2,15 +2,14 @@
 
 import os
 from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
 import argcomplete
 from argcomplete.completers import FilesCompleter
 
+from irmanet.cli.commands import SUMMARIES, command_module
 from irmanet.errors import IrmanetError
 
 _TRAINS_FLAGS_WITH_A_VALUE = ("--like", "-cd", "--config-dir", "--trust", "-c", "--cfg", "-p", "--package")
@@ -24,16 +23,16 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     return 0
 
 
-def answer(commands: Mapping[str, str]) -> None:
+def answer() -> None:
     """Tell the shell what may come next on its line, and exit."""
     parser = ArgumentParser("irmanet")
     parser.add_argument("--version", action="store_true")
     subparsers = parser.add_subparsers()
-    for name, summary in commands.items():
+    for name, summary in SUMMARIES.items():
         declared = _Declarations(add_help=False)
         if name in os.environ["COMP_LINE"].split():
             with suppress(_DeclaredError):
-                import_module(f"irmanet.cli.{name}").run(declared, [])
+                command_module(name).run(declared, [])
         subparsers.add_parser(name, help=summary, parents=[declared])
     _Finder()(parser, always_complete_options=False)
 

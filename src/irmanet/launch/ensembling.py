@@ -13,6 +13,7 @@ from irmanet.annotator.archive import own_index
 from irmanet.annotator.ensemble import Combination, Ensemble
 from irmanet.annotator.storage import model_folder
 from irmanet.config.run_config import RunConfig
+from irmanet.data.seen import SeenImages
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
 from irmanet.files import read_csv, write_json
@@ -85,7 +86,8 @@ def build_ensemble(
             tell("No image was held out from all members, so their own calibration and limits stand.")
         scores, (run, config) = evaluator.scores(), next(iter(configs.items()))
         write_split(out, evaluator.dataset, evaluator.split)
-        write_seen(out, evaluator.dataset, evaluator.split)
+        seen = filter(None, (SeenImages.load(member.path / "index") for member in configs))
+        write_seen(out, evaluator.dataset, evaluator.split, (one for own in seen for one in own.inherited))
         write_scores(out, scores, ensemble.scheme, Terms(config.code_table), ensemble.reads_images)
         write_json(out / "metrics.json", metrics := scores.metrics)
         record |= {

@@ -16,6 +16,7 @@ from irmanet.files import write_csv, write_json, write_text
 from irmanet.inputs.cache import InputCache
 from irmanet.irma import Terms
 from irmanet.launch.hydra_job import Callbacks, run_as_hydra_would
+from irmanet.launch.overlap import seen_before
 from irmanet.launch.parts import require_same_sources
 from irmanet.launch.preflight import Preflight
 from irmanet.methods.method import Fitted
@@ -90,7 +91,7 @@ def _train(folder: RunFolder, config: RunConfig, data: RunData, tracker: Tracker
         fitted, scores = plan.run(splits, cache, runner)
     stop_request.honour()  # Python drops an exception that is raised in a finaliser.
     write_split(folder.path, dataset, scores.split)
-    write_seen(folder.path, dataset, scores.split)
+    write_seen(folder.path, dataset, scores.split, seen_before(config.method.network))
     _write_results(folder, config, fitted, scores)
 
 

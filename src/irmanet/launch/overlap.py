@@ -37,6 +37,11 @@ def require_unseen(network: Network, data: RunData) -> None:
             )
 
 
+def seen_before(network: Network | None) -> list[SeenImages]:
+    """What the weights that a job starts from were trained on."""
+    return [seen for run, _ in _ancestors(network.init if network else None) if (seen := _seen_by(run))]
+
+
 def _ancestors(init: Path | None) -> Iterator[tuple[RunFolder, bool]]:
     """The run that holds these weights, the one that it started from, and so on while they exist."""
     met = set()
@@ -64,7 +69,7 @@ def _validation_of(run: RunFolder, seen: SeenImages) -> SeenImages:
     rows = read_csv(file) if (file := run.path / "split.csv").is_file() else []
     names = {row["image_id"] for row in rows if row["split"] == "val"}
     images = {name: hashes for name, hashes in seen.images.items() if name in names}
-    return replace(seen, images=images, patients=frozenset())
+    return replace(seen, images=images, patients=frozenset(), inherited=())
 
 
 def _ids(seen: SeenImages, records: Sequence[Record]) -> set[str]:

@@ -1,5 +1,6 @@
 """What a finished run and an ensemble both leave in their folders."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from irmanet.annotator import Annotator
@@ -19,8 +20,8 @@ def write_split(folder: Path, dataset: DataSet, split: Split) -> None:
     write_csv(folder / "split.csv", ("image_id", "split"), rows)
 
 
-def write_seen(folder: Path, dataset: DataSet, split: Split) -> None:
-    SeenImages.of([dataset.records[at] for at in (*split.train, *split.val)]).save(folder / "index")
+def write_seen(folder: Path, dataset: DataSet, split: Split, sources: Iterable[SeenImages]) -> None:
+    SeenImages.of([dataset.records[at] for at in (*split.train, *split.val)], sources).save(folder / "index")
 
 
 def write_model(folder: Path, annotator: Annotator) -> None:

@@ -1,7 +1,7 @@
 """External validation: scoring a finished model on other labelled images."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from shlex import quote
 
@@ -117,7 +117,7 @@ def _require_labels(records: Sequence[Record], scheme: Scheme) -> None:
 
 
 def _seen_among(records: Sequence[Record], seen: SeenImages, other_site: bool) -> list[LeftOut]:
-    known = (replace(seen, patients=frozenset()) if other_site else seen).among(records)
+    known = seen.among(records, by_patient=not other_site)
     if by_patient := sum(item.reason == KNOWN_PATIENT for item in known):
         tell(
             f"{by_patient} images are of patients that the model was trained on. "

@@ -1,0 +1,1 @@
+"""Commands that train models, and compare and manage their runs."""
