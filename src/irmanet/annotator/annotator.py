@@ -17,6 +17,7 @@ from irmanet.annotator.parts import build_part, describe_part
 from irmanet.annotator.predictions import Outputs, Prediction, runners_up
 from irmanet.annotator.saliency import Explanation, explanation_of, require_explainable
 from irmanet.annotator.storage import model_folder, read_description, read_weights, write_folder
+from irmanet.annotator.thresholds import Thresholds
 from irmanet.annotator.trust import require_same_outputs, samples_of, trusting
 from irmanet.errors import IrmanetError
 from irmanet.fingerprints import fingerprint
@@ -24,7 +25,8 @@ from irmanet.inputs.features import GivenVectors
 from irmanet.inputs.prepare import Prepare
 from irmanet.irma import Scheme
 from irmanet.irma.decoding import Decoder, Decoding
-from irmanet.models.calibration import Calibration
+from irmanet.irma.schemes import LABEL_SEPARATOR
+from irmanet.models.calibration import Calibration, LabelCalibration
 from irmanet.models.novelty import Novelty
 from irmanet.ops import to_unit, true_float32
 from irmanet.readers.files_to_read import each_image
@@ -51,6 +53,7 @@ class Annotator(nn.Module):
         novelty: From embeddings to how unlike the training images they are.
         limits: When an image is flagged.
         decode: How probabilities become a label. It can be changed at any time.
+        thresholds: What takes its place for several labels. They too can be changed.
         ensemble: Where the parts came from, if they combine several models.
     """
 
@@ -66,7 +69,9 @@ class Annotator(nn.Module):
         super().__init__()
         self.prepare, self.embed, self.head = prepare, embed, head
         self.scheme, self.classes, self.ranking = scheme, list(classes), ranking
-        self.calibration, self.novelty = Calibration(len(classes)), Novelty()
+        self.calibration = (LabelCalibration if scheme.is_multilabel else Calibration)(len(classes))
+        self.novelty = Novelty()
+        self.thresholds = Thresholds.even(len(classes)) if scheme.is_multilabel else None
         self.limits: Limits | None = None
         self.decode: Decoding = "most_likely"
         self.ensemble: Ensemble | None = None
@@ -83,6 +88,7 @@ class Annotator(nn.Module):
             ensemble.ranking,
         )
         annotator.ensemble, annotator.novelty, annotator.limits = ensemble, ensemble.novelty, ensemble.limits
+        annotator.thresholds = ensemble.thresholds
         return annotator
 
     @classmethod
@@ -119,6 +125,7 @@ class Annotator(nn.Module):
             "decode": self.decode,
             "limits": self.limits and self.limits.model_dump(),
             "classes": self.classes,
+            **({"thresholds": self.thresholds.model_dump(mode="json")} if self.thresholds else {}),
         }
 
     def _describe_parts(self) -> dict[str, Any]:
@@ -131,6 +138,11 @@ class Annotator(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.calibration.bias.device
+
+    @property
+    def answers(self) -> int:
+        """How many an image can be given: the classes, or all sets of labels."""
+        return 2 ** len(self.classes) if self.thresholds else len(self.classes)
 
     @property
     def reads_images(self) -> bool:
@@ -148,6 +160,10 @@ class Annotator(nn.Module):
 
     def choose_decoding(self, rule: Decoding | None) -> None:
         """Set ``decode`` to a rule that a user asked for, if any."""
+        if rule not in (None, "most_likely") and self.thresholds:
+            raise IrmanetError(
+                f"--decode {rule} needs IRMA codes, and this model gives labels by thresholds."
+            )
         if rule == "wildcards" and not self.scheme.axes:
             raise IrmanetError(f"Wildcards need IRMA codes, and this model predicts '{self.scheme.column}'.")
         self.decode = rule or self.decode
@@ -211,11 +227,15 @@ class Annotator(nn.Module):
     def predictions(self, images: Sequence[Path], outputs: Outputs) -> list[Prediction]:
         """Decode each row, and flag it if it is beyond the limits."""
         probabilities = outputs.probabilities.double().numpy()
-        labels, confidences = _decoder(self.scheme, tuple(self.classes), self.decode)(probabilities)
-        rows = zip(outputs.probabilities, labels, strict=True)
-        others = [runners_up(row, self.classes, label) for row, label in rows]
-        signs = zip(probabilities.max(1).tolist(), outputs.novelties.tolist(), strict=True)
-        flags = [self.limits.flag(*own, len(self.classes)) if self.limits else UNCHECKED for own in signs]
+        if self.thresholds:
+            labels, confidences = self.thresholds.decode(probabilities, self.classes)
+            given, tops = [label.split(LABEL_SEPARATOR) for label in labels], confidences
+        else:
+            labels, confidences = _decoder(self.scheme, tuple(self.classes), self.decode)(probabilities)
+            given, tops = [[label] for label in labels], probabilities.max(1)
+        others = list(map(runners_up, outputs.probabilities, repeat(self.classes), given))
+        signs = zip(tops.tolist(), outputs.novelties.tolist(), strict=True)
+        flags = [self.limits.flag(*own, self.answers) if self.limits else UNCHECKED for own in signs]
         vectors = outputs.embeddings.numpy(), outputs.probabilities.numpy(), repeat(self.classes)
         return list(map(Prediction, images, labels, confidences.tolist(), others, flags, *vectors))
 
@@ -234,6 +254,10 @@ def _build(description: dict[str, Any]) -> Annotator:
         annotator.novelty = novelty
     annotator.decode = TypeAdapter(Decoding).validate_python(description["decode"])
     annotator.limits = description["limits"] and Limits(**description["limits"])
+    if annotator.thresholds:
+        annotator.thresholds = Thresholds(**description["thresholds"])
+        if len(annotator.thresholds.values) != len(classes):
+            raise ValueError("its thresholds do not fit its list of classes")
     return annotator
 
 

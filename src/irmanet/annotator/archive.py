@@ -13,6 +13,7 @@ from irmanet.errors import IrmanetError, first_few
 from irmanet.readers.files_to_read import files_to_read
 from irmanet.readers.images import UnreadableImageError
 from irmanet.retrieval import Entry, Index
+from irmanet.retrieval.index import likeliest_labels
 from irmanet.retrieval.presence import stamped
 from irmanet.terminal import progress, tell
 
@@ -72,12 +73,14 @@ def build_index(annotator: Annotator, results: Iterable[tuple[Prediction, Output
     found: dict[str, tuple[Entry, torch.Tensor, int]] = {}
     for prediction, outputs in results:
         path, number = str(prediction.image.resolve()), int(outputs.probabilities.argmax())
+        if annotator.thresholds:
+            given = torch.from_numpy(annotator.thresholds.given(outputs.probabilities.numpy()))
+            number = int(likeliest_labels(given.long(), outputs.probabilities))
         label = annotator.scheme.without_wildcards(prediction.label)
         with suppress(FileNotFoundError):  # It was deleted since it was read.
             found[path] = stamped(Entry(path, path, label, None, None)), outputs.embeddings, number
     if not found:
         raise IrmanetError("None of these files could be read, so there is nothing to index.")
     entries, embeddings, classes = zip(*found.values(), strict=True)
-    return Index(
-        entries, torch.cat(embeddings), torch.tensor(classes), annotator.ranking, annotator.fingerprint()
-    )
+    model, multilabel = annotator.fingerprint(), annotator.scheme.is_multilabel
+    return Index(entries, torch.cat(embeddings), torch.tensor(classes), annotator.ranking, model, multilabel)

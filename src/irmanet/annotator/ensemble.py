@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from irmanet.annotator.flags import Limits
+from irmanet.annotator.thresholds import Thresholds
 from irmanet.errors import IrmanetError
 from irmanet.inputs.prepare import Prepare
 from irmanet.irma import AXES, CODE_COLUMN, Scheme
-from irmanet.models.calibration import Calibration
+from irmanet.models.calibration import Calibration, logits_of, sigmoid
 from irmanet.models.novelty import Novelty
 from irmanet.ops import to_unit
 from irmanet.retrieval import Ranking
@@ -29,6 +30,7 @@ class Member(Protocol):
     calibration: Calibration
     novelty: Novelty
     limits: Limits | None
+    thresholds: Thresholds | None
     scheme: Scheme
     classes: list[str]
     ranking: Ranking
@@ -63,7 +65,7 @@ class Ensemble:
                     "Joining axes needs the codes in the runs' indexes. Name the runs' folders."
                 )
         else:
-            names = ", ".join(scheme.column if scheme.name == "column" else scheme.name for scheme in schemes)
+            names = ", ".join(map(_name, schemes))
             raise IrmanetError(f"An ensemble needs one scheme, or all four axes. These models have {names}.")
         if len({member.reads_images for member in members}) > 1:
             raise IrmanetError(
@@ -71,7 +73,14 @@ class Ensemble:
             )
         self.ranking = members[0].ranking.model_copy(update={"distance": "cosine"})
         self.scheme, self.classes = scheme, classes
-        self.head, self.novelty = _Head(members, scheme, classes, combine), _Novelty(members)
+        self.votes, self.novelty = combine == "vote", _Novelty(members)
+        self.head: nn.Module
+        self.thresholds: Thresholds | None = None
+        if scheme.is_multilabel:
+            self.head = _LabelHead(members, classes, self.votes)
+            self.thresholds = self.head.thresholds
+        else:
+            self.head = _Head(members, scheme, classes, combine)
         self.prepare, self.embed = _Inputs(members), _Embed(members)
         self._members, self._combine = list(members), combine
 
@@ -95,6 +104,11 @@ class Ensemble:
 
     def describe(self) -> dict[str, Any]:
         return {"members": [member.describe() for member in self._members], "combine": self._combine}
+
+
+def _name(scheme: Scheme) -> str:
+    columns = "|".join(scheme.columns) or scheme.column
+    return {"column": columns, "multilabel": f"the labels in {columns}"}.get(scheme.name, scheme.name)
 
 
 class _Joint(nn.Module):
@@ -167,6 +181,45 @@ class _Head(nn.Module):
             for scheme, group in groups.items()
         ]
         return torch.stack(logs).sum(0).softmax(-1)
+
+
+class _LabelHead(nn.Module):
+    """Combines each label's probabilities among the members that know it.
+
+    A vote is the median of their logits, each moved so that its own threshold falls on the mean one. It lies
+    above that where most members give the label, and in a tie the two nearest their thresholds decide.
+    """
+
+    places: Tensor
+    knows: Tensor
+    moves: Tensor
+    middle: Tensor
+
+    def __init__(self, members: Sequence[Member], classes: Sequence[str], votes: bool) -> None:
+        super().__init__()
+        self.joint, self._votes = _Joint(members), votes
+        self.members = nn.ModuleList(nn.Sequential(member.head, member.calibration) for member in members)
+        places = torch.block_diag(*(_matches(member.classes, classes) for member in members))
+        knows = places.sum(0).view(len(members), -1)
+        rules = [member.thresholds for member in members if member.thresholds]
+        own = (torch.tensor([value for rule in rules for value in rule.values]) @ places).view_as(knows)
+        voters = knows.sum(0).long()
+        mean = own.sum(0) / voters
+        self.thresholds = Thresholds(
+            values=tuple(mean.tolist()), at_least_one=all(rule.at_least_one for rule in rules)
+        )
+        self.register_buffer("places", places, False)
+        self.register_buffer("knows", knows.bool(), False)
+        self.register_buffer("moves", logits_of(mean) - logits_of(own), False)
+        self.register_buffer("middle", torch.stack([(voters - 1) // 2, voters // 2]), False)
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        parts = [head(own) for head, own in zip(self.members, self.joint.split(embeddings), strict=True)]
+        probabilities = (torch.cat(parts, dim=1) @ self.places).unflatten(1, self.knows.shape)
+        if not self._votes:
+            return probabilities.sum(1) / self.knows.sum(0)
+        ranked = (logits_of(probabilities) + self.moves).where(self.knows, torch.inf).sort(1).values
+        return sigmoid(ranked.gather(1, self.middle.expand(ranked.shape[0], -1, -1)).mean(1))
 
 
 def _mean(probabilities: Tensor) -> Tensor:

@@ -23,6 +23,10 @@ This preprocessing stays outside the file:
 {steps}
 With irmanet, `Annotator.load(run).inputs(paths)` does all of it.
 """
+_LABELS = """\
+An image has each label whose probability is above its entry in the metadata `thresholds`.
+Where none is, and the metadata `at_least_one` is true, it has its likeliest label.
+"""
 _JOINING = "The input is these members' inputs, each flattened, end to end.\n"
 _READING = (
     "- Read the radiograph upright and with bone white, scale it down to at most "
@@ -67,6 +71,11 @@ def export_onnx(annotator: Annotator, path: Path) -> str:
         shape=f"(batch, {', '.join(map(str, annotator.input_shape))})",
         steps="\n".join([_JOINING, *steps] if len(steps) > 1 else steps),
     )
+    if thresholds := annotator.thresholds:
+        note += _LABELS
+        program.model.metadata_props.update(
+            thresholds=json.dumps(thresholds.values), at_least_one=json.dumps(thresholds.at_least_one)
+        )
     program.model.doc_string = note
     program.model.metadata_props.update(classes=json.dumps(annotator.classes), prepare=json.dumps(prepares))
     for node in program.model.graph:

@@ -15,7 +15,8 @@ class Limits(Settings):
     """Beyond these an image is flagged. A model that had no validation images has none.
 
     Attributes:
-        least_probability: Of the likeliest class; below it, the image is ``unsure``.
+        least_probability: Of the likeliest class, or of all of an image's labels together. Below it,
+            the image is ``unsure``.
         most_novelty: Above it, the image is ``unfamiliar``.
     """
 

@@ -13,6 +13,7 @@ from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant import Views
 from irmanet.models.forest import Forest, Projection
 from irmanet.models.heads import EncodedHead, LinearHead, Standardise
+from irmanet.models.label_sets import LabelSetHead
 from irmanet.models.novelty import Novelty
 
 # The keys are part of the stored format.
@@ -27,6 +28,7 @@ _KINDS: dict[str, type[nn.Module]] = {
     "projection": Projection,
     "linear_head": LinearHead,
     "encoded_head": EncodedHead,
+    "label_set_head": LabelSetHead,
     "forest": Forest,
     "novelty": Novelty,
 }

@@ -1,6 +1,6 @@
 """What a model makes of images: tensors first, and from those a prediction for each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,7 +42,8 @@ class Prediction:
 
     Attributes:
         image: Its file or, for an image in memory, its type, such as ``<ndarray>``.
-        confidence: The probability that nothing in ``label`` is wrong.
+        label: Several labels are sorted and joined by ``|``, which gives ``""`` for none.
+        confidence: The probability that nothing in ``label`` is wrong or missing.
         runners_up: The most probable other classes, with their probabilities.
         flag: ``unsure``, ``unfamiliar`` (like nothing in training) or None. A model that had no
             validation images cannot tell, and says ``unchecked``.
@@ -64,10 +65,12 @@ class Prediction:
         return dict(zip(self._classes, self._probabilities.tolist(), strict=True))
 
 
-def runners_up(probabilities: Tensor, classes: Sequence[str], label: str) -> list[tuple[str, float]]:
-    """One image's most probable classes other than ``label``."""
+def runners_up(
+    probabilities: Tensor, classes: Sequence[str], given: Collection[str]
+) -> list[tuple[str, float]]:
+    """One image's most probable classes other than those that it was given."""
     values, order = (
-        part[: 1 + _RUNNERS_UP].tolist() for part in probabilities.sort(descending=True, stable=True)
+        part[: len(given) + _RUNNERS_UP].tolist() for part in probabilities.sort(descending=True, stable=True)
     )
     leaders = zip((classes[at] for at in order), values, strict=True)
-    return [leader for leader in leaders if leader[0] != label][:_RUNNERS_UP]
+    return [leader for leader in leaders if leader[0] not in given][:_RUNNERS_UP]

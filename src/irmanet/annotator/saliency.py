@@ -20,6 +20,7 @@ from irmanet.errors import IrmanetError, first_few
 from irmanet.inputs.features import FeatureVectors, HogFeatures
 from irmanet.inputs.prepare import Prepare, SquareImages
 from irmanet.irma import CODE_COLUMN
+from irmanet.irma.schemes import LABEL_SEPARATOR
 from irmanet.models.heads import Head
 from irmanet.ops.geometry import to_square
 
@@ -62,11 +63,11 @@ def require_explainable(model: Member, label: str | None) -> None:
 def explanation_of(
     model: Member, prediction: Prediction, pixels: np.ndarray, label: str | None
 ) -> Explanation:
-    """Explain a class in a working copy: by default the predicted one or, if that is none, the likeliest."""
+    """Explain a class in a working copy: by default the likeliest of those predicted, or else of all."""
     if label is None:
         probabilities = prediction.probabilities
-        likeliest = max(probabilities, key=probabilities.__getitem__)
-        label = prediction.label if prediction.label in probabilities else likeliest
+        given = prediction.label.split(LABEL_SEPARATOR) if model.thresholds else [prediction.label]
+        label = max(probabilities, key=lambda name: (name in given, probabilities[name]))
     attributions = np.zeros(pixels.shape, np.float32)
     for own, own_label in _networks(model, label):
         if own_label in own.classes:

@@ -46,7 +46,7 @@ class RowsDataModule(LightningDataModule):
 
     Args:
         rows: One input for each record.
-        targets: One class number for each record.
+        targets: For each record, a class number or a row of labels.
         train: Positions to train on.
         val: Positions to validate on; may be empty.
         batch_size: Over all devices together, so that other hardware takes the same steps.

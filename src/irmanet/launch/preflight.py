@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 
+import numpy as np
+
 from irmanet.config.run_config import RunConfig
 from irmanet.data.dataset import DataSet, read_source, require_sound
 from irmanet.data.patient_column import NO_COLUMN, UnknownPatientColumnError
 from irmanet.data.splits import related_groups
-from irmanet.errors import first_few
+from irmanet.errors import IrmanetError, first_few
 from irmanet.files import read_json
 from irmanet.fingerprints import fingerprint
 from irmanet.irma import Terms
@@ -15,6 +17,7 @@ from irmanet.launch.format1.stages import migrate_stages
 from irmanet.launch.parts import check_against_data, check_parts, require_same_sources
 from irmanet.runs.folder import FORMAT, RunFolder
 from irmanet.runs.run_data import RunData, recall, refuse_differences
+from irmanet.scoring.evaluator import targets_of
 from irmanet.terminal import tell
 from irmanet.training.signals import stop_request
 
@@ -40,6 +43,7 @@ class Preflight:
         check_parts(config, has_model)
         data = self.data_of(run, config) if run else self._new_data(config)
         config.method.check(data.dataset, config.trainer, config.trainer.memory if self._runs_here else None)
+        _check_labels(config, data)
         check_against_data(config, data, has_model)
         require_same_sources(config, has_model)
         return data
@@ -104,13 +108,42 @@ class Preflight:
         return self._datasets[key]
 
 
+def _check_labels(config: RunConfig, data: RunData) -> None:
+    if config.scheme.is_multilabel and config.prior == "uniform":
+        raise IrmanetError(
+            "prior=uniform needs one class an image, so leave it out with scheme=multilabel. "
+            "Each label's threshold allows for how rare it is."
+        )
+    classes = config.training_plan(data.dataset).classes(data.splits[0])
+    config.method.check_labels(config.scheme, len(classes))
+
+
 def _check_classes(config: RunConfig, data: RunData) -> None:
     plan, labels = config.training_plan(data.dataset), data.dataset.labels(config.scheme)
     first, *_ = [plan.classes(split) for split in data.splits]
+    if config.scheme.is_multilabel:
+        _tell_of_unlearnable_labels(data, first)
+        return
     known = {None, *first}
     if unseen := sum(labels[at] not in known for at in data.splits[0].test):
         tell(
             f"scheme={config.scheme.name}: {unseen} test images have an untrained class, and count as wrong."
+        )
+
+
+def _tell_of_unlearnable_labels(data: RunData, classes: list[str]) -> None:
+    """A refitted model, and most folds, learn from the first fold's validation images too."""
+    split, label_sets = data.splits[0], data.dataset.label_sets(data.scheme)
+    train = np.union1d(split.train, data.splits[-1].train)
+    named = {*data.scheme.columns}.union(*(labels.positive for labels in label_sets if labels))
+    learnt = sorted({*classes}.union(*(labels.positive for at in train if (labels := label_sets[at]))))
+    if missing := sorted(named - {*learnt}):
+        tell(f"No training image has these labels, so the model will never give them: {first_few(missing)}.")
+    has_negatives = (targets_of(data.dataset, data.scheme, learnt, split.test)[train] == 0).any(0)
+    if constant := [label for label, varies in zip(learnt, has_negatives, strict=True) if not varies]:
+        tell(
+            f"No training image is known to lack these labels, so the model will always give them: "
+            f"{first_few(constant)}. If an empty cell means no, fill it with 0."
         )
 
 

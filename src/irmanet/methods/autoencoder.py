@@ -24,7 +24,8 @@ from irmanet.inputs.features import (
     PrecomputedFeatures,
 )
 from irmanet.inputs.prepare import Prepare
-from irmanet.methods.method import Fitted, Length, Method, Sampling, TrainingTask
+from irmanet.irma import Scheme
+from irmanet.methods.method import Fitted, Length, Method, Sampling, TrainingTask, check_sampling
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.heads import Activation, EncodedHead, Standardise, dense_layers
 from irmanet.models.inference import infer
@@ -124,6 +125,9 @@ class Autoencoding(Method):
                 f"to train, and there are {memory / 2**30:.0f}. Lower model.max_width or features.size."
             )
 
+    def check_labels(self, scheme: Scheme, classes: int) -> None:
+        check_sampling(self.sampling, scheme)
+
     def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
         model = self.model
         if model.mlp.patience and not len(task.val):
@@ -193,7 +197,9 @@ class Autoencoding(Method):
         if self.features.standardised:
             scale.fit(torch.from_numpy(rows[task.train]))
         task.seed_weights("encoder")
-        head = EncodedHead(widths, list(model.hidden), len(task.classes), model.activation, model.dropout)
+        classes, multilabel = len(task.classes), task.scheme.is_multilabel
+        head = EncodedHead(widths, list(model.hidden), classes, model.activation, model.dropout, multilabel)
+        task.start_at_prevalence(head)
         return task.annotator(prepare, scale, head), decoder
 
     def _reconstructions(

@@ -16,11 +16,13 @@ from irmanet.methods.network import BACKBONE_SEED, Network
 from irmanet.methods.stages import Runner
 from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant import Views, prototypes
-from irmanet.models.heads import LinearHead
+from irmanet.models.heads import Head, LinearHead
 from irmanet.models.inference import infer
+from irmanet.models.label_sets import LabelSetHead
 from irmanet.tensor_files import tensors_digest
 
-_COSINE_TO_LOGIT = 40.0  # Near what calibration then makes of it.
+# From a cosine to a logit, near what calibration then makes of it.
+_COSINE_TO_LOGIT, _COSINE_TO_SET_LOGIT = 40.0, 20.0
 
 
 class DiscriminantSettings(Network):
@@ -69,7 +71,10 @@ class Discriminant(Method):
         mirrored = self._features(task, runner, backbone, task.mirrorable)
         train, trained_on = task.labelled(task.train), np.isin(task.mirrorable, task.train)
         examples = torch.cat([features[train], mirrored[np.flatnonzero(trained_on)]])
-        classes = torch.tensor([*task.targets[train], *task.mirror_targets[task.mirrorable[trained_on]]])
+        if task.scheme.is_multilabel:
+            sets, classes = torch.from_numpy(task.targets[train]).unique(dim=0, return_inverse=True)
+        else:
+            classes = torch.tensor([*task.targets[train], *task.mirror_targets[task.mirrorable[trained_on]]])
 
         rank = min(model.rank, *examples.shape)
         architecture = backbone.architecture
@@ -77,9 +82,13 @@ class Discriminant(Method):
         embed.use(backbone)
         task.seed_weights("metric")
         means = embed.metric.fit(examples, classes, model.shrinkage)
-        nodes = torch.from_numpy(lineages(task.scheme, task.classes))
-        directions = prototypes(means, classes.bincount(), nodes, model.hierarchy, model.doubt)
-        head = LinearHead.of(_COSINE_TO_LOGIT * directions)
+        head: Head
+        if task.scheme.is_multilabel:
+            head = LabelSetHead.of(means, classes.bincount(), sets, _COSINE_TO_SET_LOGIT)
+        else:
+            nodes = torch.from_numpy(lineages(task.scheme, task.classes))
+            directions = prototypes(means, classes.bincount(), nodes, model.hierarchy, model.doubt)
+            head = LinearHead.of(_COSINE_TO_LOGIT * directions)
         prepare = SquareImages(self.input.channels(), self.input.paddings, self._size)
         embeddings = infer(embed.metric, features.numpy(), runner.device, "embedding")
         # No count enters the head, but a common class's mean is less noisy, which acts like the class prior.

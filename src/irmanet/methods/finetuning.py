@@ -14,13 +14,15 @@ from irmanet.errors import IrmanetError
 from irmanet.inputs.augmentation import AugmentSettings
 from irmanet.inputs.datamodule import RowsDataModule
 from irmanet.inputs.prepare import InputSettings, SquareImages
+from irmanet.irma import Scheme
 from irmanet.methods.frozen_features import frozen_features
-from irmanet.methods.method import Fitted, Length, Method, Sampling, TrainingTask
+from irmanet.methods.method import Fitted, Length, Method, Sampling, TrainingTask, check_sampling
 from irmanet.methods.network import BACKBONE_SEED, Network
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.auxiliary import LEAST_SIZE, TAPS, AuxiliaryHead
 from irmanet.models.backbone import Backbone
-from irmanet.models.heads import LinearHead
+from irmanet.models.heads import Head, LinearHead
+from irmanet.models.label_losses import KnownLabels, check_label_loss
 from irmanet.models.lightning_modules import Classifier
 from irmanet.models.losses import LOSS, ClassLoss, check_loss
 from irmanet.models.optimisation import Optimisation
@@ -122,8 +124,12 @@ class FineTuning(Method):
         for key, phase in (("recipe.head.schedule", self.recipe.head), ("recipe.schedule", self.recipe)):
             self._optimisation(phase, _TRIAL_STEPS).check(key)
 
-    def check_loss(self, classes: int) -> None:
-        check_loss(self.recipe.loss, torch.arange(3) % classes, classes)
+    def check_labels(self, scheme: Scheme, classes: int) -> None:
+        check_sampling(self.sampling, scheme)
+        if scheme.is_multilabel:
+            check_label_loss(self.recipe.loss, classes)
+        else:
+            check_loss(self.recipe.loss, torch.arange(3) % classes, classes)
 
     def check_network(self) -> None:
         size = self._size
@@ -140,6 +146,7 @@ class FineTuning(Method):
         annotator = task.start.annotator if task.start else self._untrained(task)
         backbone, head = annotator.embed, annotator.head.get_submodule("layers")
         assert isinstance(backbone, Backbone)
+        assert isinstance(annotator.head, Head)
         auxiliary = self._auxiliary_head(task, backbone)
         images = task.cache.rows(annotator.prepare)
         task.seed_weights("augment")
@@ -148,6 +155,8 @@ class FineTuning(Method):
         balance = 0.0 if self.sampling == "balanced" else recipe.balance
         task.seed_weights("loss")
         loss = task.loss(recipe.label_smoothing, True, balance, recipe.hierarchy, recipe.loss)
+        learnt_prior = loss.prior_power if isinstance(loss, ClassLoss | KnownLabels) else 1.0
+        task.start_at_prevalence(annotator.head, learnt_prior)
         # What training needs beside the model. The auxiliary head's weights are stored without a prefix.
         spare = nn.ModuleDict(
             {**dict(auxiliary.named_children() if auxiliary else ()), "loss": loss, "augment": extras}
@@ -193,7 +202,6 @@ class FineTuning(Method):
         if self._fine_tunes(task.length):
             features = None
             train("finetune", backbone, images)
-        learnt_prior = loss.prior_power if isinstance(loss, ClassLoss) else 1.0
         prior_power = 0.0 if self.sampling == "balanced" else learnt_prior
         return Fitted(annotator, features, spare.state_dict(), prior_power=prior_power)
 
@@ -235,7 +243,9 @@ class FineTuning(Method):
         prepare = SquareImages(self.input.channels(), self.input.paddings, cached_size)
         task.seed_weights(BACKBONE_SEED)
         backbone = self.model.build(size, recipe.grid, recipe.centre)
-        head = LinearHead(backbone.width, len(task.classes), recipe.dropout, recipe.batch_norm)
+        head = LinearHead(
+            backbone.width, len(task.classes), recipe.dropout, recipe.batch_norm, task.scheme.is_multilabel
+        )
         return task.annotator(prepare, backbone, head)
 
     def _auxiliary_head(self, task: TrainingTask, backbone: Backbone) -> AuxiliaryHead | None:

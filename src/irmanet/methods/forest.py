@@ -16,6 +16,7 @@ from irmanet.errors import IrmanetError
 from irmanet.fingerprints import derive_seed
 from irmanet.inputs.keypoints import BagOfKeypoints
 from irmanet.inputs.prepare import InputSettings
+from irmanet.irma import Scheme
 from irmanet.methods.method import Fitted, Length, Method, TrainingTask
 from irmanet.methods.stages import Runner, Stage
 from irmanet.models.forest import Forest, Projection, grow
@@ -56,6 +57,13 @@ class KeypointForest(Method):
         self.input.require_one_picture()
         if self.model.descriptors < self.model.words:
             raise IrmanetError(f"model.descriptors={self.model.descriptors} is fewer than model.words.")
+
+    def check_labels(self, scheme: Scheme, classes: int) -> None:
+        if scheme.is_multilabel:
+            raise IrmanetError(
+                "model=forest learns one class an image. With scheme=multilabel, take another model, "
+                "such as that of experiment=best."
+            )
 
     def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
         model = self.model

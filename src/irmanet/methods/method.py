@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from irmanet.annotator import Annotator
 from irmanet.data.dataset import DataSet
+from irmanet.errors import IrmanetError
 from irmanet.evaluation.metrics import image_error
 from irmanet.fingerprints import derive_seed, fingerprint
 from irmanet.inputs.cache import InputCache
@@ -21,6 +22,8 @@ from irmanet.irma import Scheme
 from irmanet.irma.relatives import lineages
 from irmanet.methods.network import Network
 from irmanet.methods.stages import Runner
+from irmanet.models.heads import Head
+from irmanet.models.label_losses import build_label_loss, log_odds
 from irmanet.models.lightning_modules import Keep
 from irmanet.models.losses import build_loss
 from irmanet.retrieval import NO_CLASS, Ranking
@@ -78,8 +81,9 @@ class TrainingTask:
     """One fold's problem. It holds no test label, so a method cannot learn from one.
 
     Attributes:
-        targets: Each record's number in ``classes``, or ``NO_CLASS``.
-        mirror_targets: The same for its mirror image; all ``NO_CLASS`` unless the method ``mirrors``.
+        targets: Each record's number in ``classes``, or ``NO_CLASS``. For several labels it has a row,
+            with 1, 0 or, if it is unknown, ``NO_CLASS`` for each.
+        mirror_targets: Its mirror image's class number; all ``NO_CLASS`` unless the method ``mirrors``.
         mirrorable: Positions of the training and validation records whose mirror image has a label.
         train: Positions of the training records, with or without a class.
         val: Positions of the validation records, likewise.
@@ -115,11 +119,19 @@ class TrainingTask:
         return Annotator(prepare, embed, head, self.scheme, self.classes, self.ranking)
 
     def labelled(self, positions: np.ndarray) -> np.ndarray:
-        """Those of these records that have a class."""
-        return positions[self.targets[positions] != NO_CLASS]
+        """Those of these records that have a class, or any known label."""
+        known = self.targets[positions] != NO_CLASS
+        return positions[known.any(1) if self.scheme.is_multilabel else known]
+
+    def start_at_prevalence(self, head: Head, prior_power: float = 1.0) -> None:
+        """For several labels. From even odds, a short training would go into learning that most are rare."""
+        if self.scheme.is_multilabel and not self.start:
+            head.set_bias(prior_power * log_odds(torch.from_numpy(self.targets[self.train])))
 
     def val_weights(self) -> Tensor:
         """What a validation image of each class counts for. Their mean over the images is 1."""
+        if self.scheme.is_multilabel:
+            return torch.ones(len(self.classes))
         counts = torch.from_numpy(self.targets[self.labelled(self.val)]).bincount(minlength=len(self.classes))
         equal_classes = counts.sum() / (counts.count_nonzero() * counts).clamp(min=1)
         return equal_classes if self.uniform else torch.ones(len(counts))
@@ -133,6 +145,8 @@ class TrainingTask:
         choice: Choice = "cross_entropy",
     ) -> nn.Module:
         train = self.labelled(self.train)
+        if self.scheme.is_multilabel:
+            return build_label_loss(choice, torch.from_numpy(self.targets[train]), smoothing)
         own, twins = self.targets[train], self.mirror_targets[train]
         counts = (
             torch.from_numpy(np.concatenate([own, np.where(twins == NO_CLASS, own, twins)])).bincount() / 2
@@ -168,7 +182,7 @@ class TrainingTask:
         copies = len(rows) // len(self.targets)
         return RowsDataModule(
             rows,
-            np.tile(self.targets, copies),
+            np.concatenate([self.targets] * copies),
             np.concatenate([train + copy * len(self.targets) for copy in range(copies)]),
             val,
             batch_size=batch_size,
@@ -222,7 +236,18 @@ class Method(Settings):
         """The same for the network and its first weights, which a model that is trained further has."""
 
     def check_loss(self, classes: int) -> None:
-        """The same for the loss."""
+        """Does nothing: ``check_labels`` checks the loss, whose targets depend on the scheme."""
+
+    def check_labels(self, scheme: Scheme, classes: int) -> None:
+        """The same for what depends on the kind and number of labels, such as the loss."""
 
     def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
         raise NotImplementedError
+
+
+def check_sampling(sampling: Sampling, scheme: Scheme) -> None:
+    if sampling == "balanced" and scheme.is_multilabel:
+        raise IrmanetError(
+            "sampling=balanced needs one class an image, so leave it out with scheme=multilabel. "
+            "In fine-tuning, recipe.loss=weighted favours rare labels."
+        )

@@ -12,6 +12,7 @@ import torch
 from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
+from irmanet.evaluation.one_vs_rest import label_set
 from irmanet.inputs.cache import InputCache
 from irmanet.irma import CODE_COLUMN, Scheme
 from irmanet.irma.decoding import Decoding
@@ -21,7 +22,7 @@ from irmanet.methods.stages import Runner, Stage
 from irmanet.models.inference import infer
 from irmanet.models.novelty import Novelty
 from irmanet.retrieval import Ranking
-from irmanet.scoring.evaluator import Evaluator, HeldOut, Prior, SplitScores, class_numbers
+from irmanet.scoring.evaluator import Evaluator, HeldOut, Prior, SplitScores, class_numbers, targets_of
 from irmanet.tensor_files import Tensors
 
 _NOBODY = np.empty(0, dtype=np.int64)
@@ -48,7 +49,10 @@ class TrainingPlan:
     def classes(self, split: Split) -> list[str]:
         """The classes of a split's training images, and of their mirror images if those are trained on."""
         if self.scheme.is_multilabel:
-            raise IrmanetError("No model can be trained with scheme=multilabel yet.")
+            labels = {label for at in split.train for label in label_set(self.scheme, self._labels[at] or "")}
+            if not labels:
+                raise IrmanetError("scheme=multilabel finds no positive label among the training images.")
+            return sorted(labels)
         classes = {label for at in split.train if (label := self._labels[at])}
         if len(classes) < 2:
             raise IrmanetError(
@@ -70,6 +74,7 @@ class TrainingPlan:
             fitted, scores = self.run_fold(everything, cache, runner, pooled=pooled)
         else:
             measure = "val/balanced_accuracy" if self.prior == "uniform" else "val/accuracy"
+            measure = "val/sample_f1" if self.scheme.is_multilabel else measure
             best = max(range(len(splits)), key=lambda fold: folds[fold].get(measure, 0.0))
             fitted, scores = self.run_fold(splits[best], cache, runners[best])
             summary["cv/chosen_fold"] = best + 1
@@ -97,7 +102,7 @@ class TrainingPlan:
             scheme=self.scheme,
             classes=classes,
             ranking=self.ranking,
-            targets=class_numbers(self._labels, classes, hidden=split.test),
+            targets=targets_of(self.dataset, self.scheme, classes, hidden=split.test),
             mirror_targets=class_numbers(self._mirror_labels, classes, hidden=split.test),
             mirrorable=np.setdiff1d(np.flatnonzero(list(map(bool, self._mirror_labels))), split.test),
             train=split.train,

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from scipy.optimize import minimize
-from scipy.special import log_softmax
+from scipy.special import expit, log_softmax
 from torch import Tensor, nn
 
 # A forest gives most classes no vote at all.
@@ -11,6 +11,9 @@ _LEAST_PROBABILITY = 1e-12
 # How far the temperature's logarithm and the logit adjustment's tau are expected to move. A few
 # validation images that are all right would otherwise drive the temperature to zero.
 _SPREAD = 0.25
+_MOST_PROBABILITY = 1 - 2**-23  # Float32 has no logit beyond it.
+# The same for the slope's logarithm and the bias of independent labels: all together, and each beyond that.
+_COMMON_SPREADS, _OWN_SPREADS = (0.5, 1.0), (0.15, 0.5)
 
 
 class Calibration(nn.Module):
@@ -54,6 +57,59 @@ class Calibration(nn.Module):
     def _set(self, temperature: float, bias: float | np.ndarray) -> None:
         self.temperature.fill_(temperature)
         self.bias.copy_(torch.as_tensor(bias))
+
+
+class LabelCalibration(Calibration):
+    """Platt scaling: each label's logit has a temperature and a bias of its own."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__(classes)
+        self.temperature = torch.ones(classes)
+
+    def forward(self, probabilities: Tensor) -> Tensor:
+        return sigmoid(logits_of(probabilities) / self.temperature + self.bias)
+
+    def fit(self, probabilities: Tensor, targets: np.ndarray, bias: np.ndarray) -> None:
+        """Maximise the likelihood of held-out images. A rare label stays near what suits all labels.
+
+        Args:
+            probabilities: 0 where the model that gave them lacked the label.
+            targets: 1, 0, or negative where a label is unknown.
+            bias: What theory expects, and what holds without held-out images.
+        """
+        logits, known = (
+            logits_of(probabilities.double()).numpy(),
+            (targets >= 0) & (probabilities.numpy() > 0),
+        )
+        spreads = np.column_stack([_COMMON_SPREADS, *[_OWN_SPREADS] * len(bias)])
+
+        def line(moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            scaled = moves.reshape(spreads.shape) * spreads
+            log_slopes, offsets = scaled[:, :1] + scaled[:, 1:]
+            return np.exp(log_slopes), offsets
+
+        def loss(moves: np.ndarray) -> tuple[float, np.ndarray]:
+            slopes, offsets = line(moves)
+            sloped = slopes * (logits + bias)
+            errors = known * (expit(sloped + offsets) - targets)
+            own = np.stack([(errors * sloped).sum(0), errors.sum(0)])
+            gradient = (np.column_stack([own.sum(1), own]) * spreads).ravel()
+            losses = np.logaddexp(0, sloped + offsets) - targets * (sloped + offsets)
+            return losses[known].sum() + np.square(moves).sum() / 2, gradient + moves
+
+        slopes, offsets = line(minimize(loss, np.zeros(spreads.size), method="L-BFGS-B", jac=True).x)
+        self.temperature.copy_(torch.from_numpy(1 / slopes))
+        self.bias.copy_(torch.from_numpy(slopes * bias + offsets))
+
+
+def logits_of(probabilities: Tensor) -> Tensor:
+    clamped = probabilities.clamp(_LEAST_PROBABILITY, _MOST_PROBABILITY)
+    return clamped.log() - (1 - clamped).log()
+
+
+def sigmoid(logits: Tensor) -> Tensor:
+    """As a softmax, since ONNX Runtime's sigmoid loses the small probabilities that ``logits_of`` reads."""
+    return torch.stack([logits, torch.zeros_like(logits)], -1).softmax(-1)[..., 0]
 
 
 def _logs(probabilities: Tensor) -> np.ndarray:

@@ -7,25 +7,42 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from irmanet.models.calibration import sigmoid
+
 Activation = Literal["relu", "sigmoid", "tanh"]
 _ACTIVATIONS = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
 
 
 class Head(nn.Module):
-    """The last part of an Annotator, where it is a network: from embeddings to class probabilities."""
+    """The last part of an Annotator, where it is a network: from embeddings to class probabilities.
+
+    Args:
+        multilabel: Whether each class has a probability of its own, instead of all adding up to one.
+    """
 
     layers: nn.Sequential
 
+    def __init__(self, multilabel: bool, **arguments: object) -> None:
+        super().__init__()
+        self.arguments = arguments | ({"multilabel": True} if multilabel else {})
+        self._multilabel = multilabel
+
     def forward(self, embeddings: Tensor) -> Tensor:
-        return self.layers(embeddings).softmax(-1)
+        logits = self.layers(embeddings)
+        return sigmoid(logits) if self._multilabel else logits.softmax(-1)
+
+    def set_bias(self, bias: Tensor) -> None:
+        *_, last = self.layers.modules()
+        last.get_parameter("bias").data.copy_(bias)
 
 
 class LinearHead(Head):
     """One layer. Batch normalisation before it lets one learning rate suit the features of any backbone."""
 
-    def __init__(self, width: int, classes: int, dropout: float, batch_norm: bool) -> None:
-        super().__init__()
-        self.arguments = {"width": width, "classes": classes, "dropout": dropout, "batch_norm": batch_norm}
+    def __init__(
+        self, width: int, classes: int, dropout: float, batch_norm: bool, multilabel: bool = False
+    ) -> None:
+        super().__init__(multilabel, width=width, classes=classes, dropout=dropout, batch_norm=batch_norm)
         norm = nn.BatchNorm1d(width) if batch_norm else nn.Identity()
         linear = nn.Linear(width, classes)
         # With more features than images, training never reaches most of a random start, which stays as noise.
@@ -50,16 +67,22 @@ class EncodedHead(Head):
     """
 
     def __init__(
-        self, encoder: list[int], hidden: list[int], classes: int, activation: Activation, dropout: float
+        self,
+        encoder: list[int],
+        hidden: list[int],
+        classes: int,
+        activation: Activation,
+        dropout: float,
+        multilabel: bool = False,
     ) -> None:
-        super().__init__()
-        self.arguments = {
-            "encoder": encoder,
-            "hidden": hidden,
-            "classes": classes,
-            "activation": activation,
-            "dropout": dropout,
-        }
+        super().__init__(
+            multilabel,
+            encoder=encoder,
+            hidden=hidden,
+            classes=classes,
+            activation=activation,
+            dropout=dropout,
+        )
         # The encoder draws its weights first, so that they do not depend on the number of classes.
         self.layers = nn.Sequential(
             dense_layers(encoder, activation, dropout, linear_output=False),

@@ -121,11 +121,12 @@ class Classifier(TrainingModule):
         else:
             vectors, extra = self.body(inputs), inputs.new_zeros(())
         logits = self.head(vectors)
-        figures = {
-            "loss": self.loss(logits.float(), targets) + extra,
-            "accuracy": logits.argmax(-1) == targets,
-        }
-        weights = 1.0 if self.training else self.val_weights[targets]
+        weights: Tensor | float
+        if targets.ndim == 2:  # Several labels, of which all the known ones must be right.
+            right, weights = (((logits > 0) == (targets > 0)) | (targets < 0)).all(1), 1.0
+        else:
+            right, weights = logits.argmax(-1) == targets, 1.0 if self.training else self.val_weights[targets]
+        figures = {"loss": self.loss(logits.float(), targets) + extra, "accuracy": right}
         return {name: (values * weights).mean() for name, values in figures.items()}
 
 

@@ -126,8 +126,12 @@ def build_loss(choice: Choice, counts: Tensor, **recipe: object) -> nn.Module:
 def check_loss(choice: Choice, targets: Tensor, classes: int) -> None:
     """Run the loss on a tiny batch with these targets."""
     loss = build_loss(choice, torch.ones(classes))
+    require_trainable(choice, loss, targets, classes, f"targets of {shape_of(targets)}")
+
+
+def require_trainable(choice: Choice, loss: nn.Module, targets: Tensor, classes: int, described: str) -> None:
     logits = torch.randn(len(targets), classes, generator=torch.Generator().manual_seed(0)).requires_grad_()
-    with LOSS.trying(choice, f"on logits of {shape_of(logits)} and targets of {shape_of(targets)}"):
+    with LOSS.trying(choice, f"on logits of {shape_of(logits)} and {described}"):
         value = loss(logits, targets)
         if not isinstance(value, Tensor) or value.shape not in ((), (len(targets),)):
             raise LOSS.error(

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -71,6 +71,7 @@ class Index:
     Attributes:
         classes: Each entry's class number, or ``NO_CLASS``.
         model: The fingerprint of the Annotator that made the embeddings.
+        multilabel: Whether the classes are those of ``likeliest_labels``, where having no label is one.
     """
 
     entries: Sequence[Entry]
@@ -78,9 +79,12 @@ class Index:
     classes: Tensor
     ranking: Ranking
     model: str
+    multilabel: bool = False
 
     def search(self, embeddings: Tensor, probabilities: Tensor, top: int | None = None) -> Matches:
         """The ``top`` matches of each query, or the whole archive in order. Ties go to the earlier entry."""
+        if self.multilabel:
+            probabilities = torch.cat([probabilities, (1 - probabilities).prod(1, keepdim=True)], dim=1)
         queries = F.normalize(embeddings) if self.ranking.distance == "cosine" else embeddings
         scale, squares = self._lengths
         rows = self._candidates(probabilities, top)
@@ -148,7 +152,9 @@ class Index:
         if len(positions) == len(self.entries):
             return self
         entries = [self.entries[at] for at in positions]
-        return Index(entries, self.embeddings[positions], self.classes[positions], self.ranking, self.model)
+        return replace(
+            self, entries=entries, embeddings=self.embeddings[positions], classes=self.classes[positions]
+        )
 
     def extended(self, other: "Index") -> "Index":
         """Both archives. Where both have a path, the other's entry replaces this one's."""
@@ -160,6 +166,7 @@ class Index:
             torch.cat([kept.classes, other.classes]),
             self.ranking,
             self.model,
+            self.multilabel,
         )
 
     def save(self, folder: Path) -> None:
@@ -168,10 +175,11 @@ class Index:
     def write(self, file: Path) -> None:
         # One file, so that adding to an index either happens whole or not at all.
         entries = torch.frombuffer(bytearray(json.dumps(list(self.entries)).encode()), dtype=torch.uint8)
+        notes = {"format": FORMAT, "model": self.model, "ranking": self.ranking.model_dump()}
         write_tensors(
             file,
             {"vectors": self.embeddings, "classes": self.classes, "entries": entries},
-            {"format": FORMAT, "model": self.model, "ranking": self.ranking.model_dump()},
+            notes | ({"multilabel": True} if self.multilabel else {}),
         )
 
     @staticmethod
@@ -191,6 +199,15 @@ class Index:
                 "Use that model, or build a new index."
             )
         entries = [Entry(*entry) for entry in json.loads(tensors["entries"].numpy().tobytes())]
-        return cls(
-            entries, tensors["vectors"], tensors["classes"], Ranking(**notes["ranking"]), notes["model"]
-        )
+        ranking, multilabel = Ranking(**notes["ranking"]), notes.get("multilabel", False)
+        return cls(entries, tensors["vectors"], tensors["classes"], ranking, notes["model"], multilabel)
+
+
+def likeliest_labels(labels: Tensor, probabilities: Tensor) -> Tensor:
+    """The class that each image is indexed under: the likeliest of its labels or, with none, one more.
+
+    Args:
+        labels: ``(images, labels)``, each 1, 0, or ``NO_CLASS`` if it is unknown.
+    """
+    without = torch.where((labels == NO_CLASS).all(1), NO_CLASS, labels.shape[1])
+    return torch.where((labels == 1).any(1), probabilities.where(labels == 1, -1).argmax(1), without)

@@ -12,10 +12,15 @@ from torch import Tensor
 
 from irmanet.annotator import Annotator, Outputs
 from irmanet.annotator.flags import Limits
+from irmanet.annotator.thresholds import Thresholds
 from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
+from irmanet.irma import Scheme
+from irmanet.models.calibration import LabelCalibration
 from irmanet.models.inference import infer
+from irmanet.models.label_losses import log_odds
 from irmanet.retrieval import NO_CLASS, Entry, Index
+from irmanet.retrieval.index import likeliest_labels
 from irmanet.scoring.scores import Scores, score
 
 Prior = Literal["training", "uniform"]
@@ -64,7 +69,7 @@ class Evaluator:
         return HeldOut(val, self._uncalibrated[val], self._novelties[val])
 
     def calibrate(self, held_out: HeldOut, prior: Prior | None = None, prior_power: float = 1.0) -> None:
-        """Fit the model's calibration and its limits for flags.
+        """Fit the model's calibration, its limits for flags and, for several labels, its thresholds.
 
         Args:
             prior: The class prior to adjust the logits to. None leaves the model's own.
@@ -72,6 +77,9 @@ class Evaluator:
         """
         calibration = self.annotator.calibration.cpu()
         targets = self._targets[held_out.positions.numpy()]
+        if isinstance(calibration, LabelCalibration):
+            self._calibrate_labels(calibration, held_out, targets, prior_power)
+            return
         known = targets != NO_CLASS
         if prior is None:
             calibration.fit_temperature(held_out.probabilities[known], targets[known])
@@ -88,6 +96,24 @@ class Evaluator:
         if len(targets):
             top = calibration(held_out.probabilities).amax(1)
             self.annotator.limits = Limits.of(top.numpy(), held_out.novelties.numpy(), len(calibration.bias))
+
+    def _calibrate_labels(
+        self, calibration: LabelCalibration, held_out: HeldOut, targets: np.ndarray, prior_power: float
+    ) -> None:
+        annotator, trained = self.annotator, self._targets[self.split.train]
+        if annotator.ensemble and annotator.ensemble.votes:  # Other thresholds would overrule the majority.
+            probabilities = calibration(held_out.probabilities).numpy()
+        else:
+            # An ensemble's members are calibrated already.
+            unlearnt = 0.0 if annotator.ensemble else 1 - prior_power
+            bias = unlearnt * log_odds(torch.from_numpy(trained)).numpy()
+            calibration.fit(held_out.probabilities, targets, bias)
+            probabilities = calibration(held_out.probabilities).numpy()
+            at_least_one = bool((trained[(trained != NO_CLASS).any(1)] == 1).any(1).all())
+            annotator.thresholds = Thresholds.of(probabilities, targets, at_least_one)
+        if annotator.thresholds and len(targets):
+            confidences = annotator.thresholds.confidences(probabilities)
+            annotator.limits = Limits.of(confidences, held_out.novelties.numpy(), annotator.answers)
 
     def scores(self, pooled: HeldOut | None = None) -> SplitScores:
         """Score every side that has images. ``pooled`` is the validation of a refitted model's folds."""
@@ -127,7 +153,11 @@ class Evaluator:
         records = ((self.dataset.records[at], self._labels[at]) for at in positions)
         entries = [Entry(r.id, str(r.path), label, r.code, r.content, r.file) for r, label in records]
         classes = torch.from_numpy(self._targets[positions])
-        return Index(entries, self.embeddings[positions], classes, self.annotator.ranking, model)
+        if multilabel := self.annotator.scheme.is_multilabel:
+            classes = likeliest_labels(
+                classes, self.annotator.calibration.cpu()(self._uncalibrated[positions])
+            )
+        return Index(entries, self.embeddings[positions], classes, self.annotator.ranking, model, multilabel)
 
     @cached_property
     def _labels(self) -> list[str | None]:
@@ -135,7 +165,7 @@ class Evaluator:
 
     @cached_property
     def _targets(self) -> np.ndarray:
-        return class_numbers(self._labels, self.annotator.classes, hidden=self.split.test)
+        return targets_of(self.dataset, self.annotator.scheme, self.annotator.classes, hidden=self.split.test)
 
     @cached_property
     def _uncalibrated(self) -> Tensor:
@@ -144,6 +174,21 @@ class Evaluator:
     @cached_property
     def _novelties(self) -> Tensor:
         return infer(self.annotator.novelty, self.embeddings.numpy(), self.device, "measuring novelty")
+
+
+def targets_of(dataset: DataSet, scheme: Scheme, classes: Sequence[str], hidden: np.ndarray) -> np.ndarray:
+    """Class numbers or, for several labels, a row for each record: 1, 0, or ``NO_CLASS`` if unknown."""
+    if not scheme.is_multilabel:
+        return class_numbers(dataset.labels(scheme), classes, hidden)
+    numbers = {label: number for number, label in enumerate(classes)}
+    targets = np.full((len(dataset.records), len(classes)), NO_CLASS, dtype=np.int8)
+    for row, labels in zip(targets, dataset.label_sets(scheme), strict=True):
+        if labels is not None:
+            row[:] = 0
+            for value, own in ((1, labels.positive), (NO_CLASS, labels.unknown)):
+                row[[numbers[label] for label in own if label in numbers]] = value
+    targets[hidden] = NO_CLASS
+    return targets
 
 
 def class_numbers(labels: Sequence[str | None], classes: Sequence[str], hidden: np.ndarray) -> np.ndarray:

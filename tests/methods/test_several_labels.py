@@ -1,0 +1,169 @@
+"""scheme=multilabel through the real commands, on synthetic images with a bright patch for each label."""
+
+import json
+from contextlib import chdir
+from functools import cache
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from PIL import Image
+
+from irmanet import Annotator
+from irmanet.files import read_csv, write_csv
+from irmanet.runs.serving import _load_pyfunc
+from tests.harness import METHODS, assert_same_result, metrics_of
+from tests.launch.test_resuming import EVERY_STEP, interrupt
+
+LABELS = ("left", "low", "top")
+PATCHES = (np.s_[18:30, 2:14], np.s_[34:46, 30:42], np.s_[2:14, 26:38])
+COLUMNS = ("scheme=multilabel", "scheme.columns=[top,left,low]")
+SETTINGS = {name: [key for key in keys[1:] if "decode" not in key] for name, keys in METHODS.items()}
+SETTINGS["network"] += ["recipe.head.epochs=8", "recipe.head.lr=1e-2"]
+SETTINGS["network"].remove("recipe.head.epochs=3"), SETTINGS["network"].remove("recipe.head.lr=3e-3")
+SETTINGS["autoencoder"] += ["features=raw", "model.reduction=0", "model.mlp.lr=2e-2"]
+SETTINGS["discriminant"] += ["experiment=best", "split.folds=3"]
+LEARNERS = ("network", "autoencoder", "discriminant")
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """Half of the positives of ``top`` are uncertain or blank, which must not be learnt as negatives."""
+    home, random, rows = tmp_path_factory.mktemp("labels"), np.random.default_rng(0), []
+    for number, has in enumerate(random.random((120, 3)) < (0.3, 0.4, 0.6)):
+        pixels = random.integers(0, 90, (48, 48), dtype=np.uint8)
+        for patch in np.flatnonzero(has):
+            pixels[PATCHES[patch]] += 160
+        Image.fromarray(pixels).save(home / f"{number}.png")
+        cells = [*has.astype(int)[:2], ("", -1, 1, 1)[number % 4] if has[2] else 0]
+        listed = " ".join(np.array(LABELS)[has])
+        rows.append((f"{number}.png", *cells, listed, "test" if number >= 96 else "train"))
+    write_csv(home / "labels.csv", ("image", *LABELS, "listed", "split"), rows)
+    return home
+
+
+@pytest.fixture(scope="module")
+def command(home):
+    def arguments(method, *more, table=home / "labels.csv", scheme=COLUMNS):
+        data = "data=table", f"data.file={table}", f"data.root={home}", "data.patient=none"
+        return "train", *data, *scheme, *SETTINGS[method], *more
+
+    return arguments
+
+
+@pytest.fixture(scope="module")
+def run_of(tmp_path_factory, irmanet, command):
+    folder = tmp_path_factory.mktemp("runs")
+
+    @cache
+    def train(method):
+        with chdir(folder):
+            irmanet(*command(method, f"hydra.run.dir=outputs/runs/{method}"))
+        return folder / "outputs/runs" / method
+
+    return train
+
+
+@pytest.fixture(scope="module")
+def held_out(home):
+    return [home / f"{number}.png" for number in range(96, 120)]
+
+
+@pytest.mark.parametrize("method", LEARNERS)
+def test_a_method_learns_the_labels_and_its_saved_model_repeats_them(work, irmanet, run_of, held_out, method):
+    run = run_of(method)
+    assert metrics_of(run)["test/sample_f1"] > 0.85
+    irmanet("predict", run, *held_out, "--probabilities", "--out", "said.csv")
+    said = read_csv(work / "said.csv")
+    tested = {
+        row["image_id"].removesuffix(".png"): row["prediction"] for row in read_csv(run / "predictions.csv")
+    }
+    assert [row["prediction"] for row in said] == [tested[image.stem] for image in held_out]
+    assert {"", "low|top"} <= {row["prediction"] for row in said}
+    assert np.median([float(row["p_top"]) for row in said if "top" in row["prediction"]]) > 0.7
+    for row in said:
+        others = {other.split()[0] for other in row["runners_up"].split("; ") if other}
+        assert others == {*LABELS} - {*row["prediction"].split("|")}
+
+
+def test_test_labels_shape_nothing(work, irmanet, command, run_of, home):
+    rows = read_csv(home / "labels.csv")
+    flipped = [row | {"low": 1 - int(row["low"])} if row["split"] == "test" else row for row in rows]
+    write_csv(work / "flipped.csv", list(rows[0]), [row.values() for row in flipped])
+    irmanet(*command("discriminant", "hydra.run.dir=outputs/other", table=work / "flipped.csv"))
+    assert (
+        Annotator.load("outputs/other").fingerprint() == Annotator.load(run_of("discriminant")).fingerprint()
+    )
+    assert metrics_of(work / "outputs/other")["test/accuracy"] < 0.2
+
+
+def test_a_stopped_run_ends_as_an_uninterrupted_one_and_can_be_extended(work, irmanet, command, run_of):
+    interrupt(irmanet, *command("network", EVERY_STEP, "hydra.run.dir=outputs/runs/run"), at=100)
+    irmanet("resume", "outputs/runs/run")
+    assert_same_result(work / "outputs/runs/run", run_of("network"))
+    irmanet("resume", "outputs/runs/run", "trainer.max_epochs=4")
+    (longer,) = {path.parent for path in work.glob("outputs/**/metrics.json")} - {work / "outputs/runs/run"}
+    assert metrics_of(longer)["test/sample_f1"] > 0.85
+
+
+def test_a_users_loss_gets_a_multi_hot_tensor(work, irmanet, command):
+    loss = "recipe.loss._target_=torch.nn.BCEWithLogitsLoss"
+    irmanet(*command("network", loss, "split.validation=0", "hydra.run.dir=outputs/own"))
+    assert metrics_of(work / "outputs/own")["test/sample_f1"] > 0.85
+    assert Annotator.load("outputs/own").thresholds.values == (0.5, 0.5, 0.5)
+
+
+def test_where_every_training_image_has_a_label_so_has_every_prediction(work, irmanet, command, held_out):
+    listed = "scheme=multilabel", "scheme.column=listed", "scheme.separator=' '"
+    irmanet(*command("discriminant", "hydra.run.dir=outputs/listed", scheme=listed))
+    assert all(prediction.label for prediction in Annotator.load("outputs/listed").predict(held_out))
+
+
+@pytest.mark.parametrize("combine", ["mean", "vote"])
+def test_an_ensemble_is_exported_with_its_thresholds(work, irmanet, run_of, held_out, combine):
+    runs = [run_of(method) for method in LEARNERS]
+    irmanet("ensemble", *runs, "--combine", combine, "--out", "all")
+    assert metrics_of(work / "all")["test/sample_f1"] > 0.85
+    irmanet("export", "all", "--out", "model.onnx")
+    ensemble, session = Annotator.load("all"), onnxruntime.InferenceSession(work / "model.onnx")
+    (exported,) = session.run(["probabilities"], {"inputs": ensemble.inputs(held_out).cpu().numpy()})
+    stored = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
+    said = ensemble.predict(held_out)
+    assert stored["at_least_one"] is False
+    assert exported == pytest.approx(np.array([[*one.probabilities.values()] for one in said]), abs=1e-3)
+    given = exported > stored["thresholds"]
+    assert ["|".join(np.array(stored["classes"])[row]) for row in given] == [one.label for one in said]
+
+
+def test_the_other_commands_take_such_a_model(work, irmanet, run_of, home, held_out):
+    run = run_of("discriminant")
+    said = Annotator.load(run).predict(held_out)
+    assert metrics_of(run)["test/retrieval_accuracy"] > 0.9
+    bare = next(one for one in said if not one.label)
+    irmanet("index", run, *held_out, "--out", "index")
+    irmanet("search", run, bare.image, "--index", "index", "--top", 1, "--out", "found.csv")
+    assert str(bare.image) in list(read_csv(work / "found.csv")[0].values())[2]
+    two = next(one for one in said if one.label == "low|top")
+    assert Annotator.load(run).explain(two.image)[0].label in ("low", "top")
+    irmanet("explain", run, two.image, bare.image, "--out", "why.html")
+    served = _load_pyfunc(str(run / "model")).predict(pd.DataFrame({"image": [two.image.read_bytes()]}))
+    assert served["prediction"].tolist() == ["low|top"]
+    irmanet("evaluate", run, home / "labels.csv", "data.patient=none", "--out", "again")
+    assert metrics_of(work / "again")["test/sample_f1"] == pytest.approx(metrics_of(run)["test/sample_f1"])
+    assert "F1" in irmanet("report", run).out
+    assert "thresholds" in irmanet("predict", run, two.image, "--decode", "least_error", expect=1).err
+
+
+@pytest.mark.parametrize(
+    ("method", "override", "words"),
+    [
+        ("forest", "seed=0", "model=forest learns one class"),
+        ("network", "sampling=balanced", "sampling=balanced needs one class"),
+        ("autoencoder", "prior=uniform", "prior=uniform needs one class"),
+        ("network", "recipe.loss._target_=torch.nn.NLLLoss", "multi-hot targets"),
+    ],
+)
+def test_what_needs_one_class_is_refused_before_any_job(work, irmanet, command, method, override, words):
+    assert words in irmanet(*command(method, override), expect=1).err
+    assert not list(work.glob("outputs/**/run.json"))
