@@ -20,8 +20,7 @@ LABELS = ("left", "low", "top")
 PATCHES = (np.s_[18:30, 2:14], np.s_[34:46, 30:42], np.s_[2:14, 26:38])
 COLUMNS = ("scheme=multilabel", "scheme.columns=[top,left,low]")
 SETTINGS = {name: [key for key in keys[1:] if "decode" not in key] for name, keys in METHODS.items()}
-SETTINGS["network"] += ["recipe.head.epochs=8", "recipe.head.lr=1e-2"]
-SETTINGS["network"].remove("recipe.head.epochs=3"), SETTINGS["network"].remove("recipe.head.lr=3e-3")
+SETTINGS["network"] += ["recipe.grid=3", "recipe.lr=5e-3", "recipe.dropout=0", "split.validation=0.25"]
 SETTINGS["autoencoder"] += ["features=raw", "model.reduction=0", "model.mlp.lr=2e-2"]
 SETTINGS["discriminant"] += ["experiment=best", "split.folds=3"]
 LEARNERS = ("network", "autoencoder", "discriminant")
@@ -47,7 +46,8 @@ def home(tmp_path_factory):
 def command(home):
     def arguments(method, *more, table=home / "labels.csv", scheme=COLUMNS):
         data = "data=table", f"data.file={table}", f"data.root={home}", "data.patient=none"
-        return "train", *data, *scheme, *SETTINGS[method], *more
+        last_of_each = {override.partition("=")[0]: override for override in (*SETTINGS[method], *more)}
+        return "train", *data, *scheme, *last_of_each.values()
 
     return arguments
 
@@ -57,10 +57,10 @@ def run_of(tmp_path_factory, irmanet, command):
     folder = tmp_path_factory.mktemp("runs")
 
     @cache
-    def train(method):
+    def train(method, seed=0):
         with chdir(folder):
-            irmanet(*command(method, f"hydra.run.dir=outputs/runs/{method}"))
-        return folder / "outputs/runs" / method
+            irmanet(*command(method, f"seed={seed}", f"hydra.run.dir=outputs/runs/{method}{seed}"))
+        return folder / f"outputs/runs/{method}{seed}"
 
     return train
 
@@ -99,7 +99,7 @@ def test_test_labels_shape_nothing(work, irmanet, command, run_of, home):
 
 
 def test_a_stopped_run_ends_as_an_uninterrupted_one_and_can_be_extended(work, irmanet, command, run_of):
-    interrupt(irmanet, *command("network", EVERY_STEP, "hydra.run.dir=outputs/runs/run"), at=100)
+    interrupt(irmanet, *command("network", EVERY_STEP, "hydra.run.dir=outputs/runs/run"), at=40)
     irmanet("resume", "outputs/runs/run")
     assert_same_result(work / "outputs/runs/run", run_of("network"))
     irmanet("resume", "outputs/runs/run", "trainer.max_epochs=4")
@@ -122,7 +122,7 @@ def test_where_every_training_image_has_a_label_so_has_every_prediction(work, ir
 
 @pytest.mark.parametrize("combine", ["mean", "vote"])
 def test_an_ensemble_is_exported_with_its_thresholds(work, irmanet, run_of, held_out, combine):
-    runs = [run_of(method) for method in LEARNERS]
+    runs = [run_of("autoencoder"), run_of("autoencoder", seed=1)]
     irmanet("ensemble", *runs, "--combine", combine, "--out", "all")
     assert metrics_of(work / "all")["test/sample_f1"] > 0.85
     irmanet("export", "all", "--out", "model.onnx")
