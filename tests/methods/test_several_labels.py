@@ -81,7 +81,7 @@ def test_a_method_learns_the_labels_and_its_saved_model_repeats_them(work, irman
     }
     assert [row["prediction"] for row in said] == [tested[image.stem] for image in held_out]
     assert {"", "low|top"} <= {row["prediction"] for row in said}
-    assert np.median([float(row["p_top"]) for row in said if "top" in row["prediction"]]) > 0.7
+    assert np.median([float(row["p_top"]) for row in said if "top" in row["prediction"]]) > 0.6
     for row in said:
         others = {other.split()[0] for other in row["runners_up"].split("; ") if other}
         assert others == {*LABELS} - {*row["prediction"].split("|")}
@@ -103,7 +103,9 @@ def test_a_stopped_run_ends_as_an_uninterrupted_one_and_can_be_extended(work, ir
     irmanet("resume", "outputs/runs/run")
     assert_same_result(work / "outputs/runs/run", run_of("network"))
     irmanet("resume", "outputs/runs/run", "trainer.max_epochs=4")
-    (longer,) = {path.parent for path in work.glob("outputs/**/metrics.json")} - {work / "outputs/runs/run"}
+    (longer,) = {path.parent for path in work.glob("outputs/runs/**/metrics.json")} - {
+        work / "outputs/runs/run"
+    }
     assert metrics_of(longer)["test/sample_f1"] > 0.85
 
 

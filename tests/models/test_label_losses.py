@@ -36,9 +36,9 @@ def test_the_weighted_loss_makes_a_rare_label_as_likely_as_not():
 
 def test_calibration_recovers_each_labels_probabilities_from_its_known_cells():
     random = np.random.default_rng(0)
-    logits = random.normal(-1, 2, (6000, 3))
+    logits = random.normal(-1, 2, (30000, 3))
     targets = (random.random(logits.shape) < expit(logits)).astype(np.int8)
-    targets[:3000, 0] = -1
+    targets[:15000, 0] = -1
     distorted = torch.tensor(expit(logits * (2, 1.5, 1) + (1, -1, 0))).float()
     distorted[:1000, 1] = 0  # As from a fold that lacked the label.
     calibration = LabelCalibration(3)

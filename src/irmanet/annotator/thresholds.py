@@ -62,5 +62,5 @@ class Thresholds(Settings):
     def decode(self, probabilities: np.ndarray, classes: Sequence[str]) -> tuple[list[str], np.ndarray]:
         """Each image's labels, joined, and the confidence in them."""
         rows = map(np.flatnonzero, self.given(probabilities))
-        labels = [LABEL_SEPARATOR.join(classes[at] for at in row) for row in rows]
+        labels = [LABEL_SEPARATOR.join(classes[at] for at in row.tolist()) for row in rows]
         return labels, self.confidences(probabilities)

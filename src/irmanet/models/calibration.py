@@ -13,7 +13,7 @@ _LEAST_PROBABILITY = 1e-12
 _SPREAD = 0.25
 _MOST_PROBABILITY = 1 - 2**-23  # Float32 has no logit beyond it.
 # The same for the slope's logarithm and the bias of independent labels: all together, and each beyond that.
-_COMMON_SPREADS, _OWN_SPREADS = (0.5, 1.0), (0.15, 0.5)
+_COMMON_SPREADS, _OWN_SPREADS = (0.5, 1.0), (0.1, 0.2)
 
 
 class Calibration(nn.Module):

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from irmanet.models.heads import Head
 
 _MOST_SETS = 512
-_DOUBT = 1.0  # How many images a set needs before it trusts them as much as the sum of its labels.
+_DOUBT = 0.3  # How many images a set needs before it trusts them as much as the sum of its labels.
 
 
 class LabelSetHead(Head):
