@@ -21,6 +21,7 @@ PATCHES = (np.s_[18:30, 2:14], np.s_[34:46, 30:42], np.s_[2:14, 26:38])
 COLUMNS = ("scheme=multilabel", "scheme.columns=[top,left,low]")
 SETTINGS = {name: [key for key in keys[1:] if "decode" not in key] for name, keys in METHODS.items()}
 SETTINGS["network"] += ["recipe.grid=3", "recipe.lr=5e-3", "recipe.dropout=0", "split.validation=0.25"]
+SETTINGS["network"] += ["trainer.max_epochs=6"]
 SETTINGS["autoencoder"] += ["features=raw", "model.reduction=0", "model.mlp.lr=2e-2"]
 SETTINGS["discriminant"] += ["experiment=best", "split.folds=3"]
 LEARNERS = ("network", "autoencoder", "discriminant")
@@ -102,7 +103,7 @@ def test_a_stopped_run_ends_as_an_uninterrupted_one_and_can_be_extended(work, ir
     interrupt(irmanet, *command("network", EVERY_STEP, "hydra.run.dir=outputs/runs/run"), at=40)
     irmanet("resume", "outputs/runs/run")
     assert_same_result(work / "outputs/runs/run", run_of("network"))
-    irmanet("resume", "outputs/runs/run", "trainer.max_epochs=4")
+    irmanet("resume", "outputs/runs/run", "trainer.max_epochs=7")
     (longer,) = {path.parent for path in work.glob("outputs/runs/**/metrics.json")} - {
         work / "outputs/runs/run"
     }
