@@ -13,7 +13,9 @@ _LEAST_PROBABILITY = 1e-12
 _SPREAD = 0.25
 _MOST_PROBABILITY = 1 - 2**-23  # Float32 has no logit beyond it.
 # The same for the slope's logarithm and the bias of independent labels: all together, and each beyond that.
-_COMMON_SPREADS, _OWN_SPREADS = (0.5, 1.0), (0.1, 0.2)
+_COMMON_SPREADS, _OWN_SPREADS = (0.5, 1.0), (0.25, 1.5)
+# Labels that come from one softmax err together, and moving them apart would change which is likeliest.
+_TIED_SPREADS = (0.1, 0.2)
 
 
 class Calibration(nn.Module):
@@ -69,19 +71,20 @@ class LabelCalibration(Calibration):
     def forward(self, probabilities: Tensor) -> Tensor:
         return sigmoid(logits_of(probabilities) / self.temperature + self.bias)
 
-    def fit(self, probabilities: Tensor, targets: np.ndarray, bias: np.ndarray) -> None:
+    def fit(self, probabilities: Tensor, targets: np.ndarray, bias: np.ndarray, tied: bool = False) -> None:
         """Maximise the likelihood of held-out images. A rare label stays near what suits all labels.
 
         Args:
             probabilities: 0 where the model that gave them lacked the label.
             targets: 1, 0, or negative where a label is unknown.
             bias: What theory expects, and what holds without held-out images.
+            tied: Whether all labels' probabilities come from one softmax.
         """
         logits, known = (
             logits_of(probabilities.double()).numpy(),
             (targets >= 0) & (probabilities.numpy() > 0),
         )
-        spreads = np.column_stack([_COMMON_SPREADS, *[_OWN_SPREADS] * len(bias)])
+        spreads = np.column_stack([_COMMON_SPREADS, *[_TIED_SPREADS if tied else _OWN_SPREADS] * len(bias)])
 
         def line(moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             scaled = moves.reshape(spreads.shape) * spreads

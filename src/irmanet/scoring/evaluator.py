@@ -19,6 +19,7 @@ from irmanet.irma import Scheme
 from irmanet.models.calibration import LabelCalibration
 from irmanet.models.inference import infer
 from irmanet.models.label_losses import log_odds
+from irmanet.models.label_sets import LabelSetHead
 from irmanet.retrieval import NO_CLASS, Entry, Index
 from irmanet.retrieval.index import likeliest_labels
 from irmanet.scoring.scores import Scores, score
@@ -107,7 +108,7 @@ class Evaluator:
             # An ensemble's members are calibrated already.
             unlearnt = 0.0 if annotator.ensemble else 1 - prior_power
             bias = unlearnt * log_odds(torch.from_numpy(trained)).numpy()
-            calibration.fit(held_out.probabilities, targets, bias)
+            calibration.fit(held_out.probabilities, targets, bias, isinstance(annotator.head, LabelSetHead))
             probabilities = calibration(held_out.probabilities).numpy()
             at_least_one = bool((trained[(trained != NO_CLASS).any(1)] == 1).any(1).all())
             annotator.thresholds = Thresholds.of(probabilities, targets, at_least_one)
