@@ -16,6 +16,7 @@ from pytorch_lightning import Callback
 
 from irmanet import train
 from irmanet.config.composing import compose_launch
+from irmanet.config.keys import flatten
 from irmanet.config.like import Like
 from irmanet.errors import IrmanetError
 from irmanet.launch.api import read_like
@@ -125,7 +126,7 @@ def test_like_takes_every_run_of_format_1(tmp_path):
     assert runs
     for like in map(read_like, runs):
         (job,) = compose_launch([], False, like=like).jobs
-        assert job.config.as_dict() == {key: v for key, v in like.values.items() if key != "continues"}
+        assert job.config.flat() == dict(flatten(like.values))
 
 
 def test_like_keeps_a_class_that_is_typed_as_a_name():

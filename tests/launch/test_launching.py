@@ -29,6 +29,7 @@ def test_a_finished_run_holds_what_the_docs_say_and_no_more(trained):
         *("model/annotator.json", "model/weights.safetensors", "model/MLmodel", "index/index.safetensors"),
         *("metrics.json", "predictions.csv", "matches.csv", "classes.csv", "confusion.png"),
         *("validation.csv", "reliability.png", "splits.csv", "index/seen.json", "hydra.json"),
+        *("probabilities.csv", "roc_pr.png"),
         *("pictures/matches.png", "pictures/mistakes.png"),
         *("pictures/unnamed/matches.png", "pictures/unnamed/mistakes.png"),
         *("classes.html", "pictures/classes.html", "pictures/unnamed/classes.html"),
@@ -66,7 +67,7 @@ def test_mlflow_shows_the_runs_config_curves_data_and_versions(trained):
         (["scheme=irma,technical"], "Add -m"),
         (["-m", "model.trees=5,0"], "model.trees=0: Input should be greater than 0"),
         (["-m", "scheme=irma,irma2005"], "needs labels in a column '05_class'"),
-        (["scheme.column=view"], "No job of this launch uses scheme.column"),
+        (["scheme.column=view"], "scheme.column=view holds no IRMA codes here. Add scheme=column"),
         (["seed.x=1"], "No job of this launch uses seed.x"),
         (["input=original", "input.clahe_limit=0.1"], "No job of this launch uses input.clahe_limit"),
         (["scheme=null"], "names no option"),
@@ -91,7 +92,10 @@ def test_a_wrong_command_ends_in_one_message_before_anything_starts(work, irmane
     ("arguments", "message"),
     [
         (["model=timm", "model.name=resnet_19"], "timm has no such network"),
-        (["recipe=frozen", "recipe.head.epochs=0", "recipe.head.steps=0"], "nothing would be trained"),
+        (
+            [*NETWORK[1:5], "recipe=frozen", "recipe.head.epochs=0", "recipe.head.steps=0"],
+            "nothing would be trained",
+        ),
         (["trainer.accelerator=gpu", "trainer.devices=99"], "needs more than the"),
         (["model=timm", "model.name=resnet18.nope"], "nope"),
         (["model.pretrained=false", "input.size=40"], "does not work on input.size=40"),

@@ -123,7 +123,7 @@ def test_resume_after_a_kill_gives_the_same_weights(work, irmanet, trained, meth
 def test_a_signal_that_a_library_turns_into_its_own_error_is_still_a_stop(
     work, irmanet, monkeypatch, function, statuses
 ):
-    def as_when_reading_tensors(*arguments):
+    def as_when_reading_tensors(*arguments, **options):
         try:
             signal.raise_signal(signal.SIGINT)
         except BaseException:

@@ -11,7 +11,7 @@ from irmanet.models.auxiliary import AuxiliaryHead
 from irmanet.models.backbone import Backbone
 from irmanet.models.forest import Forest, flatten
 from irmanet.models.heads import Standardise
-from irmanet.models.losses import ClassLoss, build_loss
+from irmanet.models.losses.single_label import ClassLoss, build_loss
 from irmanet.models.optimisation import Optimisation
 from tests.harness import rates_of
 

@@ -17,7 +17,7 @@ from irmanet.models.auxiliary import TAPS, AuxiliaryHead
 from irmanet.models.backbone import Backbone
 from irmanet.models.heads import LinearHead
 from irmanet.models.lightning_modules import Classifier, TrainingModule
-from irmanet.models.losses import ClassLoss, build_loss
+from irmanet.models.losses.single_label import ClassLoss, build_loss
 from irmanet.models.optimisation import Optimisation
 from irmanet.training.batch_norm import WholeBatchNorm
 from tests.harness import AUTOENCODER, METHODS, NETWORK, curves_of, finish, metrics_of, start, wait_until

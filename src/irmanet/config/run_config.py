@@ -122,6 +122,7 @@ class RunConfig(Settings):
         idle += ["trainer.limit_train_batches"] if self.trainer.overfit_batches else []
         idle += ["trainer.max_epochs"] if self.trainer.max_steps else []
         idle += ["split.validation"] if self.split.folds > 1 else ["split.refit"]
+        idle += ["recipe.balance"] if self.scheme.is_multilabel else []
         idle += [] if self.scheme.axes else _HIERARCHY_KEYS
         names_column = self.scheme.name in ("column", "multilabel") or getattr(self.data, "code_column", None)
         idle += ["split.balance_on", "data.columns", *([] if names_column else ["scheme.column"])]

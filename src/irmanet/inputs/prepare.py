@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from irmanet import ops
 from irmanet.data.image_store import ORIGINAL
 from irmanet.errors import IrmanetError
-from irmanet.ops.geometry import Padding
+from irmanet.ops.geometry import Padding, to_square
 from irmanet.settings import Settings
 
 LayerName = Literal["original", "nlmeans", "clahe"]
@@ -134,7 +134,4 @@ class SquareImages(Prepare):
         )
 
     def _square(self, layer: Tensor, padding: Padding) -> Tensor:
-        images = ops.to_unit(layer)
-        if padding != "squash":  # Squashing twice would only blur.
-            images = ops.pad_to_square(images, padding)
-        return ops.to_bytes(ops.resize(images, self.size))
+        return ops.to_bytes(to_square(ops.to_unit(layer), padding, self.size))

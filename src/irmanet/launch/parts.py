@@ -24,7 +24,6 @@ def check_parts(config: RunConfig, has_model: bool) -> None:
 
 def check_against_data(config: RunConfig, data: RunData, has_model: bool) -> None:
     trainer, first = config.trainer, data.splits[0]
-    config.method.check_loss(len(config.training_plan(data.dataset).classes(first)))
     for key, is_set in {"patience": trainer.patience, "keep": trainer.keep == "best"}.items():
         if is_set and config.uses(f"trainer.{key}") and (not len(first.val) or _refits(config)):
             remedy = "Set split.refit=false" if _refits(config) else "Raise split.validation"

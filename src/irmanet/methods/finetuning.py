@@ -22,9 +22,9 @@ from irmanet.methods.stages import Runner, Stage
 from irmanet.models.auxiliary import LEAST_SIZE, TAPS, AuxiliaryHead
 from irmanet.models.backbone import Backbone
 from irmanet.models.heads import Head, LinearHead
-from irmanet.models.label_losses import KnownLabels, check_label_loss
 from irmanet.models.lightning_modules import Classifier
-from irmanet.models.losses import LOSS, ClassLoss, check_loss
+from irmanet.models.losses.multi_label import KnownLabels, check_label_loss
+from irmanet.models.losses.single_label import LOSS, ClassLoss, check_loss
 from irmanet.models.optimisation import Optimisation
 from irmanet.readers.images import WORKING_SIDE
 from irmanet.settings import Fraction, Settings

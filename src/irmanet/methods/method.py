@@ -23,9 +23,9 @@ from irmanet.irma.relatives import lineages
 from irmanet.methods.network import Network
 from irmanet.methods.stages import Runner
 from irmanet.models.heads import Head
-from irmanet.models.label_losses import build_label_loss, log_odds
 from irmanet.models.lightning_modules import Keep
-from irmanet.models.losses import build_loss
+from irmanet.models.losses.multi_label import build_label_loss, log_odds
+from irmanet.models.losses.single_label import build_loss
 from irmanet.retrieval import NO_CLASS, Ranking
 from irmanet.settings import Settings
 from irmanet.slots import Choice
@@ -234,9 +234,6 @@ class Method(Settings):
 
     def check_network(self) -> None:
         """The same for the network and its first weights, which a model that is trained further has."""
-
-    def check_loss(self, classes: int) -> None:
-        """Does nothing: ``check_labels`` checks the loss, whose targets depend on the scheme."""
 
     def check_labels(self, scheme: Scheme, classes: int) -> None:
         """The same for what depends on the kind and number of labels, such as the loss."""

@@ -116,11 +116,11 @@ class Classifier(TrainingModule):
 
     def figures(self, inputs: Tensor, targets: Tensor) -> Tensors:
         if self.auxiliary is not None and self.training:
-            vectors, early_logits = self.auxiliary.tap(self.body, inputs)
+            embeddings, early_logits = self.auxiliary.tap(self.body, inputs)
             extra = self.auxiliary.weight * self.loss(early_logits.float(), targets)
         else:
-            vectors, extra = self.body(inputs), inputs.new_zeros(())
-        logits = self.head(vectors)
+            embeddings, extra = self.body(inputs), inputs.new_zeros(())
+        logits = self.head(embeddings)
         weights: Tensor | float
         if targets.ndim == 2:  # Several labels, of which all the known ones must be right.
             right, weights = (((logits > 0) == (targets > 0)) | (targets < 0)).all(1), 1.0

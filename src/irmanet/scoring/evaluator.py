@@ -18,8 +18,8 @@ from irmanet.data.splits import Split
 from irmanet.irma import Scheme
 from irmanet.models.calibration import LabelCalibration
 from irmanet.models.inference import infer
-from irmanet.models.label_losses import log_odds
 from irmanet.models.label_sets import LabelSetHead
+from irmanet.models.losses.multi_label import log_odds
 from irmanet.retrieval import NO_CLASS, Entry, Index
 from irmanet.retrieval.index import likeliest_labels
 from irmanet.scoring.scores import Scores, score

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from irmanet.models.losses import LOSS, require_trainable
+from irmanet.models.losses.single_label import LOSS, require_trainable
 from irmanet.slots import Choice, Slot, option, shape_of
 
 _SURELY_NOT = -20.0  # A logit that costs a negative nothing.

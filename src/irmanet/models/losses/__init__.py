@@ -1,0 +1,1 @@
+"""Losses for one label an image, and for several."""
