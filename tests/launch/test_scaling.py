@@ -34,6 +34,11 @@ pytestmark = pytest.mark.slow
 LONG = ("trainer.max_epochs=60", "model.autoencoder.patience=null", "model.mlp.patience=null")
 
 
+def job_process(launch, folder_name):
+    children = psutil.Process(launch.pid).children(recursive=True)
+    return next(child for child in children if any(word.endswith(folder_name) for word in child.cmdline()))
+
+
 def test_four_parallel_jobs_finish_on_an_empty_store_and_cache(tmp_path):
     parallel = (
         "hydra/launcher=joblib",
@@ -51,8 +56,7 @@ def test_parallel_jobs_outlive_a_killed_one_and_stop_together_on_sigterm(work):
     sweep = ("train", "-m", *AUTOENCODER, *LONG, "seed=0,1,2", "hydra.sweep.dir=sweep")
     process = start(*sweep, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", cwd=work)
     wait_until((work / "sweep/seed=0/checkpoints/last.ckpt").exists)
-    children = psutil.Process(process.pid).children(recursive=True)
-    next(child for child in children if child.cmdline()[-1].endswith("seed=0")).kill()
+    job_process(process, "seed=0").kill()
     wait_until((work / "sweep/seed=2/checkpoints/last.ckpt").exists)
     process.terminate()
     assert finish(process) == 143, (work / "log").read_text()
@@ -131,15 +135,11 @@ def test_submitit_names_a_job_that_ran_out_of_time_and_waits_for_the_others(work
     )
     process = start("train", "-m", *AUTOENCODER, "seed=0,1", *launcher, "hydra.sweep.dir=sweep", cwd=work)
 
-    def job(name):
-        children = psutil.Process(process.pid).children(recursive=True)
-        return next(child for child in children if "".join(child.cmdline()[-1:]).endswith(name))
-
     wait_until(lambda: len(list(work.glob("sweep/*/job.log"))) == 2 or not process.is_alive())
     time.sleep(0.5)
-    slow = job("seed=1")
+    slow = job_process(process, "seed=1")
     slow.suspend()
-    job("seed=0").parent().send_signal(signal.SIGUSR2)
+    job_process(process, "seed=0").parent().send_signal(signal.SIGUSR2)
     wait_until(lambda: "timed-out" in (work / "log").read_text())
     slow.resume()
     assert finish(process) == 1

@@ -100,9 +100,12 @@ def test_no_step_waits_for_the_gpu(work, irmanet, monkeypatch, precision):
 
 
 @pytest.mark.parametrize(
-    "accelerator", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)]
+    ("method", "accelerator"),
+    [
+        pytest.param("network", "cpu", marks=pytest.mark.slow),  # Keeps this test working without a GPU.
+        *(pytest.param(method, "gpu", marks=pytest.mark.gpu) for method in METHODS),
+    ],
 )
-@pytest.mark.parametrize("method", METHODS)
 def test_each_method_trains_and_resumes(work, irmanet, trained, method, accelerator):
     process = start(
         "train", *METHODS[method], f"trainer.accelerator={accelerator}", "hydra.run.dir=run", cwd=work
