@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 from contextlib import chdir
+from urllib.parse import urljoin
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -140,7 +141,7 @@ def test_a_runs_page_works_inside_mlflow(browser, sweep, tmp_path):
         browser.new_context(**SCREENS["laptop"]) as context,
     ):
         try:
-            home, page = ui.stdout.readline().partition("#")[0], context.new_page()
+            home, page = urljoin(ui.stdout.readline().strip(), "/"), context.new_page()
             page.goto(f"{home}#/experiments/1/runs/{run_id}/artifacts/pictures/classes.html")
             frame = page.frame_locator("iframe")
             expect(frame.get_by_text("Most often confused")).to_be_visible(timeout=60_000)

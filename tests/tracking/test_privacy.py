@@ -16,7 +16,7 @@ from torch import nn
 from irmanet.errors import IrmanetError
 from irmanet.files import read_csv, write_csv
 from irmanet.launch import job
-from irmanet.reports import findings
+from irmanet.reports.findings import writer
 from irmanet.tracking import privacy
 from irmanet.tracking.finding import find_run
 from tests.harness import AUTOENCODER, free_port, server, state_of
@@ -61,9 +61,9 @@ def test_a_server_learns_no_name_unless_asked(mlflow_server, work, archive, irma
     first, second = (named_table(archive, work / f"{NAME}{number}") for number in (1, 2))
     root = work / f"{NAME}-outputs"
     common = (*TABLE, f"output_root={root}", "tracking.upload_pictures=true")
-    draw, write_model, named_sheets = findings.save_picture, job.write_model, set()
+    draw, write_model, named_sheets = writer.save_picture, job.write_model, set()
 
-    def sheet(title, rows, original=findings.contact_sheet, **layout):
+    def sheet(title, rows, original=writer.contact_sheet, **layout):
         picture = original(title, rows, **layout)
         picture.info["named"] = NAME in str([tile.caption for row in rows for tile in row])
         return picture
@@ -80,8 +80,8 @@ def test_a_server_learns_no_name_unless_asked(mlflow_server, work, archive, irma
     def fail(*_):
         raise IrmanetError(f"{first} is gone.")
 
-    monkeypatch.setattr(findings, "contact_sheet", sheet)
-    monkeypatch.setattr(findings, "save_picture", save)
+    monkeypatch.setattr(writer, "contact_sheet", sheet)
+    monkeypatch.setattr(writer, "save_picture", save)
     monkeypatch.setattr(privacy, "RESULTS", (*privacy.RESULTS, "later.csv"))
     monkeypatch.setattr(job, "write_model", fail)
     irmanet("train", "-m", *common, f"data.file={first},{second}", f"hydra.sweep.dir={NAME}", expect=1)
@@ -130,7 +130,7 @@ def slow_to_store_weights(port):
             self.wfile.write(answer.read())
             connection.close()
 
-        do_GET = do_POST = do_PUT = forward  # noqa: N815
+        do_GET = do_POST = do_PUT = do_PATCH = forward  # noqa: N815
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Proxy) as proxy:
         threading.Thread(target=proxy.serve_forever, daemon=True).start()

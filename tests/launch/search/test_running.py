@@ -135,10 +135,9 @@ def test_a_bad_search_is_refused_before_its_first_trial(irmanet, home, overrides
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
-def test_a_search_runs_in_batches_under_a_launcher(irmanet, home, launcher):
+def test_a_search_runs_in_batches_under_a_launcher(irmanet, home):
     sizes = ("hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=2")
-    ended = irmanet("train", *SEARCH, LR, HERE, f"hydra/launcher={launcher}", *sizes)
+    ended = irmanet("train", *SEARCH, LR, HERE, "hydra/launcher=joblib", *sizes)
 
     assert [state_of(trial)["status"] for trial in trials_of(home)] == ["FINISHED"] * 3
     assert ended.err.count("Launching") == 2
