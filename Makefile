@@ -16,11 +16,11 @@ demo: install
 	$(BIN)/irmanet train -m experiment=quick scheme=$(SCHEMES)
 
 test: install
-	$(BIN)/pytest --numprocesses=2 -m 'not slow'
+	$(BIN)/pytest --numprocesses=2 -m 'not slow and not soak'
 
 # The tests that start many processes, a server or a browser.
 test-slow: install
-	$(BIN)/pytest --numprocesses=2 -m slow
+	$(BIN)/pytest --numprocesses=2 -m 'slow and not soak'
 
 test-gpu: install
 	IRMANET_TEST_GPU=1 $(BIN)/pytest -m gpu
@@ -32,6 +32,7 @@ lint: install
 	$(BIN)/lint-imports
 
 soak: install
+	$(BIN)/pytest --numprocesses=2 -m soak
 	$(BIN)/python -m benchmarks.soak
 
 # irmanet beside its peers.
@@ -40,7 +41,7 @@ bench: install
 
 # At IRMA's size and ten times that. It takes 45 minutes on two cores, and 25 GB of disk.
 bench-scale: install
-	$(BIN)/python -m benchmarks full_size tenfold search predict forest
+	$(BIN)/python -m benchmarks full_size tenfold search predict forest table
 
 ablation: install
 	$(BIN)/python -m benchmarks.ablation "$(IRMA)"

@@ -79,7 +79,9 @@ def test_a_run_keeps_hydras_settings_when_resumed_from_elsewhere(work, irmanet, 
     assert logging.root.handlers == handlers
 
 
-@pytest.mark.parametrize("launcher", ["basic", "joblib", "submitit_local"])
+@pytest.mark.parametrize(
+    "launcher", ["basic", "joblib", pytest.param("submitit_local", marks=pytest.mark.soak)]
+)
 def test_a_sweeps_job_gets_its_environment_folder_and_callbacks(work, irmanet, events, monkeypatch, launcher):
     monkeypatch.setenv("TOKEN", "not-for-the-disk")
     variables = ("+hydra.job.env_set.SPY=job${hydra:job.num}", "hydra.job.env_copy=[TOKEN]")

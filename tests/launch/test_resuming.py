@@ -63,7 +63,9 @@ def half_done(work, irmanet):
     return work / RUN
 
 
-@pytest.mark.parametrize(("method", "checkpoints"), [("network", 22), ("autoencoder", 30)])
+@pytest.mark.parametrize(
+    ("method", "checkpoints"), [("network", 22), pytest.param("autoencoder", 30, marks=pytest.mark.soak)]
+)
 def test_a_run_stopped_at_every_step_ends_as_an_uninterrupted_one(
     work, irmanet, trained, method, checkpoints
 ):

@@ -39,6 +39,7 @@ def job_process(launch, folder_name):
     return next(child for child in children if any(word.endswith(folder_name) for word in child.cmdline()))
 
 
+@pytest.mark.soak
 def test_four_parallel_jobs_finish_on_an_empty_store_and_cache(tmp_path):
     parallel = (
         "hydra/launcher=joblib",
@@ -66,6 +67,7 @@ def test_parallel_jobs_outlive_a_killed_one_and_stop_together_on_sigterm(work):
     assert mlflow_statuses(work / "outputs/mlflow.db") == ["FINISHED"] * 3
 
 
+@pytest.mark.soak
 def test_parallel_jobs_stop_when_their_launcher_is_killed(work):
     sweep = (
         "train",
@@ -111,6 +113,7 @@ def test_a_mistake_under_ddp_is_one_message_too(work):
     assert state_of(work / "run")["error"].startswith("Training diverged")
 
 
+@pytest.mark.soak
 def test_submitit_requeues_a_job_whose_time_is_up(work, irmanet):
     irmanet("train", *AUTOENCODER, *LONG, "output_root=elsewhere", "hydra.run.dir=whole")
     sweep = ("train", "-m", *AUTOENCODER, *LONG, "hydra/launcher=submitit_local", "hydra.sweep.dir=sweep")

@@ -108,7 +108,8 @@ def test_commands_take_the_paths_that_mlflow_shows(work, irmanet):
     for command in ("resume", "runs"):
         assert "FINISHED" in irmanet(command, shown).out
     irmanet("report", shown, "--out", "report.csv")
-    irmanet("ensemble", shown, model.artifact_location, "--out", "both")
+    both = ("ensemble", shown, model.artifact_location, "--out", "both")
+    assert "run/model is named twice" in irmanet(*both, expect=1).err
     shutil.rmtree("run")
     irmanet("predict", model.artifact_location, image)
     assert "Name the run's folder" in irmanet("predict", run.info.run_id, image, expect=1).err

@@ -71,7 +71,7 @@ def test_a_step_reads_nothing_back_from_its_device(changes, loss, network):
     assert (reads.waiting, reads.ops > 100) == ([], True)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_compiled_step_trains_as_a_plain_one_and_saves_a_plain_model(work, irmanet):
     for name, mode in (("plain", "null"), ("compiled", "default")):
         irmanet("train", *AUTOENCODER, "model.dropout=0", f"trainer.compile={mode}", f"hydra.run.dir={name}")

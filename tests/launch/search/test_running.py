@@ -63,7 +63,7 @@ def test_a_killed_search_ends_with_its_number_of_trials_and_grows(irmanet, work,
 
     outs = [word for suffix in ("html", "md", "tex", "csv") for word in ("--out", f"report.{suffix}")]
     report = irmanet("report", home, *outs).out
-    assert report.count("95% interval") == 1
+    assert report.count("Test accuracy in %") + report.count("Mean test ") == 1
     for text in (report, *((work / name).read_text() for name in outs[1::2])):
         assert f"--like outputs/runs/search/{best.name}" in text.replace("-{}-", "--")
         assert "importance" in text
