@@ -1,8 +1,11 @@
 # @package _global_
-# The recipe with the least cross-validated IRMA error. docs/reference/best-recipe.md explains it.
+# The recipe that errs least, at home and at other hospitals. docs/reference/best-recipe.md explains it.
 defaults:
   - override /model: discriminant
-  - override /input: views
+  - override /input: two_views
+
+model:
+  field: 168
 
 decode: least_error
 prior: training

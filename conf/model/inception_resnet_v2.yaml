@@ -1,6 +1,11 @@
-method: finetuning
-name: inception_resnet_v2.tf_in1k
-pretrained: true
-backbone: null
-init: null
-allow_overlap: false
+# @package _global_
+defaults:
+  - override /recipe: inception
+
+model:
+  method: finetuning
+  name: inception_resnet_v2.tf_in1k
+  pretrained: true
+  backbone: null
+  init: null
+  allow_overlap: false

@@ -1,6 +1,11 @@
-method: finetuning
-name: inception_v3.tv_in1k
-pretrained: true
-backbone: null
-init: null
-allow_overlap: false
+# @package _global_
+defaults:
+  - override /recipe: inception
+
+model:
+  method: finetuning
+  name: inception_v3.tv_in1k
+  pretrained: true
+  backbone: null
+  init: null
+  allow_overlap: false

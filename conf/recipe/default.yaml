@@ -17,7 +17,8 @@ batch_size: 16
 label_smoothing: 0.2 # Spread over the codes that are near in the hierarchy.
 balance: 0.5 # Logit adjustment: 0 keeps the training images' class prior, and 1 takes it out.
 hierarchy: 0.0 # The weight of a loss on every level of every axis.
-mirror: false # Also train on mirror images, under their own codes: a left hand becomes a right one.
+# Also train on mirror images, under their own codes: a left hand becomes a right one.
+mirror: false # auto does so unless augment.flip is on, or only cached features are trained on.
 auxiliary_loss: 0.0 # The weight of Inception's second classifier.
 grid: 2 # Pool the last feature map to grid x grid cells, which keeps coarse position.
 batch_norm: true # Before the head.

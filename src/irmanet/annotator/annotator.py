@@ -27,6 +27,7 @@ from irmanet.irma import Scheme
 from irmanet.irma.decoding import Decoder, Decoding
 from irmanet.irma.schemes import LABEL_SEPARATOR
 from irmanet.models.calibration import Calibration, LabelCalibration
+from irmanet.models.discriminant.upright import ALTERATIONS, embed_upright
 from irmanet.models.novelty import Novelty
 from irmanet.ops import to_unit, true_float32
 from irmanet.readers.files_to_read import each_image
@@ -221,8 +222,12 @@ class Annotator(nn.Module):
     @true_float32()
     def outputs(self, images: Sequence[Tensor]) -> Outputs:
         """Run the model on working copies, each ``(1, H, W)`` bytes. The result is on the CPU."""
-        embeddings, probabilities = self(self.prepare([image.to(self.device) for image in images]))
-        return Outputs(embeddings.cpu(), probabilities.cpu(), self.novelty(embeddings).cpu())
+        inputs = self.prepare([image.to(self.device) for image in images])
+        embeddings, alterations = embed_upright(self.embed, inputs)
+        probabilities = self.calibration(self.head(embeddings))
+        return Outputs(
+            embeddings.cpu(), probabilities.cpu(), self.novelty(embeddings).cpu(), alterations.cpu()
+        )
 
     def predictions(self, images: Sequence[Path], outputs: Outputs) -> list[Prediction]:
         """Decode each row, and flag it if it is beyond the limits."""
@@ -236,8 +241,10 @@ class Annotator(nn.Module):
         others = list(map(runners_up, outputs.probabilities, repeat(self.classes), given))
         signs = zip(tops.tolist(), outputs.novelties.tolist(), strict=True)
         flags = [self.limits.flag(*own, self.answers) if self.limits else UNCHECKED for own in signs]
+        alterations = repeat(0) if outputs.alterations is None else outputs.alterations.tolist()
+        undone = (ALTERATIONS[number] for number in alterations)
         vectors = outputs.embeddings.numpy(), outputs.probabilities.numpy(), repeat(self.classes)
-        return list(map(Prediction, images, labels, confidences.tolist(), others, flags, *vectors))
+        return list(map(Prediction, images, labels, confidences.tolist(), others, flags, undone, *vectors))
 
 
 def _build(description: dict[str, Any]) -> Annotator:

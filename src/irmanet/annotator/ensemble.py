@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from statistics import fmean
 from typing import Any, Literal, Protocol
 
@@ -14,6 +15,7 @@ from irmanet.errors import IrmanetError
 from irmanet.inputs.prepare import Prepare
 from irmanet.irma import AXES, CODE_COLUMN, Scheme
 from irmanet.models.calibration import Calibration, logits_of, sigmoid
+from irmanet.models.discriminant.upright import Undoing, embed_upright
 from irmanet.models.novelty import Novelty
 from irmanet.ops import to_unit
 from irmanet.retrieval import Ranking
@@ -139,17 +141,20 @@ class _Inputs(Prepare):
         return torch.cat([to_unit(prepare(originals)).flatten(1) for prepare in self.members], dim=1)
 
 
-class _Embed(nn.Module):
+class _Embed(Undoing):
     def __init__(self, members: Sequence[Member]) -> None:
         super().__init__()
         self.members, self.joint = nn.ModuleList(member.embed for member in members), _Joint(members)
         self._shapes = [member.input_shape for member in members]
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def undoing(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each member undoes for itself. What the first to undo anything undid is told."""
         parts = zip(
             self.members, inputs.split(list(map(math.prod, self._shapes)), 1), self._shapes, strict=True
         )
-        return self.joint.join([embed(rows.unflatten(1, shape)) for embed, rows, shape in parts])
+        results = [embed_upright(embed, rows.unflatten(1, shape)) for embed, rows, shape in parts]
+        embeddings, alterations = zip(*results, strict=True)
+        return self.joint.join(embeddings), reduce(lambda one, other: one.where(one > 0, other), alterations)
 
 
 class _Head(nn.Module):
@@ -243,7 +248,7 @@ class _Novelty(Novelty):
 
     def __init__(self, members: Sequence[Member]) -> None:
         joint = _Joint(members)
-        super().__init__(sum(joint.widths))
+        super().__init__(sum(joint.widths), headroom=fmean(member.novelty.headroom for member in members))
         self.length.fill_(len(members) ** 0.5)
         self.members, self.joint = nn.ModuleList(member.novelty for member in members), joint
         self._limits = [member.limits.most_novelty if member.limits else None for member in members]

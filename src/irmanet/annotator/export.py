@@ -37,6 +37,13 @@ _STEPS = {
     + "- Compute each of `layers` at the image's own shape, as one channel each.\n"
     + "- Make it square by its entry in `paddings`, scale it to `size`, round to 8 bits, and divide by 255.\n"
     + "The network's mean and standard deviation are inside the file.",
+    "views_and_field": _READING
+    + "- Compute each of `layers` at the image's own shape, and make it square by its entry in `paddings`.\n"
+    + "- Crop the radiograph to `irmanet.ops.exposed_field`, stretch it between its 1st and 99th\n"
+    + "  percentile, and pad it with black to a centred square.\n"
+    + "- With `negatives`, add the same views again, each inverted before it is made square.\n"
+    + "- Scale them to `size`, round to 8 bits, and divide by 255. Each view is one channel.\n"
+    + "The network's mean and standard deviation, and undoing turns and negatives, are inside the file.",
     "feature_vectors": _READING
     + "- Divide by 255, pad with black to a centred square, and scale it to `size`.\n"
     + "- Compute one row: Radon projections divided by their maxima, HOG, or pixels.\n"

@@ -24,12 +24,14 @@ class Limits(Settings):
     most_novelty: float
 
     @classmethod
-    def of(cls, top_probabilities: np.ndarray, novelties: np.ndarray, classes: int) -> Self:
-        """From held-out images."""
+    def of(
+        cls, top_probabilities: np.ndarray, novelties: np.ndarray, classes: int, headroom: float = 1.0
+    ) -> Self:
+        """From held-out images. ``headroom`` is that of the model's ``Novelty``."""
         least = float(np.quantile(top_probabilities, _UNSURE_SHARE))
         return cls(
             least_probability=min(_clear_lead(classes), least),
-            most_novelty=float(np.quantile(novelties, 1 - _UNFAMILIAR_SHARE, method="higher")),
+            most_novelty=headroom * float(np.quantile(novelties, 1 - _UNFAMILIAR_SHARE, method="higher")),
         )
 
     def flag(self, top_probability: float, novelty: float, classes: int) -> str | None:

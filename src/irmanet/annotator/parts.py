@@ -7,23 +7,27 @@ from torch import nn
 
 from irmanet.errors import IrmanetError
 from irmanet.inputs.features import FeatureVectors, GivenVectors
+from irmanet.inputs.field import ViewsAndField
 from irmanet.inputs.keypoints import BagOfKeypoints
 from irmanet.inputs.prepare import SquareImages
 from irmanet.models.backbone import Backbone
-from irmanet.models.discriminant import Views
+from irmanet.models.discriminant.label_sets import LabelSetHead
+from irmanet.models.discriminant.views import Views
+from irmanet.models.discriminant.whole_and_field import WholeAndField
 from irmanet.models.forest import Forest, Projection
 from irmanet.models.heads import EncodedHead, LinearHead, Standardise
-from irmanet.models.label_sets import LabelSetHead
 from irmanet.models.novelty import Novelty
 
 # The keys are part of the stored format.
 _KINDS: dict[str, type[nn.Module]] = {
     "square_images": SquareImages,
+    "views_and_field": ViewsAndField,
     "feature_vectors": FeatureVectors,
     "given_vectors": GivenVectors,
     "bag_of_keypoints": BagOfKeypoints,
     "trunk": Backbone,
     "views": Views,
+    "whole_and_field": WholeAndField,
     "standardise": Standardise,
     "projection": Projection,
     "linear_head": LinearHead,

@@ -18,22 +18,25 @@ class Outputs:
     Attributes:
         probabilities: Calibrated, in the order of the model's classes.
         novelties: How unlike the training images each image is.
+        alterations: The numbers of those that were undone, if the model has told them.
     """
 
     embeddings: Tensor
     probabilities: Tensor
     novelties: Tensor
+    alterations: Tensor | None = None
 
     @classmethod
     def cat(cls, batches: Iterable["Outputs"]) -> "Outputs":
-        tensors = ((batch.embeddings, batch.probabilities, batch.novelties) for batch in batches)
-        return cls(*map(torch.cat, zip(*tensors, strict=True)))
+        return cls(*map(torch.cat, zip(*(batch._tensors for batch in batches), strict=True)))
 
     def rows(self) -> list["Outputs"]:
         """A batch of one for each image."""
-        return list(
-            map(Outputs, self.embeddings.split(1), self.probabilities.split(1), self.novelties.split(1))
-        )
+        return list(map(Outputs, *(tensor.split(1) for tensor in self._tensors)))
+
+    @property
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for tensor in vars(self).values() if tensor is not None]
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Prediction:
         runners_up: The most probable other classes, with their probabilities.
         flag: ``unsure``, ``unfamiliar`` (like nothing in training) or None. A model that had no
             validation images cannot tell, and says ``unchecked``.
+        undone: How the image lay before the model set it right, such as ``negative, upside down``; or None.
         embedding: The float32 vector that a search compares.
     """
 
@@ -55,6 +59,7 @@ class Prediction:
     confidence: float
     runners_up: Sequence[tuple[str, float]]
     flag: str | None
+    undone: str | None = None
     embedding: np.ndarray = field(default_factory=lambda: np.empty(0), repr=False, compare=False)
     _probabilities: np.ndarray = field(default_factory=lambda: np.empty(0), repr=False, compare=False)
     _classes: Sequence[str] = field(default=(), repr=False, compare=False)

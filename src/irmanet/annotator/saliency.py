@@ -4,8 +4,9 @@ They are integrated gradients (Sundararajan et al., 2017), from a blurred copy o
 radiograph. Gradients need no knowledge of a backbone's layers, and are finer than its last feature map.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,10 @@ from irmanet.annotator.ensemble import Member
 from irmanet.annotator.predictions import Prediction
 from irmanet.errors import IrmanetError, first_few
 from irmanet.inputs.features import FeatureVectors, HogFeatures
-from irmanet.inputs.prepare import Prepare, SquareImages
 from irmanet.irma import CODE_COLUMN
 from irmanet.irma.schemes import LABEL_SEPARATOR
+from irmanet.models.discriminant.whole_and_field import WholeAndField
 from irmanet.models.heads import Head
-from irmanet.ops.geometry import to_square
 
 _STEPS = 8
 # Standard deviations, as shares of the image's longer side.
@@ -100,11 +100,16 @@ def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
 
     head, temperature = model.head.get_submodule("layers"), model.calibration.temperature
 
-    def logits(layers: Tensor) -> Tensor:
-        return head(model.embed(_unrounded_inputs(model.prepare, layers))) / temperature
-
     original = torch.tensor(pixels, device=temperature.device)[None, None]
     layers = ops.to_unit(torch.cat([layer.apply(original) for layer in model.prepare.layers], 1))
+    embed: Callable[[Tensor], Tensor] = model.embed
+    if isinstance(embed, WholeAndField):  # Or a blurred copy might be turned another way.
+        with torch.no_grad():
+            embed = partial(embed.after_undoing, alterations=embed.undoing(model.prepare(list(original)))[1])
+
+    def logits(versions: Tensor) -> Tensor:
+        return head(embed(model.prepare.unrounded(versions, original[0]))) / temperature
+
     try:
         attributions = IntegratedGradients(logits).attribute(
             layers,
@@ -128,11 +133,3 @@ def _baseline(layers: np.ndarray) -> np.ndarray:
     """A blurred copy that keeps the grain, which would otherwise draw heat to every plain area."""
     grain = layers - median_filter(layers, 3, axes=(2, 3))
     return gaussian_filter(layers, _BASELINE_BLUR * max(layers.shape), axes=(2, 3)) + grain
-
-
-def _unrounded_inputs(prepare: Prepare, layers: Tensor) -> Tensor:
-    """``prepare.assemble``, without the rounding to bytes through which no gradient passes."""
-    if not isinstance(prepare, SquareImages):
-        return prepare.assemble(list(layers))
-    pairs = zip(layers.split(1, 1), prepare.paddings, strict=True)
-    return torch.cat([to_square(layer, padding, prepare.size) for layer, padding in pairs], 1)

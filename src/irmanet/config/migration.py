@@ -28,6 +28,7 @@ class _Added:
 
 
 _HAS_BACKBONE = {"model.method": ("finetuning", "discriminant")}
+_DISCRIMINANT = {"model.method": "discriminant"}
 _ADDED = {
     # Format 2
     "data.patient": _Added(None, {"data.name": "table"}),
@@ -42,6 +43,9 @@ _ADDED = {
     "model.backbone": _Added(None, _HAS_BACKBONE),
     "model.init": _Added(None, _HAS_BACKBONE),
     "model.allow_overlap": _Added(False, _HAS_BACKBONE),
+    "model.field": _Added(None, _DISCRIMINANT),
+    "model.variants": _Added(4, _DISCRIMINANT),
+    "model.upright": _Added(98, _DISCRIMINANT),
     "recipe.loss": _Added("cross_entropy"),
     "augment.extra": _Added([]),
     "trainer.patience": _Added(None),

@@ -110,6 +110,14 @@ class Prepare(nn.Module):
         """From each image's layers, ``(C, H, W)`` bytes, to a batch of inputs."""
         raise NotImplementedError
 
+    def unrounded(self, layers: Tensor, original: Tensor) -> Tensor:
+        """``assemble`` on a batch of floats, without the rounding to bytes through which no gradient passes.
+
+        Args:
+            original: The working copy of which all rows of ``layers`` are versions.
+        """
+        return self.assemble(list(layers))
+
     def forward(self, originals: Sequence[Tensor]) -> Tensor:
         """From working copies, ``(1, H, W)`` bytes, to a batch of inputs."""
         layers = [layer.apply_to_each(originals) for layer in self.layers]
@@ -126,12 +134,11 @@ class SquareImages(Prepare):
         self.paddings, self.size = paddings, size
 
     def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
-        return torch.stack(by_shape(self._squares, stacks))
+        return torch.stack(by_shape(lambda batch: ops.to_bytes(self._squares(ops.to_unit(batch))), stacks))
 
-    def _squares(self, batch: Tensor) -> Tensor:
-        return torch.cat(
-            [self._square(*pair) for pair in zip(batch.split(1, 1), self.paddings, strict=True)], 1
-        )
+    def unrounded(self, layers: Tensor, original: Tensor) -> Tensor:
+        return self._squares(layers)
 
-    def _square(self, layer: Tensor, padding: Padding) -> Tensor:
-        return ops.to_bytes(to_square(ops.to_unit(layer), padding, self.size))
+    def _squares(self, layers: Tensor) -> Tensor:
+        pairs = zip(layers.split(1, 1), self.paddings, strict=True)
+        return torch.cat([to_square(layer.contiguous(), padding, self.size) for layer, padding in pairs], 1)

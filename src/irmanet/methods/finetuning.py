@@ -64,7 +64,7 @@ class Recipe(Settings):
     label_smoothing: Fraction
     balance: float = Field(ge=0, le=1)
     hierarchy: NonNegativeFloat
-    mirror: bool
+    mirror: bool | Literal["auto"]
     auxiliary_loss: NonNegativeFloat
     grid: int = Field(ge=1, le=8)
     batch_norm: bool
@@ -80,8 +80,9 @@ class FineTuning(Method):
     augment: AugmentSettings
     sampling: Sampling
 
-    @property
-    def mirrors(self) -> bool:
+    def mirrors(self, length: Length) -> bool:
+        if self.recipe.mirror == "auto":
+            return not self.augment.flip and self._sees_images(length)
         return self.recipe.mirror
 
     @property
@@ -112,9 +113,9 @@ class FineTuning(Method):
             raise IrmanetError(
                 "Neither phase has a step, so nothing would be trained. Raise recipe.head.epochs."
             )
-        if self.recipe.mirror and self.augment.flip:
+        if self.mirrors(length) and self.augment.flip:
             raise IrmanetError("augment.flip keeps an image's code, and so would undo recipe.mirror.")
-        if self.recipe.mirror and self.recipe.head.cached and not self._fine_tunes(length):
+        if self.mirrors(length) and not self._sees_images(length):
             raise IrmanetError(
                 "recipe.mirror needs training on images. On frozen features, use model=discriminant."
             )
@@ -229,6 +230,9 @@ class FineTuning(Method):
 
     def _fine_tunes(self, length: Length) -> bool:
         return not self.recipe.head_only and bool(length.max_steps or length.max_epochs)
+
+    def _sees_images(self, length: Length) -> bool:
+        return self._fine_tunes(length) or not self.recipe.head.cached
 
     @property
     def _size(self) -> int:

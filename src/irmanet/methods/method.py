@@ -26,6 +26,7 @@ from irmanet.models.heads import Head
 from irmanet.models.lightning_modules import Keep
 from irmanet.models.losses.multi_label import build_label_loss, log_odds
 from irmanet.models.losses.single_label import build_loss
+from irmanet.models.novelty import Novelty
 from irmanet.retrieval import NO_CLASS, Ranking
 from irmanet.settings import Settings
 from irmanet.slots import Choice
@@ -67,6 +68,7 @@ class Fitted:
         pictures: Grey pictures to show, by the name of their row.
         prior_power: The power of the training images' class prior that the head's probabilities hold:
             1 after plain training, and 0 after balanced.
+        novelty: If the method has its own, in place of one on all of the training embeddings.
     """
 
     annotator: Annotator
@@ -74,6 +76,7 @@ class Fitted:
     spare: Tensors = field(default_factory=dict)
     pictures: dict[str, Tensor] = field(default_factory=dict)
     prior_power: float = 1.0
+    novelty: Novelty | None = None
 
 
 @dataclass(frozen=True)
@@ -211,8 +214,7 @@ class Method(Settings):
         """The table that stands in for the image files, if any."""
         return None
 
-    @property
-    def mirrors(self) -> bool:
+    def mirrors(self, length: Length) -> bool:
         """Whether it also trains on mirror images, under the codes that those have."""
         return False
 

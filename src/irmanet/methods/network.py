@@ -73,7 +73,12 @@ class Network(Settings):
         return digests
 
     def build(
-        self, size: int, grid: int = 1, centre: float = 1.0, taps: Sequence[int] | None = None
+        self,
+        size: int,
+        grid: int = 1,
+        centre: float = 1.0,
+        taps: Sequence[int] | None = None,
+        overviews: bool = False,
     ) -> Backbone:
         return Backbone(
             self.architecture(),
@@ -81,16 +86,17 @@ class Network(Settings):
             grid,
             centre,
             list(taps) if taps and self.own is None else None,
+            overviews,
             weights=self.timm_name if self.pretrained else None,
             init=self._init_file,
         )
 
-    def check(self, size: int, taps: tuple[int, ...] | None = None) -> None:
-        """Fetch the weights, and see that the network takes images of this size."""
+    def check(self, size: int, taps: tuple[int, ...] | None = None, overview: int | None = None) -> None:
+        """Fetch the weights, and see that the network takes images of this size, and overviews of that."""
         if self.own is not None or self.weight_digests():
-            self._try(size, taps)
+            self._try(size, taps, overview)
         else:  # A sweep's jobs mostly share the network.
-            _try_once(self, size, taps)
+            _try_once(self, size, taps, overview)
 
     @property
     def _init_file(self) -> Path | None:
@@ -105,19 +111,20 @@ class Network(Settings):
         found = look_up(self.timm_name)
         return {"timm": found.architecture, "options": found.options} if found.options else found.architecture
 
-    def _try(self, size: int, taps: tuple[int, ...] | None) -> None:
+    def _try(self, size: int, taps: tuple[int, ...] | None, overview: int | None) -> None:
         try:
-            backbone = self.build(size, taps=taps).eval()
+            backbone = self.build(size, taps=taps, overviews=bool(overview)).eval()
+            blank = torch.zeros(1, 1, size, size)
             with torch.no_grad():
-                width = backbone(torch.zeros(1, 1, size, size)).shape[1]
+                width, expected = backbone(blank).shape[1], backbone.width
+                if overview and width == expected:
+                    width, expected = backbone.overview(blank, overview).shape[1], backbone.overview_width
         except IrmanetError:
             raise
         except Exception as error:  # Networks have no common way to refuse.
             raise IrmanetError(f"{self._shown} does not work on input.size={size}: {error}") from error
-        if width != backbone.width:
-            raise IrmanetError(
-                f"{self._shown} gives {width} features, not {backbone.width}. Choose another model."
-            )
+        if width != expected:
+            raise IrmanetError(f"{self._shown} gives {width} features, not {expected}. Choose another model.")
 
     @property
     def _shown(self) -> str:

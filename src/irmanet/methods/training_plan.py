@@ -116,10 +116,8 @@ class TrainingPlan:
         annotator, embeddings = fitted.annotator, fitted.embeddings
         if embeddings is None:
             embeddings = infer(annotator.embed, cache.rows(annotator.prepare), runner.device, "embedding")
-        annotator.novelty, annotator.decode = (
-            Novelty.of(embeddings, torch.from_numpy(split.train)),
-            self.decode,
-        )
+        annotator.novelty = fitted.novelty or Novelty.of(embeddings, torch.from_numpy(split.train))
+        annotator.decode = self.decode
         return fitted, Evaluator(
             annotator, self.dataset, split, embeddings, runner.device, task.mirror_targets
         )
@@ -158,7 +156,7 @@ class TrainingPlan:
 
     @cached_property
     def _mirror_labels(self) -> list[str | None]:
-        if not (self.method.mirrors and self.scheme.axes):
+        if not (self.method.mirrors(self.length) and self.scheme.axes):
             return [None] * len(self.dataset.records)
         twins = {code: code and mirrored(code) for code in {record.code for record in self.dataset.records}}
         return [self.scheme.label({CODE_COLUMN: twins[r.code] or ""}) or None for r in self.dataset.records]

@@ -29,6 +29,7 @@ class Backbone(nn.Module):
         grid: 1 is global pooling; 2 keeps which quarter a feature was seen in, and so left and right.
         centre: The share of each side that is kept outside training.
         taps: The blocks or stages whose maps are pooled, counted from 0. None takes the last map.
+        overviews: Whether ``overview`` will be called, which needs the blocks after the taps too.
         weights: timm's name for pretrained weights to start from. A saved model needs none.
         init: A file of weights to start from instead.
     """
@@ -43,6 +44,7 @@ class Backbone(nn.Module):
         grid: int,
         centre: float = 1.0,
         taps: list[int] | None = None,
+        overviews: bool = False,
         *,
         weights: str | None = None,
         init: Path | None = None,
@@ -54,7 +56,7 @@ class Backbone(nn.Module):
             "grid": grid,
             "centre": centre,
             "taps": taps,
-        }
+        } | ({"overviews": True} if overviews else {})
         self.architecture = architecture
         self.size, self.grid, self.centre, self.taps = size, grid, centre, taps
         described: dict[str, Any] = {"timm": architecture} if isinstance(architecture, str) else architecture
@@ -65,16 +67,23 @@ class Backbone(nn.Module):
             self.width = shape[0] * (grid**2 if len(shape) > 1 else 1)
             statistics = {"mean": 0.0, "std": 1.0}
         else:
-            self.network = _timm_network(
-                described["timm"], described.get("options", {}), size, weights, fetch
-            )
+            options = described.get("options", {})
+            # Plain ViTs can interpolate the vectors that they have learnt for each position.
+            interpolates = overviews and described["timm"] in timm.list_models(module="vision_transformer")
+            options = options | ({"dynamic_img_size": True, "dynamic_img_pad": True} if interpolates else {})
+            self.network = _timm_network(described["timm"], options, size, weights, fetch)
             statistics = self.network.pretrained_cfg
+        self._takes_any_size = not self.is_own and (interpolates or not statistics.get("fixed_input_size"))
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(statistics[name]).expand(3).reshape(3, 1, 1).clone())
         if init:
             self._start_from(init)
         if not self.is_own:
-            self.width = (_cut_after(self.network, taps) if taps else _last_channels(self.network)) * grid**2
+            self.width = (
+                _tapped_channels(self.network, taps) if taps else _last_channels(self.network)
+            ) * grid**2
+        if taps and not overviews:
+            self.network.prune_intermediate_layers(taps)
         self._fixed = [name for name, weight in self.named_parameters() if not weight.requires_grad]
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
@@ -96,11 +105,42 @@ class Backbone(nn.Module):
         images = ops.to_unit(images)
         if not self.training and (cut := round(images.shape[-1] * (1 - self.centre) / 2)):
             images = images[..., cut:-cut, cut:-cut]
-        if images.shape[-1] != self.size:
-            images = F.interpolate(images, self.size, mode="bilinear")
+        return self._pooled_maps(self._normalised(images, self.size))
+
+    def overview(self, images: Tensor, size: int) -> Tensor:
+        """What depends least on how an image was made: the last tap, and after it the final embedding.
+
+        That is a transformer's class token. Without taps, it is all that ``forward`` gives.
+
+        Args:
+            size: The side that the network sees, if it is the smaller one and the network can.
+        """
+        side = min(size, self.size) if self._takes_any_size else self.size
+        normalised = self._normalised(ops.resize(ops.to_unit(images), side), side)
+        if not self.taps:
+            return self._pooled_maps(normalised)
+        last, (tapped,) = self.network.forward_intermediates(normalised, indices=[max(self.taps)], norm=True)
+        final = self.network.forward_head(last, pre_logits=True)
+        return torch.cat([F.adaptive_avg_pool2d(tapped, self.grid).flatten(1), final], dim=1)
+
+    @property
+    def final_width(self) -> int:
+        """Of the final embedding with which an overview ends."""
+        return self.network.head_hidden_size if self.taps else self.width
+
+    @property
+    def overview_width(self) -> int:
+        tapped = _tapped_channels(self.network, [max(self.taps)]) if self.taps else 0
+        return tapped * self.grid**2 + self.final_width
+
+    def _normalised(self, images: Tensor, size: int) -> Tensor:
+        if images.shape[-1] != size:
+            images = F.interpolate(images, size, mode="bilinear")
         # A user's network may call `view`, which channels-last tensors refuse.
         layout = torch.contiguous_format if self.is_own else torch.channels_last
-        normalised = ((images - self.mean) / self.std).contiguous(memory_format=layout)
+        return ((images - self.mean) / self.std).contiguous(memory_format=layout)
+
+    def _pooled_maps(self, normalised: Tensor) -> Tensor:
         if self.is_own:
             maps = [self.network(normalised)]
             if maps[0].ndim == 2:
@@ -139,15 +179,12 @@ def _last_channels(network: Any) -> int:
     return network.feature_info[-1]["num_chs"] if _family(network) == "efficientvim" else network.num_features
 
 
-def _cut_after(network: Any, taps: list[int]) -> int:
-    """Drop what comes after the last tap, and count the taps' channels."""
+def _tapped_channels(network: Any, taps: list[int]) -> int:
     depth = len(network.feature_info) if hasattr(network, "forward_intermediates") else 0
     if max(taps) >= depth or len(set(taps)) < len(taps):
         offered = f"0 to {depth - 1}, each once" if depth else "none"
         raise IrmanetError(f"model.taps={taps}: this network offers {offered}. null takes its last map.")
-    channels = sum(network.feature_info[tap]["num_chs"] for tap in taps)
-    network.prune_intermediate_layers(taps)
-    return channels
+    return sum(network.feature_info[tap]["num_chs"] for tap in taps)
 
 
 def _timm_network(

@@ -1,7 +1,10 @@
 """How unlike the training images an image is."""
 
+from typing import Any, Self
+
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 _MOST_DIRECTIONS = 64
 _MOST_ROWS = 4096
@@ -9,6 +12,10 @@ _MOST_ROWS = 4096
 
 class Novelty(nn.Module):
     """An embedding's distance from the flat that the training embeddings' main directions span.
+
+    Args:
+        last: If set, only this many of an embedding's last values count, scaled to length one.
+        headroom: How many times the novelty of the most novel validation images is still familiar.
 
     Attributes:
         length: The typical length of a training embedding, which is the unit of the distance.
@@ -18,25 +25,39 @@ class Novelty(nn.Module):
     basis: Tensor
     length: Tensor
 
-    def __init__(self, width: int = 1, rank: int = 0) -> None:
+    def __init__(self, width: int = 1, rank: int = 0, last: int | None = None, headroom: float = 1.0) -> None:
         super().__init__()
-        self.arguments = {"width": width, "rank": rank}
-        self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("basis", torch.zeros(rank, width))
+        self.arguments: dict[str, Any] = {"width": width, "rank": rank}
+        self.arguments |= {"last": last, "headroom": headroom} if last else {}
+        self.last, self.headroom = last, headroom
+        self.register_buffer("mean", torch.zeros(last or width))
+        self.register_buffer("basis", torch.zeros(rank, last or width))
         self.register_buffer("length", torch.ones(()))
 
     @classmethod
     def of(cls, embeddings: Tensor, positions: Tensor) -> "Novelty":
         """Fitted to the rows at ``positions``, or to an even sample of very many."""
         sample = embeddings[positions[:: -(-len(positions) // _MOST_ROWS)]]
-        novelty = cls(sample.shape[1], min(_MOST_DIRECTIONS, min(sample.shape) // 4))
-        novelty.mean, novelty.length = sample.mean(0), sample.norm(dim=1).mean().clamp(min=1e-12)
-        if rank := len(novelty.basis):
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                novelty.basis = torch.svd_lowrank(sample - novelty.mean, rank)[2].T.contiguous()
-        return novelty
+        return cls(sample.shape[1], _rank(sample))._fit(sample)
+
+    @classmethod
+    def of_endings(cls, endings: Tensor, width: int, headroom: float) -> "Novelty":
+        """For embeddings of length one that end in such values."""
+        sample = F.normalize(endings[:: -(-len(endings) // _MOST_ROWS)])
+        return cls(width, _rank(sample), sample.shape[1], headroom)._fit(sample)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        centred = embeddings - self.mean
+        centred = (F.normalize(embeddings[:, -self.last :]) if self.last else embeddings) - self.mean
         return (centred - centred @ self.basis.T @ self.basis).norm(dim=1) / self.length
+
+    def _fit(self, sample: Tensor) -> Self:
+        self.mean, self.length = sample.mean(0), sample.norm(dim=1).mean().clamp(min=1e-12)
+        if rank := len(self.basis):
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(0)
+                self.basis = torch.svd_lowrank(sample - self.mean, rank)[2].T.contiguous()
+        return self
+
+
+def _rank(sample: Tensor) -> int:
+    return min(_MOST_DIRECTIONS, min(sample.shape) // 4)

@@ -2,6 +2,7 @@
 
 from irmanet.ops.contrast import clahe
 from irmanet.ops.denoising import nl_means, nl_means_of_each
+from irmanet.ops.field import exposed_field
 from irmanet.ops.geometry import pad_to_square, resize
 from irmanet.ops.gradients import hog
 from irmanet.ops.levels import to_bytes, to_unit
@@ -12,6 +13,7 @@ from irmanet.ops.sift import dense_sift
 __all__ = [
     "clahe",
     "dense_sift",
+    "exposed_field",
     "hog",
     "nl_means",
     "nl_means_of_each",

@@ -11,18 +11,27 @@ from irmanet.irma import Scheme, Terms
 from irmanet.readers.images import UnreadableImageError
 from irmanet.terminal import show
 
-COLUMNS = ("image", "prediction", "confidence", "flag", "terms", "runners_up", "error")
-Row = tuple[str, str | None, float | None, str | None, str | None, str | None, str | None]
+COLUMNS = ("image", "prediction", "confidence", "flag", "terms", "runners_up", "error", "undone")
+Row = tuple[str, str | None, float | None, str | None, str | None, str | None, str | None, str | None]
 Result = tuple[Prediction, Outputs] | UnreadableImageError
 
 
 def prediction_row(result: Result, scheme: Scheme, terms: Terms) -> Row:
     if isinstance(result, UnreadableImageError):
-        return str(result.path), None, None, None, None, None, result.reason
+        return str(result.path), None, None, None, None, None, result.reason, None
     found, _ = result
     words = terms.describe(found.label, scheme.axes)
     others = "; ".join(f"{label} ({probability:.3f})" for label, probability in found.runners_up)
-    return str(found.image), found.label, round(found.confidence, 6), found.flag, words, others, None
+    return (
+        str(found.image),
+        found.label,
+        round(found.confidence, 6),
+        found.flag,
+        words,
+        others,
+        None,
+        found.undone,
+    )
 
 
 def report_predictions(
@@ -34,11 +43,15 @@ def report_predictions(
     if out:
         write_csv(out, (*COLUMNS, *columns), ((*row, *values) for row, values in rows))
         return
-    for (image, label, confidence, flag, words, others, error), values in rows:
+    for (image, label, confidence, flag, words, others, error, undone), values in rows:
         if error is None:
             headline = f"{image}: {label} ({confidence:.3f}){f'  {flag.upper()}' if flag else ''}"
             lines = (f"{column}: {value:.6f}" for column, value in zip(columns, values, strict=True))
-            show(headline, *filter(None, [words, f"runners-up: {others}"]), *lines)
+            show(
+                headline,
+                *filter(None, [words, undone and f"undone: {undone}", f"runners-up: {others}"]),
+                *lines,
+            )
 
 
 def _probabilities(result: Result, classes: Sequence[str]) -> Sequence[np.float32 | None]:

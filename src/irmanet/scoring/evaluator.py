@@ -17,8 +17,8 @@ from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
 from irmanet.irma import Scheme
 from irmanet.models.calibration import LabelCalibration
+from irmanet.models.discriminant.label_sets import LabelSetHead
 from irmanet.models.inference import infer
-from irmanet.models.label_sets import LabelSetHead
 from irmanet.models.losses.multi_label import log_odds
 from irmanet.retrieval import NO_CLASS, Entry, Index
 from irmanet.retrieval.index import likeliest_labels
@@ -96,7 +96,7 @@ class Evaluator:
             )
         if len(targets):
             top = calibration(held_out.probabilities).amax(1)
-            self.annotator.limits = Limits.of(top.numpy(), held_out.novelties.numpy(), len(calibration.bias))
+            self._set_limits(top.numpy(), held_out)
 
     def _calibrate_labels(
         self, calibration: LabelCalibration, held_out: HeldOut, targets: np.ndarray, prior_power: float
@@ -113,8 +113,13 @@ class Evaluator:
             at_least_one = bool((trained[(trained != NO_CLASS).any(1)] == 1).any(1).all())
             annotator.thresholds = Thresholds.of(probabilities, targets, at_least_one)
         if annotator.thresholds and len(targets):
-            confidences = annotator.thresholds.confidences(probabilities)
-            annotator.limits = Limits.of(confidences, held_out.novelties.numpy(), annotator.answers)
+            self._set_limits(annotator.thresholds.confidences(probabilities), held_out)
+
+    def _set_limits(self, confidences: np.ndarray, held_out: HeldOut) -> None:
+        model = self.annotator
+        model.limits = Limits.of(
+            confidences, held_out.novelties.numpy(), model.answers, model.novelty.headroom
+        )
 
     def scores(self, pooled: HeldOut | None = None) -> SplitScores:
         """Score every side that has images. ``pooled`` is the validation of a refitted model's folds."""

@@ -1,15 +1,10 @@
-"""A frozen backbone's features in a learned metric, and a prototype for each class in it."""
-
-from typing import cast
+"""A learned metric on a frozen backbone's features, and a prototype for each class in it."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from irmanet.models.backbone import Architecture, Backbone
 from irmanet.models.heads import Standardise
-
-_STORED_NAME = "trunk"  # What saved models call the backbone's weights.
 
 
 class Metric(nn.Module):
@@ -31,6 +26,12 @@ class Metric(nn.Module):
         self.register_buffer("damping", torch.zeros(rank))
         self.register_buffer("centre", torch.zeros(width))
 
+    @classmethod
+    def of(cls, features: Tensor, classes: Tensor, rank: int, shrinkage: float) -> tuple["Metric", Tensor]:
+        """A fitted metric of at most this rank, and the means that ``fit`` returns."""
+        metric = cls(features.shape[1], min(rank, *features.shape))
+        return metric, metric.fit(features, classes, shrinkage)
+
     def fit(self, features: Tensor, classes: Tensor, shrinkage: float) -> Tensor:
         """Learn the metric, and return each class's mean in it, before it is scaled to length one.
 
@@ -48,43 +49,14 @@ class Metric(nn.Module):
             _, spreads, directions = torch.svd_lowrank(scaled.sub_(means[classes]), rank, niter=1)
             floor = (shrinkage * spreads.square().mean()).clamp(min=1e-12)
             self.basis, self.damping = directions.T.contiguous(), 1 - (1 + spreads.square() / floor).rsqrt()
-        return self._whiten(means)
+        return self.whiten(means)
 
     def forward(self, features: Tensor) -> Tensor:
-        return F.normalize(self._whiten(self.scale(features)))
+        return F.normalize(self.whiten(self.scale(features)))
 
-    def _whiten(self, scaled: Tensor) -> Tensor:
+    def whiten(self, scaled: Tensor) -> Tensor:
         centred = scaled - self.centre
         return centred - (centred @ self.basis.T * self.damping) @ self.basis
-
-
-class Views(nn.Module):
-    """Shows each channel to the backbone as a picture of its own, and joins the results in a ``Metric``."""
-
-    def __init__(
-        self, architecture: Architecture, size: int, grid: int, taps: list[int] | None, views: int, rank: int
-    ) -> None:
-        super().__init__()
-        self.arguments = {
-            "architecture": architecture,
-            "size": size,
-            "grid": grid,
-            "taps": taps,
-            "views": views,
-            "rank": rank,
-        }
-        self.use(Backbone(architecture, size, grid, taps=taps))
-        self.metric = Metric(views * self.backbone.width, rank)
-
-    def use(self, backbone: Backbone) -> None:
-        self.add_module(_STORED_NAME, backbone)
-
-    @property
-    def backbone(self) -> Backbone:
-        return cast(Backbone, self.get_submodule(_STORED_NAME))
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.metric(torch.cat([self.backbone(view) for view in images.split(1, dim=1)], dim=1))
 
 
 def prototypes(means: Tensor, counts: Tensor, lineages: Tensor, hierarchy: float, doubt: float) -> Tensor:

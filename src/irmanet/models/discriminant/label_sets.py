@@ -19,17 +19,10 @@ class LabelSetHead(Head):
         self.layers = nn.Sequential(nn.Linear(width, sets, bias=False), _LabelLogits(sets, classes))
 
     @classmethod
-    def of(cls, means: Tensor, counts: Tensor, sets: Tensor, scale: float) -> "LabelSetHead":
-        """From each set's mean embedding and number of images.
-
-        Args:
-            sets: ``(sets, labels)``, each 1, 0, or negative where it is unknown.
-            scale: From a cosine to a logit.
-        """
-        kept = _commonest(sets, counts)
-        head = cls(means.shape[1], len(kept), sets.shape[1])
-        weights = scale * _prototypes(means, counts.float(), sets)[kept]
-        head.load_state_dict({"layers.0.weight": weights, "layers.1.sets": sets[kept]})
+    def of(cls, weights: Tensor, sets: Tensor) -> "LabelSetHead":
+        """With one given row of weights for each of ``sets``: 1, 0, or negative where a label is unknown."""
+        head = cls(weights.shape[1], *sets.shape)
+        head.load_state_dict({"layers.0.weight": weights, "layers.1.sets": sets})
         return head
 
 
@@ -46,8 +39,9 @@ class _LabelLogits(nn.Module):
         return yes - no
 
 
-def _prototypes(means: Tensor, counts: Tensor, sets: Tensor) -> Tensor:
+def set_prototypes(means: Tensor, counts: Tensor, sets: Tensor) -> Tensor:
     """Each set's direction. The mean of a few images moves towards a sum of one vector for each label."""
+    counts = counts.float()
     known, weights = (sets >= 0).float(), counts[:, None]
     prevalence = counts @ (sets == 1).float() / (counts @ known)
     # Centred, so that an unknown label adds nothing to that label's vector.
@@ -57,7 +51,7 @@ def _prototypes(means: Tensor, counts: Tensor, sets: Tensor) -> Tensor:
     return F.normalize(sums.lerp(means, weights / (weights + _DOUBT)))
 
 
-def _commonest(sets: Tensor, counts: Tensor) -> Tensor:
+def commonest_sets(sets: Tensor, counts: Tensor) -> Tensor:
     """The commonest sets, and for each label the commonest with it and without it."""
     order = counts.argsort(descending=True, stable=True)
     firsts = [(sets[order] == value).int().argmax(0) for value in (1, 0)]

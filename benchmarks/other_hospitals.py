@@ -1,0 +1,53 @@
+"""UNIFESP's and FracAtlas's images, with the body region that an IRMA code should give each."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from irmanet.data.tables.label_table import read_label_table
+
+HALVES = ("tuning", "reported")
+# UNIFESP's parts by the first digit of IRMA's anatomical axis. Clavicles, hips and "others" fit no one digit.
+_PARTS = {
+    "2": (17, 18),
+    "3": (2, 13, 20),
+    "4": (5, 7, 8, 9, 16, 21),
+    "5": (3,),
+    "7": (0,),
+    "8": (15,),
+    "9": (1, 6, 11, 12, 19),
+}
+_IMAGES_A_PART = 20
+
+
+@dataclass(frozen=True)
+class Case:
+    path: Path
+    part: str
+    region: str
+
+
+def unifesp_records(data):
+    return read_label_table(data / "unifesp" / "train_df.csv", image="image_path", look_up=True)
+
+
+def unifesp(data, half):
+    """Of half of the patients, the first images of each part that have only that label."""
+    regions, taken = {str(part): region for region, parts in _PARTS.items() for part in parts}, Counter()
+    for record in unifesp_records(data):
+        if (part := record.labels["target"]) in regions and _half_of(record.patient) == half:
+            taken[part] += 1
+            if taken[part] <= _IMAGES_A_PART:
+                yield Case(record.path, part, regions[part])
+
+
+def fracatlas(data, half):
+    regions = {"hand": "4", "leg": "9"}
+    for record in read_label_table(data / "fracatlas" / "labels.csv"):
+        if (part := record.labels["part"]) in regions and _half_of(record.path.name) == half:
+            yield Case(record.path, part, regions[part])
+
+
+def _half_of(name):
+    return HALVES[hashlib.sha256(name.encode()).digest()[0] % 2]

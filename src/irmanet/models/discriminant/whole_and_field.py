@@ -1,0 +1,118 @@
+"""Embeddings that hold at home and at another hospital.
+
+The whole radiograph tells similar classes apart best, but only in images like the training images. An
+overview of the exposed field is coarser, and travels. Each image gets as much of the first as it is familiar.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from irmanet.models.backbone import Backbone
+from irmanet.models.discriminant.metric import Metric
+from irmanet.models.discriminant.upright import LEAST_COSINE, Undoing, Upright, undone
+
+_WHOLE_WEIGHT, _STEEPNESS = 12, 6
+_FINAL_WEIGHT = 0.1  # It is carried along for novelty, and should hardly move a search.
+# An alteration is tried from the first lead, and stays undone if all three leads multiply to the second.
+_LEAD_TO_TRY, _LEAD_TO_KEEP = 1.1, 1.3
+_LEAD_BEYOND_DOUBT = 2.0  # From here the image is not even embedded as it was given.
+
+
+class WholeAndField(Undoing):
+    """From a ``ViewsAndField`` input to embeddings of length one.
+
+    They hold the whole views in their metric, the field in its own, and the field's final embedding.
+
+    Args:
+        backbone: Its arguments.
+        views: Of the whole radiograph.
+        sizes: The sides of the field's overview, and of the one that ``upright`` takes.
+        ranks: Of the two metrics.
+        upright: Its arguments, if alterations are undone.
+        pretrained: The backbone itself, in training.
+
+    Attributes:
+        prototypes: Each class's direction in the first metric, and then in the second.
+        familiar_cosine: Between the whole views and the nearest prototype, from which they count in full.
+    """
+
+    prototypes: Tensor
+    familiar_cosine: Tensor
+
+    def __init__(
+        self,
+        backbone: dict[str, Any],
+        views: int,
+        sizes: list[int],
+        ranks: list[int],
+        classes: int,
+        upright: dict[str, int] | None,
+        *,
+        pretrained: Backbone | None = None,
+    ) -> None:
+        super().__init__()
+        self.arguments = {
+            "backbone": backbone,
+            "views": views,
+            "sizes": sizes,
+            "ranks": ranks,
+            "classes": classes,
+            "upright": upright,
+        }
+        architecture, size, grid, taps = (backbone[key] for key in ("architecture", "size", "grid", "taps"))
+        self.backbone = pretrained or Backbone(architecture, size, grid, taps=taps, overviews=True)
+        self._views, self._sizes = views, sizes
+        self._widths = [views * self.backbone.width, self.backbone.overview_width]
+        self.whole, self.field = map(Metric, self._widths, ranks)
+        self.upright = Upright(**upright) if upright else None
+        self.register_buffer("prototypes", torch.zeros(classes, sum(self._widths)))
+        self.register_buffer("familiar_cosine", torch.ones(()))
+
+    def undoing(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        as_given = inputs[:, : self._views + 1]
+        if self.upright is None:
+            return self.join(self._features(as_given))[0], inputs.new_zeros(inputs.shape[0], dtype=torch.long)
+        alterations, leads = self.upright(self.backbone.overview(as_given[:, -1:], self._sizes[1]))
+        embeddings, fits = self._embed_where(leads < _LEAD_BEYOND_DOUBT, as_given)
+        others, other_fits = self._embed_where(self.worth_trying(leads), undone(inputs, alterations))
+        kept = leads * other_fits > _LEAD_TO_KEEP * fits
+        return others.where(kept[:, None], embeddings), alterations * kept
+
+    def after_undoing(self, inputs: Tensor, alterations: Tensor) -> Tensor:
+        """The embeddings, where the alterations are known."""
+        return self.join(self._features(undone(inputs, alterations) if self.upright else inputs))[0]
+
+    @staticmethod
+    def worth_trying(leads: Tensor) -> Tensor:
+        return leads > _LEAD_TO_TRY
+
+    def join(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """From the views' features and the overview, end to end, to embeddings and their fit to a class."""
+        of_views, overview = features.split(self._widths, dim=1)
+        whole, field = self.whole(of_views), self.field(overview)
+        whole_fit, field_fit = (
+            (own @ prototypes.T).amax(1).clamp(min=LEAST_COSINE)
+            for own, prototypes in zip((whole, field), self.prototypes.split(self._widths, 1), strict=True)
+        )
+        weight = _WHOLE_WEIGHT * (whole_fit / self.familiar_cosine).clamp(max=1) ** _STEEPNESS
+        joint = F.normalize(torch.cat([weight[:, None] * whole, field], dim=1))
+        final = _FINAL_WEIGHT * F.normalize(overview[:, -self.backbone.final_width :])
+        return F.normalize(torch.cat([joint, final], dim=1)), whole_fit * field_fit
+
+    def _embed_where(self, wanted: Tensor, views: Tensor) -> tuple[Tensor, Tensor]:
+        """``join`` for the wanted images. The others have a fit of zero."""
+        if torch.compiler.is_exporting():  # A graph cannot pick rows, so it computes them all.
+            embeddings, fits = self.join(self._features(views))
+            return embeddings, fits * wanted
+        fits = self.prototypes.new_zeros(len(views))
+        embeddings = fits.new_zeros(len(views), sum(self._widths) + self.backbone.final_width)
+        if wanted.any():
+            embeddings[wanted], fits[wanted] = self.join(self._features(views[wanted]))
+        return embeddings, fits
+
+    def _features(self, views: Tensor) -> Tensor:
+        *whole, field = views.split(1, dim=1)
+        return torch.cat([*map(self.backbone, whole), self.backbone.overview(field, self._sizes[0])], dim=1)
