@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SCHEMES := technical,directional,anatomical,biological,irma
 
-.PHONY: install demo test test-slow test-gpu lint soak bench bench-scale ablation
+.PHONY: install demo test test-slow test-gpu lint soak bench bench-scale ablation transfer curation
 
 install: $(INSTALLED)
 
@@ -45,3 +45,11 @@ bench-scale: install
 
 ablation: install
 	$(BIN)/python -m benchmarks.ablation "$(IRMA)"
+
+# DATA holds irma-sample, unifesp and fracatlas. This trains four models, in about 90 minutes on two cores.
+transfer: install
+	$(BIN)/python -m benchmarks.transfer "$(DATA)"
+
+curation: install
+	$(BIN)/pip install --editable '.[peers]'
+	$(BIN)/python -m benchmarks.curation "$(DATA)"

@@ -47,6 +47,16 @@ def add_dataset(parser: ArgumentParser) -> None:
     )
 
 
+def add_output_root(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--output-root",
+        type=Path,
+        default=Path("outputs"),
+        metavar="DIR",
+        help="the folder whose cache/ keeps the embeddings; by default outputs",
+    )
+
+
 def add_force(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--force",

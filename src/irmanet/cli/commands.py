@@ -19,6 +19,8 @@ _SUMMARIES = {
     "inference.search": "find similar radiographs",
     "inference.export": "write a model's network as ONNX",
     "datasets.check": "read a data set, and report its counts and problems",
+    "datasets.audit": "find wrong labels, copies, negatives, turned images and outliers",
+    "datasets.suggest": "choose the images to label next",
     "datasets.preview": "draw the six inputs and the Radon projections of an image",
     "datasets.score": "the official IRMA error of a file of predictions",
     "completion": "the script for Tab completion in bash, zsh or fish",

@@ -11,6 +11,7 @@ _THUMBNAIL, _FREQUENCIES = 48, 32
 # Of a hash's bits, a JPEG copy changes up to 10% at usual qualities, and another radiograph 30% or more.
 _MOST_DIFFERING = round(0.18 * _FREQUENCIES**2)
 _BANDS, _NEIGHBOURS = 128, 16
+_ALTERATIONS = 8
 
 
 def perceptual_hash(pixels: np.ndarray) -> bytes | None:
@@ -35,6 +36,31 @@ def copy_pairs(hashes: Sequence[bytes | None]) -> Iterator[tuple[int, int]]:
         distinct = sorted(first)  # So that the order of the rows has no say.
         rows = np.frombuffer(b"".join(distinct), np.uint8).reshape(len(distinct), -1)
         yield from ((first[distinct[one]], first[distinct[other]]) for one, other in _near_rows(rows))
+
+
+def altered_copy_pairs(hashes: Sequence[bytes | None]) -> dict[tuple[int, int], tuple[float, bool]]:
+    """Like ``copy_pairs``, but a copy may also be turned or a negative.
+
+    Returns:
+        By pair, the share of the bits in which they agree, and whether one had to be altered for that.
+    """
+    versions = [_altered_hashes(own) if own else [None] * _ALTERATIONS for own in hashes]
+    pairs = {}
+    for both in copy_pairs([version for own in versions for version in own]):
+        one, other = sorted(position // _ALTERATIONS for position in both)
+        if one != other and (one, other) not in pairs:
+            bits = np.frombuffer(b"".join(filter(None, versions[one])), np.uint8).reshape(_ALTERATIONS, -1)
+            differing = np.bitwise_count(bits ^ np.frombuffer(hashes[other] or b"", np.uint8)).sum(1)
+            pairs[one, other] = 1 - int(differing.min()) / _FREQUENCIES**2, bool(differing.argmin())
+    return pairs
+
+
+def _altered_hashes(own: bytes) -> Sequence[bytes | None]:
+    """Those of the four turns and their negatives. Reversing an axis negates its odd frequencies."""
+    turns = [np.unpackbits(np.frombuffer(own, np.uint8)).reshape(_FREQUENCIES, -1).astype(bool)]
+    for _ in range(3):
+        turns.append(turns[-1].T ^ (np.arange(_FREQUENCIES)[:, None] % 2 == 1))
+    return [np.packbits(bits).tobytes() for bits in (*turns, *(~bits for bits in turns))]
 
 
 def _near_rows(rows: np.ndarray) -> set[tuple[int, int]]:

@@ -16,14 +16,15 @@ from irmanet.terminal import progress
 
 FOLDER_COLUMN = "label"
 # With `data.root=.`, irmanet's own results lie among the classes.
-_OWN_OUTPUTS = ("mlflow.db", "cache/images-v*", "run.json", "sweep.json", "metrics.json")
+_OWN_OUTPUTS = ("mlflow.db", "cache/images-v*", "cache/curation-v*", "run.json", "sweep.json", "metrics.json")
 
 
-def read_folder(root: Path, columns: Sequence[str] = ()) -> list[Record]:
+def read_folder(root: Path, columns: Sequence[str] = (), need_labels: bool = True) -> list[Record]:
     """Every image below ``root``.
 
     Args:
         columns: The labels to read: ``label`` is the class folder's name, and any other a DICOM keyword.
+        need_labels: Whether to refuse a folder in which no image has one.
     """
     keywords = {c: label_keyword(c) for c in columns if c not in (FOLDER_COLUMN, CODE_COLUMN)}
     if not root.is_dir():
@@ -46,7 +47,7 @@ def read_folder(root: Path, columns: Sequence[str] = ()) -> list[Record]:
             side = sides.get(parts[depth], "train") if sides else None
             records.append(Record("/".join(parts), str(root), path, labels, side))
             bar.update()
-    if not any(record.labels for record in records):
+    if need_labels and not any(record.labels for record in records):
         raise IrmanetError(
             f"No file below {root} has a DICOM header with {first_few(list(keywords.values()))}."
             if keywords

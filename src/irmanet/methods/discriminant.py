@@ -213,7 +213,7 @@ def _embeddings(
     embeddings = torch.cat([embed.join(torch.cat(pair, dim=1).to(device))[0].cpu() for pair in pairs])
     if embed.upright and small is not None:
         leads = torch.cat([embed.upright(rows.to(device))[1].cpu() for rows in small.split(_ROWS_AT_ONCE)])
-        tried = np.setdiff1d(np.flatnonzero(embed.worth_trying(leads)), task.train).tolist()
+        tried = np.intersect1d(np.flatnonzero(embed.worth_trying(leads)), task.scored).tolist()
         if tried:
             batches = task.cache.stacks(prepare.layers, tried, "undoing turns")
             embeddings[tried] = torch.cat([embed(prepare.assemble(stacks)).cpu() for stacks in batches])

@@ -92,6 +92,7 @@ class TrainingTask:
         val: Positions of the validation records, likewise.
         uniform: Whether validation weighs all classes equally.
         start: A finished model to train further.
+        scored: Positions of the held-out records that this model will be scored on.
     """
 
     cache: InputCache
@@ -106,6 +107,7 @@ class TrainingTask:
     uniform: bool
     length: Length
     seed: int
+    scored: np.ndarray
     start: Fitted | None = None
 
     @property

@@ -94,7 +94,12 @@ class TrainingPlan:
         return fitted, evaluator.scores(pooled)
 
     def _train(
-        self, split: Split, cache: InputCache, runner: Runner, start: Fitted | None = None
+        self,
+        split: Split,
+        cache: InputCache,
+        runner: Runner,
+        start: Fitted | None = None,
+        tested: bool = True,
     ) -> tuple[Fitted, Evaluator]:
         classes = self.classes(split)
         task = TrainingTask(
@@ -111,6 +116,7 @@ class TrainingPlan:
             length=self.length,
             seed=self.seed,
             start=start,
+            scored=np.union1d(split.val, split.test) if tested else split.val,
         )
         fitted = self.method.fit(task, runner)
         annotator, embeddings = fitted.annotator, fitted.embeddings
@@ -124,7 +130,7 @@ class TrainingPlan:
 
     def _fold(self, split: Split, cache: InputCache, runner: Runner) -> tuple[dict[str, float], HeldOut]:
         def work() -> Tensors:
-            fitted, evaluator = self._train(split, cache, runner)
+            fitted, evaluator = self._train(split, cache, runner, tested=not self.refit)
             held_out = evaluator.held_out()
             evaluator.calibrate(held_out, self.prior, fitted.prior_power)
             if self.refit:  # Only the last model is scored on the test images.

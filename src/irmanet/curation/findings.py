@@ -1,0 +1,46 @@
+"""What an audit says."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from irmanet.data.records import Record
+
+Kind = Literal["duplicate", "label", "inverted", "turned", "outlier", "unreadable"]
+KINDS: tuple[Kind, ...] = ("duplicate", "label", "inverted", "turned", "outlier", "unreadable")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that is probably wrong with an image.
+
+    Attributes:
+        score: Higher is more suspect. Only scores of one kind compare.
+        other: The twin's name, or the likelier label.
+        beside: Images to compare it with, by what they are to it.
+    """
+
+    record: Record
+    kind: Kind
+    score: float
+    other: str = ""
+    note: str = ""
+    beside: Sequence[tuple[str, Record]] = ()
+
+
+@dataclass(frozen=True)
+class Audit:
+    """An archive's findings, by kind and the most suspect first.
+
+    Attributes:
+        unchecked: Why a kind could not be looked for.
+        grid: Rows of a sample of the images, in which similar ones lie near each other.
+    """
+
+    images: int
+    findings: Sequence[Finding]
+    unchecked: Mapping[Kind, str]
+    grid: Sequence[Sequence[Record | None]] = ()
+
+    def of(self, kind: Kind) -> list[Finding]:
+        return [finding for finding in self.findings if finding.kind == kind]
