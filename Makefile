@@ -53,3 +53,4 @@ transfer: install
 curation: install
 	$(BIN)/pip install --editable '.[peers]'
 	$(BIN)/python -m benchmarks.curation "$(DATA)"
+	$(BIN)/python -m benchmarks.curation_scale

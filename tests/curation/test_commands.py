@@ -6,11 +6,21 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from irmanet import Annotator
 from irmanet.curation import archive as module
 from irmanet.files import read_csv, write_csv
-from tests.harness import DISCRIMINANT
 
 MARKUP = "<img src=x onerror=alert(1)>"
+TINY_BEST = (
+    *(
+        "experiment=best",
+        "model.name=test_resnet",
+        "model.pretrained=false",
+        "model.taps=[2]",
+        "input.size=48",
+    ),
+    *("model.variants=1", "data=table", "scheme=label"),
+)
 
 
 @pytest.fixture(autouse=True)
@@ -97,9 +107,7 @@ def test_rounds_keep_the_users_rows_and_end_in_a_table_that_trains(irmanet, arch
     assert rows[:16] == read_csv(work / "1.csv")
     assert [row["label"] for row in rows[16:]] == [""] * 4
     assert len({row["image"] for row in rows}) == 20
-    tiny = [own for own in DISCRIMINANT if own.startswith(("model.", "input.size"))]
-    table = ("data=table", "data.file=2.csv", "scheme=label")
-    irmanet("train", "experiment=best", *tiny, "model.variants=1", *table, "hydra.run.dir=run")
+    irmanet("train", *TINY_BEST, "data.file=2.csv", "hydra.run.dir=run")
 
 
 def test_a_table_as_a_spreadsheet_saves_it_keeps_its_columns_and_may_lie_elsewhere(irmanet, images, work):
@@ -130,3 +138,10 @@ def test_a_changed_file_is_read_again(irmanet, images, work):
     Image.fromarray(np.asarray(Image.open(images[0]))).save(work / "two" / images[1].name)
     irmanet("audit", "two", "--out", "audit")
     assert [row["kind"] for row in read_csv(work / "audit/findings.csv")] == ["duplicate"]
+
+
+@pytest.mark.parametrize("labels", ["ab", "aabc", "aaabbcd"])
+def test_best_trains_on_the_very_first_labels(irmanet, images, work, labels):
+    write_csv(work / "few.csv", ("image", "label"), zip(map(str, images), [*labels, "", ""], strict=False))
+    irmanet("train", *TINY_BEST, "data.file=few.csv", "split.test=0", "hydra.run.dir=run")
+    assert Annotator.load("run").predict(images[0])[0].label == "a"

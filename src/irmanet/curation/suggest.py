@@ -39,8 +39,8 @@ class Round:
             )
         accuracy, low, high = self.outlook
         return (
-            f"With {labels}, a cautious estimate is that a model annotates {accuracy:.0%} of the other images "
-            f"rightly ({low:.0%} to {high:.0%})."
+            f"With {labels}, a cautious estimate is that a model annotates {accuracy:.0%} of the other "
+            f"images rightly ({low:.0%} to {high:.0%})."
         )
 
 

@@ -85,7 +85,9 @@ def make_splits(
     rest = _without(groups, test)
     test = test if settings.test else []  # Named test images are not trained on, even if none are wanted.
     if settings.folds > 1:
-        held_out = strata.deal(rest, settings.folds)
+        # Folds that only calibrate a refitted model may be fewer than asked for, or none.
+        folds = min(settings.folds, strata.most_folds(rest)) if settings.refit else settings.folds
+        held_out = strata.deal(rest, folds) if folds > 1 else [[]]
     else:
         held_out = [sides["val"] or strata.sample(rest, settings.validation)]
     trainable = rest if settings.folds > 1 else _without(rest, held_out[0])
@@ -97,6 +99,7 @@ def make_splits(
             f"{len(records)} images from {len(groups)} unrelated patients or pictures are too few "
             "to train on some and test on others of the same class."
             + (" If the patients' ids are placeholders, add data.patient=none." if patients else "")
+            + (" To test on none, add split.test=0." if settings.test and not test else "")
             + (" Raise split.train_fraction." if settings.train_fraction < 1 else "")
         )
     return splits

@@ -29,6 +29,9 @@ class ByCode:
         spare = self._spare(groups, keep=2)
         return _at_even_steps(spare, share * sum(map(len, groups)) / max(1, sum(map(len, spare))))
 
+    def most_folds(self, groups: list[Group]) -> int:
+        return len(_without_sole_holders(groups, self.tally))
+
     def deal(self, groups: list[Group], folds: int) -> list[list[Group]]:
         dealt = _without_sole_holders(groups, self.tally)
         _require_enough(dealt, folds)
@@ -72,6 +75,9 @@ class ByLabel:
         if not (share and _without_sole_holders(labelled, self.tally)):
             return []
         return self._shared_out(labelled, [1 - share, share])[0] + _at_even_steps(others, share)
+
+    def most_folds(self, groups: list[Group]) -> int:
+        return len(_without_sole_holders(self._by_having_labels(groups)[0], self.tally))
 
     def deal(self, groups: list[Group], folds: int) -> list[list[Group]]:
         labelled, others = self._by_having_labels(groups)

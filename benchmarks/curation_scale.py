@@ -1,0 +1,70 @@
+"""What audit and suggest cost beyond reading and embedding, on synthetic embeddings and hashes."""
+
+import io
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from benchmarks.measuring import in_new_process, megabytes, peak_megabytes
+from irmanet.curation.archive import LARGE, Archive
+from irmanet.curation.audit import audit
+from irmanet.curation.suggest import suggest
+from irmanet.data.records import Record
+from irmanet.irma import Scheme
+from irmanet.reports.curation import write_audit
+
+WIDTH, CLASSES = 1920, 20
+
+
+class SyntheticArchive(Archive):
+    final_width = 384
+
+    def __init__(self, count):
+        random = np.random.default_rng(0)
+        self._classes, self._centres = random.integers(CLASSES, size=count), torch.randn(CLASSES, 8, WIDTH)
+        labels = np.where(random.random(count) < 0.05, 0, self._classes)
+        self.unreadable = []
+        self.records = [
+            Record(
+                str(at), "", Path(), {"label": str(own)}, content=str(at), perceptual_hash=random.bytes(128)
+            )
+            for at, own in enumerate(labels)
+        ]
+        Image.effect_noise((192, 192), 8).save(buffer := io.BytesIO(), "JPEG")
+        self._jpeg = buffer.getvalue()
+
+    def overviews(self, size, positions, alterations=0):
+        rows = torch.randn(len(positions), WIDTH, dtype=torch.float16)
+        classes, numbers = self._classes[list(positions)], np.broadcast_to(alterations, len(rows))
+        for at in range(0, len(rows), 1024):
+            rows[at : at + 1024] += self._centres[classes[at : at + 1024], numbers[at : at + 1024].tolist()]
+        return rows
+
+    def thumbnail(self, record):
+        return self._jpeg
+
+
+def measure(command, count):
+    before, began = megabytes("VmRSS"), time.perf_counter()
+    archive, scheme, page = SyntheticArchive(count), Scheme(name="column", column="label"), ""
+    if command == "audit":
+        with tempfile.TemporaryDirectory() as folder:
+            write_audit(Path(folder), audit(archive, archive.records, scheme), scheme, archive.thumbnail)
+            page = f"; its page has {Path(folder, 'audit.html').stat().st_size / 1e6:.1f} MB"
+    else:
+        labels = {at: record.labels["label"] for at, record in enumerate(archive.records[:100])}
+        suggest(archive.overviews(LARGE, range(count)), labels, 20, 0)
+    return (
+        f"{command}, {count:,} images: {time.perf_counter() - began:.0f} s and {peak_megabytes() - before:.0f} MB, "
+        f"for embeddings of {count * WIDTH * 2 / 1e6:.0f} MB{page}"
+    )
+
+
+if __name__ == "__main__":
+    for command in ("audit", "suggest"):
+        for count in (10_000, 100_000):
+            print(in_new_process(measure, command, count), flush=True)
