@@ -5,6 +5,7 @@ import io
 import time
 import warnings
 from contextlib import redirect_stderr
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -15,6 +16,9 @@ from benchmarks.other_hospitals import unifesp_records
 from benchmarks.planting import by_audit, by_cleanlab, by_cleanvision, cells, plant
 from benchmarks.transfer import row
 from irmanet.config.overrides import quoted
+from irmanet.data.dataset import read_images
+from irmanet.data.image_store import identify
+from irmanet.data.splits import related_groups
 from irmanet.files import read_csv, read_json, write_csv
 
 ROUNDS, COUNT = 5, 20
@@ -62,6 +66,9 @@ def accuracy(archive, truth, labelled, home, name, overrides):
 
 
 def labelling(records, home, seeds, overrides):
+    # One file of each image, since a copy of a labelled image would flatter.
+    hashed, _ = read_images([replace(record, patient=None) for record in records], identify)
+    records = [hashed[first] for first, *_ in related_groups(hashed)]
     archive, truth = home / "curation" / "archive", {r.path.name: r.labels["target"] for r in records}
     if not archive.exists():
         archive.mkdir(parents=True)

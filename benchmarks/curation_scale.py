@@ -58,8 +58,9 @@ def measure(command, count):
     else:
         labels = {at: record.labels["label"] for at, record in enumerate(archive.records[:100])}
         suggest(archive.overviews(LARGE, range(count)), labels, 20, 0)
+    seconds, memory = time.perf_counter() - began, peak_megabytes() - before
     return (
-        f"{command}, {count:,} images: {time.perf_counter() - began:.0f} s and {peak_megabytes() - before:.0f} MB, "
+        f"{command}, {count:,} images: {seconds:.0f} s and {memory:.0f} MB, "
         f"for embeddings of {count * WIDTH * 2 / 1e6:.0f} MB{page}"
     )
 

@@ -43,7 +43,7 @@ FOREST = (
 )
 DISCRIMINANT = (
     *("data.images=48", "model=discriminant", "model.name=test_resnet", "model.pretrained=false"),
-    *("model.taps=[2,3]", "input=views", "input.size=48", "decode=least_error"),
+    *("model.taps=[2,3]", "model.field=null", "input=views", "input.size=48", "decode=least_error"),
 )
 METHODS = {"network": NETWORK, "autoencoder": AUTOENCODER, "forest": FOREST, "discriminant": DISCRIMINANT}
 

@@ -4,9 +4,6 @@ defaults:
   - override /model: discriminant
   - override /input: two_views
 
-model:
-  field: 168
-
 decode: least_error
 prior: training
 

@@ -13,7 +13,7 @@ model:
   shrinkage: 0.3 # Higher values shrink them less.
   hierarchy: 0.25 # How much a class learns from each node that it shares with others; 0 is nothing.
   doubt: 4 # How many images a class needs before it trusts them as much as its relatives.
-  field: null # The size of a second look, at the exposed field alone; null takes none. It also switches on:
+  field: 168 # The size of a second look, at the exposed field alone; null takes none, and neither of these:
   variants: 4 # How many changed copies of each training image's field are learnt from.
   upright: 98 # The size of a third look, for turns and negatives to undo; null undoes none.
 

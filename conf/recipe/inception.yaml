@@ -4,7 +4,7 @@ defaults: [default@recipe, _self_]
 
 recipe:
   name: inception
-  head: { epochs: 2, steps: 0 }
+  head: { epochs: 2, steps: 60 }
   lr: 6e-4
   hierarchy: 1.0
   mirror: auto
