@@ -121,3 +121,17 @@ def test_the_outlook_is_near_the_truth_or_says_that_it_cannot_tell():
     )
     assert accuracy < 0.95
     assert found.outlook.accuracy == pytest.approx(accuracy, abs=0.08)
+
+
+def test_a_lone_other_label_among_images_of_one_class_is_found():
+    classes = single(["hand"] * 19 + ["hnad"])
+    fits = Fits.of(clusters([20])[0], classes, np.arange(20) % 10)
+    assert fits.contradicted(classes)[19]
+
+
+def test_a_label_that_is_known_of_one_image_leaves_no_fold_unjudged():
+    embeddings, truth = clusters([20, 20])
+    sets = [LabelSet(frozenset("ab"[label]), frozenset("z")) for label in truth]
+    sets[0], sets[10] = LabelSet(frozenset("az")), sets[-1]
+    classes = Classes.of(sets, multilabel=True)
+    assert Fits.of(embeddings, classes, np.arange(40) % 10).contradicted(classes)[10]

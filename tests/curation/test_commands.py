@@ -1,5 +1,6 @@
 """audit and suggest, with a tiny backbone of random weights on synthetic images."""
 
+import os
 import shutil
 
 import numpy as np
@@ -145,3 +146,26 @@ def test_best_trains_on_the_very_first_labels(irmanet, images, work, labels):
     write_csv(work / "few.csv", ("image", "label"), zip(map(str, images), [*labels, "", ""], strict=False))
     irmanet("train", *TINY_BEST, "data.file=few.csv", "split.test=0", "hydra.run.dir=run")
     assert Annotator.load("run").predict(images[0])[0].label == "a"
+
+
+def test_suggest_passes_over_results_circular_links_and_names_that_no_table_can_hold(irmanet, images, work):
+    (work / "own/run").mkdir(parents=True)
+    (work / "own/run/metrics.json").touch()
+    for name, image in zip(
+        ("a.png", "run/confusion.png", os.fsdecode(b"r\xf6ntgen.png")), images, strict=False
+    ):
+        shutil.copy(image, work / "own" / name)
+    (work / "own/loop.png").symlink_to("loop.png")
+    assert "not UTF-8" in irmanet("suggest", "own", "--count", 5, "--out", "1.csv").err
+    assert [row["image"] for row in read_csv(work / "1.csv")] == ["own/a.png"]
+
+
+def test_neither_notes_nor_an_exports_folders_are_taken_for_labels(irmanet, images, work, real_data):
+    write_csv(work / "new.csv", ("image", "label", "note"), [(str(images[0]), "", "blurred")])
+    assert "The labels are" not in irmanet("audit", "new.csv", "--out", "audit").err
+    (work / "export/smith").mkdir(parents=True)
+    shutil.copy(images[0], work / "export/smith/LOGO.png")
+    assert "The labels are" in irmanet("audit", "export", "--out", "audit").err
+    assert "The labels are" not in irmanet("audit", "export", "--no-labels", "--out", "audit").err
+    shutil.copy(real_data / "image-forms/shutter_circle.dcm", work / "export/smith")
+    assert "The labels are" not in irmanet("audit", "export", "--out", "audit").err

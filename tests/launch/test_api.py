@@ -92,6 +92,10 @@ QUICK = "experiment=quick recipe.dropout=0.5 data.images=48"
         ("model=autoencoder", "features=raw50", "model=autoencoder features=raw50"),
         ("scheme=column scheme.column=part", "scheme=technical", "scheme=technical"),
         ("model=forest seed=3", "experiment=best", "experiment=best seed=3"),
+        ("recipe=frozen", "model=timm", "recipe=frozen model=timm"),
+        ("recipe=frozen", "experiment=quick", "recipe=frozen experiment=quick"),
+        ("model=timm", "model=inception_v3", ""),
+        ("recipe.lr=1e-3", "model=timm", "recipe.lr=1e-3 model=timm"),
         ("seed=3", "data=irma data.root=here", "seed=3 data=irma data.root=here"),
     ],
 )

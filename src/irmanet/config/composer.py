@@ -97,17 +97,26 @@ class Composer:
         return line.lstrip("+") if packaged else line
 
     def _like_the_run(self, like: Like, overrides: Sequence[Override]) -> DictConfig:
-        usual, asked = (self._files(own).hydra.runtime.choices for own in ([], overrides))
+        # A model brings its recipe along, but does not choose it as the user or an experiment does.
+        others = [override for override in overrides if override.key_or_group != "model"]
+        usual, asked = (self._files(own).hydra.runtime.choices for own in ([], others))
         chosen = {o.key_or_group for o in overrides} | {g for g in asked if asked[g] != usual.get(g)}
+        if "model" in chosen and asked["recipe"] == self._recipe_of(f"model={asked['model']}"):
+            chosen -= {"recipe"} - {o.key_or_group for o in overrides}
         chosen = {group for group in chosen if not group.startswith(("hydra.", "hydra/"))}
         old = {g: f"{g}={option}" for g in usual if (option := like.option(g, self.options(g)))}
-        config = self._files(overrides, [line for group, line in old.items() if group not in chosen])
+        follows_model = "model" in old and old.get("recipe") == f"recipe={self._recipe_of(old['model'])}"
+        anew = chosen | ({"recipe"} if follows_model and "model" in chosen else set())
+        config = self._files(overrides, [line for group, line in old.items() if group not in anew])
         values = like.merged(values_of(self._files([], list(old.values()))), values_of(config), chosen)
         with open_dict(config):
             for key, value in values.items():
                 config[key] = value
-            config.hydra.runtime.choices.update({g: o for g, o in like.choices.items() if g not in chosen})
+            config.hydra.runtime.choices.update({g: o for g, o in like.choices.items() if g not in anew})
         return config
+
+    def _recipe_of(self, model_line: str) -> str:
+        return self._files([], [model_line]).hydra.runtime.choices["recipe"]
 
 
 def values_of(config: DictConfig, resolve: bool = False, without: Sequence[str] = ()) -> dict[str, Any]:

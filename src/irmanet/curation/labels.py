@@ -16,6 +16,7 @@ from irmanet.models.discriminant.metric import Metric
 _RANK, _SHRINKAGE = 256, 0.3
 _MOST_TO_FIT = 8192  # The metric has settled long before. The means take all images.
 _ROWS_AT_ONCE = 2048
+_UNOPPOSED = 0.5  # About the cosine of a typical image with its class.
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,9 @@ class Fits:
     def of(cls, overviews: Tensor, classes: Classes, folds: np.ndarray) -> "Fits":
         own, nearest, best = torch.zeros(len(folds)), classes.numbers.clone(), torch.zeros(len(folds))
         for fold in np.unique(folds):
-            if len(classes.numbers[folds != fold].unique()) < 2:
+            if len(known := classes.numbers[folds != fold].unique()) < 2:
+                if len(known):  # One class has no direction, but all other images are of it.
+                    nearest[folds == fold], best[folds == fold] = known, _UNOPPOSED
                 continue
             prototypes = Prototypes.of(overviews, classes, np.flatnonzero(folds != fold))
             for batch in torch.from_numpy(np.flatnonzero(folds == fold)).split(_ROWS_AT_ONCE):

@@ -1,43 +1,75 @@
 """The images that curation looks at, and the labels that it takes them to have."""
 
-from collections.abc import Iterable, Sequence
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from irmanet.data.dataset import DataSet
-from irmanet.data.folders import FOLDER_COLUMN, read_folder
+from irmanet.data.folders import FOLDER_COLUMN, read_folder, users_files
 from irmanet.data.records import Record, by_name
-from irmanet.data.sources import FolderSource, UserSource
+from irmanet.data.sources import FolderSource, TableSource, UserSource
 from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN, Scheme
 from irmanet.readers.dicom_files import is_dicom
-from irmanet.readers.files_to_read import files_to_read
+from irmanet.readers.tables import read_table
+from irmanet.spelling import column_name
+from irmanet.terminal import tell
+
+_FILES_TO_PROBE = 20
+_UNDECODED = re.compile("[\ud800-\udfff]")
 
 
-def labelled_images(source: UserSource, scheme: Scheme | None) -> tuple[list[Record], Scheme | None]:
+def labelled_images(
+    source: UserSource, scheme: Scheme | None, with_labels: bool
+) -> tuple[list[Record], Scheme | None]:
     """A data set's records, and the scheme that was named or, if there is an obvious one, that."""
+    if scheme and not with_labels:
+        raise IrmanetError("--no-labels contradicts the scheme that is named. Leave one of them out.")
     if isinstance(source, FolderSource) and scheme is None:
         records = read_folder(source.root, need_labels=False)
-        if any(record.path.is_file() and is_dicom(record.path) for record in records[:1]):
-            return by_name(records), None  # An export's folders are patients or studies.
     else:
         records = source.listed()
-    if scheme is None:
-        columns = {column for record in records for column in record.labels}
-        obvious = [name for name in (CODE_COLUMN, FOLDER_COLUMN) if name in columns] or sorted(columns)
-        if not obvious or (len(obvious) > 1 and obvious[0] not in (CODE_COLUMN, FOLDER_COLUMN)):
-            return by_name(records), None
-        scheme = Scheme(name="irma" if obvious[0] == CODE_COLUMN else "column", column=obvious[0])
-    DataSet(records).require_learnable_labels(scheme)
+    if scheme := scheme or (_obvious_scheme(source, records) if with_labels else None):
+        DataSet(records).require_learnable_labels(scheme)
     return by_name(records), scheme
 
 
-def images_below(path: Path, also: Sequence[Path], without: Iterable[Path]) -> list[Record]:
-    """Each file once, named by its resolved path. Those in the folders ``without`` are irmanet's own."""
+def _obvious_scheme(source: UserSource, records: Sequence[Record]) -> Scheme | None:
+    if isinstance(source, FolderSource) and _holds_dicom(records):
+        return None  # An export's folders are patients or studies.
+    filled = {column for record in records for column in record.labels}
+    if CODE_COLUMN in filled:
+        return Scheme(name="irma")
+    if (
+        isinstance(source, TableSource)
+        and FOLDER_COLUMN in read_table(source.file, column_name(source.image)).columns
+    ):
+        filled &= {FOLDER_COLUMN}  # Even if it is still empty, no other column is meant.
+    return Scheme(name="column", column=filled.pop()) if len(filled) == 1 else None
+
+
+def _holds_dicom(records: Sequence[Record]) -> bool:
+    for record in records[:: -(-len(records) // _FILES_TO_PROBE)]:
+        with suppress(OSError):
+            if record.path.is_file() and is_dicom(record.path):
+                return True
+    return False
+
+
+def images_below(path: Path, also: Sequence[Path]) -> list[Record]:
+    """Each file once, named by ``real_name``."""
     if not path.exists():
         raise IrmanetError(f"There is no {path}.")
-    own = [folder.resolve() for folder in without if not path.resolve().is_relative_to(folder.resolve())]
-    files = {file.resolve(): file for file in (*also, *files_to_read([path]))}
-    kept = [name for name in sorted(files) if not any(map(name.is_relative_to, own))]
-    if not kept:
+    files = {real_name(file): file for file in (*also, *(users_files(path) if path.is_dir() else [path]))}
+    for name in [name for name, file in files.items() if _UNDECODED.search(str(file.absolute()))]:
+        tell(f"{files.pop(name)}: its name is not UTF-8, so no table can name it. Rename it.")
+    if not files:
         raise IrmanetError(f"There are no image files in {path}.")
-    return [Record(str(name), str(path), files[name], {}) for name in kept]
+    return [Record(name, str(path), files[name], {}) for name in sorted(files)]
+
+
+def real_name(file: Path) -> str:
+    """Equal for all paths to one file. ``Path.resolve`` would raise at a link that leads in a circle."""
+    return os.path.realpath(file)

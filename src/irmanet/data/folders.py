@@ -29,10 +29,7 @@ def read_folder(root: Path, columns: Sequence[str] = (), need_labels: bool = Tru
     keywords = {c: label_keyword(c) for c in columns if c not in (FOLDER_COLUMN, CODE_COLUMN)}
     if not root.is_dir():
         raise IrmanetError(f"{root} is not a folder.")
-    folders = (path for path in root.iterdir() if path.is_dir())
-    own = {folder.name for folder in folders if any(any(folder.glob(mark)) for mark in _OWN_OUTPUTS)}
-    files = [file.relative_to(root).parts for file in files_to_read([root])]
-    if not (files := [parts for parts in files if parts[0] not in own]):
+    if not (files := [file.relative_to(root).parts for file in users_files(root)]):
         raise IrmanetError(f"{root} holds no images, and is not an IRMA folder.")
     depth = _wrapping_folders(files)
     sides = _sides(root, files, depth)
@@ -55,6 +52,13 @@ def read_folder(root: Path, columns: Sequence[str] = (), need_labels: bool = Tru
             "holds the label, as in scheme.column=BodyPartExamined."
         )
     return _with_codes(_spelt_alike(records))
+
+
+def users_files(root: Path) -> list[Path]:
+    """The files to read below a folder, without those in the folders of irmanet's own results."""
+    folders = (path for path in root.iterdir() if path.is_dir())
+    own = {folder.name for folder in folders if any(any(folder.glob(mark)) for mark in _OWN_OUTPUTS)}
+    return [file for file in files_to_read([root]) if file.relative_to(root).parts[0] not in own]
 
 
 def _wrapping_folders(files: Sequence[tuple[str, ...]]) -> int:

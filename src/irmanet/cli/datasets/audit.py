@@ -9,6 +9,7 @@ from irmanet.cli.arguments import add_dataset, add_force, add_output_root
 def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_dataset(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a folder for the results")
+    parser.add_argument("--no-labels", action="store_true", help="judge none, as where folders are patients")
     add_force(parser)
     add_output_root(parser)
     arguments = parser.parse_intermixed_args(argv)
@@ -24,7 +25,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.terminal import tell
 
     source, scheme = data_at(arguments.dataset, arguments.overrides)
-    listed, scheme = labelled_images(source, scheme)
+    listed, scheme = labelled_images(source, scheme, not arguments.no_labels)
     if scheme:
         tell(f"The labels are those in {', '.join(map(repr, scheme.table_columns))}.")
     with (

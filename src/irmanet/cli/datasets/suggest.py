@@ -33,9 +33,10 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.curation.archive import LARGE, Archive
     from irmanet.curation.cache import open_cache
-    from irmanet.curation.listing import images_below
+    from irmanet.curation.listing import images_below, real_name
     from irmanet.curation.suggest import suggest
     from irmanet.curation.worklist import Worklist
+    from irmanet.data.patient_column import names_patients
     from irmanet.errors import IrmanetError
     from irmanet.files import require_suffix
     from irmanet.outputs import output_file
@@ -45,7 +46,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     out, page = arguments.out, arguments.out.with_suffix(".html")
     require_suffix(out, ".csv")
     worklist = Worklist.read(arguments.labels, arguments.path) if arguments.labels else Worklist()
-    listed = images_below(arguments.path, [file for file, _ in worklist.labels], [arguments.output_root])
+    listed = images_below(arguments.path, [file for file, _ in worklist.labels])
     with (
         output_file(out, "suggest", arguments.force, [arguments.labels]) as new_table,
         output_file(page, "suggest", arguments.force) as new_page,
@@ -56,7 +57,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
             tell(f"{item.record.path}: {item.reason}.")
         if not (records := archive.records):
             raise IrmanetError(f"None of the files in {arguments.path} could be read.")
-        labels = {str(file.resolve()): label for file, label in worklist.labels}
+        labels = {real_name(file): label for file, label in worklist.labels}
         known = {at: labels[record.id] for at, record in enumerate(records) if record.id in labels}
         chosen = suggest(
             archive.overviews(LARGE, range(len(records))), known, arguments.count, arguments.seed
@@ -67,6 +68,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     print(chosen.verdict)
     if empty := sum(label is None for label in labels.values()):
         print(f"{empty} earlier rows have no label yet. They stay, and are not suggested again.")
+    if files and (patients := [column for column in worklist.columns if names_patients(column)]):
+        print(f"Fill in the column '{patients[0]}' too, or train with data.patient=none.")
     if len(files) < arguments.count:
         print("Every readable image is now in the table.")
     print(f"Wrote {out}, with {len(files)} new images to label. {page} shows them.")

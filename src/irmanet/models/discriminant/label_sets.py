@@ -43,7 +43,7 @@ def set_prototypes(means: Tensor, counts: Tensor, sets: Tensor) -> Tensor:
     """Each set's direction. The mean of a few images moves towards a sum of one vector for each label."""
     counts = counts.float()
     known, weights = (sets >= 0).float(), counts[:, None]
-    prevalence = counts @ (sets == 1).float() / (counts @ known)
+    prevalence = counts @ (sets == 1).float() / (counts @ known).clamp(min=1)
     # Centred, so that an unknown label adds nothing to that label's vector.
     design, overall = known * (sets - prevalence), counts @ means / counts.sum()
     normal = design.T @ (weights * design) + torch.eye(sets.shape[1])
