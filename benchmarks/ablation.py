@@ -11,16 +11,21 @@ from irmanet.evaluation.intervals import mean_interval
 from irmanet.files import read_csv, read_json
 from irmanet.irma import irma_error
 
-ONE_VIEW = ("input=original", "input.size=224")
+WHOLE = ("model.field=null", "input=views")
+ONE_VIEW = ("model.field=null", "input=original", "input.size=224")
 # Each row changes the first row of its group. One view needs a third of the features.
 GROUPS = {
     ("`experiment=best`", ()): {
+        "No variants": ("model.variants=0",),
+        "Nothing undone": ("model.upright=null",),
+    },
+    ("Three whole views", WHOLE): {
         "No mirror images": ("model.mirror=false",),
         "No learned metric": ("model.rank=0",),
         "No hierarchy": ("model.hierarchy=0",),
         "No declared prior": ("prior=null",),
         "The most likely code": ("decode=most_likely",),
-        "One view": ONE_VIEW,
+        "One view": ONE_VIEW[1:],
     },
     ("With one view", ONE_VIEW): {
         "No coarse position": ("model.grid=1",),
@@ -32,6 +37,7 @@ GROUPS = {
 
 def held_out(root, home, overrides):
     """Each held-out image's error, and the run's metrics. A run that is there already is not repeated."""
+    overrides = list({own.partition("=")[0]: own for own in overrides}.values())
     run = home / "runs" / "ablation" / (",".join(overrides).replace("[", "").replace("]", "") or "best")
     places = {"data.root": root, "output_root": home, "hydra.run.dir": run}
     irmanet(

@@ -50,7 +50,7 @@ def test_slim_trains_the_auxiliary_head_and_through_it_the_early_layers(work, ir
 
 @pytest.mark.parametrize("network", NETWORKS)
 def test_the_input_is_normalised_as_the_pretrained_weights_expect(network, monkeypatch):
-    name = yaml.safe_load((CONF / "model" / f"{network}.yaml").read_text())["name"]
+    name = yaml.safe_load((CONF / "model" / f"{network}.yaml").read_text())["model"]["name"]
     create = timm.create_model  # Asked for the real weights, but left with random ones.
     monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **rest: create(name, **rest))
     backbone = Backbone(network, 299, 1, weights=name).eval()

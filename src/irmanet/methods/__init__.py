@@ -1,7 +1,7 @@
 """The methods: each is a short sequence of stages from a data set to an Annotator."""
 
 from irmanet.methods.autoencoder import Autoencoding
-from irmanet.methods.discriminant import Discriminant
+from irmanet.methods.discriminant.method import Discriminant
 from irmanet.methods.finetuning import FineTuning
 from irmanet.methods.forest import KeypointForest
 from irmanet.methods.method import Method

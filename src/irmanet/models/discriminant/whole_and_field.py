@@ -14,7 +14,7 @@ from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant.metric import Metric
 from irmanet.models.discriminant.upright import LEAST_COSINE, Undoing, Upright, undone
 
-_WHOLE_WEIGHT, _STEEPNESS = 12, 6
+MOST_WHOLE_WEIGHT, _STEEPNESS = 12.0, 6
 _FINAL_WEIGHT = 0.1  # It is carried along for novelty, and should hardly move a search.
 # An alteration is tried from the first lead, and stays undone if all three leads multiply to the second.
 _LEAD_TO_TRY, _LEAD_TO_KEEP = 1.1, 1.3
@@ -32,6 +32,7 @@ class WholeAndField(Undoing):
         sizes: The sides of the field's overview, and of the one that ``upright`` takes.
         ranks: Of the two metrics.
         upright: Its arguments, if alterations are undone.
+        whole_weight: Of the whole views of a familiar image, beside the 1 of its field.
         pretrained: The backbone itself, in training.
 
     Attributes:
@@ -50,6 +51,7 @@ class WholeAndField(Undoing):
         ranks: list[int],
         classes: int,
         upright: dict[str, int] | None,
+        whole_weight: float = MOST_WHOLE_WEIGHT,
         *,
         pretrained: Backbone | None = None,
     ) -> None:
@@ -61,10 +63,11 @@ class WholeAndField(Undoing):
             "ranks": ranks,
             "classes": classes,
             "upright": upright,
+            "whole_weight": whole_weight,
         }
         architecture, size, grid, taps = (backbone[key] for key in ("architecture", "size", "grid", "taps"))
         self.backbone = pretrained or Backbone(architecture, size, grid, taps=taps, overviews=True)
-        self._views, self._sizes = views, sizes
+        self._views, self._sizes, self._whole_weight = views, sizes, whole_weight
         self._widths = [views * self.backbone.width, self.backbone.overview_width]
         self.whole, self.field = map(Metric, self._widths, ranks)
         self.upright = Upright(**upright) if upright else None
@@ -97,7 +100,7 @@ class WholeAndField(Undoing):
             (own @ prototypes.T).amax(1).clamp(min=LEAST_COSINE)
             for own, prototypes in zip((whole, field), self.prototypes.split(self._widths, 1), strict=True)
         )
-        weight = _WHOLE_WEIGHT * (whole_fit / self.familiar_cosine).clamp(max=1) ** _STEEPNESS
+        weight = self._whole_weight * (whole_fit / self.familiar_cosine).clamp(max=1) ** _STEEPNESS
         joint = F.normalize(torch.cat([weight[:, None] * whole, field], dim=1))
         final = _FINAL_WEIGHT * F.normalize(overview[:, -self.backbone.final_width :])
         return F.normalize(torch.cat([joint, final], dim=1)), whole_fit * field_fit

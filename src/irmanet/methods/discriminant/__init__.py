@@ -1,0 +1,1 @@
+"""``model=discriminant``, the method of ``experiment=best``."""

@@ -1,0 +1,92 @@
+"""A metric and class prototypes on a frozen backbone. Both have a closed form, so folds are nearly free."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from irmanet.inputs.prepare import InputSettings, SquareImages
+from irmanet.methods.discriminant.examples import Examples
+from irmanet.methods.discriminant.overviews import Overviews
+from irmanet.methods.discriminant.settings import DiscriminantSettings
+from irmanet.methods.discriminant.with_field import WithField
+from irmanet.methods.frozen_features import frozen_features
+from irmanet.methods.method import Fitted, Length, Method, TrainingTask
+from irmanet.methods.network import BACKBONE_SEED, Network
+from irmanet.methods.stages import Runner
+from irmanet.models.backbone import Backbone
+from irmanet.models.discriminant.metric import Metric
+from irmanet.models.discriminant.views import Views
+from irmanet.models.inference import infer
+from irmanet.tensor_files import tensors_digest
+
+
+class Discriminant(Method):
+    model: DiscriminantSettings
+    input: InputSettings
+
+    def mirrors(self, length: Length) -> bool:
+        return self.model.mirror
+
+    def idle_keys(self, length: Length) -> Sequence[str]:
+        switches = {"model.shrinkage": self.model.rank, "model.doubt": self.model.hierarchy}
+        switches["model.taps"] = self.model.own is None or self.model.taps is None
+        switches |= dict.fromkeys(("model.variants", "model.upright"), self.model.field or 0)
+        return [
+            *self.input.idle_keys(),
+            *self.model.idle_keys(),
+            *(key for key, used in switches.items() if not used),
+        ]
+
+    @property
+    def network(self) -> Network:
+        return self.model
+
+    def check_network(self) -> None:
+        model = self.model
+        model.check(self._size, model.taps, model.field and min(model.field, model.upright or model.field))
+
+    def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
+        # No count enters the head, but a common class's mean is less noisy, which acts like the class prior.
+        model, examples = self.model, Examples(task, self.model.hierarchy, self.model.doubt)
+        task.seed_weights(BACKBONE_SEED)
+        backbone = model.build(self._size, model.grid, taps=model.taps, overviews=bool(model.field))
+        key = [backbone.arguments, tensors_digest(backbone.state_dict())]
+        features = self._features(task, runner, backbone, key)
+        # Those of the validation images too, so that all folds share one set.
+        mirrored = self._features(task, runner, backbone, key, task.mirrorable)
+        if model.field:
+            overviews = Overviews(task.cache, runner, backbone, key)
+            return WithField(model, self.input, examples, overviews).fit(features, mirrored)
+        task.seed_weights("metric")
+        metric, means = Metric.of(
+            examples.among(features, mirrored), examples.classes, model.rank, model.shrinkage
+        )
+        views = len(self.input.layers)
+        embed = Views(backbone.architecture, self._size, model.grid, backbone.taps, views, len(metric.basis))
+        embed.use(backbone)
+        embed.metric = metric
+        prepare = SquareImages(self.input.channels(), self.input.paddings, self._size)
+        embeddings = infer(metric, features.numpy(), runner.device, "embedding")
+        return Fitted(task.annotator(prepare, embed, examples.head(examples.prototypes(means))), embeddings)
+
+    def _features(
+        self,
+        task: TrainingTask,
+        runner: Runner,
+        backbone: Backbone,
+        key: list[object],
+        mirror: np.ndarray | None = None,
+    ) -> Tensor:
+        """View by view, so that inputs with a view in common share its features."""
+        views = []
+        for layer, padding in zip(self.input.channels(), self.input.paddings, strict=True):
+            view = SquareImages([layer], [padding], self._size)
+            rows, own_key = task.cache.rows(view), [task.cache.key(view), *key]
+            views.append(frozen_features(runner, backbone, rows, own_key, mirror))
+        return torch.cat(views, dim=1)
+
+    @property
+    def _size(self) -> int:
+        return self.input.size or self.model.native_size()
