@@ -1,16 +1,21 @@
 """Our pages at a laptop's size and a phone's. Screenshots are left in pytest's temporary folder."""
 
+import io
 import shutil
 import subprocess
 from contextlib import chdir
 from urllib.parse import urljoin
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from irmanet.annotator import Prediction
 from irmanet.annotator.searching import Match
+from irmanet.curation.findings import KINDS, Audit, Finding
+from irmanet.data.records import Record
 from irmanet.irma import Scheme, Terms
+from irmanet.reports.curation import write_audit
 from irmanet.reports.findings.class_page import ClassPage
 from irmanet.reports.matches import report_matches
 from irmanet.retrieval import Entry
@@ -154,3 +159,18 @@ def test_a_runs_page_works_inside_mlflow(browser, sweep, tmp_path):
             page.screenshot(path=tmp_path / "mlflow-matrix.png")
         finally:
             kill_tree(ui.pid)
+
+
+def test_the_audit_page_fits_the_screen_and_keeps_names_as_text(opened, tmp_path):
+    name = "<b id=own>" + "1.2.826.0.1." * 20
+    record = Record(name, "", tmp_path, {"label": name})
+    findings = [
+        Finding(record, kind, 1.0, name, name, [(name, record)] * (kind == "label")) for kind in KINDS
+    ]
+    Image.new("L", (90, 192)).save(picture := io.BytesIO(), "JPEG")
+    audit = Audit(1, findings, {}, [[record] * 26 + [None]])
+    write_audit(tmp_path, audit, Scheme(name="column", column="label"), lambda _: picture.getvalue())
+    page = opened(tmp_path / "audit.html")
+    assert page.locator("h2").count() == len(KINDS) + 1
+    assert page.locator("#own").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth <= document.documentElement.clientWidth")

@@ -39,7 +39,8 @@ def choose(overviews: Tensor, listed: np.ndarray, doubt: Tensor, count: int, see
     if len(listed):
         covered = in_batches(lambda rows: likeness(rows).amax(0, keepdim=True), embeddings[listed]).amax(0)
     likenesses, weights = likeness(embeddings[candidates]), doubt[others]
-    gains, chosen = (likenesses - covered).clamp(min=0) @ weights, []
+    gains = (likenesses - covered).clamp(min=0) @ weights
+    chosen: list[int] = []
     while len(chosen) < count:
         # Gains only fall, so one that is still the highest when it is brought up to date is the best.
         best = int(gains.argmax())

@@ -76,7 +76,7 @@ class Discriminant(Method):
         task: TrainingTask,
         runner: Runner,
         backbone: Backbone,
-        key: list[object],
+        key: Sequence[object],
         mirror: np.ndarray | None = None,
     ) -> Tensor:
         """View by view, so that inputs with a view in common share its features."""

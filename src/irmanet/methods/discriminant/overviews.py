@@ -39,7 +39,7 @@ class Overviews:
         """The ``number``-th random variant of each. Those at the positions in ``mirror`` are mirrored."""
 
         def images_at(part: np.ndarray) -> np.ndarray:
-            fields, flipped = torch.tensor(self._fields(part)), np.isin(part, mirror)
+            fields, flipped = torch.tensor(self._fields(part)), torch.from_numpy(np.isin(part, mirror))
             fields[flipped] = fields[flipped].flip(-1)
             random = torch.Generator().manual_seed(derive_seed("variants", number, int(part[0])))
             return torch.cat([variants(batch, random) for batch in fields.split(_VARIANTS_AT_ONCE)]).numpy()

@@ -57,7 +57,7 @@ class WithField:
             [size, self.model.upright or size],
             [len(whole.basis), len(field.basis)],
             len(of_whole),
-            upright and upright.arguments,
+            upright.arguments if upright else None,
             MOST_WHOLE_WEIGHT * min(1, len(examples.train) / _ENOUGH_FOR_DETAIL),
             pretrained=backbone,
         )
