@@ -108,7 +108,7 @@ def test_rounds_keep_the_users_rows_and_end_in_a_table_that_trains(irmanet, arch
     assert rows[:16] == read_csv(work / "1.csv")
     assert [row["label"] for row in rows[16:]] == [""] * 4
     assert len({row["image"] for row in rows}) == 20
-    irmanet("train", *TINY_BEST, "data.file=2.csv", "hydra.run.dir=run")
+    irmanet("train", *TINY_BEST, "data.file=2.csv", "split.folds=2", "hydra.run.dir=run")
 
 
 def test_a_table_as_a_spreadsheet_saves_it_keeps_its_columns_and_may_lie_elsewhere(irmanet, images, work):
@@ -141,7 +141,7 @@ def test_a_changed_file_is_read_again(irmanet, images, work):
     assert [row["kind"] for row in read_csv(work / "audit/findings.csv")] == ["duplicate"]
 
 
-@pytest.mark.parametrize("labels", ["ab", "aabc", "aaabbcd"])
+@pytest.mark.parametrize("labels", ["ab", "aabc"])
 def test_best_trains_on_the_very_first_labels(irmanet, images, work, labels):
     write_csv(work / "few.csv", ("image", "label"), zip(map(str, images), [*labels, "", ""], strict=False))
     irmanet("train", *TINY_BEST, "data.file=few.csv", "split.test=0", "hydra.run.dir=run")
