@@ -46,7 +46,7 @@ bench-scale: install
 ablation: install
 	$(BIN)/python -m benchmarks.ablation "$(IRMA)"
 
-# DATA holds irma-sample, unifesp and fracatlas. This trains four models, in about 90 minutes on two cores.
+# DATA holds irma-sample, unifesp and fracatlas. This trains four models, in about two and a half hours on one core.
 transfer: install
 	$(BIN)/python -m benchmarks.transfer "$(DATA)"
 

@@ -47,7 +47,8 @@ def test_altered_images_are_annotated_and_searched_as_upright_ones(run, images):
         righted = [pair for pair in zip(found, upright, strict=True) if pair[0].undone == name]
         assert len(righted) >= 7  # Of eight, with random weights.
         assert all(one.label == other.label for one, other in righted)
-        assert all(one.embedding @ other.embedding > 0.95 for one, other in righted)
+        for one, other in righted:
+            assert max(upright, key=lambda own: own.embedding @ one.embedding) is other
 
 
 def test_predict_says_what_it_undid_and_agrees_with_the_runs_own_test(run, irmanet, work):
