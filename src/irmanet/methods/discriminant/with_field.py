@@ -15,12 +15,13 @@ from irmanet.methods.discriminant.settings import DiscriminantSettings
 from irmanet.methods.method import Fitted, TrainingTask
 from irmanet.models.discriminant.metric import Metric
 from irmanet.models.discriminant.upright import ALTERATIONS, LEAST_COSINE, Upright
-from irmanet.models.discriminant.whole_and_field import MOST_WHOLE_WEIGHT, WholeAndField
+from irmanet.models.discriminant.whole_and_field import WholeAndField
 from irmanet.models.novelty import Novelty
 from irmanet.ops import true_float32
 
 _MOST_ALTERED = 1024  # Images from which turns and negatives are learnt. Each costs seven more overviews.
 _MOST_TO_GAUGE = 2048  # Images from which the familiar cosine is estimated.
+_MOST_WHOLE_WEIGHT = 12.0
 _ENOUGH_FOR_DETAIL = 500  # From fewer images, the field's coarser overview is learnt more surely.
 _ROWS_AT_ONCE = 256
 # Other hospitals' radiographs lie a little further out than held-out ones, and photographs much further.
@@ -58,7 +59,7 @@ class WithField:
             [len(whole.basis), len(field.basis)],
             len(of_whole),
             upright.arguments if upright else None,
-            MOST_WHOLE_WEIGHT * min(1, len(examples.train) / _ENOUGH_FOR_DETAIL),
+            _MOST_WHOLE_WEIGHT * min(1, len(examples.train) / _ENOUGH_FOR_DETAIL),
             pretrained=backbone,
         )
         embed.whole, embed.field, embed.upright = whole, field, upright

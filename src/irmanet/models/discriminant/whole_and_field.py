@@ -14,7 +14,7 @@ from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant.metric import Metric
 from irmanet.models.discriminant.upright import LEAST_COSINE, Undoing, Upright, undone
 
-MOST_WHOLE_WEIGHT, _STEEPNESS = 12.0, 6
+_STEEPNESS = 6
 _FINAL_WEIGHT = 0.1  # It is carried along for novelty, and should hardly move a search.
 # An alteration is tried from the first lead, and stays undone if all three leads multiply to the second.
 _LEAD_TO_TRY, _LEAD_TO_KEEP = 1.1, 1.3
@@ -51,7 +51,7 @@ class WholeAndField(Undoing):
         ranks: list[int],
         classes: int,
         upright: dict[str, int] | None,
-        whole_weight: float = MOST_WHOLE_WEIGHT,
+        whole_weight: float,
         *,
         pretrained: Backbone | None = None,
     ) -> None:
