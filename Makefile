@@ -37,11 +37,11 @@ soak: install
 
 # irmanet beside its peers.
 bench: install
-	$(BIN)/python -m benchmarks ops training sweep
+	$(BIN)/python -m benchmarks ops training sweep dicom best
 
-# At IRMA's size and ten times that. It takes 45 minutes on two cores, and 25 GB of disk.
+# At IRMA's size and at a hospital's. It takes over an hour on two cores, and 25 GB of disk.
 bench-scale: install
-	$(BIN)/python -m benchmarks full_size tenfold search predict forest table
+	$(BIN)/python -m benchmarks full_size tenfold search shards memory forest table
 
 ablation: install
 	$(BIN)/python -m benchmarks.ablation "$(IRMA)"

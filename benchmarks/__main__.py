@@ -13,8 +13,11 @@ MODULES = {
     "layers": "scale",
     "full_size": "scale",
     "tenfold": "scale",
-    "search": "limits",
-    "predict": "limits",
+    "dicom": "archives",
+    "best": "archives",
+    "shards": "archives",
+    "memory": "archives",
+    "search": "search",
     "forest": "limits",
     "table": "tables",
 }

@@ -12,7 +12,11 @@ from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from irmanet.cli import main
+
+IRMANET = (sys.executable, "-m", "irmanet")
 
 
 def device():
@@ -63,22 +67,28 @@ def irmanet(*arguments):
 
 @dataclass
 class Cost:
-    """In megabytes, ``peak`` counts mapped cache files, which the system can drop, and ``own`` does not."""
+    """In megabytes, ``peak`` counts mapped cache files, which the system can drop, and ``own`` does not.
+
+    ``all`` is the most that the process and its children held together, with mapped files.
+    """
 
     seconds: float = 0.0
     peak: float = 0.0
     own: float = 0.0
+    all: float = 0.0
 
 
 def cost_of(*arguments):
     """Of a command as a user starts it."""
     cost, began = Cost(), time.perf_counter()
-    command = [sys.executable, "-m", "irmanet", *map(str, arguments)]
+    command = [*IRMANET, *map(str, arguments)]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     while process.poll() is None:
-        with suppress(TypeError):  # A process that has just ended has no memory.
+        with suppress(TypeError, OSError, psutil.Error):  # A process that has just ended has no memory.
             cost.peak = megabytes("VmHWM", process.pid)
             cost.own = max(cost.own, megabytes("RssAnon", process.pid))
+            family = [process.pid, *(child.pid for child in psutil.Process(process.pid).children())]
+            cost.all = max(cost.all, sum(megabytes("VmRSS", pid) for pid in family))
         time.sleep(0.05)
     assert process.returncode == 0
     cost.seconds = time.perf_counter() - began

@@ -15,6 +15,8 @@ defaults:
 seed: 0 # Weights, batches and augmentation. The split has its own.
 output_root: outputs # Runs, the MLflow store and the cache.
 code_table: null # The official IRMA code table, for the terms of codes outside the ImageCLEF labels.
+# Whether large JPEG and JPEG 2000 images are decoded at a reduced size, which is faster. The model keeps this.
+read_reduced: true
 
 # most_likely; least_error, the code of least expected IRMA error; or wildcards, which may also say `*`.
 decode: most_likely

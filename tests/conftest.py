@@ -7,7 +7,9 @@ from functools import cache
 from pathlib import Path
 
 # Before torch and the hub's client load. Tests run side by side, and must download nothing.
-os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.update(
+    OMP_NUM_THREADS="1", IRMANET_READERS="1", HF_HUB_OFFLINE="1", MLFLOW_DISABLE_TELEMETRY="true"
+)
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 if not os.environ.get("IRMANET_TEST_GPU"):  # Results are bit-identical only on a CPU.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -76,7 +78,7 @@ def demo_table(trained):
 
 
 @pytest.fixture(scope="session")
-def _empty_store(tmp_path_factory):
+def empty_store(tmp_path_factory):
     from irmanet.tracking.store import open_store
 
     root = tmp_path_factory.mktemp("store")
@@ -85,10 +87,10 @@ def _empty_store(tmp_path_factory):
 
 
 @pytest.fixture
-def work(tmp_path, monkeypatch, _empty_store):
+def work(tmp_path, monkeypatch, empty_store):
     """An empty working folder, but for an MLflow store, whose creation would take every test seconds."""
     (tmp_path / "outputs").mkdir()
-    shutil.copy(_empty_store, tmp_path / "outputs")
+    shutil.copy(empty_store, tmp_path / "outputs")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

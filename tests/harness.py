@@ -93,6 +93,21 @@ def wait_until(condition, seconds=120):
         time.sleep(0.002)
 
 
+def kill_a_shard(folder, after=lambda: True):
+    """With SIGKILL, the first process that works on a shard below this folder."""
+
+    def found():
+        time.sleep(0.05)
+        for process in psutil.process_iter(["cmdline"]):
+            words = process.info["cmdline"] or []
+            if "irmanet.launch.shard_job" in words and words[-2].startswith(str(folder)) and after():
+                process.kill()
+                return True
+        return False
+
+    wait_until(found, 300)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

@@ -1,9 +1,12 @@
-"""Defaults for libraries that read their settings from the environment. A user's own values stand."""
+"""Settings in the environment: irmanet's own, and defaults for libraries. A user's own values stand."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from irmanet.errors import IrmanetError
+
+READERS, READ_SECONDS = "IRMANET_READERS", "IRMANET_READ_SECONDS"
 # Nothing leaves the machine unasked.
 TRAINING = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -17,6 +20,13 @@ MLFLOW = {
     "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # It logs pages of SQL with errors that it also raises.
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
+
+
+def whole_number(name: str, default: int, least: int) -> int:
+    text = os.environ.get(name, "").strip() or str(default)
+    if not text.isdecimal() or int(text) < least:
+        raise IrmanetError(f"{name}={text} is not a whole number of at least {least}.")
+    return int(text)
 
 
 def set_defaults(variables: Mapping[str, str]) -> None:

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -54,6 +54,28 @@ def file_digest(path: Path) -> str:
     """128 bits of the SHA-256 of a file's bytes, as hexadecimal digits."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+class FileState(NamedTuple):
+    """What shows without reading a file whether it is still the same.
+
+    Attributes:
+        key: A digest of its place, its size and both its times, in 16 bytes.
+    """
+
+    key: bytes
+    size: int | None = None
+    modified: int | None = None
+
+
+def state_of(path: Path) -> FileState:
+    """One that cannot be looked at has a key that never comes again."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return FileState(os.urandom(16))
+    state = f"{os.path.realpath(path)!a} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return FileState(hashlib.sha256(state.encode()).digest()[:16], status.st_size, status.st_mtime_ns)
 
 
 def exclusive(target: Path) -> FileLock:

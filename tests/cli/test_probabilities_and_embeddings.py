@@ -26,7 +26,8 @@ def test_the_files_and_python_give_what_the_model_computes(work, irmanet, traine
     irmanet("predict", trained(method), images[0], "damaged.png", *images[1:], *options, expect=1)
     annotator = Annotator.load(trained(method))
     with torch.no_grad():
-        embeddings, probabilities = (own.numpy() for own in annotator(annotator.inputs(images)))
+        each = [annotator(annotator.inputs(image)) for image in images]
+    embeddings, probabilities = (torch.cat(own).numpy() for own in zip(*each, strict=True))
     rows, columns = read_csv(work / "out.csv"), [f"p_{name}" for name in annotator.classes]
     damaged = rows.pop(1)
     assert list(damaged) == [*COLUMNS, *columns]

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from irmanet.config import hardware
-from irmanet.config.hardware import Hardware, cgroup_limits
+from irmanet.config.hardware import Hardware
+from irmanet.machine import cgroup_limits
 from tests.harness import NETWORK
 
 V1, V2 = "memory.limit_in_bytes", "memory.max"
@@ -31,7 +31,7 @@ def test_memory_is_the_tightest_limit_of_the_enclosing_cgroups(tmp_path, monkeyp
     for name, content in contents.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr(hardware, "cgroup_limits", lambda: cgroup_limits(tmp_path))
+    monkeypatch.setattr("irmanet.machine.cgroup_limits", lambda: cgroup_limits(tmp_path))
     assert Hardware(accelerator="cpu", devices=1, precision="auto", compile=None).memory == 4096
 
 
@@ -94,10 +94,10 @@ def test_a_launcher_setting_without_one_value_is_refused_before_any_run(work, ir
 WITHOUT_UNIX_SIGNALS = """
 import pathlib, signal, subprocess, sys
 del signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGKILL
-from irmanet.launch.worker import Task
+from irmanet.launch.worker import RunTask
 
 sys.executable = "true"
-Task(pathlib.Path(), [pathlib.Path(sys.argv[1])], [], None).run(0)
+RunTask(pathlib.Path(), [pathlib.Path(sys.argv[1])], [], None).run(0)
 """
 
 

@@ -318,10 +318,13 @@ def test_a_run_keeps_its_folds_and_its_step_when_the_splitter_and_the_reader_cha
     work, irmanet, monkeypatch
 ):
     interrupt(irmanet, "train", *AUTOENCODER, EVERY_STEP, "split.folds=2", f"hydra.run.dir={RUN}", at=4)
-    folds, read = read_csv(work / RUN / "splits.csv"), image_store.read_working_copy
+    folds, read = read_csv(work / RUN / "splits.csv"), image_store.working_copy
     monkeypatch.setattr("irmanet.data.dataset.make_splits", None)
     monkeypatch.setattr(image_store, "VERSION", "next")
-    monkeypatch.setattr(image_store, "read_working_copy", lambda p: read(p) // (1 + ("0007" in p.name)))
+    monkeypatch.setenv("IRMANET_READERS", "0")
+    monkeypatch.setattr(
+        image_store, "working_copy", lambda p, r: (read(p, r)[0] // (1 + ("0007" in p.name)), None)
+    )
     interrupt(irmanet, "resume", RUN, at=1)
     assert torch.load(work / RUN / "checkpoints/last.ckpt", weights_only=True)["global_step"] == 5
     assert "now read differently" not in irmanet("resume", RUN).err  # It was said once.

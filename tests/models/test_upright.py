@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from irmanet.models.backbone import Backbone
+from irmanet.models.discriminant.packing import can_pack, packed_features
 from irmanet.models.discriminant.upright import ALTERATIONS, Upright, undone
 
 
@@ -47,3 +48,21 @@ def test_an_overview_is_as_wide_at_any_size_and_leaves_the_taps_as_they_were(nam
     images = torch.rand(2, 1, 64, 64)
     assert torch.allclose(whole(images), pruned(images), atol=1e-5)
     assert {whole.overview(images, size).shape for size in (40, 64, 200)} == {(2, whole.overview_width)}
+
+
+@pytest.mark.parametrize("views", ["none", "two", "the same twice"])
+def test_views_packed_into_one_pass_give_what_timm_gives_for_each(views):
+    torch.manual_seed(0)
+    backbone = Backbone("vit_small_patch14_dinov2", 56, 2, taps=[7, 5], overviews=True).eval()
+    for name, weight in backbone.named_parameters():
+        if name.endswith(
+            ("gamma", "bias", "cls_token")
+        ):  # They start at nearly zero, which would hide a mistake.
+            torch.nn.init.normal_(weight, std=0.3)
+    field, one, other = torch.rand(3, 2, 1, 56, 56)
+    whole = {"none": [], "two": [one, other], "the same twice": [one, one]}[views]
+    assert not can_pack(backbone)
+    with torch.no_grad():
+        assert can_pack(backbone)
+        expected = torch.cat([*map(backbone, whole), backbone.overview(field, 40)], dim=1)
+        torch.testing.assert_close(packed_features(backbone, whole, field, 40), expected, atol=1e-4, rtol=0)

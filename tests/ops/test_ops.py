@@ -81,6 +81,21 @@ def test_images_of_mixed_sizes_are_denoised_together_as_each_alone(device):
         torch.testing.assert_close(denoised, ops.nl_means(image[None])[0], atol=1e-6, rtol=0)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@given(
+    st.lists(st.tuples(st.integers(16, 130), st.integers(16, 130)), min_size=1, max_size=4),
+    st.floats(0.001, 1),
+)
+def test_clahe_of_mixed_sizes_in_one_batch_is_that_of_each(device, shapes, limit):
+    torch.manual_seed(0)
+    images = [ops.to_bytes(torch.rand(1, *shape) * torch.linspace(0, 1, shape[1])) for shape in shapes]
+    for image, together in zip(
+        images, ops.clahe_of_each([own.to(device) for own in images], limit), strict=True
+    ):
+        alone = 255 * ops.clahe(ops.to_unit(image)[None], limit)[0]
+        assert (together.cpu() - alone).abs().max() < 0.501
+
+
 @pytest.mark.parametrize("op", OPS.values())
 @pytest.mark.parametrize(
     "wrong", [torch.zeros(48, 48), torch.zeros(1, 3, 48, 48), torch.zeros(1, 1, 48, 48).byte()]

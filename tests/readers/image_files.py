@@ -1,8 +1,13 @@
 """One synthetic picture, and ways to save it."""
 
+from functools import partial
+
+import imagecodecs
 import numpy as np
+import openjpeg
 import pydicom
 from pydicom import uid
+from pydicom.encaps import encapsulate
 
 GREY = np.random.default_rng(0).integers(0, 256, (40, 24), dtype=np.uint8)
 GREY[20, 10:12] = 0, 255
@@ -52,3 +57,26 @@ def ramp(first=0, bits=16, dtype="<u2"):
 def replace_bytes(path, old, new):
     assert old in path.read_bytes()
     path.write_bytes(path.read_bytes().replace(old, new))
+
+
+def smooth(height, width, bits):
+    """Slopes that no turn or mirror image keeps."""
+    rows, columns = np.ogrid[:height, :width]
+    values = (0.7 * rows / height + 0.3 * columns / width) * (2**bits - 1)
+    return values.astype(np.uint8 if bits <= 8 else np.uint16)
+
+
+def compressed(values, syntax, bits, photometric="MONOCHROME2", **tags):
+    values = values.astype(np.uint8 if bits <= 8 else np.uint16)
+    encode = {
+        uid.JPEGLSLossless: imagecodecs.jpegls_encode,
+        uid.JPEGLosslessSV1: partial(
+            imagecodecs.jpeg8_encode, lossless=True, predictor=1, bitspersample=bits
+        ),
+        uid.JPEG2000Lossless: partial(openjpeg.encode, bits_stored=bits),
+        uid.JPEGBaseline8Bit: imagecodecs.jpeg8_encode,
+    }[syntax]
+    dataset = dicom(values, photometric, BitsStored=bits, HighBit=bits - 1, **tags)
+    dataset.PixelData, dataset.file_meta.TransferSyntaxUID = encapsulate([bytes(encode(values))]), syntax
+    dataset["PixelData"].VR, dataset["PixelData"].is_undefined_length = "OB", True
+    return dataset

@@ -9,7 +9,7 @@ from pydicom import uid
 from pydicom.encaps import encapsulate
 
 from irmanet.data import UnreadableImageError, read_radiograph
-from irmanet.readers.dicom import patient_id
+from irmanet.readers.dicom.pixels import patient_id
 from irmanet.readers.images import read_working_copy
 from tests.readers.image_files import (
     FULL_WINDOW,
@@ -237,7 +237,7 @@ def test_oblong_pixels_are_made_square(tmp_path, tags, shape):
 
 
 def test_square_pixels_stay_within_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("irmanet.readers.dicom_geometry.MAX_PIXELS", 1000)
+    monkeypatch.setattr("irmanet.readers.dicom.geometry.MAX_PIXELS", 1000)
     save_dicom(tmp_path / "a", GREY, PixelAspectRatio=[2, 1])
     assert read_radiograph(tmp_path / "a").shape == (40, 12)
 

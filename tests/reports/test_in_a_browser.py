@@ -11,7 +11,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from irmanet.annotator import Prediction
-from irmanet.annotator.searching import Match
+from irmanet.archive.searching import Match
 from irmanet.curation.findings import KINDS, Audit, Finding
 from irmanet.data.records import Record
 from irmanet.irma import Scheme, Terms

@@ -5,12 +5,13 @@ from hypothesis import strategies as st
 
 from irmanet.errors import IrmanetError
 from irmanet.retrieval import NO_CLASS, Entry, Index, Ranking
+from irmanet.tensor_files import read_tensors
 
 PLAIN = Ranking(top_classes=None, weighted=False, distance="euclidean")
 
 
-def index_of(embeddings, classes=None, ranking=PLAIN, first=0):
-    entries = [Entry(str(at), f"/{at}", "a", None, None) for at in range(first, first + len(embeddings))]
+def index_of(embeddings, classes=None, ranking=PLAIN):
+    entries = [Entry(str(at), f"/{at}", "a", None, None) for at in range(len(embeddings))]
     classes = torch.zeros(len(embeddings), dtype=torch.long) if classes is None else classes
     return Index(entries, embeddings, classes, ranking, "model")
 
@@ -56,10 +57,17 @@ def test_near_copies_far_from_the_origin_are_told_apart():
     assert (matches.positions.item(), matches.distances.item()) == (7, 0)
 
 
-def test_adding_replaces_a_path_and_survives_saving(tmp_path):
-    index_of(torch.zeros(3, 2)).extended(index_of(torch.ones(2, 2), first=2)).save(tmp_path)
+def test_an_index_survives_saving(tmp_path):
+    saved = index_of(torch.randn(4, 2), torch.tensor([0, NO_CLASS, 2, 1]))
+    saved.save(tmp_path)
     index = Index.load(tmp_path, "model")
-    assert [entry.id for entry in index.entries] == ["0", "1", "2", "3"]
-    assert index.embeddings[:, 0].tolist() == [0, 0, 1, 1]
+    assert (list(index.entries), index.entries[-1], index.entries[1:3]) == (
+        saved.entries,
+        saved.entries[-1],
+        saved.entries[1:3],
+    )
+    assert index.embeddings.equal(saved.embeddings)
+    assert index.classes.equal(saved.classes)
+    assert read_tensors(tmp_path / "index.safetensors")[0]["vectors"].equal(saved.embeddings)
     with pytest.raises(IrmanetError, match="another model"):
         Index.load(tmp_path, "other")

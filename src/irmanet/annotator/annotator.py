@@ -1,12 +1,15 @@
 """What every method ends in, and all that predicting, searching and exporting know of it."""
 
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import lru_cache
-from itertools import islice, repeat
+from contextlib import closing
+from functools import lru_cache, partial
+from itertools import chain, islice, repeat
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor, nn
@@ -17,8 +20,9 @@ from irmanet.annotator.parts import build_part, describe_part
 from irmanet.annotator.predictions import Outputs, Prediction, runners_up
 from irmanet.annotator.saliency import Explanation, explanation_of, require_explainable
 from irmanet.annotator.storage import model_folder, read_description, read_weights, write_folder
+from irmanet.annotator.streaming import in_turn, side_by_side
 from irmanet.annotator.thresholds import Thresholds
-from irmanet.annotator.trust import require_same_outputs, samples_of, trusting
+from irmanet.annotator.trust import own_backbones, require_same_outputs, samples_of, trusting
 from irmanet.errors import IrmanetError
 from irmanet.fingerprints import fingerprint
 from irmanet.inputs.features import GivenVectors
@@ -31,12 +35,12 @@ from irmanet.models.discriminant.upright import ALTERATIONS, embed_upright
 from irmanet.models.novelty import Novelty
 from irmanet.ops import to_unit, true_float32
 from irmanet.readers.files_to_read import each_image
-from irmanet.readers.images import AnyImage, UnreadableImageError, name_of, read_working_copy
+from irmanet.readers.images import AnyImage, UnreadableImageError, name_of, working_copies
+from irmanet.readers.parallel import read_each
 from irmanet.retrieval import Ranking
 from irmanet.tensor_files import tensors_digest
 
 _PARTS = ("prepare", "embed", "head", "novelty")
-_BATCH = 16
 _decoder = lru_cache(maxsize=8)(Decoder)
 
 
@@ -55,6 +59,8 @@ class Annotator(nn.Module):
         limits: When an image is flagged.
         decode: How probabilities become a label. It can be changed at any time.
         thresholds: What takes its place for several labels. They too can be changed.
+        read_reduced: How it was trained to read: ``(True,)`` or ``(False,)``, as ``read_working_copy`` takes
+            it. An ensemble whose members differ has ``(False, True)``.
         ensemble: Where the parts came from, if they combine several models.
     """
 
@@ -75,6 +81,7 @@ class Annotator(nn.Module):
         self.thresholds = Thresholds.even(len(classes)) if scheme.is_multilabel else None
         self.limits: Limits | None = None
         self.decode: Decoding = "most_likely"
+        self.read_reduced: tuple[bool, ...] = (False,)
         self.ensemble: Ensemble | None = None
         self.eval()
 
@@ -89,7 +96,7 @@ class Annotator(nn.Module):
             ensemble.ranking,
         )
         annotator.ensemble, annotator.novelty, annotator.limits = ensemble, ensemble.novelty, ensemble.limits
-        annotator.thresholds = ensemble.thresholds
+        annotator.thresholds, annotator.read_reduced = ensemble.thresholds, ensemble.read_reduced
         return annotator
 
     @classmethod
@@ -130,7 +137,8 @@ class Annotator(nn.Module):
         }
 
     def _describe_parts(self) -> dict[str, Any]:
-        return {name: describe_part(getattr(self, name)) for name in _PARTS}
+        parts = {name: describe_part(getattr(self, name)) for name in _PARTS}
+        return parts | ({"read_reduced": True} if all(self.read_reduced) else {})
 
     def fingerprint(self) -> str:
         """Equal for two Annotators only if they compute the same embeddings and probabilities."""
@@ -148,6 +156,10 @@ class Annotator(nn.Module):
     @property
     def reads_images(self) -> bool:
         return not any(isinstance(part, GivenVectors) for part in self.prepare.modules())
+
+    @property
+    def has_own_code(self) -> bool:
+        return bool(own_backbones(self))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -191,37 +203,46 @@ class Annotator(nn.Module):
         """Like ``predict``, with a heat map for the predicted class, or for ``label``."""
         require_explainable(self, label)
         return [
-            explanation_of(self, self.predict(image)[0], read_working_copy(image), label)
+            explanation_of(self, self.predict(image)[0], self.read(image)[0], label)
             for image in each_image(images)
         ]
 
     def stream(
         self, sources: Iterable[AnyImage]
     ) -> Iterator[tuple[Prediction, Outputs] | UnreadableImageError]:
-        """Each image's prediction and its row of outputs, in order, holding only a batch in memory."""
-        remaining = iter(sources)
-        while batch := list(islice(remaining, _BATCH)):
-            read = list(map(_read, batch))
-            images = [image for image in read if isinstance(image, Tensor)]
-            rows = iter(self.outputs(images).rows() if images else ())
-            for source, image in zip(batch, read, strict=True):
-                if isinstance(image, Tensor):
-                    row = next(rows)
-                    yield self.predictions([name_of(source)], row)[0], row
-                else:
-                    yield image
+        """Each image's prediction and its row of outputs, in order, holding only a few in memory."""
+        names: deque[Path] = deque()
+
+        def noted(source: AnyImage) -> AnyImage:
+            names.append(name_of(source))
+            return source
+
+        read = partial(working_copies, reduced=self.read_reduced)
+        with closing(read_each(read, map(noted, sources))) as images:
+            first = list(islice(images, torch.get_num_threads()))
+            # Too few to give each core one, they are done sooner by all cores together.
+            run = in_turn if len(first) < torch.get_num_threads() else side_by_side
+            for row in run(self, chain(first, images)):
+                name = names.popleft()
+                yield (
+                    row if isinstance(row, UnreadableImageError) else (self.predictions([name], row)[0], row)
+                )
+
+    def read(self, image: AnyImage) -> np.ndarray:
+        """An image's working copy as ``outputs`` takes it."""
+        return working_copies(image, self.read_reduced)
 
     @torch.no_grad()
     @true_float32()
     def inputs(self, images: "AnyImage | Iterable[AnyImage]") -> Tensor:
         """Images as the batch of floats that ``forward``, or the exported network, takes."""
-        copies = [torch.from_numpy(read_working_copy(image))[None] for image in each_image(images)]
+        copies = [torch.from_numpy(self.read(image)) for image in each_image(images)]
         return to_unit(self.prepare([pixels.to(self.device) for pixels in copies]))
 
     @torch.no_grad()
     @true_float32()
     def outputs(self, images: Sequence[Tensor]) -> Outputs:
-        """Run the model on working copies, each ``(1, H, W)`` bytes. The result is on the CPU."""
+        """Run the model on working copies, each ``(C, H, W)`` bytes. The result is on the CPU."""
         inputs = self.prepare([image.to(self.device) for image in images])
         embeddings, alterations = embed_upright(self.embed, inputs)
         probabilities = self.calibration(self.head(embeddings))
@@ -258,7 +279,7 @@ def _build(description: dict[str, Any]) -> Annotator:
             raise ValueError("its list of classes does not fit its head")
         scheme, ranking = Scheme(**description["scheme"]), Ranking(**description["ranking"])
         annotator = Annotator(prepare, embed, head, scheme, classes, ranking)
-        annotator.novelty = novelty
+        annotator.novelty, annotator.read_reduced = novelty, (description.get("read_reduced") is True,)
     annotator.decode = TypeAdapter(Decoding).validate_python(description["decode"])
     annotator.limits = description["limits"] and Limits(**description["limits"])
     if annotator.thresholds:
@@ -266,10 +287,3 @@ def _build(description: dict[str, Any]) -> Annotator:
         if len(annotator.thresholds.values) != len(classes):
             raise ValueError("its thresholds do not fit its list of classes")
     return annotator
-
-
-def _read(image: AnyImage) -> Tensor | UnreadableImageError:
-    try:
-        return torch.from_numpy(read_working_copy(image))[None]
-    except UnreadableImageError as error:
-        return error

@@ -36,6 +36,7 @@ class Member(Protocol):
     scheme: Scheme
     classes: list[str]
     ranking: Ranking
+    read_reduced: tuple[bool, ...]
 
     @property
     def reads_images(self) -> bool: ...
@@ -75,6 +76,7 @@ class Ensemble:
             )
         self.ranking = members[0].ranking.model_copy(update={"distance": "cosine"})
         self.scheme, self.classes = scheme, classes
+        self.read_reduced = tuple(sorted({own for member in members for own in member.read_reduced}))
         self.votes, self.novelty = combine == "vote", _Novelty(members)
         self.head: nn.Module
         self.thresholds: Thresholds | None = None
@@ -136,9 +138,15 @@ class _Inputs(Prepare):
     def __init__(self, members: Sequence[Member]) -> None:
         super().__init__()
         self.members = nn.ModuleList(member.prepare for member in members)
+        self._read_reduced = [member.read_reduced for member in members]
 
     def forward(self, originals: Sequence[Tensor]) -> Tensor:
-        return torch.cat([to_unit(prepare(originals)).flatten(1) for prepare in self.members], dim=1)
+        """Where the members read differently, a working copy has both channels, and each gets its own."""
+        inputs = []
+        for prepare, reduced in zip(self.members, self._read_reduced, strict=True):
+            own = [image[list(map(int, reduced))] if len(image) > 1 else image for image in originals]
+            inputs.append(to_unit(prepare(own)).flatten(1))
+        return torch.cat(inputs, dim=1)
 
 
 class _Embed(Undoing):

@@ -12,7 +12,7 @@ from irmanet.annotator.parts import describe_part, is_part
 from irmanet.errors import IrmanetError
 from irmanet.files import replacing
 from irmanet.models.forest import Forest
-from irmanet.readers.images import WORKING_SIDE
+from irmanet.readers.decoding import WORKING_SIDE
 
 _NOTE = """\
 Input `inputs`: float32 {shape}, any batch size.

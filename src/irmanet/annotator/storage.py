@@ -7,7 +7,7 @@ from irmanet.errors import IrmanetError
 from irmanet.files import read_json, replacing, write_json
 from irmanet.tensor_files import Tensors, read_tensors, write_tensors
 
-FORMAT = 1
+FORMAT = 2
 _DESCRIPTION = "annotator.json"
 _WEIGHTS = "weights.safetensors"
 

@@ -36,12 +36,12 @@ def trusting(folder: Path, description: dict[str, Any], trust: Collection[str]) 
 
 def samples_of(model: nn.Module) -> list[list[float]]:
     """A few values that each of the user's backbones computes of a fixed picture."""
-    return [_sample(backbone).tolist() for backbone, _ in _own_backbones(model)]
+    return [_sample(backbone).tolist() for backbone, _ in own_backbones(model)]
 
 
 def require_same_outputs(folder: Path, model: nn.Module, samples: list[list[float]]) -> None:
     """A user's code may be edited after training, but not so that the weights mean something else."""
-    for (backbone, architecture), stored in zip(_own_backbones(model), samples, strict=True):
+    for (backbone, architecture), stored in zip(own_backbones(model), samples, strict=True):
         sample = _sample(backbone)
         # A backbone that draws random numbers even in evaluation cannot be compared.
         if _agree(sample, torch.tensor(stored)) or not _agree(sample, _sample(backbone)):
@@ -58,7 +58,7 @@ def _agree(values: Tensor, expected: Tensor) -> bool:
     return bool((values - expected).abs().max() <= _TOLERANCE * expected.abs().max())
 
 
-def _own_backbones(model: nn.Module) -> list[tuple[Backbone, Any]]:
+def own_backbones(model: nn.Module) -> list[tuple[Backbone, Any]]:
     return [
         (part, part.architecture) for part in model.modules() if isinstance(part, Backbone) and part.is_own
     ]

@@ -1,14 +1,12 @@
 """Which device, how many of them, which precision, and whether to compile."""
 
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
 from typing import Annotated, Literal
 
-import psutil
 import torch
 from pydantic import BeforeValidator, PositiveInt
 
 from irmanet.errors import IrmanetError
+from irmanet.machine import usable_memory
 from irmanet.settings import Settings
 
 Precision = Literal["32-true", "bf16-mixed", "16-mixed"]
@@ -18,21 +16,6 @@ CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotun
 
 def _as_mode(value: object) -> object:
     return ("default" if value else None) if isinstance(value, bool) else value
-
-
-def cgroup_limits(system: Path = Path("/")) -> list[int]:
-    """The memory limits of this process's control groups and their parents, as Slurm and Docker set them."""
-    membership, limits = system / "proc/self/cgroup", []
-    for line in membership.read_text(errors="surrogateescape").splitlines() if membership.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 2 names no controller.
-        group = PurePosixPath(path.lstrip("/"))
-        for level in (group, *group.parents):
-            with suppress(OSError, ValueError):  # A container sees only its own level, and "max" is no limit.
-                limits.append(int((system / "sys/fs/cgroup" / controllers / level / name).read_text()))
-    return limits
 
 
 class Hardware(Settings):
@@ -70,7 +53,7 @@ class Hardware(Settings):
         """The bytes of one device."""
         if self.on_gpu and torch.cuda.is_available():
             return torch.cuda.get_device_properties(0).total_memory
-        return min([psutil.virtual_memory().total, *cgroup_limits()])
+        return usable_memory()
 
     def require(self) -> None:
         """Refuse hardware that this machine lacks."""

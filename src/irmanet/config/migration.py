@@ -46,6 +46,7 @@ _ADDED = {
     "model.field": _Added(None, _DISCRIMINANT),
     "model.variants": _Added(4, _DISCRIMINANT),
     "model.upright": _Added(98, _DISCRIMINANT),
+    "read_reduced": _Added(False),
     "recipe.loss": _Added("cross_entropy"),
     "augment.extra": _Added([]),
     "trainer.patience": _Added(None),

@@ -66,6 +66,7 @@ class RunConfig(Settings):
     scheme: Scheme
     method: SerializeAsAny[Method]
     split: SplitSettings
+    read_reduced: bool
     decode: Decoding
     prior: Prior | None
     retrieval: Ranking
@@ -151,6 +152,8 @@ class RunConfig(Settings):
     def fingerprint(self) -> str:
         """Identifies the job."""
         shaping = without_idle_additions(self.effective())
+        # A plain command finds its earlier run again, which goes on reading as it began, whichever way.
+        shaping |= {} if shaping.pop("read_reduced", False) else {"read_reduced": False}
         return fingerprint({key: value for key, value in shaping.items() if key not in CIRCUMSTANCES})
 
     @property
@@ -178,6 +181,7 @@ class RunConfig(Settings):
             self.split.refit,
             self.length,
             self.seed,
+            self.read_reduced,
         )
 
 

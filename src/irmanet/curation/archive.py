@@ -1,36 +1,38 @@
 """An archive's images as curation sees them: hashes, thumbnails and a frozen backbone's overviews."""
 
-import io
-import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
+from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from irmanet.curation.cache import Cache
-from irmanet.data.copies import perceptual_hash
+from irmanet.curation.examining import Examined, examine
 from irmanet.data.dataset import LeftOut
-from irmanet.data.image_store import VERSION, pixel_digest
+from irmanet.data.image_store import VERSION
 from irmanet.data.records import Record
-from irmanet.fingerprints import digest, fingerprint
+from irmanet.files import state_of
+from irmanet.fingerprints import fingerprint
 from irmanet.inputs.field import ViewsAndField
 from irmanet.methods.network import Network
 from irmanet.models.backbone import Backbone
 from irmanet.ops import true_float32
 from irmanet.readers.images import UnreadableImageError, read_working_copy
+from irmanet.readers.parallel import read_each
 from irmanet.terminal import progress
 
 NETWORK = {"name": "vit_small_patch14_dinov2.lvd142m", "pretrained": True}
 TAP = 7
 # The sides of the overviews, as in experiment=best: to compare images by, and to tell their turn by.
 LARGE, SMALL = 168, 98
-_THUMBNAIL = 192
 _BATCH = 16
+
+Wanted = tuple[Record, int, int]  # An overview: of which image, in which size, after which alteration.
 
 
 class Archive:
@@ -48,10 +50,18 @@ class Archive:
         self._network_key = fingerprint(NETWORK, TAP)[:8]
         self.records: list[Record] = []
         self.unreadable: list[LeftOut] = []
-        with progress("reading images", len(listed)) as bar:
+        stamps = [f"file {VERSION} {state_of(record.path).key.hex()}" for record in listed]
+        new = [cache.get(stamp) is None for stamp in stamps]
+        paths = (record.path for record in compress(listed, new))
+        with progress("reading images", len(listed)) as bar, closing(read_each(examine, paths)) as read:
             for start in range(0, len(listed), _BATCH):
-                self._admit(listed[start : start + _BATCH], sizes)
-                bar.update(len(listed[start : start + _BATCH]))
+                batch = range(start, min(start + _BATCH, len(listed)))
+                self._admit(
+                    [(listed[at], stamps[at], next(read) if new[at] else None) for at in batch], sizes
+                )
+                bar.update(len(batch))
+        # Files that were known may lack a size that another command did not ask for.
+        self._complete([(record, size, 0) for record in self.records for size in sizes])
 
     def overviews(self, size: int, positions: Sequence[int], alterations: Sequence[int] | int = 0) -> Tensor:
         """Of these records, each altered as in ``ALTERATIONS``. Half precision, to halve the memory."""
@@ -77,43 +87,48 @@ class Archive:
         """Of the final embedding with which an overview ends."""
         return int(self._cache.get(f"final width {self._network_key}") or self._backbone.final_width)
 
-    def _admit(self, batch: Sequence[Record], sizes: Sequence[int]) -> None:
+    def _admit(
+        self,
+        batch: Sequence[tuple[Record, str, Examined | UnreadableImageError | None]],
+        sizes: Sequence[int],
+    ) -> None:
+        """Each record comes with its file's stamp and, if that was not known, with what reading it gave."""
         first, pixels = len(self.records), {}
-        for record in batch:
-            stamp = _stamp(record)
-            if not (note := stamp and self._cache.get(stamp)):
-                try:
-                    own = read_working_copy(record.path)
-                except UnreadableImageError as error:
-                    self.unreadable.append(LeftOut(record, error.reason))
-                    continue
-                pixels[content := pixel_digest(own)] = own
-                self._cache.put(f"thumbnail {content}", _jpeg(own))
-                note = content.encode() + b" " + (perceptual_hash(own) or b"")
-                if stamp:
-                    self._cache.put(stamp, note)
-            name, _, bits = note.partition(b" ")
+        for record, stamp, read in batch:
+            if isinstance(read, UnreadableImageError):
+                self.unreadable.append(LeftOut(record, read.reason))
+                continue
+            if read:
+                pixels[read.content] = read.pixels
+                self._cache.put(f"thumbnail {read.content}", read.thumbnail)
+                self._cache.put(stamp, read.content.encode() + b" " + (read.perceptual_hash or b""))
+            name, _, bits = (self._cache.get(stamp) or b"").partition(b" ")
             self.records.append(replace(record, content=name.decode(), perceptual_hash=bits or None))
         wanted = [(record, size, 0) for record in self.records[first:] for size in sizes]
-        self._compute([own for own in wanted if self._cache.get(self._key(*own)) is None], pixels)
-
-    def _complete(self, wanted: Sequence[tuple[Record, int, int]]) -> None:
         missing = [own for own in wanted if self._cache.get(self._key(*own)) is None]
-        with progress("embedding altered images", len(missing)) as bar:
-            for start in range(0, len(missing), _BATCH):
-                self._compute(missing[start : start + _BATCH], {})
-                bar.update(len(missing[start : start + _BATCH]))
+        self._compute([own for own in missing if own[0].content in pixels], pixels)
+
+    def _complete(self, wanted: Sequence[Wanted]) -> None:
+        missing = [own for own in wanted if self._cache.get(self._key(*own)) is None]
+        batches = [missing[start : start + _BATCH] for start in range(0, len(missing), _BATCH)]
+        paths = (path for batch in batches for path in _paths(batch).values())
+        with (
+            progress("embedding images", len(missing)) as bar,
+            closing(read_each(read_working_copy, paths)) as read,
+        ):
+            for batch in batches:
+                self._compute(batch, {content: _readable(next(read)) for content in _paths(batch)})
+                bar.update(len(batch))
 
     @torch.no_grad()
     @true_float32()
-    def _compute(self, wanted: Sequence[tuple[Record, int, int]], read: dict[str, np.ndarray]) -> None:
-        fields = {}
-        for content, record in {str(record.content): record for record, _, _ in wanted}.items():
-            pixels = read[content] if content in read else read_working_copy(record.path)
-            fields[record.content] = self._prepare([torch.from_numpy(pixels)[None]])
+    def _compute(self, wanted: Sequence[Wanted], pixels: Mapping[str, np.ndarray]) -> None:
+        fields = {own: self._prepare([torch.from_numpy(pixels[own])[None]]) for own in _paths(wanted)}
         for size in {size for _, size, _ in wanted}:
             batch = [own for own in wanted if own[1] == size]
-            images = [fields[r.content][:, [number // 4]].rot90(number % 4, (2, 3)) for r, _, number in batch]
+            images = [
+                fields[str(r.content)][:, [number // 4]].rot90(number % 4, (2, 3)) for r, _, number in batch
+            ]
             rows = self._backbone.overview(torch.cat(images).to(self._backbone.mean.device), size)
             for own, row in zip(batch, rows.half().cpu().numpy(), strict=True):
                 self._cache.put(self._key(*own), row.tobytes())
@@ -132,17 +147,11 @@ class Archive:
         return backbone.eval().to("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _stamp(record: Record) -> str | None:
-    """Changes when the file does. A digest, since the cache must hold no name."""
-    with suppress(OSError, ValueError):  # The reader says what is wrong.
-        status = record.path.stat()
-        state = f" {VERSION} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        return f"file {digest(os.fsencode(record.path.absolute()) + state.encode())}"
-    return None
+def _paths(wanted: Sequence[Wanted]) -> dict[str, Path]:
+    return {str(record.content): record.path for record, _, _ in wanted}
 
 
-def _jpeg(pixels: np.ndarray) -> bytes:
-    picture, buffer = Image.fromarray(pixels), io.BytesIO()
-    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    picture.save(buffer, "JPEG", quality=80)
-    return buffer.getvalue()
+def _readable(result: np.ndarray | UnreadableImageError) -> np.ndarray:
+    if isinstance(result, UnreadableImageError):  # It was readable a moment ago.
+        raise result
+    return result

@@ -12,7 +12,7 @@ from irmanet.data.records import Record, by_name
 from irmanet.data.sources import FolderSource, TableSource, UserSource
 from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN, Scheme
-from irmanet.readers.dicom_files import is_dicom
+from irmanet.readers.dicom.files import is_dicom
 from irmanet.readers.tables import read_table
 from irmanet.spelling import column_name
 from irmanet.terminal import tell

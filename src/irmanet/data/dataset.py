@@ -1,8 +1,8 @@
 """A data set whose every label and image was read before anything is trained on it."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,8 @@ from irmanet.fingerprints import digest, fingerprint
 from irmanet.irma import LabelSet, Scheme
 from irmanet.readers.images import UnreadableImageError
 from irmanet.terminal import progress
+
+Identify = Callable[[Iterable[Path]], Iterable[Hashes | UnreadableImageError]]
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,17 @@ class DataSet:
 
     @cached_property
     def content(self) -> str:
-        """Identifies what a method sees: the pixels or the features, in order."""
+        """Identifies the images or the features, in order, however they are read."""
         if self.features is not None:
             return digest(self.features.tobytes())
         return fingerprint([record.content for record in self.records])
+
+    @cached_property
+    def as_read(self) -> str:
+        """Identifies what a method sees of them."""
+        if self.features is not None:
+            return self.content
+        return fingerprint([record.working_copy for record in self.records])
 
     def labels(self, scheme: Scheme) -> list[str | None]:
         """Each record's ``Scheme.label``, which is None where it is not labelled."""
@@ -98,17 +107,17 @@ class DataSet:
         return replace(self, features=read_features(file, self.records)) if file else self
 
 
-def read_source(source: Source, cache_root: Path, with_images: bool = True) -> DataSet:
+def read_source(source: Source, cache_root: Path, with_images: bool = True, reduced: bool = False) -> DataSet:
     """All of a source that can be read, with its images stored in the cache. Nothing is refused yet."""
     store = ImageStore(cache_root)
     records = source.read(cache_root, with_images)
     if not with_images:
         return DataSet(by_name(records), is_benchmark=source.name == "irma")
     with exclusive(store.root):
-        return read_dataset(source, records, store.admit)
+        return read_dataset(source, records, partial(store.admit, reduced=reduced))
 
 
-def read_dataset(source: Source, listed: Sequence[Record], identify: Callable[[Path], Hashes]) -> DataSet:
+def read_dataset(source: Source, listed: Sequence[Record], identify: Identify) -> DataSet:
     """Read the images and the patients of what a source lists."""
     records, unreadable = read_images(by_name(listed), identify)
     if source.finds_patients and lack_patients(listed):
@@ -130,17 +139,15 @@ def require_sound(dataset: DataSet, skip_unreadable: bool) -> DataSet:
     return sound
 
 
-def read_images(
-    records: Sequence[Record], identify: Callable[[Path], Hashes]
-) -> tuple[list[Record], list[LeftOut]]:
+def read_images(records: Sequence[Record], identify: Identify) -> tuple[list[Record], list[LeftOut]]:
     """The readable records with their hashes filled in, and the others with the reason."""
     readable, unreadable = [], []
     with progress("reading images", len(records)) as bar:
-        for record in records:
-            try:
-                readable.append(replace(record, **identify(record.path)._asdict()))
-            except UnreadableImageError as error:
-                unreadable.append(LeftOut(record, error.reason))
+        for record, result in zip(records, identify(record.path for record in records), strict=True):
+            if isinstance(result, UnreadableImageError):
+                unreadable.append(LeftOut(record, result.reason))
+            else:
+                readable.append(replace(record, **result._asdict()))
             bar.update()
     return readable, unreadable
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from irmanet.data.records import Record, Side, side_named
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_code
-from irmanet.readers.dicom_labels import header_labels, label_keyword
+from irmanet.readers.dicom.labels import header_labels, label_keyword
 from irmanet.readers.files_to_read import files_to_read
 from irmanet.spelling import folded
 from irmanet.terminal import progress

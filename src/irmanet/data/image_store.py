@@ -1,7 +1,9 @@
 """Each image's layers on disk, keyed by its pixels and by what shaped the layer."""
 
 import io
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +12,8 @@ import numpy as np
 from irmanet.data.copies import perceptual_hash
 from irmanet.files import file_digest, replacing, write_text
 from irmanet.fingerprints import digest
-from irmanet.readers.images import read_working_copy
+from irmanet.readers.images import UnreadableImageError, read_working_copy, working_copy
+from irmanet.readers.parallel import read_each
 
 ORIGINAL = "original"
 # Part of the store's path: raise it when a file would be read or hashed, or a layer computed, differently.
@@ -23,6 +26,7 @@ class Hashes(NamedTuple):
     file: str
     content: str
     perceptual_hash: bytes | None
+    reduced: str | None = None
 
 
 def pixel_digest(pixels: np.ndarray) -> str:
@@ -30,32 +34,49 @@ def pixel_digest(pixels: np.ndarray) -> str:
     return digest(repr(pixels.shape).encode() + pixels.tobytes())
 
 
-def identify(path: Path) -> Hashes:
-    """Decode a file and hash it, without storing anything."""
+def identify(paths: Iterable[Path]) -> Iterator[Hashes | UnreadableImageError]:
+    """Decode files and hash them, without storing anything."""
+    return read_each(_identify, paths)
+
+
+def _identify(path: Path) -> Hashes:
     return _hashes(path, read_working_copy(path))
 
 
-def _hashes(path: Path, pixels: np.ndarray) -> Hashes:
-    return Hashes(file_digest(path), pixel_digest(pixels), perceptual_hash(pixels))
+def _hashes(path: Path, whole: np.ndarray) -> Hashes:
+    return Hashes(file_digest(path), pixel_digest(whole), perceptual_hash(whole))
 
 
 class ImageStore:
     """Writers hold ``exclusive(store.root)``."""
 
     def __init__(self, cache_root: Path) -> None:
-        self.root = cache_root / f"images-v{VERSION}"
+        self.root = cache_root.absolute() / f"images-v{VERSION}"
 
-    def admit(self, path: Path) -> Hashes:
-        """Decode and store a file unless its bytes were seen before."""
+    def admit(self, paths: Iterable[Path], reduced: bool) -> Iterator[Hashes | UnreadableImageError]:
+        """Decode and store each file unless its bytes were seen before."""
+        for result in read_each(partial(self._read, reduced=reduced), paths):
+            if isinstance(result, UnreadableImageError):
+                yield result
+                continue
+            hashes, pixels = result
+            if pixels is not None:
+                self.save(hashes.reduced or hashes.content, ORIGINAL, pixels)
+                note = f"{hashes.content} {(hashes.perceptual_hash or b'').hex()} {hashes.reduced or ''}"
+                write_text(self._note(hashes.file, reduced), note)
+            yield hashes
+
+    def _read(self, path: Path, reduced: bool) -> tuple[Hashes, np.ndarray | None]:
+        """In a worker, which writes nothing. The working copy comes only if it is not stored yet."""
         with suppress(OSError):  # It is new, or cannot be opened, in which case the reader says why.
-            content, _, bits = self._note(file := file_digest(path)).read_text().partition(" ")
-            if self.has(content, ORIGINAL):
-                return Hashes(file, content, bytes.fromhex(bits) or None)
-        pixels = read_working_copy(path)
-        hashes = _hashes(path, pixels)
-        self.save(hashes.content, ORIGINAL, pixels)
-        write_text(self._note(hashes.file), f"{hashes.content} {(hashes.perceptual_hash or b'').hex()}")
-        return hashes
+            content, bits, *rest = self._note(file := file_digest(path), reduced).read_text().split(" ")
+            hashes = Hashes(file, content, bytes.fromhex(bits) or None, "".join(rest) or None)
+            if self.has(hashes.reduced or content, ORIGINAL):
+                return hashes, None
+        pixels, full_shape = working_copy(path, reduced)
+        if full_shape:
+            return _identify(path)._replace(reduced=pixel_digest(pixels)), pixels
+        return _hashes(path, pixels), pixels
 
     def has(self, content: str, layer: str) -> bool:
         return self._entry(content, layer).exists()
@@ -72,6 +93,6 @@ class ImageStore:
     def _entry(self, content: str, layer: str) -> Path:
         return self.root / layer / content[:2] / f"{content}.npy"
 
-    def _note(self, file: str) -> Path:
+    def _note(self, file: str, reduced: bool) -> Path:
         """Where the other hashes of a file with these bytes are noted."""
-        return self.root / "files" / file[:2] / file
+        return self.root / ("files-reduced" if reduced else "files") / file[:2] / file

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from irmanet.data.patient_column import patient_in
 from irmanet.data.records import Record
-from irmanet.readers.dicom import patient_id
+from irmanet.readers.dicom.pixels import patient_id
 
 # As in CheXpert's and MURA's patient00001/study1/view1.jpg.
 _PATIENT_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|sub)[ _-]?\d+)/", re.IGNORECASE)

@@ -29,7 +29,8 @@ class Record:
         side: Where its source puts it, if anywhere.
         case: Its case, if a column of cases is all that names patients. It is the patient too, unless
             a DICOM header names one.
-        content: The digest of its pixels, once they were read.
+        content: The digest of its working copy, decoded in full, once it was read.
+        reduced: The digest of the working copy that a model gets instead, if its codec gave a reduced one.
         file: The digest of its file's bytes, once they were read.
         perceptual_hash: Nearly equal for copies of one image, once its pixels were read.
         doubts: By column, the error to raise if that column is the label in use.
@@ -46,6 +47,12 @@ class Record:
     perceptual_hash: bytes | None = None
     doubts: Mapping[str, str] = field(default_factory=dict)
     case: str | None = None
+    reduced: str | None = None
+
+    @property
+    def working_copy(self) -> str | None:
+        """The digest of the pixels that a model gets."""
+        return self.reduced or self.content
 
     @property
     def code(self) -> str | None:

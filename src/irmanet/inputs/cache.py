@@ -36,7 +36,7 @@ class InputCache:
         """Identifies the rows that ``prepare`` makes of this data set."""
         tensors = tensors_digest(prepare.state_dict())
         return fingerprint(
-            _KEY_VERSION, self._dataset.content, type(prepare).__name__, prepare.arguments, tensors
+            _KEY_VERSION, self._dataset.as_read, type(prepare).__name__, prepare.arguments, tensors
         )
 
     def rows(self, prepare: Prepare) -> np.ndarray:
@@ -56,7 +56,7 @@ class InputCache:
         with progress(task, len(positions)) as bar:
             for start in range(0, len(positions), _CHUNK):
                 contents = [
-                    str(self._dataset.records[at].content) for at in positions[start : start + _CHUNK]
+                    str(self._dataset.records[at].working_copy) for at in positions[start : start + _CHUNK]
                 ]
                 for layer in layers:
                     self._complete(contents, layer)

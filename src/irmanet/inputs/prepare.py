@@ -36,9 +36,13 @@ class Layer(Settings):
 
     def apply_to_each(self, originals: Sequence[Tensor]) -> list[Tensor]:
         """The same of ``(1, H, W)`` images of mixed sizes."""
-        if self.name != "nlmeans" or all(image.is_cpu for image in originals):
+        if self.name == ORIGINAL:
+            return list(originals)
+        if all(image.is_cpu for image in originals):
             return by_shape(self.apply, originals)
-        # A GPU would spend its time on launching a thousand small kernels for each size.
+        # A GPU would spend its time on launching hundreds of small kernels for each size.
+        if self.name == "clahe":
+            return ops.clahe_of_each(originals, self.strength)
         denoised = ops.nl_means_of_each([ops.to_unit(image) for image in originals], self.strength)
         return [ops.to_bytes(image) for image in denoised]
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from irmanet.annotator import Annotator
-from irmanet.annotator.archive import own_index
 from irmanet.annotator.ensemble import Combination, Ensemble
 from irmanet.annotator.storage import model_folder
+from irmanet.archive.own_index import own_index
 from irmanet.config.run_config import RunConfig
 from irmanet.data.seen import SeenImages
 from irmanet.data.splits import Split

@@ -1,4 +1,4 @@
-"""Hands folders to a Hydra launcher: joblib on this machine, submitit on Slurm.
+"""Hands jobs to a Hydra launcher: joblib on this machine, submitit on Slurm.
 
 Each job gets a process of its own, so one that the system kills takes no other with it.
 """
@@ -6,11 +6,11 @@ Each job gets a process of its own, so one that the system kills takes no other 
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-import joblib
 import psutil
 import torch
 from hydra.core.config_loader import ConfigLoader
@@ -26,11 +26,14 @@ from irmanet.config.hydra_state import hydra_loader, load
 from irmanet.config.launcher_settings import for_each_job, uses_submitit
 from irmanet.config.overrides import quoted
 from irmanet.config.run_config import RunConfig
+from irmanet.environment import READERS
 from irmanet.launch.hydra_job import read_record
 from irmanet.launch.job import close
 from irmanet.launch.submitting import submit_and_wait
 from irmanet.launch.trust import check_launcher
-from irmanet.launch.worker import Task
+from irmanet.launch.worker import RunTask, Task
+from irmanet.machine import usable_cores
+from irmanet.readers.parallel import most_workers
 from irmanet.runs.folder import FolderInUseError, RunFolder, holding
 from irmanet.targets import check
 from irmanet.terminal import tell
@@ -56,15 +59,28 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
         settings = for_each_job(
             launcher, config, [(run.config(), run.state.choices, read_record(run)) for run in folders]
         )
-    launcher = settings[0]
-    check_launcher(launcher)
-    shares: list[dict[str, str]] = []
-    is_joblib = launcher["_target_"].endswith(".JoblibLauncher")
-    if is_joblib:
-        shares = _shares(launcher["n_jobs"], len(folders), RunConfig.parse(folders[0].config()))
-        launcher = {**launcher, "n_jobs": len(shares), "batch_size": 1}
+    check_launcher(settings[0])
+    hardware = RunConfig.parse(folders[0].config()).trainer
     tell(f"Launching {len(folders)} jobs. Each writes its progress to job.log in its folder.")
-    task = Task(home, [folder.path for folder in folders], shares, os.getpid() if is_joblib else None)
+    try:
+        task = RunTask(home, [folder.path for folder in folders])
+        hand_over(task, config, settings, hardware.on_gpu, hardware.processes)
+    finally:
+        for folder in (folder for folder in folders if folder.state.status == "RUNNING"):
+            with suppress(FolderInUseError), holding(folder.path):
+                close_if_abandoned(folder)
+    stop_request.honour()
+
+
+def hand_over(
+    task: Task, config: DictConfig, settings: Sequence[Mapping[str, Any]], on_gpu: bool, devices: int
+) -> None:
+    """Run a task's jobs, each with its settings of the launcher, and wait until all have ended somehow."""
+    launcher = settings[0]
+    if is_joblib := launcher["_target_"].endswith(".JoblibLauncher"):
+        shares = _shares(launcher["n_jobs"], len(task.folders), on_gpu, devices)
+        launcher = {**launcher, "n_jobs": len(shares), "batch_size": 1}
+        task = replace(task, shares=shares, launcher=os.getpid())
     try:
         # Jobs on this machine stop with this process. Jobs on a cluster outlive it.
         with hydra_loader() as loader, stop_request.deferred(_stop_children) if is_joblib else nullcontext():
@@ -77,10 +93,6 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
     finally:
         if is_joblib:  # It would keep its idle workers for minutes.
             get_reusable_executor(reuse=True).shutdown()
-        for folder in (folder for folder in folders if folder.state.status == "RUNNING"):
-            with suppress(FolderInUseError), holding(folder.path):
-                close_if_abandoned(folder)
-    stop_request.honour()
 
 
 def _launch_with_plugin(
@@ -99,13 +111,13 @@ def _launch_with_plugin(
 def jobs_at_once(launcher: Mapping[str, Any], jobs: int, config: RunConfig) -> int:
     """How many of these jobs the launcher runs side by side. A cluster does not say, so that is a guess."""
     if launcher["_target_"].endswith(".JoblibLauncher"):
-        return len(_shares(launcher["n_jobs"] if isinstance(launcher["n_jobs"], int) else -1, jobs, config))
+        n_jobs = launcher["n_jobs"] if isinstance(launcher["n_jobs"], int) else -1
+        return len(_shares(n_jobs, jobs, config.trainer.on_gpu, config.trainer.processes))
     return 1 if runs_here(launcher) else _ON_A_CLUSTER
 
 
-def _shares(n_jobs: int, jobs: int, config: RunConfig) -> list[dict[str, str]]:
-    gpus = _visible_gpus() if config.trainer.on_gpu else []
-    return share_out(n_jobs, jobs, joblib.cpu_count(), gpus, config.trainer.processes)
+def _shares(n_jobs: int, jobs: int, on_gpu: bool, devices: int) -> list[dict[str, str]]:
+    return share_out(n_jobs, jobs, usable_cores(), _visible_gpus() if on_gpu else [], devices)
 
 
 def share_out(n_jobs: int, jobs: int, cores: int, gpus: Sequence[str], devices: int) -> list[dict[str, str]]:
@@ -113,7 +125,9 @@ def share_out(n_jobs: int, jobs: int, cores: int, gpus: Sequence[str], devices: 
     most = max(1, (len(gpus) or cores) // devices)
     workers = max(1, min(jobs, n_jobs if n_jobs > 0 else most + 1 + n_jobs))
     threads, next_gpu = str(max(1, cores // workers)), cycle(gpus)
-    shares = [{"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads} for _ in range(workers)]
+    readers = os.environ.get(READERS) or str(max(1, most_workers() // workers))
+    share = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, READERS: readers}
+    shares = [dict(share) for _ in range(workers)]
     for share in shares if gpus else ():
         share["CUDA_VISIBLE_DEVICES"] = ",".join(next(next_gpu) for _ in range(devices))
     return shares

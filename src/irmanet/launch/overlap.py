@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from irmanet.annotator.archive import keeps_own_index
+from irmanet.archive.own_index import keeps_own_index
 from irmanet.data.records import Record
 from irmanet.data.seen import SeenImages
 from irmanet.errors import IrmanetError

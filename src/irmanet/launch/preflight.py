@@ -68,7 +68,7 @@ class Preflight:
         return data
 
     def _new_data(self, config: RunConfig) -> RunData:
-        source = fingerprint(config.data, config.method.feature_file, config.cache_root)
+        source = _source_key(config)
         if source not in self._datasets:
             sound = require_sound(self._read(config), config.data.skip_unreadable)
             self._datasets[source] = sound.with_features(config.method.feature_file)
@@ -94,18 +94,24 @@ class Preflight:
             added=extra if len(extra) > run.state.data.left_out else [],
             removed=[name for name in names if name not in present],
         )
-        key = fingerprint(config.data, config.method.feature_file, config.cache_root, extra)
+        key = fingerprint(_source_key(config), extra)
         if key not in self._datasets:
             self._datasets[key] = dataset.with_features(config.method.feature_file)
         return self._datasets[key]
 
     def _read(self, config: RunConfig) -> DataSet:
         with_images = config.method.feature_file is None
-        key = fingerprint("as read", config.data, with_images, config.cache_root)
+        key = fingerprint("as read", config.data, with_images, config.cache_root, config.read_reduced)
         if key not in self._datasets:
-            self._datasets[key] = read_source(config.data, config.cache_root, with_images)
+            self._datasets[key] = read_source(
+                config.data, config.cache_root, with_images, config.read_reduced
+            )
             stop_request.honour()  # An interrupted decoder looks like an unreadable image.
         return self._datasets[key]
+
+
+def _source_key(config: RunConfig) -> str:
+    return fingerprint(config.data, config.method.feature_file, config.cache_root, config.read_reduced)
 
 
 def _check_labels(config: RunConfig, data: RunData) -> None:

@@ -11,7 +11,6 @@ from omegaconf import OmegaConf
 
 from irmanet.errors import explain
 from irmanet.launch.worker import Task
-from irmanet.runs.folder import RunFolder
 from irmanet.terminal import tell
 
 
@@ -43,8 +42,7 @@ def submit_and_wait(task: Task, settings: Sequence[Mapping[str, Any]]) -> None:
         tell(f"The launcher failed: {error}")
     for number, job in jobs.items():
         if cause := "The job ended without a result." if job.exception() else job.result():
-            name = RunFolder(task.folders[number]).state.name
-            tell(f"{name}: {cause} See {job.paths.stderr}")
+            tell(f"{task.name(task.folders[number])}: {cause} See {job.paths.stderr}")
 
 
 def _executor(settings: Mapping[str, Any]) -> submitit.AutoExecutor:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ from irmanet.runs.folder import RunFolder
 from irmanet.targets import import_folders
 from irmanet.terminal import tell
 from irmanet.training.signals import TIME_IS_UP, stop_request
+
+SHARD_FILES, SHARD_FINISHED = "files.json", "finished"
 
 
 def needs_own_process(folder: RunFolder) -> bool:
@@ -51,20 +54,32 @@ def _takes_signals() -> bool:
 
 
 @dataclass(frozen=True)
-class Task:
+class Task(ABC):
     """Hydra's task function.
 
     Attributes:
+        folders: One for each job, which also holds its log.
         shares: Environments that give a job its GPUs or cores. Each serves one job at a time.
         launcher: The process whose end stops the jobs. Jobs on a cluster have none.
-        imports: The folders with the user's own modules.
     """
 
     home: Path
     folders: Sequence[Path]
-    shares: Sequence[Mapping[str, str]]
-    launcher: int | None
-    imports: Sequence[str] = field(default_factory=import_folders)
+    shares: Sequence[Mapping[str, str]] = ()
+    launcher: int | None = None
+
+    @abstractmethod
+    def start(self, folder: Path, share: Mapping[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]: ...
+
+    @abstractmethod
+    def name(self, folder: Path) -> str: ...
+
+    @abstractmethod
+    def outcome(self, folder: Path) -> str:
+        """Of a job whose process has ended, in a word."""
+
+    def has_finished(self, folder: Path) -> bool:
+        return self.outcome(folder) == "finished"
 
     def __call__(self, _config: object) -> None:
         self.run(HydraConfig.get().job.num)
@@ -77,16 +92,15 @@ class Task:
         if _takes_signals():
             stop_request.defer_for_good()
         with self._share() as share, (folder / "job.log").open("ab") as log:
-            job = _start(folder, False, self.imports, share, log)
+            job = self.start(folder, share, log)
             with stop_request.deferred(job.terminate):
                 while job.poll() is None and not self._orphaned:
                     time.sleep(0.1)
                 job.terminate()  # Does nothing to a job that has ended.
                 job.wait()
-        state = RunFolder(folder).state
-        tell(f"{state.name}: {'killed' if state.status == 'RUNNING' else state.status.lower()}")
+        tell(f"{self.name(folder)}: {self.outcome(folder)}")
         # submitit's handler requeues the job. It comes last, so that the checkpoint is written by then.
-        if TIME_IS_UP in stop_request.received and callable(requeue) and state.status != "FINISHED":
+        if TIME_IS_UP in stop_request.received and callable(requeue) and not self.has_finished(folder):
             requeue(TIME_IS_UP, None)
 
     @property
@@ -109,3 +123,38 @@ class Task:
             finally:
                 lock.release()
             return
+
+
+@dataclass(frozen=True)
+class RunTask(Task):
+    """Trains runs. ``imports`` are the folders with the user's own modules."""
+
+    imports: Sequence[str] = field(default_factory=import_folders)
+
+    def start(self, folder: Path, share: Mapping[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+        return _start(folder, False, self.imports, share, log)
+
+    def name(self, folder: Path) -> str:
+        return RunFolder(folder).state.name
+
+    def outcome(self, folder: Path) -> str:
+        status = RunFolder(folder).state.status
+        return "killed" if status == "RUNNING" else status.lower()
+
+
+@dataclass(frozen=True)
+class ShardTask(Task):
+    """Annotates shards. ``order`` is an ``Order`` as JSON."""
+
+    order: str = field(kw_only=True)
+
+    def start(self, folder: Path, share: Mapping[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-P", "-m", "irmanet.launch.shard_job", str(folder), self.order]
+        return subprocess.Popen(command, env={**os.environ, **share}, stdout=log, stderr=log)
+
+    def name(self, folder: Path) -> str:
+        return folder.name
+
+    def outcome(self, folder: Path) -> str:
+        # A listing, since a network drive may remember for a minute that a name was missing.
+        return "finished" if folder / SHARD_FINISHED in folder.iterdir() else "failed"

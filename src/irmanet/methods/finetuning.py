@@ -26,7 +26,7 @@ from irmanet.models.lightning_modules import Classifier
 from irmanet.models.losses.multi_label import KnownLabels, check_label_loss
 from irmanet.models.losses.single_label import LOSS, ClassLoss, check_loss
 from irmanet.models.optimisation import Optimisation
-from irmanet.readers.images import WORKING_SIDE
+from irmanet.readers.decoding import WORKING_SIDE
 from irmanet.settings import Fraction, Settings
 from irmanet.slots import Choice, arguments_of, name_of
 from irmanet.tensor_files import tensors_digest

@@ -8,8 +8,6 @@ from typing import Literal
 import numpy as np
 import torch
 from pydantic import Field, PositiveInt
-from sklearn.cluster import KMeans
-from sklearn.decomposition import PCA
 
 from irmanet.data.dataset import DataSet
 from irmanet.errors import IrmanetError
@@ -108,12 +106,17 @@ class KeypointForest(Method):
         sample = np.concatenate(samples)
         if len(sample) < max(self.model.words, bag.basis.shape[1]):
             raise IrmanetError(f"The images give only {len(sample)} descriptors. Lower model.words.")
+        from sklearn.cluster import KMeans  # Takes a second to load, which other methods need not wait for.
+        from sklearn.decomposition import PCA
+
         basis = PCA(bag.basis.shape[1], svd_solver="covariance_eigh").fit(sample).components_.T
         clusters = KMeans(self.model.words, init="random", n_init=1, max_iter=_ITERATIONS, random_state=seed)
         words = clusters.fit(sample @ basis).cluster_centers_
         return {"basis": torch.tensor(basis.copy()), "vocabulary": torch.tensor(words)}
 
     def _components(self, histograms: np.ndarray, seed: int) -> Tensors:
+        from sklearn.decomposition import PCA
+
         count = min(self.model.components, *histograms.shape)
         pca = PCA(count, svd_solver="randomized", random_state=derive_seed(seed, "components")).fit(
             histograms

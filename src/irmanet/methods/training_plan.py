@@ -45,6 +45,7 @@ class TrainingPlan:
     refit: bool
     length: Length
     seed: int
+    read_reduced: bool
 
     def classes(self, split: Split) -> list[str]:
         """The classes of a split's training images, and of their mirror images if those are trained on."""
@@ -123,7 +124,7 @@ class TrainingPlan:
         if embeddings is None:
             embeddings = infer(annotator.embed, cache.rows(annotator.prepare), runner.device, "embedding")
         annotator.novelty = fitted.novelty or Novelty.of(embeddings, torch.from_numpy(split.train))
-        annotator.decode = self.decode
+        annotator.decode, annotator.read_reduced = self.decode, (self.read_reduced,)
         return fitted, Evaluator(
             annotator, self.dataset, split, embeddings, runner.device, task.mirror_targets
         )

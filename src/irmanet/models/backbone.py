@@ -105,7 +105,7 @@ class Backbone(nn.Module):
         images = ops.to_unit(images)
         if not self.training and (cut := round(images.shape[-1] * (1 - self.centre) / 2)):
             images = images[..., cut:-cut, cut:-cut]
-        return self._pooled_maps(self._normalised(images, self.size))
+        return self._pooled_maps(self.normalised(images))
 
     def overview(self, images: Tensor, size: int) -> Tensor:
         """What depends least on how an image was made: the last tap, and after it the final embedding.
@@ -115,8 +115,7 @@ class Backbone(nn.Module):
         Args:
             size: The side that the network sees, if it is the smaller one and the network can.
         """
-        side = min(size, self.size) if self._takes_any_size else self.size
-        normalised = self._normalised(ops.resize(ops.to_unit(images), side), side)
+        normalised = self.normalised_for_overview(images, size)
         if not self.taps:
             return self._pooled_maps(normalised)
         last, (tapped,) = self.network.forward_intermediates(normalised, indices=[max(self.taps)], norm=True)
@@ -133,7 +132,13 @@ class Backbone(nn.Module):
         tapped = _tapped_channels(self.network, [max(self.taps)]) if self.taps else 0
         return tapped * self.grid**2 + self.final_width
 
-    def _normalised(self, images: Tensor, size: int) -> Tensor:
+    def normalised_for_overview(self, images: Tensor, size: int) -> Tensor:
+        side = min(size, self.size) if self._takes_any_size else self.size
+        return self.normalised(ops.resize(ops.to_unit(images), side), side)
+
+    def normalised(self, images: Tensor, size: int | None = None) -> Tensor:
+        """Images as the network takes them, by default in its own size."""
+        images, size = ops.to_unit(images), size or self.size
         if images.shape[-1] != size:
             images = F.interpolate(images, size, mode="bilinear")
         # A user's network may call `view`, which channels-last tensors refuse.

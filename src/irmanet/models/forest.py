@@ -1,13 +1,16 @@
 """A random forest as flat tensors, so that it is small, batched and saved without pickle."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from sklearn.ensemble import RandomForestClassifier
 from torch import Tensor, nn
 
 from irmanet.tensor_files import Tensors
+
+if TYPE_CHECKING:
+    from sklearn.ensemble import RandomForestClassifier
 
 
 class Projection(nn.Module):
@@ -75,11 +78,13 @@ class Forest(nn.Module):
 
 def grow(embeddings: np.ndarray, targets: np.ndarray, trees: int, seed: int) -> Tensors:
     """Grow a few full-depth trees, and drop the counts of every class at every node that make them large."""
+    from sklearn.ensemble import RandomForestClassifier  # Takes a second to load, and only training needs it.
+
     grown = RandomForestClassifier(trees, random_state=seed, n_jobs=torch.get_num_threads())
     return flatten(grown.fit(embeddings, targets))
 
 
-def flatten(grown: RandomForestClassifier) -> Tensors:
+def flatten(grown: "RandomForestClassifier") -> Tensors:
     """The tensors of a ``Forest`` that votes as these trees do."""
     trees = [estimator.tree_ for estimator in grown.estimators_]
     leaf = np.concatenate([tree.children_left < 0 for tree in trees])

@@ -1,6 +1,6 @@
 """Pure, batched functions on ``(B, C, H, W)`` tensors, for CPU and GPU, with the papers' defaults."""
 
-from irmanet.ops.contrast import clahe
+from irmanet.ops.contrast import clahe, clahe_of_each
 from irmanet.ops.denoising import nl_means, nl_means_of_each
 from irmanet.ops.field import exposed_field
 from irmanet.ops.geometry import pad_to_square, resize
@@ -12,6 +12,7 @@ from irmanet.ops.sift import dense_sift
 
 __all__ = [
     "clahe",
+    "clahe_of_each",
     "dense_sift",
     "exposed_field",
     "hog",

@@ -1,10 +1,15 @@
 """Contrast-limited adaptive histogram equalisation."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from kornia.enhance import equalize_clahe
 from torch import Tensor
 
 from irmanet.ops.levels import require_grey
+
+_LEVELS = 256
 
 
 def clahe(images: Tensor, limit: float = 0.01, tiles: int = 8) -> Tensor:
@@ -21,7 +26,74 @@ def clahe(images: Tensor, limit: float = 0.01, tiles: int = 8) -> Tensor:
         ``(B, 1, H, W)`` in [0, 1].
     """
     require_grey(images)
-    # kornia and OpenCV count in multiples of a flat histogram's height, so MATLAB's 0.01 is their 3.55.
-    clip_limit = 1.0 + 255 * limit
     with torch.autocast("cuda" if images.is_cuda else "cpu", enabled=False):
-        return equalize_clahe(images.float(), clip_limit, (tiles, tiles)).to(images.dtype)
+        return equalize_clahe(images.float(), _clip_limit(limit), (tiles, tiles)).to(images.dtype)
+
+
+def clahe_of_each(images: Sequence[Tensor], limit: float = 0.01, tiles: int = 8) -> list[Tensor]:
+    """``clahe`` of ``(1, H, W)`` bytes of mixed sizes, as one batch of the largest height and width."""
+    device, shapes = images[0].device, torch.tensor([image.shape[-2:] for image in images])
+    tile_shapes = -(-shapes // tiles)
+    padded = images[0].new_zeros(len(images), *(tiles * tile_shapes.amax(0)).tolist())
+    for place, image in zip(padded, images, strict=True):
+        place[: image.shape[-2], : image.shape[-1]] = image[0]
+    lengths, tile_lengths = (own.T.to(device)[..., None, None] for own in (shapes, tile_shapes))
+    rows = _Axis(torch.arange(padded.shape[1], device=device)[:, None], lengths[0], tile_lengths[0])
+    columns = _Axis(torch.arange(padded.shape[2], device=device), lengths[1], tile_lengths[1])
+    numbers = torch.arange(len(images), device=device)[:, None, None]
+    levels = padded[numbers, rows.mirrored, columns.mirrored].long()
+
+    def places(row: Tensor, column: Tensor) -> Tensor:
+        """In the tables of all tiles, end to end."""
+        return (
+            (numbers * tiles + row.clamp(0, tiles - 1)) * tiles + column.clamp(0, tiles - 1)
+        ) * _LEVELS + levels
+
+    inside = ((rows.tile < tiles) & (columns.tile < tiles)).float()
+    counts = torch.zeros(len(images) * tiles**2 * _LEVELS, device=device)
+    counts.index_add_(0, places(rows.tile, columns.tile).flatten(), inside.flatten())
+    tables = _tables(counts.view(len(images), -1, _LEVELS), rows.tile_length * columns.tile_length, limit)
+    (above, down), (left, across) = rows.between_tiles, columns.between_tiles
+    upper, lower = (
+        torch.lerp(tables.take(places(row, left)), tables.take(places(row, left + 1)), across)
+        for row in (above, above + 1)
+    )
+    results = zip(torch.lerp(upper, lower, down).round().to(torch.uint8), images, strict=True)
+    return [result[None, : image.shape[-2], : image.shape[-1]] for result, image in results]
+
+
+class _Axis(NamedTuple):
+    """The rows or the columns, with each image's own lengths as ``(B, 1, 1)``."""
+
+    positions: Tensor
+    length: Tensor
+    tile_length: Tensor
+
+    @property
+    def mirrored(self) -> Tensor:
+        """The last tiles are filled up with a mirror image."""
+        return torch.minimum(self.positions, 2 * (self.length - 1) - self.positions).clamp(min=0)
+
+    @property
+    def tile(self) -> Tensor:
+        return self.positions // self.tile_length
+
+    @property
+    def between_tiles(self) -> tuple[Tensor, Tensor]:
+        """The tile whose centre comes before each position, and the share of the way to the next."""
+        way = (self.positions + 0.5) / self.tile_length - 0.5
+        return way.floor().long(), way - way.floor()
+
+
+def _tables(counts: Tensor, pixels: Tensor, limit: float) -> Tensor:
+    """From histograms to each level's new value. What the limit cuts off is spread evenly, as in OpenCV."""
+    counts = counts.minimum((_clip_limit(limit) * pixels.double() // _LEVELS).clamp(min=1).float())
+    cut, levels = pixels - counts.sum(2, keepdim=True), torch.arange(_LEVELS, device=counts.device)
+    step = _LEVELS // (cut % _LEVELS).clamp(min=1)
+    counts = counts + cut // _LEVELS + ((levels % step == 0) & (levels // step < cut % _LEVELS))
+    return (counts.cumsum(2) * (255 / pixels.double()).float()).round()
+
+
+def _clip_limit(limit: float) -> float:
+    # kornia and OpenCV count in multiples of a flat histogram's height, so MATLAB's 0.01 is their 3.55.
+    return 1.0 + 255 * limit

@@ -47,7 +47,7 @@ def _detail(across: Tensor, down: Tensor, in_rim: Tensor) -> Tensor:
     strong = strength.flatten(1).quantile(0.97, dim=1).clamp(min=1e-4)[:, None, None]
     detail = ((strength / strong - 0.12) / 0.2).clamp(0, 1)
     detail = detail * ~_strips(across, strong, in_rim) * ~_strips(down.mT, strong, in_rim).mT
-    density = F.avg_pool2d(detail[:, None], 17, 1, 8)[:, 0]
+    density = F.avg_pool1d(F.avg_pool1d(detail, 17, 1, 8).mT, 17, 1, 8).mT
     return detail * (4 * density - 1).clamp(0, 1)  # Specks and thin lines are no anatomy.
 
 

@@ -1,12 +1,17 @@
 """What the decoders of all formats share: the limits, and the way from stored values to grey in [0, 1]."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
+Transform = Callable[[np.ndarray], np.ndarray]
+
 MAX_PIXELS = 80_000_000  # The largest mammograms have about 30 million.
-_BYTES_PER_PIXEL = 12  # What a progressive JPEG in colour or a JPEG 2000 needs while it is decoded.
+WORKING_SIDE = 512  # IRMA's images are at most this long, and the papers' filters are tuned to that.
+BYTES_PER_PIXEL = 12  # What a progressive JPEG in colour or a JPEG 2000 needs while it is decoded.
 _BAND_PIXELS = 250_000
+_MOST_HALVINGS = 3  # JPEG offers no more.
 _DEPTHS = (8, 10, 12, 14, 16)
 _LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
 _OUTLIER_GAP = 0.25  # Of the range of the other pixels.
@@ -16,6 +21,13 @@ class UnsupportedImageError(Exception):
     """Raised by a decoder with a reason that is safe to show."""
 
 
+class Decoded(NamedTuple):
+    """``(H, W)`` pixels and, if their codec has reduced them, the shape that they would have had."""
+
+    pixels: np.ndarray
+    full_shape: tuple[int, int] | None = None
+
+
 def require_readable_size(frames: int, height: int, width: int) -> None:
     """Refuse by the header, before anything is decoded."""
     if frames > 1:
@@ -23,7 +35,12 @@ def require_readable_size(frames: int, height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise UnsupportedImageError(f"more than {MAX_PIXELS:,} pixels")
     # Codecs report a failed allocation as a broken stream. This one raises MemoryError, and touches no page.
-    np.empty(height * width * _BYTES_PER_PIXEL, np.uint8)
+    np.empty(height * width * BYTES_PER_PIXEL, np.uint8)
+
+
+def halvings(shape: tuple[int, int]) -> int:
+    """How often an image can be halved and still be as long as its working copy."""
+    return min(_MOST_HALVINGS, max(0, (max(shape) // WORKING_SIDE).bit_length() - 1))
 
 
 def in_bands(shape: tuple[int, ...], compute: Callable[[slice], np.ndarray]) -> np.ndarray:
@@ -37,6 +54,16 @@ def in_bands(shape: tuple[int, ...], compute: Callable[[slice], np.ndarray]) -> 
     return pixels
 
 
+def each_value(values: np.ndarray, transform: Transform) -> np.ndarray:
+    """``(H, W)`` values after a transform of each on its own, which is tabled if that is less work."""
+    levels = 2 ** (8 * values.itemsize)
+    if values.dtype.kind not in "iu" or values.size < levels:
+        return in_bands(values.shape, lambda rows: transform(values[rows]))
+    # Negative values wrap around to the table's end, which is where they look themselves up.
+    table = transform(np.arange(levels).astype(values.dtype)).astype(np.float32)
+    return in_bands(values.shape, lambda rows: table.take(values[rows]))
+
+
 def grey(channels: np.ndarray) -> np.ndarray:
     """The luminance of ``(H, W, 3)``; exact where the channels agree, as in grey images saved as RGB."""
     green = channels[..., 1].astype(np.float32)
@@ -46,6 +73,8 @@ def grey(channels: np.ndarray) -> np.ndarray:
 def flattened(colour: np.ndarray, alpha: np.ndarray | None = None) -> np.ndarray:
     """``(H, W)`` grey or ``(H, W, 3)`` RGB of any depth, as grey in [0, 1] over black."""
     colour_range = _stored_range(colour)
+    if colour.ndim == 2 and alpha is None:
+        return each_value(colour, lambda values: stretched(values, *colour_range))
     alpha_range = (0, 1) if alpha is None else _stored_range(alpha)
 
     def band(rows: slice) -> np.ndarray:
@@ -103,8 +132,10 @@ def _extremes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     pixels = values.size // channels
     few = channels * min(pixels // 200, 20 + pixels // 10_000)
     ordered = values.flatten()
-    ordered.partition([few, values.size - 1 - few])
-    lowest, highest = (np.sort(end).astype(np.float64) for end in (ordered[: few + 1], ordered[-few - 1 :]))
+    ordered.partition(few)  # One place at a time, for which numpy has vector instructions.
+    lowest = np.sort(ordered[: few + 1]).astype(np.float64)
+    ordered.partition(values.size - 1 - few)
+    highest = np.sort(ordered[-few - 1 :]).astype(np.float64)
     if not np.isfinite([lowest, highest]).all():
         raise UnsupportedImageError("some pixels are not numbers")
     return lowest[::-1], highest

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
-from irmanet.readers.dicom_files import is_dicom_without_image
+from irmanet.readers.dicom.files import is_dicom_without_image
 from irmanet.readers.images import AnyImage
 from irmanet.readers.in_memory import is_loaded_image
 

@@ -1,7 +1,7 @@
 """The one reader of radiographs, for training and for use."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from os import PathLike
@@ -12,14 +12,14 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from irmanet.errors import IrmanetError
-from irmanet.readers.decoding import MAX_PIXELS, UnsupportedImageError
-from irmanet.readers.dicom_files import is_dicom
+from irmanet.files import file_digest
+from irmanet.readers.decoding import MAX_PIXELS, WORKING_SIDE, Decoded, UnsupportedImageError
+from irmanet.readers.dicom.files import is_dicom
 from irmanet.readers.in_memory import LoadedImage, loaded_pixels
 from irmanet.readers.pictures import read_picture
 
 AnyImage: TypeAlias = "str | PathLike[str] | LoadedImage"
 
-WORKING_SIDE = 512  # IRMA's images are at most this long, and the papers' filters are tuned to that.
 MIN_SIDE = 16
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -30,6 +30,9 @@ class UnreadableImageError(IrmanetError):
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"{path}: {reason}.")
         self.path, self.reason = path, reason
+
+    def __reduce__(self) -> tuple[type, tuple[Path, str]]:
+        return type(self), (self.path, self.reason)
 
 
 def read_radiograph(path: AnyImage) -> np.ndarray:
@@ -42,12 +45,54 @@ def read_radiograph(path: AnyImage) -> np.ndarray:
         UnreadableImageError: The file is missing, damaged, too large, has several frames or is no image.
         IrmanetError: Memory ran out.
     """
-    image, path = path, name_of(path)
+    return _decoded(path, reduced=False).pixels
+
+
+def read_working_copy(image: AnyImage, reduced: bool = False) -> np.ndarray:
+    """What every method starts from: the radiograph in bytes, at most ``WORKING_SIDE`` pixels long.
+
+    Args:
+        reduced: Whether a JPEG or JPEG 2000 codec may leave out detail that the working copy cannot hold.
+            That is faster, and gives slightly other pixels, so nothing that identifies an image uses it.
+    """
+    return working_copy(image, reduced).pixels
+
+
+def working_copies(image: AnyImage, reduced: Sequence[bool]) -> np.ndarray:
+    """``(C, H, W)``, with a channel for each way of reading. Only some ensembles need both."""
+    return np.stack([read_working_copy(image, own) for own in reduced])
+
+
+def with_file_digest(read: Callable[[Path], np.ndarray], wanted: bool, path: Path) -> tuple[np.ndarray, str]:
+    """Hashed where it is read, so that the file crosses a network only once."""
+    pixels = read(path)
+    try:
+        return pixels, file_digest(path) if wanted else ""
+    except OSError as error:
+        raise UnreadableImageError(path, f"it cannot be opened ({error.strerror})") from None
+
+
+def working_copy(image: AnyImage, reduced: bool) -> Decoded:
+    """Like ``read_working_copy``, and tells whether the codec did reduce."""
+    path, (pixels, full_shape) = name_of(image), _decoded(image, reduced)
+    shape = full_shape or pixels.shape
+    scale = min(1.0, WORKING_SIDE / max(shape))
+    height, width = (round(side * scale) for side in shape)
+    if min(height, width) < MIN_SIDE:
+        raise UnreadableImageError(path, f"{width}x{height} pixels are too few; a side needs {MIN_SIDE}")
+    with _within_memory(path):
+        if scale < 1:
+            pixels = np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
+        return Decoded((pixels.clip(0, 1) * 255).round().astype(np.uint8), full_shape)
+
+
+def _decoded(image: AnyImage, reduced: bool) -> Decoded:
+    path = name_of(image)
     with _within_memory(path):
         decode = (
-            partial(_decoder(path), path)
+            _decoder(path, reduced)
             if isinstance(image, str | PathLike)
-            else partial(loaded_pixels, image)
+            else partial(loaded_pixels, image, reduced)
         )
         try:
             # Decoders' warnings quote header values, which may name a patient. So do their errors.
@@ -64,19 +109,6 @@ def read_radiograph(path: AnyImage) -> np.ndarray:
         except Exception:  # Damaged files make decoders raise anything from SyntaxError to struct.error.
             reason = "the image is truncated or damaged"
     raise UnreadableImageError(path, reason)
-
-
-def read_working_copy(image: AnyImage) -> np.ndarray:
-    """What every method starts from: the radiograph in bytes, at most ``WORKING_SIDE`` pixels long."""
-    path, pixels = name_of(image), read_radiograph(image)
-    scale = min(1.0, WORKING_SIDE / max(pixels.shape))
-    height, width = (round(side * scale) for side in pixels.shape)
-    if min(height, width) < MIN_SIDE:
-        raise UnreadableImageError(path, f"{width}x{height} pixels are too few; a side needs {MIN_SIDE}")
-    with _within_memory(path):
-        if scale < 1:
-            pixels = np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
-        return (pixels.clip(0, 1) * 255).round().astype(np.uint8)
 
 
 def is_read_as_in_format1(path: Path) -> bool:
@@ -101,7 +133,7 @@ def _within_memory(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _decoder(path: Path) -> Callable[[Path], np.ndarray]:
+def _decoder(path: Path, reduced: bool) -> Callable[[], Decoded]:
     """Chosen by the first bytes. pydicom and tifffile load only when a file needs them."""
     try:
         if not path.is_file():
@@ -116,11 +148,11 @@ def _decoder(path: Path) -> Callable[[Path], np.ndarray]:
     if not start:
         raise UnreadableImageError(path, "the file is empty")
     if dicom:
-        from irmanet.readers.dicom import read_dicom
+        from irmanet.readers.dicom.pixels import read_dicom
 
-        return read_dicom
+        return partial(read_dicom, path, reduced)
     if start in _TIFF_STARTS:
         from irmanet.readers.tiff import read_tiff
 
-        return read_tiff
-    return read_picture
+        return partial(read_tiff, path)
+    return partial(read_picture, path, reduced)

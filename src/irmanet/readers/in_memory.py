@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 from PIL import Image, ImageOps
 
-from irmanet.readers.decoding import UnsupportedImageError, flattened, require_readable_size
+from irmanet.readers.decoding import Decoded, UnsupportedImageError, flattened, require_readable_size
 from irmanet.readers.pictures import picture_pixels
 
 if TYPE_CHECKING:
@@ -24,22 +24,22 @@ def is_loaded_image(value: object) -> bool:
     return is_array or isinstance(value, Image.Image | Dataset)
 
 
-def loaded_pixels(image: LoadedImage) -> np.ndarray:
-    """``(H, W)`` float32 in [0, 1]. The caller's object stays as it is."""
+def loaded_pixels(image: LoadedImage, reduced: bool = False) -> Decoded:
+    """Grey in [0, 1]. The caller's object stays as it is."""
     from pydicom import Dataset, FileMetaDataset
 
-    from irmanet.readers.dicom import dicom_pixels
+    from irmanet.readers.dicom.pixels import dicom_pixels
 
     if isinstance(image, Image.Image):
         require_readable_size(1, image.height, image.width)
-        return picture_pixels(ImageOps.exif_transpose(image))
+        return Decoded(picture_pixels(ImageOps.exif_transpose(image)))
     if isinstance(image, Dataset):
         own = copy.deepcopy(image)
         own.file_meta = getattr(own, "file_meta", FileMetaDataset())
-        return dicom_pixels(own)
+        return dicom_pixels(own, reduced)
     if not is_loaded_image(image):
         raise UnsupportedImageError("it is no path, array of numbers, PIL image or pydicom data set")
-    return _array_pixels(np.asarray(image))
+    return Decoded(_array_pixels(np.asarray(image)))
 
 
 def _array_pixels(values: np.ndarray) -> np.ndarray:

@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from irmanet.readers.decoding import flattened, in_bands, require_readable_size, upright
+from irmanet.readers.decoding import Decoded, flattened, halvings, in_bands, require_readable_size, upright
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "PPM")
 
 
-def read_picture(path: Path, tiff_page: int = 0) -> np.ndarray:
-    """``(H, W)`` float32 in [0, 1], upright."""
+def read_picture(path: Path, reduced: bool = False, tiff_page: int = 0) -> Decoded:
+    """Grey in [0, 1], upright."""
     # Given a path, Pillow maps a plain TIFF into memory, and scrambles one that its tags say is turned.
     with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
         if tiff_page:
@@ -20,9 +20,19 @@ def read_picture(path: Path, tiff_page: int = 0) -> np.ndarray:
         frames = 1 if image.format in ("MPO", "TIFF") else getattr(image, "n_frames", 1)
         require_readable_size(frames, image.height, image.width)
         if _has_deep_colour(image):
-            return upright(_deep_colour(path), image.getexif().get(ExifTags.Base.Orientation, 1))
+            return Decoded(upright(_deep_colour(path), image.getexif().get(ExifTags.Base.Orientation, 1)))
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        full_shape = image.size if is_turned else image.size[::-1]
+        is_reduced = reduced and reduce_jpeg(image)
         ImageOps.exif_transpose(image, in_place=True)
-        return picture_pixels(image)
+        return Decoded(picture_pixels(image), full_shape if is_reduced else None)
+
+
+def reduce_jpeg(image: Image.Image) -> bool:
+    """Have a JPEG that is not loaded yet decoded as small as its working copy allows. Says if it will be."""
+    size, factor = image.size, 2 ** halvings(image.size)
+    image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+    return image.size != size
 
 
 def picture_pixels(image: Image.Image) -> np.ndarray:

@@ -9,6 +9,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TIFF, TiffFile, Tiff
 
 from irmanet.readers.decoding import (
     MAX_PIXELS,
+    Decoded,
     UnsupportedImageError,
     flattened,
     require_readable_size,
@@ -24,16 +25,16 @@ _MAX_PAGES = 64  # More than any pyramid of smaller copies has.
 _GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 
 
-def read_tiff(path: Path) -> np.ndarray:
-    """The one full-size page as ``(H, W)`` float32 in [0, 1], upright."""
+def read_tiff(path: Path) -> Decoded:
+    """The one full-size page as grey in [0, 1], upright."""
     with path.open("rb") as file, TiffFile(file) as tiff:
         page = _main_page(tiff)
         if _needs_pillow(page):
-            return read_picture(path, page.index)
+            return read_picture(path, tiff_page=page.index)
         samples = _samples(page, tiff.filehandle.size)
         # Without the tag, tifffile says that zero is white.
         photometric = page.tags.valueof("PhotometricInterpretation", PHOTOMETRIC.MINISBLACK)
-        return upright(_as_grey(samples, page, photometric), page.tags.valueof("Orientation", 1))
+        return Decoded(upright(_as_grey(samples, page, photometric), page.tags.valueof("Orientation", 1)))
 
 
 def _main_page(tiff: TiffFile) -> TiffPage:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from irmanet.annotator import Prediction
-from irmanet.annotator.searching import Match
+from irmanet.archive.searching import Match
 from irmanet.files import write_csv
 from irmanet.irma import Scheme, Terms
 from irmanet.reports.pages import thumbnail, write_page

@@ -1,11 +1,14 @@
 """What predicting says of each file: a row of a table, lines in the terminal, or an embedding."""
 
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 
-from irmanet.annotator import Outputs, Prediction
+from irmanet.archive.reading import Result
 from irmanet.files import replacing, write_csv
 from irmanet.irma import Scheme, Terms
 from irmanet.readers.images import UnreadableImageError
@@ -13,7 +16,6 @@ from irmanet.terminal import show
 
 COLUMNS = ("image", "prediction", "confidence", "flag", "terms", "runners_up", "error", "undone")
 Row = tuple[str, str | None, float | None, str | None, str | None, str | None, str | None, str | None]
-Result = tuple[Prediction, Outputs] | UnreadableImageError
 
 
 def prediction_row(result: Result, scheme: Scheme, terms: Terms) -> Row:
@@ -64,13 +66,19 @@ def _probabilities(result: Result, classes: Sequence[str]) -> Sequence[np.float3
 
 def saving_embeddings(results: Iterable[Result], out: Path) -> Iterator[Result]:
     """Pass results on, and after the last one write the readable images' names and embeddings."""
-    names, values, width = [], bytearray(), 0  # Stacking a list of rows would take twice the memory.
-    for result in results:
-        if not isinstance(result, UnreadableImageError):
-            names.append(str(result[0].image))
-            values += result[0].embedding.tobytes()
-            width = len(result[0].embedding)
-        yield result
-    embeddings = np.frombuffer(values, np.float32).reshape(len(names), width)
-    with replacing(out) as partial, partial.open("wb") as file:
-        np.savez(file, images=np.array(names, dtype=str), embeddings=embeddings)
+    names, width = [], 0
+    with tempfile.TemporaryFile(dir=out.parent) as values:  # They may be more than the memory holds.
+        for result in results:
+            if not isinstance(result, UnreadableImageError):
+                names.append(str(result[0].image))
+                values.write(result[0].embedding.tobytes())
+                width = len(result[0].embedding)
+            yield result
+        values.seek(0)
+        header = {"descr": np.dtype(np.float32).str, "fortran_order": False, "shape": (len(names), width)}
+        with replacing(out) as partial, ZipFile(partial, "w") as arrays:
+            with arrays.open("images.npy", "w", force_zip64=True) as file:
+                np.save(file, np.array(names, dtype=str))
+            with arrays.open("embeddings.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array_header_1_0(file, header)
+                shutil.copyfileobj(values, file)

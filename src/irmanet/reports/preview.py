@@ -7,7 +7,8 @@ from PIL import Image
 
 from irmanet.inputs.features import FeatureVectors
 from irmanet.inputs.prepare import InputSettings, SquareImages
-from irmanet.readers.images import WORKING_SIDE, read_working_copy
+from irmanet.readers.decoding import WORKING_SIDE
+from irmanet.readers.images import read_working_copy
 from irmanet.reports.drawing import Tile, as_picture, contact_sheet
 
 _SIDE = 300

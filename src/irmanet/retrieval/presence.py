@@ -5,19 +5,20 @@ from pathlib import Path
 from typing import Literal
 
 from irmanet.data.image_store import pixel_digest
-from irmanet.files import file_digest
+from irmanet.files import file_digest, state_of
 from irmanet.readers.images import UnreadableImageError, is_read_as_in_format1, read_working_copy
-from irmanet.retrieval.index import Entry, Index
+from irmanet.retrieval.storage import Entry
 
 Presence = Literal["in place", "changed", "not found", "not readable"]
 
 
-def stamped(entry: Entry) -> Entry:
-    """The entry with what ``presence`` needs to notice a change."""
-    status = Path(entry.path).stat()
-    return entry._replace(
-        file=file_digest(Path(entry.path)), size=status.st_size, modified=status.st_mtime_ns
-    )
+def still_indexed(entry: Entry) -> Entry | None:
+    """The entry with its file's present time, if indexing that file again would give nothing else."""
+    state = state_of(Path(entry.path))
+    # Format 1 cannot tell, and a training image has its true label instead of a predicted one.
+    if entry.file is None or entry.content or presence(entry) != "in place":
+        return None
+    return entry._replace(size=state.size, modified=state.modified)
 
 
 def presence(entry: Entry) -> Presence:
@@ -47,20 +48,23 @@ def _may_have_its_pixels(path: Path, content: str | None) -> bool:
         return False
 
 
-def pruned(index: Index, added: Index, named: Sequence[Path]) -> tuple[Index, int, int]:
-    """Add to an index, without its entries of files that were changed, deleted, or moved to an added path.
+def surviving(
+    earlier: Sequence[Entry], added: Sequence[Entry], named: Sequence[Path]
+) -> tuple[list[int], int, int]:
+    """The earlier entries that stay: not those of files that were changed, deleted, or moved to be added.
 
     A missing file may be on a disk that is not mounted. It counts as deleted only if its folder still holds
     an indexed file, or if it was below one of the ``named`` folders that images were just ``added`` from.
 
     Returns:
-        The index, how many entries were dropped, and how many were kept although their files are away.
+        Their positions, how many entries were dropped, and how many were kept although their files are away.
     """
-    paths, digests = {entry.path for entry in added.entries}, {entry.file for entry in added.entries}
-    states = {at: presence(entry) for at, entry in enumerate(index.entries) if entry.path not in paths}
-    read = {folder for path in paths for folder in Path(path).parents} & {path.resolve() for path in named}
-    present = [index.entries[at].path for at, state in states.items() if state in ("in place", "changed")]
-    mounted = {Path(path).parent for path in (*paths, *present)}
+    paths, digests = {entry.path for entry in added}, {entry.file for entry in added}
+    states = {at: presence(entry) for at, entry in enumerate(earlier) if entry.path not in paths}
+    homes = {Path(path).parent for path in paths}
+    read = {folder for home in homes for folder in (home, *home.parents)} & {path.resolve() for path in named}
+    present = (earlier[at].path for at, state in states.items() if state in ("in place", "changed"))
+    mounted = homes | {Path(path).parent for path in present}
 
     def gone(entry: Entry) -> bool:
         path = Path(entry.path)
@@ -69,7 +73,6 @@ def pruned(index: Index, added: Index, named: Sequence[Path]) -> tuple[Index, in
     kept = [
         at
         for at, state in states.items()
-        if state != "changed" and not (state == "not found" and gone(index.entries[at]))
+        if state != "changed" and not (state == "not found" and gone(earlier[at]))
     ]
-    away = sum(states[at] != "in place" for at in kept)
-    return index.only(kept).extended(added), len(states) - len(kept), away
+    return kept, len(states) - len(kept), sum(states[at] != "in place" for at in kept)

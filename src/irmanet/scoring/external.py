@@ -6,7 +6,7 @@ from itertools import islice
 from shlex import quote
 
 from irmanet.annotator import Annotator, Outputs
-from irmanet.annotator.archive import Reading
+from irmanet.archive.reading import Reading
 from irmanet.data.dataset import DataSet, LeftOut, read_images, refuse_unreadable
 from irmanet.data.image_store import identify
 from irmanet.data.patients import lack_patients, with_dicom_patients

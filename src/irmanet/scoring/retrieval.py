@@ -84,7 +84,7 @@ class RetrievalScorer:
         at_once = min(_QUERIES_AT_ONCE, max(1, _DISTANCES_AT_ONCE // len(self._held)))
         for first in range(0, len(rows), at_once):
             part = rows[first : first + at_once]
-            found = self._index.search(outputs.embeddings[part], outputs.probabilities[part], top)
+            found = self._index.search(outputs.embeddings[part], outputs.probabilities[part], top, exact=True)
             order, queries = found.positions.numpy(), start + part
             yield queries, order, ranking_figures(self._relevant(queries, order))
 

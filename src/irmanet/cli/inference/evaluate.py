@@ -37,7 +37,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
 
     from irmanet.annotator import Annotator
-    from irmanet.annotator.archive import own_index
+    from irmanet.archive.own_index import own_index
     from irmanet.config.data_overrides import data_at
     from irmanet.data.dataset import write_left_out
     from irmanet.data.seen import SeenImages

@@ -18,12 +18,11 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
 
     from irmanet.annotator import Annotator
-    from irmanet.annotator.archive import Reading
     from irmanet.annotator.saliency import explanation_of, require_explainable
+    from irmanet.archive.reading import Reading
     from irmanet.files import require_suffix
     from irmanet.irma import Terms
     from irmanet.outputs import output_file
-    from irmanet.readers.images import read_working_copy
     from irmanet.reports.heat_maps import write_heat_maps
 
     out, inputs = arguments.out, [*arguments.paths, arguments.code_table]
@@ -34,7 +33,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         reading = Reading(annotator, arguments.paths)
         reading.protect(out, arguments.force)
         explanations = (
-            explanation_of(annotator, prediction, read_working_copy(prediction.image), arguments.label)
+            explanation_of(annotator, prediction, annotator.read(prediction.image)[0], arguments.label)
             for prediction, _ in reading.readable()
         )
         write_heat_maps(partial, explanations, annotator.scheme, terms)

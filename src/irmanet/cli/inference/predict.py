@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from irmanet.cli.arguments import add_code_table, add_decode, add_force, add_run
+from irmanet.cli.inference.sharding import parse_with_shards, shards_of
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -18,29 +19,37 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_force(parser)
     add_decode(parser)
     add_code_table(parser)
-    arguments = parser.parse_intermixed_args(argv)
+    arguments = parse_with_shards(parser, argv)
+    if arguments.shards and not (arguments.out or arguments.embeddings):
+        parser.error("--shards needs --out, beside which the shards keep their work")
 
     from irmanet.annotator import Annotator
-    from irmanet.annotator.archive import Reading
+    from irmanet.archive.journal import discarded_when_done, journal_folder
+    from irmanet.archive.progress import Needs, Progress
+    from irmanet.archive.reading import Reading
     from irmanet.files import require_suffix
     from irmanet.irma import Terms
     from irmanet.outputs import output_file
     from irmanet.reports.predictions import report_predictions, saving_embeddings
 
-    inputs = [*arguments.paths, arguments.code_table]
+    shards, inputs = shards_of(arguments), [*arguments.paths, arguments.code_table]
     named = {".csv": arguments.out, ".npz": arguments.embeddings}
     outs = {suffix: out for suffix, out in named.items() if out}
-    with ExitStack() as stack:
-        partials = {}
-        for suffix, out in outs.items():
-            require_suffix(out, suffix)
-            partials[suffix] = stack.enter_context(output_file(out, "predict", arguments.force, inputs))
-        annotator, terms = Annotator.load(arguments.run, trust=arguments.trust), Terms(arguments.code_table)
+    for suffix, out in outs.items():
+        require_suffix(out, suffix)
+    journal = next(map(journal_folder, outs.values()), None)
+    with discarded_when_done(journal), ExitStack() as stack:
+        partials = {
+            suffix: stack.enter_context(output_file(out, "predict", arguments.force, inputs))
+            for suffix, out in outs.items()
+        }
+        annotator = Annotator.load(arguments.run, "cpu" if shards else None, arguments.trust)
         annotator.choose_decoding(arguments.decode)
-        reading = Reading(annotator, arguments.paths)
+        terms, reading = Terms(arguments.code_table), Reading(annotator, arguments.paths)
         for out in outs.values():
             reading.protect(out, arguments.force)
-        results = reading.results()
+        kept = journal and Progress(annotator, Needs(embeddings=bool(arguments.embeddings)), journal)
+        results = reading.kept_results(kept, shards) if kept else reading.results()
         if arguments.embeddings:
             results = saving_embeddings(results, partials[".npz"])
         classes = annotator.classes if arguments.probabilities else []

@@ -16,13 +16,17 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         "--top", type=positive, default=5, metavar="K", help="matches for each image; default 5"
     )
     parser.add_argument("--out", type=Path, metavar="FILE", help=".csv, or .html for a page of thumbnails")
+    parser.add_argument(
+        "--exact", action="store_true", help="compare with every image, even in a large index"
+    )
     add_force(parser)
     add_code_table(parser)
     arguments = parser.parse_intermixed_args(argv)
 
     from irmanet.annotator import Annotator
-    from irmanet.annotator.archive import Reading, own_index
-    from irmanet.annotator.searching import search
+    from irmanet.archive.own_index import own_index
+    from irmanet.archive.reading import Reading
+    from irmanet.archive.searching import search
     from irmanet.files import require_suffix
     from irmanet.irma import Terms
     from irmanet.outputs import output_file
@@ -42,7 +46,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         index = Index.load(folder, annotator.fingerprint())
         reading = Reading(annotator, arguments.paths)
         reading.protect(out, arguments.force)
-        results = search(index, reading.readable(), arguments.top)
+        results = search(index, reading.readable(), arguments.top, arguments.exact)
         report_matches(results, annotator.scheme, terms, partial)
     if out:
         print(f"Wrote {out}")

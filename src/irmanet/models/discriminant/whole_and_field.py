@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant.metric import Metric
+from irmanet.models.discriminant.packing import can_pack, packed_features
 from irmanet.models.discriminant.upright import LEAST_COSINE, Undoing, Upright, undone
 
 _STEEPNESS = 6
@@ -78,7 +79,7 @@ class WholeAndField(Undoing):
         as_given = inputs[:, : self._views + 1]
         if self.upright is None:
             return self.join(self._features(as_given))[0], inputs.new_zeros(inputs.shape[0], dtype=torch.long)
-        alterations, leads = self.upright(self.backbone.overview(as_given[:, -1:], self._sizes[1]))
+        alterations, leads = self.upright(self._features(as_given[:, -1:], self._sizes[1]))
         embeddings, fits = self._embed_where(leads < _LEAD_BEYOND_DOUBT, as_given)
         others, other_fits = self._embed_where(self.worth_trying(leads), undone(inputs, alterations))
         kept = leads * other_fits > _LEAD_TO_KEEP * fits
@@ -116,6 +117,9 @@ class WholeAndField(Undoing):
             embeddings[wanted], fits[wanted] = self.join(self._features(views[wanted]))
         return embeddings, fits
 
-    def _features(self, views: Tensor) -> Tensor:
-        *whole, field = views.split(1, dim=1)
-        return torch.cat([*map(self.backbone, whole), self.backbone.overview(field, self._sizes[0])], dim=1)
+    def _features(self, views: Tensor, size: int | None = None) -> Tensor:
+        """Of any whole views, and the overview of the last, which is the field."""
+        (*whole, field), size = views.split(1, dim=1), size or self._sizes[0]
+        if can_pack(self.backbone):
+            return packed_features(self.backbone, whole, field, size)
+        return torch.cat([*map(self.backbone, whole), self.backbone.overview(field, size)], dim=1)

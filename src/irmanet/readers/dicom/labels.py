@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from irmanet.errors import IrmanetError
-from irmanet.readers.dicom_files import is_dicom, open_dicom
+from irmanet.readers.dicom.files import is_dicom, open_dicom
 
 # Codes, short texts and numbers. That leaves out names, dates, times, UIDs, free text and sequences.
 _LABEL_VRS = ("CS", "SH", "LO", "IS", "DS", "US", "AS")

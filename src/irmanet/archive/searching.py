@@ -22,10 +22,10 @@ class Match(NamedTuple):
 
 
 def search(
-    index: Index, queries: Iterable[tuple[Prediction, Outputs]], top: int
+    index: Index, queries: Iterable[tuple[Prediction, Outputs]], top: int, exact: bool
 ) -> Iterator[tuple[Prediction, Sequence[Match]]]:
     """Each query's prediction, and its best matches among the files that are in place, if any is."""
-    finder, remaining = _Finder(index, top), iter(queries)
+    finder, remaining = _Finder(index, top, exact), iter(queries)
     while batch := list(islice(remaining, _QUERIES_AT_ONCE)):
         predictions, rows = zip(*batch, strict=True)
         yield from zip(predictions, finder.best(Outputs.cat(rows)), strict=True)
@@ -41,8 +41,8 @@ def search(
 class _Finder:
     """Looks at a file only once it would be a match, since an archive may be large and far away."""
 
-    def __init__(self, index: Index, top: int) -> None:
-        self._index, self._top, self._depth = index, top, top
+    def __init__(self, index: Index, top: int, exact: bool) -> None:
+        self._index, self._top, self._depth, self._exact = index, top, top, exact
         self._presence = cache(lambda at: presence(index.entries[at]))
         self.stale: set[int] = set()
 
@@ -52,7 +52,7 @@ class _Finder:
 
     def best(self, queries: Outputs) -> list[list[Match]]:
         while True:
-            matches = self._index.search(queries.embeddings, queries.probabilities, self._depth)
+            matches = self._index.search(queries.embeddings, queries.probabilities, self._depth, self._exact)
             found = [
                 list(islice(self._usable(positions.tolist(), distances.tolist()), self._top))
                 for positions, distances in zip(matches.positions, matches.distances, strict=True)

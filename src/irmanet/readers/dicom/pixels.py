@@ -9,21 +9,29 @@ from pydicom import Dataset, uid
 from pydicom.multival import MultiValue
 from pydicom.pixels import apply_color_lut, pixel_array
 
-from irmanet.readers.decoding import UnsupportedImageError, grey, in_bands, require_readable_size, stretched
-from irmanet.readers.dicom_files import PIXEL_KEYWORDS, is_dicom, is_other_object, number, open_dicom
-from irmanet.readers.dicom_geometry import behind_shutters, with_square_pixels
-from irmanet.readers.dicom_greyscale import displayed
+from irmanet.readers.decoding import (
+    Decoded,
+    UnsupportedImageError,
+    grey,
+    in_bands,
+    require_readable_size,
+    stretched,
+)
+from irmanet.readers.dicom import codecs
+from irmanet.readers.dicom.files import PIXEL_KEYWORDS, is_dicom, is_other_object, number, open_dicom
+from irmanet.readers.dicom.geometry import behind_shutters, pixel_aspect, with_square_pixels
+from irmanet.readers.dicom.greyscale import displayed
 
 # The header of a JPEG scan of one or three components, up to the range of coefficients that it holds.
 _SCAN_HEADER = re.compile(rb"(\xff\xda\0(?:\x08\x01.{2}|\x0c\x03.{6}))...", re.DOTALL)
 
 
-def read_dicom(path: Path) -> np.ndarray:
-    """``(H, W)`` float32 in [0, 1], with square pixels."""
-    return dicom_pixels(open_dicom(path))
+def read_dicom(path: Path, reduced: bool = False) -> Decoded:
+    """Grey in [0, 1], with square pixels."""
+    return dicom_pixels(open_dicom(path), reduced)
 
 
-def dicom_pixels(dataset: Dataset) -> np.ndarray:
+def dicom_pixels(dataset: Dataset, reduced: bool = False) -> Decoded:
     """The same of a data set that is open already, and that may be changed."""
     if not any(keyword in dataset for keyword in PIXEL_KEYWORDS):
         if is_other_object(dataset):
@@ -31,9 +39,12 @@ def dicom_pixels(dataset: Dataset) -> np.ndarray:
         raise UnsupportedImageError("the DICOM file holds no image, or is truncated")
     require_readable_size(int(number(dataset, "NumberOfFrames", 1)), dataset.Rows, dataset.Columns)
     shuttered = behind_shutters(dataset)
+    may_reduce = reduced and not shuttered.any() and _is_plain(dataset)
+    if may_reduce and (smaller := codecs.reduced(dataset)) is not None:
+        return Decoded(_shown(smaller, dataset, np.ones(smaller.shape, bool)), shuttered.shape)
     shown = _shown(_stored_values(dataset), dataset, ~shuttered)
     shown[shuttered] = np.clip(number(dataset, "ShutterPresentationValue", 0) / 0xFFFF, 0, 1)
-    return with_square_pixels(shown, dataset)
+    return Decoded(with_square_pixels(shown, dataset))
 
 
 def patient_id(path: Path) -> str | None:
@@ -50,6 +61,12 @@ def patient_id(path: Path) -> str | None:
     # pydicom takes a backslash for a separator of several values.
     text = "\\".join(value) if isinstance(value, MultiValue) else str(value or "")
     return text.strip(" \0") or None
+
+
+def _is_plain(dataset: Dataset) -> bool:
+    """Reducing blends neighbours, which would spoil a palette's numbers and the value that marks padding."""
+    is_grey = dataset.PhotometricInterpretation in ("MONOCHROME1", "MONOCHROME2")
+    return is_grey and "PixelPaddingValue" not in dataset and pixel_aspect(dataset) == 1
 
 
 def _shown(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.ndarray:
@@ -70,7 +87,7 @@ def _stored_values(dataset: Dataset) -> np.ndarray:
     if syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless) and "PixelData" in dataset:
         return _below_high_bit(dataset)
     try:
-        return pixel_array(dataset)
+        return codecs.decoded(dataset)
     except NotImplementedError:
         raise UnsupportedImageError("its DICOM compression is not supported; save it uncompressed") from None
     except RuntimeError:

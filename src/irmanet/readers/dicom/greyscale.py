@@ -3,16 +3,12 @@
 Section numbers are those of part 3 of the standard. A malformed step is left out.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 from pydicom import Dataset, uid
 from pydicom.pixels import apply_windowing
 
-from irmanet.readers.decoding import data_range, in_bands, stretched
-from irmanet.readers.dicom_files import number, numbers
-
-Transform = Callable[[np.ndarray], np.ndarray]
+from irmanet.readers.decoding import Transform, data_range, each_value, stretched
+from irmanet.readers.dicom.files import number, numbers
 
 _WORD = 2**16
 _NEAR_THE_DATA = 0.01  # Of its range.
@@ -25,10 +21,11 @@ def displayed(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.n
     padding, counted = _padding(stored, dataset, visible)
     modality = _modality_transform(dataset, signed=stored.dtype.kind != "u")
     voi = _voi_table(dataset, modality, stored) or _window(dataset)
-    shown = in_bands(stored.shape, lambda rows: voi(modality(stored[rows]))) if voi else None
+    shown = each_value(stored, lambda values: voi(modality(values))) if voi else None
     # A window that misses the data would show nothing at all.
-    if shown is None or not shown.max(where=counted, initial=0) > shown.min(where=counted, initial=1):
-        shown = _stretched_over(in_bands(stored.shape, lambda rows: modality(stored[rows])), counted)
+    if shown is None or not np.ptp(_among(shown, counted)) > 0:
+        black, white = data_range(_among(each_value(stored, modality), counted))
+        shown = each_value(stored, lambda values: stretched(modality(values), black, white))
     if table := _table(dataset, "PresentationLUTSequence", signed=False):
         shown = _presented(shown, table[0])
     elif (
@@ -39,16 +36,14 @@ def displayed(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.n
     return shown
 
 
+def _among(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    return values if counted.all() else values[counted]
+
+
 def _presented(shown: np.ndarray, entries: np.ndarray) -> np.ndarray:
     """A presentation LUT spans the whole range of grey, and its output is black at 0 (C.11.6.1)."""
     lookup = _lookup(stretched(entries, entries.min(), entries.max()), 0)
-    return in_bands(shown.shape, lambda rows: lookup(shown[rows] * (len(entries) - 1)))
-
-
-def _stretched_over(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """Stretch the range of the counted pixels to [0, 1]."""
-    black, white = data_range(values if counted.all() else values[counted])
-    return in_bands(values.shape, lambda rows: stretched(values[rows], black, white))
+    return each_value(shown, lambda values: lookup(values * (len(entries) - 1)))
 
 
 def _padding(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

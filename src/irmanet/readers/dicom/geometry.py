@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw
 from pydicom import Dataset
 
 from irmanet.readers.decoding import MAX_PIXELS
-from irmanet.readers.dicom_files import number, numbers
+from irmanet.readers.dicom.files import number, numbers
 
 # Each gives the height of a pixel, then its width.
 _PIXEL_SIZES = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio")
@@ -32,7 +32,7 @@ def behind_shutters(dataset: Dataset) -> np.ndarray:
 
 def with_square_pixels(pixels: np.ndarray, dataset: Dataset) -> np.ndarray:
     """Add rows or columns, or take some away where the image would pass the limit on pixels."""
-    aspect = _pixel_aspect(dataset)
+    aspect = pixel_aspect(dataset)
     if aspect == 1:
         return pixels
     size = np.array([pixels.shape[1], pixels.shape[0] * aspect]) / min(aspect, 1)
@@ -42,7 +42,7 @@ def with_square_pixels(pixels: np.ndarray, dataset: Dataset) -> np.ndarray:
     return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC)).clip(0, 1)
 
 
-def _pixel_aspect(dataset: Dataset) -> float:
+def pixel_aspect(dataset: Dataset) -> float:
     """A pixel's height over its width, by the first element that is plausible."""
     # Enhanced objects keep their spacing in a functional group.
     groups = (item for keyword in _FUNCTIONAL_GROUPS for item in dataset.get(keyword) or ())
@@ -76,7 +76,7 @@ def _circle(dataset: Dataset) -> np.ndarray | None:
         return None
     rows, columns = _positions(dataset)
     # The radius counts pixels along a row, and the shutter is round on the patient, not on the grid.
-    return (columns - centre[1]) ** 2 <= radius**2 - ((rows - centre[0]) * _pixel_aspect(dataset)) ** 2
+    return (columns - centre[1]) ** 2 <= radius**2 - ((rows - centre[0]) * pixel_aspect(dataset)) ** 2
 
 
 def _polygon(dataset: Dataset) -> np.ndarray | None:

@@ -1,0 +1,99 @@
+"""Building an index, or adding to one, for which only new and changed files are read."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from irmanet.annotator import Annotator
+from irmanet.archive.progress import Annotated, Delegate, Progress
+from irmanet.archive.reading import Reading
+from irmanet.errors import IrmanetError
+from irmanet.files import FileState
+from irmanet.readers.images import UnreadableImageError
+from irmanet.retrieval import Entry, Index
+from irmanet.retrieval.index import likeliest_labels
+from irmanet.retrieval.presence import still_indexed, surviving
+from irmanet.retrieval.storage import Description, write_index
+
+
+class Growth(NamedTuple):
+    """Counts of images.
+
+    Attributes:
+        named: Those that the command named, and that are in the index now.
+        unchanged: Those of them that were in it before.
+        dropped: Others, whose files were deleted, moved or changed.
+        away: Others, which stay although their files cannot be reached.
+    """
+
+    named: int
+    unchanged: int
+    dropped: int
+    away: int
+    total: int
+
+
+class _Row(NamedTuple):
+    """``source`` says where the embedding is: at a position of the earlier index, or in the journal."""
+
+    entry: Entry
+    number: int
+    source: int | FileState
+
+
+def write_grown_index(
+    file: Path, before: Index | None, reading: Reading, kept: Progress, delegate: Delegate | None
+) -> Growth:
+    """Write what stays of the earlier index, and after it the named files under their predicted labels."""
+    numbers = before.classes.tolist() if before else []
+    earlier = [_Row(entry, numbers[at], at) for at, entry in enumerate(before.entries if before else ())]
+    named = _named_rows(earlier, reading, kept, delegate)
+    others, dropped, away = surviving(
+        [row.entry for row in earlier], [row.entry for row in named], reading.paths
+    )
+    rows, annotator = [*(earlier[at] for at in others), *named], kept.annotator
+
+    def embeddings() -> Iterator[Tensor]:
+        for _, _, source in rows:
+            if isinstance(source, FileState):
+                yield kept.recall(source).outputs.embeddings
+            elif before:
+                yield before.embeddings[source : source + 1]
+
+    description = Description(annotator.ranking, annotator.fingerprint(), annotator.scheme.is_multilabel)
+    classes = torch.tensor([row.number for row in rows])
+    write_index(file, [row.entry for row in rows], embeddings(), classes, description)
+    return Growth(len(named), sum(isinstance(row.source, int) for row in named), dropped, away, len(rows))
+
+
+def _named_rows(
+    earlier: list[_Row], reading: Reading, kept: Progress, delegate: Delegate | None
+) -> list[_Row]:
+    files = {os.path.realpath(path): path for path in reading.files}
+    rows = {
+        row.entry.path: row._replace(entry=entry)
+        for row in earlier
+        if row.entry.path in files and (entry := still_indexed(row.entry))
+    }
+    left = [path for path in files if path not in rows]
+    results = reading.watched(kept.annotate([files[path] for path in left], delegate), len(left))
+    for path, result in zip(left, results, strict=True):
+        if not isinstance(result, UnreadableImageError):
+            rows[path] = _new_row(kept.annotator, path, result)
+    if not rows:
+        raise IrmanetError("None of these files could be read, so there is nothing to index.")
+    return [rows[path] for path in files if path in rows]
+
+
+def _new_row(annotator: Annotator, path: str, result: Annotated) -> _Row:
+    state, digest, outputs = result
+    number = int(outputs.probabilities.argmax())
+    if annotator.thresholds:
+        given = torch.from_numpy(annotator.thresholds.given(outputs.probabilities.numpy()))
+        number = int(likeliest_labels(given.long(), outputs.probabilities))
+    label = annotator.scheme.without_wildcards(annotator.predictions([Path(path)], outputs)[0].label)
+    return _Row(Entry(path, path, label, None, None, digest, state.size, state.modified), number, state)

@@ -1,0 +1,48 @@
+"""One shard in a process of its own, as worker.py starts it."""
+
+import json
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from irmanet.annotator import Annotator
+from irmanet.archive.progress import Needs, Progress
+from irmanet.errors import IrmanetError, explain
+from irmanet.files import read_json
+from irmanet.launch.worker import SHARD_FILES, SHARD_FINISHED
+from irmanet.terminal import progress
+
+
+class Order(NamedTuple):
+    """What all shards of a command are to do. It goes on their command line, since it names trusted code."""
+
+    model: str
+    trust: list[str]
+    needs: Needs
+    work: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Order":
+        model, trust, needs, work = json.loads(text)
+        return cls(model, trust, Needs(*needs), work)
+
+
+def run_shard(folder: Path, order: Order) -> None:
+    annotator = Annotator.load(order.model, trust=order.trust)
+    kept = Progress(annotator, order.needs, folder)
+    if kept.journal.work != order.work:
+        raise IrmanetError(f"The model in {order.model} has changed since the command began.")
+    files = list(map(Path, read_json(folder / SHARD_FILES)))
+    with progress("annotating", len(files)) as bar:
+        for _ in kept.annotate(files):  # The command itself reports the unreadable ones.
+            bar.update()
+    (folder / SHARD_FINISHED).touch()
+
+
+if __name__ == "__main__":
+    try:
+        run_shard(Path(sys.argv[1]), Order.parse(sys.argv[2]))
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        sys.exit(message)

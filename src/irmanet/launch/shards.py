@@ -1,0 +1,90 @@
+"""Annotating an archive in shards, each a job of a Hydra launcher that writes to the command's journal."""
+
+import json
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+
+from irmanet.archive.progress import Progress
+from irmanet.config.hydra_state import as_current, hydra_loader, load
+from irmanet.config.overrides import parse_overrides, quoted
+from irmanet.errors import IrmanetError, first_few
+from irmanet.files import write_text
+from irmanet.launch.launchers import hand_over
+from irmanet.launch.shard_job import Order
+from irmanet.launch.trust import check_launcher
+from irmanet.launch.worker import SHARD_FILES, ShardTask
+from irmanet.terminal import tell
+from irmanet.training.signals import stop_request
+
+_LAUNCHES = 3
+_LAUNCHER_KEY = re.compile(r"hydra[./]launcher(\.|$)")
+
+
+@dataclass(frozen=True)
+class Shards:
+    """A ``Delegate``.
+
+    Attributes:
+        overrides: Of Hydra's launcher, which is joblib unless they name another.
+        config_dir: Where a user's own launcher configs are, below ``hydra/launcher``.
+    """
+
+    count: int
+    overrides: Sequence[str]
+    config_dir: Path | None
+    model: Path
+    trust: Sequence[str]
+
+    def __post_init__(self) -> None:
+        for override in parse_overrides(self.overrides):
+            if override.is_sweep_override() or not _LAUNCHER_KEY.match(override.key_or_group):
+                raise IrmanetError(
+                    f"{override.input_line}: shards take one value for a key of hydra.launcher."
+                )
+        if self.config_dir and not self.config_dir.is_dir():
+            raise IrmanetError(f"--config-dir {self.config_dir} is not a folder.")
+        check_launcher(self._launcher(Path())[1])
+
+    def __call__(self, kept: Progress, files: Sequence[Path]) -> None:
+        kept.journal.create()
+        # A new folder each time, since jobs of a command that was killed may still be running on a cluster.
+        home = Path(tempfile.mkdtemp(prefix="shards-", dir=kept.journal.folder))
+        count = min(self.count, len(files))
+        folders = [home / f"shard-{number + 1}" for number in range(count)]
+        for number, folder in enumerate(folders):
+            # Dealt in turn, since neighbours are of one kind, and some kinds take longer.
+            write_text(folder / SHARD_FILES, json.dumps(list(map(str, files[number::count]))))
+        order = Order(str(self.model.resolve()), list(self.trust), kept.needs, kept.journal.work)
+        tell(f"Launching {count} shards. Each writes its progress to job.log in its folder below {home}.")
+        with stop_request.listening():
+            for attempt in range(_LAUNCHES):
+                if attempt:
+                    tell(f"Trying again with {len(folders)} of {count} shards.")
+                config, launcher = self._launcher(home)
+                task = ShardTask(home, folders, order=json.dumps(order))
+                hand_over(task, config, [launcher] * len(folders), on_gpu=True, devices=1)
+                stop_request.honour()
+                if not (folders := [folder for folder in folders if not task.has_finished(folder)]):
+                    return
+        raise IrmanetError(
+            f"{first_few([folder.name for folder in folders])} failed {_LAUNCHES} times; see "
+            f"{folders[0] / 'job.log'}. The same command does only what is left."
+        )
+
+    def _launcher(self, home: Path) -> tuple[DictConfig, Mapping[str, Any]]:
+        named = any(override.startswith("hydra/launcher=") for override in self.overrides)
+        overrides = [*([] if named else ["hydra/launcher=joblib"]), *self.overrides]
+        if self.config_dir:
+            overrides.append(f"hydra.searchpath=[{quoted(f'file://{self.config_dir.resolve()}')}]")
+        with hydra_loader() as loader:
+            config = load(loader, [*overrides, f"hydra.sweep.dir={quoted(str(home))}"])
+            with as_current(config):
+                return config, cast(
+                    dict[str, Any], OmegaConf.to_container(config.hydra.launcher, resolve=True)
+                )

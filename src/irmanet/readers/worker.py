@@ -1,0 +1,94 @@
+"""A process that reads one file at a time for another, which so outlives a decoder that crashes or hangs.
+
+It is no process of ``multiprocessing``'s. Those import a user's script again or inherit its threads, cannot
+be started from a DataLoader's worker, and take their whole pool with them when they crash.
+"""
+
+import faulthandler
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, cast
+
+_IDLE_SECONDS = 30
+
+
+class WorkerLostError(Exception):
+    """The process ended without an answer."""
+
+
+class Worker:
+    """The asking side. The process ends with this one, or when it has been idle for a while.
+
+    Attributes:
+        is_ready: Whether it got as far as waiting for a file.
+    """
+
+    def __init__(self) -> None:
+        variables = {
+            "PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path)),
+            **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+        }
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | variables,
+        )
+        self._requests, self._answers = (
+            cast(IO[bytes], pipe) for pipe in (self._process.stdin, self._process.stdout)
+        )
+        self.is_ready = False
+
+    def ask(self, read: Callable[[Path], Any], path: Path, seconds: float) -> Any:
+        """What ``read`` returns, or the error that it raises."""
+        try:
+            self.is_ready = self.is_ready or pickle.load(self._answers)
+            _send(self._requests, (read, path, seconds))
+            return pickle.load(self._answers)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            raise WorkerLostError from None
+
+    def kill(self) -> None:
+        """Safe while another thread waits for an answer, which then fails."""
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        with suppress(OSError):  # A request may be left in the pipe's buffer.
+            self._requests.close()
+        self._answers.close()
+        self._process.wait()
+
+
+def _send(pipe: IO[bytes], message: object) -> None:
+    pickle.dump(message, pipe)
+    pipe.flush()
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the asking process to answer.
+    answers, nowhere = os.fdopen(os.dup(sys.stdout.fileno()), "wb"), os.open(os.devnull, os.O_WRONLY)
+    for stream in (1, 2):  # What decoders print may quote a header.
+        os.dup2(nowhere, stream)
+    _send(answers, True)
+    while True:
+        # This watchdog needs no GIL, which a hanging decoder may hold.
+        faulthandler.dump_traceback_later(_IDLE_SECONDS, file=nowhere, exit=True)
+        read, path, seconds = pickle.load(sys.stdin.buffer)
+        faulthandler.dump_traceback_later(seconds, file=nowhere, exit=True)
+        try:
+            answer = read(path)
+        except Exception as error:
+            answer = error
+        _send(answers, answer)
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, BrokenPipeError):
+        _serve()

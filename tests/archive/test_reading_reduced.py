@@ -1,0 +1,66 @@
+"""A model reads as it was trained to, and nothing that identifies an image depends on that."""
+
+import shutil
+from contextlib import chdir
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from irmanet import Annotator
+from irmanet.annotator.ensemble import Ensemble
+from irmanet.data.dataset import read_source
+from irmanet.data.sources import TableSource
+from irmanet.files import read_csv, write_csv
+from irmanet.readers.images import read_working_copy
+from irmanet.retrieval import Index
+from tests.harness import DISCRIMINANT
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory, demo_table):
+    """The demo as long JPEG files. The first image is there as a PNG of the same pixels too."""
+    folder, rows = tmp_path_factory.mktemp("jpeg"), []
+    for number, row in enumerate(read_csv(demo_table)):
+        Image.open(demo_table.parent / row["image"]).resize((90, 1100)).save(folder / f"{number}.jpg")
+        rows.append((f"{number}.jpg", row["irma_code"]))
+    Image.open(folder / "0.jpg").save(folder / "copy.png")
+    write_csv(folder / "labels.csv", ("image", "irma_code"), [*rows, ("copy.png", rows[0][1])])
+    return folder / "labels.csv"
+
+
+@pytest.fixture(scope="module")
+def runs(irmanet, table, empty_store):
+    (table.parent / "outputs").mkdir()
+    shutil.copy(empty_store, table.parent / "outputs")
+    with chdir(table.parent):
+        data = ("data=table", "data.file=labels.csv", *DISCRIMINANT[1:], "hydra.sweep.dir=sweep")
+        irmanet("train", "-m", *data, "read_reduced=false,true")
+    return {own: table.parent / "sweep" / f"read_reduced={own}" for own in (False, True)}
+
+
+def test_copies_and_hashes_do_not_depend_on_it(table, runs):
+    source, cache = TableSource(name="table", file=table), table.parent / "outputs/cache"
+    full, reduced = (read_source(source, cache, reduced=own) for own in (False, True))
+    assert full.content == reduced.content != reduced.as_read
+    assert [r.perceptual_hash for r in full.records] == [r.perceptual_hash for r in reduced.records]
+    assert reduced.records[0].content == reduced.records[-1].content
+    for name in ("splits.csv", "fingerprints.json"):
+        assert (runs[False] / name).read_bytes() == (runs[True] / name).read_bytes()
+
+
+@pytest.mark.parametrize("reduced", [False, True])
+def test_a_saved_model_reads_as_its_run_did(runs, reduced):
+    model, index = Annotator.load(runs[reduced]), Index.load(runs[reduced] / "index")
+    path = index.entries[1].path
+    own, same, other = model.predict([path, *(read_working_copy(path, r) for r in (reduced, not reduced))])
+    assert np.array_equal(own.embedding, same.embedding)
+    errors = [np.abs(one.embedding - index.embeddings[1].numpy()).max() for one in (own, other)]
+    assert errors[0] < errors[1] / 10
+
+
+def test_each_member_of_an_ensemble_reads_in_its_own_way(table, runs, tmp_path):
+    members, image = [Annotator.load(runs[own]) for own in (True, False)], table.parent / "3.jpg"
+    Annotator.of_ensemble(Ensemble(members, "mean")).save(tmp_path / "model")
+    expected = np.concatenate([member.inputs(image).flatten(1) for member in members], axis=1)
+    assert np.array_equal(Annotator.load(tmp_path).inputs(image), expected)

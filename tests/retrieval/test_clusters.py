@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from irmanet.errors import IrmanetError
+from irmanet.retrieval import NO_CLASS, Entry, Index, Ranking
+
+CLASSES = 12
+
+
+@pytest.fixture(autouse=True)
+def _small_indexes_get_clusters(monkeypatch):
+    monkeypatch.setattr("irmanet.retrieval.clusters.LEAST_ENTRIES", 3000)
+
+
+def saved(folder, ranking, count=4000, related=True):
+    """An index of synthetic clusters, and queries whose likely class is mostly not their cluster's."""
+    torch.manual_seed(0)
+    centres = torch.randn(60, 24)
+    homes = torch.randint(len(centres), (count + 30,))
+    embeddings = centres[homes] + 0.5 * torch.randn(len(homes), 24)
+    classes = (homes % (CLASSES + 1) if related else torch.randint(CLASSES + 1, homes.shape)) + NO_CLASS
+    entries = [Entry(str(at), f"/{at}", None, None, None) for at in range(count)]
+    Index(entries, embeddings[:count], classes[:count], ranking, "model").save(folder)
+    return Index.load(folder), embeddings[count:], (4 * torch.randn(30, CLASSES)).softmax(1)
+
+
+@pytest.mark.parametrize("related", [True, False])
+@pytest.mark.parametrize(
+    "ranking",
+    [
+        Ranking(top_classes=None, weighted=False, distance="euclidean"),
+        Ranking(top_classes=None, weighted=True, distance="cosine"),
+        Ranking(top_classes=2, weighted=True, distance="cosine"),
+    ],
+)
+def test_clusters_find_nearly_all_true_matches_with_their_true_distances(tmp_path, ranking, related):
+    index, queries, probabilities = saved(tmp_path, ranking, related=related)
+    found, true = (index.search(queries, probabilities, 10, exact) for exact in (False, True))
+    assert (found.positions[:, :, None] == true.positions[:, None]).sum() >= 0.95 * true.positions.numel()
+    same = found.positions == true.positions
+    torch.testing.assert_close(found.distances[same], true.distances[same])
+    visited, _ = index.clusters.nearby(ranking.compared(queries[:1]), probabilities[:1], 50)
+    assert len(visited) < len(index.entries) / 3
+
+
+@pytest.mark.parametrize("top", [500, 5000])
+def test_more_matches_than_the_likely_classes_hold_are_all_found(tmp_path, top):
+    index, queries, probabilities = saved(tmp_path, Ranking(top_classes=1, weighted=True, distance="cosine"))
+    found, true = (index.search(queries[:3], probabilities[:3], top, exact) for exact in (False, True))
+    assert found.positions.sort().values.equal(true.positions.sort().values)
+
+
+def test_a_small_index_has_no_clusters(tmp_path):
+    assert not saved(tmp_path, Ranking(top_classes=1, weighted=True, distance="cosine"), 2999)[0].clusters
+
+
+@pytest.mark.parametrize("kept", [0, 5, 2000, 5000, -1])
+def test_an_index_that_is_cut_short_is_called_damaged(tmp_path, kept):
+    saved(tmp_path, Ranking(top_classes=1, weighted=True, distance="cosine"), 100)
+    (file := tmp_path / "index.safetensors").write_bytes(file.read_bytes()[:kept])
+    with pytest.raises(IrmanetError, match="is damaged"):
+        Index.load(tmp_path)
