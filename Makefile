@@ -37,7 +37,7 @@ soak: install
 
 # irmanet beside its peers.
 bench: install
-	$(BIN)/python -m benchmarks ops training sweep dicom best
+	$(BIN)/python -m benchmarks ops training batches sweep dicom best
 
 # At IRMA's size and at a hospital's. It takes over an hour on two cores, and 25 GB of disk.
 bench-scale: install

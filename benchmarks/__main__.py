@@ -8,6 +8,7 @@ from benchmarks.measuring import in_new_process
 MODULES = {
     "ops": "ops",
     "training": "training",
+    "batches": "training",
     "sweep": "training",
     "paper_steps": "training",
     "layers": "scale",

@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import chdir, suppress
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,10 +19,13 @@ from torch.nn import functional as F
 from torchvision.transforms import v2
 
 from benchmarks.images import write_archive
-from benchmarks.measuring import compare, cost_of, device, in_new_process, now
+from benchmarks.measuring import compare, cost_of, device, in_new_process, now, seconds
 from benchmarks.measuring import irmanet as command
+from irmanet.config.composing import compose_launch
 from irmanet.config.hardware import Hardware
 from irmanet.files import read_csv
+from irmanet.inputs.datamodule import Draw, RowsDataModule
+from irmanet.models.backbone import Backbone
 from irmanet.models.lightning_modules import TrainingModule
 
 SIZE, BATCH, CLASSES = 299, 32, 192
@@ -37,6 +41,31 @@ def training():
     work = f"Inception-v3 training, {SIZE} px, batch {BATCH}, {torch.get_num_threads()} threads, an image"
     compare(work, ours, usual, "a usual Lightning script")
     compare(work, ours, bare, "a bare loop")
+
+
+def batches():
+    """What a step does beyond a bare loop. It takes as long in bfloat16, where the network is faster."""
+    (job,) = compose_launch(["model=inception_v3"], multirun=False).jobs
+    rows, classes = np.zeros((BATCH, 3, SIZE, SIZE), np.uint8), np.zeros(BATCH, np.int64)
+    everything, augment = np.arange(BATCH), job.config.method.augment.build(SIZE, 3)
+    data = RowsDataModule(
+        rows, classes, everything, everything, batch_size=BATCH, seed=0, mirror_targets=classes
+    )
+    backbone = Backbone("inception_v3", SIZE, 2).to(device())
+
+    def send():
+        return data.on_after_batch_transfer(
+            data.transfer_batch_to_device(Draw(everything, 0), device(), 0), 0
+        )[0]
+
+    images = send()
+    parts = {
+        "mirroring and scaling": send,
+        "augmenting": partial(augment, images),
+        "normalising": partial(backbone.normalised, images),
+    }
+    times = ", ".join(f"{name} {seconds(work, 21) * 1000:.0f} ms" for name, work in parts.items())
+    print(f"A batch of {BATCH} at {SIZE} px: {times}", flush=True)
 
 
 def paper_steps():

@@ -3,6 +3,7 @@ import torch
 
 from irmanet.errors import IrmanetError
 from irmanet.retrieval import NO_CLASS, Entry, Index, Ranking
+from irmanet.tensor_files import read_tensors
 
 CLASSES = 12
 
@@ -12,12 +13,12 @@ def _small_indexes_get_clusters(monkeypatch):
     monkeypatch.setattr("irmanet.retrieval.clusters.LEAST_ENTRIES", 3000)
 
 
-def saved(folder, ranking, count=4000, related=True):
+def saved(folder, ranking, count=4000, related=True, spread=0.5):
     """An index of synthetic clusters, and queries whose likely class is mostly not their cluster's."""
     torch.manual_seed(0)
     centres = torch.randn(60, 24)
     homes = torch.randint(len(centres), (count + 30,))
-    embeddings = centres[homes] + 0.5 * torch.randn(len(homes), 24)
+    embeddings = centres[homes] + spread * torch.randn(len(homes), 24)
     classes = (homes % (CLASSES + 1) if related else torch.randint(CLASSES + 1, homes.shape)) + NO_CLASS
     entries = [Entry(str(at), f"/{at}", None, None, None) for at in range(count)]
     Index(entries, embeddings[:count], classes[:count], ranking, "model").save(folder)
@@ -39,8 +40,14 @@ def test_clusters_find_nearly_all_true_matches_with_their_true_distances(tmp_pat
     assert (found.positions[:, :, None] == true.positions[:, None]).sum() >= 0.95 * true.positions.numel()
     same = found.positions == true.positions
     torch.testing.assert_close(found.distances[same], true.distances[same])
-    visited, _ = index.clusters.nearby(ranking.compared(queries[:1]), probabilities[:1], 50)
-    assert len(visited) < len(index.entries) / 3
+    assert read_tensors(tmp_path / "index.safetensors")[0]["cluster_reach"] < len(index.entries) / 10
+
+
+def test_embeddings_without_clusters_cost_time_and_not_matches(tmp_path):
+    ranking = Ranking(top_classes=None, weighted=False, distance="cosine")
+    index, queries, probabilities = saved(tmp_path, ranking, spread=50)
+    found, true = (index.search(queries, probabilities, 10, exact).positions for exact in (False, True))
+    assert (found[:, :, None] == true[:, None]).sum() >= 0.95 * true.numel()
 
 
 @pytest.mark.parametrize("top", [500, 5000])

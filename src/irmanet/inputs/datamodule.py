@@ -119,7 +119,8 @@ class RowsDataModule(LightningDataModule):
         if self._mirror_targets is not None and batch.seed is not None:
             twins = self._mirror_targets[batch.positions]
             flips = (twins >= 0) & (np.random.default_rng(batch.seed).random(len(twins)) < 0.5)
-            inputs = torch.where(_send(flips, device)[:, None, None, None], inputs.flip(-1), inputs)
+            mirrored = _send(np.flatnonzero(flips), device)
+            inputs[mirrored] = inputs.index_select(0, mirrored).flip(-1)
             targets = np.where(flips, twins, targets)
         return inputs, _send(targets, device), batch.seed
 

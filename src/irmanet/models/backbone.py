@@ -143,7 +143,7 @@ class Backbone(nn.Module):
             images = F.interpolate(images, size, mode="bilinear")
         # A user's network may call `view`, which channels-last tensors refuse.
         layout = torch.contiguous_format if self.is_own else torch.channels_last
-        return ((images - self.mean) / self.std).contiguous(memory_format=layout)
+        return (images - self.mean).div_(self.std).contiguous(memory_format=layout)
 
     def _pooled_maps(self, normalised: Tensor) -> Tensor:
         if self.is_own:

@@ -6,8 +6,10 @@ from torch import Tensor
 
 def to_unit(images: Tensor) -> Tensor:
     """Scale bytes to [0, 1]. Floats pass unchanged."""
+    if images.dtype != torch.uint8:
+        return images
     # Given a plain number, a GPU multiplies by its reciprocal, which leaves many levels a last bit off.
-    return images / images.new_full((), 255) if images.dtype == torch.uint8 else images
+    return images.float().div_(images.new_full((), 255))
 
 
 def to_bytes(images: Tensor) -> Tensor:

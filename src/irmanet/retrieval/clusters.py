@@ -1,12 +1,13 @@
 """Approximate search in a large index: FAISS's inverted file, with a byte for each value of an embedding.
 
-Class weighting can put a far image of a likely class before a near one. So clusters are not visited by
-distance alone, but by the best score that the classes in them allow.
+A search visits the clusters nearest to its query. How far it must go is measured when they are made, so
+embeddings that cluster badly cost time and not matches. Class weighting can put a far image of a likely class
+before a near one, so each likely class is also searched on its own.
 """
 
 import math
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,10 @@ from irmanet.retrieval.ranking import Ranking
 from irmanet.terminal import progress
 
 LEAST_ENTRIES = 50_000  # A smaller index is searched exactly.
-_SAMPLE_FOR_A_CLUSTER, _ROUNDS = 40, 8
+_SAMPLE_FOR_A_CLUSTER, _ROUNDS = 40, 10
 _ROWS_AT_ONCE = 2048
-# A search visits the best few clusters, and goes on while others promise nearly as much, up to a share.
-_LEAST_VISITED, _NEARLY_AS_GOOD, _MOST_SHARE = 8, 1.1, 0.06
-_NEAREST_VISITED = 2  # In any case, since a copy of the query is the best match under any weight.
+_TRIALS, _NEIGHBOURS, _RECALL = 256, 10, 0.98  # Entries as queries, and how many of their nearest to reach.
+_FAVOURED = 1.05  # The least divisor of distances for which a class is searched on its own.
 
 
 def cluster(embeddings: Tensor, classes: Tensor, ranking: Ranking) -> dict[str, np.ndarray]:
@@ -33,68 +33,79 @@ def cluster(embeddings: Tensor, classes: Tensor, ranking: Ranking) -> dict[str, 
     centroids = faiss.IndexFlatL2(width)
     inverted = faiss.IndexIVFScalarQuantizer(centroids, width, lists, faiss.ScalarQuantizer.QT_8bit)
     inverted.cp.niter, inverted.cp.min_points_per_centroid = _ROUNDS, 1
-    sample = np.sort(np.random.default_rng(0).permutation(count)[: _SAMPLE_FOR_A_CLUSTER * lists])
-    members, squares = np.empty(count, np.int64), np.empty(count, np.float32)
+    shuffled = np.random.default_rng(0).permutation(count)
+    trials, sample = shuffled[:_TRIALS], np.sort(shuffled[_TRIALS:][: _SAMPLE_FOR_A_CLUSTER * lists])
+    queries = ranking.compared(embeddings[trials]).numpy()
+    members, nearest = np.empty(count, np.int64), faiss.ResultHeap(_TRIALS, 1 + _NEIGHBOURS)
     with progress("clustering", count) as bar:
         inverted.train(ranking.compared(embeddings[sample]).numpy())
         for start in range(0, count, _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             part = ranking.compared(embeddings[rows]).numpy()
-            squares[rows], members[rows] = (own[:, 0] for own in centroids.search(part, 1))
+            members[rows] = centroids.search(part, 1)[1][:, 0]
             inverted.add_core(len(part), faiss.swig_ptr(part), None, faiss.swig_ptr(members[rows]))
+            squares, positions = faiss.knn(queries, part, min(len(part), 1 + _NEIGHBOURS))
+            nearest.add_result(squares, positions + start)
             bar.update(len(part))
-    spreads = np.bincount(members, squares, lists) / np.bincount(members, minlength=lists).clip(min=1)
+    nearest.finalize()
+    reach = _reach(centroids.search(queries, lists)[1], members, neighbours=nearest.I[:, 1:])
     pairs, sizes = np.unique(np.stack([members, classes.numpy()], axis=1), axis=0, return_counts=True)
     return {
         "cluster_classes": np.column_stack([pairs, sizes]),
-        "cluster_spreads": spreads.astype(np.float32),
+        "cluster_reach": np.array([reach]),
         "inverted_file": faiss.serialize_index(inverted),
     }
+
+
+def _reach(orders: np.ndarray, members: np.ndarray, neighbours: np.ndarray) -> int:
+    """How many entries lie in the clusters that queries visit, in these orders, before their neighbours'."""
+    sizes = np.bincount(members, minlength=orders.shape[1])[orders]
+    before = np.take_along_axis(sizes.cumsum(1) - sizes, orders.argsort(1), axis=1)
+    return int(np.quantile(np.take_along_axis(before, members[neighbours], axis=1), _RECALL)) + 1
 
 
 class Clusters:
     """An index's entries in clusters.
 
     Args:
-        stored: ``cluster_classes`` has a row of cluster, class and count for each pair that occurs.
-            ``cluster_spreads`` are the mean squared distances from the centroids.
+        stored: The index's tensors. ``cluster_classes`` has a row of cluster, class and count for each pair
+            that occurs, and ``cluster_reach`` is the number of entries that a search compares.
     """
 
     def __init__(self, stored: Mapping[str, Tensor], ranking: Ranking) -> None:
         self._stored, self._ranking = stored, ranking
-        self._clusters, self._classes, self._counts = stored["cluster_classes"].unbind(1)
-        self._spreads = stored["cluster_spreads"]
-        self._sizes = self._clusters.bincount(self._counts, len(self._spreads))
+        self._clusters, self._classes, self._counts = stored["cluster_classes"].numpy().T
+        self._reach = int(stored["cluster_reach"])
+        self._members = lru_cache(maxsize=256)(self._bitmap)
 
-    def nearby(self, query: Tensor, probabilities: Tensor, wanted: int) -> tuple[Tensor, Tensor]:
-        """For a batch of one query: at least ``wanted`` positions, and their approximate distances."""
-        values = query.contiguous().numpy()
-        squares, nearest = map(torch.from_numpy, self._inverted.quantizer.search(values, len(self._spreads)))
-        distances = (
-            torch.empty_like(self._spreads).scatter_(0, nearest[0], squares[0]) + self._spreads
-        ).sqrt()
-        visited = torch.cat(
-            [self._promising(distances, probabilities, wanted), nearest[0, :_NEAREST_VISITED]]
-        )
-        visited = visited.unique()
-        self._inverted.nprobe = len(visited)
-        count = int(self._sizes[visited].sum())
-        squares, positions = self._inverted.search_preassigned(values, count, visited[None].numpy(), None)
-        return torch.from_numpy(positions[0]), torch.from_numpy(squares).sqrt()
+    def nearby(self, query: Tensor, probabilities: Tensor, wanted: int) -> Tensor:
+        """The rising positions of at least ``wanted`` candidates, for a batch of one query."""
+        import faiss
 
-    def _promising(self, distances: Tensor, probabilities: Tensor, wanted: int) -> Tensor:
-        """The clusters to visit, given how far the members of each are expected to be."""
-        counts = self._counts * ~self._ranking.passed_over(probabilities)[0, self._classes]
-        likely = self._clusters.bincount(counts, len(distances))
-        if likely.sum() < wanted:  # Images of other classes have to make up the number.
-            return torch.arange(len(distances))
-        divisors = self._ranking.divisors(probabilities)[0, self._classes] * (counts > 0)
-        best = torch.zeros_like(distances).scatter_reduce_(0, self._clusters, divisors, "amax")
-        scores, order = (distances / best).where(best > 0, math.inf).sort(stable=True)
-        within_share = self._sizes[order].cumsum(0) <= _MOST_SHARE * self._sizes.sum()
-        close = (scores <= _NEARLY_AS_GOOD * scores[0]) & within_share
-        too_few = likely[order].cumsum(0) < wanted
-        return order[: max(_LEAST_VISITED, int(close.sum()), int(too_few.sum()) + 1)]
+        values, inverted = query.contiguous().numpy(), self._inverted
+        order, found = inverted.quantizer.search(values, inverted.nlist)[1][0], []
+        for among in self._groups(probabilities):
+            sizes = np.bincount(self._clusters, self._counts * among[self._classes], inverted.nlist)
+            lists = int(sizes[order].cumsum().searchsorted(max(self._reach, 4 * wanted))) + 1
+            selector = None if among.all() else faiss.IDSelectorBitmap(self._members(among.tobytes()))
+            parameters = faiss.SearchParametersIVF(nprobe=min(lists, inverted.nlist), sel=selector)
+            found.append(inverted.search(values, wanted, params=parameters)[1])
+        positions = torch.from_numpy(np.unique(found))
+        return positions[positions >= 0]
+
+    def _groups(self, probabilities: Tensor) -> Iterator[np.ndarray]:
+        """The sets of classes to search among, each as a mask with ``NO_CLASS`` last."""
+        likely = ~self._ranking.passed_over(probabilities)[0].numpy()
+        yield np.ones_like(likely)
+        if not likely.all():
+            yield likely
+        for number in np.flatnonzero(
+            likely & (self._ranking.divisors(probabilities)[0].numpy() >= _FAVOURED)
+        ):
+            yield np.arange(len(likely)) == number
+
+    def _bitmap(self, among: bytes) -> np.ndarray:
+        return np.packbits(np.frombuffer(among, bool)[self._stored["classes"].numpy()], bitorder="little")
 
     @cached_property
     def _inverted(self) -> Any:

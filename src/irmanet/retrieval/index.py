@@ -65,10 +65,7 @@ class Index:
         )
 
     def _approximate(self, clusters: Clusters, query: Tensor, probabilities: Tensor, top: int) -> Matches:
-        wanted = 2 * top + _REMEASURED
-        positions, distances = clusters.nearby(query, probabilities, wanted)
-        best = self.ranking.order(distances, probabilities, self.classes[positions], wanted)
-        leaders = positions[best[0]].sort().values
+        leaders = clusters.nearby(query, probabilities, 2 * top + _REMEASURED)
         few = replace(self, embeddings=self.embeddings[leaders], classes=self.classes[leaders])
         matches = few._exact(query, probabilities, top)
         return Matches(leaders[matches.positions], matches.distances)
