@@ -15,7 +15,7 @@ from PIL import Image
 from benchmarks.dicom_files import forget, write_dicom_files
 from benchmarks.images import write_archive
 from benchmarks.measuring import IRMANET, compare, cost_of, irmanet
-from tests.harness import kill_a_shard, wait_until
+from tests.harness import shard_process, wait_until
 from tests.slurm import private_slurm
 
 ROOT = Path(__file__).parents[1]
@@ -89,7 +89,8 @@ def shards():
                     time.perf_counter(),
                     subprocess.Popen([*IRMANET, *sharded], env=os.environ | variables),
                 )
-                kill_a_shard(folder, after=lambda name=name: _journal_bytes(name) > 10**6)
+                wait_until(lambda name=name: time.sleep(0.1) or _journal_bytes(name) > 10**6)
+                shard_process(folder).kill()
                 assert process.wait() == 0
             took, same = (
                 time.perf_counter() - began,

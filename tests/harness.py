@@ -93,19 +93,19 @@ def wait_until(condition, seconds=120):
         time.sleep(0.002)
 
 
-def kill_a_shard(folder, after=lambda: True):
-    """With SIGKILL, the first process that works on a shard below this folder."""
+def shard_process(folder):
+    """The first process that works on a shard below this folder, once there is one."""
 
     def found():
         time.sleep(0.05)
-        for process in psutil.process_iter(["cmdline"]):
-            words = process.info["cmdline"] or []
-            if "irmanet.launch.shard_job" in words and words[-2].startswith(str(folder)) and after():
-                process.kill()
-                return True
-        return False
+        lines = ((own, own.info["cmdline"] or []) for own in psutil.process_iter(["cmdline"]))
+        shards = [(own, words[-2]) for own, words in lines if "irmanet.launch.shard_job" in words]
+        processes.extend(own for own, place in shards if place.startswith(str(folder)))
+        return processes
 
-    wait_until(found, 300)
+    processes = []
+    wait_until(found)
+    return processes[0]
 
 
 def free_port():

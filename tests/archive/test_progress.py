@@ -76,6 +76,9 @@ def test_index_reads_only_new_and_changed_files_and_equals_a_new_index(irmanet, 
     Path("out").rename("grown")
     irmanet("index", run, *INDEX[1:])
     assert written("grown") == written()
+    passes.start()
+    irmanet("index", run, *INDEX[1:], "--force")
+    assert passes.count == 19
 
 
 def test_the_number_of_cores_changes_no_bit(irmanet, run, images, monkeypatch):

@@ -11,9 +11,12 @@ from irmanet import Annotator
 from irmanet.annotator.ensemble import Ensemble
 from irmanet.data.dataset import read_source
 from irmanet.data.sources import TableSource
-from irmanet.files import read_csv, write_csv
+from irmanet.files import read_csv, read_json, write_csv
+from irmanet.irma import Scheme
 from irmanet.readers.images import read_working_copy
 from irmanet.retrieval import Index
+from irmanet.runs.folder import RunFolder, runs_in
+from irmanet.runs.run_data import recall
 from tests.harness import DISCRIMINANT
 
 
@@ -45,7 +48,7 @@ def test_copies_and_hashes_do_not_depend_on_it(table, runs):
     assert full.content == reduced.content != reduced.as_read
     assert [r.perceptual_hash for r in full.records] == [r.perceptual_hash for r in reduced.records]
     assert reduced.records[0].content == reduced.records[-1].content
-    for name in ("splits.csv", "fingerprints.json"):
+    for name in ("splits.csv", "split.csv"):
         assert (runs[False] / name).read_bytes() == (runs[True] / name).read_bytes()
 
 
@@ -64,3 +67,25 @@ def test_each_member_of_an_ensemble_reads_in_its_own_way(table, runs, tmp_path):
     Annotator.of_ensemble(Ensemble(members, "mean")).save(tmp_path / "model")
     expected = np.concatenate([member.inputs(image).flatten(1) for member in members], axis=1)
     assert np.array_equal(Annotator.load(tmp_path).inputs(image), expected)
+
+
+def test_a_lossless_copy_in_a_files_place_is_named_on_resuming(table, runs, tmp_path):
+    folder, cache = RunFolder(runs[True]), table.parent / "outputs/cache"
+    moved = shutil.copytree(
+        table.parent, tmp_path / "data", ignore=shutil.ignore_patterns("outputs", "sweep")
+    )
+    Image.open(moved / "3.jpg").save(moved / "3.jpg", "PNG")
+    dataset = read_source(TableSource(name="table", file=moved / "labels.csv"), cache, reduced=True)
+    stored = read_json(folder.image_fingerprints)["images"]
+    assert recall(folder, stored, dataset, Scheme(name="irma")).read_differently == ["3.jpg"]
+
+
+@pytest.mark.parametrize(
+    "sweeper", [(), ("-m", "hydra/sweeper=optuna", "model.grid=1,2", "hydra.sweeper.n_trials=1")]
+)
+def test_a_folder_that_reads_in_full_goes_on_so(work, irmanet, sweeper):
+    command = ("train", *DISCRIMINANT, *sweeper, f"hydra.{'sweep' if sweeper else 'run'}.dir=home")
+    irmanet(*command, "read_reduced=false")
+    irmanet(*command)
+    assert [run.config()["read_reduced"] for run in runs_in(work / "home")] == [False]
+    assert "read_reduced" in irmanet(*command, "read_reduced=true", expect=1).err

@@ -1,11 +1,13 @@
 import shutil
 from pathlib import Path
 
+import psutil
 import pytest
 
+from irmanet.errors import IrmanetError
 from irmanet.launch import shard_job, worker
 from tests.archive.test_progress import INDEX, PREDICT, written
-from tests.harness import finish, kill_a_shard, start
+from tests.harness import finish, shard_process, start, wait_until
 from tests.slurm import private_slurm
 
 BASIC = ("--shards", "4", "hydra/launcher=basic")
@@ -18,6 +20,7 @@ def failures(monkeypatch, passes):
 
     def run_here(task, number):
         folder = task.folders[number]
+        (folder / "job.log").touch()
         passes.stop_after = passes.count + 2 if folder.name in stopping else None
         try:
             shard_job.run_shard(folder, shard_job.Order.parse(task.order))
@@ -68,7 +71,7 @@ def test_a_wrong_override_is_named_before_any_work(irmanet, run, images, overrid
 
 def assert_shards_survive_a_kill(irmanet, work, run, *sharding, **environment):
     process = start("index", run, *INDEX[1:], *sharding, cwd=work, **environment)
-    kill_a_shard(work)
+    shard_process(work).kill()
     assert finish(process, 400) == 0, (work / "log").read_text()
     assert "Trying again with 1 of" in (work / "log").read_text()
     Path("out").rename("merged")
@@ -87,3 +90,25 @@ def test_a_killed_shard_is_retried_under_slurm(irmanet, work, run, images):
     with private_slurm() as variables:
         launcher = "hydra/launcher=submitit_slurm"
         assert_shards_survive_a_kill(irmanet, work, run, "--shards", "4", launcher, **variables)
+
+
+def test_a_shard_that_does_not_see_the_archive_fails(irmanet, run, images, failures, monkeypatch):
+    run_here = worker.Task.run
+
+    def unmounted(task, number):
+        Path("disk").rename("away")
+        with pytest.raises(IrmanetError, match="sees none of"):
+            run_here(task, number)
+        Path("away").rename("disk")
+
+    monkeypatch.setattr(worker.Task, "run", unmounted)
+    assert "failed 3 times" in irmanet("predict", run, *PREDICT[1:], *BASIC, expect=1).err
+
+
+@pytest.mark.soak
+def test_a_shard_on_this_machine_ends_with_its_command(work, run, images):
+    process = start("index", run, *INDEX[1:], "--shards", "1", cwd=work)
+    shard = shard_process(work)
+    process.kill()
+    wait_until(lambda: not shard.is_running() or shard.status() == psutil.STATUS_ZOMBIE)
+    assert not list(work.glob("out/*/*/*/finished"))

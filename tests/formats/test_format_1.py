@@ -191,10 +191,9 @@ def test_a_two_class_model_of_format_1_can_be_unsure(stored):
 
 def test_a_job_keeps_its_fingerprint_and_its_config_lacks_no_key(stored):
     """This fails when a key is added to conf/ without a line in the config's migration."""
-    (job,) = compose_launch([DEMO, *NETWORK], multirun=False).jobs
+    (job,) = compose_launch([DEMO, *NETWORK, "read_reduced=false"], multirun=False).jobs
     assert job.config.fingerprint() == json.loads(Path("outputs/stopped/run/run.json").read_text())["job"]
-    as_it_read = job.config.changed({"read_reduced": False})
-    assert RunConfig.parse(RunFolder(Path("outputs/stopped/run")).config()) == as_it_read
+    assert RunConfig.parse(RunFolder(Path("outputs/stopped/run")).config()) == job.config
 
 
 def test_a_run_gives_first_weights_unless_it_has_seen_the_held_out_images(stored, irmanet):

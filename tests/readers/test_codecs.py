@@ -10,7 +10,7 @@ from pydicom.pixels import pixel_array
 from irmanet.readers.decoding import each_value
 from irmanet.readers.dicom import codecs
 from irmanet.readers.images import UnreadableImageError, read_working_copy, working_copy
-from tests.readers.image_files import compressed, smooth
+from tests.readers.image_files import FULL_WINDOW, compressed, smooth
 
 LOSSLESS = [uid.JPEGLSLossless, uid.JPEGLosslessSV1]
 
@@ -33,7 +33,7 @@ def test_the_faster_lossless_decoders_change_no_value(syntax, bits, signed):
 @pytest.mark.parametrize("syntax", [*LOSSLESS, uid.JPEG2000Lossless, uid.JPEGBaseline8Bit])
 @pytest.mark.parametrize("reduced", [False, True])
 def test_a_frame_that_is_cut_short_is_refused(syntax, reduced):
-    dataset = compressed(smooth(1100, 120, 8), syntax, 8)
+    dataset = compressed(smooth(1100, 120, 8), syntax, 8, **FULL_WINDOW)
     frame = next(generate_frames(dataset.PixelData, number_of_frames=1))
     dataset.PixelData = encapsulate([frame[: len(frame) // 2]])
     with pytest.raises(UnreadableImageError, match="truncated"):
@@ -41,9 +41,9 @@ def test_a_frame_that_is_cut_short_is_refused(syntax, reduced):
 
 
 @settings(max_examples=15)
-@given(st.integers(1024, 4200), st.integers(140, 160), st.sampled_from([8, 9, 12, 16]), st.booleans())
-def test_reduced_jpeg_2000_has_the_same_shape_and_nearly_the_same_pixels(height, width, bits, window):
-    tags = {"WindowCenter": 2**bits // 2, "WindowWidth": 2**bits} if window else {}
+@given(st.integers(1024, 4200), st.integers(140, 160), st.sampled_from([8, 9, 12, 16]))
+def test_reduced_jpeg_2000_has_the_same_shape_and_nearly_the_same_pixels(height, width, bits):
+    tags = {"WindowCenter": 2**bits // 2, "WindowWidth": 2**bits}
     dataset = compressed(smooth(height, width, bits), uid.JPEG2000Lossless, bits, "MONOCHROME1", **tags)
     reduced, full_shape = working_copy(dataset, reduced=True)
     assert full_shape == (height, width)
@@ -68,10 +68,18 @@ SHUTTER = {
 
 
 @pytest.mark.parametrize(
-    "tags", [{"PixelPaddingValue": 0}, {"PixelSpacing": [1, 2]}, {"PixelRepresentation": 1}, SHUTTER]
+    "tags",
+    [
+        {"PixelPaddingValue": 0},
+        {"PixelSpacing": [1, 2]},
+        {"PixelRepresentation": 1},
+        SHUTTER,
+        {"WindowWidth": None},
+        {"WindowCenter": 60_000},
+    ],
 )
 def test_what_reducing_would_spoil_is_decoded_in_full(tags):
-    dataset = compressed(smooth(1100, 100, 11), uid.JPEG2000Lossless, 12, **tags)
+    dataset = compressed(smooth(1100, 100, 11), uid.JPEG2000Lossless, 12, **FULL_WINDOW | tags)
     assert np.array_equal(read_working_copy(dataset, reduced=True), read_working_copy(dataset))
 
 

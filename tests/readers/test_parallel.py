@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import sys
 import time
 from itertools import count, islice
 from pathlib import Path
@@ -90,3 +91,10 @@ def test_a_wrong_number_of_readers_is_named(monkeypatch):
     monkeypatch.setenv("IRMANET_READERS", "all")
     with pytest.raises(IrmanetError, match="IRMANET_READERS=all is not a whole number"):
         list(read_each(read_by_name, ["a"]))
+
+
+def test_odd_settings_are_not_blamed_on_a_file(monkeypatch):
+    parallel._close_idle_workers()
+    monkeypatch.setattr(sys, "path", [*sys.path, Path("notebooks")])
+    monkeypatch.setenv("IRMANET_READ_SECONDS", "99999999999")
+    assert next(read_each(read_by_name, ["a"]))[0] == "a"

@@ -59,8 +59,8 @@ class Annotator(nn.Module):
         limits: When an image is flagged.
         decode: How probabilities become a label. It can be changed at any time.
         thresholds: What takes its place for several labels. They too can be changed.
-        read_reduced: How it was trained to read: ``(True,)`` or ``(False,)``, as ``read_working_copy`` takes
-            it. An ensemble whose members differ has ``(False, True)``.
+        readings: For each channel of its working copies, whether it is read at a reduced size. There is
+            one, as in training, unless an ensemble's members differ.
         ensemble: Where the parts came from, if they combine several models.
     """
 
@@ -81,7 +81,7 @@ class Annotator(nn.Module):
         self.thresholds = Thresholds.even(len(classes)) if scheme.is_multilabel else None
         self.limits: Limits | None = None
         self.decode: Decoding = "most_likely"
-        self.read_reduced: tuple[bool, ...] = (False,)
+        self.readings: tuple[bool, ...] = (False,)
         self.ensemble: Ensemble | None = None
         self.eval()
 
@@ -96,7 +96,7 @@ class Annotator(nn.Module):
             ensemble.ranking,
         )
         annotator.ensemble, annotator.novelty, annotator.limits = ensemble, ensemble.novelty, ensemble.limits
-        annotator.thresholds, annotator.read_reduced = ensemble.thresholds, ensemble.read_reduced
+        annotator.thresholds, annotator.readings = ensemble.thresholds, ensemble.readings
         return annotator
 
     @classmethod
@@ -138,7 +138,7 @@ class Annotator(nn.Module):
 
     def _describe_parts(self) -> dict[str, Any]:
         parts = {name: describe_part(getattr(self, name)) for name in _PARTS}
-        return parts | ({"read_reduced": True} if all(self.read_reduced) else {})
+        return parts | ({"read_reduced": True} if all(self.readings) else {})
 
     def fingerprint(self) -> str:
         """Equal for two Annotators only if they compute the same embeddings and probabilities."""
@@ -217,7 +217,7 @@ class Annotator(nn.Module):
             names.append(name_of(source))
             return source
 
-        read = partial(working_copies, reduced=self.read_reduced)
+        read = partial(working_copies, reduced=self.readings)
         with closing(read_each(read, map(noted, sources))) as images:
             first = list(islice(images, torch.get_num_threads()))
             # Too few to give each core one, they are done sooner by all cores together.
@@ -230,7 +230,7 @@ class Annotator(nn.Module):
 
     def read(self, image: AnyImage) -> np.ndarray:
         """An image's working copy as ``outputs`` takes it."""
-        return working_copies(image, self.read_reduced)
+        return working_copies(image, self.readings)
 
     @torch.no_grad()
     @true_float32()
@@ -279,7 +279,7 @@ def _build(description: dict[str, Any]) -> Annotator:
             raise ValueError("its list of classes does not fit its head")
         scheme, ranking = Scheme(**description["scheme"]), Ranking(**description["ranking"])
         annotator = Annotator(prepare, embed, head, scheme, classes, ranking)
-        annotator.novelty, annotator.read_reduced = novelty, (description.get("read_reduced") is True,)
+        annotator.novelty, annotator.readings = novelty, (description.get("read_reduced") is True,)
     annotator.decode = TypeAdapter(Decoding).validate_python(description["decode"])
     annotator.limits = description["limits"] and Limits(**description["limits"])
     if annotator.thresholds:

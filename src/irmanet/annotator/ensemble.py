@@ -36,7 +36,7 @@ class Member(Protocol):
     scheme: Scheme
     classes: list[str]
     ranking: Ranking
-    read_reduced: tuple[bool, ...]
+    readings: tuple[bool, ...]
 
     @property
     def reads_images(self) -> bool: ...
@@ -76,7 +76,7 @@ class Ensemble:
             )
         self.ranking = members[0].ranking.model_copy(update={"distance": "cosine"})
         self.scheme, self.classes = scheme, classes
-        self.read_reduced = tuple(sorted({own for member in members for own in member.read_reduced}))
+        self.readings = tuple(sorted({own for member in members for own in member.readings}))
         self.votes, self.novelty = combine == "vote", _Novelty(members)
         self.head: nn.Module
         self.thresholds: Thresholds | None = None
@@ -85,7 +85,7 @@ class Ensemble:
             self.thresholds = self.head.thresholds
         else:
             self.head = _Head(members, scheme, classes, combine)
-        self.prepare, self.embed = _Inputs(members), _Embed(members)
+        self.prepare, self.embed = _Inputs(members, self.readings), _Embed(members)
         self._members, self._combine = list(members), combine
 
     @property
@@ -135,18 +135,17 @@ class _Joint(nn.Module):
 
 
 class _Inputs(Prepare):
-    def __init__(self, members: Sequence[Member]) -> None:
+    """Gives each member the channels of a working copy that were read as it reads."""
+
+    def __init__(self, members: Sequence[Member], readings: Sequence[bool]) -> None:
         super().__init__()
         self.members = nn.ModuleList(member.prepare for member in members)
-        self._read_reduced = [member.read_reduced for member in members]
+        self._channels = [list(map(readings.index, member.readings)) for member in members]
 
     def forward(self, originals: Sequence[Tensor]) -> Tensor:
-        """Where the members read differently, a working copy has both channels, and each gets its own."""
-        inputs = []
-        for prepare, reduced in zip(self.members, self._read_reduced, strict=True):
-            own = [image[list(map(int, reduced))] if len(image) > 1 else image for image in originals]
-            inputs.append(to_unit(prepare(own)).flatten(1))
-        return torch.cat(inputs, dim=1)
+        pairs = zip(self.members, self._channels, strict=True)
+        inputs = [prepare([image[channels] for image in originals]) for prepare, channels in pairs]
+        return torch.cat([to_unit(own).flatten(1) for own in inputs], dim=1)
 
 
 class _Embed(Undoing):

@@ -27,6 +27,9 @@ _LABELS = """\
 An image has each label whose probability is above its entry in the metadata `thresholds`.
 Where none is, and the metadata `at_least_one` is true, it has its likeliest label.
 """
+_REDUCED = (
+    "irmanet decodes large JPEG and JPEG 2000 images at a reduced size, which moves grey levels slightly.\n"
+)
 _JOINING = "The input is these members' inputs, each flattened, end to end.\n"
 _READING = (
     "- Read the radiograph upright and with bone white, scale it down to at most "
@@ -78,6 +81,7 @@ def export_onnx(annotator: Annotator, path: Path) -> str:
         shape=f"(batch, {', '.join(map(str, annotator.input_shape))})",
         steps="\n".join([_JOINING, *steps] if len(steps) > 1 else steps),
     )
+    note += _REDUCED if any(annotator.readings) else ""
     if thresholds := annotator.thresholds:
         note += _LABELS
         program.model.metadata_props.update(

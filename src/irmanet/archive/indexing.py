@@ -46,12 +46,17 @@ class _Row(NamedTuple):
 
 
 def write_grown_index(
-    file: Path, before: Index | None, reading: Reading, kept: Progress, delegate: Delegate | None
+    file: Path,
+    before: Index | None,
+    reading: Reading,
+    kept: Progress,
+    delegate: Delegate | None,
+    read_all: bool,
 ) -> Growth:
     """Write what stays of the earlier index, and after it the named files under their predicted labels."""
     numbers = before.classes.tolist() if before else []
     earlier = [_Row(entry, numbers[at], at) for at, entry in enumerate(before.entries if before else ())]
-    named = _named_rows(earlier, reading, kept, delegate)
+    named = _named_rows([] if read_all else earlier, reading, kept, delegate)
     others, dropped, away = surviving(
         [row.entry for row in earlier], [row.entry for row in named], reading.paths
     )

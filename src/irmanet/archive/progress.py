@@ -1,19 +1,21 @@
 """Annotating files so that each is read once, however often the command is stopped."""
 
 import os
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
-from itertools import compress, tee
+from itertools import compress
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from irmanet.annotator import Annotator, Outputs
-from irmanet.annotator.streaming import side_by_side
+from irmanet.annotator.streaming import Read, side_by_side
 from irmanet.archive.journal import Journal
+from irmanet.data.image_store import VERSION as READER_VERSION
 from irmanet.files import FileState, state_of
 from irmanet.fingerprints import fingerprint
 from irmanet.readers.images import UnreadableImageError, with_file_digest, working_copies
@@ -49,7 +51,7 @@ class Progress:
 
     def __init__(self, annotator: Annotator, needs: Needs, folder: Path) -> None:
         self.annotator, self.needs = annotator, needs
-        self.journal = Journal(folder, fingerprint(annotator.fingerprint(), needs))
+        self.journal = Journal(folder, fingerprint(annotator.fingerprint(), needs, READER_VERSION))
 
     def annotate(
         self, files: Sequence[Path], delegate: Delegate | None = None
@@ -59,38 +61,57 @@ class Progress:
         left = [state.key not in self.journal for state in states]
         if not all(left):
             tell(f"{left.count(False)} of {len(files)} files were done before.")
-        if delegate and any(left):
-            delegate(self, [Path(os.path.realpath(path)) for path in compress(files, left)])
+        present = [own and state.size is not None for own, state in zip(left, states, strict=True)]
+        if delegate and any(present):
+            delegate(self, [Path(os.path.realpath(path)) for path in compress(files, present)])
             self.journal.refresh()
             left = [state.key not in self.journal for state in states]
-        with closing(self._compute(compress(files, left))) as computed:
-            for state, is_left in zip(states, left, strict=True):
-                result = next(computed) if is_left else None
-                if isinstance(result, bytes):
-                    self.journal[state.key] = result
-                yield result if isinstance(result, UnreadableImageError) else self.recall(state)
+            if any(left):
+                tell(f"The shards could not read {sum(left)} files, which are now tried here.")
+        return self._results(files, states, left)
 
     def recall(self, state: FileState) -> Annotated:
-        record = self.journal[state.key]
-        values = torch.tensor(np.frombuffer(record, "<f4", offset=_DIGEST_BYTES))[None]
-        classes = len(self.annotator.classes)
-        probabilities, embeddings = values[:, 2 : 2 + classes], values[:, 2 + classes :]
-        outputs = Outputs(embeddings, probabilities, values[:, 0], values[:, 1].long())
-        return Annotated(state, record[:_DIGEST_BYTES].hex(), outputs)
+        return Annotated(state, *_unpacked(self.journal[state.key], len(self.annotator.classes)))
 
-    def _compute(self, files: Iterable[Path]) -> Generator[bytes | UnreadableImageError, None, None]:
-        read = partial(working_copies, reduced=self.annotator.read_reduced)
+    def _results(
+        self, files: Sequence[Path], states: Sequence[FileState], left: Sequence[bool]
+    ) -> Iterator[Annotated | UnreadableImageError]:
+        with closing(self._records(compress(files, left))) as records:
+            for state, is_left in zip(states, left, strict=True):
+                record = next(records) if is_left else None
+                if isinstance(record, bytes):
+                    self.journal[state.key] = record
+                yield record if isinstance(record, UnreadableImageError) else self.recall(state)
+
+    def _records(self, files: Iterable[Path]) -> Generator[bytes | UnreadableImageError, None, None]:
+        digests: deque[str] = deque()
+
+        def without_digest(result: tuple[np.ndarray, str] | UnreadableImageError) -> Read:
+            if isinstance(result, UnreadableImageError):
+                return result
+            pixels, digest = result
+            digests.append(digest)
+            return pixels
+
+        read = partial(working_copies, reduced=self.annotator.readings)
         with closing(read_each(partial(with_file_digest, read, self.needs.digests), files)) as results:
-            first, second = tee(results)
-            copies = (own if isinstance(own, UnreadableImageError) else own[0] for own in first)
-            for outputs, own in zip(side_by_side(self.annotator, copies), second, strict=True):
+            for outputs in side_by_side(self.annotator, map(without_digest, results)):
                 if isinstance(outputs, UnreadableImageError):
                     yield outputs
                 else:
-                    yield self._record(outputs, cast(tuple[np.ndarray, str], own)[1])
+                    yield _packed(digests.popleft(), outputs, self.needs.embeddings)
 
-    def _record(self, outputs: Outputs, digest: str) -> bytes:
-        parts = [outputs.novelties, outputs.alterations, outputs.probabilities]
-        parts += [outputs.embeddings] if self.needs.embeddings else []
-        values = np.concatenate([np.asarray(part).ravel() for part in parts]).astype("<f4")
-        return bytes.fromhex(digest).ljust(_DIGEST_BYTES) + values.tobytes()
+
+def _packed(digest: str, outputs: Outputs, with_embedding: bool) -> bytes:
+    """The digest, and in float32 the novelty, the alteration, the probabilities and any embedding."""
+    parts = [outputs.novelties, outputs.alterations, outputs.probabilities]
+    parts += [outputs.embeddings] if with_embedding else []
+    values = np.concatenate([np.asarray(part).ravel() for part in parts]).astype("<f4")
+    return bytes.fromhex(digest).ljust(_DIGEST_BYTES) + values.tobytes()
+
+
+def _unpacked(record: bytes, classes: int) -> tuple[str, Outputs]:
+    values = torch.tensor(np.frombuffer(record, "<f4", offset=_DIGEST_BYTES))
+    novelty, alteration, probabilities, embedding = values.tensor_split([1, 2, 2 + classes])
+    outputs = Outputs(embedding[None], probabilities[None], novelty, alteration.long())
+    return record[:_DIGEST_BYTES].hex(), outputs

@@ -20,7 +20,12 @@ class Reading:
 
     def __init__(self, annotator: Annotator, paths: Sequence[Path]) -> None:
         self._annotator, self.paths = annotator, paths
-        self.files, self._unreadable = list(files_to_read(paths)), 0
+        self.files: list[Path] = []
+        with progress("listing", None, "file") as bar:
+            for path in files_to_read(paths):
+                self.files.append(path)
+                bar.update()
+        self._unreadable = 0
         self._earlier: Path | None = None
         if not self.files:
             raise IrmanetError(f"There are no image files in {first_few([str(path) for path in paths])}.")

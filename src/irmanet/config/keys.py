@@ -1,11 +1,12 @@
 """Dotted config keys, and those of them that are special."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 LENGTH_KEYS = ("trainer.max_epochs", "trainer.max_steps")
 HARDWARE_KEYS = ("trainer.accelerator", "trainer.devices", "trainer.precision", "trainer.compile")
 LOCATION_KEYS = ("data.root", "data.file", "features.file", "model.init")
+READ_REDUCED = "read_reduced"
 # Where and how a job runs, as opposed to what it computes.
 CIRCUMSTANCES = (
     "output_root",
@@ -39,6 +40,10 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 def within(key: str, group: str) -> bool:
     """Whether a key is this one, or lies below it."""
     return key == group or key.startswith(f"{group}.")
+
+
+def sets_key(overrides: Iterable[str], key: str) -> bool:
+    return any(line.lstrip("+").startswith(f"{key}=") for line in overrides)
 
 
 def is_set(key: str, flat: Mapping[str, Any]) -> bool:

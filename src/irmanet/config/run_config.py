@@ -152,8 +152,6 @@ class RunConfig(Settings):
     def fingerprint(self) -> str:
         """Identifies the job."""
         shaping = without_idle_additions(self.effective())
-        # A plain command finds its earlier run again, which goes on reading as it began, whichever way.
-        shaping |= {} if shaping.pop("read_reduced", False) else {"read_reduced": False}
         return fingerprint({key: value for key, value in shaping.items() if key not in CIRCUMSTANCES})
 
     @property

@@ -1,9 +1,6 @@
 """Carries one run's folder from wherever it stands to its end."""
 
-import os
-import signal
 import sys
-import threading
 import time
 import traceback
 from contextlib import nullcontext
@@ -30,7 +27,7 @@ from irmanet.targets import importing_from, packages_named
 from irmanet.terminal import tell
 from irmanet.tracking.tracker import Tracker
 from irmanet.training.checkpoints import Checkpoints
-from irmanet.training.signals import Interrupted, stop_request
+from irmanet.training.signals import Interrupted, stop_request, stop_with_parent
 from irmanet.training.stage_runner import StageRunner
 
 
@@ -114,15 +111,9 @@ def _now() -> int:
     return time.time_ns() // 1_000_000
 
 
-def _stop_with_parent() -> None:
-    """The parent holds the folder for this job, so the job must not outlive it."""
-    os.read(0, 1)  # Returns when the parent's end of the pipe closes.
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
 if __name__ == "__main__":  # A job in a process of its own, as worker.py starts it.
     job, held = RunFolder(Path(sys.argv[1])), sys.argv[2] == "held"
     with stop_request.listening(), importing_from(sys.argv[3:]), nullcontext() if held else holding(job.path):
-        if held:
-            threading.Thread(target=_stop_with_parent, daemon=True).start()
+        if held:  # The parent holds the folder for this job, so the job must not outlive it.
+            stop_with_parent()
         run_job(job, Preflight(), Callbacks())

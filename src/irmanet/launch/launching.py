@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
 from irmanet import environment
 from irmanet.config.composing import Job, Launch
-from irmanet.config.keys import CIRCUMSTANCES
+from irmanet.config.keys import CIRCUMSTANCES, READ_REDUCED, sets_key
 from irmanet.config.run_config import RunConfig
 from irmanet.config.search_space import SEARCH_FILE
 from irmanet.data.dataset import write_left_out
@@ -47,6 +47,7 @@ class Launched:
 def launch(request: Launch) -> Launched:
     """Run what a command line asks for. A job that fails says so in its folder."""
     trust.check_launcher(request.launcher)
+    request = _reading_as_it_began(request)
     with importing_from(folder for job in request.jobs for folder in job.hydra.import_folders):
         preflight = Preflight(runs_here(request.launcher))
         known = _present_runs(request.folder, request) if request.folder else {}
@@ -65,6 +66,16 @@ def launch(request: Launch) -> Launched:
                 sweep.save()
             succeeded = run_all(home, folders, sweep, preflight)
     return Launched(home, folders, request.multirun, succeeded)
+
+
+def _reading_as_it_began(request: Launch) -> Launch:
+    """A folder whose runs read images in full goes on so, unless the command says otherwise."""
+    runs = runs_in(request.folder) if request.folder and request.folder.is_dir() else []
+    typed = [line for job in request.jobs for line in job.hydra.hydra["overrides"]["task"]]
+    if not runs or sets_key(typed, READ_REDUCED) or any(run.config().get(READ_REDUCED) for run in runs):
+        return request
+    jobs = [replace(job, config=job.config.changed({READ_REDUCED: False})) for job in request.jobs]
+    return replace(request, jobs=jobs)
 
 
 def check_job(job: Job, preflight: Preflight, run: RunFolder | None = None) -> RunData:

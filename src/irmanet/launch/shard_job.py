@@ -1,6 +1,7 @@
 """One shard in a process of its own, as worker.py starts it."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,9 @@ from irmanet.archive.progress import Needs, Progress
 from irmanet.errors import IrmanetError, explain
 from irmanet.files import read_json
 from irmanet.launch.worker import SHARD_FILES, SHARD_FINISHED
-from irmanet.terminal import progress
+from irmanet.readers.images import UnreadableImageError
+from irmanet.terminal import progress, tell
+from irmanet.training.signals import stop_with_parent
 
 
 class Order(NamedTuple):
@@ -33,13 +36,18 @@ def run_shard(folder: Path, order: Order) -> None:
     if kept.journal.work != order.work:
         raise IrmanetError(f"The model in {order.model} has changed since the command began.")
     files = list(map(Path, read_json(folder / SHARD_FILES)))
+    if not any(map(os.path.exists, files)):
+        raise IrmanetError(f"This machine sees none of the shard's files, such as {files[0]}. Is it mounted?")
     with progress("annotating", len(files)) as bar:
-        for _ in kept.annotate(files):  # The command itself reports the unreadable ones.
+        for result in kept.annotate(files):
+            if isinstance(result, UnreadableImageError):
+                tell(str(result))
             bar.update()
     (folder / SHARD_FINISHED).touch()
 
 
 if __name__ == "__main__":
+    stop_with_parent()
     try:
         run_shard(Path(sys.argv[1]), Order.parse(sys.argv[2]))
     except Exception as error:

@@ -19,6 +19,7 @@ from irmanet.launch.launchers import hand_over
 from irmanet.launch.shard_job import Order
 from irmanet.launch.trust import check_launcher
 from irmanet.launch.worker import SHARD_FILES, ShardTask
+from irmanet.targets import literal
 from irmanet.terminal import tell
 from irmanet.training.signals import stop_request
 
@@ -72,6 +73,8 @@ class Shards:
                 stop_request.honour()
                 if not (folders := [folder for folder in folders if not task.has_finished(folder)]):
                     return
+                if not any(home.glob("*/job.log")):
+                    raise IrmanetError("No shard was started. Mend the launcher's settings.")
         raise IrmanetError(
             f"{first_few([folder.name for folder in folders])} failed {_LAUNCHES} times; see "
             f"{folders[0] / 'job.log'}. The same command does only what is left."
@@ -83,7 +86,8 @@ class Shards:
         if self.config_dir:
             overrides.append(f"hydra.searchpath=[{quoted(f'file://{self.config_dir.resolve()}')}]")
         with hydra_loader() as loader:
-            config = load(loader, [*overrides, f"hydra.sweep.dir={quoted(str(home))}"])
+            config = load(loader, overrides)
+            config.hydra.sweep.dir = literal(str(home))
             with as_current(config):
                 return config, cast(
                     dict[str, Any], OmegaConf.to_container(config.hydra.launcher, resolve=True)

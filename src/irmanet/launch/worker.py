@@ -97,7 +97,7 @@ class Task(ABC):
                 while job.poll() is None and not self._orphaned:
                     time.sleep(0.1)
                 job.terminate()  # Does nothing to a job that has ended.
-                job.wait()
+                job.communicate()
         tell(f"{self.name(folder)}: {self.outcome(folder)}")
         # submitit's handler requeues the job. It comes last, so that the checkpoint is written by then.
         if TIME_IS_UP in stop_request.received and callable(requeue) and not self.has_finished(folder):
@@ -150,11 +150,15 @@ class ShardTask(Task):
 
     def start(self, folder: Path, share: Mapping[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-P", "-m", "irmanet.launch.shard_job", str(folder), self.order]
-        return subprocess.Popen(command, env={**os.environ, **share}, stdout=log, stderr=log)
+        return subprocess.Popen(
+            command, env={**os.environ, **share}, stdin=subprocess.PIPE, stdout=log, stderr=log
+        )
 
     def name(self, folder: Path) -> str:
         return folder.name
 
     def outcome(self, folder: Path) -> str:
         # A listing, since a network drive may remember for a minute that a name was missing.
-        return "finished" if folder / SHARD_FINISHED in folder.iterdir() else "failed"
+        if folder / SHARD_FINISHED in folder.iterdir():
+            return "finished"
+        return "stopped" if stop_request.received else "failed"

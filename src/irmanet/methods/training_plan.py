@@ -124,7 +124,7 @@ class TrainingPlan:
         if embeddings is None:
             embeddings = infer(annotator.embed, cache.rows(annotator.prepare), runner.device, "embedding")
         annotator.novelty = fitted.novelty or Novelty.of(embeddings, torch.from_numpy(split.train))
-        annotator.decode, annotator.read_reduced = self.decode, (self.read_reduced,)
+        annotator.decode, annotator.readings = self.decode, (self.read_reduced,)
         return fitted, Evaluator(
             annotator, self.dataset, split, embeddings, runner.device, task.mirror_targets
         )

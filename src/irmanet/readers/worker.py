@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 _IDLE_SECONDS = 30
+_MOST_SECONDS = 10**6  # Within what every system's timer holds.
 
 
 class WorkerLostError(Exception):
@@ -31,7 +32,7 @@ class Worker:
 
     def __init__(self) -> None:
         variables = {
-            "PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path)),
+            "PYTHONPATH": os.pathsep.join(os.path.realpath(own) for own in sys.path if own),
             **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
         }
         self._process = subprocess.Popen(
@@ -49,7 +50,7 @@ class Worker:
         """What ``read`` returns, or the error that it raises."""
         try:
             self.is_ready = self.is_ready or pickle.load(self._answers)
-            _send(self._requests, (read, path, seconds))
+            _send(self._requests, pickle.dumps((read, path, seconds)))  # So that a failed import is answered.
             return pickle.load(self._answers)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise WorkerLostError from None
@@ -80,9 +81,10 @@ def _serve() -> None:
     while True:
         # This watchdog needs no GIL, which a hanging decoder may hold.
         faulthandler.dump_traceback_later(_IDLE_SECONDS, file=nowhere, exit=True)
-        read, path, seconds = pickle.load(sys.stdin.buffer)
-        faulthandler.dump_traceback_later(seconds, file=nowhere, exit=True)
+        request = pickle.load(sys.stdin.buffer)
         try:
+            read, path, seconds = pickle.loads(request)
+            faulthandler.dump_traceback_later(min(seconds, _MOST_SECONDS), file=nowhere, exit=True)
             answer = read(path)
         except Exception as error:
             answer = error

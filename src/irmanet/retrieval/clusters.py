@@ -8,6 +8,7 @@ before a near one, so each likely class is also searched on its own.
 import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -80,8 +81,7 @@ class Clusters:
 
     def nearby(self, query: Tensor, probabilities: Tensor, wanted: int) -> Tensor:
         """The rising positions of at least ``wanted`` candidates, for a batch of one query."""
-        import faiss
-
+        faiss: Any = import_module("faiss")  # Its stubs lack the signatures that it adds in Python.
         values, inverted = query.contiguous().numpy(), self._inverted
         order, found = inverted.quantizer.search(values, inverted.nlist)[1][0], []
         for among in self._groups(probabilities):
@@ -110,10 +110,9 @@ class Clusters:
     @cached_property
     def _inverted(self) -> Any:
         """Its codes stay in the mapped file."""
-        import faiss
-
+        faiss: Any = import_module("faiss")
         content = self._stored["inverted_file"].numpy()
-        reader = faiss.ZeroCopyIOReader(faiss.swig_ptr(content), content.size)  # type: ignore[attr-defined]
+        reader = faiss.ZeroCopyIOReader(faiss.swig_ptr(content), content.size)
         try:
             return faiss.read_index(reader)
         except RuntimeError as error:

@@ -21,11 +21,15 @@ _SIDES = ("train", "val", "test")
 
 
 class ImagePrint(NamedTuple):
-    """Hashes of an image's bytes, of its pixels or features, and of its labels. None is of a patient's id."""
+    """Hashes of an image's bytes, its pixels or features, its labels, and its reduced pixels if it has any.
+
+    None is of a patient's id.
+    """
 
     file: str | None
     content: str | None
     labels: str
+    reduced: str | None = None
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class RunData:
     """A run's data set and each fold's split.
 
     Attributes:
-        read_differently: The images whose files are as they were, but give this release other pixels.
+        read_differently: The images that are as they were, but that now give the model other pixels.
     """
 
     dataset: DataSet
@@ -68,7 +72,7 @@ def image_prints(dataset: DataSet, scheme: Scheme) -> dict[str, ImagePrint]:
         label_set = scheme.label_set(record.labels)
         unknown = sorted(label_set.unknown) if label_set else []
         labels = fingerprint(scheme.label(record.labels), record.code, record.side, group, *unknown)[:12]
-        prints[record.id] = ImagePrint(record.file, content, labels)
+        prints[record.id] = ImagePrint(record.file, content, labels, record.reduced)
     return prints
 
 
@@ -86,7 +90,7 @@ def recall(folder: RunFolder, stored: Mapping[str, list[str]], dataset: DataSet,
         same_file = now.file is not None and now.file == before.file
         if now.labels != before.labels or not (same_file or now.content == before.content):
             changed.append(name)
-        elif now.content != before.content:
+        elif (now.content, now.reduced) != (before.content, before.reduced):
             read_differently.append(name)
     refuse_differences(folder, changed=changed)
     rows = read_csv(folder.splits)

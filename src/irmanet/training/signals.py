@@ -1,6 +1,8 @@
 """Stopping on request: at once where nothing is lost, and after a checkpoint in training."""
 
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -85,3 +87,13 @@ class _StopRequest:
 
 
 stop_request = _StopRequest()
+
+
+def stop_with_parent() -> None:
+    """For a process whose standard input is a pipe from its parent: SIGTERM, once the other end closes."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -41,7 +41,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
                 raise IrmanetError(f"{error} With --force, a new index replaces it.") from error
             before = None
         kept = Progress(annotator, Needs(embeddings=True, digests=True), journal)
-        growth = write_grown_index(partial, before, reading, kept, shards)
+        growth = write_grown_index(partial, before, reading, kept, shards, read_all=arguments.force)
     print(f"Indexed {growth.named} images; {arguments.out} holds {growth.total}.")
     if growth.unchanged:
         print(f"{growth.unchanged} of them were in it already and unchanged, and were not read again.")

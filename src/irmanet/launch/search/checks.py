@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from irmanet.config.composing import Job
-from irmanet.config.keys import CIRCUMSTANCES
+from irmanet.config.keys import CIRCUMSTANCES, READ_REDUCED, sets_key
 from irmanet.config.migration import without_idle_additions
 from irmanet.config.run_config import RunConfig
 from irmanet.config.search_space import Sweeper
@@ -88,6 +88,18 @@ def settings_of(job: Job) -> dict[str, Any]:
     """What shapes a job's result."""
     shaping = without_idle_additions(job.config.effective())
     return {key: value for key, value in shaping.items() if key not in CIRCUMSTANCES}
+
+
+def reading_as_it_began(search: Search, reference: Mapping[str, Any]) -> Search:
+    """A search whose trials read images in full goes on so, unless its command says otherwise."""
+    command = search.command
+    is_named = sets_key(command.fixed, READ_REDUCED) or READ_REDUCED in {
+        own.key for own in command.dimensions
+    }
+    if READ_REDUCED in reference or is_named or not search.corner().config.read_reduced:
+        return search
+    command = command.model_copy(update={"fixed": [*command.fixed, f"{READ_REDUCED}=false"]})
+    return search.model_copy(update={"command": command})
 
 
 def require_unchanged(search: Search, apart_from: Collection[str] = ()) -> dict[str, Any]:

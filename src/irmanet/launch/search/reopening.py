@@ -42,6 +42,7 @@ def reopen_search(home: Path, overrides: Sequence[Override], trust: Collection[s
             **({"output_root": _path(changes["output_root"])} if "output_root" in changes else {}),
         }
     )
+    search = checks.reading_as_it_began(search, search.reference)
     return search.model_copy(update={"reference": checks.require_unchanged(search, changes)})
 
 

@@ -55,6 +55,8 @@ def launch_search(request: Launch, space: Space, config_dir: Path | None, like: 
                 reference={},
                 validation=validation,
             )
+            if stored := Search.at(home):
+                search = checks.reading_as_it_began(search, stored.reference)
             search = search.model_copy(update={"reference": checks.settings_of(search.corner())})
             _take_up_folder(search)
             return run_search(search, Sweep(home, request.launcher), preflight)

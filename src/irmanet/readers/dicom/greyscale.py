@@ -19,20 +19,30 @@ _STORED_FOR_DISPLAY = (uid.XRayAngiographicImageStorage, uid.XRayRadiofluoroscop
 def displayed(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.ndarray:
     """Grey in [0, 1]. Pixels that are not ``visible`` do not count towards the range of the image."""
     padding, counted = _padding(stored, dataset, visible)
-    modality = _modality_transform(dataset, signed=stored.dtype.kind != "u")
-    voi = _voi_table(dataset, modality, stored) or _window(dataset)
-    shown = each_value(stored, lambda values: voi(modality(values))) if voi else None
-    # A window that misses the data would show nothing at all.
-    if shown is None or not np.ptp(_among(shown, counted)) > 0:
+    if (shown := windowed(stored, dataset, counted)) is None:
+        modality = _modality_transform(dataset, signed=stored.dtype.kind != "u")
         black, white = data_range(_among(each_value(stored, modality), counted))
         shown = each_value(stored, lambda values: stretched(modality(values), black, white))
-    if table := _table(dataset, "PresentationLUTSequence", signed=False):
-        shown = _presented(shown, table[0])
-    elif (
-        dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE"
-    ):
-        np.subtract(1, shown, out=shown)
+    shown = with_bone_white(shown, dataset)
     shown[padding] = 0
+    return shown
+
+
+def windowed(stored: np.ndarray, dataset: Dataset, counted: np.ndarray) -> np.ndarray | None:
+    """After the file's VOI transform. None if it has none, or one that misses the data and shows nothing."""
+    modality = _modality_transform(dataset, signed=stored.dtype.kind != "u")
+    if not (voi := _voi_table(dataset, modality, stored) or _window(dataset)):
+        return None
+    shown = each_value(stored, lambda values: voi(modality(values)))
+    return shown if np.ptp(_among(shown, counted)) > 0 else None
+
+
+def with_bone_white(shown: np.ndarray, dataset: Dataset) -> np.ndarray:
+    """After the presentation LUT or the inversion, which overwrites ``shown``."""
+    if table := _table(dataset, "PresentationLUTSequence", signed=False):
+        return _presented(shown, table[0])
+    if dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE":
+        np.subtract(1, shown, out=shown)
     return shown
 
 

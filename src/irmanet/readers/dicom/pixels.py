@@ -20,7 +20,7 @@ from irmanet.readers.decoding import (
 from irmanet.readers.dicom import codecs
 from irmanet.readers.dicom.files import PIXEL_KEYWORDS, is_dicom, is_other_object, number, open_dicom
 from irmanet.readers.dicom.geometry import behind_shutters, pixel_aspect, with_square_pixels
-from irmanet.readers.dicom.greyscale import displayed
+from irmanet.readers.dicom.greyscale import displayed, windowed, with_bone_white
 
 # The header of a JPEG scan of one or three components, up to the range of coefficients that it holds.
 _SCAN_HEADER = re.compile(rb"(\xff\xda\0(?:\x08\x01.{2}|\x0c\x03.{6}))...", re.DOTALL)
@@ -39,9 +39,8 @@ def dicom_pixels(dataset: Dataset, reduced: bool = False) -> Decoded:
         raise UnsupportedImageError("the DICOM file holds no image, or is truncated")
     require_readable_size(int(number(dataset, "NumberOfFrames", 1)), dataset.Rows, dataset.Columns)
     shuttered = behind_shutters(dataset)
-    may_reduce = reduced and not shuttered.any() and _is_plain(dataset)
-    if may_reduce and (smaller := codecs.reduced(dataset)) is not None:
-        return Decoded(_shown(smaller, dataset, np.ones(smaller.shape, bool)), shuttered.shape)
+    if reduced and not shuttered.any() and (smaller := _reduced(dataset)) is not None:
+        return Decoded(smaller, shuttered.shape)
     shown = _shown(_stored_values(dataset), dataset, ~shuttered)
     shown[shuttered] = np.clip(number(dataset, "ShutterPresentationValue", 0) / 0xFFFF, 0, 1)
     return Decoded(with_square_pixels(shown, dataset))
@@ -63,10 +62,15 @@ def patient_id(path: Path) -> str | None:
     return text.strip(" \0") or None
 
 
-def _is_plain(dataset: Dataset) -> bool:
-    """Reducing blends neighbours, which would spoil a palette's numbers and the value that marks padding."""
+def _reduced(dataset: Dataset) -> np.ndarray | None:
+    """Reducing blends neighbours, which spoils a palette, padding, and the extremes of a stretch."""
     is_grey = dataset.PhotometricInterpretation in ("MONOCHROME1", "MONOCHROME2")
-    return is_grey and "PixelPaddingValue" not in dataset and pixel_aspect(dataset) == 1
+    has_window = "WindowWidth" in dataset or "VOILUTSequence" in dataset
+    if not (is_grey and has_window) or "PixelPaddingValue" in dataset or pixel_aspect(dataset) != 1:
+        return None
+    stored = codecs.reduced(dataset)
+    shown = None if stored is None else windowed(stored, dataset, np.ones(stored.shape, bool))
+    return None if shown is None else with_bone_white(shown, dataset)
 
 
 def _shown(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.ndarray:
