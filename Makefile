@@ -16,11 +16,11 @@ demo: install
 	$(BIN)/irmanet train -m experiment=quick scheme=$(SCHEMES)
 
 test: install
-	$(BIN)/pytest --numprocesses=2 -m 'not slow and not soak'
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m 'not slow and not soak'
 
 # The tests that start many processes, a server or a browser.
 test-slow: install
-	$(BIN)/pytest --numprocesses=2 -m 'slow and not soak'
+	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m 'slow and not soak'
 
 test-gpu: install
 	IRMANET_TEST_GPU=1 $(BIN)/pytest -m gpu

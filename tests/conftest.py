@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 import shutil
@@ -23,6 +24,10 @@ from tests.harness import METHODS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection, of which every fold makes one, would go through all that is imported.
 
 
 def pytest_runtest_setup(item):
