@@ -134,7 +134,7 @@ def test_a_bad_search_is_refused_before_its_first_trial(irmanet, home, overrides
     assert not home.exists()
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_search_runs_in_batches_under_a_launcher(irmanet, home):
     sizes = ("hydra.sweeper.n_trials=3", "hydra.sweeper.n_jobs=2")
     ended = irmanet("train", *SEARCH, LR, HERE, "hydra/launcher=joblib", *sizes)
