@@ -21,7 +21,7 @@ from irmanet.config.hydra_settings import describe_job, refuse_idle
 from irmanet.config.hydra_state import CONF, as_current
 from irmanet.config.keys import TRAINER_FLAGS, flatten
 from irmanet.config.like import Like
-from irmanet.config.overrides import parse_overrides, with_quoted_paths
+from irmanet.config.overrides import config_dir_entries, parse_overrides, with_quoted_paths
 from irmanet.config.search_space import Dimension, Space, is_search
 from irmanet.errors import IrmanetError
 
@@ -211,9 +211,7 @@ def _choices(override: Override, multirun: bool, search: bool) -> list[Override]
 
 
 def _search_path(config_dir: Path | None, typed: Sequence[Override]) -> list[str]:
-    if config_dir and not config_dir.is_dir():
-        raise IrmanetError(f"--config-dir {config_dir} is not a folder.")
-    entries = [f"file://{config_dir.resolve()}"] if config_dir else []
+    entries = config_dir_entries(config_dir)
     for override in typed:
         if override.key_or_group == "hydra.searchpath":
             if not isinstance(listed := override.value(), list):

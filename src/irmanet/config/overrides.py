@@ -56,6 +56,17 @@ def parse_overrides(arguments: Sequence[str], loader: ConfigLoader | None = None
     return overrides
 
 
+def is_for_launcher(override: Override) -> bool:
+    return bool(re.match(r"hydra[./]launcher(\.|$)", override.key_or_group))
+
+
+def config_dir_entries(config_dir: Path | None) -> list[str]:
+    """What ``--config-dir`` adds to Hydra's search path."""
+    if config_dir and not config_dir.is_dir():
+        raise IrmanetError(f"--config-dir {config_dir} is not a folder.")
+    return [f"file://{config_dir.resolve()}"] if config_dir else []
+
+
 def packaged(group: str, option: str | None = None) -> dict[str, Any]:
     """The values that a job gets for a top-level key, by default or with this option, if any are set."""
     with hydra_loader() as loader:

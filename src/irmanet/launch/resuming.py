@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from irmanet.config.hydra_settings import placed
 from irmanet.config.hydra_state import hydra_loader, load
 from irmanet.config.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
-from irmanet.config.overrides import parse_overrides, with_quoted_paths
+from irmanet.config.overrides import is_for_launcher, parse_overrides, with_quoted_paths
 from irmanet.config.run_config import Continuation, RunConfig
 from irmanet.errors import IrmanetError
 from irmanet.files import duplicate
@@ -94,7 +94,7 @@ def _run_of_checkpoint(path: Path) -> Path:
 def _relaunched(sweep: Sweep | None, overrides: Sequence[Override]) -> Sweep | None:
     """The sweep with the launcher that the overrides ask for."""
     for override in overrides:
-        if sweep is None or not re.match(r"hydra[./]launcher(\.|$)", override.key_or_group):
+        if sweep is None or not is_for_launcher(override):
             raise IrmanetError(
                 f"{override.key_or_group} would have no effect. Only a sweep's launcher can change."
             )

@@ -1,7 +1,6 @@
 """Annotating an archive in shards, each a job of a Hydra launcher that writes to the command's journal."""
 
 import json
-import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from irmanet.archive.progress import Progress
 from irmanet.config.hydra_state import as_current, hydra_loader, load
-from irmanet.config.overrides import parse_overrides, quoted
+from irmanet.config.overrides import config_dir_entries, is_for_launcher, parse_overrides, quoted
 from irmanet.errors import IrmanetError, first_few
 from irmanet.files import write_text
 from irmanet.launch.launchers import hand_over
@@ -24,7 +23,6 @@ from irmanet.terminal import tell
 from irmanet.training.signals import stop_request
 
 _LAUNCHES = 3
-_LAUNCHER_KEY = re.compile(r"hydra[./]launcher(\.|$)")
 
 
 @dataclass(frozen=True)
@@ -44,12 +42,10 @@ class Shards:
 
     def __post_init__(self) -> None:
         for override in parse_overrides(self.overrides):
-            if override.is_sweep_override() or not _LAUNCHER_KEY.match(override.key_or_group):
+            if override.is_sweep_override() or not is_for_launcher(override):
                 raise IrmanetError(
                     f"{override.input_line}: shards take one value for a key of hydra.launcher."
                 )
-        if self.config_dir and not self.config_dir.is_dir():
-            raise IrmanetError(f"--config-dir {self.config_dir} is not a folder.")
         check_launcher(self._launcher(Path())[1])
 
     def __call__(self, kept: Progress, files: Sequence[Path]) -> None:
@@ -83,8 +79,7 @@ class Shards:
     def _launcher(self, home: Path) -> tuple[DictConfig, Mapping[str, Any]]:
         named = any(override.startswith("hydra/launcher=") for override in self.overrides)
         overrides = [*([] if named else ["hydra/launcher=joblib"]), *self.overrides]
-        if self.config_dir:
-            overrides.append(f"hydra.searchpath=[{quoted(f'file://{self.config_dir.resolve()}')}]")
+        overrides += [f"hydra.searchpath=[{quoted(entry)}]" for entry in config_dir_entries(self.config_dir)]
         with hydra_loader() as loader:
             config = load(loader, overrides)
             config.hydra.sweep.dir = literal(str(home))
