@@ -53,6 +53,8 @@ _ADDED = {
     "trainer.keep": _Added("last"),
     "trainer.accumulate_grad_batches": _Added(1),
     "trainer.overfit_batches": _Added(0),
+    # Format 3
+    "scheme.positive": _Added(None, {"scheme.name": "column"}),
 }
 
 

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from irmanet.curation.cache import Cache
 from irmanet.curation.examining import Examined, examine
-from irmanet.data.dataset import LeftOut
 from irmanet.data.image_store import VERSION
-from irmanet.data.records import Record
+from irmanet.data.records import LeftOut, Record
 from irmanet.files import state_of
 from irmanet.fingerprints import fingerprint
 from irmanet.inputs.field import ViewsAndField

@@ -9,10 +9,11 @@ import numpy as np
 
 from irmanet.data import label_checks
 from irmanet.data.image_store import Hashes, ImageStore
+from irmanet.data.leaks import find_leaks
 from irmanet.data.patients import lack_patients, with_dicom_patients
-from irmanet.data.records import Record, by_name
+from irmanet.data.records import LeftOut, Record, by_name
 from irmanet.data.sources import Source
-from irmanet.data.splits import Split, SplitSettings, make_splits, related_groups
+from irmanet.data.splits import Split, SplitSettings, make_splits
 from irmanet.data.tables.feature_table import read_features
 from irmanet.errors import IrmanetError, first_few
 from irmanet.files import exclusive, write_csv
@@ -22,18 +23,6 @@ from irmanet.readers.images import UnreadableImageError
 from irmanet.terminal import progress
 
 Identify = Callable[[Iterable[Path]], Iterable[Hashes | UnreadableImageError]]
-
-
-@dataclass(frozen=True)
-class LeftOut:
-    """An image that is listed but not used."""
-
-    record: Record
-    reason: str
-    leaks: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.record.place}: {self.record.path}: {self.reason}"
 
 
 @dataclass(frozen=True)
@@ -163,28 +152,6 @@ def refuse_unreadable(unreadable: Sequence[LeftOut], total: int, switch: str) ->
 def write_left_out(folder: Path, left_out: Sequence[LeftOut]) -> None:
     if left_out:
         write_csv(folder / "skipped.csv", ("image_id", "reason"), ((x.record.id, x.reason) for x in left_out))
-
-
-def find_leaks(records: Sequence[Record]) -> list[LeftOut]:
-    """The images that share a patient or a picture with one that is held out from them."""
-    if len({record.side for record in records}) < 2:
-        return []
-    leaks = []
-    for group in related_groups(records):
-        members = [records[position] for position in group]
-        held_out = max(members, key=lambda record: (None, "train", "val", "test").index(record.side))
-        for record in members:
-            if record.side != held_out.side:
-                shared = _shared(record, held_out)
-                reason = f"in {record.side}, but the same {shared} as {held_out.id} in {held_out.side}"
-                leaks.append(LeftOut(record, reason, leaks=True))
-    return leaks
-
-
-def _shared(one: Record, other: Record) -> str:
-    if (one.content and one.content == other.content) or not (one.patient or other.patient):
-        return "picture"
-    return "patient" if one.patient == other.patient else "picture or patient"
 
 
 def _listed(problems: Sequence[LeftOut]) -> str:

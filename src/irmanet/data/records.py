@@ -59,6 +59,18 @@ class Record:
         return None if CODE_COLUMN in self.doubts else self.labels.get(CODE_COLUMN)
 
 
+@dataclass(frozen=True)
+class LeftOut:
+    """An image that is listed but not used."""
+
+    record: Record
+    reason: str
+    leaks: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.record.place}: {self.record.path}: {self.reason}"
+
+
 def by_name(records: Iterable[Record]) -> list[Record]:
     """In an order that does not depend on that of the table's rows."""
     return sorted(records, key=lambda record: (len(record.id), record.id))

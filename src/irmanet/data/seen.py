@@ -10,8 +10,7 @@ from typing import Any, Self
 from scipy.cluster.hierarchy import DisjointSet
 
 from irmanet.data.copies import copy_pairs
-from irmanet.data.dataset import LeftOut
-from irmanet.data.records import Record
+from irmanet.data.records import LeftOut, Record
 from irmanet.files import read_json, write_json
 
 FORMAT = 1

@@ -35,6 +35,7 @@ class Scheme(Settings):
         columns: For ``multilabel``, a yes-or-no column for each label, which is named as it is typed here.
         separator: For ``multilabel``, what parts the labels in a cell of ``column``.
         whole_cells: Whether a cell is one class even if it looks like a list.
+        positive: In a task of two classes, the class that is the finding.
     """
 
     name: Literal[
@@ -52,6 +53,13 @@ class Scheme(Settings):
     columns: tuple[str, ...] = ()
     separator: str = LABEL_SEPARATOR
     whole_cells: bool = False
+    positive: str | None = None
+
+    @field_validator("positive", mode="before")
+    @classmethod
+    def _as_text(cls, label: Any) -> Any:
+        """Hydra reads ``true`` as a truth value."""
+        return str(label) if isinstance(label, bool) else label
 
     @field_validator("column", mode="before")
     @classmethod
@@ -88,7 +96,7 @@ class Scheme(Settings):
     @model_serializer(mode="wrap")
     def _without_idle_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Models and jobs are identified by this, so a scheme has only the keys that it reads."""
-        keys = ["name", "column", *(["whole_cells"] if self.whole_cells else [])]
+        keys = ["name", "column", *(key for key in ("whole_cells", "positive") if getattr(self, key))]
         keys += ["columns", "separator"] if self.is_multilabel else []
         return {key: value for key, value in dump(self).items() if key in keys}
 

@@ -7,10 +7,10 @@ from shlex import quote
 
 from irmanet.annotator import Annotator, Outputs
 from irmanet.archive.reading import Reading
-from irmanet.data.dataset import DataSet, LeftOut, read_images, refuse_unreadable
+from irmanet.data.dataset import DataSet, read_images, refuse_unreadable
 from irmanet.data.image_store import identify
 from irmanet.data.patients import lack_patients, with_dicom_patients
-from irmanet.data.records import Record, by_name
+from irmanet.data.records import LeftOut, Record, by_name
 from irmanet.data.seen import KNOWN_PATIENT, SeenImages
 from irmanet.data.sources import FolderSource, UserSource
 from irmanet.errors import IrmanetError, first_few
