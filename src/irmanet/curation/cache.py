@@ -7,7 +7,7 @@ from pathlib import Path
 
 from irmanet.errors import IrmanetError
 
-_VERSION = 1  # Part of the file's name: raise it when anything in it would come out differently.
+_VERSION = 2  # Part of the file's name: raise it when anything in it would come out differently.
 
 
 class Cache:

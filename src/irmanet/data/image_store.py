@@ -17,7 +17,7 @@ from irmanet.readers.parallel import read_each
 
 ORIGINAL = "original"
 # Part of the store's path: raise it when a file would be read or hashed, or a layer computed, differently.
-VERSION = 2
+VERSION = 3
 
 
 class Hashes(NamedTuple):
