@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from irmanet.readers.outliers import without_outliers
+
 Transform = Callable[[np.ndarray], np.ndarray]
 
 MAX_PIXELS = 80_000_000  # The largest mammograms have about 30 million.
@@ -14,6 +16,7 @@ _BAND_PIXELS = 250_000
 _MOST_HALVINGS = 3  # JPEG offers no more.
 _DEPTHS = (8, 10, 12, 14, 16)
 _LUMA = np.array([0.299, 0.587, 0.114], dtype=np.float32)
+_NARROWEST = ((0, 1), (0, 255))  # Ranges that leaving out outliers would not narrow.
 _OUTLIER_GAP = 0.25  # Of the range of the other pixels.
 
 
@@ -43,13 +46,16 @@ def halvings(shape: tuple[int, int]) -> int:
     return min(_MOST_HALVINGS, max(0, (max(shape) // WORKING_SIDE).bit_length() - 1))
 
 
+def bands(shape: tuple[int, ...]) -> list[slice]:
+    """An image's rows, a few at a time."""
+    height, step = shape[0], max(1, _BAND_PIXELS // shape[1])
+    return [slice(top, min(top + step, height)) for top in range(0, height, step)]
+
+
 def in_bands(shape: tuple[int, ...], compute: Callable[[slice], np.ndarray]) -> np.ndarray:
     """Fill ``(H, W)`` float32 a few rows at a time, so that no intermediate has the size of the image."""
-    height, width = shape[:2]
-    pixels = np.empty((height, width), np.float32)
-    step = max(1, _BAND_PIXELS // width)
-    for top in range(0, height, step):
-        rows = slice(top, min(top + step, height))
+    pixels = np.empty(shape[:2], np.float32)
+    for rows in bands(shape):
         pixels[rows] = compute(rows)
     return pixels
 
@@ -71,8 +77,18 @@ def grey(channels: np.ndarray) -> np.ndarray:
 
 
 def flattened(colour: np.ndarray, alpha: np.ndarray | None = None) -> np.ndarray:
-    """``(H, W)`` grey or ``(H, W, 3)`` RGB of any depth, as grey in [0, 1] over black."""
+    """``(H, W)`` grey or ``(H, W, 3)`` RGB of any depth, as grey in [0, 1] over black.
+
+    An alpha of 0 throughout is ignored: its writer left the channel unused.
+    """
     colour_range = _stored_range(colour)
+    if (
+        colour_range not in _NARROWEST
+        and (picture := without_outliers(colour, np.ptp(colour_range))) is not None
+    ):
+        colour_range = _stored_range(picture)
+    if alpha is not None and not alpha.any():
+        alpha = None
     if colour.ndim == 2 and alpha is None:
         return each_value(colour, lambda values: stretched(values, *colour_range))
     alpha_range = (0, 1) if alpha is None else _stored_range(alpha)
@@ -90,6 +106,13 @@ def stretched(values: np.ndarray, black: float, white: float) -> np.ndarray:
     """Map ``black`` to 0 and ``white`` to 1, and clip what lies beyond."""
     span = np.float32(white) - np.float32(black)
     return ((values.astype(np.float32) - np.float32(black)) / (span or 1)).clip(0, 1)
+
+
+def picture_range(values: np.ndarray, counted: np.ndarray) -> tuple[float, float]:
+    """The ``data_range`` of the ``counted`` pixels of ``(H, W)``, without hot or dead lines and markers."""
+    low, high = data_range(values if counted.all() else values[counted])
+    picture = without_outliers(values, high - low, counted)
+    return (low, high) if picture is None else data_range(picture)
 
 
 def data_range(values: np.ndarray) -> tuple[float, float]:

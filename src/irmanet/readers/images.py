@@ -14,12 +14,14 @@ from PIL import Image, UnidentifiedImageError
 from irmanet.errors import IrmanetError
 from irmanet.files import file_digest
 from irmanet.readers.decoding import MAX_PIXELS, WORKING_SIDE, Decoded, UnsupportedImageError
-from irmanet.readers.dicom.files import is_dicom
+from irmanet.readers.dicom.files import is_dicom, open_dicom
 from irmanet.readers.in_memory import LoadedImage, loaded_pixels
-from irmanet.readers.pictures import read_picture
+from irmanet.readers.pictures import is_wholly_transparent, read_picture
 
 AnyImage: TypeAlias = "str | PathLike[str] | LoadedImage"
 
+# Kept with journals and index entries: raise it, and the image cache's, when a file would give other pixels.
+VERSION = 3
 MIN_SIDE = 16
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -112,10 +114,30 @@ def _decoded(image: AnyImage, reduced: bool) -> Decoded:
 
 
 def is_read_as_in_format1(path: Path) -> bool:
-    """JPEG, BMP and 8-bit PNG files give the pixels that they always gave."""
+    """JPEG, BMP and 8-bit PNG files give the pixels that they always gave, unless wholly transparent."""
     with path.open("rb") as file:
         start = file.read(25)
-    return start.startswith((b"\xff\xd8", b"BM")) or (start.startswith(b"\x89PNG") and start[24:] <= b"\x08")
+    if not (start.startswith(b"BM") or (start.startswith(b"\x89PNG") and start[24:] <= b"\x08")):
+        return start.startswith(b"\xff\xd8")
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            return not is_wholly_transparent(image)
+    except Exception:  # A damaged file, which no version reads.
+        return True
+
+
+def is_read_as_in_version_2(path: Path) -> bool:
+    """Whether a file's kind rules out that ``VERSION`` 2 of the reader gave other pixels."""
+    try:
+        if not is_dicom(path):
+            return is_read_as_in_format1(path)
+        from irmanet.readers.dicom.greyscale import has_window
+
+        with warnings.catch_warnings(action="ignore"):  # They quote header values.
+            header = open_dicom(path, stop_before_pixels=True)
+            return header.SamplesPerPixel == 1 and has_window(header) and "PixelPaddingValue" not in header
+    except Exception:  # The reader of the pixels reports a damaged file.
+        return False
 
 
 def name_of(image: AnyImage) -> Path:

@@ -5,7 +5,16 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from irmanet.readers.decoding import Decoded, flattened, halvings, in_bands, require_readable_size, upright
+from irmanet.readers.decoding import (
+    Decoded,
+    bands,
+    flattened,
+    halvings,
+    in_bands,
+    require_readable_size,
+    stretched,
+    upright,
+)
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "PPM")
 
@@ -39,12 +48,24 @@ def picture_pixels(image: Image.Image) -> np.ndarray:
     """An image of any mode as ``(H, W)`` float32 in [0, 1]."""
     if image.mode == "L" or image.mode.startswith(("I", "F")):
         return flattened(np.asarray(image))
-    return in_bands((image.height, image.width), lambda rows: _band(image, rows))
+    has_alpha = image.has_transparency_data and not is_wholly_transparent(image)
+
+    def band(rows: slice) -> np.ndarray:
+        channels = np.asarray(_rgba(image, rows))
+        pixels = flattened(channels[..., :3])
+        return pixels * stretched(channels[..., 3], 0, 255) if has_alpha else pixels
+
+    return in_bands((image.height, image.width), band)
 
 
-def _band(image: Image.Image, rows: slice) -> np.ndarray:
-    channels = np.asarray(image.crop((0, rows.start, image.width, rows.stop)).convert("RGBA"))
-    return flattened(channels[..., :3], channels[..., 3])
+def is_wholly_transparent(image: Image.Image) -> bool:
+    """Whether an image's alpha channel, or its palette's, is 0 in every pixel."""
+    alphas = (_rgba(image, rows).getchannel("A") for rows in bands((image.height, image.width)))
+    return image.has_transparency_data and not any(alpha.getbbox() for alpha in alphas)
+
+
+def _rgba(image: Image.Image, rows: slice) -> Image.Image:
+    return image.crop((0, rows.start, image.width, rows.stop)).convert("RGBA")
 
 
 def _has_deep_colour(image: Image.Image) -> bool:

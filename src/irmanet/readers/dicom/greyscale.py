@@ -7,7 +7,7 @@ import numpy as np
 from pydicom import Dataset, uid
 from pydicom.pixels import apply_windowing
 
-from irmanet.readers.decoding import Transform, data_range, each_value, stretched
+from irmanet.readers.decoding import Transform, each_value, picture_range, stretched
 from irmanet.readers.dicom.files import number, numbers
 
 _WORD = 2**16
@@ -21,7 +21,7 @@ def displayed(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.n
     padding, counted = _padding(stored, dataset, visible)
     if (shown := windowed(stored, dataset, counted)) is None:
         modality = _modality_transform(dataset, signed=stored.dtype.kind != "u")
-        black, white = data_range(_among(each_value(stored, modality), counted))
+        black, white = picture_range(each_value(stored, modality), counted)
         shown = each_value(stored, lambda values: stretched(modality(values), black, white))
     shown = with_bone_white(shown, dataset)
     shown[padding] = 0
@@ -35,6 +35,11 @@ def windowed(stored: np.ndarray, dataset: Dataset, counted: np.ndarray) -> np.nd
         return None
     shown = each_value(stored, lambda values: voi(modality(values)))
     return shown if np.ptp(_among(shown, counted)) > 0 else None
+
+
+def has_window(dataset: Dataset) -> bool:
+    """Whether the header has a usable window or VOI LUT."""
+    return bool(_window(dataset) or _table(dataset, "VOILUTSequence", signed=False))
 
 
 def with_bone_white(shown: np.ndarray, dataset: Dataset) -> np.ndarray:
@@ -69,7 +74,7 @@ def _padding(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> tuple
     counted = visible & ~padding
     if not (padding.any() and counted.any()):
         return padding, visible
-    low, high = data_range(stored[counted])
+    low, high = picture_range(stored, counted)
     margin = max(1, _NEAR_THE_DATA * (high - low))
     if low - margin <= min(limits) and max(limits) <= high + margin:
         # The image has this value too, as air or metal, which must not turn into holes.

@@ -20,7 +20,7 @@ from irmanet.readers.decoding import (
 from irmanet.readers.dicom import codecs
 from irmanet.readers.dicom.files import PIXEL_KEYWORDS, is_dicom, is_other_object, number, open_dicom
 from irmanet.readers.dicom.geometry import behind_shutters, pixel_aspect, with_square_pixels
-from irmanet.readers.dicom.greyscale import displayed, windowed, with_bone_white
+from irmanet.readers.dicom.greyscale import displayed, has_window, windowed, with_bone_white
 
 # The header of a JPEG scan of one or three components, up to the range of coefficients that it holds.
 _SCAN_HEADER = re.compile(rb"(\xff\xda\0(?:\x08\x01.{2}|\x0c\x03.{6}))...", re.DOTALL)
@@ -65,8 +65,7 @@ def patient_id(path: Path) -> str | None:
 def _reduced(dataset: Dataset) -> np.ndarray | None:
     """Reducing blends neighbours, which spoils a palette, padding, and the extremes of a stretch."""
     is_grey = dataset.PhotometricInterpretation in ("MONOCHROME1", "MONOCHROME2")
-    has_window = "WindowWidth" in dataset or "VOILUTSequence" in dataset
-    if not (is_grey and has_window) or "PixelPaddingValue" in dataset or pixel_aspect(dataset) != 1:
+    if not (is_grey and has_window(dataset)) or "PixelPaddingValue" in dataset or pixel_aspect(dataset) != 1:
         return None
     stored = codecs.reduced(dataset)
     shown = None if stored is None else windowed(stored, dataset, np.ones(stored.shape, bool))
@@ -90,6 +89,9 @@ def _stored_values(dataset: Dataset) -> np.ndarray:
     syntax = dataset.file_meta.TransferSyntaxUID
     if syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless) and "PixelData" in dataset:
         return _below_high_bit(dataset)
+    if syntax.is_transfer_syntax and syntax.is_compressed:
+        # A codec's stream says how its samples lie, and the header is void (part 5, 8.2). pydicom obeys it.
+        dataset.PlanarConfiguration = 0
     try:
         return codecs.decoded(dataset)
     except NotImplementedError:
