@@ -15,54 +15,16 @@ from irmanet.config.run_config import RunConfig
 from irmanet.files import read_csv, write_csv
 from irmanet.fingerprints import fingerprint
 from irmanet.launch.preflight import Preflight
-from irmanet.models.lightning_modules import TrainingModule
 from irmanet.retrieval import Index
 from irmanet.retrieval.presence import presence
 from irmanet.runs.folder import RunFolder
+from tests.formats.comparing import assert_ends_as_it_would_have, assert_same_rows
 from tests.formats.write_fixtures import AUTOENCODER, DEMO, NETWORK
-from tests.harness import assert_mirrored, curves_of, metrics_of, state_of
+from tests.harness import metrics_of, state_of
 
+FIXTURES = "format-1.tar.xz"
 MODELS = ("network", "autoencoder", "forest", "discriminant", "ensemble")
 TABLE = ("resume", "outputs/stopped/table", "data.file=archive/labels.csv")
-
-
-@pytest.fixture
-def stored(tmp_path, monkeypatch):
-    shutil.unpack_archive(Path(__file__).with_name("format-1.tar.xz"), tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
-
-
-@pytest.fixture
-def images(stored):
-    return sorted(Path("outputs/cache/demo").glob("*/images/*"))
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """The number of each training step that is taken."""
-    taken, step = [], TrainingModule.training_step
-    monkeypatch.setattr(
-        TrainingModule, "training_step", lambda *a: taken.append(a[0].global_step) or step(*a)
-    )
-    return taken
-
-
-def assert_same_rows(file, expected, same=("prediction",), near="confidence"):
-    """Other processors round differently."""
-    rows, expected = read_csv(Path(file)), read_csv(Path(expected))
-    assert [[row[name] for name in same] for row in rows] == [
-        [row[name] for name in same] for row in expected
-    ]
-    assert [float(row[near]) for row in rows] == pytest.approx([float(r[near]) for r in expected], abs=2e-3)
-
-
-def assert_ends_as_it_would_have(run):
-    expected = Path("expected", run.relative_to("outputs"))
-    for name in ("predictions.csv", "validation.csv"):
-        assert_same_rows(run / name, expected / name, same=("image_id", "prediction"))
-    assert curves_of(run) == pytest.approx(curves_of(expected), abs=2e-3)
-    assert_mirrored(run, "outputs/mlflow.db")
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -1,7 +1,7 @@
 """Write what a release stores, from synthetic demo data, for every later release to open.
 
 With that release on ``PYTHONPATH``: ``python tests/formats/write_fixtures.py tests/formats/format-N``.
-It uses commands alone, so that it runs on any release.
+Each format has a function in ``WRITERS``, which uses only the commands of its release.
 """
 
 import csv
@@ -11,6 +11,7 @@ import signal
 import sys
 import tempfile
 from contextlib import chdir, suppress
+from itertools import count, cycle
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from irmanet import Annotator
 from irmanet.cli import main
 
 DEMO = "data.images=48"
@@ -37,6 +39,21 @@ FOREST = (
 )
 DISCRIMINANT = ("experiment=best", *BACKBONE, "model.taps=[1,2]", "model.rank=16", "split.folds=3")
 TABLE = ("data=table", "data.file=archive/labels.csv")
+SMALL_BEST = ("experiment=best", "model.rank=8", "model.variants=2", "split.folds=2")
+BEST = (*SMALL_BEST, *BACKBONE, "model.taps=[1]", "model.grid=3")
+# A backbone of one layer, since the weights of timm's smallest network take 0.4 MB each time.
+ONE_LAYER = (
+    "model.backbone={_target_:torch.nn.Conv2d,in_channels:3,out_channels:8,kernel_size:5,stride:4}",
+    *BACKBONE[1:],
+)
+ONE_LAYER_NETWORK = (*(setting for setting in NETWORK if setting not in BACKBONE), *ONE_LAYER)
+SEVERAL_LABELS = ("data=table", "data.file=findings.csv", "scheme=multilabel", "scheme.columns=[side,limb]")
+TUNING = (
+    *("-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=4", "hydra.sweeper.sampler.n_startup_trials=2"),
+    *(setting for setting in AUTOENCODER if not setting.startswith(("model.mlp.lr", "model.hidden"))),
+    *("model.hidden=[8]", "model.mlp.lr=tag(log,interval(1e-3,1e-1))"),
+)
+STOPPED_PREDICT = ("predict", "outputs/runs/best", "new", "--probabilities", "--out", "stopped.csv")
 
 
 def irmanet(*arguments):
@@ -58,6 +75,19 @@ def stop(*arguments, at, how=lambda: os.kill(os.getpid(), signal.SIGTERM)):
     assert len(saves) == at
 
 
+def interrupt(*arguments, method, at):
+    """Press Ctrl-C when a command calls this method of ``Annotator`` for the ``at``-th time."""
+    original, calls = getattr(Annotator, method), count(1)
+
+    def counting(*given):
+        if next(calls) == at:
+            raise KeyboardInterrupt
+        return original(*given)
+
+    with patch.object(Annotator, method, counting):
+        assert main(list(map(str, arguments))) != 0
+
+
 def write_archive(demo):
     """A table with what format 1 got wrong: a column of patients, a JPEG copy and a hot pixel."""
     Path("archive").mkdir()
@@ -73,7 +103,7 @@ def write_archive(demo):
                 print(f"{copy},{row['irma_code']},{number // 3}", file=table)
 
 
-def write_all():
+def write_format_1():
     methods = {"network": NETWORK, "autoencoder": AUTOENCODER, "forest": FOREST, "discriminant": DISCRIMINANT}
     for name, settings in methods.items():
         folds = ["split.folds=2"] if name == "autoencoder" else []
@@ -97,9 +127,65 @@ def write_all():
     between = (DEMO, *AUTOENCODER, "seed=5", "hydra.run.dir=outputs/stopped/between")
     stop("train", *between, at=16, how=sys.exit)
 
-    # What this release makes of the stopped runs, in a copy that is then dropped.
+    write_endings("run", "sweep", "table", "between")
+    prune(*Path().glob("outputs/stopped/run/*/previous.ckpt"))
+
+
+def write_new_images(demo):
+    """Test images, each as it is, rotated, inverted, or small on a collimated plate."""
+    Path("new").mkdir()
+    changes = {
+        "plain": np.asarray,
+        "left": np.rot90,
+        "inverted": np.invert,
+        "down": np.flip,
+        "collimated": lambda pixels: np.pad(pixels, ((8, 40), (36, 12))),
+        "inverted-right": lambda pixels: np.rot90(np.invert(pixels), 3),
+    }
+    for number, name in zip(range(12, 24), cycle(changes)):
+        pixels = np.asarray(Image.open(demo / f"images/synthetic-{number:04}.png").reduce(2))
+        Image.fromarray(changes[name](pixels)).save(f"new/{number}-{name}.png")
+
+
+def write_findings(demo):
+    """The demo images with two labels, read from their codes."""
+    with (demo / "labels.csv").open() as listed, Path("findings.csv").open("w") as table:
+        print("image,side,limb,split", file=table)
+        for row in csv.DictReader(listed):
+            _, direction, anatomy, _ = row["irma_code"].split("-")
+            cells = int(direction[0] == "2"), int(anatomy[0] in "49"), row["split"]
+            print(demo / row["image"], *cells, sep=",", file=table)
+
+
+def write_format_2():
+    irmanet("train", DEMO, *BEST, "hydra.run.dir=outputs/runs/best")
+    (demo,) = Path("outputs/cache/demo").glob("*/")
+    write_new_images(demo)
+    write_findings(demo)
+    irmanet("train", *SEVERAL_LABELS, *SMALL_BEST, *ONE_LAYER, "hydra.run.dir=outputs/runs/label_sets")
+    irmanet("train", *SEVERAL_LABELS, *AUTOENCODER, "hydra.run.dir=outputs/runs/labels")
+    for name in ("best", "label_sets", "labels"):
+        outs = "--out", f"expected/{name}.csv", "--embeddings", f"expected/{name}.npz"
+        irmanet("predict", f"outputs/runs/{name}", "new", "--probabilities", "--trust", "torch", *outs)
+    irmanet("index", "outputs/runs/best", "new", "--out", "index")
+    queries = sorted(demo.glob("images/*"))[:4]
+    irmanet("search", "outputs/runs/best", *queries, "--index", "index", "--out", "expected/found.csv")
+    irmanet("evaluate", "outputs/runs/best", demo / "labels.csv", "--out", "evaluation")
+
+    stop("train", DEMO, *ONE_LAYER_NETWORK, "hydra.run.dir=outputs/stopped/run", at=25)
+    stop("train", DEMO, *TUNING, "hydra.sweep.dir=outputs/stopped/tuning", at=56)
+    interrupt(
+        "train", DEMO, *SMALL_BEST, *ONE_LAYER, "hydra.run.dir=outputs/stopped/best", method="save", at=1
+    )
+    interrupt(*STOPPED_PREDICT, method="outputs", at=9)
+    write_endings("run", "tuning", "best")
+    prune(*Path().rglob("previous.ckpt"), *Path().glob("evaluation/**/*.png"), *Path().rglob("*.html"))
+
+
+def write_endings(*stopped):
+    """Note what this release makes of the stopped runs, in a copy that is then dropped."""
     shutil.copytree("outputs", "kept")
-    for name in ("run", "sweep", "table", "between"):
+    for name in stopped:
         irmanet("resume", f"outputs/stopped/{name}")
     for name in ("predictions.csv", "curves.csv", "folds.csv", "validation.csv"):
         for file in Path("outputs/stopped").rglob(name):
@@ -109,16 +195,22 @@ def write_all():
     shutil.rmtree("outputs")
     Path("kept").rename("outputs")
 
+
+def prune(*spares):
+    """Delete these files, and all else that no later release reads."""
     for bulky in [*Path("outputs/cache").glob("[!d]*/"), Path("outputs/artifacts")]:
         shutil.rmtree(bulky)
-    for spare in [*Path().rglob("*.lock"), *Path().glob("outputs/stopped/run/*/previous.ckpt")]:
-        spare.unlink()
-    for picture in [*Path().glob("outputs/runs/*/**/*.png"), *Path().glob("outputs/stopped/**/*.png")]:
-        picture.unlink()
+    pictures = [*Path().glob("outputs/runs/*/**/*.png"), *Path().glob("outputs/stopped/**/*.png")]
+    for spare in [*spares, *Path().rglob("*.lock"), *pictures]:
+        spare.unlink(missing_ok=True)
 
+
+WRITERS = {"format-1": write_format_1, "format-2": write_format_2}
 
 if __name__ == "__main__":
     target = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory(prefix="irmanet-") as folder, chdir(folder):
-        write_all()
+        os.environ["XDG_STATE_HOME"] = f"{folder}/state"
+        WRITERS[target.name]()
+        shutil.rmtree("state", ignore_errors=True)
         shutil.make_archive(str(target), "xztar")

@@ -1,0 +1,26 @@
+"""Comparing what irmanet makes of a release's files with what that release made of them."""
+
+from pathlib import Path
+
+import pytest
+
+from irmanet.files import read_csv
+from tests.harness import assert_mirrored, curves_of
+
+
+def assert_same_rows(file, expected, same=("prediction",), near="confidence"):
+    """Other processors round differently."""
+    rows, expected = read_csv(Path(file)), read_csv(Path(expected))
+    assert [[row[name] for name in same] for row in rows] == [
+        [row[name] for name in same] for row in expected
+    ]
+    assert [float(row[near]) for row in rows] == pytest.approx([float(r[near]) for r in expected], abs=2e-3)
+
+
+def assert_ends_as_it_would_have(run):
+    expected = Path("expected", run.relative_to("outputs"))
+    for name in ("predictions.csv", "validation.csv"):
+        assert_same_rows(run / name, expected / name, same=("image_id", "prediction"))
+    if (expected / "curves.csv").exists():
+        assert curves_of(run) == pytest.approx(curves_of(expected), abs=2e-3)
+    assert_mirrored(run, "outputs/mlflow.db")

@@ -1,0 +1,29 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from irmanet.models.lightning_modules import TrainingModule
+
+
+@pytest.fixture
+def stored(request, tmp_path, monkeypatch):
+    """The test module's ``FIXTURES``, unpacked into the working folder."""
+    shutil.unpack_archive(Path(__file__).with_name(request.module.FIXTURES), tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def images(stored):
+    return sorted(Path("outputs/cache/demo").glob("*/images/*"))
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The number of each training step that is taken."""
+    taken, step = [], TrainingModule.training_step
+    monkeypatch.setattr(
+        TrainingModule, "training_step", lambda *a: taken.append(a[0].global_step) or step(*a)
+    )
+    return taken
