@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from irmanet.annotator.flags import Limits
 from irmanet.annotator.thresholds import Thresholds
 from irmanet.errors import IrmanetError
+from irmanet.evaluation.positive_class import positive_class
 from irmanet.inputs.prepare import Prepare
 from irmanet.irma import AXES, CODE_COLUMN, Scheme
 from irmanet.models.calibration import Calibration, logits_of, sigmoid
@@ -58,9 +59,10 @@ class Ensemble:
     """
 
     def __init__(self, members: Sequence[Member], combine: Combination, codes: Sequence[str] = ()) -> None:
-        schemes = list(dict.fromkeys(member.scheme for member in members))
+        schemes = list(dict.fromkeys(map(_task, members)))
         if len(schemes) == 1:
-            scheme, classes = schemes[0], sorted({label for member in members for label in member.classes})
+            classes = sorted({label for member in members for label in member.classes})
+            scheme = schemes[0].model_copy(update={"positive": _named_finding(members, classes)})
         elif {scheme.axis for scheme in schemes} == set(AXES):
             scheme, classes = Scheme(name="irma"), sorted(codes)
             if not classes:
@@ -108,6 +110,17 @@ class Ensemble:
 
     def describe(self) -> dict[str, Any]:
         return {"members": [member.describe() for member in self._members], "combine": self._combine}
+
+
+def _task(member: Member) -> Scheme:
+    """A member's scheme without its finding, which changes no class."""
+    return member.scheme.model_copy(update={"positive": None})
+
+
+def _named_finding(members: Sequence[Member], classes: Sequence[str]) -> str | None:
+    """The finding that members name, unless they name different ones."""
+    named = {positive_class(member.scheme, classes) for member in members if member.scheme.positive}
+    return named.pop() if len(named) == 1 else None
 
 
 def _name(scheme: Scheme) -> str:
@@ -171,15 +184,17 @@ class _Head(nn.Module):
         super().__init__()
         self.joint, self._combine = _Joint(members), {"mean": _mean, "vote": _vote}[combine]
         self.members = nn.ModuleList(nn.Sequential(member.head, member.calibration) for member in members)
-        self._schemes = [member.scheme for member in members]
+        self._schemes = list(map(_task, members))
         labels = {
-            own: sorted({label for member in members if member.scheme == own for label in member.classes})
+            own: sorted({label for member in members if _task(member) == own for label in member.classes})
             for own in self._schemes
         }
         for number, member in enumerate(members):
-            self.register_buffer(f"places{number}", _matches(member.classes, labels[member.scheme]), False)
+            self.register_buffer(f"places{number}", _matches(member.classes, labels[_task(member)]), False)
         for own, known in labels.items():
-            seen_as = classes if own == scheme else [own.label({CODE_COLUMN: code}) for code in classes]
+            seen_as = (
+                classes if own.name == scheme.name else [own.label({CODE_COLUMN: code}) for code in classes]
+            )
             self.register_buffer(f"fits_{own.name}", _matches(known, seen_as), False)
 
     def forward(self, embeddings: Tensor) -> Tensor:

@@ -84,7 +84,7 @@ def _networks(model: Any, label: str | None) -> Iterator[tuple[Member, str | Non
         yield model, label
         return
     for member in model.ensemble.members:
-        is_one_axis = label is not None and member.scheme != model.scheme
+        is_one_axis = label is not None and member.scheme.name != model.scheme.name
         yield from _networks(member, member.scheme.label({CODE_COLUMN: label}) if is_one_axis else label)
 
 

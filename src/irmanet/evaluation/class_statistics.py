@@ -17,12 +17,14 @@ def statistics_of(
     answers: Answers,
     groups: np.ndarray | None,
     for_each_class: Callable[[OneClass, dict[str, Jackknife]], None] | None = None,
+    positive: str | None = None,
 ) -> dict[str, Statistic]:
     """Accuracy, sample F1 and the means over classes, under their names in ``metrics.json``.
 
     Args:
         groups: A number for each image, equal for those of one patient.
         for_each_class: Is given each class's own figures, which are not kept.
+        positive: The finding, whose figures then take the place of the means.
     """
     labelled = np.flatnonzero([truth is not None for truth in answers.truths])
     if not len(labelled):
@@ -40,11 +42,15 @@ def statistics_of(
             indispensable = [own[0] for own in kinds if not np.ptp(own)]
             for name, figure in figures.items():
                 means[name].add(figure, indispensable)
+    if positive is None:
+        figures = {name: mean.result() for name, mean in means.items()}
+    else:
+        figures = class_statistics(answers.of_class(positive), patients)
     sample_f1 = answers.sample_f1()
     return {
         "accuracy": ImageMean((sample_f1 == 1).astype(float), groups, is_share=True),
         "sample_f1": ImageMean(sample_f1, groups, is_share=False),
-        **{name: mean.result() for name, mean in means.items()},
+        **figures,
     }
 
 

@@ -108,8 +108,12 @@ class Answers:
         rows = positions if self.rows is None else self.rows[positions]
         return Answers(truths, said, self.probabilities, rows)
 
-    def each_class(self) -> Iterator[OneClass]:
-        """Every class that is true or predicted somewhere, in order. Only one is held at a time."""
+    def of_class(self, label: str) -> OneClass:
+        """One class, even if it is neither true nor predicted anywhere."""
+        return next(self.each_class([label]))
+
+    def each_class(self, labels: Sequence[str] = ()) -> Iterator[OneClass]:
+        """These classes or else, in order, all that are true or predicted. Only one is held at a time."""
         labelled = np.array([truth is not None for truth in self.truths], dtype=bool)
         true = _positions(truth.positive if truth else () for truth in self.truths)
         unknown = _positions(truth.unknown if truth else () for truth in self.truths)
@@ -117,7 +121,7 @@ class Answers:
         predicted = _positions(said - truth.unknown if truth else () for truth, said in pairs)
         stored = self.probabilities
         columns = {label: number for number, label in enumerate(stored.classes)} if stored else {}
-        for label in sorted(true.keys() | predicted.keys()):
+        for label in labels or sorted(true.keys() | predicted.keys()):
             marks = np.zeros((3, len(labelled)), dtype=bool)
             for row, positions in zip(marks, (true, predicted, unknown), strict=True):
                 row[positions[label]] = True

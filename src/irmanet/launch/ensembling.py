@@ -16,6 +16,7 @@ from irmanet.config.run_config import RunConfig
 from irmanet.data.seen import SeenImages
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
+from irmanet.evaluation.positive_class import positive_class
 from irmanet.files import read_csv, write_json
 from irmanet.inputs.cache import InputCache
 from irmanet.irma import Terms
@@ -51,8 +52,8 @@ def build_ensemble(
     combine: Combination,
     decode: Decoding | None,
     trust: Collection[str] = (),
-) -> dict[str, float]:
-    """Write the ensemble's folder, and return its metrics, which are none if it cannot be scored."""
+) -> tuple[dict[str, float], str | None]:
+    """Write the ensemble's folder. Return its metrics (none if it cannot be scored), and its finding."""
     members = [member for path in paths for member in _members(path, trust)]
     folders = [member.folder for member in members]
     if twice := next((folder for folder in folders if folders.count(folder) > 1), None):
@@ -97,7 +98,7 @@ def build_ensemble(
         }
     write_model(out, ensemble)
     write_json(out / ENSEMBLE_FILE, record)
-    return metrics
+    return metrics, positive_class(ensemble.scheme, ensemble.classes)
 
 
 def _members(path: Path, trust: Collection[str]) -> list[_Member]:

@@ -1,4 +1,4 @@
-"""Running a launch's folders to their end, and the table that closes it."""
+"""Running a launch's folders to their end, and saying what to do next."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from irmanet.files import read_json, write_json
+from irmanet.launch.closing_table import print_closing_table
 from irmanet.launch.hydra_job import Callbacks, around_launch
 from irmanet.launch.job import run_job
 from irmanet.launch.launchers import close_if_abandoned, is_sequential, run_with_launcher
@@ -14,22 +15,10 @@ from irmanet.launch.preflight import Preflight
 from irmanet.launch.trust import remember_launcher
 from irmanet.launch.worker import needs_own_process, run_in_own_process
 from irmanet.runs.folder import FolderInUseError, RunFolder, holding
-from irmanet.terminal import as_typed, print_table, tell
+from irmanet.terminal import as_typed, tell
 from irmanet.training.signals import stop_request
 
 FORMAT = 1
-_COLUMNS = {
-    "val accuracy": ("val/accuracy", "{:.1%}"),
-    "test accuracy": ("test/accuracy", "{:.1%}"),
-    "majority class": ("test/majority_accuracy", "{:.1%}"),
-    "AUROC": ("test/auroc", "{:.3f}"),
-    "sample F1": ("test/sample_f1", "{:.3f}"),
-    "IRMA error": ("test/irma_error_mean", "{:.4f}"),
-    "axis error": ("test/axis_error_mean", "{:.4f}"),
-    "error with wildcards": ("test/wildcard_error_mean", "{:.4f}"),
-    "axis error with wildcards": ("test/wildcard_axis_error_mean", "{:.4f}"),
-    "retrieval error": ("test/retrieval_irma_error_mean", "{:.4f}"),
-}
 
 
 @dataclass(frozen=True)
@@ -95,23 +84,7 @@ def _print_results(home: Path, folders: Sequence[RunFolder], failures: Mapping[R
         )
         for folder in folders
     ]
-    metrics = [folder.metrics() for folder in folders]
-    columns = {
-        title: column for title, column in _COLUMNS.items() if any(column[0] in run for run in metrics)
-    }
-    note = " Errors are test means." if any("error" in title for title in columns) else ""
-    print_table(
-        ["run", "status", *columns],
-        (
-            [
-                state.name,
-                state.status,
-                *(form.format(run[name]) if name in run else "" for name, form in columns.values()),
-            ]
-            for state, run in zip(states, metrics, strict=True)
-        ),
-        title=f"Data: {', '.join(sorted({state.data.name for state in states}))}.{note}",
-    )
+    print_closing_table(folders, states)
     for state in states:
         if state.status == "FAILED":
             print(f"{state.name} failed: {state.error}")

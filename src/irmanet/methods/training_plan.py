@@ -13,6 +13,7 @@ from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
 from irmanet.evaluation.one_vs_rest import label_set
+from irmanet.evaluation.positive_class import as_macro_means, positive_class, require_positive_class
 from irmanet.inputs.cache import InputCache
 from irmanet.irma import CODE_COLUMN, Scheme
 from irmanet.irma.decoding import Decoding
@@ -49,6 +50,11 @@ class TrainingPlan:
 
     def classes(self, split: Split) -> list[str]:
         """The classes of a split's training images, and of their mirror images if those are trained on."""
+        classes = self._trained_classes(split)
+        require_positive_class(self.scheme, classes)
+        return classes
+
+    def _trained_classes(self, split: Split) -> list[str]:
         if self.scheme.is_multilabel:
             labels = {label for at in split.train for label in label_set(self.scheme, self._labels[at] or "")}
             if not labels:
@@ -68,6 +74,8 @@ class TrainingPlan:
         runners = [runner.within(f"fold{number + 1}") for number in range(len(splits))]
         results = [self._fold(split, cache, own) for split, own in zip(splits, runners, strict=True)]
         folds = [metrics for metrics, _ in results]
+        if len({positive_class(self.scheme, self.classes(split)) for split in splits}) > 1:
+            folds = list(map(as_macro_means, folds))  # A fold that lacks a rare third class has a finding.
         summary = {**_across(folds), "cv/folds": len(folds)}
         if self.refit:
             everything = Split(np.unique(np.concatenate([s.train for s in splits])), _NOBODY, splits[0].test)
@@ -143,7 +151,10 @@ class TrainingPlan:
                 name: torch.from_numpy(np.array(value)) for name, value in metrics.items()
             } | held_out._asdict()
 
-        stored = runner.compute(Stage("metrics", [split.val.tolist(), self.length, self.seed]), work)
+        shaped_by = [split.val.tolist(), self.length, self.seed]
+        if positive := positive_class(self.scheme, self.classes(split)):
+            shaped_by.append(positive)  # A fold whose stored metrics are macro means is scored again.
+        stored = runner.compute(Stage("metrics", shaped_by), work)
         gc.collect()  # Lightning's cycles still hold the fold's networks.
         held_out = HeldOut(*map(stored.pop, HeldOut._fields))
         return {name: value.item() for name, value in sorted(stored.items())}, held_out

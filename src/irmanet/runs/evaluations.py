@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from irmanet.annotator import Annotator
 from irmanet.annotator.storage import model_folder
+from irmanet.evaluation.positive_class import as_macro_means, positive_class
 from irmanet.files import read_json, write_json
 from irmanet.fingerprints import fingerprint
 from irmanet.irma import Scheme
@@ -42,17 +43,22 @@ class Evaluation(Settings):
     def of(cls, model: Path, annotator: Annotator, dataset: Path, scores: Scores) -> Self:
         images = [(i.record.id, i.record.content, i.truth, sorted(i.unknown)) for i in scores.images]
         place, training = dataset.absolute(), None
-        folder = model_folder(model).resolve()
+        folder, scheme = model_folder(model).resolve(), annotator.scheme
+        if renamed := scores.positive != positive_class(scheme, annotator.classes):
+            scheme = scheme.model_copy(update={"positive": scores.positive})
         if folder.name == "model" and (run := RunFolder(folder.parent)).exists:
             metrics = {name: value for name, value in run.metrics().items() if "test/" not in name}
-            config = run.config() | {"decode": annotator.decode, "scheme": annotator.scheme.model_dump()}
+            metrics = (
+                as_macro_means(metrics) if renamed else metrics
+            )  # Or they would pass for this finding's.
+            config = run.config() | {"decode": annotator.decode, "scheme": scheme.model_dump()}
             training = Training(
                 state=run.state.model_copy(update={"server": None}), config=config, metrics=metrics
             )
         return cls(
             data=place.resolve().name if place.is_dir() else f"{place.parent.name}/{place.name}",
             test_set=fingerprint(images),
-            scheme=annotator.scheme,
+            scheme=scheme,
             decode=annotator.decode,
             training=training,
         )

@@ -122,9 +122,12 @@ def _alone(folder: Path, scheme: Scheme, decode: str, data: str, test_set: str) 
     )
 
 
-def _validated_on(split: Mapping[str, Any], data: DataSummary) -> str:
+def _validated_on(split: Mapping[str, Any], data: DataSummary, extended: bool = False) -> str:
+    """An extended cross-validation goes on with its best fold alone, which compares with no mean of folds."""
     share = split["validation"] if split["folds"] == 1 else None
-    return fingerprint(data.fingerprint, share, split["folds"], split["seed"])
+    return fingerprint(
+        data.fingerprint, share, split["folds"], split["seed"], extended and split["folds"] > 1
+    )
 
 
 def _runs(runs: Sequence[_Trained]) -> list[RunResult]:
@@ -143,7 +146,7 @@ def _runs(runs: Sequence[_Trained]) -> list[RunResult]:
             official=state.data.official,
             wildcards=config["decode"] == "wildcards" and bool(Scheme(**config["scheme"]).axes),
             uniform=config["prior"] == "uniform",
-            validated_on=_validated_on(config["split"], state.data),
+            validated_on=_validated_on(config["split"], state.data, bool(config.get("continues"))),
         )
         for (folder, state, config, metrics), factors in zip(runs, _factors(states, configs), strict=True)
     ]

@@ -14,6 +14,7 @@ from irmanet.data.records import LeftOut, Record, by_name
 from irmanet.data.seen import KNOWN_PATIENT, SeenImages
 from irmanet.data.sources import FolderSource, UserSource
 from irmanet.errors import IrmanetError, first_few
+from irmanet.evaluation.positive_class import positive_class, require_positive_class
 from irmanet.irma import LabelSet, Scheme
 from irmanet.readers.images import UnreadableImageError
 from irmanet.retrieval import Index
@@ -53,7 +54,7 @@ def evaluate(
         index: The model's training images. Without it, retrieval is not scored.
         seen: Their hashes and their patients'. Without them, overlap goes unseen.
     """
-    source = data.source
+    source, positive = data.source, _named_finding(annotator, data)
     for column in data.by:
         refuse_patient_column(column, getattr(source, "patient", None))
     if isinstance(source, FolderSource):
@@ -76,8 +77,18 @@ def evaluate(
         )
     for column in data.by:
         require_subgroups(records, column)
-    scores = score(annotator, records, _outputs(annotator, records), index, [truths[r.id] for r in records])
+    labels = [truths[record.id] for record in records]
+    scores = score(annotator, records, _outputs(annotator, records), index, labels, positive=positive)
     return scores, [*unfit, *unreadable, *known]
+
+
+def _named_finding(annotator: Annotator, data: ExternalData) -> str | None:
+    """The model's class that the command's ``scheme.positive`` names."""
+    if not data.scheme or data.scheme.positive is None:
+        return None
+    scheme = annotator.scheme.model_copy(update={"positive": data.scheme.positive})
+    require_positive_class(scheme, annotator.classes)
+    return positive_class(scheme, annotator.classes)
 
 
 def _truths(

@@ -11,6 +11,7 @@ from irmanet.annotator import Annotator, Outputs
 from irmanet.data.records import Record
 from irmanet.evaluation.metrics import annotation_metrics
 from irmanet.evaluation.one_vs_rest import Answers, ClassFigures, label_set, macro_means
+from irmanet.evaluation.positive_class import finding_metrics, positive_class
 from irmanet.evaluation.probabilities import Probabilities
 from irmanet.evaluation.reliability import Band, agrees, calibration_error, reliability
 from irmanet.irma import LabelSet, Scheme
@@ -49,12 +50,17 @@ class ScoredImage:
 
 @dataclass(frozen=True)
 class Scores:
-    """A set of images, each with its result, and the metrics over them."""
+    """A set of images, each with its result, and the metrics over them.
+
+    Attributes:
+        positive: The finding, if the metrics are its figures and not macro means.
+    """
 
     images: Sequence[ScoredImage]
     metrics: dict[str, float]
     classes: Sequence[ClassFigures] = ()
     probabilities: Probabilities | None = None
+    positive: str | None = None
 
     @classmethod
     def of(
@@ -64,8 +70,9 @@ class Scores:
         probabilities: Probabilities | None,
         wildcards: bool = False,
         by_class: bool = True,
+        positive: str | None = None,
     ) -> "Scores":
-        scores = cls(images, {}, probabilities=probabilities)
+        scores = cls(images, {}, probabilities=probabilities, positive=positive)
         labelled, answers = scores.labelled, scores.answers(scheme)
         if scheme.is_multilabel and labelled:
             metrics = {
@@ -77,7 +84,10 @@ class Scores:
             truths, said = [truth for truth, _ in labelled], [image.prediction for _, image in labelled]
             metrics = annotation_metrics(scheme, truths, said, wildcards)
         classes = [one.figures() for one in answers.each_class()] if by_class else []
-        metrics |= macro_means(classes)
+        if classes and positive is not None:
+            metrics |= finding_metrics(answers.of_class(positive).figures(), classes)
+        else:
+            metrics |= macro_means(classes)
         if bands := scores.reliability(scheme):
             metrics["calibration_error"] = calibration_error(bands)
         return replace(scores, metrics=metrics, classes=classes)
@@ -117,12 +127,14 @@ def score(
     index: Index | None,
     truths: Sequence[LabelSet | None] | None = None,
     by_class: bool = True,
+    positive: str | None = None,
 ) -> Scores:
     """Score images by their outputs, of which one batch is held at a time. One without a class is a query.
 
     Args:
         truths: By default, what the model's scheme reads in the records.
         by_class: Whether to work out each class's figures, and their means.
+        positive: The finding, if it is not the model's.
     """
     scheme = annotator.scheme
     if truths is None:
@@ -146,7 +158,8 @@ def score(
     if retrieval:
         found = zip(images, retrieval.sought, retrieval.matches, retrieval.right, strict=True)
         images = [replace(i, sought=s, matches=m, right_matches=right) for i, s, m, right in found]
-    scores = Scores.of(scheme, images, probabilities, annotator.decode == "wildcards", by_class)
+    positive = positive or positive_class(scheme, annotator.classes)
+    scores = Scores.of(scheme, images, probabilities, annotator.decode == "wildcards", by_class, positive)
     if annotator.limits:
         scores.metrics["flagged"] = fmean(image.flag is not None for image in images)
     if retrieval:

@@ -42,7 +42,7 @@ class Estimates:
 
 
 def estimates(scores: Scores, scheme: Scheme, among: Sequence[int] | None = None) -> list[Estimates]:
-    """Over all classes and then for each, on all images or on those at some positions."""
+    """Overall (the finding's, if there is one) and then for each class, on all images or on some."""
     every = range(len(scores.images)) if among is None else among
     labelled = [(at, truth) for at in every if (truth := scores.images[at].truth) is not None]
     if not labelled:
@@ -61,7 +61,7 @@ def estimates(scores: Scores, scheme: Scheme, among: Sequence[int] | None = None
             Estimates(one.label, *counts, {name: own.interval() for name, own in figures.items()})
         )
 
-    overall = statistics_of(scores.answers(scheme, positions), groups, keep)
+    overall = statistics_of(scores.answers(scheme, positions), groups, keep, scores.positive)
     if not scheme.is_multilabel:
         del overall["sample_f1"]
     for name in {f"{error_name(scheme, wildcards)}_mean" for wildcards in (False, True)} & {*scores.metrics}:

@@ -23,18 +23,21 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_trust(parser)
     arguments = parser.parse_intermixed_args(argv)
 
+    from irmanet.evaluation.positive_class import describe_figures
     from irmanet.launch.ensembling import build_ensemble
     from irmanet.outputs import output_folder
     from irmanet.terminal import print_metrics
 
     with output_folder(arguments.out, "ensemble", arguments.force, arguments.runs) as partial:
-        metrics = build_ensemble(
+        metrics, positive = build_ensemble(
             arguments.runs, partial, arguments.combine, arguments.decode, arguments.trust
         )
         if not arguments.force:
             _require_same_model(arguments.out, partial, arguments.trust)
     if metrics:
         print_metrics({name: value for name, value in metrics.items() if name.startswith("test/")})
+    if "test/f1" in metrics or "test/specificity" in metrics:
+        print(describe_figures(positive))
     print(f"Results: {arguments.out}")
     return 0
 

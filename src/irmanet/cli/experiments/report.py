@@ -35,7 +35,10 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         choices=_MEASURES,
         help="default accuracy; for several labels, sample_f1; for autoencoders, retrieval_error",
     )
-    parser.add_argument("--baseline", help="a row's name or a run's folder; default the first row")
+    parser.add_argument("--baseline", help="a row's name or a run's folder; default the first finished row")
+    parser.add_argument(
+        "--positive", metavar="LABEL", help="with two classes, the finding; default the runs' scheme.positive"
+    )
     arguments = parser.parse_intermixed_args(argv)
 
     from irmanet.files import require_suffix, write_text
@@ -63,7 +66,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         for out, suffix in outputs.items():
             force = arguments.force or out.absolute() == _DEFAULT.absolute()
             partials[stack.enter_context(output_file(out, "report", force, tables))] = suffix
-        comparisons = compare(runs, measure, baseline)
+        comparisons = compare(runs, measure, baseline, arguments.positive)
         sections = [Section(comparison, searches) for comparison in comparisons]
         formats.print_report(sections)
         for partial, suffix in partials.items():

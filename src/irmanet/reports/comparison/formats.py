@@ -97,7 +97,8 @@ def write_cells(path: Path, sections: Sequence[Section]) -> None:
         [*row, *map(searches.get(folder, {}).get, of_searches)]
         for folder, row in _cell_rows(sections, factors)
     )
-    write_csv(path, [*header, *_CSV_CHANGES, *overview.CSV_COLUMNS, "train_images", *of_searches], rows)
+    header += [*_CSV_CHANGES, *overview.CSV_COLUMNS, "train_images", "positive", *of_searches]
+    write_csv(path, header, rows)
 
 
 def _cell_rows(sections: Sequence[Section], factors: Sequence[str]) -> Iterator[tuple[Path, list[object]]]:
@@ -114,10 +115,10 @@ def _cell_rows(sections: Sequence[Section], factors: Sequence[str]) -> Iterator[
                     cell.mean_of("cv_std/test"),
                     cell.validation,
                 ),
-                *(row in grid.best(column), grid.baseline),
+                *(row in grid.best(column), grid.baseline_in(column)),
                 *((*astuple(change.estimate), change.p, change.adjusted_p) if change else [None] * 5),
                 *overview.csv_cells(cell),
-                run.metrics.get("train/images"),
+                *(run.metrics.get("train/images"), run.positive),
             ]
             yield run.folder, figures
 

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, stdev
 from typing import Any
 
 from irmanet.evaluation.intervals import Estimate, holm
 from irmanet.evaluation.one_vs_rest import MACRO_MEANS
+from irmanet.evaluation.seeds import with_seed_variation
 from irmanet.evaluation.statistics import Statistic
 from irmanet.reports.comparison.results import Measure, RunResult
 
@@ -39,7 +40,7 @@ class Cell:
     @property
     def measured(self) -> int:
         """How many runs have the measure on their test images."""
-        return len(self._per_run)
+        return sum(map(self.measure.is_tested_in, self.runs))
 
     @property
     def predates_measure(self) -> bool:
@@ -60,6 +61,13 @@ class Cell:
     @property
     def seed_spread(self) -> float | None:
         return stdev(own.value for own in self._per_run) if len(self._per_run) > 1 else None
+
+    def change_from(self, baseline: "Cell") -> tuple[Estimate, float]:
+        """The difference and its p, over the test images and over the seeds. Both cells are measured."""
+        statistic: Any = self.statistic
+        seeds = ([statistic.value for statistic in cell._per_run] for cell in (self, baseline))
+        change, p = statistic.change_from(baseline.statistic)
+        return with_seed_variation(change, p, *seeds)
 
     def mean_of(self, prefix: str) -> float | None:
         """The finished runs' mean of the measure's metric under a prefix such as ``val``, if all have it."""
@@ -91,13 +99,17 @@ class Change:
 
 @dataclass(frozen=True)
 class Grid:
-    """Cells by row and column, for one value of every other factor."""
+    """Cells by row and column, for one value of every other factor.
+
+    Attributes:
+        named_baseline: The row that the user chose to test the others against.
+    """
 
     fixed: Mapping[str, str]
     row_factor: str
     column_factor: str
     cells: Mapping[tuple[str, str], Cell]
-    baseline: str = field(default="")
+    named_baseline: str | None = None
 
     @property
     def rows(self) -> list[str]:
@@ -108,6 +120,10 @@ class Grid:
         return ordered(column for _, column in self.cells)
 
     @property
+    def runs(self) -> list[RunResult]:
+        return [run for cell in self.cells.values() for run in cell.runs]
+
+    @property
     def title(self) -> str:
         return ", ".join(f"{factor}={value}" for factor, value in self.fixed.items())
 
@@ -115,13 +131,32 @@ class Grid:
         return column if self.column_factor == "scheme" else f"{self.column_factor}={column}"
 
     @cached_property
+    def baseline(self) -> str:
+        """The named row, or else the first that has the measure. An ensemble comes after plain runs."""
+        return self.named_baseline or self._first_measured(self.columns) or self.rows[0]
+
+    def baseline_in(self, column: str) -> str:
+        """Where an unnamed baseline lacks the measure, the column's first row that has it stands in."""
+        cell = self.cells.get((self.baseline, column))
+        if self.named_baseline or (cell and cell.measured):
+            return self.baseline
+        return self._first_measured([column]) or self.baseline
+
+    def _first_measured(self, columns: Sequence[str]) -> str | None:
+        rows = [
+            (cell.runs[0].is_ensemble, rank(row), row)
+            for (row, column), cell in self.cells.items()
+            if column in columns and cell.measured
+        ]
+        return min(rows)[-1] if rows else None
+
+    @cached_property
     def changes(self) -> dict[tuple[str, str], Change]:
         tests: dict[tuple[str, str], tuple[Estimate, float]] = {}
         for (row, column), cell in self.cells.items():
-            base = self.cells.get((self.baseline, column))
-            reference: Any = base and base.statistic
-            if row != self.baseline and reference and cell.statistic:
-                tests[row, column] = cell.statistic.change_from(reference)
+            base = self.cells.get((self.baseline_in(column), column))
+            if base and base is not cell and base.statistic and cell.statistic:
+                tests[row, column] = cell.change_from(base)
         adjusted = holm([p for _, p in tests.values()])
         return {place: Change(*test, p) for (place, test), p in zip(tests.items(), adjusted, strict=True)}
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from irmanet.errors import IrmanetError
 from irmanet.reports.comparison.grids import NONE, Cell, Comparison, Grid, ordered, rank
+from irmanet.reports.comparison.positive_classes import require_finding, with_one_finding
 from irmanet.reports.comparison.results import Measure, RunResult
 from irmanet.reports.findings.score_files import PATIENT_GROUPS
 
@@ -14,8 +15,19 @@ Key = TypeVar("Key", bound=Hashable)
 Cells = Mapping[tuple[str, str], Cell]
 
 
-def compare(runs: Sequence[RunResult], measure: Measure, baseline: str | None = None) -> list[Comparison]:
-    """One comparison for each test set. ``baseline`` is a row's name or a run's folder."""
+def compare(
+    runs: Sequence[RunResult], measure: Measure, baseline: str | None = None, positive: str | None = None
+) -> list[Comparison]:
+    """One comparison for each test set.
+
+    Args:
+        baseline: A row's name or a run's folder.
+        positive: The finding of the runs that have it as one of two classes.
+    """
+    tasks = _grouped(runs, lambda run: (run.test_set, run.factors["scheme"])).values()
+    runs = [run for task in tasks for run in with_one_finding(task, measure, positive)]
+    if positive is not None:
+        require_finding(runs, positive)
     named = next((run for run in runs if str(run.folder) == baseline), baseline)
     comparisons = [
         Comparison(group, measure, _arranged(group, measure, named))
@@ -57,13 +69,18 @@ def _with_patients(runs: Sequence[RunResult]) -> list[RunResult]:
 def _arranged(runs: Sequence[RunResult], measure: Measure, baseline: RunResult | str | None) -> list[Grid]:
     """The usual grids, unless they keep a named run from others of its scheme, or compare nothing."""
     grids, single = _grids(runs, measure, baseline), _single_grid(runs, measure, baseline)
+    any_measured = any(map(measure.is_tested_in, runs))
 
     def rivals(grid: Grid) -> int:
-        """How many cells share a column with the named run or, without one, with any other cell."""
+        """How many cells share a column with the named run or, without one, with any other cell.
+
+        Once some runs have the measure, only their cells count, since no others can be tested.
+        """
+        filled = [at for (_, at), cell in grid.cells.items() if cell.measured or not any_measured]
         if not isinstance(baseline, RunResult):
-            return len(grid.cells) - len(grid.columns)
+            return len(filled) - len(set(filled))
         columns = {at for (row, at), cell in grid.cells.items() if _is_named(row, cell, baseline)}
-        return sum(at in columns for _, at in grid.cells) - len(columns)
+        return sum(at in columns for at in filled) - len(columns.intersection(filled))
 
     if isinstance(baseline, RunResult):
         return [single] if rivals(single) > max(map(rivals, grids)) else grids
@@ -83,8 +100,7 @@ def _single_grid(runs: Sequence[RunResult], measure: Measure, baseline: RunResul
 
     cells = {at: Cell(_one_for_each_seed(same), measure) for at, same in _grouped(runs, place).items()}
     fixed = {factor: plain[0].factors[factor] for factor in factors if factor not in varying}
-    first = ordered(place(run)[0] for run in plain)[0]
-    return Grid(fixed, ", ".join(varying), "scheme", cells, _named_row(cells, baseline) or first)
+    return Grid(fixed, ", ".join(varying), "scheme", cells, _named_row(cells, baseline))
 
 
 def _grids(runs: Sequence[RunResult], measure: Measure, baseline: RunResult | str | None) -> list[Grid]:
@@ -98,14 +114,12 @@ def _grids(runs: Sequence[RunResult], measure: Measure, baseline: RunResult | st
         places = _grouped(
             members, lambda run: (run.factors.get(row_factor, NONE), run.factors[column_factor])
         )
-        first, columns = ordered(row for row, _ in places)[0], {column for _, column in places}
+        columns = {column for _, column in places}
         for run in ensembles:
             if column_factor == "scheme" and run.factors["scheme"] in columns:
                 places[run.factors["model"], run.factors["scheme"]] = [run]
         cells = {place: Cell(_one_for_each_seed(same), measure) for place, same in places.items()}
-        grids.append(
-            Grid(dict(fixed), row_factor, column_factor, cells, _named_row(cells, baseline) or first)
-        )
+        grids.append(Grid(dict(fixed), row_factor, column_factor, cells, _named_row(cells, baseline)))
     shown = [run for grid in grids for cell in grid.cells.values() for run in cell.runs]
     apart = [run for run in ensembles if run not in shown]
     grids.sort(key=lambda grid: [rank(value) for value in grid.fixed.values()])
@@ -131,7 +145,8 @@ def _layout(runs: Sequence[RunResult]) -> tuple[str, str, list[str]]:
 
 def _one_for_each_seed(runs: Sequence[RunResult]) -> list[RunResult]:
     """A run that was only repeated adds nothing to a spread. A finished one counts before any other."""
-    return list({run.seed: run for run in sorted(runs, key=lambda run: run.status == "FINISHED")}.values())
+    by_seed = {run.seed: run for run in sorted(runs, key=lambda run: run.status == "FINISHED")}
+    return sorted(by_seed.values(), key=lambda run: run.status != "FINISHED")
 
 
 def _grouped(runs: Iterable[RunResult], key: Callable[[RunResult], Key]) -> dict[Key, list[RunResult]]:

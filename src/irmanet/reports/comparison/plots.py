@@ -20,7 +20,8 @@ _LONGEST_NAME = 28
 
 def interval_plot(section: Section, grid: Grid, column: str) -> bytes:
     """An SVG of one column: a dot and a bar for each row, and a line at the baseline."""
-    rows = grid.rows
+    rows, baseline = grid.rows, grid.baseline_in(column)
+    runs = [run for (_, at), cell in grid.cells.items() if at == column for run in cell.runs]
     names = [row if len(row) <= _LONGEST_NAME else f"…{row[1 - _LONGEST_NAME :]}" for row in rows]
     with matplotlib.rc_context(_STYLE):
         size = (2.2 + 0.07 * max(map(len, names)), 0.9 + 0.28 * len(rows))
@@ -30,13 +31,13 @@ def interval_plot(section: Section, grid: Grid, column: str) -> bytes:
             cell = grid.cells.get((row, column))
             if cell is None or cell.estimate is None:
                 continue
-            scale, colour = section.scale(cell), INK if row == grid.baseline else RIGHT
+            scale, colour = section.scale(cell), INK if row == baseline else RIGHT
             panel.hlines(place, cell.estimate.low * scale, cell.estimate.high * scale, colour)
             panel.plot(cell.estimate.mean * scale, place, "o", color=colour, markersize=5, clip_on=False)
-            if row == grid.baseline and len(rows) > 1:
+            if row == baseline and len(rows) > 1:
                 panel.axvline(cell.estimate.mean * scale, color=INK, linewidth=0.6, linestyle=":")
         panel.set(xlim=axis_limits(section, grid, column), ylim=(len(rows) - 0.5, -0.5), xlabel=section.unit)
-        panel.set_title(grid.heading(column), fontsize=9)
+        panel.set_title(f"{grid.heading(column)}\n{section.whose(runs).strip()}".strip(), fontsize=9)
         panel.set_yticks(range(len(rows)), names)
         panel.locator_params("x", nbins=4)
         panel.spines[["top", "right"]].set_visible(False)

@@ -39,6 +39,6 @@ retrieval error:
     raw50: { "32": 354, "64": 353, "128": 350, "256": 356 }
 
 headlines:
-  - [Annotation paper, "Inception-ResNet-v2, padded", exact codes, 51.22%]
-  - [Radon paper, "autoencoder, 16 projections at 256 px", total retrieval error, "313.17"]
-  - [Cited by the Radon paper, Camlica et al., total retrieval error, "146.55"]
+  - [Annotation paper, "Inception-ResNet-v2, padded", exact codes, 51.22%, --measure accuracy]
+  - [Radon paper, "autoencoder, 16 projections at 256 px", total retrieval error, "313.17", --measure retrieval_error]
+  - [Cited by the Radon paper, Camlica et al., "total error; the paper does not say of what kind", "146.55", "-"]

@@ -13,7 +13,7 @@ from irmanet.evaluation.one_vs_rest import MACRO_MEANS
 from irmanet.evaluation.statistics import ImageMean, Statistic, renumbered
 from irmanet.files import read_csv
 from irmanet.irma import Scheme
-from irmanet.reports.findings.score_files import read_answers, read_patient_groups
+from irmanet.reports.findings.score_files import read_answers, read_classes, read_patient_groups
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class RunResult:
         uniform: Whether its validation weighs all classes equally.
         validated_on: Equal for runs whose validation images are the same.
         patients_in: The folder that says which test images share a patient, if any does.
+        positive: The finding that the report gives the figures of. Without one it gives macro means.
     """
 
     folder: Path
@@ -45,13 +46,23 @@ class RunResult:
     validated_on: str = ""
     is_ensemble: bool = False
     patients_in: Path | None = None
+    positive: str | None = None
+
+    @cached_property
+    def classes(self) -> list[str]:
+        return read_classes(self.folder)
+
+    @property
+    def has_two_classes(self) -> bool:
+        return not self.scheme.is_multilabel and len(self.classes) == 2
 
     @cached_property
     def statistics(self) -> dict[str, Statistic]:
         """The figures that come from each class's answers, worked out together."""
         ids, answers = read_answers(self.folder, self.scheme)
         order = np.argsort(ids)
-        return statistics_of(answers.among(order), self.groups([ids[at] for at in order]))
+        groups = self.groups([ids[at] for at in order])
+        return statistics_of(answers.among(order), groups, positive=self.positive)
 
     def groups(self, ids: Sequence[str]) -> np.ndarray | None:
         numbers = self.patients_in and read_patient_groups(self.patients_in)
@@ -77,9 +88,12 @@ class Measure:
         """Its name in ``metrics.json``, after the split's."""
         return self.name or f"{error_name(scheme, self.wildcards)}_mean"
 
+    def is_tested_in(self, run: RunResult) -> bool:
+        return f"test/{self.metric(run.scheme)}" in run.metrics
+
     def statistic(self, run: RunResult) -> Statistic | None:
         """None if the run lacks this measure."""
-        if f"test/{self.metric(run.scheme)}" not in run.metrics:
+        if not self.is_tested_in(run):
             return None
         if self.name in MACRO_MEANS or (run.scheme.is_multilabel and not self.of_matches):
             return run.statistics[self.metric(run.scheme)]

@@ -8,10 +8,13 @@ from pathlib import Path
 import yaml
 
 from irmanet.evaluation.intervals import Estimate
+from irmanet.evaluation.one_vs_rest import MACRO_MEANS
 from irmanet.evaluation.statistics import ImageMean
 from irmanet.reports.comparison.grids import NONE, Cell, Change, Comparison, Grid
 from irmanet.reports.comparison.learning_curves import FRACTION, LearningCurves, learning_curves
 from irmanet.reports.comparison.overview import overview
+from irmanet.reports.comparison.positive_classes import whose_figures
+from irmanet.reports.comparison.results import RunResult
 
 SIGNIFICANCE = 0.05
 _PUBLISHED = yaml.safe_load(files(__package__).joinpath("published.yaml").read_text(encoding="utf-8"))
@@ -59,6 +62,10 @@ class Section:
             return f"{self._side.capitalize()} {measure.title}{' in %' * measure.in_percent}"
         return f"{'Total' if self._official else 'Mean'} {self._side} {measure.title}"
 
+    def whose(self, runs: Sequence[RunResult]) -> str:
+        """What follows the measure in a title, if it may be a finding's or a macro mean."""
+        return f" ({whose_figures(runs)})" if self.comparison.measure.name in MACRO_MEANS else ""
+
     def value(self, cell: Cell) -> float | None:
         """Of the test images or, if there are none, of the validation images."""
         if not self.comparison.tested:
@@ -85,11 +92,11 @@ class Section:
         if best := [row for grid in self.comparison.grids if len(grid.rows) > 1 for row in self._best(grid)]:
             grid = self.comparison.grids[0]
             header = [grid.column_factor, "runs", f"best {grid.row_factor}", "validation", "test"]
-            yield TextTable("The best of each column, chosen on validation", header, best)
+            title = f"The best of each column, chosen on validation{self.whose(self.comparison.runs)}"
+            yield TextTable(title, header, best)
         if self._official:
-            yield TextTable(
-                "Published on this split", ["source", "method", "measure", "figure"], _PUBLISHED["headlines"]
-            )
+            header = ["source", "method", "measure", "figure", "compare with"]
+            yield TextTable("Published on this split", header, _PUBLISHED["headlines"])
         if unfinished := [run for run in self.comparison.runs if run.status != "FINISHED"]:
             yield TextTable(
                 "Unfinished runs", ["run", "status"], [[run.name, run.status] for run in unfinished]
@@ -140,14 +147,17 @@ class Section:
 
     def _figures(self, grid: Grid) -> TextTable:
         rows = _pivot(grid, grid.rows, lambda place: self._figure(grid.cells[place]))
-        title, plotted = f"{self.unit}: {grid.title}".removesuffix(": "), self.comparison.tested
-        return TextTable(title, _header(grid), rows, self._note(rows), grid if plotted else None)
+        title = f"{self.unit}{self.whose(grid.runs)}: {grid.title}".removesuffix(": ")
+        note = self._note(rows) + (_how_to_name_a_finding(grid) if self.whose(grid.runs) else "")
+        return TextTable(title, _header(grid), rows, note, grid if self.comparison.tested else None)
 
     def _overview(self, grid: Grid) -> Iterator[TextTable]:
         header, rows = overview(grid, self.comparison.tested)
         if rows:
-            title = f"{self._side.capitalize()} means over classes: {grid.title}".removesuffix(": ")
-            yield TextTable(title, header, rows, self._note(rows))
+            has_finding = any(run.positive for run in grid.runs)
+            what = f"figures ({whose_figures(grid.runs)})" if has_finding else "macro means over classes"
+            title = f"{self._side.capitalize()} {what}: {grid.title}".removesuffix(": ")
+            yield TextTable(title, header, rows, self._note(rows) + _how_to_name_a_finding(grid))
 
     def _learning(self, learning: LearningCurves) -> TextTable:
         rows = [
@@ -156,9 +166,9 @@ class Section:
             for point in points
         ]
         header = ["runs", FRACTION, "training images", self.unit]
-        return TextTable(
-            f"Learning curve: {learning.scheme}", header, rows, self._note(rows), learning=learning
-        )
+        runs = [run for points in learning.curves.values() for point in points for run in point.cell.runs]
+        title = f"Learning curve: {learning.scheme}{self.whose(runs)}"
+        return TextTable(title, header, rows, self._note(rows), learning=learning)
 
     def _note(self, rows: Sequence[Sequence[str]]) -> str:
         if not self.comparison.tested:
@@ -166,28 +176,30 @@ class Section:
         note = f"In brackets: 95% interval over the test {self.comparison.units}."
         if any("±" in text for row in rows for text in row):
             note += " ±: standard deviation over runs or folds."
+        if any("; folds " in text for row in rows for text in row):
+            note += ' Before "folds" stands the figure of the fold that validated best.'
         if any(text.startswith("older run") for row in rows for text in row):
             note += " An older run kept no probabilities; irmanet evaluate gives its figures."
         return note
 
     def _changes(self, grid: Grid) -> TextTable:
         changes = grid.changes
-        rows = _pivot(
-            grid,
-            [row for row in grid.rows if row != grid.baseline],
-            lambda place: self._change(changes[place], grid.cells[place]) if place in changes else NONE,
-        )
+
+        def text(place: tuple[str, str]) -> str:
+            if place not in changes:
+                return NONE
+            baseline = grid.baseline_in(place[1])
+            stands_in = f" (from {baseline})" if baseline != grid.baseline else ""
+            return self._change(changes[place], grid.cells[place]) + stands_in
+
+        rows = _pivot(grid, [row for row in grid.rows if row != grid.baseline], text)
         note = (
             f"Paired by {self.comparison.units.removesuffix('s')}; "
             f"p is adjusted for the {len(changes)} tests of this table (Holm). "
-            'Without "better" or "worse", these test images do not show a difference.'
+            f'Without "better" or "worse", these runs do not show a difference. {_seeds_note(grid)}'
         )
-        return TextTable(
-            f"Change from {grid.row_factor}={grid.baseline}: {grid.title}".removesuffix(": "),
-            _header(grid),
-            rows,
-            note,
-        )
+        title = f"Change from {grid.row_factor}={grid.baseline}{self.whose(grid.runs)}: {grid.title}"
+        return TextTable(title.removesuffix(": "), _header(grid), rows, note)
 
     def _best(self, grid: Grid) -> Iterator[list[str]]:
         for column in grid.columns:
@@ -220,6 +232,24 @@ class Section:
         rows = _pivot(grid, grid.rows, figure)
         if any(text != NONE for row in rows for text in row[1:]):
             yield TextTable(f"As published, beside {grid.title}", _header(grid), rows)
+
+
+def _how_to_name_a_finding(grid: Grid) -> str:
+    if any(run.has_two_classes and run.positive is None for run in grid.runs):
+        return " If one of two classes is a finding, --positive LABEL gives its figures."
+    return ""
+
+
+def _seeds_note(grid: Grid) -> str:
+    with_seeds = [
+        max(grid.cells[row, column].measured, grid.cells[grid.baseline_in(column), column].measured) > 1
+        for row, column in grid.changes
+    ]
+    if all(with_seeds):
+        return "Intervals and p also count the variation between seeds."
+    if any(with_seeds):
+        return "Intervals and p also count the variation between seeds, where either side has several."
+    return "With one seed each, the luck of a training run is not counted."
 
 
 def _header(grid: Grid) -> list[str]:

@@ -17,14 +17,17 @@ _STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": Fals
 _WEAKEST, _MOST_BARS, _LONGEST_NAME = 5, 100, 44
 
 
-def draw_curves(classes: Sequence[ClassFigures], name: Callable[[str], str], path: Path) -> None:
-    """A colour for each of a few classes. Of many, the weakest are named and the others are grey."""
+def draw_curves(
+    classes: Sequence[ClassFigures], name: Callable[[str], str], path: Path, positive: str | None = None
+) -> None:
+    """The finding's curves, or a colour for each of a few classes. Of many, only the weakest get one."""
+    classes = [figures for figures in classes if positive in (None, figures.label)]
     curves = {figures: figures.curves for figures in classes if figures.curves}
     if not curves:
         return
     many = len(curves) > len(COLOURS)
     named = sorted(curves, key=lambda figures: figures.auroc or 0)[:_WEAKEST] if many else list(curves)
-    means = macro_means(classes)
+    means, whose = macro_means(classes), "the finding's" if positive else "mean"
     with matplotlib.rc_context(_STYLE):
         figure = Figure((12.4, 4.6))
         roc, precision = (figure.add_axes((left, 0.12, 0.29, 0.78)) for left in (0.05, 0.4))
@@ -50,8 +53,8 @@ def draw_curves(classes: Sequence[ClassFigures], name: Callable[[str], str], pat
         limits = {"xlim": (-0.02, 1.02), "ylim": (-0.02, 1.02)}
         roc.set(**limits, xlabel="1 - specificity", ylabel="Sensitivity")
         precision.set(**limits, xlabel="Recall (sensitivity)", ylabel="Precision")
-        roc.set_title(f"ROC: mean AUROC {means['auroc']:.3f}", y=1)
-        precision.set_title(f"Precision and recall: mean AP {means['average_precision']:.3f}", y=1)
+        roc.set_title(f"ROC: {whose} AUROC {means['auroc']:.3f}", y=1)
+        precision.set_title(f"Precision and recall: {whose} AP {means['average_precision']:.3f}", y=1)
         title = f"The {_WEAKEST} lowest AUROCs; other classes in grey" if many else None
         place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0.7, 0.92)}
         figure.legend(handles=lines, title=title, frameon=False, alignment="left", labelspacing=0.9, **place)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from irmanet.evaluation.intervals import Estimate
+from irmanet.evaluation.positive_class import describe_figures
 from irmanet.files import write_csv
 from irmanet.irma import Scheme
 from irmanet.scoring.scores import Scores
@@ -22,16 +23,18 @@ class EstimateTables:
 
     Attributes:
         by: For each column, and each of its values.
+        positive: The finding, whose figures then stand first in place of macro means.
     """
 
     overall: Sequence[Estimates]
     by: Mapping[str, Mapping[str, Sequence[Estimates]]]
     by_patient: bool
+    positive: str | None
 
     @classmethod
     def of(cls, scores: Scores, scheme: Scheme, columns: Sequence[str]) -> Self:
         by = {column: dict(subgroups(scores, scheme, column)) for column in columns}
-        return cls(estimates(scores, scheme), by, scores.patient_groups is not None)
+        return cls(estimates(scores, scheme), by, scores.patient_groups is not None, scores.positive)
 
     def write(self, folder: Path) -> None:
         write_csv(folder / "intervals.csv", _HEADER, _rows(self.overall))
@@ -48,6 +51,7 @@ class EstimateTables:
             for name, value in metrics.items()
         )
         note = f"Intervals resample {'patients' if self.by_patient else 'images'}."
+        note += f" {describe_figures(self.positive)}" if self.overall else ""
         print_table(["metric", "value", "95% interval"], rows, note=note)
         if 0 < len(classes := self.overall[1:]) <= _MOST_CLASSES_PRINTED:
             counts = [[str(own.label), f"{own.positives} of {own.images}"] for own in classes]
@@ -58,7 +62,10 @@ class EstimateTables:
                 [value or "(empty)", str(part.images), str(part.patients or "-")]
                 for value, part in zip(values, parts, strict=True)
             ]
-            note = "Means are over the classes that a subgroup has. subgroups.csv has each class."
+            note = "Macro means are over the classes that a subgroup has."
+            note = (
+                f"{describe_figures(self.positive) if self.positive else note} subgroups.csv has each class."
+            )
             _print([column, "images", "patients"], counts, parts, f"By {column}", note)
 
 

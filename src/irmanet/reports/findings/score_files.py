@@ -1,12 +1,13 @@
 """A test's tables, with a row for each image or class, and reading them back."""
 
 import csv
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
+from irmanet.annotator.storage import read_description
 from irmanet.evaluation.one_vs_rest import MACRO_MEANS, Answers, label_set
 from irmanet.evaluation.probabilities import Probabilities
 from irmanet.files import read_csv, write_csv
@@ -14,14 +15,14 @@ from irmanet.irma import LabelSet, Scheme, Terms
 from irmanet.irma.schemes import LABEL_SEPARATOR
 from irmanet.scoring.scores import ScoredImage, Scores
 
-PATIENT_GROUPS = "patient_groups.csv"
+PATIENT_GROUPS, PREDICTIONS, VALIDATION = "patient_groups.csv", "predictions.csv", "validation.csv"
 _ALL_UNKNOWN = "*"
 _ROWS_AT_ONCE = 256
 
 
 def write_tables(folder: Path, scores: Scores, scheme: Scheme, terms: Terms) -> None:
     images = scores.images
-    write_predictions(folder / "predictions.csv", scores, scheme)
+    write_predictions(folder / PREDICTIONS, scores, scheme)
     if stored := scores.probabilities:
         # float32 is written with the fewest digits that tell it from any other, so no curve changes.
         rows = ((image.record.id, *row) for image, row in zip(images, stored.rows(), strict=True))
@@ -66,19 +67,34 @@ def truth_in(row: Mapping[str, str], scheme: Scheme) -> LabelSet | None:
     return LabelSet(label_set(scheme, row["truth"]), label_set(scheme, row["unknown"]))
 
 
-def read_answers(folder: Path, scheme: Scheme) -> tuple[list[str], Answers]:
-    """The test images' ids, and their answers."""
-    rows, file = read_csv(folder / "predictions.csv"), folder / "probabilities.csv"
+def read_classes(folder: Path) -> list[str]:
+    """The classes of the model that a folder has the results of. None are known of an unfinished run."""
+    if (table := folder / "probabilities.csv").is_file():
+        with table.open(encoding="utf-8", newline="") as file:
+            return _classes_in(next(csv.reader(file)))
+    try:
+        return list(read_description(folder / "model")["classes"])
+    except FileNotFoundError:
+        return []
+
+
+def read_answers(folder: Path, scheme: Scheme, table: str = PREDICTIONS) -> tuple[list[str], Answers]:
+    """The ids and answers of the test images, or of the validation images, which have no probabilities."""
+    rows, file = read_csv(folder / table), folder / "probabilities.csv"
     truths = [truth_in(row, scheme) for row in rows]
     predictions = [label_set(scheme, row["prediction"]) for row in rows]
-    probabilities = _read_probabilities(file) if file.is_file() else None
+    probabilities = _read_probabilities(file) if table == PREDICTIONS and file.is_file() else None
     return [row["image_id"] for row in rows], Answers(truths, predictions, probabilities)
+
+
+def _classes_in(header: Sequence[str]) -> list[str]:
+    return [name.removeprefix("p_") for name in header[1:]]
 
 
 def _read_probabilities(path: Path) -> Probabilities:
     with path.open(encoding="utf-8", newline="") as file:
         rows = csv.reader(file)
-        probabilities = Probabilities([name.removeprefix("p_") for name in next(rows)[1:]])
+        probabilities = Probabilities(_classes_in(next(rows)))
         while batch := [row[1:] for row in islice(rows, _ROWS_AT_ONCE)]:
             probabilities.append(np.array(batch, dtype=np.float32))
     return probabilities

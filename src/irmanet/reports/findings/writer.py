@@ -44,7 +44,7 @@ class Findings:
         write_tables(folder, self.scores, self.scheme, self.terms)
         if classes := self.scores.classes:
             self._write_pages(folder, with_images)
-            draw_curves(classes, lambda label: f"{label}  {self._brief(label)}", folder / "roc_pr.png")
+            draw_curves(classes, self._in_legend, folder / "roc_pr.png", self.scores.positive)
             if self.scheme.is_multilabel:
                 draw_label_errors(classes, folder / "label_errors.png")
             else:
@@ -108,6 +108,9 @@ class Findings:
             )
             title = f"Test images (left) and their best matches: blue {rule}"
             _save_sheets(path, title, [_match_row(queries[at]) for at in chosen], side=160)
+
+    def _in_legend(self, label: str) -> str:
+        return f"{label}  {self._brief(label)}"
 
     def _brief(self, label: str) -> str:
         return self.terms.brief(label, self.scheme.axes)

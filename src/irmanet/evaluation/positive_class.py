@@ -1,0 +1,78 @@
+"""The finding in a task of two classes, whose figures take the place of the macro means."""
+
+from collections.abc import Mapping, Sequence
+
+from irmanet.errors import IrmanetError, first_few
+from irmanet.evaluation.one_vs_rest import MACRO_MEANS, ClassFigures, macro_means
+from irmanet.irma import Scheme
+from irmanet.spelling import folded
+
+# Only a split whose figures are a finding's has this metric. Earlier releases stored macro means alone.
+PREVALENCE = "prevalence"
+_MACRO = "macro_"
+_SELF_EVIDENT = ("1", "yes", "true")
+
+
+def positive_class(scheme: Scheme, classes: Sequence[str]) -> str | None:
+    """The finding among a model's two classes: the one that the scheme names, or else 1, yes or true."""
+    if scheme.is_multilabel or len(classes) != 2:
+        return None
+    if scheme.positive is not None:
+        return class_named(scheme.positive, classes)
+    spellings = [folded(label) for label in classes]
+    if any(spelling.isdecimal() and int(spelling) > 1 for spelling in spellings):
+        return None  # Beside 2, a 1 is a grade or a code, and as often the healthy class as not.
+    evident = [label for label, spelling in zip(classes, spellings, strict=True) if spelling in _SELF_EVIDENT]
+    return evident[0] if len(evident) == 1 else None
+
+
+def class_named(name: str, classes: Sequence[str]) -> str | None:
+    """The class of this name, or else the only one that differs from it just in case or by a ``.0``."""
+    alike = [name] if name in classes else [label for label in classes if folded(label) == folded(name)]
+    return alike[0] if len(alike) == 1 else None
+
+
+def require_positive_class(scheme: Scheme, classes: Sequence[str]) -> None:
+    """Refuse a ``scheme.positive`` that is not one of exactly two classes."""
+    if scheme.positive is None or positive_class(scheme, classes):
+        return
+    if scheme.is_multilabel:
+        problem = "with scheme=multilabel, every label is a finding. Leave it out."
+    elif len(classes) == 2:
+        problem = f"the model's classes are {classes[0]!r} and {classes[1]!r}. Name one of them."
+    else:
+        problem = (
+            f"a finding is one of two classes, and the model has {len(classes)} ({first_few(classes)}). "
+            "Leave it out; classes.csv has the figures of each class."
+        )
+    raise IrmanetError(f"scheme.positive={scheme.positive}: {problem}")
+
+
+def finding_metrics(finding: ClassFigures, classes: Sequence[ClassFigures]) -> dict[str, float]:
+    """The finding's figures under the plain names, and the means over ``classes`` after ``macro_``."""
+    figures = {name: getattr(finding, name) for name in MACRO_MEANS if finding.images or name != "f1"}
+    return {
+        **{name: value for name, value in figures.items() if value is not None},
+        PREVALENCE: finding.images / (finding.images + finding.negatives),
+        **{f"{_MACRO}{name}": value for name, value in macro_means(classes).items()},
+    }
+
+
+def is_of_finding(metrics: Mapping[str, float], name: str) -> bool:
+    """Whether the figures of the split that ``name`` is of, such as ``test/f1``, are a finding's."""
+    return f"{name.rpartition('/')[0]}/{PREVALENCE}" in metrics
+
+
+def as_macro_means(metrics: Mapping[str, float]) -> dict[str, float]:
+    """A run's metrics as they would be without a finding."""
+    return {
+        name.replace(f"/{_MACRO}", "/"): value
+        for name, value in metrics.items()
+        if not (is_of_finding(metrics, name) and name.rpartition("/")[2] in (*MACRO_MEANS, PREVALENCE))
+    }
+
+
+def describe_figures(positive: str | None) -> str:
+    """A sentence that says whose the figures are."""
+    whose = "macro means over the classes" if positive is None else f"those of the finding {positive!r}"
+    return f"AUROC, average precision, F1, sensitivity and specificity are {whose}."

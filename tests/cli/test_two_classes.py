@@ -1,0 +1,110 @@
+"""The commands on a task of two classes, and on its cross-validation."""
+
+import re
+import shutil
+from contextlib import chdir
+
+import pytest
+
+from irmanet.annotator import Annotator
+from irmanet.files import read_csv, write_csv
+from tests.harness import AUTOENCODER, metrics_of, query, state_of
+
+TASK = (
+    *AUTOENCODER[1:],
+    "data=table",
+    "data.file=archive/labels.csv",
+    "scheme=column",
+    "scheme.column=state",
+)
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, irmanet, demo_table, empty_store):
+    """The runs ``named``, with a finding and two folds, and ``unnamed``, each with what it printed."""
+    home = tmp_path_factory.mktemp("two-classes")
+    table = shutil.copytree(demo_table.parent, home / "archive") / "labels.csv"
+    rows = [  # Nothing in an image shows its label, so that the finding is often missed.
+        [row["image"], row["split"], "normal" if at % 3 else "fracture", "FM"[at % 2]]
+        for at, row in enumerate(read_csv(table))
+    ]
+    write_csv(table, ["image", "split", "state", "sex"], rows)
+    (home / "outputs").mkdir()
+    shutil.copy(empty_store, home / "outputs")
+    with chdir(home):
+        for name, more in {"named": ["scheme.positive=fracture", "split.folds=2"], "unnamed": []}.items():
+            shown = irmanet("train", *TASK, *more, f"hydra.run.dir={name}").out
+            (home / f"{name}.txt").write_text(shown, "utf-8")
+    return home
+
+
+@pytest.fixture(autouse=True)
+def _at_home(home, monkeypatch):
+    monkeypatch.chdir(home)
+
+
+def sensitivity_in(folder):
+    """Of the finding, counted in the predictions."""
+    rows = read_csv(folder / "predictions.csv")
+    found = [row["prediction"] == "fracture" for row in rows if row["truth"] == "fracture"]
+    return sum(found) / len(found)
+
+
+def test_a_run_stores_and_logs_the_findings_figures(home):
+    metrics, run = metrics_of(home / "named"), state_of(home / "named")["mlflow_run_id"]
+    assert metrics["test/sensitivity"] == sensitivity_in(home / "named") != metrics["test/macro_sensitivity"]
+    logged = f"SELECT value FROM metrics WHERE key = 'test/sensitivity' AND run_uuid = '{run}'"
+    assert query(home / "outputs/mlflow.db", logged) == [(metrics["test/sensitivity"],)]
+
+
+def test_the_class_page_says_whose_its_figures_are(home):
+    named, unnamed = ((home / run / "classes.html").read_text("utf-8") for run in ("named", "unnamed"))
+    assert re.search(
+        rf"finding <b>fracture</b>:\s.*sensitivity {sensitivity_in(home / 'named'):.1%}", named, re.S
+    )
+    assert "Macro means" in unnamed
+
+
+def test_the_closing_table_names_the_finding_or_says_that_there_is_none(home):
+    named, unnamed = ((home / f"{run}.txt").read_text("utf-8") for run in ("named", "unnamed"))
+    assert re.search(r"sensitivity +specificity +finding.*\n.*\n.* fracture ", named)
+    assert ("macro mean" in named, "macro mean" in unnamed, "sensitivity" in unnamed) == (False, True, False)
+
+
+def test_the_closing_table_of_a_cross_validation_has_the_means_and_marks_the_best_fold(home):
+    metrics, shown = metrics_of(home / "named"), (home / "named.txt").read_text("utf-8")
+    means = [
+        f"{metrics[f'cv_mean/{side}/accuracy']:.1%} ± {metrics[f'cv_std/{side}/accuracy']:.1%}"
+        for side in ("val", "test")
+    ]
+    assert re.search(rf"FINISHED +{means[0]} +{means[1]} .* fold {metrics['cv/chosen_fold']} of 2", shown)
+
+
+def test_a_finding_that_is_no_class_is_refused_before_training(home, irmanet):
+    ended = irmanet("train", *TASK, "scheme.positive=broken", "hydra.run.dir=refused", expect=1)
+    assert "'fracture' and 'normal'. Name one of them" in ended.err
+    assert not (home / "refused").exists()
+
+
+def test_the_report_takes_a_finding_for_a_run_that_has_none(home, irmanet):
+    shown = irmanet(
+        "report", "unnamed", "--measure=sensitivity", "--positive=fracture", "--out=report.md"
+    ).out
+    assert re.search(
+        rf"finding: fracture.*\n.*\n.*\n autoencoder +{100 * sensitivity_in(home / 'unnamed'):.1f} ", shown
+    )
+
+
+def test_an_evaluation_takes_a_finding_for_a_model_that_has_none(home, irmanet):
+    arguments = ("unnamed", "archive/labels.csv", "scheme.positive=fracture", "--by=sex", "--out=evaluation")
+    assert irmanet("evaluate", *arguments).out.count("those of the finding 'fracture'") == 2
+    right = sensitivity_in(home / "evaluation")
+    overall = {r["metric"]: r["value"] for r in read_csv(home / "evaluation/intervals.csv") if not r["class"]}
+    assert metrics_of(home / "evaluation")["test/sensitivity"] == float(overall["sensitivity"]) == right
+    assert "finding: fracture" in irmanet("report", "evaluation", "--out=evaluation.md").out
+
+
+def test_runs_that_differ_in_naming_the_finding_make_an_ensemble_that_has_it(home, irmanet):
+    assert "the finding 'fracture'" in irmanet("ensemble", "unnamed", "named", "--out=both").out
+    assert metrics_of(home / "both")["test/sensitivity"] == sensitivity_in(home / "both")
+    assert Annotator.load(home / "both").scheme.positive == "fracture"
