@@ -23,6 +23,9 @@ LEAST_ENTRIES = 50_000  # A smaller index is searched exactly.
 _SAMPLE_FOR_A_CLUSTER, _ROUNDS = 40, 10
 _ROWS_AT_ONCE = 2048
 _TRIALS, _NEIGHBOURS, _RECALL = 256, 10, 0.98  # Entries as queries, and how many of their nearest to reach.
+# By the number of an entry's copies, the least ratio between the distances of the last one and of the next
+# neighbour. Many neighbours that are only a little nearer than the rest are images of one kind, not copies.
+_JUMPS = np.repeat([1.1, 2.0], [40, 216])
 _FAVOURED = 1.05  # The least divisor of distances for which a class is searched on its own.
 
 
@@ -37,7 +40,8 @@ def cluster(embeddings: Tensor, classes: Tensor, ranking: Ranking) -> dict[str, 
     shuffled = np.random.default_rng(0).permutation(count)
     trials, sample = shuffled[:_TRIALS], np.sort(shuffled[_TRIALS:][: _SAMPLE_FOR_A_CLUSTER * lists])
     queries = ranking.compared(embeddings[trials]).numpy()
-    members, nearest = np.empty(count, np.int64), faiss.ResultHeap(_TRIALS, 1 + _NEIGHBOURS)
+    depth = len(_JUMPS) + _NEIGHBOURS
+    members, nearest = np.empty(count, np.int64), faiss.ResultHeap(_TRIALS, depth)
     with progress("clustering", count) as bar:
         inverted.train(ranking.compared(embeddings[sample]).numpy())
         for start in range(0, count, _ROWS_AT_ONCE):
@@ -45,17 +49,34 @@ def cluster(embeddings: Tensor, classes: Tensor, ranking: Ranking) -> dict[str, 
             part = ranking.compared(embeddings[rows]).numpy()
             members[rows] = centroids.search(part, 1)[1][:, 0]
             inverted.add_core(len(part), faiss.swig_ptr(part), None, faiss.swig_ptr(members[rows]))
-            squares, positions = faiss.knn(queries, part, min(len(part), 1 + _NEIGHBOURS))
+            squares, positions = faiss.knn(queries, part, min(len(part), depth))
             nearest.add_result(squares, positions + start)
             bar.update(len(part))
     nearest.finalize()
-    reach = _reach(centroids.search(queries, lists)[1], members, neighbours=nearest.I[:, 1:])
+    reach = _reach(centroids.search(queries, lists)[1], members, _beyond_copies(nearest.D, nearest.I))
     pairs, sizes = np.unique(np.stack([members, classes.numpy()], axis=1), axis=0, return_counts=True)
     return {
         "cluster_classes": np.column_stack([pairs, sizes]),
         "cluster_reach": np.array([reach]),
         "inverted_file": faiss.serialize_index(inverted),
     }
+
+
+def _beyond_copies(squares: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Each trial entry's nearest neighbours as a new image would have them: without itself and its copies.
+
+    Copies lie in the entry's own cluster, and would make one cluster seem enough. They end at the last jump
+    in the distances. As many neighbours again are passed over, for a margin: with copies, a query that
+    misses one image misses all its matches.
+
+    Args:
+        squares: ``(trials, depth)``, the rising squared distances of the entries at ``positions``.
+    """
+    most = len(_JUMPS)
+    jumps = squares[:, 1 : most + 1] > _JUMPS**2 * squares[:, :most]
+    copies = (jumps * np.arange(most)).max(axis=1, keepdims=True)
+    first = np.minimum(1 + 2 * copies, most)
+    return np.take_along_axis(positions, first + np.arange(_NEIGHBOURS), axis=1)
 
 
 def _reach(orders: np.ndarray, members: np.ndarray, neighbours: np.ndarray) -> int:
