@@ -3,7 +3,7 @@ import torch
 
 from irmanet.errors import IrmanetError
 from irmanet.retrieval import NO_CLASS, Entry, Index, Ranking
-from irmanet.tensor_files import read_tensors
+from irmanet.tensor_files import read_tensors, write_tensors
 
 CLASSES = 12
 
@@ -67,3 +67,34 @@ def test_an_index_that_is_cut_short_is_called_damaged(tmp_path, kept):
     (file := tmp_path / "index.safetensors").write_bytes(file.read_bytes()[:kept])
     with pytest.raises(IrmanetError, match="is damaged"):
         Index.load(tmp_path)
+
+
+def with_copies(folder, copies, noise):
+    """An index of synthetic embeddings, each there several times, and queries that are no copies."""
+    torch.manual_seed(0)
+    count, ranking = 6000, Ranking(top_classes=None, weighted=False, distance="cosine")
+    originals = torch.randn(8, 32)[torch.randint(8, (count // copies + 200,))]
+    originals += torch.randn(originals.shape)
+    embeddings = originals[200:].repeat_interleave(copies, 0) + noise * torch.randn(count, 32)
+    entries = [Entry(str(at), f"/{at}", None, None, None) for at in range(count)]
+    Index(entries, embeddings, torch.zeros(count).long(), ranking, "model").save(folder)
+    return originals[:200]
+
+
+def recall(folder, queries):
+    index, probabilities = Index.load(folder), torch.ones(len(queries), 1)
+    found, true = (index.search(queries, probabilities, 10, exact).distances for exact in (False, True))
+    return (found <= true[:, -1:] + 1e-5).float().mean()  # By distance, since exact copies tie.
+
+
+@pytest.mark.parametrize(("copies", "noise"), [(12, 0), (12, 0.05), (12, 0.4), (60, 0.1)])
+def test_copies_of_each_image_cost_no_matches(tmp_path, copies, noise):
+    assert recall(tmp_path, with_copies(tmp_path, copies, noise)) >= 0.95
+    assert read_tensors(tmp_path / "index.safetensors")[0]["cluster_reach"] < 2000
+
+
+def test_the_reach_of_a_released_index_is_not_trusted(tmp_path):
+    queries = with_copies(tmp_path, 12, 0.05)
+    tensors, notes = read_tensors(file := tmp_path / "index.safetensors")
+    write_tensors(file, tensors | {"cluster_reach": torch.tensor([1])}, notes | {"format": 3})
+    assert recall(tmp_path, queries) == 1

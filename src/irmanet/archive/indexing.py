@@ -13,11 +13,12 @@ from irmanet.archive.progress import Annotated, Delegate, Progress
 from irmanet.archive.reading import Reading
 from irmanet.errors import IrmanetError
 from irmanet.files import FileState
-from irmanet.readers.images import UnreadableImageError
+from irmanet.readers.images import VERSION, UnreadableImageError
 from irmanet.retrieval import Entry, Index
 from irmanet.retrieval.index import likeliest_labels
 from irmanet.retrieval.presence import still_indexed, surviving
 from irmanet.retrieval.storage import Description, write_index
+from irmanet.terminal import progress
 
 
 class Growth(NamedTuple):
@@ -51,16 +52,23 @@ def write_grown_index(
     reading: Reading,
     kept: Progress,
     delegate: Delegate | None,
-    read_all: bool,
+    force: bool,
 ) -> Growth:
-    """Write what stays of the earlier index, and after it the named files under their predicted labels."""
+    """Write what stays of the earlier index, and after it the named files under their predicted labels.
+
+    Args:
+        force: Whether to read unchanged files again, and to drop all missing files below the named folders.
+    """
     numbers = before.classes.tolist() if before else []
     earlier = [_Row(entry, numbers[at], at) for at, entry in enumerate(before.entries if before else ())]
-    named = _named_rows([] if read_all else earlier, reading, kept, delegate)
+    named = _named_rows([] if force else earlier, reading, kept, delegate)
     others, dropped, away = surviving(
-        [row.entry for row in earlier], [row.entry for row in named], reading.paths
+        [row.entry for row in earlier], [row.entry for row in named], reading.paths, force
     )
-    rows, annotator = [*(earlier[at] for at in others), *named], kept.annotator
+    rows, annotator = (
+        [*(earlier[at]._replace(entry=entry) for at, entry in others.items()), *named],
+        kept.annotator,
+    )
 
     def embeddings() -> Iterator[Tensor]:
         for _, _, source in rows:
@@ -79,11 +87,12 @@ def _named_rows(
     earlier: list[_Row], reading: Reading, kept: Progress, delegate: Delegate | None
 ) -> list[_Row]:
     files = {os.path.realpath(path): path for path in reading.files}
-    rows = {
-        row.entry.path: row._replace(entry=entry)
-        for row in earlier
-        if row.entry.path in files and (entry := still_indexed(row.entry))
-    }
+    known, rows = [row for row in earlier if row.entry.path in files], {}
+    with progress("checking", len(known), "file") as bar:
+        for row in known:
+            if entry := still_indexed(row.entry):
+                rows[entry.path] = row._replace(entry=entry)
+            bar.update()
     left = [path for path in files if path not in rows]
     results = reading.watched(kept.annotate([files[path] for path in left], delegate), len(left))
     for path, result in zip(left, results, strict=True):
@@ -101,4 +110,5 @@ def _new_row(annotator: Annotator, path: str, result: Annotated) -> _Row:
         given = torch.from_numpy(annotator.thresholds.given(outputs.probabilities.numpy()))
         number = int(likeliest_labels(given.long(), outputs.probabilities))
     label = annotator.scheme.without_wildcards(annotator.predictions([Path(path)], outputs)[0].label)
-    return _Row(Entry(path, path, label, None, None, digest, state.size, state.modified), number, state)
+    entry = Entry(path, path, label, None, None, digest, state.size, state.key.hex(), VERSION)
+    return _Row(entry, number, state)

@@ -46,6 +46,9 @@ class Journal:
     def __contains__(self, key: object) -> bool:
         return key in self._places
 
+    def values(self) -> Iterator[bytes]:
+        return map(self.__getitem__, self._places)
+
     def __getitem__(self, key: bytes) -> bytes:
         path, start = self._places[key]
         with path.open("rb") as file:

@@ -1,5 +1,6 @@
 """Annotating files so that each is read once, however often the command is stopped."""
 
+import hashlib
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -15,10 +16,15 @@ import torch
 from irmanet.annotator import Annotator, Outputs
 from irmanet.annotator.streaming import Read, side_by_side
 from irmanet.archive.journal import Journal
-from irmanet.data.image_store import VERSION as READER_VERSION
 from irmanet.files import FileState, state_of
 from irmanet.fingerprints import fingerprint
-from irmanet.readers.images import UnreadableImageError, with_file_digest, working_copies
+from irmanet.readers.images import (
+    VERSION,
+    UnreadableImageError,
+    is_read_as_in_version_2,
+    with_file_digest,
+    working_copies,
+)
 from irmanet.readers.parallel import read_each
 from irmanet.terminal import tell
 
@@ -51,17 +57,27 @@ class Progress:
 
     def __init__(self, annotator: Annotator, needs: Needs, folder: Path) -> None:
         self.annotator, self.needs = annotator, needs
-        self.journal = Journal(folder, fingerprint(annotator.fingerprint(), needs, READER_VERSION))
+        model = annotator.fingerprint()
+        self.journal = Journal(folder, fingerprint(model, needs, VERSION))
+        self._of_version_2 = Journal(folder, fingerprint(model, needs, 2))
+        self._folders = Journal(folder, "folders")
+
+    def done_before(self) -> list[str]:
+        """One file of each folder that has results in the journal, whose own keys are only digests."""
+        return [os.fsdecode(name) for name in self._folders.values()]
 
     def annotate(
         self, files: Sequence[Path], delegate: Delegate | None = None
     ) -> Iterator[Annotated | UnreadableImageError]:
         """Each file's result, in order. A file that could not be read is tried again each time."""
         states = list(map(state_of, files))
+        for path, (key, *_) in zip(files, states, strict=True):
+            if key in self._of_version_2 and key not in self.journal and is_read_as_in_version_2(path):
+                self._keep(path, key, self._of_version_2[key])
         left = [state.key not in self.journal for state in states]
         if not all(left):
             tell(f"{left.count(False)} of {len(files)} files were done before.")
-        present = [own and state.size is not None for own, state in zip(left, states, strict=True)]
+        present = [is_left and state.size is not None for is_left, state in zip(left, states, strict=True)]
         if delegate and any(present):
             delegate(self, [Path(os.path.realpath(path)) for path in compress(files, present)])
             self.journal.refresh()
@@ -77,11 +93,17 @@ class Progress:
         self, files: Sequence[Path], states: Sequence[FileState], left: Sequence[bool]
     ) -> Iterator[Annotated | UnreadableImageError]:
         with closing(self._records(compress(files, left))) as records:
-            for state, is_left in zip(states, left, strict=True):
+            for path, state, is_left in zip(files, states, left, strict=True):
                 record = next(records) if is_left else None
                 if isinstance(record, bytes):
-                    self.journal[state.key] = record
+                    self._keep(path, state.key, record)
                 yield record if isinstance(record, UnreadableImageError) else self.recall(state)
+
+    def _keep(self, path: Path, key: bytes, record: bytes) -> None:
+        path = path.absolute()
+        if (folder := hashlib.sha256(bytes(path.parent)).digest()[:16]) not in self._folders:
+            self._folders[folder] = bytes(path)
+        self.journal[key] = record
 
     def _records(self, files: Iterable[Path]) -> Generator[bytes | UnreadableImageError, None, None]:
         digests: deque[str] = deque()

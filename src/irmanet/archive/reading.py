@@ -1,5 +1,8 @@
 """One pass over files and folder trees, which reports an unreadable file instead of stopping."""
 
+import os
+import stat
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -9,6 +12,7 @@ from irmanet.archive.progress import Delegate, Progress
 from irmanet.errors import IrmanetError, first_few
 from irmanet.readers.files_to_read import files_to_read
 from irmanet.readers.images import UnreadableImageError
+from irmanet.readers.missing_files import deleted_files, is_reachable
 from irmanet.terminal import progress, tell
 
 T = TypeVar("T")
@@ -16,28 +20,48 @@ Result = tuple[Prediction, Outputs] | UnreadableImageError
 
 
 class Reading:
-    """The files that a command names, and the count of those that it could not read."""
+    """The files that a command names, and those that it could not read.
+
+    A command with an output stops at the end of the pass if a disk seems to have gone. Its
+    earlier output then stays, and its journal holds all that could be done.
+    """
 
     def __init__(self, annotator: Annotator, paths: Sequence[Path]) -> None:
         self._annotator, self.paths = annotator, paths
         self.files: list[Path] = []
+        # Missing from the start, unlike the files that vanish between now and their turn.
+        self._absent = {path for path in paths if not os.path.lexists(path)}
         with progress("listing", None, "file") as bar:
             for path in files_to_read(paths):
                 self.files.append(path)
+                if _is_there_but_no_file(path):
+                    self._absent.add(path)
                 bar.update()
-        self._unreadable = 0
+        self._unreadable: list[UnreadableImageError] = []
+        self._vanished: list[Path] = []
+        self._expected: Iterable[str] = ()
+        self._out: Path | None = None
         self._earlier: Path | None = None
         if not self.files:
             raise IrmanetError(f"There are no image files in {first_few([str(path) for path in paths])}.")
 
+    def writes(self, out: Path | None) -> None:
+        """Name an output that files which vanish midway must not cut short."""
+        self._out = self._out or out
+
     def protect(self, out: Path | None, force: bool) -> None:
         """Never replace an earlier result with none, or with one that a mistyped path cut short."""
+        self.writes(out)
         if out is not None and out.exists() and out.stat().st_size:
             self._earlier = out
             if not force and (missing := [str(path) for path in self.paths if not path.exists()]):
                 raise IrmanetError(
                     f"There is no {first_few(missing)}, so {out} stays as it is. Check the path."
                 )
+
+    def expect(self, images: Iterable[str]) -> None:
+        """Name images whose results would be lost: each must be found again, or evidently be deleted."""
+        self._expected = images
 
     def results(self) -> Iterator[Result]:
         return self.watched(self._annotator.stream(self.files), len(self.files))
@@ -59,14 +83,78 @@ class Reading:
         with progress("annotating", count) as bar:
             for result in results:
                 if isinstance(result, UnreadableImageError):
-                    self._unreadable += 1
-                    tell(str(result))
+                    self._unreadable.append(result)
+                    if self._out and self._has_vanished(result):
+                        self._vanished.append(result.path)
+                    else:
+                        tell(str(result))
                 bar.update()
                 yield result
-        if self._earlier and self._unreadable == len(self.files):
+        self._refuse_if_files_vanished()
+        if self._earlier and len(self._unreadable) == len(self.files):
             raise IrmanetError(f"None of these files could be read, so {self._earlier} stays as it is.")
+        if away := self._expected_but_away():
+            raise IrmanetError(
+                f"Files that have results already cannot be reached in {_folders_of(away)}. Is a disk not "
+                f"mounted? {self._outcome()} Mount it and run the command again. If you deleted the files, "
+                "add --force."
+            )
+
+    def _has_vanished(self, error: UnreadableImageError) -> bool:
+        return error.path not in self._absent and (error.is_missing or not is_reachable(error.path))
+
+    def _refuse_if_files_vanished(self) -> None:
+        """Unless they were plainly deleted: they are still gone, and most of their folders' files are not."""
+        if not (vanished := self._vanished):
+            return
+        lost = Counter(path.parent for path in vanished)
+        left = Counter(path.parent for path in self.files if path.parent in lost and is_reachable(path))
+        if lost - left or any(map(os.path.lexists, vanished)):
+            raise IrmanetError(
+                f"{len(vanished)} of {len(self.files)} files vanished from {_folders_of(vanished)} while the "
+                f"command ran. Was a disk unmounted? {self._outcome()} Run the command again once the files "
+                "are back, or at once if you deleted them."
+            )
+        for path in vanished:
+            tell(f"{path}: it was deleted while the command ran.")
+
+    def _expected_but_away(self) -> list[Path]:
+        if not (expected := set(map(os.path.abspath, self._expected))):
+            return []
+        # Shards name a file by where its links lead.
+        named = {Path(spell(path)) for path in self.paths for spell in (os.path.abspath, os.path.realpath)}
+        names = map(os.path.abspath, (error.path for error in self._unreadable))
+        errors = dict(zip(names, self._unreadable, strict=True))
+        listed = set(map(os.path.abspath, self.files))
+        missing = [Path(name) for name in expected if name in errors and errors[name].is_unreachable]
+        missing += [
+            path
+            for path in map(Path, expected - listed)
+            if not named.isdisjoint(path.parents) and not is_reachable(path)
+        ]
+        readable = [name for name in listed if name not in errors]
+        images = (Path(spell(name)) for name in readable for spell in (str, os.path.realpath))
+        return list(set(missing) - deleted_files(missing, images, named))
+
+    def _outcome(self) -> str:
+        return f"{self._out} {'stays as it is' if self._out and self._out.exists() else 'is not written'}."
 
     def exit_code(self) -> int:
         if self._unreadable:
-            tell(f"{self._unreadable} of {len(self.files)} files could not be read.")
-        return int(self._unreadable > 0)
+            tell(f"{len(self._unreadable)} of {len(self.files)} files could not be read.")
+        return int(bool(self._unreadable))
+
+
+def _is_there_but_no_file(path: Path) -> bool:
+    """Such as a broken link, or a folder that cannot be listed."""
+    try:
+        mode = path.lstat().st_mode
+    except FileNotFoundError:
+        return False
+    except (OSError, ValueError):
+        return True
+    return not (stat.S_ISREG(mode) or (is_reachable(path) and path.is_file()))
+
+
+def _folders_of(files: Iterable[Path]) -> str:
+    return first_few(sorted({str(path.parent) for path in files}), limit=3)

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from irmanet.annotator.predictions import Outputs, Prediction
-from irmanet.retrieval import Entry, Index
+from irmanet.retrieval import Entry, Index, clusters
 from irmanet.retrieval.presence import Presence, presence
 from irmanet.terminal import tell
 
@@ -25,6 +25,10 @@ def search(
     index: Index, queries: Iterable[tuple[Prediction, Outputs]], top: int, exact: bool
 ) -> Iterator[tuple[Prediction, Sequence[Match]]]:
     """Each query's prediction, and its best matches among the files that are in place, if any is."""
+    if not (exact or index.clusters) and len(index.entries) >= clusters.LEAST_ENTRIES:
+        tell(
+            "This index is of an earlier release, so every image is compared. `irmanet index` makes it fast."
+        )
     finder, remaining = _Finder(index, top, exact), iter(queries)
     while batch := list(islice(remaining, _QUERIES_AT_ONCE)):
         predictions, rows = zip(*batch, strict=True)

@@ -1,5 +1,6 @@
 """The one reader of radiographs, for training and for use."""
 
+import errno
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ AnyImage: TypeAlias = "str | PathLike[str] | LoadedImage"
 # Kept with journals and index entries: raise it, and the image cache's, when a file would give other pixels.
 VERSION = 3
 MIN_SIDE = 16
+_MISSING, _CANNOT_BE_OPENED = "there is no such file", "it cannot be opened"
+_DISK_ERRORS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ENODEV, errno.EHOSTDOWN, errno.ETIMEDOUT)
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
@@ -32,6 +35,15 @@ class UnreadableImageError(IrmanetError):
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"{path}: {reason}.")
         self.path, self.reason = path, reason
+
+    @property
+    def is_missing(self) -> bool:
+        return self.reason == _MISSING
+
+    @property
+    def is_unreachable(self) -> bool:
+        """Whether the system gave no bytes to judge."""
+        return self.is_missing or self.reason.startswith(_CANNOT_BE_OPENED)
 
     def __reduce__(self) -> tuple[type, tuple[Path, str]]:
         return type(self), (self.path, self.reason)
@@ -71,7 +83,7 @@ def with_file_digest(read: Callable[[Path], np.ndarray], wanted: bool, path: Pat
     try:
         return pixels, file_digest(path) if wanted else ""
     except OSError as error:
-        raise UnreadableImageError(path, f"it cannot be opened ({error.strerror})") from None
+        raise UnreadableImageError(path, _reason(error)) from None
 
 
 def working_copy(image: AnyImage, reduced: bool) -> Decoded:
@@ -108,9 +120,15 @@ def _decoded(image: AnyImage, reduced: bool) -> Decoded:
             reason = "not a PNG, JPEG, TIFF, BMP, PGM or DICOM image"
         except Image.DecompressionBombError:
             reason = f"more than {MAX_PIXELS:,} pixels"
-        except Exception:  # Damaged files make decoders raise anything from SyntaxError to struct.error.
+        except Exception as error:  # Damaged files make decoders raise anything, even SyntaxError.
             reason = "the image is truncated or damaged"
+            if isinstance(error, OSError) and error.errno in (errno.ENOENT, *_DISK_ERRORS):
+                reason = _reason(error)
     raise UnreadableImageError(path, reason)
+
+
+def _reason(error: OSError) -> str:
+    return _MISSING if error.errno == errno.ENOENT else f"{_CANNOT_BE_OPENED} ({error.strerror})"
 
 
 def is_read_as_in_format1(path: Path) -> bool:
@@ -159,14 +177,14 @@ def _decoder(path: Path, reduced: bool) -> Callable[[], Decoded]:
     """Chosen by the first bytes. pydicom and tifffile load only when a file needs them."""
     try:
         if not path.is_file():
-            raise UnreadableImageError(path, "there is no such file")
+            raise UnreadableImageError(path, _MISSING)
         with path.open("rb") as file:
             start = file.read(4)
         dicom = is_dicom(path)
     except PermissionError:
         raise UnreadableImageError(path, "no permission to read it") from None
     except OSError as error:
-        raise UnreadableImageError(path, f"it cannot be opened ({error.strerror})") from None
+        raise UnreadableImageError(path, _reason(error)) from None
     if not start:
         raise UnreadableImageError(path, "the file is empty")
     if dicom:

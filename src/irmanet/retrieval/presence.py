@@ -6,36 +6,52 @@ from typing import Literal
 
 from irmanet.data.image_store import pixel_digest
 from irmanet.files import file_digest, state_of
-from irmanet.readers.images import UnreadableImageError, is_read_as_in_format1, read_working_copy
+from irmanet.readers.images import (
+    VERSION,
+    UnreadableImageError,
+    is_read_as_in_format1,
+    is_read_as_in_version_2,
+    read_working_copy,
+)
+from irmanet.readers.missing_files import deleted_files
 from irmanet.retrieval.storage import Entry
+from irmanet.terminal import progress
 
 Presence = Literal["in place", "changed", "not found", "not readable"]
 
 
 def still_indexed(entry: Entry) -> Entry | None:
-    """The entry with its file's present time, if indexing that file again would give nothing else."""
-    state = state_of(Path(entry.path))
+    """The entry with its file's present state, if indexing that file again would give nothing else."""
     # Format 1 cannot tell, and a training image has its true label instead of a predicted one.
-    if entry.file is None or entry.content or presence(entry) != "in place":
+    if entry.file is None or entry.content:
         return None
-    return entry._replace(size=state.size, modified=state.modified)
+    if entry.reader != VERSION and not is_read_as_in_version_2(Path(entry.path)):
+        return None
+    found, entry = _checked(entry)
+    return entry._replace(reader=VERSION) if found == "in place" else None
 
 
 def presence(entry: Entry) -> Presence:
-    """The bytes decide, so that a touched or restored file counts. Size and time only spare reading them."""
+    """The bytes decide, so that a touched or restored file counts. Its state only spares reading them."""
+    return _checked(entry)[0]
+
+
+def _checked(entry: Entry) -> tuple[Presence, Entry]:
+    """An entry's presence, and the entry with its file's present state if the bytes are the same."""
     path = Path(entry.path)
+    state = state_of(path)  # Before the bytes are read, so that a change meanwhile shows next time.
     try:
         if not path.is_file():
-            return "not found"
+            return "not found", entry
         if entry.file is None:
-            return "in place" if _may_have_its_pixels(path, entry.content) else "changed"
-        status = path.stat()
-        if (status.st_size, status.st_mtime_ns) == (entry.size, entry.modified):
-            return "in place"
-        same = entry.size in (None, status.st_size) and file_digest(path) == entry.file
+            return "in place" if _may_have_its_pixels(path, entry.content) else "changed", entry
+        if entry.state == state.key.hex() or (
+            entry.size in (None, state.size) and file_digest(path) == entry.file
+        ):
+            return "in place", entry._replace(size=state.size, state=state.key.hex())
     except OSError:
-        return "not readable"
-    return "in place" if same else "changed"
+        return "not readable", entry
+    return "changed", entry
 
 
 def _may_have_its_pixels(path: Path, content: str | None) -> bool:
@@ -49,30 +65,30 @@ def _may_have_its_pixels(path: Path, content: str | None) -> bool:
 
 
 def surviving(
-    earlier: Sequence[Entry], added: Sequence[Entry], named: Sequence[Path]
-) -> tuple[list[int], int, int]:
+    earlier: Sequence[Entry], added: Sequence[Entry], named: Sequence[Path], force: bool
+) -> tuple[dict[int, Entry], int, int]:
     """The earlier entries that stay: not those of files that were changed, deleted, or moved to be added.
 
-    A missing file may be on a disk that is not mounted. It counts as deleted only if its folder still holds
-    an indexed file, or if it was below one of the ``named`` folders that images were just ``added`` from.
+    Args:
+        named: The files and folders that the ``added`` entries come from.
+        force: Whether every missing file below those folders counts as deleted.
 
     Returns:
-        Their positions, how many entries were dropped, and how many were kept although their files are away.
+        The entries by position, how many were dropped, and how many were kept although their files are away.
     """
     paths, digests = {entry.path for entry in added}, {entry.file for entry in added}
-    states = {at: presence(entry) for at, entry in enumerate(earlier) if entry.path not in paths}
-    homes = {Path(path).parent for path in paths}
-    read = {folder for home in homes for folder in (home, *home.parents)} & {path.resolve() for path in named}
-    present = (earlier[at].path for at, state in states.items() if state in ("in place", "changed"))
-    mounted = homes | {Path(path).parent for path in present}
-
-    def gone(entry: Entry) -> bool:
-        path = Path(entry.path)
-        return entry.file in digests or path.parent in mounted or not read.isdisjoint(path.parents)
-
-    kept = [
-        at
-        for at, state in states.items()
-        if state != "changed" and not (state == "not found" and gone(earlier[at]))
-    ]
-    return kept, len(states) - len(kept), sum(states[at] != "in place" for at in kept)
+    entries = {at: entry for at, entry in enumerate(earlier) if entry.path not in paths}
+    states: dict[int, Presence] = {}
+    with progress("checking", len(entries), "file") as bar:
+        for at, entry in entries.items():
+            states[at], entries[at] = _checked(entry)
+            bar.update()
+    missing = {at: Path(entries[at].path) for at, state in states.items() if state == "not found"}
+    paths |= {entries[at].path for at, state in states.items() if state in ("in place", "changed")}
+    folders = {path.resolve() for path in named}
+    deleted = deleted_files(list(missing.values()), map(Path, paths), folders)
+    if force:
+        deleted |= {path for path in missing.values() if not folders.isdisjoint(path.parents)}
+    gone = {at for at, path in missing.items() if path in deleted or entries[at].file in digests}
+    kept = {at: entry for at, entry in entries.items() if states[at] != "changed" and at not in gone}
+    return kept, len(entries) - len(kept), sum(states[at] != "in place" for at in kept)

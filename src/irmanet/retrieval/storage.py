@@ -13,7 +13,7 @@ from irmanet.mapped_tensors import TensorWriter, map_tensors
 from irmanet.retrieval import clusters
 from irmanet.retrieval.ranking import Ranking
 
-FORMAT = 3
+FORMAT = 4
 INDEX_FILE = "index.safetensors"
 
 
@@ -22,7 +22,8 @@ class Entry(NamedTuple):
 
     Attributes:
         file: The digest of the file's bytes. Format 1 has none.
-        size: The file's size, which with ``modified``, its time in nanoseconds, shows that it is untouched.
+        state: The key of the file's ``FileState``, which shows that it is untouched. From format 4 on.
+        reader: The version of the image reader that the embedding came from. From format 4 on.
     """
 
     id: str
@@ -32,7 +33,8 @@ class Entry(NamedTuple):
     content: str | None
     file: str | None = None
     size: int | None = None
-    modified: int | None = None
+    state: str | None = None
+    reader: int | None = None
 
 
 class Description(NamedTuple):
@@ -46,16 +48,17 @@ class Description(NamedTuple):
 class _MappedEntries(Sequence[Entry]):
     """Lines of JSON, each parsed when it is asked for."""
 
-    def __init__(self, text: Tensor, ends: Tensor) -> None:
-        self._text, self._ends = text.numpy(), ends.numpy()
+    def __init__(self, text: Tensor, ends: Tensor, fields: slice) -> None:
+        self._text, self._ends, self._fields = text.numpy(), ends.numpy(), fields
 
     def __len__(self) -> int:
         return len(self._ends)
 
     def __getitem__(self, position: Any) -> Any:
         if isinstance(at := range(len(self))[position], range):
-            return [self[own] for own in at]
-        return Entry(*json.loads(self._text[self._ends[at - 1] if at else 0 : self._ends[at]].tobytes()))
+            return [self[each] for each in at]
+        line = self._text[self._ends[at - 1] if at else 0 : self._ends[at]].tobytes()
+        return Entry(*json.loads(line)[self._fields])
 
 
 def write_index(
@@ -87,10 +90,15 @@ def write_index(
 def read_index(path: Path) -> tuple[Sequence[Entry], dict[str, Tensor], Description]:
     tensors, notes = map_tensors(path)
     require_format(path, notes, FORMAT)
+    fields = slice(None)
+    if notes["format"] < 4:
+        # These have a modification time for a state, and clusters whose reach copies of an image cut short.
+        fields = slice(Entry._fields.index("state"))
+        tensors.pop("inverted_file", None)
     entries: Sequence[Entry]
     if notes["format"] < 3:  # One list, which can only be parsed whole.
-        entries = [Entry(*entry) for entry in json.loads(tensors["entries"].numpy().tobytes())]
+        entries = [Entry(*entry[fields]) for entry in json.loads(tensors["entries"].numpy().tobytes())]
     else:
-        entries = _MappedEntries(tensors["entries"], tensors["entry_ends"])
+        entries = _MappedEntries(tensors["entries"], tensors["entry_ends"], fields)
     described = Description(Ranking(**notes["ranking"]), notes["model"], notes.get("multilabel", False))
     return entries, tensors, described

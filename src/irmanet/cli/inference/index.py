@@ -41,7 +41,10 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
                 raise IrmanetError(f"{error} With --force, a new index replaces it.") from error
             before = None
         kept = Progress(annotator, Needs(embeddings=True, digests=True), journal)
-        growth = write_grown_index(partial, before, reading, kept, shards, read_all=arguments.force)
+        reading.writes(arguments.out / INDEX_FILE)
+        if not arguments.force:
+            reading.expect(kept.done_before())
+        growth = write_grown_index(partial, before, reading, kept, shards, arguments.force)
     print(f"Indexed {growth.named} images; {arguments.out} holds {growth.total}.")
     if growth.unchanged:
         print(f"{growth.unchanged} of them were in it already and unchanged, and were not read again.")
@@ -49,4 +52,5 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         print(f"Dropped {growth.dropped} whose files were deleted, moved or changed.")
     if growth.away:
         print(f"Kept {growth.away} whose files cannot be reached, in case their disk is not mounted.")
+        print("If you deleted them, remove their empty folder too, and index the folder above it.")
     return reading.exit_code()

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 from irmanet.cli.arguments import add_code_table, add_decode, add_force, add_run
@@ -24,6 +25,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         parser.error("--shards needs --out, beside which the shards keep their work")
 
     from irmanet.annotator import Annotator
+    from irmanet.archive.earlier_output import predicted_images
     from irmanet.archive.journal import discarded_when_done, journal_folder
     from irmanet.archive.progress import Needs, Progress
     from irmanet.archive.reading import Reading
@@ -49,6 +51,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         for out in outs.values():
             reading.protect(out, arguments.force)
         kept = journal and Progress(annotator, Needs(embeddings=bool(arguments.embeddings)), journal)
+        if kept and not arguments.force:
+            reading.expect(chain(kept.done_before(), *map(predicted_images, outs.values())))
         results = reading.kept_results(kept, shards) if kept else reading.results()
         if arguments.embeddings:
             results = saving_embeddings(results, partials[".npz"])
