@@ -45,7 +45,19 @@ DISCRIMINANT = (
     *("data.images=48", "model=discriminant", "model.name=test_resnet", "model.pretrained=false"),
     *("model.taps=[2,3]", "model.field=null", "input=views", "input.size=48", "decode=least_error"),
 )
-METHODS = {"network": NETWORK, "autoencoder": AUTOENCODER, "forest": FOREST, "discriminant": DISCRIMINANT}
+# The whole recipe: the exposed field with its variants, turns and negatives, folds and the refit.
+BEST = (
+    *("data.images=48", "experiment=best", "model.name=test_resnet", "model.pretrained=false"),
+    *("model.taps=[1,2]", "input.size=48", "model.grid=3", "model.rank=32", "model.variants=2"),
+    "split.folds=2",
+)
+METHODS = {
+    "network": NETWORK,
+    "autoencoder": AUTOENCODER,
+    "forest": FOREST,
+    "discriminant": DISCRIMINANT,
+    "best": BEST,
+}
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["irmanet.launch.launching", "irmanet.launch.resuming", "torch._dynamo"])

@@ -10,11 +10,8 @@ from PIL import Image
 from irmanet import Annotator
 from irmanet.files import read_csv
 from irmanet.readers.images import read_working_copy
+from tests.harness import BEST
 
-BEST = (
-    *("experiment=best", "model.name=test_resnet", "model.pretrained=false", "model.taps=[1,2]"),
-    *("input.size=48", "model.grid=3", "model.rank=32", "model.variants=2", "split.folds=2"),
-)
 ALTERED = {"turned left": np.rot90, "upside down": np.flip, "negative": np.invert}
 
 
@@ -29,7 +26,7 @@ def run(tmp_path_factory, irmanet, demo_table):
         "\n".join(["image,irma_code,split", f"down.png,{rows[0]['irma_code']},test", *lines])
     )
     with chdir(home):
-        irmanet("train", *BEST, "data=table", "data.file=labels.csv", "hydra.run.dir=run")
+        irmanet("train", *BEST[1:], "data=table", "data.file=labels.csv", "hydra.run.dir=run")
     return home / "run"
 
 

@@ -10,7 +10,17 @@ from irmanet import Annotator
 from irmanet.config.composing import compose_launch
 from irmanet.files import read_csv, write_csv
 from irmanet.inputs.datamodule import RowsDataModule
-from tests.harness import AUTOENCODER, DISCRIMINANT, FOREST, METHODS, NETWORK, curves_of, metrics_of, rates_of
+from tests.harness import (
+    AUTOENCODER,
+    BEST,
+    DISCRIMINANT,
+    FOREST,
+    METHODS,
+    NETWORK,
+    curves_of,
+    metrics_of,
+    rates_of,
+)
 
 ON_ARCHIVE = ("data=table", "data.file=archive/labels.csv")
 
@@ -35,6 +45,7 @@ def weights_of(run):
         (*AUTOENCODER, "trainer.max_epochs=25"),
         FOREST,
         DISCRIMINANT,
+        BEST,
     ],
     ids=METHODS,
 )
@@ -66,13 +77,16 @@ def test_test_images_and_their_labels_decide_nothing(work, irmanet, archive, tra
         (AUTOENCODER, ["autoencoder"]),
         (FOREST, ["components", "vocabulary"]),
         ((*DISCRIMINANT, "input=clahe"), ["features", "features"]),
+        # Each whole view and the field, also mirrored; two variants; and the field in eight alterations.
+        (BEST, ["features"] * 16),
     ],
     ids=METHODS,
 )
 def test_schemes_share_what_no_label_shapes_and_get_the_same_as_alone(work, irmanet, arguments, shared):
     irmanet("train", "-m", *arguments, "scheme=technical,irma", "hydra.sweep.dir=sweep")
     assert sorted(path.name.partition("-")[0] for path in work.glob("outputs/cache/stages*/[a-z]*")) == shared
-    assert len(list(work.glob("outputs/cache/inputs-cpu/*.npy"))) == 1
+    views = 3 if arguments == BEST else 1
+    assert len(list(work.glob("outputs/cache/inputs-cpu/*.npy"))) == views
     for path in work.glob("outputs/cache/stages*/[a-z]*"):
         path.unlink()
     irmanet("train", *arguments, "hydra.run.dir=alone")
@@ -85,13 +99,28 @@ def test_schemes_share_what_no_label_shapes_and_get_the_same_as_alone(work, irma
 
 @pytest.mark.parametrize("method", METHODS)
 def test_cross_validation_reports_each_fold_and_chooses_on_validation(work, irmanet, method):
-    irmanet("train", *METHODS[method], "split.folds=3", "hydra.run.dir=run")
+    arguments = [argument for argument in METHODS[method] if not argument.startswith("split.")]
+    irmanet("train", *arguments, "split.folds=3", "split.refit=false", "hydra.run.dir=run")
     folds, metrics = read_csv(work / "run/folds.csv"), metrics_of(work / "run")
     accuracies = torch.tensor([float(fold["val/accuracy"]) for fold in folds], dtype=torch.float64)
     assert metrics["cv_mean/val/accuracy"] == pytest.approx(accuracies.mean().item())
     assert metrics["cv_std/val/accuracy"] == pytest.approx(accuracies.std().item())
     assert metrics["cv/chosen_fold"] == accuracies.argmax() + 1
     assert metrics["test/irma_error"] == pytest.approx(float(folds[accuracies.argmax()]["test/irma_error"]))
+
+
+def test_a_folds_validation_images_shape_only_its_calibration_in_the_best_recipe(work, irmanet, archive):
+    command = ("train", *without_demo(BEST), *ON_ARCHIVE, "split.refit=false")
+    irmanet(*command, "hydra.run.dir=before")
+    for row in read_csv(work / "before/splits.csv"):
+        if row["fold1"] == "val":
+            image = archive.parent / row["image_id"]
+            Image.open(image).rotate(90).save(image)
+    irmanet(*command, "hydra.run.dir=after")
+    assert read_csv(work / "after/splits.csv") == read_csv(work / "before/splits.csv")
+    before, after = (load_file(work / run / "folds/fold1/weights.safetensors") for run in ("before", "after"))
+    changed = {name for name in before if not torch.allclose(before[name], after[name], atol=1e-6, rtol=0)}
+    assert {name.partition(".")[0] for name in changed} == {"calibration"}
 
 
 def test_early_stopping_ends_on_the_best_epoch(work, irmanet):
