@@ -89,7 +89,9 @@ def test_mlflow_serves_the_logged_model_for_posted_files(trained, demo_table):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(format=3), "has format 3"),
+        (lambda d: d.update(format=4), "has format 4"),
+        (lambda d: d["constants"].pop("prepare.filters"), "damaged"),
+        (lambda d: d["constants"]["prepare.filters"].update(clahe_tiles="many"), "damaged"),
         (lambda d: d["head"].update(kind="os.system"), "unknown kind"),
         (lambda d: d["embed"]["arguments"].update(architecture="hf-hub:someone/something"), "no network"),
         (lambda d: d["embed"]["arguments"].update(weights="hf-hub:someone/something"), "damaged"),

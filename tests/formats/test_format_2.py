@@ -18,6 +18,7 @@ from irmanet.config.run_config import RunConfig
 from irmanet.files import read_csv
 from irmanet.readers.images import read_working_copy
 from irmanet.runs.folder import RunFolder
+from tests.annotator.test_constants import retune_defaults
 from tests.formats.comparing import assert_ends_as_it_would_have, assert_same_rows
 from tests.formats.write_fixtures import BEST, DEMO, STOPPED_PREDICT
 from tests.harness import metrics_of, state_of
@@ -65,6 +66,14 @@ def test_a_model_predicts_and_embeds_as_it_did(irmanet, stored, model):
     assert_same_predictions("now.csv", f"expected/{model}.csv")
     with np.load("now.npz") as now, np.load(f"expected/{model}.npz") as then:
         np.testing.assert_allclose(now["embeddings"], then["embeddings"], atol=5e-4)
+
+
+def test_a_model_keeps_its_answers_and_its_index_when_the_defaults_are_retuned(irmanet, stored, monkeypatch):
+    retune_defaults(Annotator.load(RUN), monkeypatch)
+    irmanet("predict", RUN, "new", "--probabilities", "--out", "now.csv")
+    assert_same_predictions("now.csv", "expected/best.csv")
+    irmanet("search", RUN, "new/12-plain.png", "--index", "index", "--out", "found.csv")
+    assert float(read_csv(Path("found.csv"))[0]["distance"]) == pytest.approx(0, abs=2e-3)
 
 
 def test_an_index_finds_what_it_did_and_can_be_added_to(irmanet, images):

@@ -15,11 +15,17 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from irmanet.annotator.ensemble import Ensemble
-from irmanet.annotator.flags import UNCHECKED, Limits
+from irmanet.annotator.flags import NEVER_UNSURE, UNCHECKED, Limits
 from irmanet.annotator.parts import build_part, describe_part
 from irmanet.annotator.predictions import Outputs, Prediction, runners_up
 from irmanet.annotator.saliency import Explanation, explanation_of, require_explainable
-from irmanet.annotator.storage import model_folder, read_description, read_weights, write_folder
+from irmanet.annotator.storage import (
+    model_folder,
+    read_description,
+    read_weights,
+    stored_constants,
+    write_folder,
+)
 from irmanet.annotator.streaming import in_turn, side_by_side
 from irmanet.annotator.thresholds import Thresholds
 from irmanet.annotator.trust import own_backbones, require_same_outputs, samples_of, trusting
@@ -34,6 +40,7 @@ from irmanet.models.calibration import Calibration, LabelCalibration
 from irmanet.models.discriminant.upright import ALTERATIONS, embed_upright
 from irmanet.models.novelty import Novelty
 from irmanet.ops import to_unit, true_float32
+from irmanet.ops.constants import constants_of, restore_constants, retuned_constants
 from irmanet.readers.files_to_read import each_image
 from irmanet.readers.images import AnyImage, UnreadableImageError, name_of, working_copies
 from irmanet.readers.parallel import read_each
@@ -63,6 +70,8 @@ class Annotator(nn.Module):
             one, as in training, unless an ensemble's members differ.
         ensemble: Where the parts came from, if they combine several models.
     """
+
+    never_unsure = NEVER_UNSURE
 
     def __init__(
         self,
@@ -113,6 +122,7 @@ class Annotator(nn.Module):
         try:
             with trusting(folder, description, trust):
                 annotator = _build(description)
+                restore_constants(annotator, stored_constants(description))
                 annotator.load_state_dict(read_weights(folder))
                 require_same_outputs(folder, annotator, description.get("samples", []))
         except (KeyError, IndexError, TypeError, ValueError, RuntimeError, OSError) as error:
@@ -121,11 +131,11 @@ class Annotator(nn.Module):
 
     def save(self, folder: Path) -> None:
         """Write JSON and safetensors, which hold no image's path or embedding."""
-        samples = samples_of(self)
-        write_folder(folder, self.describe() | ({"samples": samples} if samples else {}), self.state_dict())
+        description, samples = self.describe() | {"constants": constants_of(self)}, samples_of(self)
+        write_folder(folder, description | ({"samples": samples} if samples else {}), self.state_dict())
 
     def describe(self) -> dict[str, Any]:
-        """All that is needed to build the model again, apart from its tensors."""
+        """All that is needed to build the model again, apart from its tensors and tuning constants."""
         return {
             **(self.ensemble.describe() if self.ensemble else self._describe_parts()),
             "scheme": self.scheme.model_dump(),
@@ -142,7 +152,8 @@ class Annotator(nn.Module):
 
     def fingerprint(self) -> str:
         """Equal for two Annotators only if they compute the same embeddings and probabilities."""
-        return fingerprint(self.describe() | {"decode": None}, tensors_digest(self.state_dict()))
+        tensors = tensors_digest(self.state_dict())
+        return fingerprint(self.describe() | {"decode": None}, tensors, *retuned_constants(self))
 
     @property
     def device(self) -> torch.device:
@@ -261,7 +272,10 @@ class Annotator(nn.Module):
             given, tops = [[label] for label in labels], probabilities.max(1)
         others = list(map(runners_up, outputs.probabilities, repeat(self.classes), given))
         signs = zip(tops.tolist(), outputs.novelties.tolist(), strict=True)
-        flags = [self.limits.flag(*own, self.answers) if self.limits else UNCHECKED for own in signs]
+        flags = [
+            self.limits.flag(top, novelty, self.answers, self.never_unsure) if self.limits else UNCHECKED
+            for top, novelty in signs
+        ]
         alterations = repeat(0) if outputs.alterations is None else outputs.alterations.tolist()
         undone = (ALTERATIONS[number] for number in alterations)
         vectors = outputs.embeddings.numpy(), outputs.probabilities.numpy(), repeat(self.classes)

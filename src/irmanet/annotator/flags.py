@@ -4,11 +4,25 @@ from typing import Self
 
 import numpy as np
 
+from irmanet.ops.constants import Constants
 from irmanet.settings import Settings
 
 # The shares of the validation images that each limit flags.
 _UNSURE_SHARE, _UNFAMILIAR_SHARE = 0.03, 0.01
 UNCHECKED = "unchecked"
+
+
+class NeverUnsure(Constants):
+    """The probability from which a class is never unsure, among two classes and among more."""
+
+    of_two: float
+    of_more: float
+
+    def among(self, classes: int) -> float:
+        return self.of_two if classes == 2 else self.of_more
+
+
+NEVER_UNSURE = NeverUnsure(of_two=0.75, of_more=0.5)  # Three to one against one rival, or else even odds.
 
 
 class Limits(Settings):
@@ -30,18 +44,17 @@ class Limits(Settings):
         """From held-out images. ``headroom`` is that of the model's ``Novelty``."""
         least = float(np.quantile(top_probabilities, _UNSURE_SHARE))
         return cls(
-            least_probability=min(_clear_lead(classes), least),
+            least_probability=min(NEVER_UNSURE.among(classes), least),
             most_novelty=headroom * float(np.quantile(novelties, 1 - _UNFAMILIAR_SHARE, method="higher")),
         )
 
-    def flag(self, top_probability: float, novelty: float, classes: int) -> str | None:
+    def flag(
+        self, top_probability: float, novelty: float, classes: int, never_unsure: NeverUnsure = NEVER_UNSURE
+    ) -> str | None:
         if novelty > self.most_novelty:
             return "unfamiliar"
         # The likeliest class is never below chance, so such a limit would pass even a coin toss.
-        least = self.least_probability if self.least_probability > 1 / classes else _clear_lead(classes)
+        least = (
+            self.least_probability if self.least_probability > 1 / classes else never_unsure.among(classes)
+        )
         return "unsure" if top_probability < least else None
-
-
-def _clear_lead(classes: int) -> float:
-    """The probability from which a class is never unsure: even odds, or against one rival three to one."""
-    return 0.75 if classes == 2 else 0.5

@@ -7,7 +7,7 @@ from irmanet.errors import IrmanetError
 from irmanet.files import read_json, replacing, write_json
 from irmanet.tensor_files import Tensors, read_tensors, write_tensors
 
-FORMAT = 2
+FORMAT = 3
 _DESCRIPTION = "annotator.json"
 _WEIGHTS = "weights.safetensors"
 
@@ -28,6 +28,11 @@ def weights_file(run: Path) -> Path:
 
 def read_description(folder: Path) -> dict[str, Any]:
     return read_json(folder / _DESCRIPTION, FORMAT)
+
+
+def stored_constants(description: dict[str, Any]) -> dict[str, Any] | None:
+    """The model's tuning constants, or None if its format stored none."""
+    return dict(description["constants"]) if description["format"] >= 3 else None
 
 
 def read_weights(folder: Path) -> Tensors:

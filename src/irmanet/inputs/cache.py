@@ -14,6 +14,7 @@ from irmanet.fingerprints import derive_seed, fingerprint
 from irmanet.inputs.datamodule import seed_generators
 from irmanet.inputs.prepare import Layer, Prepare
 from irmanet.ops import true_float32
+from irmanet.ops.constants import retuned_constants
 from irmanet.tensor_files import tensors_digest
 from irmanet.terminal import progress
 
@@ -34,10 +35,8 @@ class InputCache:
 
     def key(self, prepare: Prepare) -> str:
         """Identifies the rows that ``prepare`` makes of this data set."""
-        tensors = tensors_digest(prepare.state_dict())
-        return fingerprint(
-            _KEY_VERSION, self._dataset.as_read, type(prepare).__name__, prepare.arguments, tensors
-        )
+        settings = prepare.arguments, tensors_digest(prepare.state_dict()), *retuned_constants(prepare)
+        return fingerprint(_KEY_VERSION, self._dataset.as_read, type(prepare).__name__, *settings)
 
     def rows(self, prepare: Prepare) -> np.ndarray:
         """One input for each record, mapped from disk and so taking no memory of the process's own."""

@@ -8,10 +8,15 @@ from torch import Tensor
 
 from irmanet import ops
 from irmanet.inputs.prepare import Layer, Prepare, by_shape
-from irmanet.ops.field import FIELD_SIDE
+from irmanet.ops.constants import Constants
+from irmanet.ops.field import FIELD_SEARCH
 from irmanet.ops.geometry import Padding, to_square
 
-_CLIPPED = 0.01  # The share of the field's pixels that become black, and the share that become white.
+
+class Stretch(Constants):
+    """``clipped`` is the share of the field's pixels that become black, and the share that become white."""
+
+    clipped: float
 
 
 class _Field(NamedTuple):
@@ -23,11 +28,11 @@ class _Field(NamedTuple):
     white: float
 
     @classmethod
-    def of(cls, original: Tensor, box: Sequence[float]) -> "_Field":
+    def of(cls, original: Tensor, box: Sequence[float], clipped: float) -> "_Field":
         rows, columns = map(_span, (box[:2], box[2:]), original.shape[-2:])
         ranks = original[..., rows, columns].flatten().bincount(minlength=256).cumsum(0)
-        black = int((ranks <= _CLIPPED * ranks[-1]).sum())
-        white = int((ranks < (1 - _CLIPPED) * ranks[-1]).sum())
+        black = int((ranks <= clipped * ranks[-1]).sum())
+        white = int((ranks < (1 - clipped) * ranks[-1]).sum())
         return cls(rows, columns, black / 255, max(white, black + 1) / 255)
 
     def cut_from(self, images: Tensor) -> Tensor:
@@ -42,6 +47,9 @@ class ViewsAndField(Prepare):
             them, so they cannot be had by inverting the others.
     """
 
+    field_search = FIELD_SEARCH
+    stretch = Stretch(clipped=0.01)
+
     def __init__(
         self, layers: list[dict[str, Any]], paddings: Sequence[Padding], size: int, negatives: bool
     ) -> None:
@@ -52,11 +60,11 @@ class ViewsAndField(Prepare):
         self.size, self.negatives = size, negatives
 
     def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
-        pairs = zip(stacks, _fields([stack[-1:] for stack in stacks]), strict=True)
+        pairs = zip(stacks, self._fields([stack[-1:] for stack in stacks]), strict=True)
         return torch.cat([ops.to_bytes(self._views(ops.to_unit(own)[None], field)) for own, field in pairs])
 
     def unrounded(self, layers: Tensor, original: Tensor) -> Tensor:
-        return self._views(layers, *_fields([original]))
+        return self._views(layers, *self._fields([original]))
 
     def _views(self, layers: Tensor, field: _Field) -> Tensor:
         *whole, original = layers.split(1, dim=1)
@@ -64,10 +72,11 @@ class ViewsAndField(Prepare):
         views += [(1 - view, padding) for view, padding in views] if self.negatives else []
         return torch.cat([to_square(view, padding, self.size) for view, padding in views], dim=1)
 
-
-def _fields(originals: Sequence[Tensor]) -> list[_Field]:
-    small = torch.stack(by_shape(lambda batch: ops.resize(ops.to_unit(batch), FIELD_SIDE), originals))
-    return list(map(_Field.of, originals, ops.exposed_field(small).tolist()))
+    def _fields(self, originals: Sequence[Tensor]) -> list[_Field]:
+        search = self.field_search
+        small = torch.stack(by_shape(lambda batch: ops.resize(ops.to_unit(batch), search.side), originals))
+        pairs = zip(originals, ops.exposed_field(small, search).tolist(), strict=True)
+        return [_Field.of(original, box, self.stretch.clipped) for original, box in pairs]
 
 
 def _span(ends: Sequence[float], length: int) -> slice:

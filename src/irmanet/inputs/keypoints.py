@@ -9,10 +9,17 @@ from torch.nn import functional as F
 
 from irmanet import ops
 from irmanet.inputs.prepare import Layer, Prepare
+from irmanet.ops.constants import Constants
 from irmanet.ops.geometry import Padding
 from irmanet.ops.sift import DESCRIPTOR_WIDTH
 
 _CHUNK = 512  # Descriptors whose distances to all words fit a core's cache.
+
+
+class Sift(Constants):
+    """Descriptors with a mean gradient below ``least_contrast`` are zero."""
+
+    least_contrast: float
 
 
 class BagOfKeypoints(Prepare):
@@ -25,6 +32,7 @@ class BagOfKeypoints(Prepare):
 
     basis: Tensor
     vocabulary: Tensor
+    sift = Sift(least_contrast=0.005)
 
     def __init__(
         self,
@@ -61,7 +69,8 @@ class BagOfKeypoints(Prepare):
         scale = min(1.0, self.height / image.shape[-2])
         least = 3 * max(self.sizes) + self.step * self.grid
         height, width = (max(least, round(side * scale)) for side in image.shape[-2:])
-        return ops.dense_sift(ops.resize(image, (height, width)).transpose(0, 1), self.sizes, self.step)
+        channels = ops.resize(image, (height, width)).transpose(0, 1)
+        return ops.dense_sift(channels, self.sizes, self.step, self.sift.least_contrast)
 
     def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
         # One image at a time: its descriptors alone take tens of megabytes.

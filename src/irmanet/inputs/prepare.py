@@ -11,10 +11,22 @@ from torch import Tensor, nn
 from irmanet import ops
 from irmanet.data.image_store import ORIGINAL
 from irmanet.errors import IrmanetError
+from irmanet.ops.constants import Constants
 from irmanet.ops.geometry import Padding, to_square
 from irmanet.settings import Settings
 
 LayerName = Literal["original", "nlmeans", "clahe"]
+
+
+class Filters(Constants):
+    """The filters' parameters that are no settings: CLAHE's tiles a side, and non-local means' radii."""
+
+    clahe_tiles: int
+    patch_radius: int
+    search_radius: int
+
+
+_FILTERS = Filters(clahe_tiles=8, patch_radius=4, search_radius=4)
 
 
 class Layer(Settings):
@@ -27,23 +39,26 @@ class Layer(Settings):
     def key(self) -> str:
         return self.name if self.name == ORIGINAL else f"{self.name}-{self.strength!r}"
 
-    def apply(self, originals: Tensor) -> Tensor:
+    def apply(self, originals: Tensor, filters: Filters = _FILTERS) -> Tensor:
         """From bytes to bytes, both ``(B, 1, H, W)``."""
         if self.name == ORIGINAL:
             return originals
-        enhance = ops.clahe if self.name == "clahe" else ops.nl_means
-        return ops.to_bytes(enhance(ops.to_unit(originals), self.strength))
+        images = ops.to_unit(originals)
+        if self.name == "clahe":
+            return ops.to_bytes(ops.clahe(images, self.strength, filters.clahe_tiles))
+        return ops.to_bytes(ops.nl_means(images, self.strength, filters.patch_radius, filters.search_radius))
 
-    def apply_to_each(self, originals: Sequence[Tensor]) -> list[Tensor]:
+    def apply_to_each(self, originals: Sequence[Tensor], filters: Filters = _FILTERS) -> list[Tensor]:
         """The same of ``(1, H, W)`` images of mixed sizes."""
         if self.name == ORIGINAL:
             return list(originals)
         if all(image.is_cpu for image in originals):
-            return by_shape(self.apply, originals)
+            return by_shape(lambda batch: self.apply(batch, filters), originals)
         # A GPU would spend its time on launching hundreds of small kernels for each size.
         if self.name == "clahe":
-            return ops.clahe_of_each(originals, self.strength)
-        denoised = ops.nl_means_of_each([ops.to_unit(image) for image in originals], self.strength)
+            return ops.clahe_of_each(originals, self.strength, filters.clahe_tiles)
+        images = [ops.to_unit(image) for image in originals]
+        denoised = ops.nl_means_of_each(images, self.strength, filters.patch_radius, filters.search_radius)
         return [ops.to_bytes(image) for image in denoised]
 
 
@@ -109,6 +124,7 @@ class Prepare(nn.Module):
 
     arguments: dict[str, Any]
     layers: Sequence[Layer] = (Layer(name="original"),)
+    filters = _FILTERS
 
     def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
         """From each image's layers, ``(C, H, W)`` bytes, to a batch of inputs."""
@@ -124,7 +140,7 @@ class Prepare(nn.Module):
 
     def forward(self, originals: Sequence[Tensor]) -> Tensor:
         """From working copies, ``(1, H, W)`` bytes, to a batch of inputs."""
-        layers = [layer.apply_to_each(originals) for layer in self.layers]
+        layers = [layer.apply_to_each(originals, self.filters) for layer in self.layers]
         return self.assemble([torch.cat(own) for own in zip(*layers, strict=True)])
 
 

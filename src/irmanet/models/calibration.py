@@ -6,6 +6,8 @@ from scipy.optimize import minimize
 from scipy.special import expit, log_softmax
 from torch import Tensor, nn
 
+from irmanet.ops.constants import Floor
+
 # A forest gives most classes no vote at all.
 _LEAST_PROBABILITY = 1e-12
 # How far the temperature's logarithm and the logit adjustment's tau are expected to move. A few
@@ -23,6 +25,7 @@ class Calibration(nn.Module):
 
     temperature: Tensor
     bias: Tensor
+    probability_floor = Floor(value=_LEAST_PROBABILITY)
 
     def __init__(self, classes: int) -> None:
         super().__init__()
@@ -30,7 +33,8 @@ class Calibration(nn.Module):
         self.register_buffer("bias", torch.zeros(classes))
 
     def forward(self, probabilities: Tensor) -> Tensor:
-        return (probabilities.clamp(min=_LEAST_PROBABILITY).log() / self.temperature + self.bias).softmax(-1)
+        logs = probabilities.clamp(min=self.probability_floor.value).log()
+        return (logs / self.temperature + self.bias).softmax(-1)
 
     def fit_temperature(self, probabilities: Tensor, targets: np.ndarray) -> None:
         """Maximise the likelihood of held-out images. The most likely class stays the same."""
@@ -69,7 +73,7 @@ class LabelCalibration(Calibration):
         self.temperature = torch.ones(classes)
 
     def forward(self, probabilities: Tensor) -> Tensor:
-        return sigmoid(logits_of(probabilities) / self.temperature + self.bias)
+        return sigmoid(logits_of(probabilities, self.probability_floor.value) / self.temperature + self.bias)
 
     def fit(self, probabilities: Tensor, targets: np.ndarray, bias: np.ndarray, tied: bool = False) -> None:
         """Maximise the likelihood of held-out images. A rare label stays near what suits all labels.
@@ -105,8 +109,8 @@ class LabelCalibration(Calibration):
         self.bias.copy_(torch.from_numpy(slopes * bias + offsets))
 
 
-def logits_of(probabilities: Tensor) -> Tensor:
-    clamped = probabilities.clamp(_LEAST_PROBABILITY, _MOST_PROBABILITY)
+def logits_of(probabilities: Tensor, floor: float = _LEAST_PROBABILITY) -> Tensor:
+    clamped = probabilities.clamp(floor, _MOST_PROBABILITY)
     return clamped.log() - (1 - clamped).log()
 
 

@@ -5,17 +5,53 @@ from kornia.filters import spatial_gradient
 from torch import Tensor
 from torch.nn import functional as F
 
+from irmanet.ops.constants import Constants
 from irmanet.ops.geometry import resize
 from irmanet.ops.levels import require_grey
 
-FIELD_SIDE = 128  # The search scales every image to this square, so all windows below are in its pixels.
-_RIM = 0.15  # Strips of unexposed plate lie within this share of each side.
-_TAIL = 0.04  # The share of the detail, such as a side marker, that may lie beyond each side of the core.
-_BLANK = 0.25  # A line is blank if it varies less than this share of what the core's lines do.
-_MARGIN = 0.02
+
+class FieldSearch(Constants):
+    """The thresholds of ``exposed_field``. ``FIELD_SEARCH`` explains each."""
+
+    side: int
+    rim: float
+    taper: float
+    window: int
+    edge_discount: float
+    strong_quantile: float
+    detail_start: float
+    detail_span: float
+    density_window: int
+    least_density: float
+    strip_quantile: float
+    strip_strength: float
+    tail: float
+    line_gradients: int
+    blank: float
+    margin: float
 
 
-def exposed_field(images: Tensor) -> Tensor:
+FIELD_SEARCH = FieldSearch(
+    side=128,  # The search scales every image to this square, so all windows below are in its pixels.
+    rim=0.15,  # Strips of unexposed plate lie within this share of each side.
+    taper=0.2,  # Detail fades within this share of each side. Corners hold labels and the ends of strips.
+    window=5,  # Of the structure tensor, and of a strip's edge.
+    edge_discount=0.05,  # The share of the stronger direction's gradient that is taken off the weaker one's.
+    strong_quantile=0.97,  # Strengths are measured against this quantile of them.
+    detail_start=0.12,  # From this strength a pixel counts as detail,
+    detail_span=0.2,  # and with this much more it counts in full.
+    density_window=17,  # Specks and thin lines are no anatomy: detail must fill, of this window,
+    least_density=0.25,  # this share to count, and twice as much to count in full.
+    strip_quantile=0.3,  # A strip's edge is, in all but this share of its length,
+    strip_strength=2,  # at least this strong.
+    tail=0.04,  # The share of the detail, such as a side marker, that may lie beyond each side of the core.
+    line_gradients=4,  # A line's variation is the mean of this many of its steepest gradients.
+    blank=0.25,  # A line is blank if it varies less than this share of what the core's lines do.
+    margin=0.02,  # The share of the image that is added on each side of the box.
+)
+
+
+def exposed_field(images: Tensor, search: FieldSearch = FIELD_SEARCH) -> Tensor:
     """The box around the anatomy, without collimation and blank borders.
 
     Its core holds nearly all of the fine detail, and grows along shafts and soft tissue up to the first
@@ -23,52 +59,62 @@ def exposed_field(images: Tensor) -> Tensor:
 
     Args:
         images: ``(B, 1, H, W)`` in [0, 1].
+        search: The thresholds. A saved model passes those that it was trained with.
 
     Returns:
         ``(B, 4)``: top, bottom, left and right, as shares of the height and the width.
     """
     require_grey(images)
-    across, down = spatial_gradient(resize(images.float(), FIELD_SIDE))[:, 0].unbind(1)
-    from_edge = 0.5 - (torch.arange(FIELD_SIDE, device=images.device) / (FIELD_SIDE - 1) - 0.5).abs()
-    taper = (from_edge / 0.2).clamp(max=1)  # Corners hold labels and the ragged ends of strips.
-    detail = (_detail(across, down, from_edge < _RIM) + 1e-6) * taper * taper[:, None]
-    rows, columns = _core(detail.sum(2)), _core(detail.sum(1))
-    along_rows = (across.abs() * columns[:, None]).topk(4, dim=2).values.mean(2)
-    along_columns = (down.abs() * rows[..., None]).topk(4, dim=1).values.mean(1)
-    return torch.cat([_ends(_grown(rows, along_rows)), _ends(_grown(columns, along_columns))], dim=1)
+    across, down = spatial_gradient(resize(images.float(), search.side))[:, 0].unbind(1)
+    from_edge = 0.5 - (torch.arange(search.side, device=images.device) / (search.side - 1) - 0.5).abs()
+    taper = (from_edge / search.taper).clamp(max=1)
+    detail = (_detail(across, down, from_edge < search.rim, search) + 1e-6) * taper * taper[:, None]
+    rows, columns = _core(detail.sum(2), search.tail), _core(detail.sum(1), search.tail)
+    along_rows = (across.abs() * columns[:, None]).topk(search.line_gradients, dim=2).values.mean(2)
+    along_columns = (down.abs() * rows[..., None]).topk(search.line_gradients, dim=1).values.mean(1)
+    grown = _grown(rows, along_rows, search.blank), _grown(columns, along_columns, search.blank)
+    return torch.cat([_ends(lines, search.margin) for lines in grown], dim=1)
 
 
-def _detail(across: Tensor, down: Tensor, in_rim: Tensor) -> Tensor:
+def _detail(across: Tensor, down: Tensor, in_rim: Tensor, search: FieldSearch) -> Tensor:
     """From 0 to 1, where the image varies in two directions. A straight edge varies in only one."""
     products = torch.stack([across * across, down * down, across * down], dim=1)
-    xx, yy, xy = F.avg_pool2d(products, 5, 1, 2, count_include_pad=False).unbind(1)
+    xx, yy, xy = F.avg_pool2d(products, *_sliding(search.window), count_include_pad=False).unbind(1)
     mean, spread = (xx + yy) / 2, torch.hypot((xx - yy) / 2, xy)  # Of the structure tensor's eigenvalues.
-    strength = ((mean - spread).clamp(min=0).sqrt() - 0.05 * (mean + spread).sqrt()).clamp(min=0)
-    strong = strength.flatten(1).quantile(0.97, dim=1).clamp(min=1e-4)[:, None, None]
-    detail = ((strength / strong - 0.12) / 0.2).clamp(0, 1)
-    detail = detail * ~_strips(across, strong, in_rim) * ~_strips(down.mT, strong, in_rim).mT
-    density = F.avg_pool1d(F.avg_pool1d(detail, 17, 1, 8).mT, 17, 1, 8).mT
-    return detail * (4 * density - 1).clamp(0, 1)  # Specks and thin lines are no anatomy.
+    weaker, stronger = (mean - spread).clamp(min=0).sqrt(), (mean + spread).sqrt()
+    strength = (weaker - search.edge_discount * stronger).clamp(min=0)
+    strong = strength.flatten(1).quantile(search.strong_quantile, dim=1).clamp(min=1e-4)[:, None, None]
+    detail = ((strength / strong - search.detail_start) / search.detail_span).clamp(0, 1)
+    detail = detail * ~_strips(across, strong, in_rim, search) * ~_strips(down.mT, strong, in_rim, search).mT
+    window = _sliding(search.density_window)
+    density = F.avg_pool1d(F.avg_pool1d(detail, *window).mT, *window).mT
+    return detail * (density / search.least_density - 1).clamp(0, 1)
 
 
-def _strips(across: Tensor, strong: Tensor, in_rim: Tensor) -> Tensor:
+def _strips(across: Tensor, strong: Tensor, in_rim: Tensor, search: FieldSearch) -> Tensor:
     """``(B, 1, W)``: the columns near the sides in which an edge runs down most of the image."""
-    edges = F.max_pool1d(across.abs(), 5, 1, 2).quantile(0.3, dim=1, keepdim=True) > 2 * strong
-    return F.max_pool1d((edges & in_rim).float(), 5, 1, 2) > 0
+    window = _sliding(search.window)
+    steepness = F.max_pool1d(across.abs(), *window).quantile(search.strip_quantile, dim=1, keepdim=True)
+    return F.max_pool1d(((steepness > search.strip_strength * strong) & in_rim).float(), *window) > 0
 
 
-def _core(detail: Tensor) -> Tensor:
+def _sliding(window: int) -> tuple[int, int, int]:
+    """A pooling's kernel, stride and padding that keep the size."""
+    return window, 1, window // 2
+
+
+def _core(detail: Tensor, tail: float) -> Tensor:
     shares = detail / detail.sum(1, keepdim=True)
-    return (shares.cumsum(1) >= _TAIL) & (shares.flip(1).cumsum(1).flip(1) >= _TAIL)
+    return (shares.cumsum(1) >= tail) & (shares.flip(1).cumsum(1).flip(1) >= tail)
 
 
-def _grown(core: Tensor, variation: Tensor) -> Tensor:
+def _grown(core: Tensor, variation: Tensor, blank: float) -> Tensor:
     usual = variation.where(core, torch.nan).nanquantile(0.5, dim=1, keepdim=True)
-    filled = core | (variation > _BLANK * usual)
+    filled = core | (variation > blank * usual)
     stretch = (~filled).cumsum(1)  # The same number for all lines between two blank ones.
     return filled & (stretch == stretch.where(core, -1).amax(1, keepdim=True))
 
 
-def _ends(lines: Tensor) -> Tensor:
-    before, after = (own.float().argmax(1) / FIELD_SIDE - _MARGIN for own in (lines, lines.flip(1)))
+def _ends(lines: Tensor, margin: float) -> Tensor:
+    before, after = (order.float().argmax(1) / lines.shape[1] - margin for order in (lines, lines.flip(1)))
     return torch.stack([before, 1 - after], dim=1).clamp(0, 1)

@@ -14,7 +14,7 @@ from irmanet.methods.discriminant.overviews import Overviews
 from irmanet.methods.discriminant.settings import DiscriminantSettings
 from irmanet.methods.method import Fitted, TrainingTask
 from irmanet.models.discriminant.metric import Metric
-from irmanet.models.discriminant.upright import ALTERATIONS, LEAST_COSINE, Upright
+from irmanet.models.discriminant.upright import ALTERATIONS, COSINE_FLOOR, Upright
 from irmanet.models.discriminant.whole_and_field import WholeAndField
 from irmanet.models.novelty import Novelty
 from irmanet.ops import true_float32
@@ -106,7 +106,7 @@ class WithField:
         _, classes = examples.classes[others].unique(return_inverse=True)
         metric, means = self._metric(of_views[others], classes)
         cosines = (metric(of_views[held_out]) @ F.normalize(means).T).amax(1)
-        return cosines.quantile(0.1).clamp(min=LEAST_COSINE)
+        return cosines.quantile(0.1).clamp(min=COSINE_FLOOR.value)
 
     def _metric(self, features: Tensor, classes: Tensor) -> tuple[Metric, Tensor]:
         return Metric.of(features, classes, self.model.rank, self.model.shrinkage)

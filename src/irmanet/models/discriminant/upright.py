@@ -5,11 +5,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from irmanet.models.discriminant.metric import Metric
+from irmanet.ops.constants import Floor
 
 _TURNS = (None, "turned left", "upside down", "turned right")
 # An alteration's number is its quarter turns to the left, plus 4 for a negative.
 ALTERATIONS = (*_TURNS, *(", ".join(filter(None, ["negative", turn])) for turn in _TURNS))
-LEAST_COSINE = 0.02  # Ratios of smaller ones would be noise.
+COSINE_FLOOR = Floor(value=0.02)  # Ratios of smaller ones would be noise.
 _RANK, _SHRINKAGE = 512, 0.3
 _MOST_CLASSES = 256
 _LEAST_IMAGES = 16
@@ -51,6 +52,7 @@ class Upright(nn.Module):
 
     prototypes: Tensor
     allowed: Tensor
+    cosine_floor = COSINE_FLOOR
 
     def __init__(self, width: int, rank: int, classes: int) -> None:
         super().__init__()
@@ -98,4 +100,4 @@ class Upright(nn.Module):
     def cosines(self, features: Tensor) -> Tensor:
         """``(B, alterations)``, each with the nearest class."""
         cosines = (self.metric(features) @ self.prototypes.T).unflatten(1, (-1, len(ALTERATIONS)))
-        return cosines.amax(1).clamp(min=LEAST_COSINE)
+        return cosines.amax(1).clamp(min=self.cosine_floor.value)

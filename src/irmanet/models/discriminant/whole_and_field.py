@@ -13,13 +13,34 @@ from torch.nn import functional as F
 from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant.metric import Metric
 from irmanet.models.discriminant.packing import can_pack, packed_features
-from irmanet.models.discriminant.upright import LEAST_COSINE, Undoing, Upright, undone
+from irmanet.models.discriminant.upright import COSINE_FLOOR, Undoing, Upright, undone
+from irmanet.ops.constants import Constants
 
-_STEEPNESS = 6
-_FINAL_WEIGHT = 0.1  # It is carried along for novelty, and should hardly move a search.
-# An alteration is tried from the first lead, and stays undone if all three leads multiply to the second.
-_LEAD_TO_TRY, _LEAD_TO_KEEP = 1.1, 1.3
-_LEAD_BEYOND_DOUBT = 2.0  # From here the image is not even embedded as it was given.
+
+class Weighting(Constants):
+    """How the parts of an embedding are weighted.
+
+    Attributes:
+        steepness: The power with which the whole views' weight falls for an unfamiliar image.
+        final_weight: Of the final embedding, which is there for novelty and should hardly move a search.
+    """
+
+    steepness: float
+    final_weight: float
+
+
+class Margins(Constants):
+    """How many times better a rotated or inverted prototype must fit an image than an upright prototype.
+
+    Attributes:
+        to_try: From here the image is embedded both as it is and corrected.
+        to_keep: The correction stays if the margin, times the whole views' and the field's, exceeds this.
+        beyond_doubt: From here the image is only embedded corrected.
+    """
+
+    to_try: float
+    to_keep: float
+    beyond_doubt: float
 
 
 class WholeAndField(Undoing):
@@ -43,6 +64,9 @@ class WholeAndField(Undoing):
 
     prototypes: Tensor
     familiar_cosine: Tensor
+    weighting = Weighting(steepness=6, final_weight=0.1)
+    margins = Margins(to_try=1.1, to_keep=1.3, beyond_doubt=2.0)
+    cosine_floor = COSINE_FLOOR
 
     def __init__(
         self,
@@ -80,30 +104,30 @@ class WholeAndField(Undoing):
         if self.upright is None:
             return self.join(self._features(as_given))[0], inputs.new_zeros(inputs.shape[0], dtype=torch.long)
         alterations, leads = self.upright(self._features(as_given[:, -1:], self._sizes[1]))
-        embeddings, fits = self._embed_where(leads < _LEAD_BEYOND_DOUBT, as_given)
+        embeddings, fits = self._embed_where(leads < self.margins.beyond_doubt, as_given)
         others, other_fits = self._embed_where(self.worth_trying(leads), undone(inputs, alterations))
-        kept = leads * other_fits > _LEAD_TO_KEEP * fits
+        kept = leads * other_fits > self.margins.to_keep * fits
         return others.where(kept[:, None], embeddings), alterations * kept
 
     def after_undoing(self, inputs: Tensor, alterations: Tensor) -> Tensor:
         """The embeddings, where the alterations are known."""
         return self.join(self._features(undone(inputs, alterations) if self.upright else inputs))[0]
 
-    @staticmethod
-    def worth_trying(leads: Tensor) -> Tensor:
-        return leads > _LEAD_TO_TRY
+    def worth_trying(self, leads: Tensor) -> Tensor:
+        return leads > self.margins.to_try
 
     def join(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """From the views' features and the overview, end to end, to embeddings and their fit to a class."""
         of_views, overview = features.split(self._widths, dim=1)
         whole, field = self.whole(of_views), self.field(overview)
         whole_fit, field_fit = (
-            (own @ prototypes.T).amax(1).clamp(min=LEAST_COSINE)
+            (own @ prototypes.T).amax(1).clamp(min=self.cosine_floor.value)
             for own, prototypes in zip((whole, field), self.prototypes.split(self._widths, 1), strict=True)
         )
-        weight = self._whole_weight * (whole_fit / self.familiar_cosine).clamp(max=1) ** _STEEPNESS
+        familiarity = (whole_fit / self.familiar_cosine).clamp(max=1)
+        weight = self._whole_weight * familiarity**self.weighting.steepness
         joint = F.normalize(torch.cat([weight[:, None] * whole, field], dim=1))
-        final = _FINAL_WEIGHT * F.normalize(overview[:, -self.backbone.final_width :])
+        final = self.weighting.final_weight * F.normalize(overview[:, -self.backbone.final_width :])
         return F.normalize(torch.cat([joint, final], dim=1)), whole_fit * field_fit
 
     def _embed_where(self, wanted: Tensor, views: Tensor) -> tuple[Tensor, Tensor]:
