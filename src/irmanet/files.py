@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a full disk never leaves half of one, and reading them back."""
+"""Writing files so that a kill or a full disk never leaves half of one and no user's file is lost."""
 
 import csv
 import hashlib
@@ -6,8 +6,12 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+import sys
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +21,10 @@ from irmanet.errors import IrmanetError
 
 # Spreadsheets run a cell that starts with one of these; an apostrophe before it keeps it text.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
+RUN_RECORD, _RECORD_FORMAT = ".written.json", 1
+_DEEPEST_IN_RUN = 3
+# A kill can come between recording a file and renaming it, and a checkpoint lives on as the previous one.
+_VERSIONS_RECORDED = 3
 
 
 @contextmanager
@@ -24,7 +32,7 @@ def replacing(target: Path) -> Iterator[Path]:
     """Yield a path beside ``target`` to write a file or folder to, and rename it once it is whole.
 
     The temporary name is fixed, so the next attempt clears what a killed one left.
-    Processes that may write the same target hold a lock.
+    Processes that may write the same target hold a lock. A run's files are entered in its record.
     """
     partial = target.with_name(f".partial-{target.name}")
     try:
@@ -32,9 +40,12 @@ def replacing(target: Path) -> Iterator[Path]:
         _remove(partial)
         yield partial
         sync(partial)
-        if partial.is_dir():
-            _remove(target)
-        partial.replace(target)
+        if record := _record_for(target):
+            record.put(partial, target)
+        else:
+            if partial.is_dir():
+                _remove(target)
+            partial.replace(target)
     except OSError as error:
         raise IrmanetError(f"{target} cannot be written: {error.strerror or error}.") from error
     finally:
@@ -42,12 +53,110 @@ def replacing(target: Path) -> Iterator[Path]:
             _remove(partial)
 
 
+@dataclass(frozen=True)
+class Record:
+    """A hidden file with the digests of what irmanet wrote, which tell those files from a user's.
+
+    Names start from the record's folder. A missing or damaged record lists nothing.
+    """
+
+    path: Path
+
+    def read(self) -> dict[str, Any]:
+        """The digests under ``files``, and whatever else was stored with them."""
+        with suppress(OSError, IrmanetError):
+            if isinstance((content := read_json(self.path, _RECORD_FORMAT)).get("files"), dict):
+                return content
+        return {}
+
+    def write(self, digests: Mapping[str, list[str]], **notes: object) -> None:
+        write_json(self.path, {"format": _RECORD_FORMAT, **notes, "files": digests})
+
+    def digests(self) -> dict[str, list[str]]:
+        """Each file's digests. Files may be deleted by them, so none counts that a link or ".." leads to."""
+        home = self.path.parent.resolve()
+        return {
+            name: digests
+            for name, digests in self.read().get("files", {}).items()
+            if (home / name).resolve() == home / name and home in (home / name).parents
+        }
+
+    def unchanged(self) -> list[Path]:
+        """The files that are still as they were written."""
+        home = self.path.parent.resolve()
+        return [home / name for name, digests in self.digests().items() if has_digest(home / name, digests)]
+
+    def put(self, source: Path, target: Path) -> None:
+        """Record a run's new file or folder, and move it to ``target``. A user's file there is renamed."""
+        content, home = self.read(), self.path.parent
+        digests = content["files"]
+        moves = {path: target / path.relative_to(source) for path in files_at(source)}
+        for new, place in moves.items():
+            name, digest = place.absolute().relative_to(home).as_posix(), recorded_digest(new)
+            known = digests.get(name, [])
+            if has_digest(place, [*known, digest]) or not os.path.lexists(place):
+                digests[name] = [*(old for old in known if old != digest), digest][-_VERSIONS_RECORDED:]
+            else:
+                _set_aside(place)
+                digests[name] = [digest]
+        self.write(digests, names=content["names"])
+        if source.is_dir() and target.is_dir():  # It is filled, since a user's files may lie in it.
+            for new, place in moves.items():
+                place.parent.mkdir(parents=True, exist_ok=True)
+                new.replace(place)
+        else:
+            source.replace(target)
+
+
+def _record_for(target: Path) -> Record | None:
+    """The record of the run whose file this is. Its ``names`` say what in its folder is the run's."""
+    target = target.absolute()
+    for home in islice(target.parents, _DEEPEST_IN_RUN):
+        parts = target.relative_to(home).parts
+        if parts[0].startswith("."):  # A record itself, or something that is not in its place yet.
+            return None
+        if (home / RUN_RECORD).exists():
+            record = Record(home / RUN_RECORD)
+            return record if parts[0] in record.read().get("names", ()) else None
+    return None
+
+
+def _set_aside(path: Path) -> None:
+    names = (f"kept-{number}-{path.name}" if number > 1 else f"kept-{path.name}" for number in count(1))
+    free = next(name for name in names if not os.path.lexists(path.with_name(name)))
+    path.rename(path.with_name(free))
+    print(f"{path} is not as the run wrote it, so it is kept as {free}.", file=sys.stderr)
+
+
+def has_digest(path: Path, digests: Sequence[str]) -> bool:
+    """Whether this is a plain file with one of these recorded digests. An unreadable file has none."""
+    with suppress(OSError):
+        return bool(digests) and path.is_file() and not path.is_symlink() and recorded_digest(path) in digests
+    return False
+
+
+def recorded_digest(path: Path) -> str:
+    """A file's digest in a record. A checkpoint's comes from the checksums that its ZIP archive lists.
+
+    Checkpoints are large and written after every epoch, so reading them whole would slow training.
+    """
+    if path.suffix == ".ckpt":
+        with suppress(zipfile.BadZipFile, NotImplementedError, ValueError), zipfile.ZipFile(path) as archive:
+            members = [(member.filename, member.file_size, member.CRC) for member in archive.infolist()]
+            return hashlib.sha256(ascii((path.stat().st_size, members)).encode()).hexdigest()[:32]
+    return file_digest(path)
+
+
+def files_at(path: Path) -> list[Path]:
+    """The file that a path is, or the files below the folder that it is."""
+    return [file for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
+
+
 def sync(path: Path) -> None:
     """Wait until a file, or every file below a folder, is on the disk."""
-    for own in [*path.rglob("*"), path]:
-        if own.is_file():
-            with own.open("rb+") as file:
-                os.fsync(file.fileno())
+    for written in files_at(path):
+        with written.open("rb+") as file:
+            os.fsync(file.fileno())
 
 
 def file_digest(path: Path) -> str:

@@ -14,11 +14,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from irmanet.errors import IrmanetError
-from irmanet.files import file_digest, read_json, sync, write_json
+from irmanet.files import Record, has_digest, recorded_digest, sync
 from irmanet.fingerprints import digest
 
-_FORMAT = 1
-_RECORD, _STAGING = ".irmanet", ".partial-"
+RECORD, _STAGING = ".irmanet", ".partial-"
 
 
 @contextmanager
@@ -30,7 +29,7 @@ def output_file(path: Path, command: str, force: bool, inputs: Iterable[Path | N
     target = _resolved(path, inputs)
     if target.exists() and not target.is_file():
         raise IrmanetError(f"{path} is {'a folder' if target.is_dir() else 'no plain file'}. Name a file.")
-    record = _Record(target.with_name(f".{target.name}{_RECORD}"), command)
+    record = _Record(target.with_name(f".{target.name}{RECORD}"), command)
 
     def check() -> None:
         if not force and target.exists() and target.stat().st_size:
@@ -53,7 +52,7 @@ def output_folder(
     target = _resolved(path, inputs)
     if target.exists() and not target.is_dir():
         raise IrmanetError(f"{path} is a file. Name a folder.")
-    record = _Record(target / _RECORD, command)
+    record = _Record(target / RECORD, command)
 
     def check() -> None:
         if force or not target.exists():
@@ -77,9 +76,8 @@ def output_folder(
             check()
             files = {own.relative_to(partial).as_posix(): own for own in partial.rglob("*") if own.is_file()}
             if not target.exists():
-                _Record(partial / _RECORD, command).write(
-                    {name: [file_digest(files[name])] for name in files}
-                )
+                digests = {name: [recorded_digest(file)] for name, file in files.items()}
+                Record(partial / RECORD).write(digests, command=command)
                 partial.rename(target)
                 return
             for name in sorted(files.keys() - record.digests().keys()):
@@ -92,33 +90,16 @@ def output_folder(
 
 
 @dataclass(frozen=True)
-class _Record:
-    """Which command wrote which files. Their names start from the record's folder."""
+class _Record(Record):
+    """The record of an output that this command is about to write."""
 
-    path: Path
     command: str
 
-    def digests(self) -> dict[str, list[str]]:
-        return self._read()[1]
-
-    def _read(self) -> tuple[str | None, dict[str, list[str]]]:
-        try:
-            content = read_json(self.path, _FORMAT)
-            home = self.path.parent
-            # Listed files may be deleted, so none counts that a link or ".." puts somewhere else.
-            own = {name: d for name, d in content["files"].items() if (home / name).resolve() == home / name}
-            return content["command"], {name: d for name, d in own.items() if home in (home / name).parents}
-        except (OSError, IrmanetError, KeyError):
-            return None, {}
-
-    def write(self, digests: Mapping[str, list[str]]) -> None:
-        write_json(self.path, {"format": _FORMAT, "command": self.command, "files": digests})
-
     def require_untouched(self, name: str, shown: Path, kind: str) -> None:
-        command, digests = self._read()
+        command, digests = self.read().get("command"), self.digests()
         if name not in digests:
             cause = "exists, and irmanet has no record of writing it"
-        elif file_digest(self.path.parent / name) not in digests[name]:
+        elif not has_digest(self.path.parent / name, digests[name]):
             cause = "was changed after irmanet wrote it"
         elif command != self.command:
             cause = f"was written by `irmanet {command}`"
@@ -129,9 +110,10 @@ class _Record:
     def replace(self, files: Mapping[str, Path], old: dict[str, list[str]]) -> None:
         """Move these files into place, and delete the ``old`` ones that they do not replace."""
         home = self.path.parent
-        new = {name: [file_digest(file)] for name, file in files.items()}
+        new = {name: [recorded_digest(file)] for name, file in files.items()}
         # Both versions count until the moves are done, so that a kill among them blocks no rerun.
-        self.write({name: [*old.get(name, []), *new.get(name, [])] for name in old | new})
+        both = {name: [*old.get(name, []), *new.get(name, [])] for name in old | new}
+        self.write(both, command=self.command)
         for name, file in files.items():
             _keep_access(home / name, file)
         if len(old | new) > 1:  # A kill may leave a part of one result, but never parts of two.
@@ -145,7 +127,7 @@ class _Record:
         for folder in {(home / name).parent for name in old} - {home}:
             with suppress(OSError):
                 folder.rmdir()
-        self.write(new)
+        self.write(new, command=self.command)
 
 
 def _keep_access(old: Path, new: Path) -> None:

@@ -27,6 +27,7 @@ from irmanet.config.launcher_settings import for_each_job, uses_submitit
 from irmanet.config.overrides import quoted
 from irmanet.config.run_config import RunConfig
 from irmanet.environment import READERS
+from irmanet.errors import IrmanetError
 from irmanet.launch.hydra_job import read_record
 from irmanet.launch.job import close
 from irmanet.launch.submitting import submit_and_wait
@@ -62,13 +63,18 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
     check_launcher(settings[0])
     hardware = RunConfig.parse(folders[0].config()).trainer
     tell(f"Launching {len(folders)} jobs. Each writes its progress to job.log in its folder.")
+    for folder in folders:  # A job that runs already, or whose disk is full, says so itself.
+        with suppress(IrmanetError), holding(folder.path):
+            folder.open_log()
     try:
         task = RunTask(home, [folder.path for folder in folders])
         hand_over(task, config, settings, hardware.on_gpu, hardware.processes)
     finally:
-        for folder in (folder for folder in folders if folder.state.status == "RUNNING"):
+        for folder in (folder for folder in folders if folder.state.status != "SCHEDULED"):
             with suppress(FolderInUseError), holding(folder.path):
                 close_if_abandoned(folder)
+                with suppress(IrmanetError):
+                    folder.close_log()
     stop_request.honour()
 
 

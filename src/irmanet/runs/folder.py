@@ -1,10 +1,9 @@
 """A run's folder, which is the whole truth about the run. MLflow only mirrors it."""
 
 import os
-import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +14,16 @@ from pydantic import Field
 
 from irmanet.config.migration import migrated
 from irmanet.errors import IrmanetError
-from irmanet.files import read_json, write_json, write_text
+from irmanet.files import RUN_RECORD, Record, has_digest, read_json, recorded_digest, write_json, write_text
+from irmanet.runs.own_files import (
+    GROWING,
+    JOB_LOG,
+    RUN_FILES,
+    delete,
+    leftovers,
+    recorded_files,
+)
+from irmanet.runs.unrecorded import UnrecordedRun
 from irmanet.settings import Settings
 
 FORMAT = 2
@@ -176,7 +184,66 @@ class RunFolder:
 
     @property
     def finished(self) -> bool:
-        return (self.path / "metrics.json").is_file()
+        """Whether the run has written its metrics. A user's file of that name does not finish it."""
+        if not (self.path / "metrics.json").is_file():
+            return False
+        return not (recorded := self.record.read()) or "metrics.json" in recorded["files"]
+
+    @property
+    def record(self) -> Record:
+        """The digests of the files that the run wrote. Every write into its folder adds to them."""
+        return Record(self.path / RUN_RECORD)
+
+    def unrecorded(self) -> UnrecordedRun | None:
+        """What stands in for the record, in a run that has none."""
+        if self.record.read():
+            return None
+        state, has_folds = self.state, self.folds.exists()
+        with suppress(IrmanetError, OSError, KeyError, TypeError):
+            config = self.config()
+            has_folds = config["split"]["folds"] > 1 and not config.get("continues")
+        used = {
+            "folds.csv": has_folds,
+            "skipped.csv": state.data.left_out,
+            "traceback.txt": state.status != "FINISHED" or not state.ended,
+            JOB_LOG: state.sweep,
+        }
+        unused = [name for name, is_used in used.items() if not is_used]
+        return UnrecordedRun(self.path, state.format, state.started, state.ended, unused)
+
+    def own_files(self, within: tuple[str, ...] = ("",)) -> list[Path]:
+        """The files that the run wrote and nobody has changed, of those whose names start ``within``.
+
+        ``run.json`` and the record are not among them.
+        """
+        home, unrecorded = self.path.resolve(), self.unrecorded()
+        files = unrecorded.files() if unrecorded else recorded_files(self.record, within)
+        files += leftovers(home, [*RUN_FILES, "run.json", RUN_RECORD])
+        return [path for path in files if path.relative_to(home).as_posix().startswith(within)]
+
+    def _keep_record(self) -> None:
+        """Give a run of an earlier release a record before it goes on, while its end is still known."""
+        if not self.finished and (unrecorded := self.unrecorded()):
+            home = self.path.resolve()
+            files = {path.relative_to(home).as_posix(): path for path in unrecorded.files()}
+            digests = {name: [recorded_digest(path)] for name, path in files.items()}
+            self.record.write(digests, names=OWN_NAMES)
+
+    def open_log(self) -> None:
+        """Note that a job is about to write to ``job.log``, unless that holds a user's text."""
+        self._keep_record()
+        log, known = self.path / JOB_LOG, self.record.digests().get(JOB_LOG, [])
+        if not log.exists() or has_digest(log, known):
+            self._record_log(GROWING)
+
+    def close_log(self) -> None:
+        """Record ``job.log`` as its job left it."""
+        if self.record.digests().get(JOB_LOG) == [GROWING] and (self.path / JOB_LOG).is_file():
+            self._record_log(recorded_digest(self.path / JOB_LOG))
+
+    def _record_log(self, digest: str) -> None:
+        if recorded := self.record.read():
+            self.record.write(recorded["files"] | {JOB_LOG: [digest]}, names=OWN_NAMES)
 
     @property
     def state(self) -> RunState:
@@ -184,6 +251,7 @@ class RunFolder:
         return state.model_copy(update={"status": "FINISHED"}) if self.finished else state
 
     def update(self, **changes: object) -> None:
+        self._keep_record()
         write_json(self.path / "run.json", self.state.model_copy(update=changes).model_dump())
 
     def claim(self) -> None:
@@ -191,7 +259,9 @@ class RunFolder:
         mark = self.path / ".claimed"
         if not mark.exists() and (taken := [name for name in OWN_NAMES if (self.path / name).exists()]):
             raise IrmanetError(f"{self.path} is no run, but holds {taken[0]}, which a run would overwrite.")
+        written = self.record.digests() if mark.exists() else {}
         write_text(mark, "")
+        self.record.write(written, names=OWN_NAMES)
 
     def create(self, state: RunState, config: Mapping[str, Any]) -> None:
         """``run.json`` comes last, and makes the claimed folder a run."""
@@ -216,10 +286,13 @@ class RunFolder:
     def reconfigure(self, config: Mapping[str, Any], held: bool) -> None:
         """Store a changed config. ``held`` says whether the caller holds this folder already."""
         way = self.way_to(Path(config["output_root"]))
-        if (config, way) != (self.config(), self.state.to_output_root):
+        changed = (config, way) != (self.config(), self.state.to_output_root)
+        if changed or not self.record.read():
             with nullcontext() if held else holding(self.path):
-                self._write_config(config)
-                self.update(to_output_root=way)
+                self._keep_record()
+                if changed:
+                    self._write_config(config)
+                    self.update(to_output_root=way)
 
     def has_stage(self, name: str) -> bool:
         """Whether a stage of this name has finished, in any fold."""
@@ -241,9 +314,10 @@ class RunFolder:
 
     def tidy(self) -> None:
         """Delete what only an unfinished run needs."""
-        for folder in (self.stages, self.start):
-            shutil.rmtree(folder, ignore_errors=True)
-        self.traceback.unlink(missing_ok=True)
+        with suppress(OSError):
+            older_checkpoints = ("checkpoints/previous.", "checkpoints/last.damaged")
+            files = self.own_files(within=("stages/", "start/", "traceback.txt", *older_checkpoints))
+            delete(self.path, files, ("stages", "stages/*", "start", "start/*"))
 
 
 def runs_in(folder: Path) -> list[RunFolder]:

@@ -1,6 +1,7 @@
 """What ``irmanet runs`` says of each run, from its folder alone."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from irmanet.errors import IrmanetError, explain
 from irmanet.files import read_json
 from irmanet.runs.differences import differences
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, FolderInUseError, RunFolder, holding
-from irmanet.runs.own_files import files_of_ensemble, files_of_run, folders_below
+from irmanet.runs.own_files import TRAINING_FILES, files_of_ensemble, matching
 
 _MAIN_RESULTS = {
     "test/accuracy": "accuracy {:.1%}",
@@ -43,6 +44,18 @@ def list_runs(folder: Path) -> list[Entry]:
     return [replace(entry, settings=own) for entry, own in zip(entries, differing, strict=True)]
 
 
+def folders_below(root: Path, deepest: int = 12) -> Iterator[Path]:
+    """Every run and ensemble at or below a folder, in the order of their paths."""
+    for name, subfolders, files in os.walk(root):
+        folder = Path(name)
+        if "run.json" in files or ENSEMBLE_FILE in files:
+            yield folder
+        is_output_root = "mlflow.db" in files or ".server-runs" in subfolders
+        skipped = ("cache", "artifacts") if is_output_root else ()
+        descends = len(folder.relative_to(root).parts) < deepest
+        subfolders[:] = sorted(n for n in subfolders if descends and n not in skipped and n[0] != ".")
+
+
 def _entry(folder: Path) -> Entry:
     try:
         return _run(RunFolder(folder)) if RunFolder(folder).exists else _ensemble(folder)
@@ -55,7 +68,7 @@ def _run(run: RunFolder) -> Entry:
     return Entry(
         run.path,
         "KILLED" if state.status == "RUNNING" and not _is_held(run.path) else state.status,
-        _size(files_of_run(run)),
+        _size(_files_of(run)),
         state.data.name,
         _main_result(run.metrics()),
         {key: str(value) for key, value in flatten(run.config())} | state.choices,
@@ -68,11 +81,18 @@ def _ensemble(folder: Path) -> Entry:
     return Entry(
         folder,
         "FINISHED",
-        _size(files_of_ensemble(folder)),
+        _size(files_of_ensemble(folder / ENSEMBLE_FILE, verified=False)),
         record.get("data", {}).get("name", ""),
         _main_result(RunFolder(folder).metrics()),
         remark=f"ensemble of {len(record['members'])}",
     )
+
+
+def _files_of(run: RunFolder) -> list[Path]:
+    """By their names alone, since comparing every run's files with their digests would take long."""
+    if unrecorded := run.unrecorded():
+        return unrecorded.candidates()
+    return matching(run.path, [*run.record.digests(), *TRAINING_FILES])
 
 
 def _is_held(folder: Path) -> bool:

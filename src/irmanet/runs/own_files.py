@@ -1,73 +1,88 @@
 """The files that irmanet writes into a run, an ensemble or a sweep. A user's own may lie among them."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from irmanet.files import read_json
-from irmanet.runs.folder import ENSEMBLE_FILE, OWN_NAMES, RunFolder
+from irmanet.files import Record, has_digest
+from irmanet.outputs import RECORD
 
+JOB_LOG = "job.log"
+# Stands in a record for the digest of a log that a job still writes to.
+GROWING = "growing"
 MODEL_FILES = ("annotator.json", "weights.safetensors", "MLmodel")
-_RECORD = ".irmanet"
 _PICTURES = ("classes.html", "mistakes.png", "matches.png", "reconstructions.png")
-_CHECKPOINTS = [f"{name}.{kind}" for name in ("last", "previous", "best") for kind in ("ckpt", "damaged")]
-# What makes a folder a run comes last, so that a removal that is killed can be repeated.
-RUN_FILES = (
-    *(f"{folder}/{name}" for folder in ("model", "start/model", "folds/fold*") for name in MODEL_FILES),
+# Patterns for the files of runs without a record, and for what a kill leaves under a temporary name.
+RESULT_FILES = (
+    *(f"model/{name}" for name in MODEL_FILES),
     *(f"{folder}/{name}" for folder in ("pictures", "pictures/unnamed") for name in _PICTURES),
-    *(f"{folder}/{name}" for folder in ("checkpoints", "start") for name in _CHECKPOINTS),
-    *("stages/*.safetensors", "stages/*/*.safetensors", "index/index.safetensors", "index/seen.json"),
-    *(name for name in OWN_NAMES if Path(name).suffix and name != "config.yaml"),
-    *(".claimed", "config.yaml", "run.json"),
+    *("index/index.safetensors", "index/seen.json", "metrics.json", "predictions.csv", "probabilities.csv"),
+    *("validation.csv", "matches.csv", "classes.csv", "classes.html", "patient_groups.csv"),
+    *("confusion.png", "label_errors.png", "roc_pr.png", "reliability.png"),
 )
-_ONLY_IN_RUNS = ("checkpoints/", "stages/", "start/", "folds", "curves", "hydra.", "config.", "run.")
-_ENSEMBLE_FILES = (
-    *(name for name in RUN_FILES if not name.startswith(_ONLY_IN_RUNS)),
-    _RECORD,
-    ENSEMBLE_FILE,
+TRAINING_FILES = (
+    *(f"{folder}/{name}" for folder in ("start/model", "folds/fold*") for name in MODEL_FILES),
+    *("checkpoints/last.ckpt", "checkpoints/previous.ckpt", "start/last.ckpt", "curves.csv"),
+    *("stages/*-*.safetensors", "stages/fold*/*-*.safetensors"),
 )
-_NAMES_IN_FORMAT_1 = (
-    *("curves.csv", "fingerprints.json"),
-    *("config.yaml", "metrics.json", "predictions.csv", "validation.csv", "matches.csv", "split.csv"),
-    *("classes.csv", "confusion.png", "reliability.png", "folds.csv", "skipped.csv", "traceback.txt"),
+SETUP_FILES = ("config.yaml", "hydra.json", "fingerprints.json", "splits.csv", "split.csv")
+RUN_FILES = (
+    *(*RESULT_FILES, *TRAINING_FILES, *SETUP_FILES),
+    *("folds.csv", "skipped.csv", "traceback.txt", JOB_LOG),
 )
-SWEEP_FILES = (".submitit/*/*", ".share-*.lock", "search.json", "sweep.json")
+# The run gave these their names when it found that it could not read them.
+_DAMAGED = ("checkpoints/last.damaged", "checkpoints/previous.damaged")
+SWEEP_FILES = (".submitit/*/*", ".share-*.lock", ".partial-search.json", ".partial-sweep.json")
 
 
-def files_of_run(run: RunFolder) -> list[Path]:
-    """A name that the run had no use for, such as a job's log outside a sweep, may be a user's."""
-    state = run.state
-    later = set(OWN_NAMES) - set(_NAMES_IN_FORMAT_1) if state.format == 1 else set()
-    patterns = [*(["job.log"] if state.sweep else []), *(name for name in RUN_FILES if name not in later)]
-    return own_files(run.path, patterns)
+def recorded_files(record: Record, within: tuple[str, ...]) -> list[Path]:
+    """The files of a run that are as its record says, also where the run has renamed them since."""
+    home, digests = record.path.parent.resolve(), record.digests()
+    digests.setdefault("checkpoints/previous.ckpt", []).extend(digests.get("checkpoints/last.ckpt", []))
+    for name in [name for name in digests if name.startswith("stages/")]:  # Format 1's get new names.
+        digests.setdefault(f"{name.rpartition('-')[0]}-trained.safetensors", []).extend(digests[name])
+    return [
+        path
+        for name, known in digests.items()
+        if name.startswith(within)
+        and (path := home / name).resolve() == path
+        and path.is_file()
+        and (GROWING in known or has_digest(path, known))
+    ]
 
 
-def files_of_ensemble(folder: Path) -> list[Path]:
-    """With ``--force``, an ensemble is written beside other files. Its record then says which are its own."""
-    files, record = own_files(folder, _ENSEMBLE_FILES), folder / _RECORD
-    if not record.is_file():
-        return files
-    listed = {folder.resolve() / name for name in [*read_json(record)["files"], _RECORD]}
-    return [path for path in files if path in listed]
+def leftovers(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    """Damaged checkpoints, and the files of these names that a kill left half written."""
+    return matching(folder, [*_DAMAGED, *(form for pattern in patterns for form in _temporary(pattern))])
 
 
-def own_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
+def files_of_ensemble(description: Path, verified: bool = True) -> list[Path]:
+    """An ensemble's files beside its ``ensemble.json``. With ``verified``, only the unchanged ones."""
+    folder = description.parent
+    record = Record(folder / RECORD)
+    if record.read().get("command") == "ensemble":
+        files = record.unchanged() if verified else matching(folder, record.digests())
+        return [path for path in files if path.name != description.name]
+    # Format 1 kept no record, and wrote the description last.
+    end = description.stat().st_mtime_ns
+    return [path for path in matching(folder, [*RESULT_FILES, "split.csv"]) if path.stat().st_mtime_ns <= end]
+
+
+def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     """The files that match, in the patterns' order. None is a link, or lies behind one."""
     folder = folder.resolve()
-    found = (path for pattern in patterns for form in _forms(pattern) for path in folder.glob(form))
+    found = (path for pattern in patterns for path in folder.glob(pattern))
     return [path for path in dict.fromkeys(found) if path.resolve() == path and path.is_file()]
 
 
-def _forms(pattern: str) -> Iterator[str]:
+def _temporary(pattern: str) -> Iterator[str]:
     """A kill may leave a file, or the folder that holds it, under its temporary name."""
     path = Path(pattern)
     yield str(path.with_name(f".partial-{path.name}"))
     if path.parent.name:
         partial = path.parent.with_name(f".partial-{path.parent.name}")
         yield from (str(partial / path.name), str(partial / f".partial-{path.name}"))
-    yield pattern
 
 
 def freed_by(files: Iterable[Path]) -> int:
@@ -78,13 +93,13 @@ def freed_by(files: Iterable[Path]) -> int:
     return sum(sizes.values())
 
 
-def delete(folder: Path, files: Iterable[Path]) -> None:
-    """Delete files below a folder, and then the subfolders that are left empty."""
+def delete(folder: Path, files: Iterable[Path], subfolders: Iterable[str] = ()) -> None:
+    """Delete files below a folder, and then their folders and these ``subfolders``, if they are empty."""
     folder, below = folder.resolve(), set()
     for path in files:
         path.unlink(missing_ok=True)
         below |= {parent for parent in path.parents if folder in parent.parents}
-    below |= {folder / name for name in ("pictures", "checkpoints", "stages", "folds")}
+    below |= {path for pattern in subfolders for path in folder.glob(pattern)}
     for subfolder in sorted(below, reverse=True):
         remove_if_empty(subfolder)
 
@@ -94,15 +109,3 @@ def remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         if folder != Path.cwd():
             folder.rmdir()
-
-
-def folders_below(root: Path, deepest: int = 12) -> Iterator[Path]:
-    """Every run and ensemble at or below a folder, in the order of their paths."""
-    for name, subfolders, files in os.walk(root):
-        folder = Path(name)
-        if "run.json" in files or ENSEMBLE_FILE in files:
-            yield folder
-        is_output_root = "mlflow.db" in files or ".server-runs" in subfolders
-        skipped = ("cache", "artifacts") if is_output_root else ()
-        descends = len(folder.relative_to(root).parts) < deepest
-        subfolders[:] = sorted(n for n in subfolders if descends and n not in skipped and n[0] != ".")

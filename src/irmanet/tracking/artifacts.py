@@ -13,7 +13,7 @@ from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 
 from irmanet.config.run_config import RunConfig
 from irmanet.errors import first_few
-from irmanet.files import duplicate, write_text
+from irmanet.files import duplicate, files_at, write_text
 from irmanet.runs.folder import RunFolder
 from irmanet.terminal import tell
 from irmanet.tracking.mirror import logged_models
@@ -55,8 +55,14 @@ class Artifacts:
         return is_file(self.client.tracking_uri) and is_file(location)
 
     def _present(self, names: bool, pictures: bool) -> list[str]:
+        """Folders are sent file by file, so that what a user has logged into them stays."""
         shared = shared_files(names, pictures)
-        return [name for name in shared if name != _MODEL and (self.folder.path / name).exists()]
+        present = [name for name in shared if name != _MODEL and (self.folder.path / name).exists()]
+        paths = [path for name in present for path in files_at(self.folder.path / name)]
+        files = [path.relative_to(self.folder.path).as_posix() for path in paths]
+        # A user's file may hold names, whatever a run's file of that name holds.
+        recorded = {} if names else self.folder.record.read()
+        return [name for name in files if not recorded or name in recorded["files"]]
 
     def _link_files(self) -> None:
         for name in self._present(names=True, pictures=True):
@@ -65,10 +71,7 @@ class Artifacts:
     def _upload_files(self) -> None:
         allowed, run_id = self.config.tracking, self.run.info.run_id
         for name in self._present(allowed.upload_names, allowed.upload_pictures):
-            if (path := self.folder.path / name).is_dir():
-                self.client.log_artifacts(run_id, str(path), name)
-            else:
-                self.client.log_artifact(run_id, str(path), name.rpartition("/")[0] or None)
+            self.client.log_artifact(run_id, str(self.folder.path / name), name.rpartition("/")[0] or None)
         if not allowed.upload_names:
             settings = Redaction(self.folder, self.config).settings()
             with tempfile.TemporaryDirectory() as temporary:
@@ -81,7 +84,7 @@ class Artifacts:
         info, files, own_id = self.run.info, self.folder.path / _MODEL, self.folder.state.id
         if not files.exists():
             return
-        if (found := logged_models(self.client, self.run)) is None:
+        if (found := logged_models(self.client, self.run, own_id)) is None:
             self.client.log_artifacts(info.run_id, str(files), _MODEL)
             return
         model = next(iter(found), None) or self.client.create_logged_model(

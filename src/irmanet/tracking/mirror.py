@@ -1,21 +1,25 @@
 """What MLflow keeps of a run, and how it is taken out again."""
 
+import filecmp
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import LoggedModel, Run, ViewType
-from mlflow.entities.model_registry import ModelVersion
 
 from irmanet.errors import IrmanetError, first_few
+from irmanet.files import has_digest
 from irmanet.runs.folder import RunFolder
-from irmanet.runs.own_files import MODEL_FILES, RUN_FILES, delete, own_files, remove_if_empty
+from irmanet.runs.own_files import MODEL_FILES, RUN_FILES, leftovers, matching
+from irmanet.runs.unrecorded import is_older
 from irmanet.tracking.description import FOLDER_TAG
 from irmanet.tracking.finding import forget, remembered
 from irmanet.tracking.moves import local_path
-from irmanet.tracking.store import ID_TAG, has_store, is_file, open_store, server_uri
+from irmanet.tracking.searching import all_pages, recorded_run, runs_of, tagged_with
+from irmanet.tracking.store import artifact_root, former_roots, has_store, is_file, open_store, server_uri
 
 
 @dataclass(frozen=True)
@@ -34,18 +38,42 @@ class Mirror:
         return [Path(tags[FOLDER_TAG]) for tags in known if FOLDER_TAG in tags]
 
     @property
-    def files(self) -> list[Path]:
-        return [file for files in self._artifacts().values() for file in files]
+    def is_on_this_machine(self) -> bool:
+        return is_file(self.client.tracking_uri)
 
-    def _artifacts(self) -> dict[Path, list[Path]]:
-        """Those on this machine, by folder. A server frees its own with ``mlflow gc``."""
-        places: dict[str, tuple[str, ...]] = {run.info.artifact_uri: RUN_FILES for run in self.runs}
-        places |= {model.artifact_location: MODEL_FILES for model in self.models}
+    def artifacts(self) -> dict[Path, list[Path]]:
+        """Those that irmanet put on this machine, by folder. A server frees its own with ``mlflow gc``."""
+        places: dict[str, tuple[str, tuple[str, ...]]]
+        places = {run.info.artifact_uri: ("", RUN_FILES) for run in self.runs}
+        places |= {model.artifact_location: ("model/", MODEL_FILES) for model in self.models}
         return {
-            local_path(uri): own_files(local_path(uri), patterns)
-            for uri, patterns in places.items()
-            if is_file(self.client.tracking_uri) and is_file(uri)
+            (folder := self._local_path(uri)): self._mirrored(folder, *source) + leftovers(folder, source[1])
+            for uri, source in places.items()
+            if self.is_on_this_machine and is_file(uri)
         }
+
+    def _local_path(self, uri: str) -> Path:
+        """Where artifacts are now. Telling the store of a move would take space, which a full disk lacks."""
+        for former in () if self.folder.state.server else former_roots(self.output_root):
+            if uri.startswith(f"{former}/"):
+                return local_path(artifact_root(self.output_root) + uri.removeprefix(former)).resolve()
+        return local_path(uri).resolve()
+
+    def _mirrored(self, folder: Path, prefix: str, patterns: tuple[str, ...]) -> list[Path]:
+        """The artifacts that are, or were, the run's files below ``prefix``. Users may have logged others."""
+        digests, unrecorded = self.folder.record.digests(), self.folder.unrecorded()
+        named = matching(folder, patterns)
+
+        def is_mirrored(file: Path) -> bool:
+            name = prefix + file.relative_to(folder).as_posix()
+            source = self.folder.path / name
+            if source.is_file() and (source.samefile(file) or filecmp.cmp(source, file, shallow=False)):
+                return source.resolve() != file
+            if unrecorded:
+                return file in named and is_older(file, unrecorded.end)
+            return has_digest(file, digests.get(name, []))
+
+        return list(filter(is_mirrored, matching(folder, ["**/*"])))
 
     def require_unregistered(self) -> None:
         """A registered version has no files of its own, only the place of these."""
@@ -53,7 +81,7 @@ class Mirror:
         with _explained(self.folder):
             using = [
                 f"{version.name} version {version.version}"
-                for version in self._versions()
+                for version in all_pages(self.client.search_model_versions)
                 if any(own == version.run_id or own in str(version.source) for own in ids)
                 or local_path(str(version.source)).is_relative_to(self.folder.path)
             ]
@@ -63,18 +91,8 @@ class Mirror:
                 "Delete that in MLflow's registry first."
             )
 
-    def _versions(self) -> Iterator[ModelVersion]:
-        page = self.client.search_model_versions()
-        yield from page
-        while page.token:
-            page = self.client.search_model_versions(page_token=page.token)
-            yield from page
-
     def remove(self) -> None:
-        for folder, files in self._artifacts().items():
-            delete(folder, files)
-            remove_if_empty(folder)
-            remove_if_empty(folder.parent)
+        """Delete the runs and the models in MLflow. Their artifacts are the caller's to delete."""
         with _explained(self.folder):
             for model in self.models:
                 self.client.delete_logged_model(model.model_id)
@@ -89,24 +107,27 @@ def mirror_of(folder: RunFolder, output_root: Path) -> Mirror | None:
     if not (state.started and (state.server or has_store(output_root))):
         return None
     with _explained(folder):
-        uri = server_uri(state.server) or open_store(output_root)
-        client = MlflowClient(uri)
-        experiments = [one.experiment_id for one in client.search_experiments(ViewType.ALL)]
-        runs = list(client.search_runs(experiments, f"tags.`{ID_TAG}` = '{state.id}'", ViewType.ALL))
-        models = [model for run in runs for model in logged_models(client, run) or []]
+        client = MlflowClient(server_uri(state.server) or open_store(output_root, follow_move=False))
+        found = [recorded_run(client, state), *runs_of(client, state.id, ViewType.ALL)]
+        runs = list({run.info.run_id: run for run in found if run}.values())
+        models = [model for run in runs for model in logged_models(client, run, state.id) or []]
     return Mirror(client, folder, output_root, runs, models) if runs else None
 
 
-def logged_models(client: MlflowClient, run: Run) -> list[LoggedModel] | None:
+def logged_models(client: MlflowClient, run: Run, irmanet_id: str) -> list[LoggedModel] | None:
     """Those that irmanet has logged for a run, finished or not. None on a server older than MLflow 3."""
-    ours = f"tags.`{ID_TAG}` = '{run.data.tags[ID_TAG]}'"
+    search = partial(client.search_logged_models, [run.info.experiment_id], tagged_with(irmanet_id))
     try:
-        found = client.search_logged_models([run.info.experiment_id], ours)
+        found = list(all_pages(search))
     except MlflowException as error:
         if error.error_code == "ENDPOINT_NOT_FOUND":
             return None
         raise
     return [model for model in found if model.source_run_id == run.info.run_id]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:200]
 
 
 @contextmanager
@@ -115,6 +136,6 @@ def _explained(folder: RunFolder) -> Iterator[None]:
         yield
     except MlflowException as error:
         raise IrmanetError(
-            f"{folder.path} was not removed, since its MLflow run cannot be ({str(error)[:200]}). "
+            f"{folder.path} stays, since its MLflow run cannot be removed ({_first_line(error)}). "
             "Try again when MLflow works, or delete the folder by hand."
         ) from error

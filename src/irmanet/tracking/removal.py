@@ -2,54 +2,95 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 from irmanet.errors import IrmanetError
-from irmanet.files import read_json
-from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, RunFolder, holding, runs_in
-from irmanet.runs.listing import DAMAGE
+from irmanet.files import RUN_RECORD, files_at, read_json
+from irmanet.outputs import RECORD
+from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, OWN_NAMES, RunFolder, holding, runs_in
+from irmanet.runs.listing import DAMAGE, folders_below
 from irmanet.runs.own_files import (
+    JOB_LOG,
     SWEEP_FILES,
     delete,
     files_of_ensemble,
-    files_of_run,
-    folders_below,
     freed_by,
-    own_files,
+    matching,
     remove_if_empty,
 )
 from irmanet.tracking.mirror import Mirror, mirror_of
 
+_SUBFOLDERS = ("pictures", "checkpoints", "stages", "folds")
+
 
 @dataclass(frozen=True)
 class Item:
-    """A folder, the files that go from it, and what goes from MLflow with them."""
+    """A folder, the files that go from it, and what goes from MLflow with them.
+
+    Attributes:
+        marks: The files that make the folder what it is. They go last, so that a removal can be repeated.
+        artifacts: By their folder.
+    """
 
     folder: Path
     files: list[Path]
-    mirror: Mirror | None = None
+    marks: list[Path]
     remark: str = ""
+    mirror: Mirror | None = None
+    artifacts: dict[Path, list[Path]] = field(default_factory=dict)
+
+    @property
+    def going(self) -> list[Path]:
+        return [*self.files, *self.marks, *(file for files in self.artifacts.values() for file in files)]
+
+    def kept(self) -> list[str]:
+        """After the removal, the files that are left under the names that a run uses."""
+        paths = [path for name in (*OWN_NAMES, JOB_LOG) for path in files_at(self.folder / name)]
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths)
 
 
-@dataclass
 class Removal:
-    items: list[Item]
-    emptied: list[Path] = field(default_factory=list)
+    def __init__(self, items: list[Item]) -> None:
+        self.items = items
+        self.emptied: list[Path] = []
+        self._as_checked = {file: _version(file) for item in items for file in item.going}
 
     @property
     def freed(self) -> int:
-        linked = [file for item in self.items if item.mirror for file in item.mirror.files]
-        return freed_by([*linked, *(file for item in self.items for file in item.files)])
+        return freed_by(self._as_checked)
 
     def carry_out(self) -> None:
-        """MLflow comes first, since only the folder leads there if this has to be repeated."""
+        """Files go before a store on this machine is told, since that takes space which a full disk lacks."""
+        for mirror in (item.mirror for item in self.items):
+            if mirror and not mirror.is_on_this_machine:
+                mirror.remove()
         for item in self.items:
-            if item.mirror:
-                item.mirror.remove()
-            delete(item.folder, item.files)
+            for folder, files in item.artifacts.items():
+                self._delete(folder, files)
+                remove_if_empty(folder)
+                remove_if_empty(folder.parent)
+            self._delete(item.folder, item.files, _SUBFOLDERS)
+        for item in self.items:
+            if item.mirror and item.mirror.is_on_this_machine:
+                try:
+                    item.mirror.remove()
+                except IrmanetError as error:
+                    raise IrmanetError(f"The models and results are deleted. {error}") from error
+            self._delete(item.folder, item.marks)
             self.emptied.append(item.folder)
+
+    def _delete(self, folder: Path, files: list[Path], subfolders: Sequence[str] = ()) -> None:
+        """A file stays that was changed while the user was being asked."""
+        delete(folder, [file for file in files if _version(file) == self._as_checked[file]], subfolders)
+
+
+def _version(file: Path) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        status = file.stat()
+        return status.st_size, status.st_mtime_ns
+    return None
 
 
 @contextmanager
@@ -67,15 +108,8 @@ def removal_of(paths: Sequence[Path]) -> Iterator[Removal]:
             # A sweep reads even its finished runs until it ends.
             for folder in dict.fromkeys([*sweeps, *(run.path for run in runs)]):
                 held.enter_context(holding(folder))
-            removal.items = [
-                *_run_items(runs),
-                *(Item(path, files_of_ensemble(path)) for path in ensembles),
-                *(
-                    Item(sweep, own_files(sweep, SWEEP_FILES), remark="the sweep")
-                    for sweep in sweeps
-                    if set(runs_in(sweep)) <= set(runs)
-                ),
-            ]
+            whole = [sweep for sweep in sweeps if set(runs_in(sweep)) <= set(runs)]
+            removal = Removal([*_run_items(runs), *map(_ensemble_item, ensembles), *map(_sweep_item, whole)])
             yield removal
     finally:
         for folder in removal.emptied:
@@ -85,8 +119,13 @@ def removal_of(paths: Sequence[Path]) -> Iterator[Removal]:
 
 
 def _is_sweep(folder: Path) -> bool:
+    return _has(folder / "sweep.json", "launcher")
+
+
+def _has(file: Path, key: str) -> bool:
+    """Whether this is one of irmanet's JSON files, with this key."""
     with suppress(*DAMAGE):
-        return "launcher" in read_json(folder / "sweep.json", 1)
+        return {"format", key} <= read_json(file).keys()
     return False
 
 
@@ -107,15 +146,38 @@ def _belongs(run: RunFolder, named: Path) -> bool:
     return run.path == named or (is_job and _is_sweep(named) and not run.path.is_symlink())
 
 
+def _ensemble_item(folder: Path) -> Item:
+    return Item(folder, files_of_ensemble(folder / ENSEMBLE_FILE), matching(folder, [ENSEMBLE_FILE, RECORD]))
+
+
+def _sweep_item(folder: Path) -> Item:
+    marks = ["search.json", "sweep.json"] if _has(folder / "search.json", "sweeper") else ["sweep.json"]
+    return Item(folder, matching(folder, SWEEP_FILES), matching(folder, marks), "the sweep")
+
+
+def _run_item(run: RunFolder) -> Item:
+    if (unrecorded := run.unrecorded()) and unrecorded.lost_its_times:
+        raise IrmanetError(
+            f"{run.path} is of an earlier irmanet, and all its files are newer than its end, as in a copy. "
+            "So its files cannot be told from yours. Delete the folder by hand."
+        )
+    files, config = run.own_files(), run.path / "config.yaml"
+    marks = [
+        *([config] if config in files else []),
+        *matching(run.path, [".claimed", "run.json", RUN_RECORD]),
+    ]
+    return Item(run.path, [file for file in files if file != config], marks)
+
+
 def _run_items(runs: Sequence[RunFolder]) -> Iterator[Item]:
     near = cache(lambda root: [(folder, _id_of(folder)) for folder in folders_below(root)])
     going, seen = {run.path for run in runs}, set()
     for run in runs:
-        files, root, own_id = files_of_run(run), _output_root(run), run.state.id
+        item, root, own_id = _run_item(run), _output_root(run), run.state.id
         mirror = None if (root, own_id) in seen else mirror_of(run, root)
         seen.add((root, own_id))
         if mirror is None:
-            yield Item(run.path, files)
+            yield item
             continue
         # A copy has the ids of its original, so the MLflow run goes with the last of them.
         copies = [folder for folder, other in near(root) if other == own_id]
@@ -125,10 +187,10 @@ def _run_items(runs: Sequence[RunFolder]) -> Iterator[Item]:
             if _id_of(folder) == own_id and (run.state.server or _output_root(RunFolder(folder)) == root)
         ]
         if staying := [folder for folder in copies if folder not in going]:
-            yield Item(run.path, files, remark=f"its MLflow run stays, since {staying[0]} is the same run")
+            yield replace(item, remark=f"its MLflow run stays, since {staying[0]} is the same run")
         else:
             mirror.require_unregistered()
-            yield Item(run.path, files, mirror, "with its MLflow run")
+            yield replace(item, remark="with its MLflow run", mirror=mirror, artifacts=mirror.artifacts())
 
 
 def _id_of(folder: Path) -> str | None:

@@ -2,23 +2,31 @@
 
 import json
 import time
-from contextlib import suppress
+from collections import defaultdict
 from typing import Any
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag
+from mlflow.utils.validation import (
+    MAX_DATASET_NAME_SIZE,
+    MAX_ENTITY_KEY_LENGTH,
+    MAX_PARAM_VAL_LENGTH,
+    MAX_TAG_VAL_LENGTH,
+)
 
 from irmanet.config.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
 from irmanet.config.run_config import RunConfig
-from irmanet.errors import IrmanetError
-from irmanet.runs.curves import Point, read_curves
+from irmanet.errors import IrmanetError, first_few
+from irmanet.runs.curves import read_curves
 from irmanet.runs.folder import RunFolder, RunState
 from irmanet.terminal import tell
 from irmanet.tracking.artifacts import Artifacts
 from irmanet.tracking.description import DESCRIPTION_TAG, FOLDER_TAG, described, run_name
 from irmanet.tracking.finding import remember
+from irmanet.tracking.names import accepted_name, accepted_text
+from irmanet.tracking.placing import Placement
 from irmanet.tracking.privacy import Redaction
-from irmanet.tracking.store import EXPERIMENT_KIND, ID_TAG, artifact_root, is_file, open_store, server_uri
+from irmanet.tracking.store import ID_TAG, is_file, open_store, server_uri
 
 _SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
 
@@ -26,9 +34,11 @@ _SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
 class Tracker:
     def __init__(self, folder: RunFolder, config: RunConfig) -> None:
         self._folder, self._config = folder, config
-        self._sent: set[Point] = set()
+        self._sent: set[tuple[str, int]] = set()
+        self._is_new = folder.state.status == "SCHEDULED"  # Then no experiment need be searched for it.
         self._next_update = 0.0
         self._warned = False
+        self._refused: set[str] = set()
         self._redaction = Redaction(folder, config)
 
     def publish(self) -> None:
@@ -57,26 +67,21 @@ class Tracker:
         if state.server:
             remember(run.info.run_id, self._folder, self._config.output_root)
         run_id, ended = run.info.run_id, state.status != "RUNNING"
-        points = set(read_curves(self._folder.curves)) - self._sent
+        points = [
+            point for point in read_curves(self._folder.curves) if (point.name, point.step) not in self._sent
+        ]
         # The store drops a point that it has already, since the time is the recorded one.
-        metrics = [
-            Metric(point.name, point.value, point.milliseconds, point.step) for point in sorted(points)
-        ]
+        metrics = [Metric(accepted_name(p.name), p.value, p.milliseconds, p.step) for p in sorted(points)]
         metrics += [
-            Metric(name, value, state.ended or 0, 0) for name, value in self._folder.metrics().items()
+            Metric(accepted_name(name), value, state.ended or 0, 0)
+            for name, value in self._folder.metrics().items()
         ]
-        params = [
-            Param(key, value)
-            for key, value in self._params(state, with_names).items()
-            if key not in run.data.params
-        ]
-        tags = [
-            RunTag(key, value)
-            for key, value in self._tags(state, run, with_names).items()
-            if run.data.tags.get(key) != value
-        ]
-        client.log_batch(run_id, metrics, params, tags)
-        self._sent |= points
+        settings = _accepted(self._params(state, with_names), MAX_PARAM_VAL_LENGTH)
+        params = [Param(key, value) for key, value in settings.items() if key not in run.data.params]
+        texts = _accepted(self._tags(state, run, with_names), MAX_TAG_VAL_LENGTH)
+        tags = [RunTag(key, value) for key, value in texts.items() if run.data.tags.get(key) != value]
+        self._log(client, run_id, {"metrics": metrics, "params": params, "tags": tags})
+        self._sent |= {(point.name, point.step) for point in points}
         if not run.inputs or not run.inputs.dataset_inputs:
             client.log_inputs(run_id, [_dataset(state)])
         if state.error is None and "error" in run.data.tags:
@@ -91,27 +96,27 @@ class Tracker:
             self._folder.update(mlflow_run_id=run_id, published=state.status)
 
     def _run(self, client: MlflowClient, state: RunState, with_names: bool) -> Run:
-        experiment = self._experiment(client)
-        # Found by our own id, so a kill just after its creation does not lead to a second one.
-        found = client.search_runs([experiment], f"tags.`{ID_TAG}` = '{state.id}'", max_results=1)
-        if found:
-            return found[0]
+        placement, is_new, self._is_new = Placement(client, self._folder, self._config), self._is_new, False
+        if not is_new and (run := placement.existing_run()):
+            return run
         self._sent.clear()
         name = run_name(state, self._folder.path if with_names else None, self._config.output_root)
-        return client.create_run(experiment, state.started, {ID_TAG: state.id}, name)
+        return placement.new_run(accepted_text(name, MAX_ENTITY_KEY_LENGTH))
 
-    def _experiment(self, client: MlflowClient) -> str:
-        name = self._config.tracking.experiment
-        if client.get_experiment_by_name(name) is None:
-            location = artifact_root(self._config.output_root) if is_file(client.tracking_uri) else None
-            with suppress(MlflowException):  # Another job was faster; any other cause shows just below.
-                client.create_experiment(name, location, dict([EXPERIMENT_KIND]))
-        experiment = client.get_experiment_by_name(name)
-        if experiment is None or experiment.lifecycle_stage != "active":
-            raise IrmanetError(
-                f"the experiment {name!r} is deleted or cannot be created; see tracking.experiment"
-            )
-        return experiment.experiment_id
+    def _log(self, client: MlflowClient, run_id: str, batch: dict[str, list[Any]]) -> None:
+        """A server may be stricter than this MLflow. What it refuses must not hold up the rest."""
+        if not _is_refused(client, run_id, batch):
+            return
+        by_name = defaultdict(list)
+        for kind, entries in batch.items():
+            for entry in entries:
+                by_name[kind, entry.key].append(entry)
+        refused = {
+            name for (kind, name), entries in by_name.items() if _is_refused(client, run_id, {kind: entries})
+        }
+        if untold := sorted(refused - self._refused):
+            tell(f"MLflow refuses {first_few(untold)}. The run's folder has it all.")
+        self._refused |= refused
 
     def _params(self, state: RunState, with_names: bool) -> dict[str, str]:
         """A parameter can never change, so those that resuming may change wait until the run is finished."""
@@ -129,6 +134,7 @@ class Tracker:
         tags = {
             DESCRIPTION_TAG: described(run.data.tags, run.info.run_id, place, state.status == "FINISHED"),
             FOLDER_TAG: place,
+            ID_TAG: state.id,  # A user can delete any tag.
             "sweep": state.sweep,
             "swept": " ".join(state.swept),
             "error": state.error and state.error[:2000],
@@ -139,7 +145,24 @@ class Tracker:
         return {key: value for key, value in tags.items() if value}
 
 
+def _accepted(values: dict[str, str], longest: int) -> dict[str, str]:
+    return {accepted_name(name): accepted_text(value, longest) for name, value in values.items()}
+
+
+def _is_refused(client: MlflowClient, run_id: str, batch: dict[str, list[Any]]) -> bool:
+    """Log a batch, and say whether MLflow refused it for its content."""
+    try:
+        client.log_batch(run_id, batch.get("metrics", ()), batch.get("params", ()), batch.get("tags", ()))
+    except MlflowException as error:
+        if error.error_code == "INVALID_PARAMETER_VALUE":
+            return True
+        raise
+    return False
+
+
 def _root_cause(error: BaseException) -> str:
+    if isinstance(error, IrmanetError):
+        return str(error).rstrip(".")
     while cause := error.__cause__ or error.__context__:
         error = cause
     return str(error).strip().partition("\n")[0][:200]
@@ -156,5 +179,6 @@ def _dataset(state: RunState) -> DatasetInput:
         json.dumps({"uri": data.name}),
         json.dumps({"num_rows": data.images, "left_out": data.left_out}),
     )
-    dataset = Dataset(data.name, data.fingerprint, "local", source, profile=profile)
+    name = accepted_text(data.name, MAX_DATASET_NAME_SIZE)
+    dataset = Dataset(name, data.fingerprint, "local", source, profile=profile)
     return DatasetInput(dataset, [InputTag("mlflow.data.context", "train and test")])

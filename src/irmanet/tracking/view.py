@@ -1,14 +1,16 @@
 """The columns of MLflow's table of runs, which by itself starts without any setting or result."""
 
+import heapq
 import json
 from dataclasses import dataclass
 from typing import Any
 
 from mlflow import MlflowClient, MlflowException
-from mlflow.entities import Run
+from mlflow.entities import Run, ViewType
 
 from irmanet.errors import IrmanetError
 from irmanet.runs.differences import differences
+from irmanet.tracking.searching import experiment_batches
 from irmanet.tracking.store import ID_TAG
 
 _SAVED_AS = "irmanet"
@@ -30,7 +32,7 @@ _FURTHER_RESULTS = (
 _PIXELS = 950  # What a window of 1280 leaves beside MLflow's side bar and check boxes.
 _SHORT_NAME_PIXELS, _NAME_PIXELS, _DATA_PIXELS = 130, 235, 150
 _CREATED_PIXELS = 50  # MLflow cannot hide this column. This much shows the status.
-_MOST_SETTINGS = 12
+_MOST_SETTINGS, _NEWEST_RUNS = 12, 200
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,12 @@ class View:
 
 
 def newest_view(client: MlflowClient) -> View:
-    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
-    runs = client.search_runs(experiments, f"tags.`{ID_TAG}` != ''", max_results=200) if experiments else []
+    found = (
+        run
+        for experiments in experiment_batches(client, ViewType.ACTIVE_ONLY)
+        for run in client.search_runs(experiments, f"tags.`{ID_TAG}` != ''", max_results=_NEWEST_RUNS)
+    )
+    runs = heapq.nlargest(_NEWEST_RUNS, found, key=lambda run: run.info.start_time or 0)
     if not runs:
         return View(None, {})
     experiment = runs[0].info.experiment_id

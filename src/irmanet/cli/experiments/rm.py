@@ -30,6 +30,10 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
                 return 1
         removal.carry_out()
     for item in removal.items:
+        if kept := item.kept():
+            tell(f"Kept in {item.folder}, as changed or not written by irmanet: {first_few(kept, limit=50)}.")
+        for folder in (folder for folder in item.artifacts if folder.exists()):
+            tell(f"{folder} stays, since it holds other artifacts.")
         if left := sorted(path.name for path in item.folder.glob("*")):
             tell(f"{item.folder} stays, since it holds other files: {first_few(left)}.")
     show(f"Freed {freed}.")
