@@ -7,7 +7,9 @@ from contextlib import chdir
 import pytest
 
 from irmanet.annotator import Annotator
+from irmanet.errors import IrmanetError
 from irmanet.files import read_csv, write_csv
+from irmanet.methods.training_plan import TrainingPlan
 from tests.harness import AUTOENCODER, metrics_of, query, state_of
 
 TASK = (
@@ -17,6 +19,7 @@ TASK = (
     "scheme=column",
     "scheme.column=state",
 )
+NAMED = ("scheme.positive=fracture", "split.folds=2")
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +35,7 @@ def home(tmp_path_factory, irmanet, demo_table, empty_store):
     (home / "outputs").mkdir()
     shutil.copy(empty_store, home / "outputs")
     with chdir(home):
-        for name, more in {"named": ["scheme.positive=fracture", "split.folds=2"], "unnamed": []}.items():
+        for name, more in {"named": NAMED, "unnamed": ()}.items():
             shown = irmanet("train", *TASK, *more, f"hydra.run.dir={name}").out
             (home / f"{name}.txt").write_text(shown, "utf-8")
     return home
@@ -78,6 +81,27 @@ def test_the_closing_table_of_a_cross_validation_has_the_means_and_marks_the_bes
         for side in ("val", "test")
     ]
     assert re.search(rf"FINISHED +{means[0]} +{means[1]} .* fold {metrics['cv/chosen_fold']} of 2", shown)
+
+
+def test_an_extended_best_fold_is_marked_and_does_not_win_against_means_of_folds(irmanet):
+    assert "of 2 alone, which had validated best" in irmanet("resume", "named", "trainer.max_epochs=5").out
+    shown = irmanet("report", "named", "named,max_epochs=5", "--out=extended.md").out
+    assert "none: no common validation" in shown
+
+
+def test_a_fold_that_was_stored_with_macro_means_is_scored_again_on_resuming(home, irmanet, monkeypatch):
+    def stopping(plan, *arguments):
+        fold(plan, *arguments)
+        raise IrmanetError("stopped after the first fold")
+
+    fold = TrainingPlan._fold
+    with monkeypatch.context() as without_findings:
+        without_findings.setattr(TrainingPlan, "_fold", stopping)
+        for module in ("scoring.scores", "methods.training_plan"):
+            without_findings.setattr(f"irmanet.{module}.positive_class", lambda *_: None)
+        irmanet("train", *TASK, *NAMED, "hydra.run.dir=stopped", expect=1)
+    irmanet("resume", "stopped")
+    assert metrics_of(home / "stopped") == metrics_of(home / "named")
 
 
 def test_a_finding_that_is_no_class_is_refused_before_training(home, irmanet):

@@ -1,6 +1,7 @@
 """Grids of runs, with intervals and tests against a baseline."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -132,8 +133,10 @@ class Grid:
 
     @cached_property
     def baseline(self) -> str:
-        """The named row, or else the first that has the measure. An ensemble comes after plain runs."""
-        return self.named_baseline or self._first_measured(self.columns) or self.rows[0]
+        """The named row, or else the first that others can be tested against. Ensembles come last."""
+        measured = Counter(column for (_, column), cell in self.cells.items() if cell.measured)
+        tested = [column for column, cells in measured.items() if cells > 1] or self.columns
+        return self.named_baseline or self._first_measured(tested) or self.rows[0]
 
     def baseline_in(self, column: str) -> str:
         """Where an unnamed baseline lacks the measure, the column's first row that has it stands in."""
