@@ -78,3 +78,16 @@ def test_of_a_released_index_only_files_that_may_read_differently_are_annotated_
     assert passes.count == 2
     index()
     assert passes.count == 2
+
+
+def test_of_a_released_journal_only_files_that_may_read_differently_are_annotated_again(
+    index, passes, monkeypatch
+):
+    shutil.copy("disk/b.png", "disk/z.png")
+    with monkeypatch.context() as released:
+        released.setattr("irmanet.archive.progress.READER_VERSION", 2)
+        passes.start(stop_after=5)
+        index(expect=130)
+    passes.start()
+    assert "3 of 6 files were done before" in index().err
+    assert passes.count == 3

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 from irmanet import Annotator, ops
-from irmanet.archive import progress
 from irmanet.config.composing import compose_launch
 from irmanet.config.run_config import RunConfig
 from irmanet.files import read_csv
@@ -123,20 +122,12 @@ def test_stopped_tuning_finishes_its_trial_and_starts_the_one_that_is_left(irman
         assert_ends_as_it_would_have(trial)
 
 
-@pytest.mark.parametrize(
-    ("reader_version", "left"),
-    [(2, 4), (progress.READER_VERSION, 12)],
-    ids=["files are decoded as then", "files are decoded differently"],
-)
-def test_a_stopped_predict_ends_and_keeps_the_results_that_still_hold(
-    irmanet, stored, monkeypatch, reader_version, left
-):
+def test_a_stopped_predict_ends_and_keeps_the_results_that_still_hold(irmanet, stored, monkeypatch):
     move_journal_here()
     annotated, outputs = [], Annotator.outputs
     monkeypatch.setattr(Annotator, "outputs", lambda *given: annotated.extend(given[1]) or outputs(*given))
-    monkeypatch.setattr(progress, "READER_VERSION", reader_version)
     irmanet(*STOPPED_PREDICT)
-    assert len(annotated) == left
+    assert len(annotated) == 4
     assert_same_predictions("stopped.csv", "expected/best.csv")
     assert not Path(".stopped.csv.progress").exists()
 

@@ -21,6 +21,7 @@ from irmanet.fingerprints import fingerprint
 from irmanet.readers.images import VERSION as READER_VERSION
 from irmanet.readers.images import (
     UnreadableImageError,
+    is_read_as_in_version_2,
     with_file_digest,
     working_copies,
 )
@@ -58,6 +59,7 @@ class Progress:
         self.annotator, self.needs = annotator, needs
         model = annotator.fingerprint()
         self.journal = Journal(folder, fingerprint(model, needs, READER_VERSION))
+        self._of_version_2 = Journal(folder, fingerprint(model, needs, 2))
         self._folders = Journal(folder, "folders")
 
     def done_before(self) -> list[str]:
@@ -69,6 +71,9 @@ class Progress:
     ) -> Iterator[Annotated | UnreadableImageError]:
         """Each file's result, in order. A file that could not be read is tried again each time."""
         states = list(map(state_of, files))
+        for path, (key, *_) in zip(files, states, strict=True):
+            if key in self._of_version_2 and key not in self.journal and is_read_as_in_version_2(path):
+                self._keep(path, key, self._of_version_2[key])
         left = [state.key not in self.journal for state in states]
         if not all(left):
             tell(f"{left.count(False)} of {len(files)} files were done before.")
