@@ -3,27 +3,50 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from irmanet.archive.own_index import keeps_own_index
+from irmanet.data.dataset import DataSet
 from irmanet.data.records import Record
 from irmanet.data.seen import SeenImages
 from irmanet.errors import IrmanetError
 from irmanet.files import read_csv
 from irmanet.launch.format1.seen import seen_images
 from irmanet.methods.network import Network
+from irmanet.models.pretrained import local_folder
 from irmanet.retrieval import Index
 from irmanet.runs.folder import RunFolder
 from irmanet.runs.run_data import RunData
+from irmanet.terminal import tell
+
+# By unchecked weights, the data set for which that was said. A sweep's jobs share one, and so one note.
+_told: WeakValueDictionary[Path, DataSet] = WeakValueDictionary()
+
+
+class _Ancestor(NamedTuple):
+    """Weights that a job descends from. Outside their run, nothing says what they have seen."""
+
+    weights: Path
+    run: RunFolder | None = None
+    is_fold: bool = False
+    seen: SeenImages | None = None
 
 
 def require_unseen(network: Network, data: RunData) -> None:
+    """Refuse first weights that have seen held-out images, and say so where that cannot be checked."""
     if network.allow_overlap:
         return
     records = data.dataset.records
     test = [records[at] for at in data.splits[0].test]
     val = [records[at] for split in data.splits for at in split.val]
-    for run, is_fold in _ancestors(network.init):
-        if not (seen := _seen_by(run)):
+    if not test and not val:
+        return
+    if network.pretrained and not network.init and (folder := local_folder(network.timm_name)):
+        _tell_unchecked(folder, data.dataset)
+    for weights, run, is_fold, seen in _ancestors(network.init):
+        if not (run and seen):
+            _tell_unchecked(weights, data.dataset)
             continue
         # What that run only validated on may validate again. A fold's model has other validation images.
         again = set() if is_fold else _ids(_validation_of(run, seen), val)
@@ -39,30 +62,48 @@ def require_unseen(network: Network, data: RunData) -> None:
 
 def seen_before(network: Network | None) -> list[SeenImages]:
     """What the weights that a job starts from were trained on."""
-    return [seen for run, _ in _ancestors(network.init if network else None) if (seen := _seen_by(run))]
+    return [ancestor.seen for ancestor in _ancestors(network.init if network else None) if ancestor.seen]
 
 
-def _ancestors(init: Path | None) -> Iterator[tuple[RunFolder, bool]]:
-    """The run that holds these weights, the one that it started from, and so on while they exist."""
+def _tell_unchecked(weights: Path, dataset: DataSet) -> None:
+    if _told.get(weights) is dataset:
+        return
+    _told[weights] = dataset
+    tell(
+        f"irmanet cannot check whether the weights in {weights} were trained on this run's test or "
+        "validation images, which would flatter the figures. Only a run's folder with its index/ records "
+        "that, so give model.init such a folder if there is one."
+    )
+
+
+def _ancestors(init: Path | None) -> Iterator[_Ancestor]:
+    """These weights, those that their run started from, and so on as far as runs tell."""
     met = set()
-    while init and init.exists() and init not in met:
+    while init and init not in met:
         met.add(init)
-        folder = init if init.is_dir() else init.parent
-        is_fold = folder.parent.name == "folds" and not keeps_own_index(folder)
-        if is_fold:
-            folder = folder.parents[1]
-        elif folder.name == "model" and not keeps_own_index(folder):
-            folder = folder.parent
-        elif not init.is_dir():
-            return
-        yield (run := RunFolder(folder)), is_fold
-        earlier = run.config()["model"].get("init") if run.exists else None
+        yield (ancestor := _ancestor(init))
+        earlier = ancestor.run.config()["model"].get("init") if ancestor.run and ancestor.run.exists else None
         init = Path(earlier) if earlier else None
+        if init and not init.exists() and ancestor.seen and ancestor.seen.inherited:
+            return  # That run is gone, but this one has kept what it had seen.
 
 
-def _seen_by(run: RunFolder) -> SeenImages | None:
-    index = run.path / "index"
-    return SeenImages.load(index) or (seen_images(run, Index.load(index)) if Index.exists(index) else None)
+def _ancestor(weights: Path) -> _Ancestor:
+    if not weights.exists():
+        return _Ancestor(weights)
+    folder = weights if weights.is_dir() else weights.parent
+    is_fold = folder.parent.name == "folds" and not keeps_own_index(folder)
+    if is_fold:
+        folder = folder.parents[1]
+    elif folder.name == "model" and not keeps_own_index(folder):
+        folder = folder.parent
+    elif not weights.is_dir():
+        return _Ancestor(weights)
+    if not keeps_own_index(folder):  # An index/ beside a copied model is of any images.
+        return _Ancestor(weights)
+    run, index = RunFolder(folder), folder / "index"
+    seen = SeenImages.load(index) or (seen_images(run, Index.load(index)) if Index.exists(index) else None)
+    return _Ancestor(weights, run, is_fold, seen)
 
 
 def _validation_of(run: RunFolder, seen: SeenImages) -> SeenImages:
