@@ -14,16 +14,11 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.annotator import Annotator
     from irmanet.annotator.export import export_onnx
-    from irmanet.files import require_suffix, write_text
-    from irmanet.outputs import output_file
+    from irmanet.files import require_suffix
 
     require_suffix(arguments.out, ".onnx")
-    note_file = arguments.out.with_name(f"{arguments.out.name}.txt")
-    with (
-        output_file(arguments.out, "export", arguments.force) as network,
-        output_file(note_file, "export", arguments.force) as text,
-    ):
-        note = export_onnx(Annotator.load(arguments.run, "cpu", arguments.trust), network)
-        write_text(text, note)
-    print(f"{note}\nWrote {arguments.out} and {note_file}")
+    note, files = export_onnx(
+        lambda: Annotator.load(arguments.run, "cpu", arguments.trust), arguments.out, arguments.force
+    )
+    print(f"{note}\nWrote {', '.join(map(str, files[:-1]))} and {files[-1]}")
     return 0
