@@ -34,8 +34,14 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: object = Non
         partial.chmod(usual_mode)  # safetensors makes its files private, whatever the umask says.
 
 
+def require_readable(path: Path) -> None:
+    """Raise the system's own error. safetensors calls every file that it cannot open missing."""
+    path.open("rb").close()
+
+
 def read_tensors(path: Path) -> tuple[Tensors, Any]:
     """The tensors and the notes."""
+    require_readable(path)
     try:
         with safe_open(path, framework="pt") as file:
             names = file.keys()

@@ -29,7 +29,7 @@ from irmanet.annotator.storage import (
 from irmanet.annotator.streaming import in_turn, side_by_side
 from irmanet.annotator.thresholds import Thresholds
 from irmanet.annotator.trust import own_backbones, require_same_outputs, samples_of, trusting
-from irmanet.errors import IrmanetError
+from irmanet.errors import IrmanetError, explain
 from irmanet.fingerprints import fingerprint
 from irmanet.inputs.features import GivenVectors
 from irmanet.inputs.prepare import Prepare
@@ -117,15 +117,18 @@ class Annotator(nn.Module):
         Args:
             trust: The packages whose code may run, for a model with a user's own backbone.
         """
-        folder = model_folder(Path(run))
-        description = read_description(folder)
+        folder = Path(run)
         try:
+            folder = model_folder(folder)
+            description = read_description(folder)
             with trusting(folder, description, trust):
                 annotator = _build(description)
                 restore_constants(annotator, stored_constants(description))
                 annotator.load_state_dict(read_weights(folder))
                 require_same_outputs(folder, annotator, description.get("samples", []))
         except (KeyError, IndexError, TypeError, ValueError, RuntimeError, OSError) as error:
+            if cause := explain(error):  # Such as a missing permission, or too little memory.
+                raise IrmanetError(f"The model in {folder} cannot be loaded. {cause}") from error
             raise IrmanetError(f"The model in {folder} is damaged: {str(error).splitlines()[0]}") from error
         return annotator.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 

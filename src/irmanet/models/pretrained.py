@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors.torch import load_file
 
 from irmanet.errors import IrmanetError
+from irmanet.tensor_files import require_readable
 
 HUB, LOCAL_DIR = "hf-hub:", "local-dir:"
 _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -79,6 +80,7 @@ def cached_weights(name: str) -> dict[str, Any]:
         file = try_to_load_from_cache(repository, filename, revision=revision or None)
         if not isinstance(file, str):
             continue
+        require_readable(Path(file))
         if config.custom_load == "hf":  # A format that only the network itself reads.
             return {"file": file}
         # Given as a file, timm would rename and unwrap tensors in ways that it does not for the hub's.

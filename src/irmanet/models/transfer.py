@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from irmanet.errors import IrmanetError, first_few
-from irmanet.tensor_files import Tensors
+from irmanet.tensor_files import Tensors, require_readable
 
 # Under which training scripts keep the weights, beside an optimiser's state and the like.
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
@@ -20,6 +20,7 @@ _WRAPPERS = ("state_dict", "model_state_dict", "model")
 
 def read_state_dict(file: Path) -> Tensors:
     """Runs no code from the file."""
+    require_readable(file)
     try:
         stored: Any = (
             load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
