@@ -25,21 +25,26 @@ RUN_RECORD, _RECORD_FORMAT = ".written.json", 1
 _DEEPEST_IN_RUN = 3
 # A kill can come between recording a file and renaming it, and a checkpoint lives on as the previous one.
 _VERSIONS_RECORDED = 3
+# Folds share their large stages through hard links, so a process reads each large file only once.
+_LARGE_BYTES = 8 << 20
+_large_digests: dict[tuple[int, ...], str] = {}
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
+def replacing(target: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a path beside ``target`` to write a file or folder to, and rename it once it is whole.
 
     The temporary name is fixed, so the next attempt clears what a killed one left.
     Processes that may write the same target hold a lock. A run's files are entered in its record.
+    With ``durable``, the content is on the disk before the rename.
     """
     partial = target.with_name(f".partial-{target.name}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _remove(partial)
         yield partial
-        sync(partial)
+        if durable:
+            sync(partial)
         if record := _record_for(target):
             record.put(partial, target)
         else:
@@ -70,7 +75,10 @@ class Record:
         return {}
 
     def write(self, digests: Mapping[str, list[str]], **notes: object) -> None:
-        write_json(self.path, {"format": _RECORD_FORMAT, **notes, "files": digests})
+        # Waiting for the disk would slow every epoch, and a record that a power cut empties harms no file.
+        with replacing(self.path, durable=False) as partial:
+            content = {"format": _RECORD_FORMAT, **notes, "files": digests}
+            partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
     def digests(self) -> dict[str, list[str]]:
         """Each file's digests. Files may be deleted by them, so none counts that a link or ".." leads to."""
@@ -144,7 +152,11 @@ def recorded_digest(path: Path) -> str:
         with suppress(zipfile.BadZipFile, NotImplementedError, ValueError), zipfile.ZipFile(path) as archive:
             members = [(member.filename, member.file_size, member.CRC) for member in archive.infolist()]
             return hashlib.sha256(ascii((path.stat().st_size, members)).encode()).hexdigest()[:32]
-    return file_digest(path)
+    if (status := path.stat()).st_size < _LARGE_BYTES:
+        return file_digest(path)
+    if (key := (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)) not in _large_digests:
+        _large_digests[key] = file_digest(path)
+    return _large_digests[key]
 
 
 def files_at(path: Path) -> list[Path]:

@@ -135,6 +135,14 @@ def test_a_released_run_that_was_killed_outright_ends_with_its_last_checkpoint(r
     assert files_below(RUN) == {"predictions.csv"}
 
 
+def test_nothing_is_left_of_untouched_runs_of_format_2(tmp_path, monkeypatch, irmanet):
+    shutil.unpack_archive(Path(__file__).parents[1] / "formats/format-2.tar.xz", tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    runs = [path.parent for path in Path("outputs").rglob("run.json")]
+    irmanet("rm", *runs, "--yes")
+    assert {run: files_below(run) for run in runs if run.exists()} == {}
+
+
 def test_a_released_copy_with_new_times_is_refused(released, irmanet):
     copy = shutil.copytree(RUN, "copy", copy_function=shutil.copy)
     assert "cannot be told from yours" in irmanet("rm", copy, "--yes", expect=1).err

@@ -15,6 +15,7 @@ from mlflow.utils.validation import _validate_metric_name, _validate_param
 from irmanet.config.run_config import RunConfig
 from irmanet.runs.curves import Point, extend_curves
 from irmanet.runs.folder import RunFolder
+from irmanet.tracking.artifacts import Artifacts
 from irmanet.tracking.names import accepted_name, accepted_text
 from irmanet.tracking.store import open_store
 from irmanet.tracking.tracker import Tracker
@@ -167,3 +168,11 @@ def test_a_name_that_mlflow_accepts_is_not_changed(names):
         except MlflowException:
             continue
         assert (accepted_name(name) == name) == (len(name) <= 250)
+
+
+def test_a_server_does_not_get_a_users_file_with_the_name_of_a_result(new_run, client, monkeypatch):
+    monkeypatch.setattr(Artifacts, "_is_near", lambda *_: False)
+    run = new_run("run")
+    (run.path / "folds.csv").write_text("patient,fold")
+    sent = {artifact.path for artifact in client.list_artifacts(publish(run))}
+    assert sent & {"classes.csv", "folds.csv"} == {"classes.csv"}

@@ -48,16 +48,15 @@ class UnrecordedRun:
     @property
     def end(self) -> int:
         """When the run ended. One that could not say so ended with the last file that training wrote."""
-        return self.ended or max(map(_modified, matching(self.path, [*TRAINING_FILES, "run.json"])))
+        signs_of_life = [*TRAINING_FILES, "index/seen.json", "run.json"]
+        return self.ended or max(map(_modified, matching(self.path, signs_of_life)))
 
     def files(self) -> list[Path]:
         """Of a run that has lost its times, only the files that resuming takes up and deletes."""
         if self.lost_its_times:
             return matching(self.path, TRAINING_FILES)
         end = self.end
-        # Training begins by writing the split, and a job's log grows until the kill.
-        unbounded = () if self.ended else ("split.csv", JOB_LOG)
-        return [path for path in self.candidates() if path.name in unbounded or is_older(path, end)]
+        return [path for path in self.candidates() if is_older(path, end)]
 
 
 def is_older(path: Path, end: int) -> bool:

@@ -22,7 +22,7 @@ from irmanet.runs.own_files import (
 )
 from irmanet.tracking.mirror import Mirror, mirror_of
 
-_SUBFOLDERS = ("pictures", "checkpoints", "stages", "folds")
+_SUBFOLDERS = ("pictures", "pictures/unnamed", "checkpoints", "stages", "folds")
 
 
 @dataclass(frozen=True)
