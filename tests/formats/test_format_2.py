@@ -75,6 +75,15 @@ def test_a_model_keeps_its_answers_and_its_index_when_the_defaults_are_retuned(i
     assert float(read_csv(Path("found.csv"))[0]["distance"]) == pytest.approx(0, abs=2e-3)
 
 
+def test_a_model_is_saved_again_with_the_releases_margins_and_the_same_identity(stored, monkeypatch):
+    identity = Annotator.load(RUN).fingerprint()
+    retune_defaults(Annotator.load(RUN), monkeypatch)
+    Annotator.load(RUN).save(Path("again"))
+    margins = json.loads(Path("again/annotator.json").read_text())["constants"]["embed.margins"]
+    assert margins == {"to_try": 1.1, "to_keep": 1.3, "beyond_doubt": 2.0}
+    assert Annotator.load("again").fingerprint() == identity
+
+
 def test_an_index_finds_what_it_did_and_can_be_added_to(irmanet, images):
     irmanet("search", RUN, *images[:4], "--index", "index", "--out", "now.csv")
     assert_same_rows("now.csv", "expected/found.csv", same=("rank", "match", "label"), near="distance")

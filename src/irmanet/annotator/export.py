@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from onnxscript import ir
@@ -111,7 +112,9 @@ def _graph(annotator: Annotator) -> tuple[ir.Model, str]:
         raise IrmanetError(f"torch.onnx cannot export this model's backbone: {reason}") from error
     assert program is not None
     parts = filter(is_part, annotator.prepare.modules())
-    prepares = [describe_part(part) | {"constants": constants_of(part)} for part in parts]
+    prepares: list[dict[str, Any]] = [
+        describe_part(part) | {"constants": constants_of(part)} for part in parts
+    ]
     steps = [f"{_STEPS[part['kind']]}\nIts settings: {json.dumps(part['arguments'])}\n" for part in prepares]
     note = _NOTE.format(
         shape=f"(batch, {', '.join(map(str, annotator.input_shape))})",
