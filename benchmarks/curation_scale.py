@@ -44,6 +44,9 @@ class SyntheticArchive(Archive):
             rows[at : at + 1024] += self._centres[classes[at : at + 1024], numbers[at : at + 1024].tolist()]
         return rows
 
+    def sizes(self, positions):
+        return dict.fromkeys(positions, (1, 1))
+
     def thumbnail(self, record):
         return self._jpeg
 

@@ -1,21 +1,13 @@
 """The audit's and the suggestions' logic, on synthetic embeddings."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-from PIL import Image
-from scipy.ndimage import gaussian_filter
 
-from irmanet.curation.duplicates import duplicates
 from irmanet.curation.embeddings import folds_of
 from irmanet.curation.labels import Classes, Fits
 from irmanet.curation.outliers import LEAST_OUTLYING, outlyingness
 from irmanet.curation.suggest import suggest
-from irmanet.data.copies import altered_copy_pairs, perceptual_hash
-from irmanet.data.image_store import pixel_digest
-from irmanet.data.records import Record
 from irmanet.irma import LabelSet
 
 
@@ -25,39 +17,8 @@ def clusters(sizes, seed=0, spread=0.5):
     return torch.randn(len(sizes), 48)[classes] + spread * torch.randn(len(classes), 48), classes.tolist()
 
 
-def texture(seed):
-    noise = gaussian_filter(np.random.default_rng(seed).normal(size=(120, 90)), 2)
-    return (128 + 40 * noise / noise.std()).clip(0, 255).astype(np.uint8)
-
-
 def single(labels):
     return Classes.of([LabelSet(frozenset([str(label)])) for label in labels], multilabel=False)
-
-
-@pytest.mark.parametrize("number", range(8))
-def test_a_copy_is_found_in_any_turn_and_as_a_negative(number):
-    smaller = np.asarray(Image.fromarray(texture(0)).resize((60, 80)))
-    copy = np.rot90(np.invert(smaller) if number >= 4 else smaller, number)
-    hashes = [perceptual_hash(np.ascontiguousarray(own)) for own in (texture(0), texture(1), copy)]
-    ((pair, (agreement, altered)),) = altered_copy_pairs([*hashes, None]).items()
-    assert (pair, altered) == ((0, 2), number > 0)
-    assert agreement > 0.8
-
-
-def test_removing_every_duplicate_leaves_one_file_of_each_image_and_conflicts_are_marked():
-    blank = np.zeros((20, 20), np.uint8)
-    images = [texture(0), np.rot90(texture(0)).copy(), texture(1), texture(0), blank, blank]
-    sides = ["train", "train", "train", "test", "train", "train"]
-    records = [
-        Record(str(at), "", Path(), {}, side, None, pixel_digest(own), None, perceptual_hash(own))
-        for at, (own, side) in enumerate(zip(images, sides, strict=True))
-    ]
-    found = duplicates(records, ["a", "b", "a", None, "a", "a"])
-    assert {(one.record.id, one.other, one.note) for one, _, _ in found} == {
-        ("1", "0", "turned or negative; labels disagree: b and a"),
-        ("3", "0", "the same pixels; crosses the split: test and train"),
-        ("5", "4", "the same pixels"),
-    }
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -169,3 +169,21 @@ def test_neither_notes_nor_an_exports_folders_are_taken_for_labels(irmanet, imag
     assert "The labels are" not in irmanet("audit", "export", "--no-labels", "--out", "audit").err
     shutil.copy(real_data / "image-forms/shutter_circle.dcm", work / "export/smith")
     assert "The labels are" not in irmanet("audit", "export", "--out", "audit").err
+
+
+@pytest.mark.parametrize("count", [1, 5, 48], ids=["one image", "a small archive", "an archive"])
+def test_following_an_audit_leaves_the_full_size_positive_original(irmanet, images, work, count):
+    (work / "in/originals").mkdir(parents=True)
+    for path in images[:count]:
+        shutil.copy(path, work / "in/originals")
+    original = Image.open(images[0]).resize((700, 640))
+    original.save(work / "in/originals" / images[0].name)
+    original.resize((560, 512)).save(work / "in/a.png")
+    ImageOps.invert(original).save(work / "in/b.png")
+    original.rotate(10, Image.Resampling.BILINEAR).save(work / "in/c.png")
+    irmanet("audit", "in", "--no-labels", "--out", "audit")
+    rows, kept = read_csv(work / "audit/findings.csv"), f"originals/{images[0].name}"
+    assert {(row["image"], row["other"]) for row in rows if row["kind"] == "duplicate"} == {
+        (name, kept) for name in ("a.png", "b.png", "c.png")
+    }
+    assert kept not in {row["image"] for row in rows}

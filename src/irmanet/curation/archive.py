@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from irmanet.curation.cache import Cache
-from irmanet.curation.examining import Examined, examine
+from irmanet.curation.examining import Examined, count_pixels, examine
 from irmanet.data.image_store import VERSION
 from irmanet.data.records import LeftOut, Record
 from irmanet.files import state_of
@@ -31,6 +32,7 @@ TAP = 7
 LARGE, SMALL = 168, 98
 _BATCH = 16
 
+T = TypeVar("T")
 Wanted = tuple[Record, int, int]  # An overview: of which image, in which size, after which alteration.
 
 
@@ -49,7 +51,7 @@ class Archive:
         self._network_key = fingerprint(NETWORK, TAP)[:8]
         self.records: list[Record] = []
         self.unreadable: list[LeftOut] = []
-        stamps = [f"file {VERSION} {state_of(record.path).key.hex()}" for record in listed]
+        stamps = list(map(_stamp, listed))
         new = [cache.get(stamp) is None for stamp in stamps]
         paths = (record.path for record in compress(listed, new))
         with progress("reading images", len(listed)) as bar, closing(read_each(examine, paths)) as read:
@@ -81,6 +83,24 @@ class Archive:
         """A JPEG."""
         return self._cache.get(f"thumbnail {record.content}") or b""
 
+    def sizes(self, positions: Sequence[int]) -> dict[int, tuple[int, int]]:
+        """The number of pixels and of bytes in each of these records' files."""
+        keys = {at: f"pixels {_stamp(self.records[at])}" for at in positions}
+        missing = [at for at, key in keys.items() if self._cache.get(key) is None]
+        paths = (self.records[at].path for at in missing)
+        with (
+            progress("measuring copies", len(missing)) as bar,
+            closing(read_each(count_pixels, paths)) as read,
+        ):
+            for at, count in zip(missing, read, strict=True):
+                self._cache.put(keys[at], str(_readable(count)).encode())
+                bar.update()
+        self._cache.commit()
+        return {
+            at: (int(self._cache.get(key) or 1), state_of(self.records[at].path).size or 0)
+            for at, key in keys.items()
+        }
+
     @property
     def final_width(self) -> int:
         """Of the final embedding with which an overview ends."""
@@ -100,9 +120,13 @@ class Archive:
             if read:
                 pixels[read.content] = read.pixels
                 self._cache.put(f"thumbnail {read.content}", read.thumbnail)
+                self._cache.put(f"detail {read.content}", read.detail or b"")
                 self._cache.put(stamp, read.content.encode() + b" " + (read.perceptual_hash or b""))
             name, _, bits = (self._cache.get(stamp) or b"").partition(b" ")
-            self.records.append(replace(record, content=name.decode(), perceptual_hash=bits or None))
+            detail = self._cache.get(f"detail {name.decode()}") or None
+            self.records.append(
+                replace(record, content=name.decode(), perceptual_hash=bits or None, detail=detail)
+            )
         wanted = [(record, size, 0) for record in self.records[first:] for size in sizes]
         missing = [own for own in wanted if self._cache.get(self._key(*own)) is None]
         self._compute([own for own in missing if own[0].content in pixels], pixels)
@@ -146,11 +170,15 @@ class Archive:
         return backbone.eval().to("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def _stamp(record: Record) -> str:
+    return f"file {VERSION} {state_of(record.path).key.hex()}"
+
+
 def _paths(wanted: Sequence[Wanted]) -> dict[str, Path]:
     return {str(record.content): record.path for record, _, _ in wanted}
 
 
-def _readable(result: np.ndarray | UnreadableImageError) -> np.ndarray:
+def _readable(result: T | UnreadableImageError) -> T:
     if isinstance(result, UnreadableImageError):  # It was readable a moment ago.
         raise result
     return result

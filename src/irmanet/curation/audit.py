@@ -1,75 +1,102 @@
 """``irmanet audit``: every check of an archive, each of which builds on those before it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.cluster.hierarchy import DisjointSet
 from torch import Tensor
 
 from irmanet.curation.alterations import LEAST_INVERTED, LEAST_TURNED, alterations
 from irmanet.curation.archive import LARGE, Archive
-from irmanet.curation.duplicates import duplicates
+from irmanet.curation.duplicates import with_duplicates
 from irmanet.curation.embeddings import folds_of
 from irmanet.curation.findings import KINDS, Audit, Finding, Kind
 from irmanet.curation.grid import grid_of
 from irmanet.curation.labels import Classes, Fits
+from irmanet.curation.originals import Version
 from irmanet.curation.outliers import LEAST_OUTLYING, outlyingness
+from irmanet.data.copies import Link, find_copies
 from irmanet.data.records import Record
-from irmanet.data.splits import related_groups
+from irmanet.data.splits import linked_groups
 from irmanet.irma import Scheme
 from irmanet.models.discriminant.upright import ALTERATIONS
 
 LEAST_GROUPS = 16
+_LEAST_TO_COMPARE = 4  # So few groups give no findings, but tell which of two copies is the altered one.
 _FOLDS = 10
 
 
 def audit(archive: Archive, records: Sequence[Record], scheme: Scheme | None) -> Audit:
     """``records`` are the archive's, with their patients."""
     labels = [scheme.label(record.labels) if scheme else None for record in records]
-    findings = [Finding(item.record, "unreadable", 1.0, note=item.reason) for item in archive.unreadable]
-    groups = DisjointSet(range(len(records)))
-    for first, *others in related_groups(records, near_copies=False):
-        for other in others:
-            groups.merge(first, other)
-    for finding, copy, twin in duplicates(records, labels):
-        findings.append(finding)
-        groups.merge(copy, twin)
+    links = find_copies([record.signature for record in records])
+    groups = linked_groups(records, links)
     unchecked: dict[Kind, str] = {}
-    if groups.n_subsets < LEAST_GROUPS:
-        reason = f"It takes {LEAST_GROUPS} unrelated patients or pictures to tell what is usual."
-        unchecked = dict.fromkeys(("label", "inverted", "turned", "outlier"), reason)
-        findings += [_blank(record, 1.0) for record in records if record.perceptual_hash is None]
-        return Audit(len(records) + len(archive.unreadable), _in_order(findings), unchecked)
-
+    scores, grid = None, []
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        folds = folds_of(map(sorted, groups.subsets()), labels, _FOLDS)
-        overviews, altered = _set_right(archive, records, folds)
-        outliers = dict(_outliers(records, overviews[:, -archive.final_width :], folds))
-        findings += outliers.values()
-        # What is like nothing else has no usual way up, and a blank has no grey scale or label to judge.
-        blanks = {at for at in outliers if records[at].perceptual_hash is None}
-        findings += [one for at, one in altered if at not in (outliers if one.kind == "turned" else blanks)]
-        judged = np.array([at for at, label in enumerate(labels) if label is not None and at not in blanks])
-        if not scheme or not len(judged):
-            unchecked["label"] = "No image has a label. To name a column, add scheme.column=NAME."
-        elif len({labels[at] for at in judged}) < 2:
-            unchecked["label"] = "All labelled images have the same label, so none can be likelier."
+        if len(groups) < LEAST_GROUPS:
+            reason = f"It takes {LEAST_GROUPS} unrelated patients or pictures to tell what is usual."
+            unchecked = dict.fromkeys(("label", "inverted", "turned", "outlier"), reason)
+            findings = [_blank(record, 1.0) for record in records if record.perceptual_hash is None]
+            if len(groups) >= _LEAST_TO_COMPARE and not all(link.in_place for link in links):
+                scores = alterations(archive, folds_of(groups, labels, _FOLDS))
         else:
-            findings += _wrong_labels(
-                [records[at] for at in judged], scheme, overviews[judged], folds[judged]
+            folds = folds_of(groups, labels, _FOLDS)
+            scores = alterations(archive, folds)
+            overviews, altered = _set_right(archive, records, *scores)
+            outliers = dict(_outliers(records, overviews[:, -archive.final_width :], folds))
+            # What is like nothing else has no usual way up, and a blank has no grey scale or label to judge.
+            blanks = {at for at in outliers if records[at].perceptual_hash is None}
+            findings = [
+                one for at, one in altered if at not in (outliers if one.kind == "turned" else blanks)
+            ]
+            findings += outliers.values()
+            judged = np.array(
+                [at for at, label in enumerate(labels) if label is not None and at not in blanks]
             )
-        grid = [[records[at] if at >= 0 else None for at in row] for row in grid_of(overviews)]
+            if not scheme or not len(judged):
+                unchecked["label"] = "No image has a label. To name a column, add scheme.column=NAME."
+            elif len({labels[at] for at in judged}) < 2:
+                unchecked["label"] = "All labelled images have the same label, so none can be likelier."
+            else:
+                findings += _wrong_labels(
+                    [records[at] for at in judged], scheme, overviews[judged], folds[judged]
+                )
+            grid = [[records[at] if at >= 0 else None for at in row] for row in grid_of(overviews)]
+    findings = list(
+        with_duplicates(findings, links, _versions(archive, records, links, findings, scores), labels)
+    )
+    findings += [Finding(item.record, "unreadable", 1.0, note=item.reason) for item in archive.unreadable]
     return Audit(len(records) + len(archive.unreadable), _in_order(findings), unchecked, grid)
 
 
+def _versions(
+    archive: Archive,
+    records: Sequence[Record],
+    links: Sequence[Link],
+    findings: Sequence[Finding],
+    scores: tuple[Tensor, Tensor, Tensor] | None,
+) -> Callable[[int], Version]:
+    """Describes a linked file by all that helps to choose the original. ``scores`` are ``alterations``'."""
+    sizes = archive.sizes(sorted({at for link in links for at in (link.one, link.other)}))
+    mislabelled = {finding.record.id for finding in findings if finding.kind == "label"}
+
+    def version(at: int) -> Version:
+        record = records[at]
+        inverted, _, turned = (float(score[at]) for score in scores) if scores else (0.0, 0.0, 1.0)
+        return Version(
+            record, archive.thumbnail(record), *sizes[at], inverted, turned, record.id in mislabelled
+        )
+
+    return version
+
+
 def _set_right(
-    archive: Archive, records: Sequence[Record], folds: np.ndarray
+    archive: Archive, records: Sequence[Record], inverted: Tensor, turns: Tensor, turned: Tensor
 ) -> tuple[Tensor, list[tuple[int, Finding]]]:
     """The overviews with negatives and turns undone, so that those are not found again as something else."""
-    inverted, turns, turned = alterations(archive, folds)
     is_inverted, turns = inverted > LEAST_INVERTED, turns * (turned > LEAST_TURNED)
     findings = [
         (at, Finding(records[at], "inverted", float(inverted[at])))

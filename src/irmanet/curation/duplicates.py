@@ -1,40 +1,51 @@
 """Images that are in an archive more than once."""
 
-from collections.abc import Iterator, Sequence
-
-from scipy.cluster.hierarchy import DisjointSet
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 
 from irmanet.curation.findings import Finding
-from irmanet.data.copies import altered_copy_pairs
-from irmanet.data.records import Record
+from irmanet.curation.originals import Version, better, differences
+from irmanet.data.copies import Link, copy_groups
 
 
-def duplicates(records: Sequence[Record], labels: Sequence[str | None]) -> Iterator[tuple[Finding, int, int]]:
-    """One finding fewer than an image has files, so that removing every finding leaves one of them.
+def with_duplicates(
+    findings: Sequence[Finding],
+    links: Sequence[Link],
+    version: Callable[[int], Version],
+    labels: Sequence[str | None],
+) -> Iterator[Finding]:
+    """The findings, and one more for each copy. Removing every file that is listed leaves each original.
 
-    Each comes with the positions of the copy and of its twin.
+    So what was found about an original is said in the notes of its copies, and not in a row of its own.
+
+    Args:
+        version: Describes the file at a position.
     """
-    pairs = altered_copy_pairs([record.perceptual_hash for record in records])
-    first: dict[str | None, int] = {}
-    for position, record in enumerate(records):  # Images without detail have no hash.
-        if first.setdefault(record.content, position) != position:
-            pairs[first[record.content], position] = 1.0, False
-    linked, likeness = DisjointSet({at for pair in pairs for at in pair}), {}
-    for pair, (agreement, _) in sorted(pairs.items(), key=lambda item: item[1]):
-        linked.merge(*pair)
-        likeness.update(dict.fromkeys(pair, agreement))
-    for kept, *copies in map(sorted, linked.subsets()):
-        for copy in copies:
-            one, other = records[copy], records[kept]
-            agreement, altered = pairs.get((kept, copy), (likeness[copy], False))
-            notes = {
-                "the same pixels": one.content == other.content,
-                "turned or negative": altered,
-                f"crosses the split: {one.side} and {other.side}": one.side != other.side,
-                f"labels disagree: {labels[copy]} and {labels[kept]}": len(
-                    {labels[copy], labels[kept]} - {None}
-                )
-                > 1,
-            }
-            note = "; ".join(text for text, holds in notes.items() if holds)
-            yield Finding(one, "duplicate", agreement, other.id, note, [("twin", other)]), copy, kept
+    about = defaultdict(list)
+    for finding in findings:
+        about[finding.record.id].append(finding)
+    agreement = {at: link.agreement for link in sorted(links, key=lambda x: x.agreement) for at in link[:2]}
+    for group in copy_groups(links):
+        versions = {at: version(at) for at in group}
+        original = reduce(better, versions.values())
+        kept = next(at for at in group if versions[at] is original)
+        doubts = [_doubt(finding) for finding in about.pop(original.record.id, ())]
+        for at in (at for at in group if at != kept):
+            copy, notes = versions[at].record, [", ".join(differences(versions[at], original))]
+            if copy.side != original.record.side:
+                notes.append(f"crosses the split: {copy.side} and {original.record.side}")
+            if len({labels[at], labels[kept]} - {None}) > 1:
+                notes.append(f"labels disagree: {labels[at]} and {labels[kept]}")
+            note = "; ".join(filter(None, (*notes, *doubts)))
+            yield Finding(
+                copy, "duplicate", agreement[at], original.record.id, note, [("original", original.record)]
+            )
+    for remaining in about.values():
+        yield from remaining
+
+
+def _doubt(finding: Finding) -> str:
+    if finding.kind == "label":
+        return f"the kept file's likelier label is {finding.other or 'none'}"
+    return f"the kept file may be {'an outlier' if finding.kind == 'outlier' else finding.kind}"

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from irmanet.data.copies import perceptual_hash
+from irmanet.data.detail import detail_map
+from irmanet.data.hashing import perceptual_hash
 from irmanet.data.image_store import pixel_digest
-from irmanet.readers.images import read_working_copy
+from irmanet.readers.images import read_radiograph, read_working_copy
 
 _THUMBNAIL = 192
 
@@ -20,6 +21,7 @@ class Examined(NamedTuple):
     pixels: np.ndarray
     content: str
     perceptual_hash: bytes | None
+    detail: bytes | None
     thumbnail: bytes
 
 
@@ -28,4 +30,11 @@ def examine(path: Path) -> Examined:
     picture, buffer = Image.fromarray(pixels), io.BytesIO()
     picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
     picture.save(buffer, "JPEG", quality=80)
-    return Examined(pixels, pixel_digest(pixels), perceptual_hash(pixels), buffer.getvalue())
+    return Examined(
+        pixels, pixel_digest(pixels), perceptual_hash(pixels), detail_map(pixels), buffer.getvalue()
+    )
+
+
+def count_pixels(path: Path) -> int:
+    """At the file's full size, which a working copy does not show."""
+    return read_radiograph(path).size

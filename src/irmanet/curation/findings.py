@@ -16,7 +16,7 @@ class Finding:
 
     Attributes:
         score: Higher is more suspect. Only scores of one kind compare.
-        other: The twin's name, or the likelier label.
+        other: The name of the file to keep instead, or the likelier label.
         beside: Images to compare it with, by what they are to it.
     """
 

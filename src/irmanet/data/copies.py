@@ -1,80 +1,113 @@
-"""Recognising one radiograph in two files, also when it was compressed, scaled or windowed differently."""
+"""The one detector of copies: files that show the same radiograph, however each was altered."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
-import numpy as np
-from PIL import Image
-from scipy.fft import dctn
-from scipy.ndimage import gaussian_filter
+from scipy.cluster.hierarchy import DisjointSet
 
-_THUMBNAIL, _FREQUENCIES = 48, 32
-# Of a hash's bits, a JPEG copy changes up to 10% at usual qualities, and another radiograph 30% or more.
-_MOST_DIFFERING = round(0.18 * _FREQUENCIES**2)
-_BANDS, _NEIGHBOURS = 128, 16
-_ALTERATIONS = 8
+from irmanet.data.detail import Alignment, align
+from irmanet.data.hashing import altered_hashes, near_hashes
+from irmanet.data.polar import candidates
+from irmanet.data.records import Signature
+from irmanet.terminal import progress
+
+# Alignments in vain, which similar images would otherwise cause without end.
+_FAILURES_OF_AN_IMAGE, _FAILURES_IN_ALL, _MORE_FAILURES_AN_IMAGE = 2, 2000, 0.125
 
 
-def perceptual_hash(pixels: np.ndarray) -> bytes | None:
-    """1,024 bits that follow a working copy's fine detail. None if it has too little to be told by.
+class Link(NamedTuple):
+    """The positions of two copies.
 
-    The usual hashes follow the coarse shape, in which all chests agree, as do all images in one frame.
-    Here every local difference counts about the same, however faint or strong it is.
+    Attributes:
+        agreement: The share of their DCT coefficients that have the same sign.
+        in_place: Whether their pixels or their perceptual hashes agree as they are.
     """
-    small = Image.fromarray(pixels).convert("F").resize((_THUMBNAIL, _THUMBNAIL), Image.Resampling.BICUBIC)
-    grey = np.asarray(small, dtype=np.float64)
-    spectrum = dctn(np.tanh(grey - gaussian_filter(grey, 1)), norm="ortho")[:_FREQUENCIES, :_FREQUENCIES]
-    return np.packbits(spectrum > 0).tobytes() if np.quantile(abs(spectrum), 0.25) > 1e-3 else None
+
+    one: int
+    other: int
+    agreement: float
+    in_place: bool
 
 
-def copy_pairs(hashes: Sequence[bytes | None]) -> Iterator[tuple[int, int]]:
-    """Pairs of positions that link each image to its copies, directly or through other copies."""
-    first: dict[bytes, int] = {}
-    for position, own in enumerate(hashes):
-        if own is not None and first.setdefault(own, position) != position:
-            yield first[own], position
-    if len(first) > 1:
-        distinct = sorted(first)  # So that the order of the rows has no say.
-        rows = np.frombuffer(b"".join(distinct), np.uint8).reshape(len(distinct), -1)
-        yield from ((first[distinct[one]], first[distinct[other]]) for one, other in _near_rows(rows))
+def find_copies(images: Sequence[Signature], known: int = 0) -> Sequence[Link]:
+    """Links from each image to its copies, directly or through other copies. The order has no say.
 
-
-def altered_copy_pairs(hashes: Sequence[bytes | None]) -> dict[tuple[int, int], tuple[float, bool]]:
-    """Like ``copy_pairs``, but a copy may also be turned or a negative.
-
-    Returns:
-        By pair, the share of the bits in which they agree, and whether one had to be altered for that.
+    Args:
+        known: How many of the first images need no links among themselves.
     """
-    versions = [_altered_hashes(own) if own else [None] * _ALTERATIONS for own in hashes]
-    pairs = {}
-    for both in copy_pairs([version for own in versions for version in own]):
-        one, other = sorted(position // _ALTERATIONS for position in both)
-        if one != other and (one, other) not in pairs:
-            bits = np.frombuffer(b"".join(filter(None, versions[one])), np.uint8).reshape(_ALTERATIONS, -1)
-            differing = np.bitwise_count(bits ^ np.frombuffer(hashes[other] or b"", np.uint8)).sum(1)
-            pairs[one, other] = 1 - int(differing.min()) / _FREQUENCIES**2, bool(differing.argmin())
-    return pairs
+    return _links(tuple(images), known)
 
 
-def _altered_hashes(own: bytes) -> Sequence[bytes | None]:
-    """Those of the four turns and their negatives. Reversing an axis negates its odd frequencies."""
-    turns = [np.unpackbits(np.frombuffer(own, np.uint8)).reshape(_FREQUENCIES, -1).astype(bool)]
-    for _ in range(3):
-        turns.append(turns[-1].T ^ (np.arange(_FREQUENCIES)[:, None] % 2 == 1))
-    return [np.packbits(bits).tobytes() for bits in (*turns, *(~bits for bits in turns))]
+def copy_groups(links: Iterable[Link]) -> list[list[int]]:
+    """The sorted positions of the files of each image that has several."""
+    groups = DisjointSet()
+    for link in links:
+        groups.add(link.one)
+        groups.add(link.other)
+        groups.merge(link.one, link.other)
+    return sorted(map(sorted, groups.subsets()))
 
 
-def _near_rows(rows: np.ndarray) -> set[tuple[int, int]]:
-    """Locality-sensitive hashing: only rows that agree in a whole band of bits are compared."""
-    # With about as many values of a band as there are rows, the work grows no faster than the rows do.
-    dropped_bits = 24 - int(np.clip(len(rows).bit_length(), 8, 24))
-    rng, words = np.random.default_rng(0), rows.view(np.uint64)
-    pairs: set[tuple[int, int]] = set()
-    for _ in range(_BANDS):
-        keys = rows[:, rng.choice(rows.shape[1], 3, replace=False)] @ (1 << 16, 1 << 8, 1) >> dropped_bits
-        order = keys.argsort(kind="stable")
-        for gap in range(1, _NEIGHBOURS + 1):
-            same = keys[order[gap:]] == keys[order[:-gap]]
-            one, other = order[:-gap][same], order[gap:][same]
-            near = np.bitwise_count(words[one] ^ words[other]).sum(1) <= _MOST_DIFFERING
-            pairs.update(zip(one[near].tolist(), other[near].tolist(), strict=True))
-    return pairs
+def alignment(one: Signature, other: Signature) -> Alignment | None:
+    """How two images lie on each other, if their detail shows that they are copies."""
+    if not (one.detail and other.detail):
+        return None
+    maps = [one.detail, other.detail]
+    found = (align(one.detail, other.detail, candidate.transform) for candidate in candidates(maps))
+    return next(filter(None, found), None)
+
+
+@lru_cache(maxsize=1)  # A launch asks about one data set for its leaks, and again for each split.
+def _links(images: tuple[Signature, ...], known: int) -> tuple[Link, ...]:
+    groups = DisjointSet(range(len(images)))
+    links = (*_in_place(images), *_by_altered_hashes(images, known))
+    kept = [link for link in links if groups.merge(link.one, link.other)]
+    return (*kept, *_by_alignment(images, known, groups))
+
+
+def _in_place(images: Sequence[Signature]) -> Iterator[Link]:
+    first: dict[str, int] = {}
+    for at, image in enumerate(images):
+        if image.content and first.setdefault(image.content, at) != at:
+            yield Link(first[image.content], at, 1.0, in_place=True)
+    for one, other, agreement in near_hashes([image.perceptual_hash for image in images]):
+        yield Link(one, other, agreement, in_place=True)
+
+
+def _by_altered_hashes(images: Sequence[Signature], known: int) -> Iterator[Link]:
+    """Quarter turns, mirror images and negatives of the images that have a hash but no detail map."""
+    hashes = {at: image.perceptual_hash for at, image in enumerate(images) if image.perceptual_hash}
+    unmapped = [at for at in hashes if not images[at].detail]
+    if not unmapped:
+        return
+    # A link has a new image at one end, so it is enough to alter those if they are fewer.
+    altered = min(unmapped, [at for at in hashes if at >= known], key=len)
+    rows = [*hashes.items(), *((at, bits) for at in altered for bits in altered_hashes(hashes[at]))]
+    for one, other, agreement in near_hashes([bits for _, bits in rows]):
+        yield Link(rows[one][0], rows[other][0], agreement, in_place=False)
+
+
+def _by_alignment(images: Sequence[Signature], known: int, groups: DisjointSet) -> Iterator[Link]:
+    """Further links, each of which merges two of ``groups``."""
+    first = {image.detail: at for at, image in reversed(list(enumerate(images))) if image.detail}
+    maps = sorted(first, key=lambda detail: (first[detail] >= known, detail))
+    if len(maps) < 2:
+        return
+    failures: Counter[int] = Counter()
+    failures_left = _FAILURES_IN_ALL + _MORE_FAILURES_AN_IMAGE * len(maps)
+    with progress("comparing similar images", None, unit="pair") as bar:
+        for candidate in candidates(maps, known=sum(at < known for at in first.values())):
+            pair = maps[candidate.one], maps[candidate.other]
+            one, other = first[pair[0]], first[pair[1]]
+            if groups.connected(one, other) or min(failures[one], failures[other]) >= _FAILURES_OF_AN_IMAGE:
+                continue
+            if found := align(*pair, candidate.transform):
+                groups.merge(one, other)
+                yield Link(one, other, found.agreement, in_place=False)
+            else:
+                failures.update((one, other))
+                if (failures_left := failures_left - 1) <= 0:
+                    return
+            bar.update()

@@ -1,6 +1,7 @@
 """Each image's layers on disk, keyed by its pixels and by what shaped the layer."""
 
 import io
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -9,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from irmanet.data.copies import perceptual_hash
+from irmanet.data.detail import detail_map
+from irmanet.data.hashing import perceptual_hash
 from irmanet.files import file_digest, replacing, write_text
 from irmanet.fingerprints import digest
 from irmanet.readers.images import UnreadableImageError, read_working_copy, working_copy
@@ -17,7 +19,7 @@ from irmanet.readers.parallel import read_each
 
 ORIGINAL = "original"
 # Part of the store's path: raise it when a file would be read or hashed, or a layer computed, differently.
-VERSION = 3
+VERSION = 4
 
 
 class Hashes(NamedTuple):
@@ -26,6 +28,7 @@ class Hashes(NamedTuple):
     file: str
     content: str
     perceptual_hash: bytes | None
+    detail: bytes | None
     reduced: str | None = None
 
 
@@ -44,7 +47,7 @@ def _identify(path: Path) -> Hashes:
 
 
 def _hashes(path: Path, whole: np.ndarray) -> Hashes:
-    return Hashes(file_digest(path), pixel_digest(whole), perceptual_hash(whole))
+    return Hashes(file_digest(path), pixel_digest(whole), perceptual_hash(whole), detail_map(whole))
 
 
 class ImageStore:
@@ -62,15 +65,21 @@ class ImageStore:
             hashes, pixels = result
             if pixels is not None:
                 self.save(hashes.reduced or hashes.content, ORIGINAL, pixels)
-                note = f"{hashes.content} {(hashes.perceptual_hash or b'').hex()} {hashes.reduced or ''}"
+                bits, detail = (
+                    b64encode(part or b"").decode() for part in (hashes.perceptual_hash, hashes.detail)
+                )
+                note = f"{hashes.content} {bits} {detail} {hashes.reduced or ''}"
                 write_text(self._note(hashes.file, reduced), note)
             yield hashes
 
     def _read(self, path: Path, reduced: bool) -> tuple[Hashes, np.ndarray | None]:
         """In a worker, which writes nothing. The working copy comes only if it is not stored yet."""
         with suppress(OSError):  # It is new, or cannot be opened, in which case the reader says why.
-            content, bits, *rest = self._note(file := file_digest(path), reduced).read_text().split(" ")
-            hashes = Hashes(file, content, bytes.fromhex(bits) or None, "".join(rest) or None)
+            note = self._note(file := file_digest(path), reduced).read_text()
+            content, bits, detail, smaller = note.split(" ")
+            hashes = Hashes(
+                file, content, b64decode(bits) or None, b64decode(detail) or None, smaller or None
+            )
             if self.has(hashes.reduced or content, ORIGINAL):
                 return hashes, None
         pixels, full_shape = working_copy(path, reduced)

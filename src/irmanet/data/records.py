@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_code
@@ -20,6 +20,14 @@ _SIDES: dict[str, Side] = {
 }
 
 
+class Signature(NamedTuple):
+    """What an image's copies are recognised by. ``Record`` has the same fields, and explains them."""
+
+    content: str | None
+    perceptual_hash: bytes | None
+    detail: bytes | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Record:
     """An image and its labels.
@@ -33,6 +41,7 @@ class Record:
         reduced: The digest of the working copy that a model gets instead, if its codec gave a reduced one.
         file: The digest of its file's bytes, once they were read.
         perceptual_hash: Nearly equal for copies of one image, once its pixels were read.
+        detail: Its detail map, by which a rotated or cropped copy is aligned with it.
         doubts: By column, the error to raise if that column is the label in use.
     """
 
@@ -48,6 +57,11 @@ class Record:
     doubts: Mapping[str, str] = field(default_factory=dict)
     case: str | None = None
     reduced: str | None = None
+    detail: bytes | None = field(default=None, repr=False)
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(self.content, self.perceptual_hash, self.detail)
 
     @property
     def working_copy(self) -> str | None:
@@ -61,11 +75,16 @@ class Record:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """An image that is listed but not used."""
+    """An image that is listed but not used.
+
+    Attributes:
+        keeps_place: Whether IRMA's folds are drawn as if it were there, so that no other image moves.
+    """
 
     record: Record
     reason: str
     leaks: bool = False
+    keeps_place: bool = False
 
     def __str__(self) -> str:
         return f"{self.record.place}: {self.record.path}: {self.reason}"

@@ -2,19 +2,21 @@
 
 import hmac
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from scipy.cluster.hierarchy import DisjointSet
+from irmanet.data import detail
+from irmanet.data.copies import copy_groups, find_copies
+from irmanet.data.records import LeftOut, Record, Signature
+from irmanet.errors import IrmanetError
+from irmanet.files import read_json, replacing, write_json
 
-from irmanet.data.copies import copy_pairs
-from irmanet.data.records import LeftOut, Record
-from irmanet.files import read_json, write_json
-
-FORMAT = 1
+FORMAT = 2  # Format 1 has no detail maps.
 FILE = "seen.json"
+MAPS_FILE = "seen.bin"  # The detail maps, one after another. As text they would take gigabytes to read.
 KNOWN_PATIENT = "the model was trained on this patient"
 
 
@@ -24,40 +26,53 @@ class SeenImages:
 
     Attributes:
         salt: Random for each run, so that two runs' files do not show who is in both.
-        images: By name, the digest of the pixels and the perceptual hash.
+        images: By name, what each is recognised by.
         patients: Their salted hashes.
         inherited: The same of the runs whose weights it started from.
     """
 
     salt: bytes
-    images: dict[str, tuple[str | None, bytes | None]]
+    images: dict[str, Signature]
     patients: frozenset[str]
     inherited: Sequence["SeenImages"] = ()
 
     @classmethod
     def of(cls, records: Sequence[Record], sources: Iterable["SeenImages"] = ()) -> Self:
         salt = secrets.token_bytes(16)
-        images = {record.id: (record.content, record.perceptual_hash) for record in records}
+        images = {record.id: record.signature for record in records}
         patients = frozenset(hashed for record in records for hashed in _salted_ids(salt, record))
-        inherited = {one.salt: replace(one, inherited=()) for own in sources for one in (own, *own.inherited)}
+        runs = (run for source in sources for run in (source, *source.inherited))
+        inherited = {run.salt: replace(run, inherited=()) for run in runs}
         return cls(salt, images, patients, list(inherited.values()))
 
     def save(self, folder: Path) -> None:
+        images = (image for run in (self, *self.inherited) for image in run.images.values())
+        with replacing(folder / MAPS_FILE) as partial, partial.open("wb") as file:
+            file.writelines(image.detail for image in images if image.detail)
         inherited = [source._stored() for source in self.inherited]
         write_json(folder / FILE, {"format": FORMAT, **self._stored(), "inherited": inherited})
 
     def _stored(self) -> dict[str, Any]:
-        images = {name: [content, bits and bits.hex()] for name, (content, bits) in self.images.items()}
+        images = {
+            name: [content, bits and bits.hex(), bool(has_map)]
+            for name, (content, bits, has_map) in self.images.items()
+        }
         return {"salt": self.salt.hex(), "patients": sorted(self.patients), "images": images}
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
-        return cls._restored(read_json(folder / FILE, FORMAT)) if (folder / FILE).is_file() else None
+        if not (folder / FILE).is_file():
+            return None
+        with closing(_stored_maps(folder / MAPS_FILE)) as maps:
+            return cls._restored(read_json(folder / FILE, FORMAT), maps)
 
     @classmethod
-    def _restored(cls, stored: dict[str, Any]) -> Self:
-        images = {name: (own, bits and bytes.fromhex(bits)) for name, (own, bits) in stored["images"].items()}
-        inherited = list(map(cls._restored, stored.get("inherited", ())))
+    def _restored(cls, stored: dict[str, Any], maps: Iterator[bytes]) -> Self:
+        images = {
+            name: Signature(content, bits and bytes.fromhex(bits), next(maps) if any(has_map) else None)
+            for name, (content, bits, *has_map) in stored["images"].items()
+        }
+        inherited = [cls._restored(source, maps) for source in stored.get("inherited", ())]
         return cls(bytes.fromhex(stored["salt"]), images, frozenset(stored["patients"]), inherited)
 
     def among(self, records: Sequence[Record], by_patient: bool = True) -> list[LeftOut]:
@@ -72,16 +87,25 @@ class SeenImages:
         return list(found.values())
 
     def _twins(self, records: Sequence[Record]) -> list[str | None]:
-        hashes = [*(bits for _, bits in self.images.values()), *(r.perceptual_hash for r in records)]
-        copies = DisjointSet(range(len(hashes)))
-        for pair in copy_pairs(hashes):
-            copies.merge(*pair)
-        by_group = {copies[position]: name for position, name in enumerate(self.images)}
-        by_content = {content: name for name, (content, _) in self.images.items()}
+        images = [*self.images.values(), *(record.signature for record in records)]
+        names, groups = list(self.images), copy_groups(find_copies(images, known=len(self.images)))
+        by_copy = {at: names[group[0]] for group in groups if group[0] < len(names) for at in group}
+        by_content = {image.content: name for name, image in self.images.items()}
         return [
-            by_content.get(record.content) or by_group.get(copies[position])
+            by_content.get(record.content) or by_copy.get(position)
             for position, record in enumerate(records, start=len(self.images))
         ]
+
+
+def _stored_maps(path: Path) -> Generator[bytes, None, None]:
+    """Raises if more maps are asked for than the file holds."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        while len(packed := file.read(detail.BYTES)) == detail.BYTES:
+            yield packed
+    raise IrmanetError(
+        f"{path} is missing or cut short, so the images that the model was trained on cannot be recognised. "
+        f"Copy it from where {FILE} beside it came from."
+    )
 
 
 def _salted_ids(salt: bytes, record: Record) -> list[str]:

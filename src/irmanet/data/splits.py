@@ -1,14 +1,14 @@
 """Seeded splits that keep related images together, labels balanced and rare classes in training."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from pydantic import Field, PositiveInt
 from scipy.cluster.hierarchy import DisjointSet
 
-from irmanet.data.copies import copy_pairs
-from irmanet.data.records import Record
+from irmanet.data.copies import Link, find_copies
+from irmanet.data.records import LeftOut, Record, by_name
 from irmanet.data.strata import ByCode, ByLabel, Group, nested_share
 from irmanet.errors import IrmanetError
 from irmanet.fingerprints import fingerprint
@@ -53,14 +53,21 @@ def related_groups(records: Sequence[Record], near_copies: bool = True) -> list[
     Args:
         near_copies: Whether a picture also counts as the same if not all its pixels are.
     """
+    return linked_groups(
+        records, find_copies([record.signature for record in records]) if near_copies else ()
+    )
+
+
+def linked_groups(records: Sequence[Record], links: Iterable[Link]) -> list[Group]:
+    """Images that share a patient or their pixels, or that these links join."""
     groups = DisjointSet(range(len(records)))
     first: dict[tuple[str, str], int] = {}
     for position, record in enumerate(records):
         for kind, value in (("patient", record.patient), ("case", record.case), ("content", record.content)):
             if value is not None:
                 groups.merge(position, first.setdefault((kind, value), position))
-    for pair in copy_pairs([record.perceptual_hash for record in records]) if near_copies else ():
-        groups.merge(*pair)
+    for link in links:
+        groups.merge(link.one, link.other)
     return [sorted(group) for group in groups.subsets()]
 
 
@@ -103,6 +110,30 @@ def make_splits(
             + (" Raise split.train_fraction." if settings.train_fraction < 1 else "")
         )
     return splits
+
+
+def make_benchmark_splits(
+    records: Sequence[Record],
+    left_out: Sequence[LeftOut],
+    settings: SplitSettings,
+    scheme: Scheme | None = None,
+) -> list[Split]:
+    """IRMA's splits, which stay comparable however well copies are recognised.
+
+    Only images with the same pixels are kept together. An altered copy of a test image is dealt out with the
+    other images and then dropped, so that none of them moves.
+
+    Args:
+        records: In the order of their names.
+    """
+    absent = [item.record for item in left_out if item.keeps_place]
+    dealt = by_name([*records, *absent]) if absent else records
+    positions = {record.id: at for at, record in enumerate(records)}
+    moved = np.array([positions.get(record.id, -1) for record in dealt])
+    return [
+        Split(*(moved[side][moved[side] >= 0] for side in (split.train, split.val, split.test)))
+        for split in make_splits(dealt, settings, scheme, near_copies=False)
+    ]
 
 
 def _strata(

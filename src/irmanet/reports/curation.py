@@ -19,7 +19,10 @@ COLUMNS = ("image", "kind", "other", "score", "note")
 _SHOWN = 48  # Of each kind.
 _MAP_SIDE, _LABELLING_SIDE = 64, 384
 _HEADINGS = {
-    "duplicate": ("Copies", "The score is the share of the perceptual hash in which the two agree."),
+    "duplicate": (
+        "Copies",
+        "On the right is the file to keep. The score is how far their fine detail agrees.",
+    ),
     "label": ("Likely wrong labels", "A model that never saw the patient finds another label nearer."),
     "inverted": ("Negatives", "Their grey scale runs the other way than in most similar images."),
     "turned": ("Turned images", "They lie otherwise than most similar images."),
