@@ -1,5 +1,6 @@
 """Carries one run's folder from wherever it stands to its end."""
 
+import gc
 import sys
 import time
 import traceback
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from irmanet.annotator import Annotator
 from irmanet.config.run_config import RunConfig
-from irmanet.errors import IrmanetError, explain
+from irmanet.errors import NO_USE_RESUMING, IrmanetError, explain, out_of_memory
 from irmanet.files import write_csv, write_json, write_text
 from irmanet.inputs.cache import InputCache
 from irmanet.irma import Terms
@@ -30,6 +31,18 @@ from irmanet.training.checkpoints import Checkpoints
 from irmanet.training.signals import Interrupted, stop_request, stop_with_parent
 from irmanet.training.stage_runner import StageRunner
 
+# A resumed run takes the same step with the same code. Other errors can come from the machine.
+_MISTAKES_IN_CODE = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NameError,
+    TypeError,
+    ValueError,
+)
+_SIZE_KEYS = ("recipe.batch_size", "model.batch_size", "input.size", "features.size", "model.max_width")
+
 
 def run_job(folder: RunFolder, preflight: Preflight, callbacks: Callbacks) -> str | None:
     """Train what is left to train, in a folder that the caller holds. Returns why it failed, if so."""
@@ -48,12 +61,17 @@ def run_job(folder: RunFolder, preflight: Preflight, callbacks: Callbacks) -> st
         tell(f"{folder.state.name} was stopped.")
         raise
     except Exception as error:
-        tell(explain(error) or traceback.format_exc())
-        reason = explain(error) or f"{type(error).__name__}: {error}"
+        message = _lack_of_memory(error, config) or explain(error)
+        tell(message or traceback.format_exc())
+        reason = message or f"{type(error).__name__}: {error}"
+        if isinstance(error, _MISTAKES_IN_CODE) and not message:
+            reason = f"{reason.rstrip('.')}. {NO_USE_RESUMING}"
         close(folder, "FAILED", reason, traceback.format_exc())
-        return reason
-    close(folder, "FINISHED")
-    return None
+    else:
+        close(folder, "FINISHED")
+        return None
+    gc.collect()  # Lightning's cycles still hold the failed job's memory, which the next job needs.
+    return reason
 
 
 def close(folder: RunFolder, status: Status, error: str | None = None, details: str | None = None) -> None:
@@ -105,6 +123,17 @@ def _write_results(folder: RunFolder, config: RunConfig, fitted: Fitted, scores:
         write_csv(path / "folds.csv", ("fold", *names), rows)
     Checkpoints(folder.checkpoints).keep_only(fitted.spare)
     write_json(path / "metrics.json", scores.metrics)
+
+
+def _lack_of_memory(error: Exception, config: RunConfig) -> str | None:
+    """The message for a failed allocation, with this job's settings that take memory."""
+    if not (device := out_of_memory(error)):
+        return None
+    settings = config.effective()
+    sizes = [f"{key} (now {settings[key] or 'the default'})" for key in _SIZE_KEYS if key in settings]
+    start = "The GPU's memory ran out" if device == "gpu" else "Memory ran out"
+    smaller = f", or train a new run with a lower {' or '.join(sizes)}" if sizes else ""
+    return f"{start}. Free some and resume{smaller}."
 
 
 def _now() -> int:

@@ -1,7 +1,9 @@
 """``irmanet resume``: continue a run or a sweep from what its folders hold."""
 
+import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,10 +12,18 @@ from omegaconf import OmegaConf
 
 from irmanet.config.hydra_settings import placed
 from irmanet.config.hydra_state import hydra_loader, load
-from irmanet.config.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
+from irmanet.config.keys import (
+    CIRCUMSTANCES,
+    HARDWARE_KEYS,
+    LENGTH_KEYS,
+    LOCATION_KEYS,
+    TRAINER_FLAGS,
+    flatten,
+    within,
+)
 from irmanet.config.overrides import is_for_launcher, parse_overrides, with_quoted_paths
 from irmanet.config.run_config import Continuation, RunConfig
-from irmanet.errors import IrmanetError
+from irmanet.errors import NO_USE_RESUMING, IrmanetError
 from irmanet.files import duplicate
 from irmanet.launch.hydra_job import read_record, write_record
 from irmanet.launch.launchers import runs_here
@@ -37,7 +47,7 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
     overrides = parse_overrides(with_quoted_paths(arguments, multirun=False))
     if swept := [override for override in overrides if override.is_sweep_override() or override.is_delete()]:
         raise IrmanetError(f"{swept[0].input_line}: resuming takes one value for a key.")
-    changes = {o.key_or_group: o.value() for o in overrides if not o.is_hydra_override()}
+    changes = dict(_dotted({o.key_or_group: o.value() for o in overrides if not o.is_hydra_override()}))
     root = Path(str(changes["output_root"])).expanduser().resolve() if "output_root" in changes else None
     home = _find(target, root)
     forget_edited()
@@ -49,8 +59,20 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
     # A finished run runs no callback, unless it is trained further.
     active = [run for run in runs_in(home) if not run.finished or not changes.keys().isdisjoint(LENGTH_KEYS)]
     imports = trusted_folders(active, trust) + trusted_folders(runs_in(home), trust, with_hydra=False)
-    with holding(home), importing_from(imports):
+    # A finished run is only read, also when a longer run is made beside it.
+    is_only_read = RunFolder(home).finished and not os.access(home, os.W_OK)
+    if not is_only_read:
+        _require_writable(home, "Make it writable, or resume a copy of it.")
+    with nullcontext() if is_only_read else holding(home), importing_from(imports):
         plans = _plan(runs_in(home), changes) if active or not search else {}
+        for run, config in plans.items():
+            if config and run.finished:
+                _require_writable(
+                    run.path.parent, f"A longer run goes beside {run.path.name}, so copy that elsewhere."
+                )
+                _require_writable(
+                    config.output_root, "Name a folder for the cache and MLflow with output_root=DIR."
+                )
         preflight = Preflight(runs_here(sweep.launcher) if sweep else True)
         checked = {run: (config, preflight.check(config, run)) for run, config in plans.items() if config}
         applied = {_apply(run, *checked[run], home) if run in checked else run: None for run in plans}
@@ -63,6 +85,18 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
             return run_all(home, folders, sweep, preflight)
         with holding(folders[0].path):
             return run_all(folders[0].path, folders, None, preflight)
+
+
+def _dotted(changes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Spell out mappings, so that ``a={b:1}`` is ``a.b=1``. A part's key stands for its ``_target_``."""
+    for name, given in changes.items():
+        for key, value in flatten({name: given}) if given else [(name, given)]:
+            yield key.removesuffix(f".{TARGET}"), value
+
+
+def _require_writable(folder: Path, way_out: str) -> None:
+    if folder.exists() and not os.access(folder, os.W_OK):
+        raise IrmanetError(f"{folder} is read-only. {way_out}")
 
 
 def _find(target: str, output_root: Path | None) -> Path:
@@ -120,9 +154,11 @@ def _plan(runs: Sequence[RunFolder], changes: dict[str, Any]) -> dict[RunFolder,
     plans: dict[RunFolder, RunConfig | None] = {}
     accepted = {"output_root"}  # It also says where to look for an MLflow id.
     for run, old in stored.items():
-        known = {key: value for key, value in changes.items() if key in old.effective()}
-        new = old.changed(known)
-        differing = {key for key in known if new.flat()[key] != old.flat()[key]}
+        known = {key: value for key, value in changes.items() if _would_change(key, old)}
+        for key in sorted(known.keys() - {*_CHANGEABLE}):
+            _require_same_value(run, key, known[key], old)
+        new = old.changed({key: value for key, value in known.items() if key in _CHANGEABLE})
+        differing = {key for key in known if new.flat().get(key) != old.flat().get(key)}
         for key in sorted(differing):
             _require_changeable(run, key, old, new)
         extended = not differing.isdisjoint(LENGTH_KEYS) and run.state.id not in superseded
@@ -135,13 +171,33 @@ def _plan(runs: Sequence[RunFolder], changes: dict[str, Any]) -> dict[RunFolder,
     return plans
 
 
+def _would_change(key: str, config: RunConfig) -> bool:
+    """Whether a new run would use this key: a setting, an argument of a part, or a new callback or flag."""
+    settings = dict(_dotted(config.effective()))
+    below_setting = any(within(key, name) for name in settings)
+    group, name, *_ = *key.split("."), ""
+    trains = group == "trainer" and name in TRAINER_FLAGS and bool(config.method.main_stages)
+    return below_setting or (trains and key not in config.flat())
+
+
+def _require_same_value(run: RunFolder, key: str, value: Any, old: RunConfig) -> None:
+    before = dict(_dotted(old.flat())).get(key)
+    if value == before:
+        return
+    if key in old.flat():
+        with suppress(IrmanetError):  # It may be another spelling of the same value.
+            if old.changed({key: value}).flat() == old.flat():
+                return
+    raise IrmanetError(
+        f"{key} cannot change in a run that has begun ({run.state.name} has {before}). Resuming can "
+        f"change {', '.join(_CHANGEABLE)}; for anything else, train a new run."
+    )
+
+
 def _require_changeable(run: RunFolder, key: str, old: RunConfig, new: RunConfig) -> None:
     before, after = old.flat()[key], new.flat()[key]
-    if key not in _CHANGEABLE:
-        raise IrmanetError(
-            f"{key} cannot change in a run that has begun ({run.state.name} has {before}). Resuming can "
-            f"change {', '.join(_CHANGEABLE)}; for anything else, train a new run."
-        )
+    if key in LENGTH_KEYS and run.state.status == "FAILED" and NO_USE_RESUMING in (run.state.error or ""):
+        raise IrmanetError(f"{run.state.name} cannot be trained further. {run.state.error}")
     if key in LENGTH_KEYS and (before is None or after is None or after < before):
         raise IrmanetError(f"{key} can only grow, and {run.state.name} has {before}.")
     if key in LENGTH_KEYS and run.finished and old.effective().get("split.refit"):

@@ -9,7 +9,7 @@ import torch
 from pydantic import field_validator
 
 from irmanet.annotator.storage import weights_file
-from irmanet.errors import IrmanetError
+from irmanet.errors import IrmanetError, out_of_memory
 from irmanet.files import file_digest
 from irmanet.fingerprints import fingerprint
 from irmanet.models.backbone import Architecture, Backbone
@@ -122,6 +122,11 @@ class Network(Settings):
         except IrmanetError:
             raise
         except Exception as error:  # Networks have no common way to refuse.
+            if out_of_memory(error):
+                raise IrmanetError(
+                    f"Memory ran out while {self._shown} was tried on input.size={size}. "
+                    "Free some, lower input.size, or choose a smaller network."
+                ) from None
             raise IrmanetError(f"{self._shown} does not work on input.size={size}: {error}") from error
         if width != expected:
             raise IrmanetError(f"{self._shown} gives {width} features, not {expected}. Choose another model.")
