@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -98,6 +99,12 @@ class RowsDataModule(LightningDataModule):
         ]:
             share = np.resize(batch, max(len(batch), 2 * ranks))[rank::ranks]
             yield Draw(share, derive_seed(self._seed, epoch, step, rank))
+
+    def sample(self, images: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+        """The first batches of training, up to about this many images, without augmentation."""
+        for draw in islice(self.draws(0), math.ceil(images / self._batch_size)):
+            inputs, targets = self.rows[draw.positions], self._targets[draw.positions]
+            yield to_unit(_send(inputs, device)), _send(targets, device)
 
     def train_dataloader(self) -> _Loader:
         return _Loader(self.batches_per_epoch, self._remaining_draws)

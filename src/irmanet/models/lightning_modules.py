@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from irmanet.models.auxiliary import AuxiliaryHead
+from irmanet.models.losses.single_label import ClassLoss
 from irmanet.models.optimisation import Optimisation
 from irmanet.models.schedules import Constant
+from irmanet.ops import true_float32
 from irmanet.tensor_files import Tensors
 
 Batch = tuple[Tensor, Tensor]
@@ -38,6 +40,10 @@ class TrainingModule(LightningModule):
 
     def figures(self, inputs: Tensor, targets: Tensor) -> Tensors:
         """The batch's mean ``loss``, and whatever else is worth a curve."""
+        raise NotImplementedError
+
+    def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The batch's mean loss, and that of guessing. It is a plain loss, since a user's has any scale."""
         raise NotImplementedError
 
     def configure_optimizers(self) -> Any:
@@ -69,7 +75,9 @@ class TrainingModule(LightningModule):
         return figures["loss"]
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        figures = {f"val_{name}": value for name, value in self.figures(*batch).items()}
+        # As the saved model computes. Batch normalisation can magnify bfloat16's rounding many times.
+        with true_float32():
+            figures = {f"val_{name}": value for name, value in self.figures(*batch).items()}
         self.log_dict(figures, prog_bar=True, batch_size=len(batch[0]), sync_dist=True)
 
     def on_train_epoch_end(self) -> None:
@@ -129,6 +137,17 @@ class Classifier(TrainingModule):
         figures = {"loss": self.loss(logits.float(), targets) + extra, "accuracy": right}
         return {name: (values * weights).mean() for name, values in figures.items()}
 
+    def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.head(self.body(inputs))
+        if targets.ndim == 2:
+            known = targets >= 0
+            logits, targets = logits[known], targets[known].float()
+            cross_entropy: Callable[..., Tensor] = F.binary_cross_entropy_with_logits
+        else:
+            logits = logits + self.loss.prior if isinstance(self.loss, ClassLoss) else logits
+            cross_entropy = F.cross_entropy
+        return cross_entropy(logits, targets), cross_entropy(torch.zeros_like(logits), targets)
+
 
 class Reconstructor(TrainingModule):
     """Trains an encoder and a decoder to give back the scaled inputs."""
@@ -148,3 +167,7 @@ class Reconstructor(TrainingModule):
     def figures(self, inputs: Tensor, targets: Tensor) -> Tensors:
         scaled = self.scale(inputs)
         return {"loss": F.mse_loss(self.decoder(self.encoder(scaled)), scaled)}
+
+    def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        # The guess is 0. However small the features are, an untrained decoder's outputs can reach 1.
+        return self.figures(inputs, targets)["loss"], self.scale(inputs).square().mean().clamp(min=1)

@@ -42,6 +42,7 @@ class Optimisation:
     Attributes:
         steps: The length of the stage.
         decay_every: Steps between two drops of the exponential schedule.
+        lr_key: The config key that sets ``lr``, for messages.
     """
 
     lr: float
@@ -50,6 +51,7 @@ class Optimisation:
     optimiser: Choice = "adamw"
     schedule: Choice = "constant"
     decay_every: int = 1
+    lr_key: str = "lr"
 
     def build(self, parameters: Iterable[nn.Parameter], fused: bool = True) -> Optimizer:
         """The optimiser of whatever is not frozen. Biases and normalisation do not decay."""

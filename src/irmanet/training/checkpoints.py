@@ -12,7 +12,7 @@ from irmanet.files import replacing, require_format
 from irmanet.tensor_files import Tensors
 from irmanet.terminal import tell
 
-FORMAT = 2
+FORMAT = 3
 _FINISHED = "finished"
 
 

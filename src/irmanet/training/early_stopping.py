@@ -13,6 +13,7 @@ class KeepBest(EarlyStopping):
     """Early stopping that can end on the best weights, also when a kill came in between."""
 
     _best: Tensors | None = None
+    _validated: Tensors | None = None
 
     def __init__(self, patience: int | None, restore: bool) -> None:
         super().__init__(
@@ -20,15 +21,35 @@ class KeepBest(EarlyStopping):
         )
         self._restore = restore
 
+    @property
+    def has_weights(self) -> bool:
+        return self._best is not None
+
+    def on_validation_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+    ) -> None:
+        # A callback that averages weights has swapped its average in now, and swaps it out before the end.
+        if self._restore and self._validated is None and not trainer.sanity_checking:
+            weights = pl_module.state_dict()
+            self._validated = {name: value.to("cpu", copy=True) for name, value in weights.items()}
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
-        if self._restore and self.wait_count == 0 and not trainer.sanity_checking:
-            self._best = {name: value.to("cpu", copy=True) for name, value in pl_module.state_dict().items()}
+        if self._validated is not None and self.wait_count == 0:
+            self._best = self._validated
+        self._validated = None
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._best is not None:
             pl_module.load_state_dict(self._best)
             self._best = None
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # Before format 3, the best weights were not the average that had been validated, which is lost.
+        if self._restore and checkpoint["irmanet"]["format"] < 3 and "averaging_state" in checkpoint:
+            checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "best_weights": self._best}

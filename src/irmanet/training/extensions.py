@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import DeviceStatsMonitor, LearningRateMonitor, StochasticWeightAveraging
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
+from pytorch_lightning.utilities import is_picklable
 
 from irmanet.config.trainer_settings import TrainerSettings
 from irmanet.errors import IrmanetError
@@ -31,9 +33,17 @@ _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 def build_callbacks(settings: TrainerSettings) -> dict[str, Callback]:
     """By their config keys."""
-    return {
-        slot.key: slot.build(choice) for slot, choice in _slots("callbacks", Callback, settings.callbacks)
-    }
+    callbacks = {}
+    for slot, choice in _slots("callbacks", Callback, settings.callbacks):
+        callbacks[slot.key] = callback = slot.build(choice)
+        if settings.processes > 1 and not is_picklable(callback):
+            # DDP's processes get a callback by pickle, and EMAWeightAveraging holds a local function.
+            vars(callback)["__reduce_ex__"] = partial(_as_call_to_build, slot, choice)
+    return callbacks
+
+
+def _as_call_to_build(slot: Slot[Callback], choice: Choice, protocol: int) -> tuple[Any, ...]:
+    return slot.build, (choice,)
 
 
 def build_loggers(settings: TrainerSettings, folder: Path, stage: str) -> list[Logger]:

@@ -8,11 +8,15 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 
-from irmanet.errors import IrmanetError
+from irmanet.errors import NO_USE_RESUMING, IrmanetError
+from irmanet.models.lightning_modules import TrainingModule
 from irmanet.runs.curves import Point, extend_curves
 from irmanet.slots import require_plain_state
+from irmanet.terminal import tell
 from irmanet.training.checkpoints import Checkpoints
 from irmanet.training.ddp import ErrorPipe
+from irmanet.training.divergence import DivergedError
+from irmanet.training.early_stopping import KeepBest
 from irmanet.training.signals import Interrupted, stop_request
 
 _STEPS_PER_POINT = 10
@@ -74,7 +78,7 @@ class StageCheckpoint(Checkpoint):
         with self.errors.sending():
             loss = trainer.callback_metrics.get("train_loss")
             if loss is not None and not loss.isfinite():
-                raise IrmanetError("Training diverged: the loss is not finite. Try a lower learning rate.")
+                _end_on_best_or_fail(trainer, pl_module)
             if trainer.fit_loop.done:
                 # The stage's result is stored next, and is all that resuming needs.
                 self._write_curves(trainer)
@@ -85,7 +89,10 @@ class StageCheckpoint(Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         for key, callback in self.users_callbacks.items():
-            require_plain_state(key, checkpoint["callbacks"].get(callback.state_key))
+            try:
+                require_plain_state(key, checkpoint["callbacks"].get(callback.state_key))
+            except IrmanetError as error:
+                raise IrmanetError(f"{error} {NO_USE_RESUMING}") from error
         checkpoint["should_stop"] = trainer.should_stop  # It can be waiting for min_epochs.
 
     def on_load_checkpoint(
@@ -127,6 +134,16 @@ class StageCheckpoint(Checkpoint):
                 self._curves, [Point(name, step, float(value), at) for name, step, value, at in pending]
             )
             self._on_curves()
+
+
+def _end_on_best_or_fail(trainer: Trainer, module: LightningModule) -> None:
+    """After a loss that is not finite, from which training does not recover."""
+    assert isinstance(module, TrainingModule)
+    if not any(isinstance(kept, KeepBest) and kept.has_weights for kept in trainer.early_stopping_callbacks):
+        raise DivergedError(module, "the loss is not finite")
+    if trainer.is_global_zero and not trainer.should_stop:
+        tell(f"{module.stage}: the loss is no longer finite, so the stage ends on its best weights.")
+    trainer.should_stop = True
 
 
 def _validates_after(trainer: Trainer, batch_idx: int) -> bool:

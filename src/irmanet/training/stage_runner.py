@@ -17,6 +17,7 @@ from irmanet.runs.curves import Point, extend_curves, read_curves
 from irmanet.runs.folder import RunFolder
 from irmanet.tensor_files import Tensors, read_tensors, write_tensors
 from irmanet.training.checkpoints import Checkpoints
+from irmanet.training.divergence import require_not_diverged
 from irmanet.training.signals import stop_request
 from irmanet.training.stage_checkpoint import StageCheckpoint
 from irmanet.training.trainer import train
@@ -24,6 +25,7 @@ from irmanet.user_code import source_digests
 
 # Part of the cache's path: raise it when a shared stage would come out differently.
 _VERSION = 2
+_TRAINING_VERSION = 2  # The same for trained stages alone, which spares the frozen features.
 _SHAPING = ("accumulate_grad_batches", "overfit_batches", "callbacks")
 
 
@@ -52,6 +54,7 @@ class StageRunner:
     def train(self, stage: Stage, module: TrainingModule, batches: RowsDataModule) -> str:
         settings, name = self.settings, self.prefix + stage.name
         key = fingerprint(stage.fingerprint, module.optimisation.steps, batches.steps_per_epoch)
+        module.stage = name
 
         def work() -> Tensors:
             checkpoints = Checkpoints(self.folder.checkpoints, name)
@@ -68,8 +71,10 @@ class StageRunner:
             settings.compile,
         )
         own = settings.model_dump(include={*settings.flags, *_SHAPING}, exclude_defaults=True)
-        shared_key = fingerprint(key, *hardware, *([own, source_digests(own)] if own else []))
+        extensions = [own, source_digests(own)] if own else []
+        shared_key = fingerprint(key, _TRAINING_VERSION, *hardware, *extensions)
         module.load_state_dict(self._result(stage, self.folder.trained_stage(name), shared_key, work))
+        require_not_diverged(module, batches, self.device)  # Also a result that was stored earlier.
         return key
 
     def _result(self, stage: Stage, own: Path, shared_key: str, work: Callable[[], Tensors]) -> Tensors:

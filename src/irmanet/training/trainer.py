@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.callbacks import ProgressBar
+from pytorch_lightning.callbacks import ProgressBar, WeightAveraging
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch.multiprocessing import ProcessExitedException
 
@@ -21,6 +21,7 @@ from irmanet.training.lightning_messages import silence_known_messages
 from irmanet.training.progress import EpochLines, StageProgressBar
 from irmanet.training.signals import stop_request
 from irmanet.training.stage_checkpoint import StageCheckpoint
+from irmanet.training.weight_averaging import RestoreUnaveraged
 
 
 @restoring_determinism()
@@ -51,6 +52,7 @@ def train(
     callbacks: list[Callback] = [*own.values(), checkpoint]
     if not has_bar:
         callbacks.insert(0, (StageProgressBar if wants_bar else EpochLines)(checkpoint.name))
+    callbacks += [RestoreUnaveraged(found) for found in own.values() if isinstance(found, WeightAveraging)]
     if module.patience or module.keep == "best":
         callbacks.append(KeepBest(module.patience, restore=module.keep == "best"))
     distributed = settings.processes > 1
@@ -73,7 +75,7 @@ def train(
     )
     if distributed:
         module.cpu()  # An earlier stage may have left it on a GPU, whose memory the processes would share.
-    module.compile_mode, module.stage = settings.compile, checkpoint.name
+    module.compile_mode = settings.compile
     start = checkpoint.checkpoints.newest()
     with stop_request.deferred(stop_processes), checkpoint.errors.receiving():
         try:

@@ -1,0 +1,69 @@
+"""Whether a stage has diverged. Only the weights that it ends on count, so a passing spike is harmless."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from irmanet.errors import NO_USE_RESUMING, IrmanetError
+from irmanet.inputs.datamodule import RowsDataModule
+from irmanet.models.lightning_modules import TrainingModule
+from irmanet.ops import true_float32
+from irmanet.terminal import tell
+
+_IMAGES = 64
+# As multiples of the loss of guessing. A network that has learnt nothing has about 1.
+_DIVERGED, _SOUND = 5, 2
+# Until then, batch normalisation's running statistics hold a notable share of those that they began with.
+_STEPS_TO_SETTLE = 30
+
+
+class DivergedError(IrmanetError):
+    """Training made a network worse than guessing."""
+
+    def __init__(self, module: TrainingModule, sign: str) -> None:
+        plan = module.optimisation
+        super().__init__(
+            f"Training diverged in the stage {module.stage}: {sign}. "
+            f"Train a new run with {plan.lr_key} far below {plan.lr:g}. {NO_USE_RESUMING}"
+        )
+
+
+def require_not_diverged(module: TrainingModule, batches: RowsDataModule, device: torch.device) -> None:
+    """Raise if the trained module, as it will be used, does far worse on training images than guessing.
+
+    The training loss cannot show this, since batch normalisation hides how large the activations are.
+    """
+    loss, guessing = _losses(module.eval(), batches, device)
+    if loss <= _DIVERGED * guessing:
+        return
+    if not loss.isfinite():
+        raise DivergedError(module, "the loss is not finite")
+    sign = f"the loss on training images is {loss:.3g}, where guessing gives {guessing:.3g}"
+    if module.optimisation.steps < _STEPS_TO_SETTLE:
+        with _batch_statistics(module):
+            is_sound = _losses(module, batches, device)[0] <= _SOUND * guessing
+        if is_sound:
+            tell(f"{module.stage} was too short for batch normalisation to settle: {sign}. Train for longer.")
+            return
+    raise DivergedError(module, sign)
+
+
+@torch.no_grad()
+@true_float32()
+def _losses(module: TrainingModule, batches: RowsDataModule, device: torch.device) -> torch.Tensor:
+    module.to(device)
+    losses = [torch.stack(module.loss_and_guess(*batch)) for batch in batches.sample(_IMAGES, device)]
+    module.cpu()
+    return torch.stack(losses).mean(0)
+
+
+@contextmanager
+def _batch_statistics(module: TrainingModule) -> Iterator[None]:
+    """Normalise by each batch's statistics, and leave the running statistics as they were."""
+    norms = torch.nn.ModuleList(part for part in module.modules() if isinstance(part, _BatchNorm))
+    before = {name: value.clone() for name, value in norms.state_dict().items()}
+    norms.train()
+    yield
+    norms.eval().load_state_dict(before)

@@ -1,0 +1,60 @@
+"""One stage on a few synthetic vectors, trained as a run would train it."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from irmanet.config.trainer_settings import TrainerSettings
+from irmanet.inputs.datamodule import RowsDataModule
+from irmanet.methods.stages import Stage
+from irmanet.models.lightning_modules import Classifier
+from irmanet.models.optimisation import Optimisation
+from irmanet.runs.curves import read_curves
+from irmanet.runs.folder import RunFolder
+from irmanet.training.signals import stop_request
+from irmanet.training.stage_runner import StageRunner
+
+STEPS_PER_EPOCH = 4
+CLASSES = np.arange(64) % 2
+ROWS = (np.random.default_rng(0).normal(size=(64, 8)) + 0.5 * CLASSES[:, None]).astype(np.float32)
+TRAIN, VAL = np.arange(32), np.arange(32, 64)
+
+
+def train_stage(folder, body=None, *, lr=0.02, epochs=8, rows=ROWS, targets=CLASSES, val=VAL, **options):
+    """Return the trained module. ``options`` are the trainer's settings, ``loss`` and ``schedule``."""
+    torch.manual_seed(0)
+    head = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 2))
+    loss = options.pop("loss", nn.CrossEntropyLoss())
+    plan = Optimisation(lr, epochs * STEPS_PER_EPOCH, schedule=options.pop("schedule", "constant"))
+    hardware = {"accelerator": "cpu", "devices": 1, "precision": "32-true", "compile": None}
+    settings = TrainerSettings(
+        **hardware | options, max_epochs=epochs, gradient_clip_val=None, checkpoint_seconds=120
+    )
+    module = Classifier(
+        body or nn.Identity(), head, loss, plan, torch.ones(2), patience=settings.patience, keep=settings.keep
+    )
+    batches = RowsDataModule(rows, targets, TRAIN, val, batch_size=8, seed=0)
+    with stop_request.listening():
+        runner = StageRunner(RunFolder(folder), folder / "cache", settings, publish_nothing)
+        runner.train(Stage("stage", 0), module, batches)
+    return module
+
+
+def publish_nothing():
+    """A function that DDP can pickle."""
+
+
+def curve(folder, name="val_loss"):
+    points = sorted(read_curves(RunFolder(folder).curves), key=lambda point: point.step)
+    return [point.value for point in points if point.name == f"stage/{name}"]
+
+
+@torch.no_grad()
+def validation_loss(module, rows=ROWS):
+    """In float32, as a saved model computes."""
+    logits = module.eval().head(module.body(torch.from_numpy(rows[VAL])))
+    return nn.functional.cross_entropy(logits, torch.from_numpy(CLASSES[VAL])).item()
+
+
+def callback(kind, **arguments):
+    return {"_target_": f"{kind.__module__}.{kind.__name__}", **arguments}
