@@ -1,5 +1,6 @@
 """Random changes to training batches, made by kornia on whichever device holds them."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,9 +8,14 @@ from kornia import augmentation as K
 from pydantic import Field
 from torch import Tensor, nn
 
+from irmanet.fingerprints import fingerprint
+from irmanet.inputs.augmentation_probe import AugmentationProbe
 from irmanet.settings import Fraction, Settings
 from irmanet.slots import Choice, Slot, shape_of
 from irmanet.user_code import source_digests
+
+# The steps that have passed `require_true_labels`, since most jobs of a sweep share theirs.
+_probed: set[str] = set()
 
 
 class AugmentSettings(Settings):
@@ -52,6 +58,31 @@ class AugmentSettings(Settings):
                     "as many square images of floats, with as many channels.",
                 )
             slot.require_tensors(choice, step)
+
+    def require_true_labels(self, size: int, channels: int, mirrors: bool = False) -> None:
+        """Refuse a step of the user's after which an image's label would be wrong.
+
+        Args:
+            mirrors: Whether mirror images are trained on under labels of their own.
+        """
+        for slot, choice in self._slots():
+            if (key := fingerprint(choice, source_digests(choice), size, channels, mirrors)) in _probed:
+                continue
+            probe = AugmentationProbe(partial(slot.build, choice), size, channels)
+            with slot.trying(choice, "on a batch of made-up images"):
+                if probe.mixes_images():
+                    raise slot.error(
+                        choice,
+                        "mixes the images of a batch, but their labels would not be mixed. Leave it out. "
+                        "A step of augment.extra must change each image by itself.",
+                    )
+                if mirrors and probe.mirrors_images():
+                    raise slot.error(
+                        choice,
+                        "mirrors an image and keeps its code, and so would undo recipe.mirror. "
+                        "Leave it out, or set recipe.mirror=false.",
+                    )
+            _probed.add(key)
 
     def _slots(self) -> list[tuple[Slot[nn.Module], Choice]]:
         return [(Slot(f"augment.extra.{at}", nn.Module), choice) for at, choice in enumerate(self.extra)]

@@ -17,6 +17,7 @@ from irmanet.errors import IrmanetError, first_few
 from irmanet.launch import trust
 from irmanet.launch.hydra_job import env_set, setting, write_record
 from irmanet.launch.launchers import runs_here
+from irmanet.launch.parts import check_new_job
 from irmanet.launch.preflight import Preflight
 from irmanet.launch.sweep import Sweep, run_all
 from irmanet.runs.folder import OWN_NAMES, RunFolder, RunState, holding, runs_in
@@ -85,7 +86,10 @@ def check_job(job: Job, preflight: Preflight, run: RunFolder | None = None) -> R
         raise IrmanetError(f"hydra.output_subdir={subdir} is not a free name in a run's folder. Use .hydra.")
     if run and packages_named(run.config()) - packages_named(job.config.as_dict()):
         raise IrmanetError(f"{run.path} names other code than this command does. Name another folder.")
-    return preflight.check(job.config, run)
+    data = preflight.check(job.config, run)
+    if run is None:
+        check_new_job(job.config)
+    return data
 
 
 def take_up(run: RunFolder, job: Job, home: Path) -> RunFolder:

@@ -24,6 +24,7 @@ def check_parts(config: RunConfig, has_model: bool) -> None:
 
 def check_against_data(config: RunConfig, data: RunData, has_model: bool) -> None:
     trainer, first = config.trainer, data.splits[0]
+    config.method.check_mirroring(config.scheme, trainer)
     for key, is_set in {"patience": trainer.patience, "keep": trainer.keep == "best"}.items():
         if is_set and config.uses(f"trainer.{key}") and (not len(first.val) or _refits(config)):
             remedy = "Set split.refit=false" if _refits(config) else "Raise split.validation"
@@ -36,6 +37,12 @@ def check_against_data(config: RunConfig, data: RunData, has_model: bool) -> Non
         )
     if (network := config.method.network) and not has_model:
         require_unseen(network, data)
+
+
+def check_new_job(config: RunConfig) -> None:
+    """Refuse what an earlier release accepted. A run that began with it can still be resumed."""
+    with torch.random.fork_rng(devices=[]):
+        config.method.check_augmentation(config.scheme, config.trainer)
 
 
 def require_same_sources(config: RunConfig, has_model: bool) -> None:

@@ -52,8 +52,9 @@ class Phase(Settings):
     def keep(self) -> Keep:
         return "best" if self.patience else "last"
 
-    def plan(self, steps: int) -> Optimisation:
-        return Optimisation(self.lr, steps, self.weight_decay, schedule=self.schedule)
+    def plan(self, name: str, steps: int) -> Optimisation:
+        key = f"model.{name}.lr"
+        return Optimisation(self.lr, steps, self.weight_decay, schedule=self.schedule, lr_key=key)
 
 
 class AutoencoderSettings(Settings):
@@ -128,6 +129,10 @@ class Autoencoding(Method):
     def check_labels(self, scheme: Scheme, classes: int) -> None:
         check_sampling(self.sampling, scheme)
 
+    def check_augmentation(self, scheme: Scheme, length: Length) -> None:
+        if self.model.augmented_copies and not isinstance(self.features, PrecomputedFeatures):
+            self.augment.require_true_labels(self.features.size, 1)
+
     def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
         model = self.model
         if model.mlp.patience and not len(task.val):
@@ -143,7 +148,7 @@ class Autoencoding(Method):
         ) -> str:
             noise = Noise(model.noise) if model.noise and name == "mlp" else None
             batches = task.batches(rows, model.batch_size, name, noise, sampling=self.sampling)
-            loss, plan = task.loss(model.label_smoothing), phase.plan(task.length.steps(batches))
+            loss, plan = task.loss(model.label_smoothing), phase.plan(name, task.length.steps(batches))
             module = Classifier(
                 body, top, loss, plan, task.val_weights(), patience=phase.patience, keep=phase.keep
             )
@@ -156,7 +161,7 @@ class Autoencoding(Method):
             own_settings = model.model_dump(include={"activation", "dropout", "batch_size", "autoencoder"})
             stage = Stage("autoencoder", [trained, own_settings, head.arguments["encoder"]], not task.start)
             batches = task.batches(rows, model.batch_size, "autoencoder", labelled=False)
-            plan = model.autoencoder.plan(task.length.steps(batches))
+            plan = model.autoencoder.plan("autoencoder", task.length.steps(batches))
             module = Reconstructor(
                 scale, head.encoder, decoder, plan, model.autoencoder.patience, model.autoencoder.keep
             )

@@ -1,7 +1,7 @@
 """Fine-tuning a pretrained network in two phases: the new head, then everything."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -42,6 +42,7 @@ class NetworkSettings(Network):
 class HeadPhase(Settings):
     """The first phase, which lasts ``epochs`` or ``steps``, whichever is longer."""
 
+    lr_key: ClassVar[str] = "recipe.head.lr"
     cached: bool
     epochs: NonNegativeInt
     steps: NonNegativeInt
@@ -52,6 +53,7 @@ class HeadPhase(Settings):
 class Recipe(Settings):
     """How the network is trained; conf/recipe explains each setting."""
 
+    lr_key: ClassVar[str] = "recipe.lr"
     name: str
     head: HeadPhase
     head_only: bool
@@ -113,12 +115,6 @@ class FineTuning(Method):
             raise IrmanetError(
                 "Neither phase has a step, so nothing would be trained. Raise recipe.head.epochs."
             )
-        if self.mirrors(length) and self.augment.flip:
-            raise IrmanetError("augment.flip keeps an image's code, and so would undo recipe.mirror.")
-        if self.mirrors(length) and not self._sees_images(length):
-            raise IrmanetError(
-                "recipe.mirror needs training on images. On frozen features, use model=discriminant."
-            )
         if self.sampling == "balanced" and name_of(self.recipe.loss) == "weighted":
             raise IrmanetError("sampling=balanced and recipe.loss=weighted would favour rare classes twice.")
         self.input.require_one_picture()
@@ -131,6 +127,25 @@ class FineTuning(Method):
             check_label_loss(self.recipe.loss, classes)
         else:
             check_loss(self.recipe.loss, torch.arange(3) % classes, classes)
+
+    def check_mirroring(self, scheme: Scheme, length: Length) -> None:
+        if not (scheme.axes and self.mirrors(length)):  # Only an IRMA code says what its mirror image is.
+            return
+        if not self._sees_images(length):
+            raise IrmanetError(
+                "recipe.mirror needs training on images. Set recipe.mirror=false, or on frozen features use "
+                "model=discriminant."
+            )
+        if self.augment.flip:
+            raise IrmanetError(
+                "augment.flip keeps an image's code, and so would undo recipe.mirror. "
+                "Set one of them to false."
+            )
+
+    def check_augmentation(self, scheme: Scheme, length: Length) -> None:
+        if self._sees_images(length):
+            mirrors = bool(scheme.axes) and self.mirrors(length)
+            self.augment.require_true_labels(self._size, len(self.input.layers), mirrors)
 
     def check_network(self) -> None:
         size = self._size
@@ -226,6 +241,7 @@ class FineTuning(Method):
             optimiser=self.recipe.optimiser,
             schedule=phase.schedule,
             decay_every=decay_every,
+            lr_key="recipe.optimiser.lr" if "lr" in own else phase.lr_key,
         )
 
     def _fine_tunes(self, length: Length) -> bool:

@@ -242,6 +242,12 @@ class Method(Settings):
     def check_labels(self, scheme: Scheme, classes: int) -> None:
         """The same for what depends on the kind and number of labels, such as the loss."""
 
+    def check_mirroring(self, scheme: Scheme, length: Length) -> None:
+        """Refuse settings that contradict training on mirror images."""
+
+    def check_augmentation(self, scheme: Scheme, length: Length) -> None:
+        """Refuse augmentations after which a label would be wrong."""
+
     def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
         raise NotImplementedError
 
