@@ -75,7 +75,7 @@ class TrainingModule(LightningModule):
         return figures["loss"]
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        # As the saved model computes. Batch normalisation can magnify bfloat16's rounding many times.
+        # As the saved model computes. bfloat16's rounding adds up over the layers, and changes answers.
         with true_float32():
             figures = {f"val_{name}": value for name, value in self.figures(*batch).items()}
         self.log_dict(figures, prog_bar=True, batch_size=len(batch[0]), sync_dist=True)
