@@ -22,6 +22,11 @@ def first_few(items: Sequence[str], separator: str = ", ", limit: int = 10) -> s
     return separator.join([*items[:limit], *rest])
 
 
+def would_repeat(failure: str | None) -> bool:
+    """Whether a run's stored reason for failing says that resuming cannot help."""
+    return (failure or "").endswith(NO_USE_RESUMING)
+
+
 def out_of_memory(error: BaseException) -> str | None:
     """Return "cpu" or "gpu" if the error, or an error that it was raised from, is a failed allocation."""
     if isinstance(error, MemoryError):

@@ -23,7 +23,7 @@ from irmanet.config.keys import (
 )
 from irmanet.config.overrides import is_for_launcher, parse_overrides, with_quoted_paths
 from irmanet.config.run_config import Continuation, RunConfig
-from irmanet.errors import NO_USE_RESUMING, IrmanetError
+from irmanet.errors import IrmanetError, would_repeat
 from irmanet.files import duplicate
 from irmanet.launch.hydra_job import read_record, write_record
 from irmanet.launch.launchers import runs_here
@@ -196,7 +196,7 @@ def _require_same_value(run: RunFolder, key: str, value: Any, old: RunConfig) ->
 
 def _require_changeable(run: RunFolder, key: str, old: RunConfig, new: RunConfig) -> None:
     before, after = old.flat()[key], new.flat()[key]
-    if key in LENGTH_KEYS and run.state.status == "FAILED" and NO_USE_RESUMING in (run.state.error or ""):
+    if key in LENGTH_KEYS and would_repeat(run.state.error):
         raise IrmanetError(f"{run.state.name} cannot be trained further. {run.state.error}")
     if key in LENGTH_KEYS and (before is None or after is None or after < before):
         raise IrmanetError(f"{key} can only grow, and {run.state.name} has {before}.")
