@@ -76,11 +76,11 @@ def found(images, sources, links):
 
 
 def lookalikes(originals, count, rng):
-    """Synthetic images, each half a real image's detail and half noise. Their hashes are random."""
+    """Synthetic images, each with a real image's coarse shapes and a random texture. Their hashes are random."""
     for at in range(count):
-        detail = unpack([originals[at % len(originals)]])[0]
+        shapes = gaussian_filter(unpack([originals[at % len(originals)]])[0], 1.5)
         noise = gaussian_filter(rng.normal(size=(SIDE, SIDE)), 0.8)
-        pixels = (128 + 7 * (detail + 3 * noise / noise.std())).clip(0, 255).astype(np.uint8)
+        pixels = (128 + 20 * (1.5 * shapes / shapes.std() + noise / noise.std())).clip(0, 255).astype(np.uint8)
         yield Signature(None, rng.bytes(128), detail_map(pixels))
 
 

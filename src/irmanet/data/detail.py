@@ -49,7 +49,8 @@ class Alignment(NamedTuple):
 def detail_map(pixels: np.ndarray) -> bytes | None:
     """A working copy's shape, and its detail at 64 x 64 pixels of 4 bits. None if most of it is flat.
 
-    Dividing by the local contrast makes the map nearly independent of the window.
+    Dividing by the local contrast makes the map nearly independent of the window. Runs store these maps,
+    so a change here needs a new format of ``seen.json``.
     """
     picture = Image.fromarray(pixels).convert("F")
     grey = np.asarray(picture.resize((SIDE, SIDE), Image.Resampling.BICUBIC, reducing_gap=2))

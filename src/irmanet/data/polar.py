@@ -53,11 +53,15 @@ def candidates(maps: Sequence[bytes], known: int = 0) -> Iterator[Candidate]:
         )
     del spectra, codes
     for at in _likeliest_first(pairs, peaks[:, 0]):
-        (one, view, other, other_view), (_, angle, mirrored) = map(int, _views_of(pairs[at])), peaks[at]
-        cos, sin = np.cos(angle), np.sin(angle)
-        rotation = np.array([[cos, -sin], [sin, cos]]) * (1, -1 if mirrored else 1)
-        linear = _radii(aspects[other])[other_view, :, None] * rotation / _radii(aspects[one])[view]
-        yield Candidate(one, other, np.column_stack([linear, (0, 0)]))
+        yield _candidate(pairs[at], peaks[at], aspects)
+
+
+def _candidate(pair: np.ndarray, peak: np.ndarray, aspects: np.ndarray) -> Candidate:
+    (one, view, other, other_view), (_, angle, mirrored) = map(int, _views_of(pair)), peak
+    cos, sin = np.cos(angle), np.sin(angle)
+    rotation = np.array([[cos, -sin], [sin, cos]]) * (1, -1 if mirrored else 1)
+    linear = _radii(aspects[other])[other_view, :, None] * rotation / _radii(aspects[one])[view]
+    return Candidate(one, other, np.column_stack([linear, (0, 0)]))
 
 
 def _likeliest_first(pairs: np.ndarray, correlations: np.ndarray) -> np.ndarray:
@@ -140,11 +144,12 @@ def _nearest(queries: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.nda
     """The rows of queries and of their nearest codes. Many codes are searched in an inverted file."""
     import faiss  # The processes that read images do not need it.
 
-    index = quantizer = faiss.IndexBinaryFlat(_BITS)
+    index: faiss.IndexBinary = faiss.IndexBinaryFlat(_BITS)
     if (lists := len(codes) // _LIST_SIZE) > _LISTS_SEARCHED:
-        index = faiss.IndexBinaryIVF(quantizer, _BITS, lists)
-        index.nprobe, index.cp.max_points_per_centroid = _LISTS_SEARCHED, 40
-        index.train(codes)
+        inverted = faiss.IndexBinaryIVF(index, _BITS, lists)
+        inverted.nprobe, inverted.cp.max_points_per_centroid = _LISTS_SEARCHED, 40
+        inverted.train(codes)
+        index = inverted
     index.add(codes)
     rows, nearest = [], []
     for start in range(0, len(queries), 8 * _AT_ONCE):
