@@ -170,4 +170,6 @@ class Reconstructor(TrainingModule):
 
     def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         # The guess is 0. However small the features are, an untrained decoder's outputs can reach 1.
-        return self.figures(inputs, targets)["loss"], self.scale(inputs).square().mean().clamp(min=1)
+        guess = self.scale(inputs).square().mean().clamp(min=1)
+        # As roots, they grow in proportion to the outputs, as a cross-entropy does.
+        return self.figures(inputs, targets)["loss"].sqrt(), guess.sqrt()
