@@ -8,4 +8,6 @@ data:
   # with a header keyword as the label: scheme.column=BodyPartExamined.
   root: ???
   patient: null # null takes DICOM's PatientID, and none does not.
+  patient_pattern: null # A regular expression whose first group, in an image's path, is the patient.
+  exclude: null # Files to leave out besides masks, as in [*_old.png,drafts]. [] keeps even the masks.
   skip_unreadable: false

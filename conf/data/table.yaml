@@ -4,4 +4,6 @@ image: image # The column with each image's path, file name or id.
 root: null # The folder that holds the images, at any depth. null is the table's.
 split: null # The column that says train, val or test, or none. null takes `split`, if there is one.
 patient: null # The column that names patients, or none. null finds it, or else takes DICOM's PatientID.
+patient_pattern: null # A regular expression whose first group, in an image's path, is the patient.
+encoding: null # The table's encoding, such as cp1250. null guesses it.
 skip_unreadable: false

@@ -6,6 +6,7 @@ from PIL import Image
 from pydicom import Dataset
 from pydicom.uid import ComputedRadiographyImageStorage, generate_uid
 
+from irmanet.config.data_overrides import data_at
 from irmanet.data.folders import read_folder
 from irmanet.errors import IrmanetError
 from irmanet.files import read_csv
@@ -54,6 +55,100 @@ def test_a_keyword_that_identifies_a_person_is_no_label(tmp_path, keyword):
         read_folder(tmp_path, [keyword])
 
 
+@pytest.mark.parametrize("name", ["metrics.json", "run.json", "sweep.json"])
+def test_a_class_is_kept_whatever_other_files_its_folder_holds(tmp_path, name):
+    listed(tmp_path, "hand/1.png", "knee/2.png")
+    (tmp_path / "hand" / name).write_text('{"format": "png", "accuracy": 1}')
+    assert listed(tmp_path) == [("hand", None), ("knee", None)]
+
+
+def test_a_run_among_the_classes_is_passed_over(tmp_path, trained):
+    shutil.copytree(trained("network"), tmp_path / "run")
+    assert listed(tmp_path, "hand/1.png", "knee/2.png") == [("hand", None), ("knee", None)]
+
+
+def with_masks(root, image, mask):
+    """Writes six synthetic images in two classes with a mask each, and returns the images' names."""
+    random, names = np.random.default_rng(0), []
+    for number in range(6):
+        pixels, part = random.integers(0, 256, (24, 24), np.uint8), ("hand", "knee")[number % 2]
+        names.append(image.format(part=part, n=number))
+        for name, content in ((names[-1], pixels), (mask.format(part=part, n=number), pixels // 128 * 255)):
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(content).save(root / name)
+    return sorted(names)
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("{part}/images/{n}.png", "{part}/masks/{n}.png"),
+        ("{part}/scan{n}.png", "{part}/scan{n}_mask.png"),
+        ("{part}/scan ({n}).png", "{part}/scan ({n})_Mask_1.png"),
+        ("{part}/{n}.png", "{part}/seg-{n}.png"),
+        ("{part}/{n}.png", "lung masks/{part}/m{n}.png"),
+        ("{part}/images/{n}.png", "{part}/outlines/{n}.png"),
+        ("{part}/{n}.png", "{part}/{n}_bone.png"),
+    ],
+)
+def test_masks_beside_the_images_are_left_out_and_named(tmp_path, capsys, image, mask):
+    images = with_masks(tmp_path, image, mask)
+    assert sorted(record.id for record in read_folder(tmp_path)) == images
+    assert "Leaving out 6 masks: " in capsys.readouterr().err
+    assert len(read_folder(tmp_path, exclude=[])) == 12
+
+
+def test_radiographs_of_one_name_in_two_classes_are_no_masks(tmp_path):
+    with_masks(tmp_path, "segmentation set/{part}/{n}.png", "segmentation set/masks/{n}.png")
+    shutil.copytree(tmp_path / "segmentation set/hand", tmp_path / "other set/foot")
+    assert len(read_folder(tmp_path)) == 9
+
+
+@pytest.mark.parametrize("globs", ["[*_old.png,drafts]", "['knee/*OLD*','*/drafts/*']"])
+def test_files_are_excluded_by_globs(tmp_path, globs):
+    listed(tmp_path, "hand/1.png", "hand/drafts/2.png", "knee/3.png", "knee/3_old.png")
+    source, _ = data_at(tmp_path, [f"data.exclude={globs}"])
+    assert [record.id for record in source.listed()] == ["hand/1.png", "knee/3.png"]
+
+
+def write_dicom(file, pixels, **keywords):
+    header = Dataset()
+    header.SOPClassUID, header.SOPInstanceUID = ComputedRadiographyImageStorage, generate_uid()
+    header.set_pixel_data(pixels, "MONOCHROME2", 8)
+    header.update(keywords)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    header.save_as(file, enforce_file_format=True)
+
+
+@pytest.mark.parametrize(
+    ("folder", "keywords"),
+    [
+        ("HIDDEN{}", {"PatientID": "{}"}),
+        ("HIDDEN{}", {"PatientID": "0", "PatientName": "Name^{}"}),
+        ("HIDDEN{}", {"PatientID": "0", "StudyInstanceUID": "1.2.{}"}),
+        ("HIDDEN_1950010{}", {"PatientID": "0"}),
+    ],
+)
+@pytest.mark.parametrize("overrides", [[], ["data.patient=none"]])
+def test_patients_folders_never_become_classes(irmanet, work, folder, keywords, overrides):
+    for at in range(6):
+        values = {keyword: value.format(at // 2 + 1) for keyword, value in keywords.items()}
+        write_dicom(work / "export" / folder.format(at // 2 + 1) / f"IM{at}", np.eye(9, dtype="u1"), **values)
+    train = ["train", *METHOD, "data=folder", "data.root=export"]
+    for command in (train, ["check", "export"]):
+        ended = irmanet(*command, *overrides, expect=1)
+        assert "scheme.column=BodyPartExamined" in ended.err
+        assert "hidden" not in (ended.out + ended.err).lower().replace(str(work).lower(), "")
+    assert not (work / "outputs/runs").exists()
+
+
+def test_dicom_files_in_class_folders_keep_their_classes(tmp_path):
+    for at in range(6):
+        file = tmp_path / ("hand", "knee")[at % 2] / f"IM{at}"
+        write_dicom(file, np.eye(9, dtype="u1"), PatientID=str(at), StudyInstanceUID="1.2.3")
+    assert {record.labels["label"] for record in read_folder(tmp_path)} == {"hand", "knee"}
+
+
 def test_a_mistyped_keyword_is_not_taken_for_the_folders(tmp_path):
     with pytest.raises(IrmanetError, match="Is BodyPartExamined meant"):
         read_folder(tmp_path, ["bodypartexamind"])
@@ -72,18 +167,14 @@ def test_class_folders_train_with_no_other_override(irmanet, archive, work):
 
 def test_a_dicom_export_is_labelled_by_one_keyword_and_split_by_patient(irmanet, archive, work):
     for at, row in enumerate(read_csv(archive)):
-        header = Dataset()
-        header.SOPClassUID, header.SOPInstanceUID = ComputedRadiographyImageStorage, generate_uid()
-        pixels = np.asarray(Image.open(archive.parent / row["image"]).convert("L"))
-        header.set_pixel_data(pixels, "MONOCHROME2", 8)
-        header.PatientID, header.PatientName, header.ViewPosition = (
-            f"HIDDENX{at // 3}",
-            "HIDDENX^A",
-            "HIDDENX",
+        write_dicom(
+            work / "export" / f"{at // 3}" / f"IM{at}",
+            np.asarray(Image.open(archive.parent / row["image"]).convert("L")),
+            PatientID=f"HIDDENX{at // 3}",
+            PatientName="HIDDENX^A",
+            ViewPosition="HIDDENX",
+            BodyPartExamined=("HAND", "CHEST")[at % 2],
         )
-        header.BodyPartExamined = ("HAND", "CHEST")[at % 2]
-        (folder := work / "export" / f"{at // 3}").mkdir(parents=True, exist_ok=True)
-        header.save_as(folder / f"IM{at}", enforce_file_format=True)
     data = ["data=folder", "data.root=export", "scheme.column=BodyPartExamined"]
     ended = irmanet("train", *METHOD, *data, "hydra.run.dir=run")
     sides = {(row["image_id"].split("/")[0], row["split"]) for row in read_csv(work / "run/split.csv")}

@@ -4,10 +4,12 @@ import pytest
 from pydantic import ValidationError
 
 from irmanet.config.composing import compose_launch
+from irmanet.config.data_overrides import data_at
 from irmanet.data.dataset import DataSet
 from irmanet.data.records import Record
 from irmanet.data.tables.label_table import read_label_table
 from irmanet.errors import IrmanetError
+from irmanet.files import write_csv
 from irmanet.irma import LabelSet, Scheme
 
 MULTI_HOT = Scheme(name="multilabel", columns=("Pleural Effusion", "Edema"))
@@ -101,6 +103,72 @@ def test_classes_of_several_words_are_no_lists():
 def test_unclear_labels_are_refused(dataset, scheme, message):
     with pytest.raises(IrmanetError, match=message):
         dataset.require_learnable_labels(scheme)
+
+
+def table_of(tmp_path, values):
+    write_csv(
+        tmp_path / "t.csv", ("image", "target"), ((f"{at}.png", cell) for at, cell in enumerate(values))
+    )
+    return DataSet(read_label_table(tmp_path / "t.csv"))
+
+
+TICKS = Scheme(name="multilabel", columns=("target",))
+
+
+@pytest.mark.parametrize(
+    ("values", "scheme"),
+    [
+        (["1", "", "x", ""], TICKS),
+        (["1", "NA", "?"], TICKS),
+        (["1"] * 20 + ["0", ""], TICKS),
+        (["cast", "", "cast|screw"], listing("|")),
+    ],
+)
+def test_empty_cells_are_asked_about_where_the_table_never_says_no(tmp_path, values, scheme):
+    with pytest.raises(IrmanetError, match=r"'target' \(\d\).*scheme.empty=negative.*scheme.empty=unknown"):
+        table_of(tmp_path, values).require_learnable_labels(scheme)
+
+
+@pytest.mark.parametrize(("scheme", "label"), [(TICKS, "x"), (listing("|"), "target")])
+@pytest.mark.parametrize(("empty", "meaning"), [("negative", ""), ("unknown", None)])
+def test_empty_cells_mean_what_the_user_says(tmp_path, scheme, label, empty, meaning):
+    dataset, scheme = table_of(tmp_path, [label, ""]), scheme.model_copy(update={"empty": empty})
+    dataset.require_learnable_labels(scheme)
+    assert dataset.labels(scheme) == ["target", meaning]
+    assert Scheme(**scheme.model_dump()) == scheme
+
+
+@pytest.mark.parametrize(
+    ("values", "scheme"),
+    [(["1", "0", ""], TICKS), (["a", "[]", ""], listing("|")), (["a", "No Finding", ""], listing("|"))],
+)
+def test_empty_cells_are_unknown_beside_another_way_to_say_no(tmp_path, values, scheme):
+    dataset = table_of(tmp_path, values)
+    dataset.require_learnable_labels(scheme)
+    assert dataset.labels(scheme)[-1] is None
+
+
+def test_a_models_columns_stay_when_only_empty_is_given():
+    scheme = data_at(Path("t.csv"), ["scheme.empty=negative"], MULTI_HOT)[1]
+    assert scheme == MULTI_HOT.model_copy(update={"empty": "negative"})
+
+
+def test_choices_in_json_are_the_labels(tmp_path):
+    values = ["Fuß", '{"choices": ["Fu\\u00df", "Cast, old"]}', '{"choices": []}', '["Fu\\u00df"]']
+    dataset = table_of(tmp_path, values)
+    dataset.require_learnable_labels(listing("|"))
+    assert dataset.labels(listing("|")) == ["Fuß", "Cast, old|Fuß", "", "Fuß"]
+    with pytest.raises(IrmanetError, match="or give scheme=multilabel"):
+        dataset.require_learnable_labels(COLUMN)
+
+
+@pytest.mark.parametrize(
+    "cell", ['[{"x": 3, "labels": ["a"]}]', "{'a': 1}", "{a,b}", "('a', 'b')", '[["a"]]']
+)
+@pytest.mark.parametrize("scheme", [COLUMN, listing("|")])
+def test_other_json_never_becomes_a_label(tmp_path, cell, scheme):
+    with pytest.raises(IrmanetError, match=r"line 3: .* holds JSON"):
+        table_of(tmp_path, ["a", cell]).require_learnable_labels(scheme)
 
 
 def test_a_scheme_is_stored_with_only_the_keys_that_it_reads():

@@ -34,10 +34,11 @@ def found(root, cells, *overrides):
         ("42", "images/000042.png"),
         ("42.0", "images/42.PNG"),
         ("scan.dcm", "png/scan.png"),
+        (r"D:\export\0042.dcm", "png/42.png"),
         ("scan", "png/scan.dcm.png"),
         (r"D:\Export\Hand\IM7.JPG", "hand/im7.jpg"),
         ("/kaggle/input/set/a/x.png", "a/x.png"),
-        ("./images/train/x-c.png", "train-data/x-c.png"),
+        ("./images/train/1.2.826.0.1.36.8-c.png", "train-data/1.2.826.0.1.36.8-c.png"),
     ],
 )
 def test_a_cell_is_found_below_the_tables_folder(tmp_path, cell, file):
@@ -56,6 +57,36 @@ def test_a_missing_image_is_not_replaced_by_its_mask_or_a_namesake(tmp_path):
     touch(tmp_path, "images/1.png", "images/03.png", "masks/1.png", "masks/2.png")
     cells = ["images/1.png", "images/2.png", "images/03.png", "images/3.png"]
     assert found(tmp_path, cells) == ["images/1.png", None, "images/03.png", None]
+
+
+@pytest.mark.parametrize(
+    ("cell", "namesake", "root"),
+    [
+        ("img/00.png", "masks/00.png", "masks"),
+        ("img/00.png", "backup/00.png", "backup"),
+        ("images/train/00.png", "thumbnails/train/00.png", "thumbnails"),
+        ("/export/img/00.png", "lung_masks/00.png", "lung_masks"),
+        ("img/1.2.826.0.1.36.8.png", "seg/1.2.826.0.1.36.8.png", "seg"),
+        ("00.png", "ManualMask/00.png", "ManualMask"),
+    ],
+)
+def test_a_missing_folder_is_not_replaced_by_another_unasked(tmp_path, monkeypatch, cell, namesake, root):
+    touch(tmp_path, namesake)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(
+        IrmanetError, match=f"1 missing: .*{namesake} is not {cell}.* add data.root={root}\\.$"
+    ):
+        found(tmp_path, [cell])
+    assert found(tmp_path, [cell], f"data.root={root}") == [namesake]
+
+
+@pytest.mark.parametrize("start", ["", "/export/"])
+@pytest.mark.parametrize("namesake", ["P9/study2/IM2.png", "P9/IM2.png"])
+def test_a_missing_patient_does_not_get_another_patients_image(tmp_path, capsys, start, namesake):
+    touch(tmp_path, "P1/study1/IM1.png", namesake)
+    cells = [f"{start}P1/study1/IM1.png", f"{start}P2/study2/IM2.png"]
+    assert found(tmp_path, cells) == ["P1/study1/IM1.png", None]
+    assert f"{namesake} is not {cells[1]}" in capsys.readouterr().err
 
 
 def test_a_name_that_fits_two_files_is_refused_with_both(tmp_path):

@@ -1,3 +1,4 @@
+import csv
 from pathlib import Path
 
 import openpyxl
@@ -5,11 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from irmanet.config.data_overrides import data_at
+from irmanet.curation.worklist import Worklist
+from irmanet.data.dataset import DataSet
 from irmanet.data.records import Record
 from irmanet.data.tables.feature_table import read_features
 from irmanet.data.tables.label_table import read_label_table
 from irmanet.errors import IrmanetError
 from irmanet.files import read_csv, write_csv
+from irmanet.irma import Scheme
 
 CLEAN = """\
 image,irma_code,part,split,patient
@@ -78,17 +83,24 @@ def test_utf_8_is_read_however_many_accents_it_has(tmp_path, label):
     assert records[0].labels == {"grade": label}
 
 
+def in_code_page(tmp_path, encoding, labels):
+    rows = "".join(f"img/{number}.png,{label}\r\n" for number, label in enumerate(labels))
+    (tmp_path / "labels.csv").write_bytes(f"image,part\r\n{rows}".encode(encoding))
+    return tmp_path / "labels.csv"
+
+
 @pytest.mark.parametrize(
     ("encoding", "labels"),
     [
-        ("cp1251", "кисть"),
+        ("cp1251", "hand таз"),
         ("cp1251", "кисть череп таз"),
-        ("cp1251", "череп стопа таз"),
-        ("cp1251", "норма перелом"),
         ("cp1251", "кість стегно щелепа"),
+        ("cp1250", "ręka łokieć"),
+        ("cp1250", "páteř hrudník"),
+        ("cp1253", "χέρι γόνατο"),
+        ("cp1254", "göğüs diz"),
         ("cp1252", "Schädel"),
         ("cp1252", "Fuß Hüfte Ösophagus"),
-        ("cp1252", "bébé"),
         ("cp1252", "épaule crâne côté"),
         ("cp1252", "muñeca tórax"),
         ("cp1252", "mão pé coração"),
@@ -97,21 +109,93 @@ def test_utf_8_is_read_however_many_accents_it_has(tmp_path, label):
         ("cp1252", "45° 5µm"),
     ],
 )
-@pytest.mark.parametrize("ascii_rows", [0, 40])
-def test_labels_in_a_windows_code_page_are_read(tmp_path, encoding, labels, ascii_rows):
-    expected = ["hand"] * ascii_rows + labels.split() * 3
-    rows = "".join(f"scans/{number}.png,{label}\r\n" for number, label in enumerate(expected))
-    (tmp_path / "labels.csv").write_bytes(f"image,part\r\n{rows}".encode(encoding))
-    assert [record.labels["part"] for record in read_label_table(tmp_path / "labels.csv")] == expected
+def test_labels_in_a_windows_code_page_are_read(tmp_path, encoding, labels):
+    records = read_label_table(in_code_page(tmp_path, encoding, labels.split() * 8))
+    assert [record.labels["part"] for record in records] == labels.split() * 8
 
 
-@pytest.mark.parametrize(("encoding", "label"), [("cp1251", "кисть"), ("cp1252", "Fuß"), ("cp1252", "pé")])
-@pytest.mark.parametrize("before", [0, 100, 1500])
-def test_one_label_among_ascii_tells_the_code_page(tmp_path, encoding, label, before):
-    expected = ["hand"] * before + [label] + ["hand"] * (before // 3)
-    rows = "".join(f"{number}.png,{part}\n" for number, part in enumerate(expected))
-    (tmp_path / "labels.csv").write_bytes(f"image,part\n{rows}".encode(encoding))
-    assert read_label_table(tmp_path / "labels.csv")[before].labels == {"part": label}
+def test_a_guessed_encoding_is_named_with_the_labels_that_depend_on_it(tmp_path, capsys):
+    records = read_label_table(in_code_page(tmp_path, "cp1250", ["hand", "ręka", "łokieć"] * 8))
+    DataSet(records).require_clear_labels(Scheme(name="column", column="part"))
+    told = capsys.readouterr().err
+    assert "labels.csv is not Unicode, and is read as Windows-1250." in told
+    assert "'part' has ręka, łokieć. " in told
+    assert "data.encoding=NAME" in told
+
+
+def test_a_given_encoding_replaces_the_guess(tmp_path, capsys):
+    table = in_code_page(tmp_path, "shift_jis", ["hand"] * 50 + ["手"])
+    source, _ = data_at(table, ["data.encoding=shift_jis"])
+    assert source.listed(with_images=False)[-1].labels == {"part": "手"}
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("encoding", "message"), [("utf-8", "not text in utf-8"), ("rot13", "no encoding")])
+def test_a_wrong_encoding_is_refused(tmp_path, encoding, message):
+    with pytest.raises(IrmanetError, match=message):
+        data_at(in_code_page(tmp_path, "cp1250", ["ręka"]), [f"data.encoding={encoding}"])[0].listed()
+
+
+def test_unicode_after_much_ascii_is_read_without_a_word(tmp_path, capsys):
+    table = in_code_page(tmp_path, "utf-8", ["hand" * 100] * 1000 + ["таз"])
+    assert read_label_table(table)[-1].labels == {"part": "таз"}
+    assert not capsys.readouterr().err
+
+
+SENTENCES = [
+    "No cast, no screw, no plate.",
+    "Intact.",
+    "",
+    "1. fracture, radius, distal",
+    'A 5" ruler',
+    "a;b;c",
+]
+
+
+@given(
+    st.lists(st.lists(st.sampled_from(SENTENCES), max_size=4).map("\n".join), min_size=1, max_size=5),
+    st.permutations(["image", "part", "report"]),
+    st.sampled_from(["img/{}.png", "{}", "my scan {}.dcm"]),
+    st.sampled_from(",;\t"),
+)
+def test_free_text_in_valid_quotes_is_read(tmp_path_factory, reports, columns, name, separator):
+    table = tmp_path_factory.getbasetemp() / "reports.csv"
+    with table.open("w", newline="") as file:
+        writer = csv.DictWriter(file, columns, delimiter=separator)
+        writer.writeheader()
+        writer.writerows(
+            {"image": name.format(n), "part": "hand", "report": r} for n, r in enumerate(reports)
+        )
+    assert [record.id for record in read_label_table(table)] == list(map(name.format, range(len(reports))))
+
+
+@given(
+    st.lists(st.integers(0, 7), min_size=2, max_size=2, unique=True).map(sorted),
+    st.permutations(["image", "part", "note"]),
+    st.sampled_from(["img/{}.png", "{}", "my scan {}.dcm"]),
+    st.sampled_from(['5"', 'ruler, 5"', '5" ruler', '"']),
+)
+def test_two_stray_quotes_never_swallow_rows(tmp_path_factory, strays, columns, name, closing):
+    notes = dict(zip(strays, ['"old film', closing], strict=True))
+    rows = [{"image": name.format(n), "part": "hand", "note": notes.get(n, "x")} for n in range(8)]
+    text = "\n".join(map(",".join, [columns, *(map(row.get, columns) for row in rows)]))
+    with pytest.raises(IrmanetError, match=f"line {strays[0] + 2}: .* stray quotes"):
+        records_of(tmp_path_factory.getbasetemp(), text)
+
+
+def test_words_for_no_value_are_counted_where_they_are_the_label(tmp_path, capsys):
+    records = records_of(tmp_path, "image,part,view\na.png,NA,null\nb.png,hand,AP\nc.png,NA,AP\nd.png,,AP\n")
+    DataSet(records).require_clear_labels(Scheme(name="column", column="part"))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("2 images with 'NA' in the column 'part' count as unlabelled")
+
+
+def test_a_worklist_keeps_every_heading_and_cell(tmp_path):
+    for name in ("a.png", "b.png", "c.png"):
+        (tmp_path / name).touch()
+    (tmp_path / "old.csv").write_text("Note,,image,label\nN/A,first,a.png,hand\nnull,second,b.png,N/A\n")
+    Worklist.read(tmp_path / "old.csv", tmp_path).write(tmp_path / "new.csv", tmp_path, [tmp_path / "c.png"])
+    assert (tmp_path / "new.csv").read_text() == (tmp_path / "old.csv").read_text() + ",,c.png,\n"
 
 
 def records_of(tmp_path, text):

@@ -37,6 +37,7 @@ class Job:
         title: ``hydra.job.name``, if the user set it.
         home: The folder that the user named for the launch, if any.
         subdir: ``hydra.sweep.subdir``, if the user set it.
+        like: The run that ``--like`` names.
     """
 
     config: "RunConfig"
@@ -46,6 +47,7 @@ class Job:
     title: str = ""
     home: Path | None = None
     subdir: str = ""
+    like: Path | None = None
 
     @property
     def label(self) -> str:
@@ -106,7 +108,8 @@ def compose_launch(
     unique: dict[str, Job] = {}
     for job in jobs:
         unique.setdefault(job.config.fingerprint(), job)
-    return Launch(list(unique.values()), grid.multirun, jobs[0].home, launcher, grid.space)
+    jobs = [replace(job, like=like.path) if like else job for job in unique.values()]
+    return Launch(jobs, grid.multirun, jobs[0].home, launcher, grid.space)
 
 
 def compose_job(

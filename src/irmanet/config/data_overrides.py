@@ -62,10 +62,11 @@ def _scheme(option: str | None, values: dict[str, Any], trained: Scheme | None) 
         start = packaged("scheme", option)
         if start["name"] == "column" and "column" not in start | values:
             raise IrmanetError("scheme.column is required here. Add scheme.column=... to the command.")
-    elif values.keys() & {"columns", "separator"} or (trained and trained.is_multilabel):
+    elif values.keys() & {"columns", "separator", "empty"} or (trained and trained.is_multilabel):
         start = {"name": "multilabel", "column": None}
         if trained and trained.is_multilabel and "columns" not in values:
             start |= {"separator": trained.separator, "column": trained.column}
+            start |= {} if "column" in values else {"columns": trained.columns}
     else:
         start = trained.model_dump() if trained else {"name": "column", "column": "label"}
     scheme = _checked(Scheme, "scheme", start | values)

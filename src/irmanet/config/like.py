@@ -43,6 +43,8 @@ class Like:
             result[key] = _merged(stored[key], old.get(key, _ABSENT), new[key], overlay or key in chosen)
             if key in chosen and "name" in new[key]:
                 result[key]["name"] = new[key]["name"]
+        if result["data"]["name"] != stored["data"]["name"]:
+            result["data"] = new["data"]  # A table's columns and places mean nothing to a folder.
         return result
 
 

@@ -54,6 +54,10 @@ _ADDED = {
     "trainer.accumulate_grad_batches": _Added(1),
     "trainer.overfit_batches": _Added(0),
     # Format 3
+    "data.encoding": _Added(None, {"data.name": "table"}),
+    "data.exclude": _Added(None, {"data.name": "folder"}),
+    "data.patient_pattern": _Added(None, {"data.name": ("table", "folder")}),
+    "scheme.empty": _Added(None, {"scheme.name": "multilabel"}),
     "scheme.positive": _Added(None, {"scheme.name": "column"}),
 }
 

@@ -18,6 +18,7 @@ from irmanet.errors import IrmanetError
 _ONE_VALUE = (
     *("output_root", "code_table", "hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"),
     *("tracking.experiment", "data.patient", "data.image", "data.split", "scheme.separator"),
+    "data.patient_pattern",
 )
 
 

@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from irmanet.data.dataset import DataSet
-from irmanet.data.folders import FOLDER_COLUMN, read_folder, users_files
-from irmanet.data.records import Record, by_name
+from irmanet.data.folders import FOLDER_COLUMN, users_files
+from irmanet.data.masks import without_masks
+from irmanet.data.records import Record, by_name, spread
 from irmanet.data.sources import FolderSource, TableSource, UserSource
 from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN, Scheme
@@ -28,7 +29,7 @@ def labelled_images(
     if scheme and not with_labels:
         raise IrmanetError("--no-labels contradicts the scheme that is named. Leave one of them out.")
     if isinstance(source, FolderSource) and scheme is None:
-        records = read_folder(source.root, need_labels=False)
+        records = source.listed(need_labels=False)
     else:
         records = source.listed()
     if scheme := scheme or (_obvious_scheme(source, records) if with_labels else None):
@@ -42,16 +43,18 @@ def _obvious_scheme(source: UserSource, records: Sequence[Record]) -> Scheme | N
     filled = {column for record in records for column in record.labels}
     if CODE_COLUMN in filled:
         return Scheme(name="irma")
-    if (
-        isinstance(source, TableSource)
-        and FOLDER_COLUMN in read_table(source.file, column_name(source.image)).columns
-    ):
+    if isinstance(source, TableSource) and FOLDER_COLUMN in _columns(source, records[0]):
         filled &= {FOLDER_COLUMN}  # Even if it is still empty, no other column is meant.
     return Scheme(name="column", column=filled.pop()) if len(filled) == 1 else None
 
 
+def _columns(source: TableSource, record: Record) -> list[str]:
+    encoding = source.encoding or record.guessed_encoding
+    return read_table(source.file, column_name(source.image), encoding=encoding).columns
+
+
 def _holds_dicom(records: Sequence[Record]) -> bool:
-    for record in records[:: -(-len(records) // _FILES_TO_PROBE)]:
+    for record in spread(records, _FILES_TO_PROBE):
         with suppress(OSError):
             if record.path.is_file() and is_dicom(record.path):
                 return True
@@ -62,7 +65,8 @@ def images_below(path: Path, also: Sequence[Path]) -> list[Record]:
     """Each file once, named by ``real_name``."""
     if not path.exists():
         raise IrmanetError(f"There is no {path}.")
-    files = {real_name(file): file for file in (*also, *(users_files(path) if path.is_dir() else [path]))}
+    below = without_masks(path, users_files(path)) if path.is_dir() else [path]
+    files = {real_name(file): file for file in (*also, *below)}
     for name in [name for name, file in files.items() if _UNDECODED.search(str(file.absolute()))]:
         tell(f"{files.pop(name)}: its name is not UTF-8, so no table can name it. Rename it.")
     if not files:

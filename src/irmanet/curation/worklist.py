@@ -1,28 +1,34 @@
 """The table that a user fills in, round by round, and that ``train`` takes as it is."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from irmanet.data.label_checks import doubts, tell_how_labels_were_read
 from irmanet.data.records import Record
 from irmanet.data.tables.label_table import read_label_table
 from irmanet.errors import IrmanetError, first_few
 from irmanet.files import write_csv
-from irmanet.readers.tables import image_path, read_table
+from irmanet.irma import Scheme
+from irmanet.readers.tables import Table, image_path, read_table
+from irmanet.spelling import column_name
 
-_COLUMNS = ("image", "label")
+_HEADINGS = ("image", "label")
 
 
 @dataclass(frozen=True)
 class Worklist:
-    """A table's rows with all their cells, each after the file that it names.
+    """A table with every heading and cell as it is written, and the file that each row names.
 
     Attributes:
+        image_position: Where the image stands in a row.
         labels: By file. ``Hand`` and ``hand`` are one, as in training.
     """
 
-    columns: Sequence[str] = _COLUMNS
-    rows: Sequence[tuple[Path, dict[str, str]]] = ()
+    headings: Sequence[str] = _HEADINGS
+    image_position: int = 0
+    rows: Sequence[tuple[Path, Sequence[str]]] = ()
     labels: Sequence[tuple[Path, str | None]] = ()
 
     @classmethod
@@ -30,36 +36,36 @@ class Worklist:
         read = read_table(table, "image")
         if "label" not in read.columns:
             raise IrmanetError(f"{table} has no column 'label'. It has {first_few(read.columns)}.")
+        headings = [name if (name := column_name(text)) in _HEADINGS else text for text in read.headings]
         if not (rows := list(read.rows)):
-            return cls()
-        records = {record.id: record for record in _found(table, archive)}
-        if doubts := [record.doubts["label"] for record in records.values() if "label" in record.doubts]:
-            raise IrmanetError(first_few(list(dict.fromkeys(doubts)), "\n", limit=5))
-        if lost := [
-            f"{record.place}: {record.id}" for record in records.values() if not record.path.is_file()
-        ]:
+            return cls(headings, read.position("image"))
+        found = [replace(r, guessed_encoding=read.guessed_encoding) for r in _found(table, archive, read)]
+        tell_how_labels_were_read(found, Scheme(name="column", column="label"))
+        if problems := doubts(found, "label"):
+            raise IrmanetError(first_few(problems, "\n", limit=5))
+        if lost := [f"{record.place}: {record.id}" for record in found if not record.path.is_file()]:
             raise IrmanetError(
                 "These images are not there. Mend or remove their rows:\n" + first_few(lost, "\n")
             )
+        files = {record.id: record.path for record in found}
         return cls(
-            list(dict.fromkeys([*_COLUMNS, *read.columns])),
-            [(records[image_path(row["image"])].path, row.cells) for row in rows],
-            [(record.path, record.labels.get("label")) for record in records.values()],
+            headings,
+            read.position("image"),
+            [(files[image_path(row["image"])], row.written) for row in rows],
+            [(record.path, record.labels.get("label")) for record in found],
         )
 
     def write(self, path: Path, home: Path, new: Iterable[Path]) -> None:
-        """With empty rows for the ``new`` files. ``home`` is the folder in which the table will lie."""
-        rows = [*self.rows, *((file, {}) for file in new)]
-        cells = ([_from(home, file), *(own.get(name, "") for name in self.columns[1:])] for file, own in rows)
-        write_csv(path, self.columns, cells)
+        """Write the table with empty rows for the ``new`` files. It will lie in the folder ``home``."""
+        rows, at = [*self.rows, *((file, [""] * len(self.headings)) for file in new)], self.image_position
+        write_csv(path, self.headings, ([*row[:at], _from(home, file), *row[at + 1 :]] for file, row in rows))
 
 
-def _found(table: Path, archive: Path) -> list[Record]:
+def _found(file: Path, archive: Path, table: Table) -> list[Record]:
     """Paths start at the table, as in training, or else at the archive."""
-    beside = read_label_table(table, "none", split="none")
-    if any(record.path.is_file() for record in beside):
-        return beside
-    return read_label_table(table, "none", split="none", root=archive, look_up=True)
+    read = partial(read_label_table, file, "none", split="none", encoding=table.guessed_encoding)
+    beside = read()
+    return beside if any(record.path.is_file() for record in beside) else read(root=archive, look_up=True)
 
 
 def _from(home: Path, file: Path) -> str:

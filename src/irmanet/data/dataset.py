@@ -96,10 +96,16 @@ class DataSet:
         return replace(self, features=read_features(file, self.records)) if file else self
 
 
-def read_source(source: Source, cache_root: Path, with_images: bool = True, reduced: bool = False) -> DataSet:
-    """All of a source that can be read, with its images stored in the cache. Nothing is refused yet."""
+def read_source(
+    source: Source, cache_root: Path, with_images: bool = True, reduced: bool = False, format2: bool = False
+) -> DataSet:
+    """All of a source that can be read, with its images stored in the cache. Nothing is refused yet.
+
+    Args:
+        format2: Whether to list it as the releases up to format 2 did, for one of their runs.
+    """
     store = ImageStore(cache_root)
-    records = source.read(cache_root, with_images)
+    records = source.read(cache_root, with_images, format2)
     if not with_images:
         return DataSet(by_name(records), is_benchmark=source.name == "irma")
     with exclusive(store.root):

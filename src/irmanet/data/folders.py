@@ -1,35 +1,50 @@
 """Images without a table: a folder for each class, or DICOM files labelled by their headers."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from fnmatch import translate
 from pathlib import Path
 
+from irmanet.data.masks import without_masks
+from irmanet.data.patient_folders import are_patients_folders
 from irmanet.data.records import Record, Side, side_named
 from irmanet.errors import IrmanetError, first_few
+from irmanet.files import read_json
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_code
 from irmanet.readers.dicom.labels import header_labels, label_keyword
 from irmanet.readers.files_to_read import files_to_read
 from irmanet.spelling import folded
-from irmanet.terminal import progress
+from irmanet.terminal import progress, tell
 
 FOLDER_COLUMN = "label"
-# With `data.root=.`, irmanet's own results lie among the classes.
-_OWN_OUTPUTS = ("mlflow.db", "cache/images-v*", "cache/curation-v*", "run.json", "sweep.json", "metrics.json")
 
 
-def read_folder(root: Path, columns: Sequence[str] = (), need_labels: bool = True) -> list[Record]:
+def read_folder(
+    root: Path,
+    columns: Sequence[str] = (),
+    need_labels: bool = True,
+    exclude: Sequence[str] | None = None,
+    format2: bool = False,
+) -> list[Record]:
     """Every image below ``root``.
 
     Args:
         columns: The labels to read: ``label`` is the class folder's name, and any other a DICOM keyword.
         need_labels: Whether to refuse a folder in which no image has one.
+        exclude: Globs of files to leave out. Masks are left out too, unless it is empty.
+        format2: Whether to read it as the releases up to format 2 did, for one of their runs. They kept
+            masks, took patients' folders for classes, and passed over more folders.
     """
     keywords = {c: label_keyword(c) for c in columns if c not in (FOLDER_COLUMN, CODE_COLUMN)}
     if not root.is_dir():
         raise IrmanetError(f"{root} is not a folder.")
-    if not (files := [file.relative_to(root).parts for file in users_files(root)]):
+    paths = _without_excluded(root, users_files(root, format2), exclude or ())
+    if not format2 and (exclude is None or exclude):
+        paths = without_masks(root, paths, advice=" To keep them, add 'data.exclude=[]'.")
+    if not (files := [path.relative_to(root).parts for path in paths]):
         raise IrmanetError(f"{root} holds no images, and is not an IRMA folder.")
     depth = _wrapping_folders(files)
     sides = _sides(root, files, depth)
@@ -44,6 +59,14 @@ def read_folder(root: Path, columns: Sequence[str] = (), need_labels: bool = Tru
             side = sides.get(parts[depth], "train") if sides else None
             records.append(Record("/".join(parts), str(root), path, labels, side))
             bar.update()
+    if not format2 and are_patients_folders(records, FOLDER_COLUMN):
+        if need_labels:
+            raise IrmanetError(
+                f"The folders in {root} are patients or studies, and no classes. For DICOM files, name the "
+                "header's keyword that holds the label, as in scheme.column=BodyPartExamined. For other "
+                "files, list the labels in a table."
+            )
+        return [replace(record, labels={}) for record in records]
     if need_labels and not any(record.labels for record in records):
         raise IrmanetError(
             f"No file below {root} has a DICOM header with {first_few(list(keywords.values()))}."
@@ -54,11 +77,43 @@ def read_folder(root: Path, columns: Sequence[str] = (), need_labels: bool = Tru
     return _with_codes(_spelt_alike(records))
 
 
-def users_files(root: Path) -> list[Path]:
-    """The files to read below a folder, without those in the folders of irmanet's own results."""
-    folders = (path for path in root.iterdir() if path.is_dir())
-    own = {folder.name for folder in folders if any(any(folder.glob(mark)) for mark in _OWN_OUTPUTS)}
-    return [file for file in files_to_read([root]) if file.relative_to(root).parts[0] not in own]
+def users_files(root: Path, format2: bool = False) -> list[Path]:
+    """The files to read below a folder. With ``data.root=.``, irmanet's results lie among the classes."""
+    results = {path.name for path in root.iterdir() if path.is_dir() and _holds_results(path, format2)}
+    return [file for file in files_to_read([root]) if file.relative_to(root).parts[0] not in results]
+
+
+def _holds_results(folder: Path, format2: bool) -> bool:
+    """Whether irmanet wrote a folder. A user's class may hold files of the same names."""
+    if any(any(folder.glob(mark)) for mark in ("mlflow.db", "cache/images-v*", "cache/curation-v*")):
+        return True
+    if format2:
+        return any((folder / name).exists() for name in ("run.json", "sweep.json", "metrics.json"))
+    # A run, a sweep, a command's --out, or an evaluation or ensemble of format 1.
+    return (
+        _has_keys(folder / "run.json", "format", "job")
+        or _has_keys(folder / "sweep.json", "format", "launcher")
+        or _has_keys(folder / ".irmanet", "format")
+        or (_has_keys(folder / "metrics.json", "test/images") and (folder / "predictions.csv").exists())
+    )
+
+
+def _has_keys(file: Path, *keys: str) -> bool:
+    with suppress(OSError, IrmanetError):
+        return isinstance(content := read_json(file), dict) and content.keys() >= {*keys}
+    return False
+
+
+def _without_excluded(root: Path, files: list[Path], globs: Sequence[str]) -> list[Path]:
+    """A glob may stand for a file or a folder, at any depth."""
+    excluded: set[Path] = set()
+    for glob in globs:
+        pattern = glob.replace("\\", "/").removeprefix("./").strip("/").casefold()
+        matches = re.compile("|".join(translate(f"*/{pattern}{rest}") for rest in ("", "/*"))).match
+        found = [file for file in files if matches(f"/{file.relative_to(root).as_posix().casefold()}")]
+        tell(f"Leaving out {len(found)} files that match {glob!r}.")
+        excluded.update(found)
+    return [file for file in files if file not in excluded]
 
 
 def _wrapping_folders(files: Sequence[tuple[str, ...]]) -> int:

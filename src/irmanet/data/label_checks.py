@@ -1,22 +1,54 @@
 """Refusing labels that would be learnt as something else than the table's author meant."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma.schemes import NEGATIVE, POSITIVE, ROW_SEPARATOR, UNKNOWN, Scheme, listed_labels, marks_in
 from irmanet.spelling import folded
+from irmanet.terminal import tell
+
+# JSON, or what Python prints for a dict, a set, a tuple or nested lists.
+_STRUCTURE = re.compile(r"""\{.*\}|\[\s*[\[{(].*\]|\(['"].*\)""", re.DOTALL)
+_NO_FINDING = re.compile(r"no[ _-]?findings?|normal|none|negative|healthy")
+# With fewer noes than this for each yes, they are slips in a column whose empty cells mean no.
+_LEAST_NEGATIVES = 0.1
 
 
 def require_clear_labels(records: Sequence[Record], scheme: Scheme) -> None:
+    """Refuse labels that are ambiguous, and say how the others were read where that could surprise."""
+    tell_how_labels_were_read(records, scheme)
     if scheme.columns:
         problems = list(_bad_marks(records, scheme))
     elif scheme.is_multilabel:
-        problems = list(_respelt_labels(records, scheme))
+        problems = list(_structures(records, scheme)) or list(_respelt_labels(records, scheme))
     else:
-        problems = doubts(records, scheme.column)
+        problems = list(_structures(records, scheme)) or doubts(records, scheme.column)
     if problems:
         raise IrmanetError(first_few(problems, "\n", limit=5))
+    if scheme.is_multilabel and not scheme.empty:
+        _ask_about_empty_cells(records, scheme)
+
+
+def tell_how_labels_were_read(records: Sequence[Record], scheme: Scheme) -> None:
+    """Name the labels that depend on a guessed encoding, and the words that were read as an empty cell."""
+    meaning = "negative" if scheme.empty == "negative" else "unlabelled"
+    for column in scheme.table_columns:
+        words = Counter(record.placeholders[column] for record in records if column in record.placeholders)
+        for word, count in words.most_common(3):
+            tell(
+                f"{count} images with {word!r} in the column '{column}' count as {meaning}, as with an empty "
+                "cell. If that is a label, give it another name."
+            )
+        if records and (encoding := records[0].guessed_encoding):
+            labels = [cell for cell in _first_with_each_cell(records, column) if not cell.isascii()]
+            if labels:
+                tell(
+                    f"In {encoding}, the column '{column}' has {first_few(labels)}. If that is garbled, save "
+                    'the table as xlsx or "CSV UTF-8", or name its encoding with data.encoding=NAME.'
+                )
 
 
 def doubts(records: Sequence[Record], column: str) -> list[str]:
@@ -53,6 +85,41 @@ def require_columns(records: Sequence[Record], scheme: Scheme) -> None:
         )
 
 
+def _structures(records: Sequence[Record], scheme: Scheme) -> Iterator[str]:
+    for cell, record in _first_with_each_cell(records, scheme.column).items():
+        if not scheme.whole_cells and _STRUCTURE.fullmatch(cell):
+            yield (
+                f"{record.place}: the cell in the column '{scheme.column}' holds JSON or the like, "
+                "and it is not clear which part is the label. Write the labels alone, with | between several."
+            )
+            return
+
+
+def _ask_about_empty_cells(records: Sequence[Record], scheme: Scheme) -> None:
+    """An empty cell is plainly unknown only where the table has another way to say no."""
+    require_columns(records, scheme)
+    empty = {column: sum(column not in r.labels for r in records) for column in scheme.table_columns}
+    if unclear := [
+        f"'{column}' ({count})"
+        for column, count in empty.items()
+        if count and not _says_no(records, column, scheme)
+    ]:
+        raise IrmanetError(
+            f"There are empty cells in {first_few(unclear)}, and the table does not show what they mean. Add "
+            "scheme.empty=negative if such an image does not have the label, or scheme.empty=unknown if it "
+            "was not labelled."
+        )
+
+
+def _says_no(records: Sequence[Record], column: str, scheme: Scheme) -> bool:
+    cells = Counter(record.labels[column] for record in records if column in record.labels)
+    if not scheme.columns:
+        return any(cell == "[]" or _NO_FINDING.fullmatch(folded(cell)) for cell in cells)
+    yes = sum(count for cell, count in cells.items() if marks_in(cell) & POSITIVE)
+    no = sum(count for cell, count in cells.items() if marks_in(cell) <= NEGATIVE)
+    return no > 0 and no >= _LEAST_NEGATIVES * yes
+
+
 def _a_list(cells: Sequence[str], separator: str) -> str | None:
     alone = {folded(cell) for cell in cells}
     orders: dict[frozenset[str], list[str]] = {}
@@ -75,7 +142,7 @@ def _bad_marks(records: Sequence[Record], scheme: Scheme) -> Iterator[str]:
             if marks_in(cell) - POSITIVE - NEGATIVE - UNKNOWN:
                 yield (
                     f"{record.place}: {cell!r} in the column '{column}' is neither yes (1), no (0) nor "
-                    "unknown (-1 or empty). Mend it, or leave the column out of scheme.columns."
+                    "unknown (-1). Mend it, or leave the column out of scheme.columns."
                 )
                 break
 

@@ -1,12 +1,15 @@
-"""Patients from DICOM headers or folders' names, for data whose table names none."""
+"""Patients from DICOM headers or from paths, for data whose table names none."""
 
+import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from irmanet.data.patient_column import patient_in
 from irmanet.data.records import Record
+from irmanet.errors import IrmanetError
 from irmanet.readers.dicom.pixels import patient_id
+from irmanet.terminal import tell
 
 # As in CheXpert's and MURA's patient00001/study1/view1.jpg.
 _PATIENT_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|sub)[ _-]?\d+)/", re.IGNORECASE)
@@ -28,6 +31,33 @@ def with_dicom_patients(records: Sequence[Record], unless_all_alike: bool = Fals
         patients = [None] * len(records)
     patients = [own or r.patient or _by_folder(r) for r, own in zip(records, patients, strict=True)]
     return [replace(r, patient=patient) for r, patient in zip(records, patients, strict=True)]
+
+
+def with_patients_from_paths(records: Sequence[Record], pattern: str) -> list[Record]:
+    """The records with the patients that ``data.patient_pattern`` finds."""
+    patients = found_in_paths(pattern, paths_of(records))
+    if unmatched := [r.id for r, patient in zip(records, patients, strict=True) if patient is None]:
+        if len(unmatched) == len(records):
+            raise IrmanetError(f"data.patient_pattern={pattern} matches no path, such as {unmatched[0]}.")
+        tell(
+            f"data.patient_pattern finds no patient in {len(unmatched)} paths, such as {unmatched[0]}. "
+            "Each of these images counts as a patient of its own."
+        )
+    return [replace(record, patient=patient) for record, patient in zip(records, patients, strict=True)]
+
+
+def found_in_paths(pattern: str, paths: Sequence[tuple[str, str]]) -> list[str | None]:
+    """The pattern's first group in either of each image's two ``paths_of``."""
+    search = re.compile(pattern).search
+    matches = (search(name) or search(path) for name, path in paths)
+    return [patient_in(match[1]) if match and match[1] else None for match in matches]
+
+
+def paths_of(records: Sequence[Record]) -> list[tuple[str, str]]:
+    """Each record's id, and its file's path from the innermost folder that holds all files."""
+    files = [record.path.absolute().as_posix() for record in records]
+    top = posixpath.commonpath([file.rpartition("/")[0] + "/" for file in files]).rstrip("/")
+    return [(record.id, file.removeprefix(f"{top}/")) for record, file in zip(records, files, strict=True)]
 
 
 def _by_folder(record: Record) -> str | None:

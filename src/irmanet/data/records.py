@@ -1,16 +1,18 @@
 """One row of a data set, whatever its source."""
 
+import math
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_code
 from irmanet.readers.tables import Row
 from irmanet.spelling import column_name
 
+_Item = TypeVar("_Item")
 Side = Literal["train", "val", "test"]
 _SIDES: dict[str, Side] = {
     **dict.fromkeys(("train", "training", "trn", "tr"), "train"),
@@ -43,6 +45,8 @@ class Record:
         perceptual_hash: Nearly equal for copies of one image, once its pixels were read.
         detail: Its detail map, by which a rotated or cropped copy is aligned with it.
         doubts: By column, the error to raise if that column is the label in use.
+        placeholders: By column, a word such as ``NA`` that was read as an empty cell.
+        guessed_encoding: The encoding that was taken for its table, if that is not Unicode.
     """
 
     id: str
@@ -58,6 +62,8 @@ class Record:
     case: str | None = None
     reduced: str | None = None
     detail: bytes | None = field(default=None, repr=False)
+    placeholders: Mapping[str, str] = field(default_factory=dict)
+    guessed_encoding: str | None = None
 
     @property
     def signature(self) -> Signature:
@@ -93,6 +99,11 @@ class LeftOut:
 def by_name(records: Iterable[Record]) -> list[Record]:
     """In an order that does not depend on that of the table's rows."""
     return sorted(records, key=lambda record: (len(record.id), record.id))
+
+
+def spread(items: Sequence[_Item], count: int) -> Sequence[_Item]:
+    """At most ``count`` of the items, evenly spaced, as a sample that is the same each time."""
+    return items[:: math.ceil(len(items) / count) or 1]
 
 
 def side_named(text: str) -> Side | None:

@@ -1,12 +1,15 @@
 """The places that a data set can come from."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from irmanet.data.demo import draw_demo
 from irmanet.data.folders import FOLDER_COLUMN, read_folder
+from irmanet.data.patient_column import NO_COLUMN
+from irmanet.data.patients import with_patients_from_paths
 from irmanet.data.records import Record
 from irmanet.data.tables.image_column import DEFAULT_COLUMN
 from irmanet.data.tables.irma_layouts import read_irma
@@ -34,7 +37,7 @@ class DemoSource(_Source):
     seed: NonNegativeInt
     skip_unreadable: bool = False
 
-    def read(self, cache_root: Path, with_images: bool = True) -> list[Record]:
+    def read(self, cache_root: Path, with_images: bool = True, format2: bool = False) -> list[Record]:
         folder = cache_root / "demo" / f"v{_DRAWING_VERSION}-{self.images}-images-seed-{self.seed}"
         with exclusive(folder):
             if not folder.exists():
@@ -50,14 +53,44 @@ class IrmaSource(_Source):
     root: Location
     skip_unreadable: bool = False
 
-    def read(self, cache_root: Path, with_images: bool = True) -> list[Record]:
+    def read(self, cache_root: Path, with_images: bool = True, format2: bool = False) -> list[Record]:
         return read_irma(self.root, with_images)
 
     def listed(self) -> list[Record]:
         return read_irma(self.root)
 
 
-class TableSource(_Source):
+class _WithPatients(_Source):
+    """A user's own data, whose patients the user may have to point out."""
+
+    patient: str | None = None
+    patient_pattern: str | None = None
+
+    @field_validator("patient_pattern")
+    @classmethod
+    def _has_a_group(cls, pattern: str | None) -> str | None:
+        try:
+            if pattern is None or re.compile(pattern).groups:
+                return pattern
+        except re.error as error:
+            raise ValueError(f"this is no regular expression ({error})") from None
+        raise ValueError("put the part that names the patient in round brackets")
+
+    @model_validator(mode="after")
+    def _names_patients_once(self) -> Self:
+        if self.patient_pattern and (self.patient or NO_COLUMN).casefold() != NO_COLUMN:
+            raise ValueError("give data.patient or data.patient_pattern, not both")
+        return self
+
+    @property
+    def finds_patients(self) -> bool:
+        return self.patient is None and self.patient_pattern is None
+
+    def _with_patients(self, records: list[Record]) -> list[Record]:
+        return with_patients_from_paths(records, self.patient_pattern) if self.patient_pattern else records
+
+
+class TableSource(_WithPatients):
     """A table of images and labels, as its user or its publisher wrote it.
 
     Attributes:
@@ -69,51 +102,62 @@ class TableSource(_Source):
     image: str = DEFAULT_COLUMN
     root: Location | None = None
     split: str | None = None
-    patient: str | None = None
+    encoding: str | None = None
     skip_unreadable: bool = False
     code_column: str | None = None
 
-    @property
-    def finds_patients(self) -> bool:
-        return self.patient is None
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, encoding: str | None) -> str | None:
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("this is no encoding's name, such as cp1250, shift_jis or utf-16") from None
+        return encoding
 
-    def read(self, cache_root: Path, with_images: bool = True) -> list[Record]:
-        return self.listed(with_images)
+    def read(self, cache_root: Path, with_images: bool = True, format2: bool = False) -> list[Record]:
+        return self.listed(with_images, format2)
 
-    def listed(self, with_images: bool = True) -> list[Record]:
-        return read_label_table(
+    def listed(self, with_images: bool = True, format2: bool = False) -> list[Record]:
+        records = read_label_table(
             self.file,
-            self.patient,
+            NO_COLUMN if self.patient_pattern else self.patient,
             image=self.image,
             split=self.split,
             code_column=self.code_column,
             root=self.root,
             look_up=with_images,
+            encoding=self.encoding,
+            format2=format2,
         )
+        return self._with_patients(records)
 
 
-class FolderSource(_Source):
+class FolderSource(_WithPatients):
     """A folder for each class, or DICOM files with their labels in their headers.
 
     Attributes:
+        exclude: Globs of files to leave out besides masks. An empty one keeps the masks too.
         columns: The labels to read. They follow from the scheme, so that no other value leaves a header.
     """
 
     name: Literal["folder"]
     root: Location
     patient: Literal["none"] | None = None
+    exclude: tuple[str, ...] | None = None
     skip_unreadable: bool = False
     columns: tuple[str, ...] = ()
 
-    @property
-    def finds_patients(self) -> bool:
-        return self.patient is None
+    @field_validator("exclude", mode="before")
+    @classmethod
+    def _as_list(cls, globs: object) -> object:
+        return [globs] if isinstance(globs, str) else globs
 
-    def read(self, cache_root: Path, with_images: bool = True) -> list[Record]:
-        return self.listed()
+    def read(self, cache_root: Path, with_images: bool = True, format2: bool = False) -> list[Record]:
+        return self.listed(format2=format2)
 
-    def listed(self) -> list[Record]:
-        return read_folder(self.root, self.columns)
+    def listed(self, need_labels: bool = True, format2: bool = False) -> list[Record]:
+        return self._with_patients(read_folder(self.root, self.columns, need_labels, self.exclude, format2))
 
 
 UserSource = IrmaSource | TableSource | FolderSource

@@ -34,6 +34,7 @@ class Scheme(Settings):
     Attributes:
         columns: For ``multilabel``, a yes-or-no column for each label, which is named as it is typed here.
         separator: For ``multilabel``, what parts the labels in a cell of ``column``.
+        empty: For ``multilabel``, what an empty cell means. None means unknown, if the table shows it.
         whole_cells: Whether a cell is one class even if it looks like a list.
         positive: In a task of two classes, the class that is the finding.
     """
@@ -52,6 +53,7 @@ class Scheme(Settings):
     column: str = CODE_COLUMN
     columns: tuple[str, ...] = ()
     separator: str = LABEL_SEPARATOR
+    empty: Literal["negative", "unknown"] | None = None
     whole_cells: bool = False
     positive: str | None = None
 
@@ -79,8 +81,8 @@ class Scheme(Settings):
     @model_validator(mode="after")
     def _names_its_labels(self) -> Self:
         if not self.is_multilabel:
-            if self.columns or self.separator != LABEL_SEPARATOR:
-                raise ValueError("only scheme=multilabel has columns and a separator")
+            if self.columns or self.separator != LABEL_SEPARATOR or self.empty:
+                raise ValueError("only scheme=multilabel has the keys columns, separator and empty")
             return self
         if bool(self.columns) == bool(self.column) or not self.separator:
             raise ValueError(
@@ -96,7 +98,11 @@ class Scheme(Settings):
     @model_serializer(mode="wrap")
     def _without_idle_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Models and jobs are identified by this, so a scheme has only the keys that it reads."""
-        keys = ["name", "column", *(key for key in ("whole_cells", "positive") if getattr(self, key))]
+        keys = [
+            "name",
+            "column",
+            *(key for key in ("empty", "whole_cells", "positive") if getattr(self, key)),
+        ]
         keys += ["columns", "separator"] if self.is_multilabel else []
         return {key: value for key, value in dump(self).items() if key in keys}
 
@@ -142,10 +148,13 @@ class Scheme(Settings):
         """An image's positive and unknown labels, or None if nothing is known. A class is a set of one."""
         if not self.is_multilabel:
             return LabelSet(frozenset([label])) if (label := self.label(row)) else None
+        empty_is_no = self.empty == "negative"
         if not self.columns:
-            cell = row.get(self.column)
+            cell = row.get(self.column, "" if empty_is_no else None)
             return None if cell is None else LabelSet(frozenset(listed_labels(cell, self.separator)))
-        marks = {name: marks_in(row.get(column_name(name), "")) for name in self.columns}
+        marks = {
+            name: marks_in(row.get(column_name(name), "0" if empty_is_no else "")) for name in self.columns
+        }
         positive = frozenset(name for name, own in marks.items() if own & POSITIVE)
         unknown = frozenset(name for name, own in marks.items() if not own <= NEGATIVE) - positive
         return None if len(unknown) == len(marks) else LabelSet(positive, unknown)

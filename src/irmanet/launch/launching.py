@@ -89,6 +89,8 @@ def check_job(job: Job, preflight: Preflight, run: RunFolder | None = None) -> R
     data = preflight.check(job.config, run)
     if run is None:
         check_new_job(job.config)
+        if job.like:
+            preflight.tell_of_changes_since(RunFolder(job.like), job.config)
     return data
 
 

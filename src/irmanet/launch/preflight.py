@@ -1,22 +1,35 @@
 """Finds what is wrong with any job's data, weights or hardware before the first one starts."""
 
 from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from irmanet.config.run_config import RunConfig
 from irmanet.data.dataset import DataSet, read_source, require_sound
+from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
 from irmanet.data.patient_column import NO_COLUMN, UnknownPatientColumnError
 from irmanet.data.splits import related_groups
 from irmanet.errors import IrmanetError, first_few
-from irmanet.files import read_json
+from irmanet.files import read_json, require_format
 from irmanet.fingerprints import fingerprint
 from irmanet.irma import Terms
 from irmanet.launch.format1.folds import recall_format1
 from irmanet.launch.format1.stages import migrate_stages
 from irmanet.launch.parts import check_against_data, check_parts, require_same_sources
+from irmanet.runs import run_data
 from irmanet.runs.folder import FORMAT, RunFolder
-from irmanet.runs.run_data import RunData, recall, refuse_differences
+from irmanet.runs.provenance import summarise
+from irmanet.runs.run_data import (
+    Listing,
+    RunData,
+    described,
+    differences,
+    listings,
+    recall,
+    refuse_differences,
+)
 from irmanet.scoring.evaluator import targets_of
 from irmanet.terminal import tell
 from irmanet.training.signals import stop_request
@@ -33,6 +46,7 @@ class Preflight:
         self._runs_here = runs_here
         self._datasets: dict[str, DataSet] = {}
         self._new: dict[str, RunData] = {}
+        self._compared: set[str] = set()
 
     def check(self, config: RunConfig, run: RunFolder | None = None) -> RunData:
         """Check a new job, or one that has this folder already."""
@@ -50,10 +64,42 @@ class Preflight:
 
     def data_of(self, run: RunFolder, config: RunConfig) -> RunData:
         """The data that a run began with. Its split was accepted then, and is not judged again."""
-        stored = read_json(run.image_fingerprints)
-        if isinstance(images := stored.get("images"), dict):
-            return recall(run, images, self._same_images(run, config, images), config.scheme)
-        return recall_format1(run, stored, self._same_images(run, config, stored), config)
+        stored, refusals = read_json(run.image_fingerprints), []
+        for listing in listings(stored, config.data):
+            try:
+                return replace(self._recall(run, config, stored, listing), listing=listing)
+            except IrmanetError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    def follow(self, run: RunFolder) -> None:
+        """Give new jobs on the same data the images, labels and split of this run, as a search needs."""
+        config = RunConfig.parse(run.config())
+        self._new[_data_key(config)] = self.data_of(run, config)
+
+    def tell_of_changes_since(self, like: RunFolder, config: RunConfig) -> None:
+        """Say so if a new job names the data of an earlier run, but that data or its split now differs."""
+        before, data = RunConfig.parse(like.config()), self._new_data(config)
+        places = [
+            [one.flat().get(key) for key in ("data.name", "data.root", "data.file")]
+            for one in (before, config)
+        ]
+        if places[0] != places[1] or (key := _data_key(config)) in self._compared:
+            return
+        self._compared.add(key)
+        now, then = summarise(config, data.dataset, data.splits[0]), like.state.data
+        same_labels = (before.data, before.scheme) == (config.data, config.scheme)
+        if isinstance(images := read_json(like.image_fingerprints).get("images"), dict):
+            changes = described(differences(images, data, same_labels))
+        else:
+            changes = "images or labels differ" if now.fingerprint != then.fingerprint else ""
+        if not changes and same_labels and before.split == config.split and now.test_set != then.test_set:
+            changes = "the test images or their other columns differ"
+        if changes:
+            tell(
+                f"The data has changed since {like.path} was trained ({changes}). The new run takes it as it "
+                "is now, so the two runs' figures may not be comparable."
+            )
 
     def bring_up_to_date(self, run: RunFolder, config: RunConfig) -> RunData:
         """Like ``data_of``, for an unfinished run that the caller holds, and that is migrated if need be."""
@@ -68,24 +114,42 @@ class Preflight:
         return data
 
     def _new_data(self, config: RunConfig) -> RunData:
-        source = _source_key(config)
-        if source not in self._datasets:
-            sound = require_sound(self._read(config), config.data.skip_unreadable)
-            self._datasets[source] = sound.with_features(config.method.feature_file)
-            if left_out := first_few([str(item) for item in sound.left_out], "\n  "):
-                tell(f"Going on without these images, which skipped.csv records:\n  {left_out}")
-        dataset, key = self._datasets[source], fingerprint(source, config.scheme, config.split)
-        if key not in self._new:
+        if (key := _data_key(config)) not in self._new:
+            dataset = self._sound(config)
             dataset.require_learnable_labels(config.scheme)
-            self._new[key] = RunData(dataset, config.scheme, dataset.splits(config.split, config.scheme))
+            if config.data.finds_patients:
+                ask_about_patients(dataset.records, config.scheme)
+            listing = Listing(encoding=next((record.guessed_encoding for record in dataset.records), None))
+            splits = dataset.splits(config.split, config.scheme)
+            self._new[key] = RunData(dataset, config.scheme, splits, listing=listing)
             _check_classes(config, self._new[key])
         return self._new[key]
 
-    def _same_images(self, run: RunFolder, config: RunConfig, names: Collection[str]) -> DataSet:
+    def _sound(self, config: RunConfig) -> DataSet:
+        if (key := _source_key(config)) not in self._datasets:
+            sound = require_sound(self._read(config), config.data.skip_unreadable)
+            self._datasets[key] = sound.with_features(config.method.feature_file)
+            if left_out := first_few([str(item) for item in sound.left_out], "\n  "):
+                tell(f"Going on without these images, which skipped.csv records:\n  {left_out}")
+            if config.data.name != "demo" and not any(record.patient for record in sound.records):
+                tell(NO_PATIENTS)
+        return self._datasets[key]
+
+    def _recall(self, run: RunFolder, config: RunConfig, stored: dict[str, Any], listing: Listing) -> RunData:
+        if listing.encoding:
+            config = config.changed({"data.encoding": listing.encoding})
+        if not isinstance(images := stored.get("images"), dict):
+            return recall_format1(run, stored, self._same_images(run, config, stored, True), config)
+        require_format(run.image_fingerprints, stored, run_data.FORMAT)
+        return recall(run, images, self._same_images(run, config, images, listing.format2), config.scheme)
+
+    def _same_images(
+        self, run: RunFolder, config: RunConfig, names: Collection[str], format2: bool
+    ) -> DataSet:
         try:
-            readable = self._read(config)
+            readable = self._read(config, format2)
         except UnknownPatientColumnError:  # The folds are stored, so they do not depend on the answer.
-            readable = self._read(config.changed({"data.patient": NO_COLUMN}))
+            readable = self._read(config.changed({"data.patient": NO_COLUMN}), format2)
         dataset = readable.only(names, "left out when the run began")
         present = {record.id for record in dataset.records}
         extra = [item.record.id for item in dataset.left_out if item.record.id not in names]
@@ -94,17 +158,19 @@ class Preflight:
             added=extra if len(extra) > run.state.data.left_out else [],
             removed=[name for name in names if name not in present],
         )
-        key = fingerprint(_source_key(config), extra)
+        key = fingerprint(_source_key(config), extra, format2)
         if key not in self._datasets:
             self._datasets[key] = dataset.with_features(config.method.feature_file)
         return self._datasets[key]
 
-    def _read(self, config: RunConfig) -> DataSet:
+    def _read(self, config: RunConfig, format2: bool = False) -> DataSet:
         with_images = config.method.feature_file is None
-        key = fingerprint("as read", config.data, with_images, config.cache_root, config.read_reduced)
+        key = fingerprint(
+            "as read", config.data, with_images, config.cache_root, config.read_reduced, format2
+        )
         if key not in self._datasets:
             self._datasets[key] = read_source(
-                config.data, config.cache_root, with_images, config.read_reduced
+                config.data, config.cache_root, with_images, config.read_reduced, format2
             )
             stop_request.honour()  # An interrupted decoder looks like an unreadable image.
         return self._datasets[key]
@@ -112,6 +178,10 @@ class Preflight:
 
 def _source_key(config: RunConfig) -> str:
     return fingerprint(config.data, config.method.feature_file, config.cache_root, config.read_reduced)
+
+
+def _data_key(config: RunConfig) -> str:
+    return fingerprint(_source_key(config), config.scheme, config.split)
 
 
 def _check_labels(config: RunConfig, data: RunData) -> None:
@@ -149,7 +219,7 @@ def _tell_of_unlearnable_labels(data: RunData, classes: list[str]) -> None:
     if constant := [label for label, varies in zip(learnt, has_negatives, strict=True) if not varies]:
         tell(
             f"No training image is known to lack these labels, so the model will always give them: "
-            f"{first_few(constant)}. If an empty cell means no, fill it with 0."
+            f"{first_few(constant)}. If an empty cell means no, add scheme.empty=negative."
         )
 
 

@@ -10,11 +10,20 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from irmanet.errors import IrmanetError
 
 MAX_FILES = 2_000_000
 IMAGE_SUFFIX = re.compile(r"\.(png|jpe?g|tiff?|bmp|pgm|dcm|dicom|dic|ima|img)$", re.IGNORECASE)
+# What folders and files of masks are called, as in lung_masks/, ManualMask/ and 12_seg.png.
+MASK_WORD = re.compile(
+    r"[a-z]*masks?(?![a-z])|(?<![a-z])(segs?|seg(mentation)?s?|gt|ground[ _-]?truths?|annotations?)(?![a-z])",
+    re.IGNORECASE,
+)
+# A DICOM UID or a hash, which no other patient's image has.
+_UNIQUE_NAME = re.compile(r"\d+(\.\d+){5,}|(?=(-?\d)*-?[a-f])(-?[0-9a-f]){16,}")
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 Ending = tuple[str, ...]
 
@@ -30,7 +39,18 @@ class AmbiguousNameError(IrmanetError):
         self.name = name
 
 
-def find_images(names: Collection[str], root: Path, other_starts: Iterable[Path] = ()) -> dict[str, str]:
+class Found(NamedTuple):
+    """Files by the names that were looked for.
+
+    Attributes:
+        namesakes: For a name without a file, a file of that name that may be another picture.
+    """
+
+    files: dict[str, str]
+    namesakes: dict[str, str]
+
+
+def find_images(names: Collection[str], root: Path, other_starts: Iterable[Path] = ()) -> Found:
     """The file of each name that has one.
 
     Args:
@@ -42,9 +62,11 @@ def find_images(names: Collection[str], root: Path, other_starts: Iterable[Path]
     starts = [] if found else list(dict.fromkeys(other_starts))
     # A bare name says too little to be looked for outside the root before it was looked for inside.
     found = found or _from_elsewhere([name for name in names if "/" in name], starts)
-    if len(found) < len(names):
-        found |= _looked_up(names, found, root)
-    return found or _from_elsewhere(names, starts)
+    looked_up = _looked_up(names, found, root) if len(found) < len(names) else {}
+    if not found and not looked_up:
+        return Found(_from_elsewhere(names, starts), {})
+    namesakes = _namesakes(looked_up, found, root)
+    return Found(found | {name: looked_up[name] for name in looked_up if name not in namesakes}, namesakes)
 
 
 def names_below(root: Path) -> set[str]:
@@ -76,7 +98,7 @@ def _from_elsewhere(names: Collection[str], starts: Iterable[Path]) -> dict[str,
 
 
 def _looked_up(names: Collection[str], found: dict[str, str], root: Path) -> dict[str, str]:
-    """A missing image must stay missing, and not become a mask or another patient's ``view1.jpg``."""
+    """For each name that is not found yet, the file that shares the most last parts with it."""
     wanted = {name: _parts(name) for name in names if name not in found}
     # Where a name's neighbours are as the table says, or its folder is, it can only be there too.
     homes = {posixpath.dirname(name): os.path.dirname(path) for name, path in found.items()}
@@ -106,6 +128,30 @@ def _looked_up(names: Collection[str], found: dict[str, str], root: Path) -> dic
         for likeness, name in claimants
         if likeness == max(claimants)[0] and os.path.normpath(file) not in taken
     }
+
+
+def _namesakes(looked_up: dict[str, str], found: dict[str, str], root: Path) -> dict[str, str]:
+    """The files that were looked up, but lie in a folder of masks or in another folder than their name says.
+
+    Another folder is no obstacle where the name is unique by itself. Nor is it where the table was written
+    on another machine and names one folder, whose files all lie in one folder here.
+    """
+    homes = {(posixpath.dirname(name), os.path.dirname(path)) for name, path in found.items()}
+    keeps_folders = any("/" in name for name in found)
+    masks, elsewhere = {}, {}
+    for name, file in looked_up.items():
+        if (posixpath.dirname(name), os.path.dirname(file)) in homes:
+            continue
+        *named, stem = _parts(name)
+        *actual, _ = _parts(Path(os.path.relpath(file, root)).as_posix())
+        differs = any(one != other for one, other in zip(named[::-1], actual[::-1], strict=False))
+        if any(MASK_WORD.search(folder) for folder in {*actual} - {*named}):
+            masks[name] = file
+        elif (differs or (named and not actual and keeps_folders)) and not _UNIQUE_NAME.search(stem):
+            elsewhere[name] = file
+    moves = {(posixpath.dirname(name), os.path.dirname(file)) for name, file in (found | looked_up).items()}
+    is_moved_whole = len(moves) == 1 and all(map(_ABSOLUTE.match, elsewhere))
+    return masks if is_moved_whole else masks | elsewhere
 
 
 def _likest(name: str, files: list[str]) -> tuple[int, str]:

@@ -1,22 +1,24 @@
 """The images and folds that a run began with. They are stored, so no later release changes them."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from irmanet.data.dataset import DataSet
+from irmanet.data.sources import Source
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError, first_few
 from irmanet.files import read_csv, write_csv, write_json
 from irmanet.fingerprints import digest, fingerprint
 from irmanet.irma import Scheme
-from irmanet.runs.folder import FORMAT, RunFolder
+from irmanet.readers.tables import is_workbook, read_text
+from irmanet.runs.folder import RunFolder
 from irmanet.terminal import tell
 
+FORMAT = 3
 _SIDES = ("train", "val", "test")
 
 
@@ -31,6 +33,22 @@ class ImagePrint(NamedTuple):
     labels: str
     reduced: str | None = None
 
+    def is_same_image(self, before: "ImagePrint") -> bool:
+        """Whether its file or its pixels are as they were."""
+        return (self.file is not None and self.file == before.file) or self.content == before.content
+
+
+class Listing(NamedTuple):
+    """How a run's table or folder was read, so that it is read alike when the run goes on.
+
+    Attributes:
+        format2: Whether by the rules of the releases up to format 2.
+        encoding: The one that was taken for a table that is not Unicode.
+    """
+
+    format2: bool = False
+    encoding: str | None = None
+
 
 @dataclass(frozen=True)
 class RunData:
@@ -44,6 +62,7 @@ class RunData:
     scheme: Scheme
     splits: Sequence[Split]
     read_differently: Sequence[str] = ()
+    listing: Listing = field(default_factory=Listing)
 
     @cached_property
     def prints(self) -> dict[str, ImagePrint]:
@@ -60,7 +79,8 @@ class RunData:
         sides = zip(*(split.sides(len(self.dataset.records)) for split in self.splits), strict=True)
         header = ("image_id", *(f"fold{number + 1}" for number in range(len(self.splits))))
         write_csv(folder.splits, header, ((name, *row) for name, row in zip(self.prints, sides, strict=True)))
-        write_json(folder.image_fingerprints, {"format": FORMAT, "images": self.prints})
+        stored = {"format": FORMAT, "listing": self.listing._asdict(), "images": self.prints}
+        write_json(folder.image_fingerprints, stored)
 
 
 def image_prints(dataset: DataSet, scheme: Scheme) -> dict[str, ImagePrint]:
@@ -78,17 +98,10 @@ def image_prints(dataset: DataSet, scheme: Scheme) -> dict[str, ImagePrint]:
 
 def recall(folder: RunFolder, stored: Mapping[str, list[str]], dataset: DataSet, scheme: Scheme) -> RunData:
     """A run's data as it is stored, unless an image or its labels have changed."""
-    dataset = max(
-        spellings(dataset),
-        key=lambda own: sum(
-            now.labels == ImagePrint(*stored[name]).labels for name, now in image_prints(own, scheme).items()
-        ),
-    )
     changed, read_differently = [], []
     for name, now in image_prints(dataset, scheme).items():
         before = ImagePrint(*stored[name])
-        same_file = now.file is not None and now.file == before.file
-        if now.labels != before.labels or not (same_file or now.content == before.content):
+        if now.labels != before.labels or not now.is_same_image(before):
             changed.append(name)
         elif (now.content, now.reduced) != (before.content, before.reduced):
             read_differently.append(name)
@@ -99,22 +112,36 @@ def recall(folder: RunFolder, stored: Mapping[str, list[str]], dataset: DataSet,
     return RunData(dataset, scheme, splits, read_differently)
 
 
-def spellings(dataset: DataSet) -> list[DataSet]:
-    """The data set, and the same with Windows-1251 labels taken for Windows-1252, as format 1 took them.
+def listings(stored: Mapping[str, Any], source: Source) -> list[Listing]:
+    """The ways in which a run may have read its data, given its ``fingerprints.json``.
 
-    A run goes on with the class names that it began with, since its weights are in their order.
+    A run goes on with the class names that it began with, even garbled ones: its weights are in their order.
     """
+    listing = Listing(**stored["listing"]) if isinstance(stored.get("listing"), dict) else Listing(True)
+    if source.name != "table" or source.encoding or is_workbook(source.file):
+        return [listing]
+    if read_text(source.file).is_unicode:
+        return [listing._replace(encoding=None)]
+    # The releases up to format 2 took one of these two, and did not record which.
+    encodings = [listing.encoding] if listing.encoding else ["cp1252", "cp1251"]
+    return [listing._replace(encoding=encoding) for encoding in encodings]
 
-    def misread(text: str) -> str:
-        with suppress(UnicodeError):
-            return text.encode("cp1251").decode("cp1252")
-        return text
 
-    records = [
-        replace(r, labels={misread(column): misread(label) for column, label in r.labels.items()})
-        for r in dataset.records
-    ]
-    return [dataset] if records == dataset.records else [dataset, replace(dataset, records=records)]
+def differences(
+    stored: Mapping[str, Sequence[str]], data: RunData, with_labels: bool
+) -> dict[str, list[str]]:
+    """The images that were added, removed or changed since a run stored these prints."""
+    changed = []
+    for name, now in data.prints.items():
+        if name in stored:
+            before = ImagePrint(*stored[name])
+            if not now.is_same_image(before) or (with_labels and now.labels != before.labels):
+                changed.append(name)
+    return {
+        "added": [name for name in data.prints if name not in stored],
+        "removed": [name for name in stored if name not in data.prints],
+        "changed": changed,
+    }
 
 
 def split_of(sides: Sequence[str]) -> Split:
@@ -124,8 +151,14 @@ def split_of(sides: Sequence[str]) -> Split:
 
 def refuse_differences(folder: RunFolder, **differences: Sequence[str]) -> None:
     """Refuse to go on with other data than the run began with, and name what differs."""
-    if named := [f"{kind}: {first_few(names, limit=5)}" for kind, names in differences.items() if names]:
+    if named := described(differences):
         raise IrmanetError(
-            f"The data has changed since {folder.path} was started (images or labels {'; '.join(named)}). "
+            f"The data has changed since {folder.path} was started ({named}). "
             "Put it back, or train a new run."
         )
+
+
+def described(differences: Mapping[str, Sequence[str]]) -> str:
+    """Name a few images of each kind of difference. Empty if there is none."""
+    named = [f"{kind}: {first_few(names, limit=5)}" for kind, names in differences.items() if names]
+    return f"images or labels {'; '.join(named)}" if named else ""

@@ -13,6 +13,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.config.overrides import packaged
     from irmanet.data.dataset import DataSet, read_dataset
     from irmanet.data.image_store import identify
+    from irmanet.data.label_checks import tell_how_labels_were_read
+    from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
     from irmanet.data.splits import SplitSettings
     from irmanet.irma import Scheme
     from irmanet.reports.inventory import print_inventory
@@ -21,8 +23,12 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     source, scheme = data_at(arguments.dataset, arguments.overrides)
     listed = source.listed()
+    columns = list(dict.fromkeys(column for record in listed for column in record.labels))
+    each_column = [Scheme(name="column", column=column) for column in columns]
     if scheme:
         DataSet(listed).require_learnable_labels(scheme)
+    for possible in [] if scheme else each_column:
+        tell_how_labels_were_read(listed, possible)
     readable = read_dataset(source, listed, identify)
     dataset = readable.without_leaks()
     for problem in dataset.left_out:
@@ -30,15 +36,16 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     for column in dict.fromkeys(column for record in listed for column in record.doubts if not scheme):
         show(f"The column '{column}' cannot be the label as it stands:", *dataset.doubts(column)[:3])
     patients = {record.patient for record in (*listed, *readable.records)} - {None}
-    print(f"{len(patients)} patients." if patients else "No patient is named, so one could be on both sides.")
+    print(f"{len(patients)} patients." if patients else NO_PATIENTS)
+    likely = scheme or (each_column[0] if len(columns) == 1 else None)
     if dataset.records:
-        columns = {column for record in listed for column in record.labels}
-        only = Scheme(name="column", column=columns.pop()) if len(columns) == 1 else None
-        split = dataset.splits(SplitSettings(**packaged("split")), scheme or only)[0]
+        split = dataset.splits(SplitSettings(**packaged("split")), likely)[0]
         if scheme:
             print_label_counts(dataset.label_sets(scheme), split)
         else:
             print_inventory(dataset.records, split)
     unreadable, leaks = len(readable.left_out), len(dataset.left_out) - len(readable.left_out)
     print(f"{len(listed)} images: {unreadable} missing or unreadable, {leaks} across the split.")
+    if source.finds_patients:
+        ask_about_patients(dataset.records, likely)
     return 1 if dataset.left_out else 0

@@ -41,6 +41,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.files import require_suffix
     from irmanet.outputs import output_file
     from irmanet.reports.curation import write_round
+    from irmanet.spelling import column_name
     from irmanet.terminal import tell
 
     out, page = arguments.out, arguments.out.with_suffix(".html")
@@ -68,7 +69,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     print(chosen.verdict)
     if empty := sum(label is None for label in labels.values()):
         print(f"{empty} earlier rows have no label yet. They stay, and are not suggested again.")
-    if files and (patients := [column for column in worklist.columns if names_patients(column)]):
+    patients = [name for name in worklist.headings if names_patients(column_name(name))]
+    if files and patients:
         print(f"Fill in the column '{patients[0]}' too, or train with data.patient=none.")
     if len(files) < arguments.count:
         print("Every readable image is now in the table.")

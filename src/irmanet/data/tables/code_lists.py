@@ -124,7 +124,7 @@ def _mostly_codes(cells: Sequence[str]) -> bool:
 
 
 def _id_code_lines(file: Path) -> Iterator[Row]:
-    for line, text in enumerate(read_text(file).splitlines(), start=1):
+    for line, text in enumerate(read_text(file).content.splitlines(), start=1):
         cells = [cell.strip('"') for cell in text.replace(",", " ").replace(";", " ").split()]
         if not cells or cells[0].startswith("#"):
             continue

@@ -1,5 +1,6 @@
 """Which column of a table names the image, and which files its cells mean."""
 
+import os
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
@@ -16,18 +17,21 @@ from irmanet.readers.image_lookup import (
 )
 from irmanet.readers.tables import NoHeaderError, Row, Table, image_path, read_any_table, read_table
 from irmanet.spelling import column_name
+from irmanet.terminal import as_typed, tell
 
 DEFAULT_COLUMN = "image"
 _SAMPLED_ROWS, _FEW_VALUES = 200, 10
 _SOUNDS_LIKE_IMAGE = re.compile(r"image|img|file|fname|path|dicom|sop_?instance|^id$|^name$")
 
 
-def read_with_images(file: Path, column: str, root: Path | None) -> Table:
+def read_with_images(
+    file: Path, column: str, root: Path | None, encoding: str | None, format2: bool
+) -> Table:
     """The table, or an error that lists the columns that could name its images."""
     try:
-        return read_table(file, column_name(column))
+        return read_table(file, column_name(column), encoding=encoding, check_quotes=not format2)
     except NoHeaderError as error:
-        if not (likely := _likely_columns(file, root)):
+        if not (likely := _likely_columns(file, root, encoding)):
             raise
         raise NoHeaderError(
             f"{file} has no column '{column}'. Name the one that gives each image's file with "
@@ -36,7 +40,12 @@ def read_with_images(file: Path, column: str, root: Path | None) -> Table:
 
 
 def image_files(
-    file: Path, column: str, rows: Mapping[str, Sequence[Row]], root: Path | None
+    file: Path,
+    column: str,
+    rows: Mapping[str, Sequence[Row]],
+    root: Path | None,
+    encoding: str | None,
+    format2: bool,
 ) -> dict[str, str]:
     """The file of each image that has one, given the rows of each image."""
     if root and not root.is_dir():
@@ -44,11 +53,18 @@ def image_files(
     # `predict` writes paths as they were typed, and publishers start theirs above the table.
     starts = [] if root else [Path.cwd(), *file.absolute().parents[1:]]
     try:
-        found = find_images(rows.keys(), root or file.parent, starts)
+        found, namesakes = find_images(rows.keys(), root or file.parent, starts)
     except AmbiguousNameError as error:
         raise IrmanetError(f"{rows[error.name][0].place}: {error}") from error
+    if format2:
+        found |= namesakes
+    elif namesakes:
+        message = f"{file}: {len(rows) - len(found)} missing: {_not_taken(namesakes, root or file.parent)}"
+        if not found:
+            raise IrmanetError(message)
+        tell(message)
     if not found:
-        others = _likely_columns(file, root, passed_over=column, only_sure=True)
+        others = _likely_columns(file, root, encoding, passed_over=column, only_sure=True)
         raise IrmanetError(
             f"{file}: no cell of the column '{column}', such as {next(iter(rows))!r}, names a file in or "
             f"below {root or file.parent}. Give data.root=DIR with the images' folder"
@@ -57,8 +73,25 @@ def image_files(
     return found
 
 
-def _likely_columns(file: Path, root: Path | None, passed_over: str = "", only_sure: bool = False) -> str:
-    if (table := read_any_table(file)) is None:
+def _not_taken(namesakes: Mapping[str, str], root: Path) -> str:
+    """Say why a file of the same name was not taken, and which ``data.root`` would take it."""
+    name, file = next(iter(namesakes.items()))
+    folder, home = posixpath.dirname(name), Path(file).parent
+    for shared in reversed(folder.split("/")):
+        if shared.casefold() != home.name.casefold():
+            break
+        home = home.parent
+    return (
+        (f"{folder}/ does not exist, and " if folder else "")
+        + f"{Path(os.path.relpath(file, root)).as_posix()} is not {name}. Put the images where the table "
+        f"says. If the files in {as_typed(home)} are the right ones, add data.root={as_typed(home)}."
+    )
+
+
+def _likely_columns(
+    file: Path, root: Path | None, encoding: str | None, passed_over: str = "", only_sure: bool = False
+) -> str:
+    if (table := read_any_table(file, encoding)) is None:
         return ""
     rows = list(islice(table.rows, _SAMPLED_ROWS))
     names = {

@@ -1,5 +1,6 @@
 """A user's own data set: a table of image paths and labels."""
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -40,6 +41,8 @@ def read_label_table(
     code_column: str | None = None,
     root: Path | None = None,
     look_up: bool = False,
+    encoding: str | None = None,
+    format2: bool = False,
 ) -> list[Record]:
     """Read a table of images and labels. An image's id is its cell, and it may have several rows.
 
@@ -50,14 +53,17 @@ def read_label_table(
         code_column: The column of IRMA codes, if it is not ``irma_code``.
         root: The images' folder, if it is not the table's.
         look_up: Whether to search for the images whose cells are no paths as they stand.
+        encoding: The file's encoding. By default it is guessed.
+        format2: Whether to read it as the releases up to format 2 did, for one of their runs. They took
+            namesakes for missing images, stray quotes for a cell, and JSON for a label.
     """
-    table, image = read_with_images(file, image, root), column_name(image)
+    table, image = read_with_images(file, image, root, encoding, format2), column_name(image)
     images: dict[str, list[Row]] = defaultdict(list)
     for row in table.rows:
-        images[image_path(row[image])].append(row)
+        images[image_path(row[image])] += [row] if format2 else _one_row_for_each_choice(row)
     if not images:
         raise IrmanetError(f"{file} has a header but no rows.")
-    files = image_files(file, image, images, root) if look_up else {}
+    files = image_files(file, image, images, root, encoding, format2) if look_up else {}
     cells = {
         column: [row[column] for rows in images.values() for row in _filled(rows, column)[:1]]
         for column in table.columns
@@ -72,13 +78,48 @@ def read_label_table(
     if code_column:
         _require_codes(file, cells, code_column)
         columns[CODE_COLUMN] = _LabelColumn(code_column, (), holds_codes=True)
-    records = []
+    records, positions = [], {column: table.position(labels.name) for column, labels in columns.items()}
     for name, rows in images.items():
         path = Path(files[name]) if name in files else (root or file.parent) / name
-        records.append(_record(name, path, rows, columns, split_column, patient_column))
+        record = _record(name, path, rows, columns, split_column, patient_column)
+        unlabelled = (column for column in columns if column not in record.labels)
+        placeholders = {column: cell for column in unlabelled if (cell := rows[0].written[positions[column]])}
+        records.append(replace(record, placeholders=placeholders, guessed_encoding=table.guessed_encoding))
     if patient_column and names_cases(patient_column):
         return [replace(record, case=record.patient) for record in records]
     return records
+
+
+def _one_row_for_each_choice(row: Row) -> list[Row]:
+    """Label Studio's ``{"choices": ["a", "b"]}`` means the same as a row with ``a`` and a row with ``b``."""
+    choices = {
+        column: listed
+        for column, cell in row.cells.items()
+        if cell[0] in "{[" and (listed := _choices_in(cell)) is not None
+    }
+    if not choices:
+        return [row]
+    return [
+        replace(
+            row, cells=row.cells | {column: listed[at % len(listed)] for column, listed in choices.items()}
+        )
+        for at in range(max(map(len, choices.values())))
+    ]
+
+
+def _choices_in(cell: str) -> list[str] | None:
+    """The texts of a JSON list, which may be an object's only value. None for any other cell."""
+    try:
+        value = json.loads(cell)
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(value, dict) and len(value) == 1:
+        (value,) = value.values()
+    elif "\\" not in cell:  # The scheme reads a plain list itself, and may take it for one class.
+        return None
+    if not (isinstance(value, list) and all(isinstance(item, str) and item.strip() for item in value)):
+        return None
+    return [item.strip() for item in value] or ["[]"]
 
 
 def _split_column(file: Path, cells: Mapping[str, Sequence[str]], choice: str | None) -> str | None:

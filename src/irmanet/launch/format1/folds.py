@@ -17,7 +17,7 @@ from irmanet.fingerprints import digest, fingerprint
 from irmanet.readers.images import is_read_as_in_format1
 from irmanet.readers.tables import folded, image_path, read_table
 from irmanet.runs.folder import RunFolder
-from irmanet.runs.run_data import RunData, refuse_differences, spellings, split_of
+from irmanet.runs.run_data import RunData, refuse_differences, split_of
 
 Group = list[int]
 _PATIENT_COLUMN = re.compile(r"(patient|subject)_?(id|no\.?|nr\.?|number)?")
@@ -28,17 +28,12 @@ def recall_format1(
 ) -> RunData:
     """A run's data with the folds that it had, unless an image or its labels have changed."""
     patients = _patients(config, dataset.records)
-
-    def matches(own: DataSet) -> list[bool]:
-        """One hash covered the pixels and the labels."""
-        return [
-            stored[r.id]
-            == fingerprint(_content(own, at), config.scheme.label(r.labels), r.code, r.side, patient)[:12]
-            for at, (r, patient) in enumerate(zip(own.records, patients, strict=True))
-        ]
-
-    dataset = max(spellings(dataset), key=lambda own: sum(matches(own)))
-    records, unchanged = dataset.records, matches(dataset)
+    records = dataset.records
+    unchanged = [  # One hash covered the pixels and the labels.
+        stored[r.id]
+        == fingerprint(_content(dataset, at), config.scheme.label(r.labels), r.code, r.side, patient)[:12]
+        for at, (r, patient) in enumerate(zip(records, patients, strict=True))
+    ]
     labels = [(config.scheme.label(record.labels), record.code) for record in records]
     other_labels = list(product({*labels, (None, None)}, {record.side for record in records}))
     changed, read_differently, links = [], [], []
@@ -69,8 +64,11 @@ def _content(dataset: DataSet, at: int) -> str | None:
 
 def _patients(config: RunConfig, records: Sequence[Record]) -> list[str | None]:
     """Each record's patient as format 1 saw it, by the name of that patient's first image."""
+    source = config.data
+    if source.name != "table":
+        return [None] * len(records)
     named: dict[str, str] = {}
-    for row in read_table(config.data.file, "image").rows if config.data.name == "table" else ():
+    for row in read_table(source.file, "image", encoding=source.encoding, check_quotes=False).rows:
         for column in filter(_PATIENT_COLUMN.fullmatch, row.cells):
             named[image_path(row["image"])] = folded(row[column]).lstrip("0")
     first: dict[str, str] = {}

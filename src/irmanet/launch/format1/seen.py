@@ -39,6 +39,6 @@ def _listed(run: RunFolder) -> dict[str, Record] | None:
     with suppress(IrmanetError):
         if run.exists:
             config = RunConfig.parse(run.config())
-            listed = config.data.read(config.cache_root) if config.data.name == "table" else []
+            listed = config.data.listed(format2=True) if config.data.name == "table" else []
             return {record.id: record for record in listed}
     return None
