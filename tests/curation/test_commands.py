@@ -121,7 +121,7 @@ def test_a_table_as_a_spreadsheet_saves_it_keeps_its_columns_and_may_lie_elsewhe
     assert read_csv(work / "next/2.csv")[0] == {
         "image": str(images[0].resolve()),
         "label": "Hand",
-        "note": "ok",
+        "Note": "ok",
     }
     images[1].unlink()
     assert (
@@ -150,7 +150,7 @@ def test_best_trains_on_the_very_first_labels(irmanet, images, work, labels):
 
 def test_suggest_passes_over_results_circular_links_and_names_that_no_table_can_hold(irmanet, images, work):
     (work / "own/run").mkdir(parents=True)
-    (work / "own/run/metrics.json").touch()
+    (work / "own/run/run.json").write_text('{"format": 2, "job": "a"}')
     for name, image in zip(
         ("a.png", "run/confusion.png", os.fsdecode(b"r\xf6ntgen.png")), images, strict=False
     ):

@@ -72,9 +72,11 @@ class Preflight:
                 refusals.append(refusal)
         raise refusals[0]
 
-    def follow(self, run: RunFolder) -> None:
-        """Give new jobs on the same data the images, labels and split of this run, as a search needs."""
-        config = RunConfig.parse(run.config())
+    def follow(self, run: RunFolder, config: RunConfig) -> None:
+        """Give new jobs with this config's data the images, labels and split that the run has.
+
+        A search's trials stay comparable that way, however a later release reads or splits the data.
+        """
         self._new[_data_key(config)] = self.data_of(run, config)
 
     def tell_of_changes_since(self, like: RunFolder, config: RunConfig) -> None:

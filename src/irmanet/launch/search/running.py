@@ -1,7 +1,7 @@
 """Starting a search, and adding trials to its folder until there are enough."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 
@@ -42,6 +42,8 @@ def launch_search(request: Launch, space: Space, config_dir: Path | None, like: 
     )
     with importing_from(folder for job in request.jobs for folder in job.hydra.import_folders):
         preflight = Preflight(runs_here(request.launcher))
+        if request.folder and (stored := Search.at(request.folder)):
+            _follow_first_trial(stored, request.jobs[0].config, preflight)
         checked = [check_job(job, preflight) for job in request.jobs]
         validation = checks.require_one_validation(request.jobs, checked)
         metric = checks.choose_metric(space.sweeper, request.jobs, checked)
@@ -60,6 +62,13 @@ def launch_search(request: Launch, space: Space, config_dir: Path | None, like: 
             search = search.model_copy(update={"reference": checks.settings_of(search.corner())})
             _take_up_folder(search)
             return run_search(search, Sweep(home, request.launcher), preflight)
+
+
+def _follow_first_trial(search: Search, config: RunConfig, preflight: Preflight) -> None:
+    for trial in search.trials()[:1]:
+        if RunConfig.parse(trial.run.config()).split == config.split:
+            with suppress(IrmanetError):  # If the data differs, comparing the validation images says so.
+                preflight.follow(trial.run, config)
 
 
 def _take_up_folder(search: Search) -> None:
@@ -146,6 +155,8 @@ class _TrialMaker:
     def _add(self, trials: Sequence[Trial], number: int) -> Trial | None:
         search, invalid = self._search, 0
         checks.require_unchanged(search)
+        if not self._made:
+            _follow_first_trial(search, search.corner().config, self._preflight)
         for point in proposals(search, trials, number):
             stop_request.honour()
             if any(
