@@ -9,7 +9,9 @@ import pytest
 from irmanet.annotator import Annotator
 from irmanet.errors import IrmanetError
 from irmanet.files import read_csv, write_csv
+from irmanet.launch.search.record import Search
 from irmanet.methods.training_plan import TrainingPlan
+from irmanet.runs.folder import RunFolder
 from tests.harness import AUTOENCODER, metrics_of, query, state_of
 
 TASK = (
@@ -132,3 +134,14 @@ def test_runs_that_differ_in_naming_the_finding_make_an_ensemble_that_has_it(hom
     assert "the finding 'fracture'" in irmanet("ensemble", "unnamed", "named", "--out=both").out
     assert metrics_of(home / "both")["test/sensitivity"] == sensitivity_in(home / "both")
     assert Annotator.load(home / "both").scheme.positive == "fracture"
+
+
+def test_the_list_of_runs_gives_a_cross_validations_mean(home, irmanet):
+    mean = metrics_of(home / "named")["cv_mean/test/accuracy"]
+    assert f"accuracy {mean:.1%}, mean of folds" in irmanet("runs", "named").out
+
+
+@pytest.mark.parametrize(("stored_format", "name"), [(1, "val/macro_f1"), (2, "val/f1")])
+def test_a_search_ranks_by_what_its_metric_meant_when_it_began(home, stored_format, name):
+    metrics = Search.model_construct(format=stored_format).metrics_of(RunFolder(home / "named"))
+    assert metrics["val/f1"] == metrics_of(home / "named")[name]

@@ -112,4 +112,7 @@ def _size(files: list[Path]) -> int:
 
 
 def _main_result(metrics: Mapping[str, float]) -> str:
+    if "cv/chosen_fold" in metrics:  # The plain figures are the best fold's, which flatter.
+        means = {name: metrics[f"cv_mean/{name}"] for name in _MAIN_RESULTS if f"cv_mean/{name}" in metrics}
+        return f"{_main_result(means)}, mean of folds"
     return next((form.format(metrics[name]) for name, form in _MAIN_RESULTS.items() if name in metrics), "")

@@ -12,6 +12,7 @@ from irmanet.config.search_space import Sweeper
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.metrics import PRECISION_RANKS, annotation_metrics, error_name
 from irmanet.evaluation.one_vs_rest import MACRO_MEANS
+from irmanet.evaluation.positive_class import positive_class
 from irmanet.fingerprints import fingerprint
 from irmanet.launch.search.record import Search
 from irmanet.runs.run_data import RunData
@@ -76,6 +77,8 @@ def _metrics(config: RunConfig, data: RunData) -> list[str]:
     names = [*annotation_metrics(config.scheme, label, label, config.decode == "wildcards")]
     names = ["accuracy", "sample_f1"] if config.scheme.is_multilabel else names
     names = [*(name for name in names if name != "images"), *MACRO_MEANS, "calibration_error"]
+    if positive_class(config.scheme, config.training_plan(data.dataset).classes(data.splits[0])):
+        names += [f"macro_{name}" for name in MACRO_MEANS]
     coded = any(record.code for record in data.dataset.records)
     retrieval = [f"retrieval_{name}" for name in (*_RETRIEVAL, *["irma_error", "irma_error_mean"] * coded)]
     if config.split.folds == 1:

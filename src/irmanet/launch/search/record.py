@@ -11,13 +11,14 @@ from irmanet.config.like import Like
 from irmanet.config.overrides import quoted
 from irmanet.config.search_space import SEARCH_FILE, Dimension, Sweeper
 from irmanet.errors import IrmanetError
+from irmanet.evaluation.positive_class import as_macro_means
 from irmanet.files import read_json, write_json
 from irmanet.launch.hydra_job import read_record
 from irmanet.runs.folder import RunFolder, runs_in
 from irmanet.settings import Settings
 from irmanet.targets import importing_from
 
-FORMAT = 1
+FORMAT = 2  # In format 1, a metric such as val/f1 is the macro mean even where there is a finding.
 # The value of each searched key, as a run's `swept` shows it.
 Point = Mapping[str, str]
 
@@ -101,7 +102,11 @@ class Search(Settings):
         state, number = run.state, read_record(run).hydra.get("job", {}).get("num")
         if not isinstance(number, int) or not state.swept.keys() <= {d.key for d in self.command.dimensions}:
             raise IrmanetError(f"{run.path} is no trial of the search whose folder it is in. Move it out.")
-        return Trial(number, run, state.job, state.swept, state.status, run.metrics().get(self.metric))
+        return Trial(number, run, state.job, state.swept, state.status, self.metrics_of(run).get(self.metric))
+
+    def metrics_of(self, run: RunFolder) -> dict[str, float]:
+        """A trial's metrics, with the meaning that their names had when the search began."""
+        return as_macro_means(run.metrics()) if self.format == 1 else run.metrics()
 
     def ranked(self, trials: Sequence[Trial]) -> list[Trial]:
         """The finished trials, the best first. Of equal ones, the earlier comes first."""

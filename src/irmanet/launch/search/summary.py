@@ -37,7 +37,7 @@ def summarise(search: Search, trials: Sequence[Trial]) -> SearchSummary:
 
 
 def _best(search: Search, best: Trial, command: str) -> TextTable:
-    metrics, on_test = best.run.metrics(), f"test/{search.metric.rpartition('/')[2]}"
+    metrics, on_test = search.metrics_of(best.run), f"test/{search.metric.rpartition('/')[2]}"
     figures = {name: f"{metrics[name]:.4f}" for name in (search.metric, on_test) if name in metrics}
     return TextTable(
         "The best trial, chosen on validation",
