@@ -186,7 +186,6 @@ class FileState(NamedTuple):
 
     key: bytes
     size: int | None = None
-    modified: int | None = None
 
 
 def state_of(path: Path) -> FileState:
@@ -196,7 +195,7 @@ def state_of(path: Path) -> FileState:
     except (OSError, ValueError):
         return FileState(os.urandom(16))
     state = f"{os.path.realpath(path)!a} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return FileState(hashlib.sha256(state.encode()).digest()[:16], status.st_size, status.st_mtime_ns)
+    return FileState(hashlib.sha256(state.encode()).digest()[:16], status.st_size)
 
 
 def exclusive(target: Path) -> FileLock:
