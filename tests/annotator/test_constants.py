@@ -88,6 +88,13 @@ def test_an_ensemble_stores_its_members_constants(trained, images, irmanet, work
     assert answers(Annotator.load("both"), images) == expected
 
 
+def test_a_heat_map_uses_the_stored_filters(trained, images):
+    model = Annotator.load(trained("network"))
+    usual = model.explain(images[0], model.classes[0])[0].heat
+    model.prepare.filters = model.prepare.filters.model_copy(update={"clahe_tiles": 2})
+    assert not np.allclose(model.explain(images[0], model.classes[0])[0].heat, usual)
+
+
 def test_retuned_inputs_get_other_cache_keys(demo_table, tmp_path, monkeypatch):
     dataset = read_source(TableSource(name="table", file=demo_table), tmp_path)
     cache, prepare = InputCache(tmp_path, dataset, torch.device("cpu")), ViewsAndField([], [], 32, False)

@@ -101,7 +101,8 @@ def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
     head, temperature = model.head.get_submodule("layers"), model.calibration.temperature
 
     original = torch.tensor(pixels, device=temperature.device)[None, None]
-    layers = ops.to_unit(torch.cat([layer.apply(original) for layer in model.prepare.layers], 1))
+    filtered = [layer.apply(original, model.prepare.filters) for layer in model.prepare.layers]
+    layers = ops.to_unit(torch.cat(filtered, 1))
     embed: Callable[[Tensor], Tensor] = model.embed
     if isinstance(embed, WholeAndField):  # Or a blurred copy might be turned another way.
         with torch.no_grad():
