@@ -211,8 +211,16 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def require_readable(path: Path) -> None:
+    """Raise the system's own error, before a library or a copy gives it another cause or place."""
+    for file in files_at(path) or [path]:
+        if not file.is_dir():
+            file.open("rb").close()
+
+
 def duplicate(source: Path, target: Path) -> None:
     """Copy a file or folder that is never changed in place, if possible without taking more space."""
+    require_readable(source)
     with replacing(target) as partial:
         if source.is_dir():
             shutil.copytree(source, partial, copy_function=_link_or_copy)

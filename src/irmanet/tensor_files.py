@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from irmanet.errors import IrmanetError
-from irmanet.files import replacing
+from irmanet.files import replacing, require_readable
 
 Tensors = dict[str, Tensor]
 
@@ -32,11 +32,6 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: object = Non
         except SafetensorError as error:
             raise OSError(str(error)) from error
         partial.chmod(usual_mode)  # safetensors makes its files private, whatever the umask says.
-
-
-def require_readable(path: Path) -> None:
-    """Raise the system's own error. safetensors calls every file that it cannot open missing."""
-    path.open("rb").close()
 
 
 def read_tensors(path: Path) -> tuple[Tensors, Any]:

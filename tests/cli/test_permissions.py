@@ -35,6 +35,8 @@ def assert_denied(said, name):
         ("model/annotator.json", PREDICT),
         ("model", PREDICT),
         ("model/weights.safetensors", (*START_FROM, "model.init=run")),
+        ("model/weights.safetensors", ("resume", "run", "trainer.max_epochs=4")),
+        ("checkpoints/last.ckpt", ("resume", "run", "trainer.max_epochs=4")),
         ("index/index.safetensors", SEARCH),
         ("index", SEARCH),
         ("index/seen.json", EVALUATE),

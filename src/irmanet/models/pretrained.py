@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors.torch import load_file
 
 from irmanet.errors import IrmanetError
-from irmanet.tensor_files import require_readable
+from irmanet.files import require_readable
 
 HUB, LOCAL_DIR = "hf-hub:", "local-dir:"
 _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")

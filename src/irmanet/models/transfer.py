@@ -12,7 +12,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from irmanet.errors import IrmanetError, first_few
-from irmanet.tensor_files import Tensors, require_readable
+from irmanet.files import require_readable
+from irmanet.tensor_files import Tensors
 
 # Under which training scripts keep the weights, beside an optimiser's state and the like.
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
