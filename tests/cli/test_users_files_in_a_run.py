@@ -153,7 +153,13 @@ def test_a_released_copy_with_new_times_is_refused(released, irmanet):
 def test_files_put_there_before_a_resume_outlast_it_and_rm(failed, irmanet, has_record):
     if not has_record:
         (RUN / ".written.json").unlink(missing_ok=True)
-    mine = {"folds.csv", "stages/notes.txt", "model/card.md", "checkpoints/best.ckpt"}
+    mine = {
+        "folds.csv",
+        "stages/notes.txt",
+        "model/card.md",
+        "checkpoints/best.ckpt",
+        "checkpoints/a.damaged",
+    }
     put(*mine, "predictions.csv")
     assert "kept as kept-predictions.csv" in irmanet("resume", RUN).err
     assert files_below(RUN / "stages") == {"notes.txt"}
@@ -176,6 +182,12 @@ def test_what_a_user_logged_to_mlflow_outlasts_rm(failed, work, irmanet):
     irmanet("rm", RUN, "--yes")
     left = {name.partition("/artifacts/")[2] for name in files_below("outputs/artifacts")}
     assert left == {"folds.csv", "pictures/folds.csv"}
+
+
+def test_a_sweep_does_not_overwrite_a_users_file_of_its_name(work, irmanet):
+    put("sweep.json")
+    refusal = irmanet("train", "-m", *QUICK, f"hydra.sweep.dir={RUN}", expect=1).err
+    assert ("not written by irmanet" in refusal, (RUN / "sweep.json").read_text()) == (True, "# mine\n")
 
 
 def test_a_sweep_keeps_a_users_log_and_search(work, trained, irmanet):

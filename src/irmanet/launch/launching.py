@@ -114,6 +114,8 @@ def home_of(request: Launch) -> Path:
     """Make the folder that the user named, or a new one."""
     home = request.folder or _new_folder(request.jobs[0].config.output_root / "runs")
     home.mkdir(parents=True, exist_ok=True)
+    if request.multirun:
+        Sweep.at(home)  # Refuses a user's sweep.json, which the launch would overwrite.
     return home
 
 

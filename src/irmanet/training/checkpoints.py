@@ -79,8 +79,6 @@ class Checkpoints(CheckpointIO):
     def keep_only(self, spare: Mapping[str, torch.Tensor]) -> None:
         """Once the model is saved, all that extending needs are the weights that it leaves out."""
         self.save_checkpoint({"state_dict": {name: value.cpu() for name, value in spare.items()}}, self.last)
-        for path in (self._previous, *self.last.parent.glob("*.damaged")):
-            path.unlink(missing_ok=True)
 
     def spare(self) -> Tensors:
         return self.load_checkpoint(self.last)["state_dict"]
