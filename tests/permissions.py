@@ -14,14 +14,14 @@ def unreadable(path):
     mode = path.stat().st_mode
     path.chmod(0)
     try:
-        with _bound_by_modes():
+        with bound_by_modes():
             yield
     finally:
         path.chmod(mode)
 
 
 @contextmanager
-def _bound_by_modes():
+def bound_by_modes():
     """Have this thread set root's two capabilities aside. Another user could not read the test's folder."""
     if os.geteuid():
         yield

@@ -218,21 +218,31 @@ def require_readable(path: Path) -> None:
             file.open("rb").close()
 
 
+def is_writable(path: Path) -> bool:
+    return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+
+
 def duplicate(source: Path, target: Path) -> None:
-    """Copy a file or folder that is never changed in place, if possible without taking more space."""
+    """Copy a file or folder that is never changed in place, if possible without taking more space.
+
+    The copy is writable even if the source is not, so that it can be synced and deleted.
+    """
     require_readable(source)
     with replacing(target) as partial:
-        if source.is_dir():
-            shutil.copytree(source, partial, copy_function=_link_or_copy)
-        else:
-            _link_or_copy(source, partial)
+        _link_or_copy(source, partial)
 
 
-def _link_or_copy(source: str | Path, target: str | Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
+def _link_or_copy(source: Path, target: Path) -> None:
+    if source.is_dir():
+        target.mkdir()
+        for inner in source.iterdir():
+            _link_or_copy(inner, target / inner.name)
+        return
+    if is_writable(source):  # A link has its source's permissions.
+        with suppress(OSError):
+            os.link(source, target)
+            return
+    shutil.copyfile(source, target)
 
 
 def write_text(path: Path, text: str) -> None:

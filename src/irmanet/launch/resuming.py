@@ -1,6 +1,5 @@
 """``irmanet resume``: continue a run or a sweep from what its folders hold."""
 
-import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -24,7 +23,7 @@ from irmanet.config.keys import (
 from irmanet.config.overrides import is_for_launcher, parse_overrides, with_quoted_paths
 from irmanet.config.run_config import Continuation, RunConfig
 from irmanet.errors import IrmanetError, would_repeat
-from irmanet.files import duplicate
+from irmanet.files import duplicate, is_writable
 from irmanet.launch.hydra_job import read_record, write_record
 from irmanet.launch.launchers import runs_here
 from irmanet.launch.preflight import Preflight
@@ -60,7 +59,7 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
     active = [run for run in runs_in(home) if not run.finished or not changes.keys().isdisjoint(LENGTH_KEYS)]
     imports = trusted_folders(active, trust) + trusted_folders(runs_in(home), trust, with_hydra=False)
     # A finished run is only read, also when a longer run is made beside it.
-    is_only_read = RunFolder(home).finished and not os.access(home, os.W_OK)
+    is_only_read = RunFolder(home).finished and not is_writable(home)
     if not is_only_read:
         _require_writable(home, "Make it writable, or resume a copy of it.")
     with nullcontext() if is_only_read else holding(home), importing_from(imports):
@@ -95,7 +94,7 @@ def _dotted(changes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _require_writable(folder: Path, way_out: str) -> None:
-    if folder.exists() and not os.access(folder, os.W_OK):
+    if folder.exists() and not is_writable(folder):
         raise IrmanetError(f"{folder} is read-only. {way_out}")
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from irmanet.errors import would_repeat
 from irmanet.files import read_json, write_json
 from irmanet.launch.closing_table import print_closing_table
 from irmanet.launch.hydra_job import Callbacks, around_launch
@@ -91,10 +92,16 @@ def _print_results(home: Path, folders: Sequence[RunFolder], failures: Mapping[R
     print_next_step(home, folders, all(folder.finished for folder in folders))
 
 
-def print_next_step(home: Path, folders: Sequence[RunFolder], complete: bool) -> None:
+def print_next_step(
+    home: Path, folders: Sequence[RunFolder], complete: bool, is_search: bool = False
+) -> None:
+    """A search that is not complete has trials still to come, whatever became of those that it has."""
     place = as_typed(home)
     print(f"Results: {place}")
-    if not complete:
+    left = [folder for folder in folders if not folder.finished]
+    if not complete and left and all(would_repeat(folder.state.error) for folder in left) and not is_search:
+        print(f"Train anew, with other settings, by: irmanet train --like {as_typed(left[0].path)} KEY=VALUE")
+    elif not complete:
         print(f"Continue with: irmanet resume {place}")
     elif any(folder.state.published != folder.state.status for folder in folders):
         print(f"MLflow is not up to date. When it can be reached, run: irmanet resume {place}")

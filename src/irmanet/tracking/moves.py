@@ -42,7 +42,7 @@ def relocate(store: Connection, old: str, new: str) -> None:
 
 def _retag(store: Connection, run_id: str, run: RunFolder) -> None:
     tags = dict(store.execute("SELECT key, value FROM tags WHERE run_uuid = ?", [run_id]))
-    description = described(tags, run_id, str(run.path), run.finished)
+    description = described(tags, run_id, str(run.path), run.finished, run.state.error)
     store.executemany(
         "UPDATE tags SET value = ? WHERE run_uuid = ? AND key = ?",
         [(str(run.path), run_id, FOLDER_TAG), (description, run_id, DESCRIPTION_TAG)],

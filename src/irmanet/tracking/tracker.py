@@ -132,7 +132,9 @@ class Tracker:
     def _tags(self, state: RunState, run: Run, with_names: bool) -> dict[str, str]:
         place = str(self._folder.path) if with_names else None
         tags = {
-            DESCRIPTION_TAG: described(run.data.tags, run.info.run_id, place, state.status == "FINISHED"),
+            DESCRIPTION_TAG: described(
+                run.data.tags, run.info.run_id, place, state.status == "FINISHED", state.error
+            ),
             FOLDER_TAG: place,
             ID_TAG: state.id,  # A user can delete any tag.
             "sweep": state.sweep,

@@ -197,4 +197,4 @@ def _print_results(search: Search, trials: Sequence[Trial], complete: bool) -> N
             print(f"{table.note}\n")
     for trial in (trial for trial in trials if trial.status == "FAILED"):
         print(f"{trial.run.state.name} failed: {trial.run.state.error}")
-    print_next_step(search.home, [trial.run for trial in trials], complete)
+    print_next_step(search.home, [trial.run for trial in trials], complete, is_search=True)
