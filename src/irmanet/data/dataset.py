@@ -13,7 +13,7 @@ from irmanet.data.leaks import find_leaks
 from irmanet.data.patients import lack_patients, with_dicom_patients
 from irmanet.data.records import LeftOut, Record, by_name
 from irmanet.data.sources import Source
-from irmanet.data.splits import Split, SplitSettings, make_splits
+from irmanet.data.splits import Split, SplitSettings, make_benchmark_splits, make_splits
 from irmanet.data.tables.feature_table import read_features
 from irmanet.errors import IrmanetError, first_few
 from irmanet.files import exclusive, write_csv
@@ -77,7 +77,9 @@ class DataSet:
         label_checks.refuse_lists_as_classes(self.records, scheme)
 
     def splits(self, settings: SplitSettings, scheme: Scheme | None = None) -> list[Split]:
-        return make_splits(self.records, settings, scheme, near_copies=not self.is_benchmark)
+        if self.is_benchmark:
+            return make_benchmark_splits(self.records, self.left_out, settings, scheme)
+        return make_splits(self.records, settings, scheme)
 
     def without_leaks(self) -> "DataSet":
         """Without the images that share a patient or a picture with one that is held out from them."""

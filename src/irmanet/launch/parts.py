@@ -22,7 +22,8 @@ def check_parts(config: RunConfig, has_model: bool) -> None:
             check_extensions(config.trainer)
 
 
-def check_against_data(config: RunConfig, data: RunData, has_model: bool) -> None:
+def check_against_data(config: RunConfig, data: RunData, is_new: bool) -> None:
+    """Only a new run is checked for overlap with its first weights. A stored run's split was accepted."""
     trainer, first = config.trainer, data.splits[0]
     config.method.check_mirroring(config.scheme, trainer)
     for key, is_set in {"patience": trainer.patience, "keep": trainer.keep == "best"}.items():
@@ -35,7 +36,7 @@ def check_against_data(config: RunConfig, data: RunData, has_model: bool) -> Non
         raise IrmanetError(
             f"trainer.val_check_interval={interval} is more than an epoch's {batches} batches."
         )
-    if (network := config.method.network) and not has_model:
+    if (network := config.method.network) and is_new:
         require_unseen(network, data)
 
 

@@ -58,7 +58,7 @@ class Preflight:
         data = self.data_of(run, config) if run else self._new_data(config)
         config.method.check(data.dataset, config.trainer, config.trainer.memory if self._runs_here else None)
         _check_labels(config, data)
-        check_against_data(config, data, has_model)
+        check_against_data(config, data, is_new=not (has_model or run))
         require_same_sources(config, has_model)
         return data
 

@@ -19,7 +19,7 @@ RESULT_FILES = (
     *(f"{folder}/{name}" for folder in ("pictures", "pictures/unnamed") for name in _PICTURES),
     *("index/index.safetensors", "index/seen.json", "metrics.json", "predictions.csv", "probabilities.csv"),
     *("validation.csv", "matches.csv", "classes.csv", "classes.html", "patient_groups.csv"),
-    *("confusion.png", "label_errors.png", "roc_pr.png", "reliability.png"),
+    *("confusion.png", "label_errors.png", "roc_pr.png", "reliability.png", "index/seen.bin"),
 )
 TRAINING_FILES = (
     *(f"{folder}/{name}" for folder in ("start/model", "folds/fold*") for name in MODEL_FILES),
