@@ -80,7 +80,9 @@ def lookalikes(originals, count, rng):
     for at in range(count):
         shapes = gaussian_filter(unpack([originals[at % len(originals)]])[0], 1.5)
         noise = gaussian_filter(rng.normal(size=(SIDE, SIDE)), 0.8)
-        pixels = (128 + 20 * (1.5 * shapes / shapes.std() + noise / noise.std())).clip(0, 255).astype(np.uint8)
+        pixels = (
+            (128 + 20 * (1.5 * shapes / shapes.std() + noise / noise.std())).clip(0, 255).astype(np.uint8)
+        )
         yield Signature(None, rng.bytes(128), detail_map(pixels))
 
 

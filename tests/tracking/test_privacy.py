@@ -13,12 +13,15 @@ import yaml
 from mlflow import MlflowClient
 from torch import nn
 
+from irmanet.config.composing import compose_launch
 from irmanet.errors import IrmanetError
 from irmanet.files import read_csv, write_csv
 from irmanet.launch import job
 from irmanet.reports.findings import writer
+from irmanet.runs.folder import RunFolder
 from irmanet.tracking import privacy
 from irmanet.tracking.finding import find_run
+from irmanet.tracking.privacy import Redaction
 from tests.harness import AUTOENCODER, free_port, server, state_of
 
 pytestmark = pytest.mark.slow
@@ -159,3 +162,9 @@ def test_a_model_that_holds_a_users_text_stays_at_home(mlflow_server, work, irma
     told = irmanet("train", "data.images=48", "model=discriminant", "input.size=48", own).err
     assert "holds the text of model.backbone.weights, which" in told
     assert not [path for path in home.rglob("*") if path.is_file() and b"Okafor" in path.read_bytes()]
+
+
+def test_parts_of_paths_in_the_settings_are_withheld(tmp_path):
+    overrides = ["data=folder", "data.root=.", "data.exclude=[DOE_JOHN]", "data.patient_pattern=(ROE|DOE)"]
+    (job,) = compose_launch(overrides, multirun=False).jobs
+    assert "DOE" not in str(Redaction(RunFolder(tmp_path), job.config).settings())

@@ -69,7 +69,8 @@ class Redaction:
         values = self.config.model_dump()
         values |= values.pop("method")
         paths = {key for key, value in flatten(values) if isinstance(value, Path)}
-        return paths | _users_texts(values) | {*LOCATION_KEYS, "code_table", "continues.name"}
+        parts_of_paths = {"data.exclude", "data.patient_pattern", "continues.name"}
+        return paths | _users_texts(values) | {*LOCATION_KEYS, "code_table", *parts_of_paths}
 
     @property
     def keys_in_model(self) -> list[str]:
