@@ -20,6 +20,7 @@ import torch
 from hypothesis import settings
 
 from irmanet.cli import main
+from irmanet.training.signals import stop_request
 from tests.harness import METHODS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -33,6 +34,10 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device, and `make test-gpu`")
+
+
+def pytest_runtest_teardown():
+    stop_request.received.clear()  # A test's signal must not stop the next test in this process.
 
 
 @dataclass

@@ -35,7 +35,9 @@ def computed(monkeypatch):
     """The name of the layer, for each image that a filter is run on."""
     names, apply = [], Layer.apply
     monkeypatch.setattr(
-        Layer, "apply", lambda self, batch: names.extend([self.name] * len(batch)) or apply(self, batch)
+        Layer,
+        "apply",
+        lambda self, batch, *rest: names.extend([self.name] * len(batch)) or apply(self, batch, *rest),
     )
     return names
 

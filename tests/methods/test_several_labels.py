@@ -118,7 +118,7 @@ def test_a_users_loss_gets_a_multi_hot_tensor(work, irmanet, command):
 
 
 def test_where_every_training_image_has_a_label_so_has_every_prediction(work, irmanet, command, held_out):
-    listed = "scheme=multilabel", "scheme.column=listed", "scheme.separator=' '"
+    listed = "scheme=multilabel", "scheme.column=listed", "scheme.separator=' '", "scheme.empty=unknown"
     irmanet(*command("discriminant", "hydra.run.dir=outputs/listed", scheme=listed))
     assert all(prediction.label for prediction in Annotator.load("outputs/listed").predict(held_out))
 
