@@ -76,7 +76,7 @@ def found(images, sources, links):
 
 
 def lookalikes(originals, count, rng):
-    """Synthetic images, each with a real image's coarse shapes and a random texture. Their hashes are random."""
+    """Synthetic images, each with a real image's coarse shapes and a random texture and hash."""
     for at in range(count):
         shapes = gaussian_filter(unpack([originals[at % len(originals)]])[0], 1.5)
         noise = gaussian_filter(rng.normal(size=(SIDE, SIDE)), 0.8)

@@ -10,4 +10,5 @@ data:
   patient: null # null takes DICOM's PatientID, and none does not.
   patient_pattern: null # A regular expression whose first group, in an image's path, is the patient.
   exclude: null # Files to leave out besides masks, as in [*_old.png,drafts]. [] keeps even the masks.
+  class_folders: false # true takes the folders for classes even if they look like patients.
   skip_unreadable: false

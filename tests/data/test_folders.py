@@ -88,7 +88,11 @@ def with_masks(root, image, mask):
         ("{part}/{n}.png", "{part}/seg-{n}.png"),
         ("{part}/{n}.png", "lung masks/{part}/m{n}.png"),
         ("{part}/images/{n}.png", "{part}/outlines/{n}.png"),
-        ("{part}/{n}.png", "{part}/{n}_bone.png"),
+        ("{part}/{n}.png", "{part}/{n}_left_lung.png"),
+        ("{part}/{n}.bmp", "{part}/{n}.png"),
+        ("{part}/images/img_{n}.png", "{part}/labels/label_{n}.png"),
+        ("{part}/imagesTr/x_{n}_0000.png", "{part}/labelsTr/x_{n}.png"),
+        ("{part}/P{n}/a.png", "{part}/P{n}_seg/a.png"),
     ],
 )
 def test_masks_beside_the_images_are_left_out_and_named(tmp_path, capsys, image, mask):
@@ -96,6 +100,28 @@ def test_masks_beside_the_images_are_left_out_and_named(tmp_path, capsys, image,
     assert sorted(record.id for record in read_folder(tmp_path)) == images
     assert "Leaving out 6 masks: " in capsys.readouterr().err
     assert len(read_folder(tmp_path, exclude=[])) == 12
+
+
+def test_two_kinds_of_masks_are_both_left_out(tmp_path):
+    with_masks(tmp_path, "{part}/cxr/{n}.png", "{part}/heart/{n}.png")
+    images = with_masks(tmp_path, "{part}/cxr/{n}.png", "{part}/lung/{n}.png")
+    assert sorted(record.id for record in read_folder(tmp_path)) == images
+
+
+@pytest.mark.parametrize("name", ["cobb_gt25", "seg_fracture", "mask"])
+def test_a_class_whose_name_sounds_like_masks_is_kept(tmp_path, name):
+    with_masks(tmp_path, "other/{n}.png", ".unused/{n}.png")
+    with_masks(tmp_path, name + "/{n}.png", ".unused/{n}.png")
+    assert len(read_folder(tmp_path)) == 12
+
+
+@pytest.mark.parametrize(
+    "names", ["10023 10024 10031 10040 10077", "Ann_Doe Bob_Roe Eve_Poe Ian_Low Joy_Fox"]
+)
+def test_small_folders_named_like_people_are_classes_only_on_request(tmp_path, names):
+    with pytest.raises(IrmanetError, match=r"data\.class_folders=true"):
+        listed(tmp_path, *(f"{name}/{view}.png" for name in names.split() for view in ("ap", "lat")))
+    assert len(data_at(tmp_path, ["data.class_folders=true"])[0].listed()) == 10
 
 
 def test_radiographs_of_one_name_in_two_classes_are_no_masks(tmp_path):
@@ -145,7 +171,7 @@ def test_patients_folders_never_become_classes(irmanet, work, folder, keywords, 
 def test_dicom_files_in_class_folders_keep_their_classes(tmp_path):
     for at in range(6):
         file = tmp_path / ("hand", "knee")[at % 2] / f"IM{at}"
-        write_dicom(file, np.eye(9, dtype="u1"), PatientID=str(at), StudyInstanceUID="1.2.3")
+        write_dicom(file, np.eye(9, dtype="u1"), PatientID=str(at), StudyInstanceUID=f"1.2.{at % 2}")
     assert {record.labels["label"] for record in read_folder(tmp_path)} == {"hand", "knee"}
 
 

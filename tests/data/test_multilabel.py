@@ -120,12 +120,13 @@ TICKS = Scheme(name="multilabel", columns=("target",))
     [
         (["1", "", "x", ""], TICKS),
         (["1", "NA", "?"], TICKS),
+        (["✓"] * 5 + ["0"] + [""] * 50, TICKS),
         (["1"] * 20 + ["0", ""], TICKS),
         (["cast", "", "cast|screw"], listing("|")),
     ],
 )
 def test_empty_cells_are_asked_about_where_the_table_never_says_no(tmp_path, values, scheme):
-    with pytest.raises(IrmanetError, match=r"'target' \(\d\).*scheme.empty=negative.*scheme.empty=unknown"):
+    with pytest.raises(IrmanetError, match=r"'target' \(\d+\).*scheme.empty=negative.*scheme.empty=unknown"):
         table_of(tmp_path, values).require_learnable_labels(scheme)
 
 
@@ -163,7 +164,8 @@ def test_choices_in_json_are_the_labels(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "cell", ['[{"x": 3, "labels": ["a"]}]', "{'a': 1}", "{a,b}", "('a', 'b')", '[["a"]]']
+    "cell",
+    ['[{"x": 3, "labels": ["a"]}]', "{'a': 1}", "{a,b}", "[0, 1, 0]", 'c("a", "b")', "('a', 'b')", '[["a"]]'],
 )
 @pytest.mark.parametrize("scheme", [COLUMN, listing("|")])
 def test_other_json_never_becomes_a_label(tmp_path, cell, scheme):

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 
 from irmanet.config.data_overrides import data_at
 from irmanet.data.dataset import DataSet
+from irmanet.data.leaks import find_leaks
 from irmanet.data.patient_clues import ask_about_patients
 from irmanet.data.patients import with_patients_from_paths
 from irmanet.data.records import Record
+from irmanet.data.splits import related_groups
 from irmanet.errors import IrmanetError
 from irmanet.files import read_csv
 from irmanet.irma import Scheme
@@ -34,7 +36,7 @@ def records_of(name="{n}.png", side=None, **columns):
         part = ("hand", "knee")[n % 2]
         path = name.format(n=n, p=n // 3, k=n % 3, part=part, in_class=n // 2, hash=md5(n), who=md5(n // 3))
         labels = {"part": part} | {column: str(value(n)) for column, value in columns.items()}
-        records.append(Record(path, "", Path("/data", path), labels, side))
+        records.append(Record(path, f"line {n}", Path("/data", path), labels, side))
     return records
 
 
@@ -53,6 +55,9 @@ def offered(message):
         "{part}_P{p:03}_{k}.png",
         "{who}_{k}.png",
         "xr {p} ({k}).png",
+        "view{k}_10{p:03}.png",
+        "2020010{k}_10{p:03}_ap.png",
+        "10{p:03}({k}).png",
     ],
 )
 def test_patients_in_paths_are_asked_about_with_a_pattern_that_finds_them(name):
@@ -76,6 +81,9 @@ def test_patients_in_paths_are_asked_about_with_a_pattern_that_finds_them(name):
         "202001{p:02}_{n}.png",
         "scan{p}_png.rf.{hash}.jpg",
         "batch{k}/{n}.png",
+        "{part}/{in_class}_{part}.png",
+        "{part}/image_{in_class}_resized.png",
+        "{part}/{part}_{in_class:05}.png",
     ],
 )
 def test_ordinary_names_raise_no_question(name, capsys):
@@ -109,14 +117,16 @@ def test_a_publishers_split_is_not_refused_for_its_names(capsys):
         lambda n: md5(n // 2),
         lambda n: 4000000 + 7919 * min(n, n // 2 + 18),
         lambda n: n // 3 + 1,
+        lambda n: n // 3 * 3 + 101,
+        lambda n: f"H{70000 + n // 3}" if n > 8 else "",
         lambda n: f"Doe, {'abcdefghijklmnop'[n // 3]}",
     ],
 )
 def test_a_column_of_ids_that_a_few_images_share_is_asked_about(value):
     with pytest.raises(
-        IrmanetError, match=r"in 'uhid', .* data\.patient=uhid .* data\.patient=none"
+        IrmanetError, match=r"in 'admin_no', .* data\.patient=admin_no .* data\.patient=none"
     ) as question:
-        ask_about_patients(records_of(uhid=value), PART)
+        ask_about_patients(records_of(admin_no=value), PART)
     assert f"{value(IMAGES - 1)} " not in str(question.value)
 
 
@@ -131,11 +141,23 @@ def test_a_column_of_ids_that_a_few_images_share_is_asked_about(value):
         ("width", lambda n: 2000 + n // 3),
         ("site", lambda n: f"site{n % 3}"),
         ("key", md5),
+        ("zip", lambda n: 52070 + n % 7),
+        ("annotator", lambda n: f"rad{n % 7}"),
+        ("cobb", lambda n: 10 + n * 7 % 23),
         ("region", lambda n: ("skull", "spine", "chest", "arm", "leg", "pelvis")[n % 6]),
     ],
 )
 def test_measurements_and_classes_raise_no_question(column, value):
     assert ask_about_patients(records_of(**{column: value}), PART) is None
+
+
+def test_an_exports_files_of_one_source_stay_together_or_are_named(capsys):
+    name = "scan{p}_png.rf.{hash}.jpg"
+    assert {len(group) for group in related_groups(records_of(name))} == {3}
+    given = [*records_of(name, side="train")[:2], records_of(name, side="test")[2]]
+    ask_about_patients(given, PART)
+    assert not find_leaks(given)
+    assert "two sides of the split: scan0_png.rf.*" in capsys.readouterr().err
 
 
 def test_the_label_in_use_is_no_patient():

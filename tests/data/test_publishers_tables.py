@@ -34,6 +34,7 @@ def found(root, cells, *overrides):
         ("42", "images/000042.png"),
         ("42.0", "images/42.PNG"),
         ("scan.dcm", "png/scan.png"),
+        ("7", "pneumothorax-segmentation/png/7.png"),
         (r"D:\export\0042.dcm", "png/42.png"),
         ("scan", "png/scan.dcm.png"),
         (r"D:\Export\Hand\IM7.JPG", "hand/im7.jpg"),
@@ -67,6 +68,7 @@ def test_a_missing_image_is_not_replaced_by_its_mask_or_a_namesake(tmp_path):
         ("images/train/00.png", "thumbnails/train/00.png", "thumbnails"),
         ("/export/img/00.png", "lung_masks/00.png", "lung_masks"),
         ("img/1.2.826.0.1.36.8.png", "seg/1.2.826.0.1.36.8.png", "seg"),
+        ("/home/me/images/00.png", "labels/00.png", "labels"),
         ("00.png", "ManualMask/00.png", "ManualMask"),
     ],
 )
@@ -89,11 +91,14 @@ def test_a_missing_patient_does_not_get_another_patients_image(tmp_path, capsys,
     assert f"{namesake} is not {cells[1]}" in capsys.readouterr().err
 
 
+def test_an_image_is_preferred_to_a_mask_with_a_closer_name(tmp_path):
+    touch(tmp_path, "images/1.jpg", "masks/1.png")
+    assert found(tmp_path, ["1.png"]) == ["images/1.jpg"]
+
+
 def test_a_name_that_fits_two_files_is_refused_with_both(tmp_path):
-    touch(tmp_path, "images/1.png", "masks/1.png")
-    with pytest.raises(
-        IrmanetError, match=r"line 2: '1' could be .*images/1.png or .*masks/1.png.*data.root"
-    ):
+    touch(tmp_path, "images/1.png", "old/1.png")
+    with pytest.raises(IrmanetError, match=r"line 2: '1' could be .*images/1.png or .*old/1.png.*data.root"):
         found(tmp_path, ["1"])
     assert found(tmp_path, ["1"], f"data.root={tmp_path / 'images'}") == ["images/1.png"]
 

@@ -26,6 +26,12 @@ def test_resuming_is_not_advised_where_it_would_repeat_the_failure(work, irmanet
     assert "irmanet resume" not in out + page
 
 
+def test_a_diverged_job_does_not_keep_the_rest_of_its_sweep_from_being_extended(work, irmanet):
+    irmanet("train", "-m", *AUTOENCODER, "model.mlp.lr=0.01,30", "hydra.sweep.dir=sweep", expect=1)
+    assert "model.mlp.lr=30 is not trained further" in irmanet("resume", "sweep", "trainer.max_epochs=5").err
+    assert state_of(work / "sweep/model.mlp.lr=0.01,max_epochs=5")["status"] == "FINISHED"
+
+
 @pytest.fixture
 def read_only_run(work, trained):
     run = shutil.copytree(trained("autoencoder"), work / "outputs/runs/run")

@@ -10,6 +10,7 @@ from PIL import Image
 from scipy import ndimage
 
 from irmanet.data import read_radiograph
+from irmanet.readers.outliers import without_outliers
 from tests.readers.image_files import TWELVE_BITS, dicom, save_dicom
 
 
@@ -79,6 +80,12 @@ def test_a_hot_and_a_dead_column_together_leave_the_other_pixels_alone():
     assert np.abs(read_radiograph(dicom(pixels)) - stretch(LIMB)).mean() < 0.02
 
 
+def test_a_hot_column_is_found_where_the_picture_takes_a_third_of_the_range():
+    picture = np.add.outer(np.arange(100), np.arange(100)).astype(np.uint16) * 7
+    picture[:, 40] = 4095
+    assert without_outliers(picture, 4095).max() == 1386
+
+
 def test_a_hot_column_is_found_in_noise():
     read = read_radiograph(with_value(TWELVE_BITS, np.s_[:, 2]))
     np.testing.assert_allclose(read[:, 3:], TWELVE_BITS[:, 3:] / 4095, atol=1e-6)
@@ -116,7 +123,7 @@ def test_a_small_exposed_field_is_kept_beside_a_hot_column_or_a_marker(place):
     assert np.abs(read_radiograph(dicom(with_value(pixels, place))) - stretch(pixels))[90:140].mean() < 0.01
 
 
-@pytest.mark.parametrize("place", [np.s_[40:110, 55:65], np.s_[:, 60], np.s_[70:76, 57:63]])
+@pytest.mark.parametrize("place", [np.s_[40:110, 55:65], np.s_[:, 55:65], np.s_[70:76, 57:63]])
 @pytest.mark.parametrize("level", [4095, 9000])
 def test_metal_that_leaves_the_anatomy_visible_is_white(place, level):
     pixels = with_value(LIMB, place, level)

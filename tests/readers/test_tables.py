@@ -119,7 +119,7 @@ def test_a_guessed_encoding_is_named_with_the_labels_that_depend_on_it(tmp_path,
     DataSet(records).require_clear_labels(Scheme(name="column", column="part"))
     told = capsys.readouterr().err
     assert "labels.csv is not Unicode, and is read as Windows-1250." in told
-    assert "'part' has ręka, łokieć. " in told
+    assert "'part' has ręka, łokieć." in told
     assert "data.encoding=NAME" in told
 
 
@@ -145,6 +145,7 @@ def test_unicode_after_much_ascii_is_read_without_a_word(tmp_path, capsys):
 SENTENCES = [
     "No cast, no screw, no plate.",
     "Intact.",
+    "T12, L1, L2 intact",
     "",
     "1. fracture, radius, distal",
     'A 5" ruler',

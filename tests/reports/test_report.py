@@ -1,4 +1,5 @@
 import re
+import shutil
 from dataclasses import replace
 from statistics import fmean
 
@@ -204,3 +205,9 @@ def test_users_text_stays_text_in_every_output(work, irmanet, archive):
     for text in (cells, (work / "run/predictions.csv").read_text(), (work / "run/classes.csv").read_text()):
         assert "'=" in text
         assert not re.search(r"(^|[,\n\"])=", text)
+
+
+def test_edited_predictions_are_named_and_not_reported(work, irmanet, trained):
+    file = shutil.copytree(trained("autoencoder"), work / "run") / "predictions.csv"
+    file.write_text("".join(file.read_text().splitlines(keepends=True)[:4]))
+    assert "predictions.csv has changed" in irmanet("report", "run", expect=1).err

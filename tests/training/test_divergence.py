@@ -90,9 +90,9 @@ def test_keep_best_fails_without_a_good_epoch(tmp_path):
         train_stage(tmp_path, keep="best", lr=1e-4, callbacks=scaling({1: 1e6}))
 
 
-def test_a_few_steps_that_leave_batch_normalisation_unsettled_are_no_divergence(tmp_path, capsys):
+def test_a_few_steps_that_leave_batch_normalisation_unsettled_end_with_measured_statistics(tmp_path, capsys):
     module = train_stage(tmp_path, rows=ROWS * 10 + 1e3, epochs=1)
-    assert validation_loss(module, ROWS * 10 + 1e3) == pytest.approx(curve(tmp_path)[-1], rel=1e-5)
+    assert validation_loss(module, ROWS * 10 + 1e3) < 2 < curve(tmp_path)[-1]
     assert "too short for batch normalisation" in capsys.readouterr().err
 
 

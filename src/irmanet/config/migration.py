@@ -55,6 +55,7 @@ _ADDED = {
     "trainer.overfit_batches": _Added(0),
     # Format 3
     "data.encoding": _Added(None, {"data.name": "table"}),
+    "data.class_folders": _Added(False, {"data.name": "folder"}),
     "data.exclude": _Added(None, {"data.name": "folder"}),
     "data.patient_pattern": _Added(None, {"data.name": ("table", "folder")}),
     "scheme.empty": _Added(None, {"scheme.name": "multilabel"}),

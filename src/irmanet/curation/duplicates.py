@@ -32,7 +32,10 @@ def with_duplicates(
         kept = next(at for at in group if versions[at] is original)
         doubts = [_doubt(finding) for finding in about.pop(original.record.id, ())]
         for at in (at for at in group if at != kept):
-            copy, notes = versions[at].record, [", ".join(differences(versions[at], original))]
+            copy, altered = versions[at].record, differences(versions[at], original)
+            notes = [", ".join(altered)]
+            if altered == ["mirrored"]:
+                notes.append("either file may be the original, so check the side")
             if copy.side != original.record.side:
                 notes.append(f"crosses the split: {copy.side} and {original.record.side}")
             if len({labels[at], labels[kept]} - {None}) > 1:

@@ -87,6 +87,7 @@ def _advantages(one: Version, other: Version) -> Iterator[float]:
     yield other.mislabelled - one.mislabelled
     if found and _area(found) > 0 and not _is_turned(found):  # They differ only in their compression.
         yield one.file_size - other.file_size
+    yield _beyond(np.log(one.file_size / other.file_size), np.log(_MUCH_LARGER))  # Saved again, with a loss.
 
 
 def _aligned(one: Version, other: Version) -> Alignment | None:

@@ -27,6 +27,7 @@ def read_folder(
     columns: Sequence[str] = (),
     need_labels: bool = True,
     exclude: Sequence[str] | None = None,
+    class_folders: bool = False,
     format2: bool = False,
 ) -> list[Record]:
     """Every image below ``root``.
@@ -35,6 +36,7 @@ def read_folder(
         columns: The labels to read: ``label`` is the class folder's name, and any other a DICOM keyword.
         need_labels: Whether to refuse a folder in which no image has one.
         exclude: Globs of files to leave out. Masks are left out too, unless it is empty.
+        class_folders: Whether the folders are classes even if they look like patients.
         format2: Whether to read it as the releases up to format 2 did, for one of their runs. They kept
             masks, took patients' folders for classes, and passed over more folders.
     """
@@ -59,12 +61,13 @@ def read_folder(
             side = sides.get(parts[depth], "train") if sides else None
             records.append(Record("/".join(parts), str(root), path, labels, side))
             bar.update()
-    if not format2 and are_patients_folders(records, FOLDER_COLUMN):
+    if not (class_folders or format2) and are_patients_folders(records, FOLDER_COLUMN):
         if need_labels:
             raise IrmanetError(
-                f"The folders in {root} are patients or studies, and no classes. For DICOM files, name the "
-                "header's keyword that holds the label, as in scheme.column=BodyPartExamined. For other "
-                "files, list the labels in a table."
+                f"The folders in {root} look like patients or studies, and not like classes. For DICOM "
+                "files, name the header's keyword that holds the label, as in scheme.column=BodyPartExamined. "
+                "For other files, list the labels in a table. Only if the folders are classes, and their "
+                "names may be stored with the model, add data.class_folders=true."
             )
         return [replace(record, labels={}) for record in records]
     if need_labels and not any(record.labels for record in records):

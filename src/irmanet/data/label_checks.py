@@ -10,11 +10,14 @@ from irmanet.irma.schemes import NEGATIVE, POSITIVE, ROW_SEPARATOR, UNKNOWN, Sch
 from irmanet.spelling import folded
 from irmanet.terminal import tell
 
-# JSON, or what Python prints for a dict, a set, a tuple or nested lists.
-_STRUCTURE = re.compile(r"""\{.*\}|\[\s*[\[{(].*\]|\(['"].*\)""", re.DOTALL)
+# JSON, what Python or R prints for anything but a list of names, or a vector of noughts and ones.
+_STRUCTURE = re.compile(
+    r"""\{.*\}|\[\s*[\[{(].*\]|c?\(['"].*\)|\[(null|None|nan)\]|\[\s*([01](\.0?)?[,\s]+){2,}[01](\.0?)?\s*\]""",
+    re.DOTALL,
+)
 _NO_FINDING = re.compile(r"no[ _-]?findings?|normal|none|negative|healthy")
-# With fewer noes than this for each yes, they are slips in a column whose empty cells mean no.
-_LEAST_NEGATIVES = 0.1
+# With fewer noes than this for each yes and each empty cell, they are slips where empty cells mean no.
+_LEAST_FOR_A_YES, _LEAST_FOR_AN_EMPTY_CELL = 0.1, 0.05
 
 
 def require_clear_labels(records: Sequence[Record], scheme: Scheme) -> None:
@@ -45,10 +48,7 @@ def tell_how_labels_were_read(records: Sequence[Record], scheme: Scheme) -> None
         if records and (encoding := records[0].guessed_encoding):
             labels = [cell for cell in _first_with_each_cell(records, column) if not cell.isascii()]
             if labels:
-                tell(
-                    f"In {encoding}, the column '{column}' has {first_few(labels)}. If that is garbled, save "
-                    'the table as xlsx or "CSV UTF-8", or name its encoding with data.encoding=NAME.'
-                )
+                tell(f"In {encoding}, the column '{column}' has {first_few(labels)}.")
 
 
 def doubts(records: Sequence[Record], column: str) -> list[str]:
@@ -117,7 +117,7 @@ def _says_no(records: Sequence[Record], column: str, scheme: Scheme) -> bool:
         return any(cell == "[]" or _NO_FINDING.fullmatch(folded(cell)) for cell in cells)
     yes = sum(count for cell, count in cells.items() if marks_in(cell) & POSITIVE)
     no = sum(count for cell, count in cells.items() if marks_in(cell) <= NEGATIVE)
-    return no > 0 and no >= _LEAST_NEGATIVES * yes
+    return no >= max(_LEAST_FOR_A_YES * yes, _LEAST_FOR_AN_EMPTY_CELL * (len(records) - cells.total()))
 
 
 def _a_list(cells: Sequence[str], separator: str) -> str | None:

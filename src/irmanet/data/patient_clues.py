@@ -5,40 +5,46 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from statistics import median
 
 from irmanet.data.patient_column import NO_COLUMN, patient_in
 from irmanet.data.patients import found_in_paths, paths_of
-from irmanet.data.records import Record
+from irmanet.data.records import Record, spread
 from irmanet.data.splits import related_groups
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import Scheme
-from irmanet.readers.image_lookup import IMAGE_SUFFIX, MASK_WORD
+from irmanet.readers.image_lookup import IMAGE_SUFFIX, MASK_WORD, UNIQUE_NAME
 from irmanet.terminal import tell
 
 NO_PATIENTS = "No patient is named, so one could be on both sides."
 
-_LEAST_PATIENTS, _MOST_IMAGES_EACH = 5, 20
+_LEAST_PATIENTS, _MOST_IMAGES_EACH, _USUAL_IMAGES_EACH = 5, 20, 5
 _SEPARATOR, _TOKEN = "[_. -]", "[^_. /-]"
 # In the order in which they are offered: the outermost folder first, as a patient holds studies.
-_PATTERNS = (
-    *(rf"([^/]+){'/[^/]+' * depth}$" for depth in (3, 2, 1)),  # P001/study1/view1.png
+_FOLDERS = [rf"([^/]+){'/[^/]+' * depth}$" for depth in (3, 2, 1)]  # P001/study1/view1.png
+_WORDS_FOR_PATIENTS = [
     *(rf"(?i)({word}[ _-]?\d+)" for word in ("patient", "person", "subject")),  # person12_3.jpg
     r"(?i)(?<![a-z])((?:case|pat|pt|p)[ _-]?\d+)(?![0-9a-f])",  # left_P001_ap.png
-    *(  # 00013_005.png, IM-0115-0001.jpg
+]
+_PREFIXES = [  # 00013_005.png, IM-0115-0001.jpg, smith_john_ap.png
+    *(
         rf"(?:^|/)({f'{_TOKEN}+{_SEPARATOR}' * before}{_TOKEN}*\d{_TOKEN}*){_SEPARATOR}[^/]+$"
         for before in range(3)
     ),
-    r"(?:^|/)([^/\d]*\d{4,})[A-Za-z]{1,3}(?:\.\w+)?$",  # 9000099L.jpg
-)
+    r"(?:^|/)([^/\d]+)[_ -][^_ /-]+$",
+]
+_LAST_LONG_NUMBER = r"(\d{3,})(?!.*(?:\d{3}|/))"  # ap_10023.png, 9000099L.jpg
+_NUMBER, _ID = re.compile(r"\d+"), re.compile(r"(\w+ )?\S*\d\S*")
+_FRACTION = re.compile(r"[+-]?\d*[.,]\d*[1-9]\d*")
 DATE = re.compile(r"(?<!\d)((19|20)\d\d\D?[01]\d\D?[0-3]\d|\d\d?[./-]\d\d?[./-](19|20)?\d\d)(?!\d)")
 # Measurements and labels can have values that a few images share.
 _NO_ID = re.compile(
-    r"(^|[\W_])(age|alter|[xy]\d?|w|h|kvp|year|score|grade|count|class|label|category)([\W_]|$)|patientage|date|time"
-    r"|prediction|truth|diagnos|finding|icd|classification|irma"
-    r"|width|height|weight|rows|columns|size|min|max|mean|window|exposure|distance|spacing|instancenumber"
+    r"(^|[\W_])(age|alter|[xy]\d?|w|h|kvp|years?|months|score|grade|count|class|label|category|min|max|mean"
+    r"|date|time|size|icd\d*|irma)([\W_]|$)|(patient|bone)age|(study|birth|series|content|acquisition)(date|time)"
+    r"|prediction|truth|diagnos|finding|classification|angle|width|height|weight|rows|columns|window"
+    r"|exposure|distance|spacing|instancenumber"
 )
-_EXPORTED_COPY = re.compile(r"\.rf\.[0-9a-f]+$")
 
 Values = Sequence[str | None]
 
@@ -49,11 +55,12 @@ def ask_about_patients(records: Sequence[Record], scheme: Scheme | None) -> None
     Args:
         scheme: The labels in use, whose columns are no patients.
     """
+    _tell_of_parted_exports(records)
     unnamed = [record for record in records if record.patient == record.case]
     if len(unnamed) <= len(records) / 2:
         return
-    clues = _Clues(unnamed)
-    if columns := list(clues.columns(scheme.table_columns if scheme else ())):
+    clues = _Clues(unnamed, scheme.table_columns if scheme else ())
+    if columns := list(clues.columns()):
         raise IrmanetError(
             f"A few images at a time share their value in {first_few([repr(name) for name in columns])}, as "
             f"the images of one patient would. Add {shlex.quote(f'data.patient={columns[0]}')} to keep them "
@@ -72,33 +79,96 @@ def ask_about_patients(records: Sequence[Record], scheme: Scheme | None) -> None
     tell(message)  # A publisher knows more about its split than its files' names tell.
 
 
-class _Clues:
-    """The columns and the parts of paths whose values could be patients."""
+def _tell_of_parted_exports(records: Sequence[Record]) -> None:
+    sides = defaultdict(set)
+    for record in records:
+        if record.side and record.export_source:
+            sides[record.export_source].add(record.side)
+    if parted := [f"{source}.rf.*" for source, found in sides.items() if len(found) > 1]:
+        tell(
+            f"Files that are named after one source image lie on two sides of the split: "
+            f"{first_few(parted, limit=3)}. If they are copies, that flatters the results. Move them to one "
+            "side, or for a table add data.split=none."
+        )
 
-    def __init__(self, records: Sequence[Record]) -> None:
-        self._records = records
+
+class _Clues:
+    """The columns and the parts of paths whose values could be patients.
+
+    Args:
+        in_use: The columns of the labels in use.
+    """
+
+    def __init__(self, records: Sequence[Record], in_use: Sequence[str]) -> None:
+        self._records, self._in_use = records, in_use
         self._columns = list(dict.fromkeys(column for record in records for column in record.labels))
 
-    def columns(self, in_use: Sequence[str]) -> Iterator[str]:
+    def columns(self) -> Iterator[str]:
         for column in self._columns:
-            if column in in_use or _NO_ID.search(column):
+            if column in self._in_use or _NO_ID.search(column):
                 continue
             cells = self._cells(column)
-            counts = Counter(filter(None, cells))
-            is_id = counts.total() > 0.9 * len(cells) and _are_ids(counts)
-            if is_id and not self._is_a_label(cells, in_use) and self._sharing(cells):
+            is_id = sum(map(bool, cells)) > len(cells) / 2 and self._are_ids(cells)
+            if is_id and not self._is_a_label(cells, self._in_use) and self._sharing(cells):
                 yield column
 
     def patterns(self) -> Iterator[tuple[str, list[str]]]:
         """Each fitting ``data.patient_pattern``, with two images that it would keep together."""
         paths = paths_of(self._records)
-        for pattern in _PATTERNS:
-            values = found_in_paths(pattern, paths)
-            values = [None if value and DATE.search(value) else value for value in values]
+        for pattern in (*_FOLDERS, *_WORDS_FOR_PATIENTS, *_PREFIXES, _LAST_LONG_NUMBER):
+            values = [None if v and DATE.search(v) else v for v in found_in_paths(pattern, paths)]
             counts = Counter(filter(None, values))
-            is_id = _few_share_each(counts) and not self._is_a_label(values, self._columns)
-            if is_id and (pair := self._sharing(values)):
+            if not _few_share_each(counts) or self._is_a_label(values, self._columns):
+                continue
+            # Plain words with many images each are more often kinds of image than people.
+            if not any(map(_NUMBER.search, counts)) and median(counts.values()) > _USUAL_IMAGES_EACH:
+                continue
+            if pattern in _PREFIXES and _is_a_counter(counts) and self._restarts_in_each_class(values):
+                continue
+            if pattern == _LAST_LONG_NUMBER and (_is_a_counter(counts) or self._may_agree_by_chance(counts)):
+                continue
+            if pair := self._sharing(values):
                 yield pattern, pair
+
+    def _are_ids(self, cells: Values) -> bool:
+        """Whether a column's cells look like ids or names, and not like measurements, dates or classes."""
+        counts = Counter(filter(None, cells))
+        if not _few_share_each(counts) or any(
+            DATE.match(cell) or _FRACTION.fullmatch(cell) for cell in counts
+        ):
+            return False
+        has_numbers = sum(bool(_ID.fullmatch(cell)) for cell in counts) > 0.8 * len(counts)
+        few_each = counts.total() / len(counts) <= _USUAL_IMAGES_EACH
+        if has_numbers and median(map(len, counts)) >= 5 and (few_each or len(counts) >= 50):
+            return True
+        # Short numbers and plain words are common as labels too, so they need a further sign.
+        if len(counts) < (6 if has_numbers else 12) or max(map(len, counts)) > 40:
+            return False
+        is_even = few_each and _share_in_groups(counts) >= 0.3 and max(counts.values()) <= counts.total() / 5
+        if is_even and (_is_a_counter(counts) or len(counts) >= 200 or not has_numbers):
+            return True
+        return (has_numbers or few_each) and self._stand_together(cells)
+
+    def _stand_together(self, cells: Values) -> bool:
+        """Whether the rows of each value follow each other in the table, as a patient's usually do."""
+        in_order = sorted(zip(self._records, cells, strict=True), key=lambda p: (len(p[0].place), p[0].place))
+        filled = [cell for _, cell in in_order if cell]
+        repeats = len(filled) - len({*filled})
+        return sum(one == other for one, other in pairwise(filled)) >= 0.8 * repeats
+
+    def _restarts_in_each_class(self, values: Values) -> bool:
+        """Whether no two images of one class share a value, as with ``1_hand.png`` and ``1_knee.png``."""
+        pairs = [
+            (value, *map(record.labels.get, self._in_use))
+            for record, value in zip(self._records, values, strict=True)
+            if value
+        ]
+        return len({*pairs}) == len(pairs)
+
+    def _may_agree_by_chance(self, counts: Counter[str]) -> bool:
+        """Hashes and times of day hold numbers that some other name has too."""
+        names = (record.path.name.casefold() for record in spread(self._records, 20))
+        return _share_in_groups(counts) < 0.3 or any(map(UNIQUE_NAME.search, names))
 
     def _sharing(self, values: Values) -> list[str] | None:
         """Two images that share a value, if a tenth of all do so with one that could land on another side.
@@ -141,31 +211,20 @@ def _few_share_each(counts: Counter[str]) -> bool:
     )
 
 
-def _are_ids(counts: Counter[str]) -> bool:
-    """Whether a column's cells look like ids or names, and not like measurements, dates or classes."""
-    if not _few_share_each(counts) or any(DATE.match(cell) or _is_fraction(cell) for cell in counts):
-        return False
-    # Short numbers and plain words are common as labels too, so most of their images must be in small groups.
-    sharing = sum(size for size in counts.values() if size > 1) / counts.total()
-    is_even = sharing >= 0.5 and max(counts.values()) <= counts.total() / 5
-    if all(map(str.isdecimal, keys := [patient_in(cell) for cell in counts])):
-        numbers = [int(key[:18]) for key in keys]
-        is_long = min(map(len, counts)) >= 4 and not any("." in cell for cell in counts)
-        is_count = min(numbers) <= 1 and len(numbers) >= 0.8 * max(numbers)
-        return is_long or (is_even and len(numbers) >= 8 and (is_count or max(numbers) > 200))
-    if sum(bool(re.fullmatch(r"(\w+ )?\S*\d\S*", cell)) for cell in counts) > 0.8 * len(counts):
-        return median(map(len, counts)) >= 4 or (is_even and len(counts) >= 8)
-    return is_even and len(counts) >= 12 and median(counts.values()) <= 5 and max(map(len, counts)) <= 40
+def _share_in_groups(counts: Counter[str]) -> float:
+    return sum(size for size in counts.values() if size > 1) / counts.total()
 
 
-def _is_fraction(cell: str) -> bool:
-    return bool(re.fullmatch(r"[+-]?\d*[.,]\d*[1-9]\d*", cell))
+def _is_a_counter(counts: Counter[str]) -> bool:
+    """Whether the values' last numbers count up from 0 or 1, with few gaps."""
+    numbers = {int(found[-1][:18]) for value in counts if (found := _NUMBER.findall(value))}
+    return bool(numbers) and min(numbers) <= 1 and len(numbers) >= 0.8 * max(numbers)
 
 
 def _bare_name(record: Record) -> str:
     """A file's name without what an export adds for a copy or a mask."""
-    stem = _EXPORTED_COPY.sub("", IMAGE_SUFFIX.sub("", record.path.name))
-    return patient_in(MASK_WORD.sub("", re.sub(r"_(png|jpe?g)$", "", stem)).strip("_- "))
+    stem = re.sub(r"_(png|jpe?g)$", "", record.export_source or IMAGE_SUFFIX.sub("", record.path.name))
+    return patient_in(MASK_WORD.sub("", stem).strip("_- "))
 
 
 def _same_partition(one: Sequence[Hashable], other: Sequence[Hashable]) -> bool:

@@ -1,8 +1,9 @@
 """Telling an export's folders, which are named after patients or studies, from folders that are classes."""
 
 import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from statistics import median
 
 from irmanet.data.patient_clues import DATE
 from irmanet.data.records import Record, spread
@@ -11,6 +12,7 @@ from irmanet.readers.dicom.labels import header_labels
 _HEADER_IDS = {"id": "PatientID", "name": "PatientName", "study": "StudyInstanceUID"}
 _PERSON_FOLDER = re.compile(r"(patient|person|subject)[ _-]?\d+|(case|pat|pt|p)[ _-]?\d{3,}", re.IGNORECASE)
 _SAMPLED_FOLDERS, _SAMPLED_FILES = 20, 8
+_MANY_FOLDERS, _FEW_IMAGES = 5, 8
 
 
 def are_patients_folders(records: Sequence[Record], column: str) -> bool:
@@ -23,19 +25,31 @@ def are_patients_folders(records: Sequence[Record], column: str) -> bool:
         return False
     if sum(bool(_PERSON_FOLDER.fullmatch(name)) for name in folders) > len(folders) / 2:
         return True
+    many_small = len(folders) >= _MANY_FOLDERS and median(map(len, folders.values())) <= _FEW_IMAGES
+    if many_small and _are_like_names(folders):
+        return True
     headers = {
         name: [header_labels(record.path, _HEADER_IDS) for record in spread(folders[name], _SAMPLED_FILES)]
         for name in spread(list(folders), _SAMPLED_FOLDERS)
     }
     if sum(_is_named_after(name, found) for name, found in headers.items()) > len(headers) / 2:
         return True
-    for key in _HEADER_IDS:
+    for key in _HEADER_IDS:  # The patient's id knows best, and the study least.
         values = [{header.get(key) for header in found} - {None} for found in headers.values()]
-        # One value for all folders is what anonymisers leave behind.
-        alone = {value for found in values if len(found) == 1 for value in found}
-        if len(alone) > max(1, len(headers) / 2):
-            return True
-    return False
+        if len(set().union(*values)) > 1:  # One value for all is what anonymisers leave behind.
+            one_each = sum(len(found) == 1 for found in values) > len(values) / 2
+            if one_each or key != "study":
+                return one_each
+    return many_small and any(any(found) for found in headers.values())
+
+
+def _are_like_names(folders: Collection[str]) -> bool:
+    """Whether folders are named like ``10023`` or ``Smith John``. The names of classes repeat their words."""
+    if all(re.fullmatch(r"\d{4,}", name) for name in folders):
+        return True
+    words = Counter(word for name in folders for word in _words(name))
+    in_two_words = all(len(_words(name)) > 1 and not any(map(str.isdigit, name)) for name in folders)
+    return in_two_words and len(words) >= 0.8 * words.total()
 
 
 def _is_named_after(folder: str, headers: Sequence[Mapping[str, str]]) -> bool:

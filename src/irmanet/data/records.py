@@ -75,6 +75,12 @@ class Record:
         return self.reduced or self.content
 
     @property
+    def export_source(self) -> str | None:
+        """The image that Roboflow made this file from, as its name ``SOURCE.rf.HASH.jpg`` says."""
+        source, marker, _ = self.path.name.rpartition(".rf.")
+        return source if marker else None
+
+    @property
     def code(self) -> str | None:
         return None if CODE_COLUMN in self.doubts else self.labels.get(CODE_COLUMN)
 

@@ -138,6 +138,7 @@ class FolderSource(_WithPatients):
 
     Attributes:
         exclude: Globs of files to leave out besides masks. An empty one keeps the masks too.
+        class_folders: Whether the folders are classes even if they look like patients.
         columns: The labels to read. They follow from the scheme, so that no other value leaves a header.
     """
 
@@ -145,6 +146,7 @@ class FolderSource(_WithPatients):
     root: Location
     patient: Literal["none"] | None = None
     exclude: tuple[str, ...] | None = None
+    class_folders: bool = False
     skip_unreadable: bool = False
     columns: tuple[str, ...] = ()
 
@@ -157,7 +159,9 @@ class FolderSource(_WithPatients):
         return self.listed(format2=format2)
 
     def listed(self, need_labels: bool = True, format2: bool = False) -> list[Record]:
-        return self._with_patients(read_folder(self.root, self.columns, need_labels, self.exclude, format2))
+        return self._with_patients(
+            read_folder(self.root, self.columns, need_labels, self.exclude, self.class_folders, format2)
+        )
 
 
 UserSource = IrmaSource | TableSource | FolderSource

@@ -59,11 +59,14 @@ def related_groups(records: Sequence[Record], near_copies: bool = True) -> list[
 
 
 def linked_groups(records: Sequence[Record], links: Iterable[Link]) -> list[Group]:
-    """Images that share a patient or their pixels, or that these links join."""
+    """Images that share a patient, their pixels or the source of an export, or that these links join."""
     groups = DisjointSet(range(len(records)))
     first: dict[tuple[str, str], int] = {}
     for position, record in enumerate(records):
-        for kind, value in (("patient", record.patient), ("case", record.case), ("content", record.content)):
+        # A name is enough to keep images together, but not to refuse a split that the data comes with.
+        source = None if record.side else record.export_source
+        shared = {"patient": record.patient, "case": record.case, "content": record.content, "source": source}
+        for kind, value in shared.items():
             if value is not None:
                 groups.merge(position, first.setdefault((kind, value), position))
     for link in links:

@@ -16,7 +16,7 @@ AXIS_SCHEMES = dict(zip(("technical", "directional", "anatomical", "biological")
 LABEL_SEPARATOR = "|"
 ROW_SEPARATOR = "\x1e"  # Joins the cells of an image whose rows differ, as with a row for each box.
 
-POSITIVE = frozenset(("1", "true", "t", "yes", "y", "x", "positive", "pos", "present"))
+POSITIVE = frozenset(("1", "true", "t", "yes", "y", "x", "positive", "pos", "present", "✓", "✔"))
 NEGATIVE = frozenset(("0", "false", "f", "no", "n", "negative", "neg", "absent"))
 UNKNOWN = frozenset(("", "-1", "\N{MINUS SIGN}1", "?", "u", "uncertain", "unknown"))
 

@@ -13,7 +13,7 @@ from irmanet.config.keys import CIRCUMSTANCES, READ_REDUCED, sets_key
 from irmanet.config.run_config import RunConfig
 from irmanet.config.search_space import SEARCH_FILE
 from irmanet.data.dataset import write_left_out
-from irmanet.errors import IrmanetError, first_few
+from irmanet.errors import IrmanetError, first_few, would_repeat
 from irmanet.launch import trust
 from irmanet.launch.hydra_job import env_set, setting, write_record
 from irmanet.launch.launchers import runs_here
@@ -143,9 +143,14 @@ def _present_runs(home: Path, request: Launch) -> dict[str, RunFolder]:
         )
     present = {run.state.job: run for run in runs}
     if present and not any(job.config.fingerprint() in present for job in request.jobs):
+        can_go_on = not all(would_repeat(run.state.error) for run in runs)
         raise IrmanetError(
-            f"{home} holds another config ({_differences(runs, request.jobs)}). Name another folder, "
-            f"or continue this one with `irmanet resume`."
+            f"{home} holds another config ({_differences(runs, request.jobs)}). Name another folder, or "
+            + (
+                "continue this one with `irmanet resume`."
+                if can_go_on
+                else "remove this one with `irmanet rm`."
+            )
         )
     return present
 

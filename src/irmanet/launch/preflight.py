@@ -91,7 +91,8 @@ class Preflight:
         self._compared.add(key)
         now, then = summarise(config, data.dataset, data.splits[0]), like.state.data
         same_labels = (before.data, before.scheme) == (config.data, config.scheme)
-        if isinstance(images := read_json(like.image_fingerprints).get("images"), dict):
+        stored = read_json(like.image_fingerprints) if like.image_fingerprints.exists() else {}
+        if isinstance(images := stored.get("images"), dict):
             changes = described(differences(images, data, same_labels))
         else:
             changes = "images or labels differ" if now.fingerprint != then.fingerprint else ""

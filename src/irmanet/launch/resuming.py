@@ -34,6 +34,7 @@ from irmanet.launch.trust import require_launcher, trusted_folders
 from irmanet.runs.folder import RunFolder, RunState, holding, runs_in
 from irmanet.runs.run_data import RunData
 from irmanet.targets import TARGET, importing_from
+from irmanet.terminal import tell
 from irmanet.tracking.finding import find_run
 from irmanet.training.checkpoints import Checkpoints
 from irmanet.user_code import forget_edited
@@ -152,6 +153,11 @@ def _plan(runs: Sequence[RunFolder], changes: dict[str, Any]) -> dict[RunFolder,
     superseded = {config.continues.run for config in stored.values() if config.continues}
     plans: dict[RunFolder, RunConfig | None] = {}
     accepted = {"output_root"}  # It also says where to look for an MLflow id.
+    hopeless = [run for run in runs if would_repeat(run.state.error)]
+    if not changes.keys().isdisjoint(LENGTH_KEYS) and len(hopeless) < len(runs):
+        for run in hopeless:
+            tell(f"{run.state.name} is not trained further, since it would fail again.")
+            del stored[run]
     for run, old in stored.items():
         known = {key: value for key, value in changes.items() if _would_change(key, old)}
         for key in sorted(known.keys() - {*_CHANGEABLE}):

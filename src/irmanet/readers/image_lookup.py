@@ -18,11 +18,12 @@ MAX_FILES = 2_000_000
 IMAGE_SUFFIX = re.compile(r"\.(png|jpe?g|tiff?|bmp|pgm|dcm|dicom|dic|ima|img)$", re.IGNORECASE)
 # What folders and files of masks are called, as in lung_masks/, ManualMask/ and 12_seg.png.
 MASK_WORD = re.compile(
-    r"[a-z]*masks?(?![a-z])|(?<![a-z])(segs?|seg(mentation)?s?|gt|ground[ _-]?truths?|annotations?)(?![a-z])",
+    r"[a-z]*masks?(?![a-z])|(?<![a-z])"
+    r"(seg(mentation)?s?|gt(?!\d)|ground[ _-]?truths?|annotations?|labels?(t[rs])?)(?![a-z])",
     re.IGNORECASE,
 )
 # A DICOM UID or a hash, which no other patient's image has.
-_UNIQUE_NAME = re.compile(r"\d+(\.\d+){5,}|(?=(-?\d)*-?[a-f])(-?[0-9a-f]){16,}")
+UNIQUE_NAME = re.compile(r"\d+(\.\d+){5,}|(?=(-?\d)*-?[a-f])(-?[0-9a-f]){16,}")
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 Ending = tuple[str, ...]
@@ -50,22 +51,25 @@ class Found(NamedTuple):
     namesakes: dict[str, str]
 
 
-def find_images(names: Collection[str], root: Path, other_starts: Iterable[Path] = ()) -> Found:
+def find_images(
+    names: Collection[str], root: Path, other_starts: Iterable[Path] = (), format2: bool = False
+) -> Found:
     """The file of each name that has one.
 
     Args:
         names: Paths with slashes, or ids.
         root: Where relative paths start, and below which other names are looked up.
         other_starts: Where else relative paths may start, if none starts at ``root``.
+        format2: Whether to take masks and namesakes too, as the releases up to format 2 did.
     """
     found = _as_they_stand(names, root)
     starts = [] if found else list(dict.fromkeys(other_starts))
     # A bare name says too little to be looked for outside the root before it was looked for inside.
     found = found or _from_elsewhere([name for name in names if "/" in name], starts)
-    looked_up = _looked_up(names, found, root) if len(found) < len(names) else {}
+    looked_up = _looked_up(names, found, root, format2) if len(found) < len(names) else {}
     if not found and not looked_up:
         return Found(_from_elsewhere(names, starts), {})
-    namesakes = _namesakes(looked_up, found, root)
+    namesakes = {} if format2 else _namesakes(looked_up, found, root)
     return Found(found | {name: looked_up[name] for name in looked_up if name not in namesakes}, namesakes)
 
 
@@ -97,7 +101,7 @@ def _from_elsewhere(names: Collection[str], starts: Iterable[Path]) -> dict[str,
     return found
 
 
-def _looked_up(names: Collection[str], found: dict[str, str], root: Path) -> dict[str, str]:
+def _looked_up(names: Collection[str], found: dict[str, str], root: Path, format2: bool) -> dict[str, str]:
     """For each name that is not found yet, the file that shares the most last parts with it."""
     wanted = {name: _parts(name) for name in names if name not in found}
     # Where a name's neighbours are as the table says, or its folder is, it can only be there too.
@@ -119,7 +123,10 @@ def _looked_up(names: Collection[str], found: dict[str, str], root: Path) -> dic
             telling = (ending for ending in _endings(parts) if ending == parts or users[ending] == 1)
             files = next(filter(None, map(anywhere.get, telling)), None)
         if files:
-            likeness, file = _likest(name, files)
+            images = (
+                [] if format2 or len(files) == 1 else [f for f in files if not is_among_masks(f, name, root)]
+            )
+            likeness, file = _likest(name, images or files)
             claims[file].append((likeness, name))
     taken = {os.path.normpath(path) for path in found.values()}
     return {
@@ -145,13 +152,21 @@ def _namesakes(looked_up: dict[str, str], found: dict[str, str], root: Path) -> 
         *named, stem = _parts(name)
         *actual, _ = _parts(Path(os.path.relpath(file, root)).as_posix())
         differs = any(one != other for one, other in zip(named[::-1], actual[::-1], strict=False))
-        if any(MASK_WORD.search(folder) for folder in {*actual} - {*named}):
+        if is_among_masks(file, name, root):
             masks[name] = file
-        elif (differs or (named and not actual and keeps_folders)) and not _UNIQUE_NAME.search(stem):
+        elif (differs or (named and not actual and keeps_folders)) and not UNIQUE_NAME.search(stem):
             elsewhere[name] = file
     moves = {(posixpath.dirname(name), os.path.dirname(file)) for name, file in (found | looked_up).items()}
     is_moved_whole = len(moves) == 1 and all(map(_ABSOLUTE.match, elsewhere))
     return masks if is_moved_whole else masks | elsewhere
+
+
+def is_among_masks(file: str, name: str, root: Path) -> bool:
+    """Whether a file lies in a folder of masks that its name in the table does not mention."""
+    *folders, _ = _parts(Path(os.path.relpath(file, root)).as_posix())
+    # Further up, a word such as "segmentation" is more often the data set's title.
+    telling = {*folders[-1:], *(folder for folder in folders if re.search("mask|label", folder))}
+    return any(map(MASK_WORD.search, telling - {*_parts(name)}))
 
 
 def _likest(name: str, files: list[str]) -> tuple[int, str]:

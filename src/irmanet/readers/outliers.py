@@ -11,6 +11,7 @@ import numpy as np
 _GRID_SIDE = 512  # The search runs on at most this many cells a side, whatever the image's size.
 _MOST_OUTLIERS = 0.05  # Of the pixels, at either end of the range.
 _MOST_CONTRAST = 0.25  # A picture that takes more of the grey scale is left as it is.
+_MOST_CONTRAST_BESIDE_LINES = 0.5  # Unlike a marker, a line across the image is never metal.
 _GAP = 1.5  # Outliers lie at least this many of the picture's ranges from its other end.
 _DISTANCES = 2 ** -np.arange(16, 0, -0.5)  # Those that are tried, as shares of the grey scale.
 _EDGE = 7  # The side, in cells, of the neighbourhood in which an outlier's soft edge lies.
@@ -41,7 +42,7 @@ def without_outliers(values: np.ndarray, span: float, counted: np.ndarray | None
     if not sample.size:
         return None
     low, high = np.quantile(sample, [_MOST_OUTLIERS, 1 - _MOST_OUTLIERS])
-    if high - low >= _MOST_CONTRAST * span:
+    if high - low >= _MOST_CONTRAST_BESIDE_LINES * span:
         return None
     grid = _Grid(
         first,
@@ -73,9 +74,10 @@ def _picture_range(grid: _Grid, low: float, high: float, span: float) -> tuple[f
             tried, rest, is_judged = far.sum(), grid.counted & _away_from(far), False
             least = grid.lowest.min(where=rest, initial=np.inf)
             greatest = grid.highest.max(where=rest, initial=-np.inf)
-        if not is_judged and 0 < greatest - least <= min(distance / _GAP, _MOST_CONTRAST * span):
+        if not is_judged and 0 < greatest - least <= min(distance / _GAP, _MOST_CONTRAST_BESIDE_LINES * span):
             bulk = rest & (grid.first >= low) & (grid.first <= high)
-            if _holds_no_picture(grid, far, rest, bulk):
+            is_faint = max(greatest - least, high - low) <= _MOST_CONTRAST * span
+            if _are_thin_lines(far) or (is_faint and _holds_no_picture(grid, far, rest, bulk)):
                 return least, greatest
             is_judged = True
     return None
@@ -93,13 +95,17 @@ def _away_from(far: np.ndarray) -> np.ndarray:
     return away if away.mean() > _LEAST_REST else ~far
 
 
+def _are_thin_lines(far: np.ndarray) -> bool:
+    from scipy import ndimage
+
+    return bool(_lines(far)[far].all() and not ndimage.minimum_filter(far, _EDGE, mode="constant").any())
+
+
 def _holds_no_picture(grid: _Grid, far: np.ndarray, rest: np.ndarray, bulk: np.ndarray) -> bool:
-    """Whether the ``far`` cells are thin lines, or show less than the others do."""
+    """Whether the ``far`` cells show less than the others do."""
     from scipy import ndimage
 
     inner = ndimage.minimum_filter(far, _EDGE, mode="constant")
-    if not inner.any() and _lines(far)[far].all():
-        return True
     if _structure(grid.first, rest) > _unevenness(grid.highest, far):
         return True
     # Soft edges and noisy specks are uneven too. So are a tiny field's bones, but then the bulk is blank.

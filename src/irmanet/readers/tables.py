@@ -128,7 +128,10 @@ def read_table(path: Path, *keys: str, encoding: str | None = None, check_quotes
     else:
         text = read_text(path, encoding)
         if not (encoding or text.is_unicode):
-            tell(f"{path} is not Unicode, and is read as {text.encoding}.")
+            tell(
+                f"{path} is not Unicode, and is read as {text.encoding}. If its letters come out garbled, "
+                'save it as xlsx or "CSV UTF-8". For a data set, data.encoding=NAME works too.'
+            )
             guessed = text.encoding
         readings = (
             _below_header(path, _lines(path, text.content, mark), keys, mark if check_quotes else None)
@@ -280,7 +283,13 @@ def _without_swallowed_rows(
 def _outline(cell: str) -> tuple[bool, ...]:
     """Tells a file's name or an id from a piece of a sentence."""
     cell = cell.strip()
-    return bool(cell), bool(_FILE_SUFFIX.search(cell)), " " in cell, any(map(str.isdigit, cell))
+    return (
+        bool(cell),
+        bool(_FILE_SUFFIX.search(cell)),
+        " " in cell,
+        cell.isdigit(),
+        any(map(str.isdigit, cell)),
+    )
 
 
 def _rows(path: Path, lines: Lines, header: list[str]) -> Iterator[Row]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from irmanet.config.keys import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, flatten, within
 from irmanet.config.migration import migrated
 from irmanet.errors import IrmanetError
-from irmanet.files import read_json
+from irmanet.files import has_digest, read_json
 from irmanet.fingerprints import fingerprint
 from irmanet.irma import Scheme
 from irmanet.reports.comparison.results import RunResult
@@ -67,6 +67,8 @@ def read_results(folders: Sequence[Path]) -> list[RunResult]:
         found |= {run.state.id: run for run in runs}
         ensembles |= scored
         evaluations |= evaluated
+    for run in found.values():
+        _require_unedited_predictions(run)
     runs_found = [_Trained(run.path, run.state, run.config(), run.metrics()) for run in found.values()]
     trained = {folder: _evaluated_run(folder, own) for folder, own in evaluations.items()}
     return [
@@ -74,6 +76,17 @@ def read_results(folders: Sequence[Path]) -> list[RunResult]:
         *ensembles.values(),
         *(_evaluated_model(folder, evaluations[folder]) for folder, own in trained.items() if not own),
     ]
+
+
+def _require_unedited_predictions(run: RunFolder) -> None:
+    """A report works its figures out from the predictions, so edited ones would pass for the model's."""
+    file = run.path / "predictions.csv"
+    digests = run.record.digests().get(file.name)
+    if digests and run.finished and file.exists() and not has_digest(file, digests):
+        raise IrmanetError(
+            f"{file} has changed since the run wrote it, and a report's figures rest on it. Put it back as it "
+            "was, or leave this run out."
+        )
 
 
 def _evaluated_run(folder: Path, evaluation: Evaluation) -> _Trained | None:

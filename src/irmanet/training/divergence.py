@@ -1,8 +1,5 @@
 """Whether a stage has diverged. Only the weights that it ends on count, so a passing spike is harmless."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -34,6 +31,7 @@ def require_not_diverged(module: TrainingModule, batches: RowsDataModule, device
     """Raise if the trained module, as it will be used, does far worse on training images than guessing.
 
     The training loss cannot show this, since batch normalisation hides how large the activations are.
+    After a short stage, statistics that have not settled are mended first.
     """
     loss, guessing = _losses(module.eval(), batches, device)
     if loss <= _DIVERGED * guessing:
@@ -42,10 +40,12 @@ def require_not_diverged(module: TrainingModule, batches: RowsDataModule, device
         raise DivergedError(module, "the loss is not finite")
     sign = f"the loss on training images is {loss:.3g}, where guessing gives {guessing:.3g}"
     if module.optimisation.steps < _STEPS_TO_SETTLE:
-        with _batch_statistics(module):
-            is_sound = _losses(module, batches, device)[0] <= _SOUND * guessing
-        if is_sound:
-            tell(f"{module.stage} was too short for batch normalisation to settle: {sign}. Train for longer.")
+        _measure_batch_norms(module, batches, device)
+        if _losses(module, batches, device)[0] <= _SOUND * guessing:
+            tell(
+                f"{module.stage} was too short for batch normalisation to settle: {sign}. Its statistics "
+                "were measured anew on training images."
+            )
             return
     raise DivergedError(module, sign)
 
@@ -59,11 +59,12 @@ def _losses(module: TrainingModule, batches: RowsDataModule, device: torch.devic
     return torch.stack(losses).mean(0)
 
 
-@contextmanager
-def _batch_statistics(module: TrainingModule) -> Iterator[None]:
-    """Normalise by each batch's statistics, and leave the running statistics as they were."""
-    norms = torch.nn.ModuleList(part for part in module.modules() if isinstance(part, _BatchNorm))
-    before = {name: value.clone() for name, value in norms.state_dict().items()}
-    norms.train()
-    yield
-    norms.eval().load_state_dict(before)
+def _measure_batch_norms(module: TrainingModule, batches: RowsDataModule, device: torch.device) -> None:
+    """Replace the running statistics of batch normalisation by those of a sample of training images."""
+    momenta = {part: part.momentum for part in module.modules() if isinstance(part, _BatchNorm)}
+    for norm in momenta:
+        norm.reset_running_stats()
+        norm.train().momentum = None  # A plain mean over the batches.
+    _losses(module, batches, device)
+    for norm, momentum in momenta.items():
+        norm.eval().momentum = momentum

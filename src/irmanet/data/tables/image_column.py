@@ -12,6 +12,7 @@ from irmanet.readers.image_lookup import (
     IMAGE_SUFFIX,
     AmbiguousNameError,
     find_images,
+    is_among_masks,
     loose_name,
     names_below,
 )
@@ -53,13 +54,12 @@ def image_files(
     # `predict` writes paths as they were typed, and publishers start theirs above the table.
     starts = [] if root else [Path.cwd(), *file.absolute().parents[1:]]
     try:
-        found, namesakes = find_images(rows.keys(), root or file.parent, starts)
+        found, namesakes = find_images(rows.keys(), root or file.parent, starts, format2)
     except AmbiguousNameError as error:
         raise IrmanetError(f"{rows[error.name][0].place}: {error}") from error
-    if format2:
-        found |= namesakes
-    elif namesakes:
-        message = f"{file}: {len(rows) - len(found)} missing: {_not_taken(namesakes, root or file.parent)}"
+    if namesakes:
+        reason = _not_taken(namesakes, root or file.parent, all_missing=not found)
+        message = f"{file}: {len(rows) - len(found)} missing: {reason}"
         if not found:
             raise IrmanetError(message)
         tell(message)
@@ -73,19 +73,21 @@ def image_files(
     return found
 
 
-def _not_taken(namesakes: Mapping[str, str], root: Path) -> str:
-    """Say why a file of the same name was not taken, and which ``data.root`` would take it."""
+def _not_taken(namesakes: Mapping[str, str], root: Path, all_missing: bool) -> str:
+    """Say why a file of the same name was not taken, and which ``data.root`` would take all of them."""
     name, file = next(iter(namesakes.items()))
     folder, home = posixpath.dirname(name), Path(file).parent
     for shared in reversed(folder.split("/")):
         if shared.casefold() != home.name.casefold():
             break
         home = home.parent
-    return (
-        (f"{folder}/ does not exist, and " if folder else "")
-        + f"{Path(os.path.relpath(file, root)).as_posix()} is not {name}. Put the images where the table "
-        f"says. If the files in {as_typed(home)} are the right ones, add data.root={as_typed(home)}."
+    cause = f"{folder}/ does not exist, and " if folder else ""
+    cause += (
+        f"{Path(os.path.relpath(file, root)).as_posix()} is not {name}. Put the images where the table says."
     )
+    kind = "radiographs and no masks" if is_among_masks(file, name, root) else "the right ones"
+    advice = f" If the files in {as_typed(home)} are {kind}, add data.root={as_typed(home)}."
+    return cause + advice if all_missing else cause
 
 
 def _likely_columns(
