@@ -108,7 +108,7 @@ def test_two_kinds_of_masks_are_both_left_out(tmp_path):
     assert sorted(record.id for record in read_folder(tmp_path)) == images
 
 
-@pytest.mark.parametrize("name", ["cobb_gt25", "seg_fracture", "mask"])
+@pytest.mark.parametrize("name", ["cobb_gt25", "seg_fracture", "mask", "no_mask"])
 def test_a_class_whose_name_sounds_like_masks_is_kept(tmp_path, name):
     with_masks(tmp_path, "other/{n}.png", ".unused/{n}.png")
     with_masks(tmp_path, name + "/{n}.png", ".unused/{n}.png")
@@ -116,7 +116,7 @@ def test_a_class_whose_name_sounds_like_masks_is_kept(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "names", ["10023 10024 10031 10040 10077", "Ann_Doe Bob_Roe Eve_Poe Ian_Low Joy_Fox"]
+    "names", ["10023 10024 10031 10040 10077", "Ann_Doe Bob_Doe Eve_Doe Ian_Doe Joy_Fox"]
 )
 def test_small_folders_named_like_people_are_classes_only_on_request(tmp_path, names):
     with pytest.raises(IrmanetError, match=r"data\.class_folders=true"):

@@ -65,9 +65,10 @@ def read_folder(
         if need_labels:
             raise IrmanetError(
                 f"The folders in {root} look like patients or studies, and not like classes. For DICOM "
-                "files, name the header's keyword that holds the label, as in scheme.column=BodyPartExamined. "
-                "For other files, list the labels in a table. Only if the folders are classes, and their "
-                "names may be stored with the model, add data.class_folders=true."
+                "files, name the header's keyword that holds the label, as in "
+                "scheme.column=BodyPartExamined. For other files, list the labels in a table. Only if the "
+                "folders are classes, and their names may be stored with the model, add "
+                "data.class_folders=true."
             )
         return [replace(record, labels={}) for record in records]
     if need_labels and not any(record.labels for record in records):

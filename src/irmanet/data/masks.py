@@ -14,7 +14,7 @@ from irmanet.readers.images import UnreadableImageError, read_working_copy
 from irmanet.terminal import tell
 
 _WORD, _NUMBER = re.compile(r"[^\W\d_]{2,}"), re.compile(r"\d+")
-_PLAINLY_MASKS = re.compile(r"(?:^|/)masks/[^/]+$|[\W_]mask(?:[\W_]*\d+)?\.\w+$")
+_PLAINLY_MASKS = re.compile(r"(?:^|/)masks/[^/]+$|[ _.-]mask(?:[ _.-]*\d+)?\.\w+$")
 _LEAST_SHARE = 0.01  # Of the files, for a word to be part of the layout and not of one image's name.
 _MOST_KINDS, _SAMPLED_FILES = 400, 5
 # A mask has nearly all its pixels at a few grey levels, give or take what scaling and JPEG add.

@@ -44,12 +44,12 @@ def are_patients_folders(records: Sequence[Record], column: str) -> bool:
 
 
 def _are_like_names(folders: Collection[str]) -> bool:
-    """Whether folders are named like ``10023`` or ``Smith John``. The names of classes repeat their words."""
+    """Whether folders are named like ``10023`` or ``Smith John``. Classes tend to share all their words."""
     if all(re.fullmatch(r"\d{4,}", name) for name in folders):
         return True
     words = Counter(word for name in folders for word in _words(name))
     in_two_words = all(len(_words(name)) > 1 and not any(map(str.isdigit, name)) for name in folders)
-    return in_two_words and len(words) >= 0.8 * words.total()
+    return in_two_words and all(any(words[word] == 1 for word in _words(name)) for name in folders)
 
 
 def _is_named_after(folder: str, headers: Sequence[Mapping[str, str]]) -> bool:

@@ -84,8 +84,8 @@ def _require_unedited_predictions(run: RunFolder) -> None:
     digests = run.record.digests().get(file.name)
     if digests and run.finished and file.exists() and not has_digest(file, digests):
         raise IrmanetError(
-            f"{file} has changed since the run wrote it, and a report's figures rest on it. Put it back as it "
-            "was, or leave this run out."
+            f"{file} has changed since the run wrote it, and a report's figures rest on it. Put it back "
+            "as it was, or leave this run out."
         )
 
 
