@@ -58,6 +58,7 @@ def offered(message):
         "view{k}_10{p:03}.png",
         "2020010{k}_10{p:03}_ap.png",
         "10{p:03}({k}).png",
+        "view{k}/P{p:03}.png",
     ],
 )
 def test_patients_in_paths_are_asked_about_with_a_pattern_that_finds_them(name):
@@ -81,6 +82,7 @@ def test_patients_in_paths_are_asked_about_with_a_pattern_that_finds_them(name):
         "202001{p:02}_{n}.png",
         "scan{p}_png.rf.{hash}.jpg",
         "batch{k}/{n}.png",
+        "{part}/scan1{in_class:02}.png",
         "{part}/{in_class}_{part}.png",
         "{part}/image_{in_class}_resized.png",
         "{part}/{part}_{in_class:05}.png",

@@ -1,4 +1,6 @@
 import csv
+import io
+import sys
 from pathlib import Path
 
 import openpyxl
@@ -6,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from irmanet.cli import main
 from irmanet.config.data_overrides import data_at
 from irmanet.curation.worklist import Worklist
 from irmanet.data.dataset import DataSet
@@ -330,3 +333,13 @@ def test_features_are_found_by_image(tmp_path, text):
 def test_bad_features_are_refused_by_row(tmp_path, rows, message):
     with pytest.raises(IrmanetError, match=message):
         features(tmp_path, f"image_id;a;b\n{rows}\n")
+
+
+def test_labels_are_shown_on_a_terminal_that_lacks_their_letters(tmp_path, monkeypatch):
+    (tmp_path / "t.csv").write_text("image,łokieć\na.png,1\na.png,2\n", encoding="utf-8")
+    (tmp_path / "a.png").touch()
+    monkeypatch.setattr(
+        sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    )
+    assert main(["check", str(tmp_path / "t.csv")]) == 1
+    assert rb"\u0142okie\u0107" in terminal.buffer.getvalue()

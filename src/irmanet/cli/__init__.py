@@ -1,6 +1,7 @@
 """The ``irmanet`` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit code."""
     if "_ARGCOMPLETE" in os.environ:  # A shell asks what may come next.
         command_module("completion").answer()
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.encoding.lower().startswith("utf"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A label may have letters that the terminal lacks.
     parser = argparse.ArgumentParser(
         prog="irmanet",
         usage="irmanet COMMAND [ARGUMENT ...]",

@@ -127,7 +127,7 @@ class _Clues:
                 continue
             if pattern == _LAST_LONG_NUMBER and (_is_a_counter(counts) or self._may_agree_by_chance(counts)):
                 continue
-            if pair := self._sharing(values):
+            if pair := self._sharing(values, in_names=pattern in (*_PREFIXES, _LAST_LONG_NUMBER)):
                 yield pattern, pair
 
     def _are_ids(self, cells: Values) -> bool:
@@ -170,10 +170,12 @@ class _Clues:
         names = (record.path.name.casefold() for record in spread(self._records, 20))
         return _share_in_groups(counts) < 0.3 or any(map(UNIQUE_NAME.search, names))
 
-    def _sharing(self, values: Values) -> list[str] | None:
+    def _sharing(self, values: Values, in_names: bool = False) -> list[str] | None:
         """Two images that share a value, if a tenth of all do so with one that could land on another side.
 
-        Neither ``hand/1.png`` and ``knee/1.png`` nor an image and its copies are a sign of patients.
+        Args:
+            in_names: Whether the values are parts of names, which ``hand/img1.png`` and ``knee/img1.png``
+                share for no reason.
         """
         members = defaultdict(list)
         for position, value in enumerate(values):
@@ -181,9 +183,9 @@ class _Clues:
                 members[value].append(position)
         shared = [
             positions
-            for value, positions in members.items()
+            for positions in members.values()
             if len(positions) > 1
-            and {_bare_name(self._records[at]) for at in positions} != {value}
+            and not (in_names and len({_bare_name(self._records[at]) for at in positions}) == 1)
             and len({self._groups[at] for at in positions}) > 1
         ]
         if len(shared) < 2 or sum(map(len, shared)) < 0.1 * len(values):
