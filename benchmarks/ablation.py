@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import irmanet
-from irmanet.config.overrides import quoted
+from irmanet.core.files import read_csv, read_json
 from irmanet.evaluation.intervals import mean_interval
-from irmanet.files import read_csv, read_json
 from irmanet.irma import irma_error
+from irmanet.launch.hydra.overrides import quoted
 
 WHOLE = ("model.field=null", "input=views")
 ONE_VIEW = ("model.field=null", "input=original", "input.size=224")

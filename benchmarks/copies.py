@@ -15,8 +15,8 @@ from scipy.ndimage import gaussian_filter
 from irmanet.data.copies import copy_groups, find_copies
 from irmanet.data.detail import SIDE, detail_map, unpack
 from irmanet.data.hashing import perceptual_hash
+from irmanet.data.readers.images import read_working_copy
 from irmanet.data.records import Signature
-from irmanet.readers.images import read_working_copy
 
 SETS, PLANTED = ("irma-sample", "unifesp", "fracatlas", "knees"), 200
 

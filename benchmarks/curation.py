@@ -15,11 +15,11 @@ from benchmarks.measuring import irmanet
 from benchmarks.other_hospitals import unifesp_records
 from benchmarks.planting import by_audit, by_cleanlab, by_cleanvision, cells, plant
 from benchmarks.transfer import row
-from irmanet.config.overrides import quoted
+from irmanet.core.files import read_csv, read_json, write_csv
 from irmanet.data.dataset import read_images
 from irmanet.data.image_store import identify
 from irmanet.data.splits import related_groups
-from irmanet.files import read_csv, read_json, write_csv
+from irmanet.launch.hydra.overrides import quoted
 
 ROUNDS, COUNT = 5, 20
 

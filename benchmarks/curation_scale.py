@@ -10,12 +10,12 @@ import torch
 from PIL import Image
 
 from benchmarks.measuring import in_new_process, megabytes, peak_megabytes
-from irmanet.curation.archive import LARGE, Archive
-from irmanet.curation.audit import audit
-from irmanet.curation.suggest import suggest
+from irmanet.archive.curation.archive import LARGE, Archive
+from irmanet.archive.curation.audit import audit
+from irmanet.archive.curation.pages import write_audit
+from irmanet.archive.curation.suggest import suggest
 from irmanet.data.records import Record
 from irmanet.irma import Scheme
-from irmanet.reports.curation import write_audit
 
 WIDTH, CLASSES = 1920, 20
 

@@ -11,7 +11,7 @@ from PIL import Image
 from pydicom import uid
 
 from irmanet.data.demo import draw_demo
-from tests.readers.image_files import compressed
+from tests.data.readers.image_files import compressed
 
 SYNTAXES = (uid.JPEG2000Lossless, uid.JPEGLSLossless, uid.JPEGLosslessSV1)
 _GRAIN = 6  # Grey levels, with which the files compress to about 40%, as radiographs do.

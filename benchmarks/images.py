@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from irmanet.core.files import read_csv, write_csv
 from irmanet.data.demo import draw_demo
-from irmanet.files import read_csv, write_csv
 
 _DRAWINGS = 240
 _MARKERS = "0123456789abcdef"  # Each place of the marker stands for a technique, which makes 192 codes.

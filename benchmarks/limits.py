@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measuring import peak_megabytes
+from irmanet.core.tensor_files import write_tensors
 from irmanet.methods.forest import trees_at_once
 from irmanet.models.forest import Forest, grow
-from irmanet.tensor_files import write_tensors
 
 
 def forest():

@@ -8,11 +8,10 @@ from PIL import Image, ImageOps
 
 from benchmarks.measuring import irmanet
 from benchmarks.transfer import no_radiographs
-from irmanet.curation.archive import LARGE, Archive
-from irmanet.curation.cache import open_cache
+from irmanet.archive.curation.archive import LARGE, Archive, open_cache
+from irmanet.core.files import read_csv, write_csv
+from irmanet.data.readers.images import read_working_copy
 from irmanet.data.tables.label_table import read_label_table
-from irmanet.files import read_csv, write_csv
-from irmanet.readers.images import read_working_copy
 
 SHARE = 0.05  # Of the images, for each of wrong labels, copies and negatives.
 TURNED = OUTLIERS = 12

@@ -28,11 +28,11 @@ def full_size():
 
 def layers():
     from benchmarks.images import write_archive
-    from irmanet.config.overrides import packaged
     from irmanet.data.dataset import read_source
     from irmanet.data.sources import TableSource
-    from irmanet.inputs.cache import InputCache
-    from irmanet.inputs.prepare import InputSettings, Layer
+    from irmanet.launch.hydra.overrides import packaged
+    from irmanet.models.inputs.cache import InputCache
+    from irmanet.models.inputs.prepare import InputSettings, Layer
 
     three = [Layer(**layer) for layer in InputSettings(**packaged("input", "layered")).channels()]
     with tempfile.TemporaryDirectory() as folder:
@@ -64,11 +64,11 @@ def _cache_with_a_kill(table):
 
 
 def _cache(table):
-    import irmanet.config.overrides as overrides
+    import irmanet.launch.hydra.overrides as overrides
     from irmanet.data.dataset import read_source
     from irmanet.data.sources import TableSource
-    from irmanet.inputs.cache import InputCache
-    from irmanet.inputs.prepare import InputSettings, SquareImages
+    from irmanet.models.inputs.cache import InputCache
+    from irmanet.models.inputs.prepare import InputSettings, SquareImages
 
     root = Path("outputs/cache")
     cache = InputCache(root, read_source(TableSource(name="table", file=table), root), device())
@@ -90,7 +90,7 @@ def _time_to_first_step(data):
 
 
 def _until_first_step(*job):
-    from irmanet.models.lightning_modules import TrainingModule
+    from irmanet.training.modules import TrainingModule
 
     TrainingModule.on_train_batch_start = lambda *_: os._exit(0)
     irmanet(*job)

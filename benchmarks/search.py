@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.dicom_files import forget
 from benchmarks.measuring import compare, in_new_process, megabytes
-from irmanet.retrieval import Entry, Index, Ranking
-from irmanet.retrieval.storage import INDEX_FILE, Description, write_index
+from irmanet.models.retrieval import Entry, Index, Ranking
+from irmanet.models.retrieval.storage import INDEX_FILE, Description, write_index
 
 CLASSES, CLUSTERS, QUERIES, TOP = 193, 600, 100, 10
 _FACTORS, _PART = 48, 5000

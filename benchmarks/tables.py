@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from irmanet.config.data_overrides import data_at
-from irmanet.config.overrides import packaged
 from irmanet.data.dataset import DataSet
 from irmanet.data.splits import SplitSettings
+from irmanet.launch.hydra.data_overrides import data_at
+from irmanet.launch.hydra.overrides import packaged
 
 ROWS, LABELS = 100_000, [f"Finding{number}" for number in range(14)]
 

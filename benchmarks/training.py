@@ -21,12 +21,12 @@ from torchvision.transforms import v2
 from benchmarks.images import write_archive
 from benchmarks.measuring import compare, cost_of, device, in_new_process, now, seconds
 from benchmarks.measuring import irmanet as command
-from irmanet.config.composing import compose_launch
-from irmanet.config.hardware import Hardware
-from irmanet.files import read_csv
-from irmanet.inputs.datamodule import Draw, RowsDataModule
+from irmanet.core.files import read_csv
+from irmanet.core.hardware import Hardware
+from irmanet.launch.hydra.composing import compose_launch
 from irmanet.models.backbone import Backbone
-from irmanet.models.lightning_modules import TrainingModule
+from irmanet.training.datamodule import Draw, RowsDataModule
+from irmanet.training.modules import TrainingModule
 
 SIZE, BATCH, CLASSES = 299, 32, 192
 # Steps to warm up with, and steps in all. On a CPU one takes seconds.

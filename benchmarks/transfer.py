@@ -13,10 +13,10 @@ import numpy as np
 from benchmarks.measuring import irmanet
 from benchmarks.other_hospitals import HALVES, fracatlas, unifesp
 from irmanet import Annotator
-from irmanet.config.overrides import quoted
+from irmanet.core.files import read_json
+from irmanet.data.readers.images import read_working_copy
 from irmanet.data.tables.irma_layouts import read_irma
-from irmanet.files import read_json
-from irmanet.readers.images import read_working_copy
+from irmanet.launch.hydra.overrides import quoted
 
 SHARES = (1.0, 0.9, 0.75, 0.5)
 ALTERED = {

@@ -20,7 +20,7 @@ import torch
 from hypothesis import settings
 
 from irmanet.cli import main
-from irmanet.training.signals import stop_request
+from irmanet.core.signals import stop_request
 from tests.harness import METHODS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -89,7 +89,7 @@ def demo_table(trained):
 
 @pytest.fixture(scope="session")
 def empty_store(tmp_path_factory):
-    from irmanet.tracking.store import open_store
+    from irmanet.runs.mlflow.store import open_store
 
     root = tmp_path_factory.mktemp("store")
     open_store(root)

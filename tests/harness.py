@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from irmanet.files import read_csv
+from irmanet.core.files import read_csv
 
 IRMANET = str(Path(sys.executable).with_name("irmanet"))
 SCHEMES = "technical,directional,anatomical,biological,irma"

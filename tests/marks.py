@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
-from irmanet.files import write_csv
+from irmanet.core.files import write_csv
 
 KINDS = ("cross", "ring")
 MARK_SHARE = 1 / 16  # Of the longer side.

@@ -6,11 +6,11 @@ from pathlib import Path
 from threading import RLock
 from typing import TYPE_CHECKING, Any
 
-from irmanet import environment
+from irmanet.core import environment
 
 if TYPE_CHECKING:
-    from irmanet.annotator import Annotator
     from irmanet.launch.api import RunResult, SweepResult
+    from irmanet.models.annotator import Annotator
 
 __all__ = ["Annotator", "train"]
 
@@ -47,5 +47,5 @@ def train(
 def __getattr__(name: str) -> Any:
     # Loading torch takes seconds, which `irmanet --help` and `irmanet.irma` should not pay.
     if name == "Annotator":
-        return import_module("irmanet.annotator").Annotator
+        return import_module("irmanet.models.annotator").Annotator
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

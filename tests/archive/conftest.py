@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from irmanet.annotator import Annotator
+from irmanet.models.annotator import Annotator
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ import pytest
 import torch
 from PIL import Image
 
-from irmanet.files import file_digest
-from irmanet.retrieval import Index, presence
-from irmanet.tensor_files import read_tensors, write_tensors
-from tests.readers.image_files import FULL_WINDOW, GREY, TWELVE_BITS, save_dicom
+from irmanet.core.files import file_digest
+from irmanet.core.tensor_files import read_tensors, write_tensors
+from irmanet.models.retrieval import Index, storage
+from tests.data.readers.image_files import FULL_WINDOW, GREY, TWELVE_BITS, save_dicom
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_a_file_replaced_at_the_same_size_and_time_is_noticed(index, released):
     if released:
         rewrite_in_format_3()
     replace_at_same_size_and_time("disk/a.bmp")
-    assert list(map(presence.presence, entries())) == ["changed"] + ["in place"] * 4
+    assert list(map(storage.presence, entries())) == ["changed"] + ["in place"] * 4
     index()
     assert entries()[0].file == file_digest(Path("disk/a.bmp"))
 
@@ -63,7 +63,7 @@ def test_a_restored_archive_is_hashed_once_and_not_annotated_again(index, passes
     index()
     shutil.copytree(Path("disk").rename("backup"), "disk")
     hashed = []
-    monkeypatch.setattr(presence, "file_digest", lambda path: hashed.append(path) or file_digest(path))
+    monkeypatch.setattr(storage, "file_digest", lambda path: hashed.append(path) or file_digest(path))
     passes.start()
     index(named)
     index(named)

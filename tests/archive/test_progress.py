@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from irmanet.archive.journal import Journal
-from irmanet.files import read_csv
-from irmanet.readers import parallel
+from irmanet.core.files import read_csv
+from irmanet.core.journal import Journal
+from irmanet.data.readers import parallel
 from tests.harness import NETWORK
 
 PREDICT = ("predict", "disk", "--out", "out/a.csv", "--probabilities", "--embeddings", "out/a.npz")
@@ -97,7 +97,7 @@ def test_the_number_of_cores_changes_no_bit(irmanet, run, images, monkeypatch):
 def test_a_decoder_that_crashes_costs_one_file_in_each_command(work, irmanet, run, archive, monkeypatch):
     name = Path(read_csv(archive)[3]["image"]).name
     (work / "sitecustomize.py").write_text(
-        f"from tests.readers import faults\nfaults.break_decoder_of({name!r})"
+        f"from tests.data.readers import faults\nfaults.break_decoder_of({name!r})"
     )
     monkeypatch.syspath_prepend(work)
     parallel._close_idle_workers()

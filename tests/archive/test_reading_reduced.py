@@ -8,13 +8,13 @@ import pytest
 from PIL import Image
 
 from irmanet import Annotator
-from irmanet.annotator.ensemble import Ensemble
+from irmanet.core.files import read_csv, read_json, write_csv
 from irmanet.data.dataset import read_source
+from irmanet.data.readers.images import read_working_copy
 from irmanet.data.sources import TableSource
-from irmanet.files import read_csv, read_json, write_csv
 from irmanet.irma import Scheme
-from irmanet.readers.images import read_working_copy
-from irmanet.retrieval import Index
+from irmanet.models.annotator.ensemble import Ensemble
+from irmanet.models.retrieval import Index
 from irmanet.runs.folder import RunFolder, runs_in
 from irmanet.runs.run_data import recall
 from tests.harness import DISCRIMINANT

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from irmanet.annotator import Annotator
-from irmanet.files import read_csv
+from irmanet.core.files import read_csv
+from irmanet.data.readers import files_to_read
+from irmanet.data.readers import images as reader
 from irmanet.launch import shard_job, worker
-from irmanet.readers import files_to_read
-from irmanet.readers import images as reader
-from irmanet.retrieval import Index
+from irmanet.models.annotator import Annotator
+from irmanet.models.retrieval import Index
 
 PREDICT = ("predict", "--out", "out/a.csv")
 EMBED = ("predict", "--embeddings", "out/a.npz")

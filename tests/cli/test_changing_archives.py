@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from irmanet.files import read_csv
-from irmanet.reports.drawing import pixels_or_blank
-from irmanet.retrieval import Index
-from irmanet.tensor_files import read_tensors, write_tensors
+from irmanet.core.files import read_csv
+from irmanet.core.tensor_files import read_tensors, write_tensors
+from irmanet.data.drawing import pixels_or_blank
+from irmanet.models.retrieval import Index
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from irmanet.files import read_csv, write_csv
+from irmanet.core.files import read_csv, write_csv
+from tests.data.readers.image_files import save_dicom
 from tests.harness import FOREST, metrics_of
-from tests.readers.image_files import save_dicom
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 from irmanet import Annotator
-from irmanet.annotator import export
+from irmanet.models.annotator import export
 
 
 @pytest.fixture(autouse=True)

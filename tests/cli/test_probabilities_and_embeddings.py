@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from irmanet import Annotator
-from irmanet.annotator import Outputs
-from irmanet.files import read_csv
+from irmanet.archive.predictions import COLUMNS, report_predictions, saving_embeddings
+from irmanet.core.files import read_csv
 from irmanet.irma import Terms
-from irmanet.reports.predictions import COLUMNS, report_predictions, saving_embeddings
+from irmanet.models.annotator import Outputs
 from tests.harness import METHODS
 
 

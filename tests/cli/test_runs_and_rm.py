@@ -16,7 +16,7 @@ from rich.filesize import decimal
 from irmanet.launch import job
 from irmanet.runs.differences import differences
 from irmanet.runs.folder import RunFolder, holding
-from irmanet.tracking.store import open_store
+from irmanet.runs.mlflow.store import open_store
 from tests.harness import AUTOENCODER, METHODS, finish, query, start, state_of, wait_until
 
 QUICK = (*AUTOENCODER, "trainer.max_epochs=1")
@@ -75,7 +75,7 @@ def test_runs_with_other_settings_never_look_alike(runs):
 def test_runs_loads_neither_torch_nor_mlflow_and_rm_no_torch(trained):
     code = "import sys; from irmanet.cli import main; assert main() == 0"
     code += "; assert not {'torch', 'mlflow'} & sys.modules.keys()"
-    code += "; import irmanet.tracking.removal; assert 'torch' not in sys.modules"
+    code += "; import irmanet.runs.mlflow.removal; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, "runs", trained("autoencoder")], check=True)
 
 
@@ -206,3 +206,10 @@ def test_a_part_or_a_flag_that_only_one_run_has_tells_it_apart():
     assert differences([own, {"recipe.loss": "focal"}]) == [own, {"recipe.loss": "focal"}]
     argument = {"recipe.loss.gamma": "1"}
     assert differences([own | argument, own]) == [argument, {}]
+
+
+@pytest.mark.parametrize("command", ["report", "check"])
+def test_reporting_and_checking_load_no_torch(trained, demo_table, command):
+    target = trained("autoencoder") if command == "report" else demo_table
+    code = "import sys; from irmanet.cli import main; assert main() == 0; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, command, target], check=True)

@@ -1,6 +1,6 @@
 import pytest
 
-from irmanet.files import read_csv
+from irmanet.core.files import read_csv
 from tests.harness import metrics_of
 
 TRUTH = "1\t318a-000-000-000\n2\tCCCC-CCC-CCC-CCC\n3\t1121-127-700-500\n"

@@ -6,11 +6,11 @@ from contextlib import chdir
 
 import pytest
 
-from irmanet.annotator import Annotator
+from irmanet.core.files import read_csv, write_csv
 from irmanet.errors import IrmanetError
-from irmanet.files import read_csv, write_csv
-from irmanet.launch.search.record import Search
+from irmanet.launch.tuning.record import Search
 from irmanet.methods.training_plan import TrainingPlan
+from irmanet.models.annotator import Annotator
 from irmanet.runs.folder import RunFolder
 from tests.harness import AUTOENCODER, metrics_of, query, state_of
 

@@ -13,11 +13,11 @@ import pytest
 import torch
 from mlflow import MlflowClient
 
-from irmanet.files import write_json
+from irmanet.core.files import write_json
+from irmanet.core.outputs import output_folder
 from irmanet.launch import job
-from irmanet.outputs import output_folder
 from irmanet.runs.folder import RunFolder
-from irmanet.tracking.store import open_store
+from irmanet.runs.mlflow.store import open_store
 from tests.cli.test_runs_and_rm import QUICK, files_below, in_mlflow
 from tests.harness import state_of
 

@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from irmanet import Annotator
+from irmanet.core.files import read_csv, write_csv
 from irmanet.errors import IrmanetError
-from irmanet.files import read_csv, write_csv
 from tests.harness import FOREST, METHODS, free_port, metrics_of, server
 
 

@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from irmanet.config.composing import compose_launch
+from irmanet.core.files import read_csv, read_json
 from irmanet.data.records import Record
 from irmanet.data.splits import SplitSettings, make_splits
-from irmanet.files import read_csv, read_json
 from irmanet.irma import Scheme
-from irmanet.retrieval import Index
+from irmanet.launch.hydra.composing import compose_launch
+from irmanet.models.retrieval import Index
 from tests.harness import METHODS
 
 COLUMN = Scheme(name="column", column="y")

@@ -17,11 +17,10 @@ from irmanet.data.copies import copy_groups, find_copies
 from irmanet.data.detail import detail_map
 from irmanet.data.hashing import altered_hashes, near_hashes, perceptual_hash
 from irmanet.data.image_store import ImageStore, identify, pixel_digest
-from irmanet.data.leaks import find_leaks
 from irmanet.data.records import Record, by_name
 from irmanet.data.seen import SeenImages
 from irmanet.data.sources import DemoSource
-from irmanet.data.splits import SplitSettings, make_benchmark_splits, make_splits
+from irmanet.data.splits import SplitSettings, find_leaks, make_benchmark_splits, make_splits
 from irmanet.errors import IrmanetError
 
 BILINEAR = Image.Resampling.BILINEAR

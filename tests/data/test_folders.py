@@ -6,10 +6,10 @@ from PIL import Image
 from pydicom import Dataset
 from pydicom.uid import ComputedRadiographyImageStorage, generate_uid
 
-from irmanet.config.data_overrides import data_at
+from irmanet.core.files import read_csv
 from irmanet.data.folders import read_folder
 from irmanet.errors import IrmanetError
-from irmanet.files import read_csv
+from irmanet.launch.hydra.data_overrides import data_at
 from tests.harness import METHODS
 
 METHOD = [override for override in METHODS["network"] if not override.startswith(("data", "scheme"))]

@@ -1,9 +1,9 @@
+from irmanet.core.fingerprints import fingerprint
 from irmanet.data.copies import copy_groups, find_copies
 from irmanet.data.dataset import read_dataset
 from irmanet.data.image_store import identify
 from irmanet.data.sources import IrmaSource
 from irmanet.data.splits import SplitSettings
-from irmanet.fingerprints import fingerprint
 
 
 def test_the_irma_sample_keeps_its_pixels_and_folds_but_for_a_test_images_copy(real_data):

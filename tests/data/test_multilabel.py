@@ -3,14 +3,14 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from irmanet.config.composing import compose_launch
-from irmanet.config.data_overrides import data_at
+from irmanet.core.files import write_csv
 from irmanet.data.dataset import DataSet
 from irmanet.data.records import Record
 from irmanet.data.tables.label_table import read_label_table
 from irmanet.errors import IrmanetError
-from irmanet.files import write_csv
 from irmanet.irma import LabelSet, Scheme
+from irmanet.launch.hydra.composing import compose_launch
+from irmanet.launch.hydra.data_overrides import data_at
 
 MULTI_HOT = Scheme(name="multilabel", columns=("Pleural Effusion", "Edema"))
 COLUMN = Scheme(name="column", column="target")

@@ -9,16 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from irmanet.config.data_overrides import data_at
+from irmanet.core.files import read_csv
 from irmanet.data.dataset import DataSet
-from irmanet.data.leaks import find_leaks
 from irmanet.data.patient_clues import ask_about_patients
 from irmanet.data.patients import with_patients_from_paths
 from irmanet.data.records import Record
-from irmanet.data.splits import related_groups
+from irmanet.data.splits import find_leaks, related_groups
 from irmanet.errors import IrmanetError
-from irmanet.files import read_csv
 from irmanet.irma import Scheme
+from irmanet.launch.hydra.data_overrides import data_at
 from tests.harness import AUTOENCODER
 
 PART = Scheme(name="column", column="part")

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from irmanet.config.data_overrides import data_at
+from irmanet.core.files import read_csv, read_json
 from irmanet.errors import IrmanetError
-from irmanet.files import read_csv, read_json
 from irmanet.irma import Scheme
+from irmanet.launch.hydra.data_overrides import data_at
 from tests.harness import METHODS
 
 

@@ -7,10 +7,10 @@ import pytest
 from scipy.special import expit
 from sklearn import metrics as sk
 
-from irmanet.evaluation.class_statistics import statistics_of
 from irmanet.evaluation.intervals import share_interval
 from irmanet.evaluation.one_vs_rest import Answers
 from irmanet.evaluation.probabilities import Probabilities
+from irmanet.evaluation.statistics import statistics_of
 from irmanet.irma import LabelSet
 
 SETS = [frozenset([name]) for name in "abc"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from irmanet.files import read_csv
+from irmanet.core.files import read_csv
 from tests.harness import assert_mirrored, curves_of
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from irmanet.models.lightning_modules import TrainingModule
+from irmanet.training.modules import TrainingModule
 
 
 @pytest.fixture

@@ -10,13 +10,13 @@ import torch
 from PIL import Image
 
 from irmanet import Annotator
-from irmanet.config.composing import compose_launch
-from irmanet.config.run_config import RunConfig
-from irmanet.files import read_csv, write_csv
-from irmanet.fingerprints import fingerprint
+from irmanet.core.files import read_csv, write_csv
+from irmanet.core.fingerprints import fingerprint
+from irmanet.launch.hydra.composing import compose_launch
 from irmanet.launch.preflight import Preflight
-from irmanet.retrieval import Index
-from irmanet.retrieval.presence import presence
+from irmanet.models.retrieval import Index
+from irmanet.models.retrieval.storage import presence
+from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder
 from tests.formats.comparing import assert_ends_as_it_would_have, assert_same_rows
 from tests.formats.write_fixtures import AUTOENCODER, DEMO, NETWORK

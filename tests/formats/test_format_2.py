@@ -12,15 +12,15 @@ import pytest
 import torch
 
 from irmanet import Annotator, ops
-from irmanet.config.composing import compose_launch
-from irmanet.config.run_config import RunConfig
-from irmanet.files import read_csv
-from irmanet.readers.images import read_working_copy
+from irmanet.core.files import read_csv
+from irmanet.data.readers.images import read_working_copy
+from irmanet.launch.hydra.composing import compose_launch
+from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder
-from tests.annotator.test_constants import retune_defaults
 from tests.formats.comparing import assert_ends_as_it_would_have, assert_same_rows
 from tests.formats.write_fixtures import BEST, DEMO, STOPPED_PREDICT
 from tests.harness import metrics_of, state_of
+from tests.models.annotator.test_constants import retune_defaults
 
 FIXTURES = "format-2.tar.xz"
 RUN = Path("outputs/runs/best")

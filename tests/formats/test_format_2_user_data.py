@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from irmanet.files import read_csv
+from irmanet.core.files import read_csv
 from tests.formats.comparing import assert_ends_as_it_would_have
 from tests.formats.write_user_data import DATA
 from tests.harness import state_of

@@ -115,7 +115,6 @@ def test_a_code_table_gives_the_terms_that_the_package_lacks(tmp_path):
 
 def test_the_code_and_the_help_load_no_torch():
     program = (
-        "import sys, irmanet.irma, irmanet.cli.experiments.train, irmanet.cli.datasets.score;"
-        " assert 'torch' not in sys.modules"
+        "import sys, irmanet.irma, irmanet.cli.train, irmanet.cli.score; assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

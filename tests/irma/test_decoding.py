@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from irmanet.data.tables.irma_layouts import read_irma
-from irmanet.evaluation.reliability import agrees
+from irmanet.evaluation.metrics import agrees
 from irmanet.irma import AXES, Scheme, Terms, axis_error, irma_error, parse_code
 from irmanet.irma.decoding import Decoder
 from irmanet.irma.relatives import lineages, mirrored

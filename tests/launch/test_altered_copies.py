@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from PIL import Image, ImageOps
 
-from irmanet.files import read_csv, write_csv
+from irmanet.core.files import read_csv, write_csv
 
 ALTERATIONS = {
     "turned": lambda image: image.rotate(90, expand=True),

@@ -15,13 +15,13 @@ from hydra.core.hydra_config import HydraConfig
 from pytorch_lightning import Callback
 
 from irmanet import train
-from irmanet.config.composing import compose_launch
-from irmanet.config.keys import flatten
-from irmanet.config.like import Like
+from irmanet.core.keys import flatten
+from irmanet.core.signals import STOP_SIGNALS, stop_request
 from irmanet.errors import IrmanetError
 from irmanet.launch.api import read_like
+from irmanet.launch.hydra.composing import compose_launch
+from irmanet.launch.like import Like
 from irmanet.methods.forest import KeypointForest
-from irmanet.training.signals import STOP_SIGNALS, stop_request
 from tests.harness import FOREST, NETWORK, assert_same_result, metrics_of, state_of
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from pytorch_lightning import Callback
 
-from irmanet.annotator import annotator
 from irmanet.errors import explain
+from irmanet.models.annotator import annotator
 from irmanet.models.backbone import Backbone
 from tests.harness import AUTOENCODER, NETWORK, finish, start, state_of
 

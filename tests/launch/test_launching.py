@@ -9,13 +9,13 @@ import torch
 import yaml
 from mlflow import MlflowClient
 
-from irmanet.config.composing import compose_launch
-from irmanet.files import read_csv
+from irmanet.core.files import read_csv
+from irmanet.launch.hydra.composing import compose_launch
 from irmanet.launch.launchers import share_out
 from irmanet.launch.launching import _new_folder
 from irmanet.methods.forest import KeypointForest
 from irmanet.runs.folder import holding
-from irmanet.tracking.store import configured_server, open_store
+from irmanet.runs.mlflow.store import configured_server, open_store
 from tests.harness import FOREST, IRMANET, NETWORK, assert_mirrored, metrics_of, mlflow_statuses, state_of
 
 ON_ARCHIVE = (*FOREST[1:], "data=table", "data.file=archive/labels.csv")

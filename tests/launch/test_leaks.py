@@ -9,11 +9,11 @@ from PIL import Image
 from pydicom import Dataset
 from pydicom.uid import ComputedRadiographyImageStorage, generate_uid
 
+from irmanet.core.files import read_csv, write_csv
 from irmanet.data.dataset import read_source
 from irmanet.data.seen import SeenImages
 from irmanet.data.sources import TableSource
 from irmanet.data.splits import related_groups
-from irmanet.files import read_csv, write_csv
 from tests.harness import FOREST, metrics_of
 
 TRAIN = ("train", *FOREST[1:], "data=table", "data.file=archive/labels.csv", "hydra.run.dir=run")

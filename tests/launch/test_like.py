@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from irmanet.config.composing import compose_launch
-from irmanet.config.like import Like
-from irmanet.files import read_csv, write_csv
+from irmanet.core.files import read_csv, write_csv
+from irmanet.launch.hydra.composing import compose_launch
+from irmanet.launch.like import Like
 from tests.harness import AUTOENCODER
 
 SOURCES = {

@@ -11,12 +11,13 @@ import torch
 import yaml
 
 import irmanet as package
-from irmanet import Annotator, user_code
-from irmanet.config.composing import compose_launch
+from irmanet import Annotator
+from irmanet.core.plugins import sources
 from irmanet.errors import IrmanetError
+from irmanet.launch.hydra.composing import compose_launch
 from irmanet.runs.folder import RunFolder
+from irmanet.runs.mlflow.privacy import Redaction
 from irmanet.runs.serving import _load_pyfunc
-from irmanet.tracking.privacy import Redaction
 from tests.harness import AUTOENCODER, NETWORK, assert_same_result, curves_of
 
 PARTS = """
@@ -91,7 +92,7 @@ DIARY = "trainer.callbacks.diary._target_=lab.parts.Diary"
 
 
 def forget():
-    user_code._read.clear()
+    sources._read.clear()
     for name in [name for name in sys.modules if name.partition(".")[0] in ("lab", "stranger")]:
         del sys.modules[name]
 
@@ -222,7 +223,7 @@ def test_an_edit_is_never_met_with_old_results(lab, work, irmanet, monkeypatch):
     edit(lab / "helpers.py", "+ 1", "* 2")
     irmanet("resume", "stopped")
     edit(lab / "helpers.py", "* 2", "* 2  # Computes the same.")
-    user_code.forget_edited()
+    sources.forget_edited()
     assert Annotator.load("sweep/seed=0", trust=["lab"]).classes
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 import yaml
 
+from irmanet.core.files import read_csv
 from irmanet.data import image_store
-from irmanet.files import read_csv
 from irmanet.training.checkpoints import Checkpoints
 from tests.harness import (
     AUTOENCODER,
@@ -120,7 +120,7 @@ def test_resume_after_a_kill_gives_the_same_weights(work, irmanet, trained, meth
 
 @pytest.mark.parametrize(
     ("function", "statuses"),
-    [("irmanet.training.stage_runner.read_tensors", ["KILLED"]), ("irmanet.data.dataset.make_splits", [])],
+    [("irmanet.training.stages.read_tensors", ["KILLED"]), ("irmanet.data.dataset.make_splits", [])],
 )
 def test_a_signal_that_a_library_turns_into_its_own_error_is_still_a_stop(
     work, irmanet, monkeypatch, function, statuses

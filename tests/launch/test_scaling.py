@@ -11,7 +11,7 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.pyfunc import load_model
 
-from irmanet.files import read_csv
+from irmanet.core.files import read_csv
 from tests.harness import (
     AUTOENCODER,
     FOREST,

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from irmanet.config.composing import compose_launch
+from irmanet.launch.hydra.composing import compose_launch
 from irmanet.launch.preflight import Preflight
 from tests.harness import NETWORK
 

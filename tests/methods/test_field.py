@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from irmanet import Annotator
-from irmanet.files import read_csv
-from irmanet.readers.images import read_working_copy
+from irmanet.core.files import read_csv
+from irmanet.data.readers.images import read_working_copy
 from tests.harness import BEST
 
 ALTERED = {"turned left": np.rot90, "upside down": np.flip, "negative": np.invert}

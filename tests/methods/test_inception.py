@@ -5,9 +5,9 @@ import timm
 import torch
 import yaml
 
-from irmanet.config.hydra_state import CONF
+from irmanet.launch.hydra.state import CONF
 from irmanet.models.backbone import Backbone
-from irmanet.models.lightning_modules import Classifier
+from irmanet.training.modules import Classifier
 
 # Each with a weight before the auxiliary head's place, and one after it.
 NETWORKS = {

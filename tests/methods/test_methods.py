@@ -7,9 +7,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from irmanet import Annotator
-from irmanet.config.composing import compose_launch
-from irmanet.files import read_csv, write_csv
-from irmanet.inputs.datamodule import RowsDataModule
+from irmanet.core.files import read_csv, write_csv
+from irmanet.launch.hydra.composing import compose_launch
+from irmanet.training.datamodule import RowsDataModule
 from tests.harness import (
     AUTOENCODER,
     BEST,

@@ -1,7 +1,7 @@
 import pytest
 
 from irmanet import Annotator
-from irmanet.files import read_csv, write_csv
+from irmanet.core.files import read_csv, write_csv
 from tests.harness import DISCRIMINANT, FOREST, NETWORK, metrics_of
 
 ON_ARCHIVE = ("data=table", "data.file=archive/labels.csv")

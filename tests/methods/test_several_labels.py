@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from irmanet import Annotator
-from irmanet.files import read_csv, write_csv
+from irmanet.core.files import read_csv, write_csv
 from irmanet.runs.serving import _load_pyfunc
 from tests.harness import METHODS, assert_same_result, metrics_of
 from tests.launch.test_resuming import EVERY_STEP, interrupt

@@ -11,8 +11,8 @@ from huggingface_hub import constants
 from safetensors.torch import save_file
 
 from irmanet import Annotator
-from irmanet.config.composing import compose_launch
 from irmanet.errors import IrmanetError
+from irmanet.launch.hydra.composing import compose_launch
 from irmanet.launch.preflight import Preflight
 from irmanet.models.backbone import Backbone
 from tests.harness import NETWORK

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from irmanet.evaluation.reliability import calibration_error, reliability
-from irmanet.models.calibration import Calibration
+from irmanet.evaluation.metrics import calibration_error, reliability
+from irmanet.models.heads import Calibration
 from irmanet.models.novelty import Novelty
 
 

@@ -4,7 +4,7 @@ from torch.nn import functional as F
 
 from irmanet.errors import IrmanetError
 from irmanet.models.backbone import Backbone
-from irmanet.models.discriminant.metric import Metric, prototypes
+from irmanet.models.discriminant.prototypes import Metric, prototypes
 
 
 def test_the_metric_is_whitening_by_the_shrunk_covariance_within_classes():

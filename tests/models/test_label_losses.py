@@ -4,8 +4,8 @@ import torch
 from scipy.special import expit
 from torch.nn import functional as F
 
-from irmanet.models.calibration import LabelCalibration
-from irmanet.models.losses.multi_label import build_label_loss
+from irmanet.models.heads import LabelCalibration
+from irmanet.models.losses import build_label_loss
 
 TARGETS = torch.tensor([[1, 0, -1], [0, -1, 1], [0, 0, 0], [0, 1, 0]], dtype=torch.int8)
 LOGITS = torch.randn(4, 3, generator=torch.Generator().manual_seed(0))

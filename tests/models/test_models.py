@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.ensemble import RandomForestClassifier
 
-from irmanet.models.auxiliary import AuxiliaryHead
 from irmanet.models.backbone import Backbone
 from irmanet.models.forest import Forest, flatten
 from irmanet.models.heads import Standardise
-from irmanet.models.losses.single_label import ClassLoss, build_loss
-from irmanet.models.optimisation import Optimisation
+from irmanet.models.losses import ClassLoss, build_loss
+from irmanet.training.modules import AuxiliaryHead
+from irmanet.training.optimisation import Optimisation
 from tests.harness import rates_of
 
 

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter
 
 from irmanet import ops
-from irmanet.inputs.field import ViewsAndField
-from irmanet.inputs.variants import variants
+from irmanet.models.inputs.field import ViewsAndField, variants
 
 
 def plate(top, left, height, width, border, size=256):

@@ -4,15 +4,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from irmanet.config.trainer_settings import TrainerSettings
-from irmanet.inputs.datamodule import RowsDataModule
-from irmanet.methods.stages import Stage
-from irmanet.models.lightning_modules import Classifier
-from irmanet.models.optimisation import Optimisation
-from irmanet.runs.curves import read_curves
+from irmanet.core.signals import stop_request
 from irmanet.runs.folder import RunFolder
-from irmanet.training.signals import stop_request
-from irmanet.training.stage_runner import StageRunner
+from irmanet.training.curves import read_curves
+from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.modules import Classifier
+from irmanet.training.optimisation import Optimisation
+from irmanet.training.settings import TrainerSettings
+from irmanet.training.stages import Stage, StageRunner
 
 STEPS_PER_EPOCH = 4
 CLASSES = np.arange(64) % 2
@@ -35,7 +34,7 @@ def train_stage(folder, body=None, *, lr=0.02, epochs=8, rows=ROWS, targets=CLAS
     )
     batches = RowsDataModule(rows, targets, TRAIN, val, batch_size=8, seed=0)
     with stop_request.listening():
-        runner = StageRunner(RunFolder(folder), folder / "cache", settings, publish_nothing)
+        runner = StageRunner(RunFolder(folder).stage_paths, folder / "cache", settings, publish_nothing)
         runner.train(Stage("stage", 0), module, batches)
     return module
 

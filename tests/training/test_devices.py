@@ -9,17 +9,16 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from irmanet import Annotator
-from irmanet.config.overrides import packaged
-from irmanet.inputs.augmentation import AugmentSettings
-from irmanet.inputs.datamodule import RowsDataModule
-from irmanet.inputs.prepare import Layer
-from irmanet.models.auxiliary import TAPS, AuxiliaryHead
+from irmanet.launch.hydra.overrides import packaged
 from irmanet.models.backbone import Backbone
 from irmanet.models.heads import LinearHead
-from irmanet.models.lightning_modules import Classifier, TrainingModule
-from irmanet.models.losses.single_label import ClassLoss, build_loss
-from irmanet.models.optimisation import Optimisation
-from irmanet.training.batch_norm import WholeBatchNorm
+from irmanet.models.inputs.augmentation import AugmentSettings
+from irmanet.models.inputs.prepare import Layer
+from irmanet.models.losses import ClassLoss, build_loss
+from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.ddp import WholeBatchNorm
+from irmanet.training.modules import TAPS, AuxiliaryHead, Classifier, TrainingModule
+from irmanet.training.optimisation import Optimisation
 from tests.harness import AUTOENCODER, METHODS, NETWORK, curves_of, finish, metrics_of, start, wait_until
 
 

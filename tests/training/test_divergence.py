@@ -7,7 +7,7 @@ from pytorch_lightning import Callback
 from torch import nn
 
 from irmanet.errors import IrmanetError
-from irmanet.models.losses.multi_label import build_label_loss
+from irmanet.models.losses import build_label_loss
 from tests.harness import AUTOENCODER, NETWORK, state_of
 from tests.training.stages import CLASSES, ROWS, VAL, callback, curve, train_stage, validation_loss
 

@@ -10,10 +10,10 @@ import pytest
 import torch
 from pytorch_lightning.utilities import rank_zero_info
 
-from irmanet import terminal
 from irmanet.cli import main
-from irmanet.models.lightning_modules import Reconstructor
-from irmanet.training.signals import Interrupted
+from irmanet.core import terminal
+from irmanet.core.signals import Interrupted
+from irmanet.training.modules import Reconstructor
 from irmanet.training.stage_checkpoint import StageCheckpoint
 from tests.harness import AUTOENCODER, NETWORK, curves_of, finish, start, state_of, wait_until
 

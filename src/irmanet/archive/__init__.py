@@ -1,1 +1,1 @@
-"""A model at work on many files: annotating, indexing and searching them, and keeping what is done."""
+"""Work on a user's archive: annotating, indexing, searching and curating it."""

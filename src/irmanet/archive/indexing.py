@@ -8,17 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from irmanet.annotator import Annotator
 from irmanet.archive.progress import Annotated, Delegate, Progress
 from irmanet.archive.reading import Reading
+from irmanet.core.files import FileState
+from irmanet.core.terminal import progress
+from irmanet.data.readers.images import VERSION, UnreadableImageError
 from irmanet.errors import IrmanetError
-from irmanet.files import FileState
-from irmanet.readers.images import VERSION, UnreadableImageError
-from irmanet.retrieval import Entry, Index
-from irmanet.retrieval.index import likeliest_labels
-from irmanet.retrieval.presence import still_indexed, surviving
-from irmanet.retrieval.storage import Description, write_index
-from irmanet.terminal import progress
+from irmanet.models.annotator import Annotator
+from irmanet.models.retrieval import Entry, Index
+from irmanet.models.retrieval.index import likeliest_labels
+from irmanet.models.retrieval.storage import Description, still_indexed, surviving, write_index
 
 
 class Growth(NamedTuple):

@@ -13,20 +13,20 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from irmanet.annotator import Annotator, Outputs
-from irmanet.annotator.streaming import Read, side_by_side
-from irmanet.archive.journal import Journal
-from irmanet.files import FileState, state_of
-from irmanet.fingerprints import fingerprint
-from irmanet.readers.images import VERSION as READER_VERSION
-from irmanet.readers.images import (
+from irmanet.core.files import FileState, state_of
+from irmanet.core.fingerprints import fingerprint
+from irmanet.core.journal import Journal
+from irmanet.core.terminal import tell
+from irmanet.data.readers.images import VERSION as READER_VERSION
+from irmanet.data.readers.images import (
     UnreadableImageError,
     is_read_as_in_version_2,
     with_file_digest,
     working_copies,
 )
-from irmanet.readers.parallel import read_each
-from irmanet.terminal import tell
+from irmanet.data.readers.parallel import read_each
+from irmanet.models.annotator import Annotator, Outputs
+from irmanet.models.annotator.predictions import Read, side_by_side
 
 # Has other processes put these files into the journal.
 Delegate = Callable[["Progress", Sequence[Path]], None]

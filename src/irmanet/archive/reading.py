@@ -1,5 +1,6 @@
-"""One pass over files and folder trees, which reports an unreadable file instead of stopping."""
+"""One pass over files and folder trees, which goes on after an unreadable file but not a vanished disk."""
 
+import csv
 import os
 import stat
 from collections import Counter
@@ -7,16 +8,31 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from irmanet.annotator import Annotator, Outputs, Prediction
+import numpy as np
+
 from irmanet.archive.progress import Delegate, Progress
+from irmanet.core.files import unguarded
+from irmanet.core.terminal import progress, tell
+from irmanet.data.readers.files_to_read import files_to_read
+from irmanet.data.readers.images import UnreadableImageError
+from irmanet.data.readers.missing_files import deleted_files, is_reachable
 from irmanet.errors import IrmanetError, first_few
-from irmanet.readers.files_to_read import files_to_read
-from irmanet.readers.images import UnreadableImageError
-from irmanet.readers.missing_files import deleted_files, is_reachable
-from irmanet.terminal import progress, tell
+from irmanet.models.annotator import Annotator, Outputs, Prediction
 
 T = TypeVar("T")
 Result = tuple[Prediction, Outputs] | UnreadableImageError
+
+
+def predicted_images(out: Path) -> Iterator[str]:
+    """Yield the images' names from a table or a file of embeddings that ``predict`` wrote, if it exists."""
+    if not (out.exists() and out.stat().st_size):
+        return
+    if out.suffix.lower() == ".npz":
+        with np.load(out) as arrays:
+            yield from map(str, arrays["images"])
+        return
+    with out.open(encoding="utf-8", newline="") as file:
+        yield from (unguarded(row["image"]) for row in csv.DictReader(file) if not row["error"])
 
 
 class Reading:

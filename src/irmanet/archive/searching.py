@@ -1,16 +1,29 @@
-"""Searching an index for images whose files are still what was indexed."""
+"""Searching an index, such as a run's own, for images whose files are still what was indexed."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
-from irmanet.annotator.predictions import Outputs, Prediction
-from irmanet.retrieval import Entry, Index, clusters
-from irmanet.retrieval.presence import Presence, presence
-from irmanet.terminal import tell
+from irmanet.core.terminal import tell
+from irmanet.models.annotator.predictions import Outputs, Prediction
+from irmanet.models.annotator.storage import model_folder
+from irmanet.models.retrieval import Entry, Index, clusters
+from irmanet.models.retrieval.storage import Presence, presence
 
 _QUERIES_AT_ONCE = 32
+
+
+def own_index(run: Path) -> Path | None:
+    """The index of a model's training images, if the model is still in its run."""
+    home = model_folder(run).resolve().parent
+    return home / "index" if keeps_own_index(home) and Index.exists(home / "index") else None
+
+
+def keeps_own_index(folder: Path) -> bool:
+    """Whether a folder is a run or an ensemble, whose ``index/`` holds the training images."""
+    return any((folder / name).is_file() for name in ("run.json", "ensemble.json"))
 
 
 class Match(NamedTuple):

@@ -62,7 +62,7 @@ class _Declarations(ArgumentParser):
 
 
 def _overrides(prefix: str, config_dir: Path | None) -> list[str]:
-    from irmanet.config.completing import PATH_KEYS, completions
+    from irmanet.launch.hydra.completing import PATH_KEYS, completions
 
     key, equals, value = prefix.partition("=")
     if equals and key.lstrip("+") in PATH_KEYS:

@@ -1,5 +1,5 @@
-"""Data sets, their labels, patients and splits, working copies and the demo data."""
+"""Data sets: reading files and tables, labels, patients, copies and splits. No torch."""
 
-from irmanet.readers.images import UnreadableImageError, read_radiograph
+from irmanet.data.readers.images import UnreadableImageError, read_radiograph
 
 __all__ = ["UnreadableImageError", "read_radiograph"]

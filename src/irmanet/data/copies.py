@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from scipy.cluster.hierarchy import DisjointSet
 
+from irmanet.core.terminal import progress
 from irmanet.data.detail import Alignment, align
 from irmanet.data.hashing import altered_hashes, near_hashes
 from irmanet.data.polar import candidates
 from irmanet.data.records import Signature
-from irmanet.terminal import progress
 
 # Alignments in vain, which similar images would otherwise cause without end.
 _FAILURES_OF_AN_IMAGE, _FAILURES_IN_ALL, _MORE_FAILURES_AN_IMAGE = 2, 2000, 0.125

@@ -7,20 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
+from irmanet.core.files import exclusive, write_csv
+from irmanet.core.fingerprints import digest, fingerprint
+from irmanet.core.terminal import progress
 from irmanet.data import label_checks
 from irmanet.data.image_store import Hashes, ImageStore
-from irmanet.data.leaks import find_leaks
 from irmanet.data.patients import lack_patients, with_dicom_patients
+from irmanet.data.readers.images import UnreadableImageError
 from irmanet.data.records import LeftOut, Record, by_name
 from irmanet.data.sources import Source
-from irmanet.data.splits import Split, SplitSettings, make_benchmark_splits, make_splits
+from irmanet.data.splits import Split, SplitSettings, find_leaks, make_benchmark_splits, make_splits
 from irmanet.data.tables.feature_table import read_features
 from irmanet.errors import IrmanetError, first_few
-from irmanet.files import exclusive, write_csv
-from irmanet.fingerprints import digest, fingerprint
 from irmanet.irma import LabelSet, Scheme
-from irmanet.readers.images import UnreadableImageError
-from irmanet.terminal import progress
 
 Identify = Callable[[Iterable[Path]], Iterable[Hashes | UnreadableImageError]]
 

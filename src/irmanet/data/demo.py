@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from irmanet.files import write_csv
+from irmanet.core.files import write_csv
 
 
 class Film:

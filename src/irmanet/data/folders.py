@@ -8,16 +8,16 @@ from dataclasses import replace
 from fnmatch import translate
 from pathlib import Path
 
+from irmanet.core.files import read_json
+from irmanet.core.spelling import folded
+from irmanet.core.terminal import progress, tell
 from irmanet.data.masks import without_masks
 from irmanet.data.patient_folders import are_patients_folders
+from irmanet.data.readers.dicom.files import header_labels, label_keyword
+from irmanet.data.readers.files_to_read import files_to_read
 from irmanet.data.records import Record, Side, side_named
 from irmanet.errors import IrmanetError, first_few
-from irmanet.files import read_json
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_code
-from irmanet.readers.dicom.labels import header_labels, label_keyword
-from irmanet.readers.files_to_read import files_to_read
-from irmanet.spelling import folded
-from irmanet.terminal import progress, tell
 
 FOLDER_COLUMN = "label"
 

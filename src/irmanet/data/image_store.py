@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from irmanet.core.files import file_digest, replacing, write_text
+from irmanet.core.fingerprints import digest
 from irmanet.data.detail import detail_map
 from irmanet.data.hashing import perceptual_hash
-from irmanet.files import file_digest, replacing, write_text
-from irmanet.fingerprints import digest
-from irmanet.readers.images import UnreadableImageError, read_working_copy, working_copy
-from irmanet.readers.parallel import read_each
+from irmanet.data.readers.images import UnreadableImageError, read_working_copy, working_copy
+from irmanet.data.readers.parallel import read_each
 
 ORIGINAL = "original"
 # Part of the store's path: raise it when a file would be read or hashed, or a layer computed, differently.

@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from irmanet.core.spelling import folded
+from irmanet.core.terminal import tell
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma.schemes import NEGATIVE, POSITIVE, ROW_SEPARATOR, UNKNOWN, Scheme, listed_labels, marks_in
-from irmanet.spelling import folded
-from irmanet.terminal import tell
 
 # JSON, what Python or R prints for anything but a list of names, or a vector of noughts and ones.
 _STRUCTURE = re.compile(

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from irmanet.core.terminal import tell
+from irmanet.data.readers.image_lookup import MASK_WORD, loose_name
+from irmanet.data.readers.images import UnreadableImageError, read_working_copy
 from irmanet.data.records import spread
 from irmanet.errors import first_few
-from irmanet.readers.image_lookup import MASK_WORD, loose_name
-from irmanet.readers.images import UnreadableImageError, read_working_copy
-from irmanet.terminal import tell
 
 _WORD, _NUMBER = re.compile(r"[^\W\d_]{2,}"), re.compile(r"\d+")
 _PLAINLY_MASKS = re.compile(r"(?:^|/)masks/[^/]+$|[ _.-]mask(?:[ _.-]*\d+)?\.\w+$")

@@ -8,14 +8,14 @@ from functools import cached_property
 from itertools import pairwise
 from statistics import median
 
+from irmanet.core.terminal import tell
 from irmanet.data.patient_column import NO_COLUMN, patient_in
 from irmanet.data.patients import found_in_paths, paths_of
+from irmanet.data.readers.image_lookup import IMAGE_SUFFIX, MASK_WORD, UNIQUE_NAME
 from irmanet.data.records import Record, spread
 from irmanet.data.splits import related_groups
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import Scheme
-from irmanet.readers.image_lookup import IMAGE_SUFFIX, MASK_WORD, UNIQUE_NAME
-from irmanet.terminal import tell
 
 NO_PATIENTS = "No patient is named, so one could be on both sides."
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
+from irmanet.data.readers.tables import column_name, folded
 from irmanet.errors import IrmanetError, first_few
-from irmanet.readers.tables import column_name, folded
 
 NO_COLUMN = "none"
 

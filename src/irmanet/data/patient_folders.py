@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from statistics import median
 
 from irmanet.data.patient_clues import DATE
+from irmanet.data.readers.dicom.files import header_labels
 from irmanet.data.records import Record, spread
-from irmanet.readers.dicom.labels import header_labels
 
 _HEADER_IDS = {"id": "PatientID", "name": "PatientName", "study": "StudyInstanceUID"}
 _PERSON_FOLDER = re.compile(r"(patient|person|subject)[ _-]?\d+|(case|pat|pt|p)[ _-]?\d{3,}", re.IGNORECASE)

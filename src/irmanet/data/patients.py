@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from irmanet.core.terminal import tell
 from irmanet.data.patient_column import patient_in
+from irmanet.data.readers.dicom.pixels import patient_id
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError
-from irmanet.readers.dicom.pixels import patient_id
-from irmanet.terminal import tell
 
 # As in CheXpert's and MURA's patient00001/study1/view1.jpg.
 _PATIENT_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|sub)[ _-]?\d+)/", re.IGNORECASE)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
+from irmanet.core.spelling import column_name
+from irmanet.data.readers.tables import Row
 from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_code
-from irmanet.readers.tables import Row
-from irmanet.spelling import column_name
 
 _Item = TypeVar("_Item")
 Side = Literal["train", "val", "test"]

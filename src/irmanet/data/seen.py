@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from irmanet.core.files import read_json, replacing, write_json
 from irmanet.data import detail
 from irmanet.data.copies import copy_groups, find_copies
 from irmanet.data.records import LeftOut, Record, Signature
 from irmanet.errors import IrmanetError
-from irmanet.files import read_json, replacing, write_json
 
 FORMAT = 2  # Format 1 has no detail maps.
 FILE = "seen.json"

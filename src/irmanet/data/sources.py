@@ -6,6 +6,8 @@ from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
+from irmanet.core.files import exclusive, replacing
+from irmanet.core.settings import Location, Settings
 from irmanet.data.demo import draw_demo
 from irmanet.data.folders import FOLDER_COLUMN, read_folder
 from irmanet.data.patient_column import NO_COLUMN
@@ -15,9 +17,7 @@ from irmanet.data.tables.image_column import DEFAULT_COLUMN
 from irmanet.data.tables.irma_layouts import read_irma
 from irmanet.data.tables.label_table import read_label_table
 from irmanet.errors import IrmanetError
-from irmanet.files import exclusive, replacing
 from irmanet.irma import CODE_COLUMN, Scheme
-from irmanet.settings import Location, Settings
 
 _DRAWING_VERSION = 1
 

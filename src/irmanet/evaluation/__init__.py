@@ -1,1 +1,1 @@
-"""Metrics and their intervals, on plain labels and arrays."""
+"""Metrics and their intervals, scoring a model, and a test's files and pages."""

@@ -1,15 +1,19 @@
-"""The figures of a run. One name has one meaning, whatever the method or scheme."""
+"""The metrics of a run, its calibration error among them. One name has one meaning in every method."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
 
 from irmanet.irma import Scheme, axis_error, irma_error
+from irmanet.irma.code import WILDCARD
 from irmanet.irma.schemes import AXIS_SCHEMES
 
 PRECISION_RANKS = (1, 5, 10)
+
+BANDS = 10
 
 
 def error_name(scheme: Scheme, wildcards: bool = False) -> str | None:
@@ -66,3 +70,30 @@ def ranking_figures(relevant: np.ndarray) -> dict[str, np.ndarray]:
     precisions = relevant.cumsum(1) / np.arange(1, relevant.shape[1] + 1)
     figures = {f"precision_at_{k}": precisions[:, min(k, relevant.shape[1]) - 1] for k in PRECISION_RANKS}
     return {**figures, "map": (precisions * relevant).sum(1) / np.maximum(relevant.sum(1), 1)}
+
+
+@dataclass(frozen=True)
+class Band:
+    """The answers whose confidence lies in one tenth of the range."""
+
+    images: int
+    confidence: float
+    accuracy: float
+
+
+def agrees(truth: str, answer: str) -> bool:
+    """Whether nothing that an answer says is wrong. A wildcard says nothing."""
+    return len(truth) == len(answer) and all(b in (a, WILDCARD) for a, b in zip(truth, answer, strict=True))
+
+
+def reliability(outcomes: Iterable[tuple[float, bool]]) -> list[Band]:
+    """The bands that hold any of these pairs of confidence and whether the answer was right."""
+    bands = defaultdict(list)
+    for confidence, right in outcomes:
+        bands[min(int(confidence * BANDS), BANDS - 1)].append((confidence, right))
+    return [Band(len(band), *map(fmean, zip(*band, strict=True))) for _, band in sorted(bands.items())]
+
+
+def calibration_error(bands: Sequence[Band]) -> float:
+    """The expected calibration error: the mean gap between an image's band's confidence and accuracy."""
+    return fmean([abs(band.confidence - band.accuracy) for band in bands], [band.images for band in bands])

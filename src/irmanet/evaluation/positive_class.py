@@ -5,31 +5,11 @@ from collections.abc import Mapping, Sequence
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.one_vs_rest import MACRO_MEANS, ClassFigures, macro_means
 from irmanet.irma import Scheme
-from irmanet.spelling import folded
+from irmanet.irma.schemes import positive_class
 
 # Only a split whose figures are a finding's has this metric. Earlier releases stored macro means alone.
 PREVALENCE = "prevalence"
 _MACRO = "macro_"
-_SELF_EVIDENT = ("1", "yes", "true")
-
-
-def positive_class(scheme: Scheme, classes: Sequence[str]) -> str | None:
-    """The finding among a model's two classes: the one that the scheme names, or else 1, yes or true."""
-    if scheme.is_multilabel or len(classes) != 2:
-        return None
-    if scheme.positive is not None:
-        return class_named(scheme.positive, classes)
-    spellings = [folded(label) for label in classes]
-    if any(spelling.isdecimal() and int(spelling) > 1 for spelling in spellings):
-        return None  # Beside 2, a 1 is a grade or a code, and as often the healthy class as not.
-    evident = [label for label, spelling in zip(classes, spellings, strict=True) if spelling in _SELF_EVIDENT]
-    return evident[0] if len(evident) == 1 else None
-
-
-def class_named(name: str, classes: Sequence[str]) -> str | None:
-    """The class of this name, or else the only one that differs from it just in case or by a ``.0``."""
-    alike = [name] if name in classes else [label for label in classes if folded(label) == folded(name)]
-    return alike[0] if len(alike) == 1 else None
 
 
 def require_positive_class(scheme: Scheme, classes: Sequence[str]) -> None:

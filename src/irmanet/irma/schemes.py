@@ -1,15 +1,15 @@
 """What a model is asked to predict: the whole code, one axis, a historic class, or any columns."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
 
+from irmanet.core.settings import Settings
+from irmanet.core.spelling import column_name, folded
 from irmanet.irma.code import AXES, WILDCARD, Axis
-from irmanet.settings import Settings
-from irmanet.spelling import column_name, folded
 
 CODE_COLUMN = "irma_code"
 AXIS_SCHEMES = dict(zip(("technical", "directional", "anatomical", "biological"), AXES, strict=True))
@@ -19,6 +19,7 @@ ROW_SEPARATOR = "\x1e"  # Joins the cells of an image whose rows differ, as with
 POSITIVE = frozenset(("1", "true", "t", "yes", "y", "x", "positive", "pos", "present", "✓", "✔"))
 NEGATIVE = frozenset(("0", "false", "f", "no", "n", "negative", "neg", "absent"))
 UNKNOWN = frozenset(("", "-1", "\N{MINUS SIGN}1", "?", "u", "uncertain", "unknown"))
+_SELF_EVIDENT = ("1", "yes", "true")
 
 
 class LabelSet(NamedTuple):
@@ -179,3 +180,22 @@ def listed_labels(cell: str, separator: str) -> list[str]:
             parts = text.split(separator)
         labels += [label.strip() for part in parts for label in part.split(LABEL_SEPARATOR)]
     return list(filter(None, labels))
+
+
+def positive_class(scheme: Scheme, classes: Sequence[str]) -> str | None:
+    """The finding among a model's two classes: the one that the scheme names, or else 1, yes or true."""
+    if scheme.is_multilabel or len(classes) != 2:
+        return None
+    if scheme.positive is not None:
+        return class_named(scheme.positive, classes)
+    spellings = [folded(label) for label in classes]
+    if any(spelling.isdecimal() and int(spelling) > 1 for spelling in spellings):
+        return None  # Beside 2, a 1 is a grade or a code, and as often the healthy class as not.
+    evident = [label for label, spelling in zip(classes, spellings, strict=True) if spelling in _SELF_EVIDENT]
+    return evident[0] if len(evident) == 1 else None
+
+
+def class_named(name: str, classes: Sequence[str]) -> str | None:
+    """The class of this name, or else the only one that differs from it just in case or by a ``.0``."""
+    alike = [name] if name in classes else [label for label in classes if folded(label) == folded(name)]
+    return alike[0] if len(alike) == 1 else None

@@ -1,5 +1,5 @@
 """Jobs, sweeps, launchers and resuming."""
 
-from irmanet import environment
+from irmanet.core import environment
 
 environment.set_defaults(environment.TRAINING)

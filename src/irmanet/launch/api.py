@@ -10,19 +10,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from irmanet import environment, targets
-from irmanet.config.composing import compose_launch
-from irmanet.config.like import Like
+from irmanet.core import environment
+from irmanet.core.plugins import instantiate
+from irmanet.core.plugins.sources import forget_edited
+from irmanet.core.signals import Interrupted, stop_request
 from irmanet.errors import IrmanetError
-from irmanet.launch.hydra_job import read_record
+from irmanet.launch.hydra.composing import compose_launch
+from irmanet.launch.hydra.job import read_record
+from irmanet.launch.like import Like
 from irmanet.launch.trust import trusted_folders
 from irmanet.runs.folder import RunFolder
-from irmanet.training.signals import Interrupted, stop_request
-from irmanet.user_code import forget_edited
 
 if TYPE_CHECKING:
-    from irmanet.annotator import Annotator
     from irmanet.launch.launching import Launched
+    from irmanet.models.annotator import Annotator
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,10 @@ class RunResult:
     @cached_property
     def annotator(self) -> "Annotator":
         """The trained model, loaded on first use."""
-        from irmanet.annotator import Annotator
+        from irmanet.models.annotator import Annotator
 
         run = RunFolder(self.folder)
-        with targets.importing_from(read_record(run).import_folders):
+        with instantiate.importing_from(read_record(run).import_folders):
             return Annotator.load(self.folder, trust=self._packages)
 
 
@@ -68,14 +69,14 @@ def start(
     """Check a command line, and run its jobs."""
     forget_edited()
     base = read_like(like) if like else None
-    with targets.importing_from(trusted_folders([RunFolder(base.path)] if base else [], trust, False)):
+    with instantiate.importing_from(trusted_folders([RunFolder(base.path)] if base else [], trust, False)):
         request = compose_launch(overrides, multirun, config_dir, base)
     homes = [request.folder] if request.folder else [job.config.output_root for job in request.jobs]
     if base and any(home.is_relative_to(base.path) for home in homes):
         raise IrmanetError(f"A run that is like {like} cannot go into that folder. Name another one.")
 
     if request.space:
-        from irmanet.launch.search.running import launch_search
+        from irmanet.launch.tuning.running import launch_search
 
         return launch_search(request, request.space, config_dir, base)
 
@@ -112,7 +113,7 @@ def train(
     try:
         with (
             stop_request.listening() if takes_signals else nullcontext(),
-            targets.importing_from([Path(script).resolve().parent] if script else []),
+            instantiate.importing_from([Path(script).resolve().parent] if script else []),
         ):
             launched = start(overrides, multirun, config_dir, like, trust)
     except Interrupted as stop:
@@ -127,7 +128,7 @@ def train(
         reason = (run.state.error or run.state.status) if run else "it has no valid trial."
         raise IrmanetError(f"{run.path if run else launched.home} did not finish: {reason}{details}")
     results = {
-        run: RunResult(run.path, run.metrics(), targets.packages_named(run.config()))
+        run: RunResult(run.path, run.metrics(), instantiate.packages_named(run.config()))
         for run in launched.runs
         if run.finished
     }

@@ -8,27 +8,27 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from irmanet.annotator import Annotator
-from irmanet.annotator.ensemble import Combination, Ensemble
-from irmanet.annotator.storage import model_folder
-from irmanet.archive.own_index import own_index
-from irmanet.config.run_config import RunConfig
+from irmanet.archive.searching import own_index
+from irmanet.core.files import read_csv, write_json
+from irmanet.core.terminal import tell
 from irmanet.data.seen import SeenImages
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
-from irmanet.evaluation.positive_class import positive_class
-from irmanet.files import read_csv, write_json
-from irmanet.inputs.cache import InputCache
+from irmanet.evaluation.evaluator import Evaluator
 from irmanet.irma import Terms
 from irmanet.irma.decoding import Decoding
+from irmanet.irma.schemes import positive_class
 from irmanet.launch.preflight import Preflight
+from irmanet.models.annotator import Annotator
+from irmanet.models.annotator.ensemble import Combination, Ensemble
+from irmanet.models.annotator.storage import model_folder
 from irmanet.models.inference import infer
-from irmanet.retrieval import Index
+from irmanet.models.inputs.cache import InputCache
+from irmanet.models.retrieval import Index
+from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, RunFolder
 from irmanet.runs.products import write_model, write_scores, write_seen, write_split
 from irmanet.runs.run_data import split_of
-from irmanet.scoring.evaluator import Evaluator
-from irmanet.terminal import tell
 
 
 @dataclass(frozen=True)

@@ -7,29 +7,28 @@ import traceback
 from contextlib import nullcontext
 from pathlib import Path
 
-from irmanet.annotator import Annotator
-from irmanet.config.run_config import RunConfig
+from irmanet.core.files import write_csv, write_json, write_text
+from irmanet.core.plugins.instantiate import importing_from, packages_named
+from irmanet.core.signals import Interrupted, stop_request, stop_with_parent
+from irmanet.core.terminal import tell
 from irmanet.errors import NO_USE_RESUMING, IrmanetError, explain, out_of_memory
-from irmanet.files import write_csv, write_json, write_text
-from irmanet.inputs.cache import InputCache
+from irmanet.evaluation.evaluator import SplitScores
+from irmanet.evaluation.report import draw_reconstructions
 from irmanet.irma import Terms
-from irmanet.launch.hydra_job import Callbacks, run_as_hydra_would
-from irmanet.launch.overlap import seen_before
-from irmanet.launch.parts import require_same_sources
+from irmanet.launch.checks import require_same_sources, seen_before
+from irmanet.launch.hydra.job import Callbacks, run_as_hydra_would
 from irmanet.launch.preflight import Preflight
 from irmanet.methods.method import Fitted
-from irmanet.reports.findings import draw_reconstructions
+from irmanet.models.annotator import Annotator
+from irmanet.models.inputs.cache import InputCache
+from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder, Status, holding
+from irmanet.runs.mlflow.tracker import Tracker
 from irmanet.runs.products import write_model, write_scores, write_seen, write_split
 from irmanet.runs.provenance import versions
 from irmanet.runs.run_data import RunData
-from irmanet.scoring.evaluator import SplitScores
-from irmanet.targets import importing_from, packages_named
-from irmanet.terminal import tell
-from irmanet.tracking.tracker import Tracker
 from irmanet.training.checkpoints import Checkpoints
-from irmanet.training.signals import Interrupted, stop_request, stop_with_parent
-from irmanet.training.stage_runner import StageRunner
+from irmanet.training.stages import StageRunner
 
 # A resumed run takes the same step with the same code. Other errors can come from the machine.
 _MISTAKES_IN_CODE = (
@@ -96,7 +95,7 @@ def _train(folder: RunFolder, config: RunConfig, data: RunData, tracker: Tracker
     require_same_sources(config, has_model=bool(config.continues))
     write_split(folder.path, dataset, splits[0])
     cache = InputCache(config.cache_root, dataset, config.trainer.device)
-    runner = StageRunner(folder, config.cache_root, config.trainer, tracker.publish_curves)
+    runner = StageRunner(folder.stage_paths, config.cache_root, config.trainer, tracker.publish_curves)
     plan = config.training_plan(dataset)
     if config.continues:
         trained = Annotator.load(folder.start, "cpu", trust=packages_named(config.as_dict()))

@@ -1,17 +1,21 @@
-"""Hands jobs to a Hydra launcher: joblib on this machine, submitit on Slurm.
+"""Hands jobs to a Hydra launcher: joblib on this machine, or submitit on Slurm.
+
+submitit is called directly, since Hydra's plugin for it stops waiting at the first job that fails.
 
 Each job gets a process of its own, so one that the system kills takes no other with it.
 """
 
 import os
+import traceback
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
+from dataclasses import asdict, dataclass, fields, replace
 from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
+import submitit
 import torch
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.hydra_config import HydraConfig
@@ -19,28 +23,71 @@ from hydra.core.plugins import Plugins
 from hydra.experimental.callback import Callback
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
+from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 from joblib.externals.loky import get_reusable_executor
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
-from irmanet.config.hydra_state import hydra_loader, load
-from irmanet.config.launcher_settings import for_each_job, uses_submitit
-from irmanet.config.overrides import quoted
-from irmanet.config.run_config import RunConfig
-from irmanet.environment import READERS
-from irmanet.errors import IrmanetError
-from irmanet.launch.hydra_job import read_record
+from irmanet.core.environment import READERS
+from irmanet.core.machine import usable_cores
+from irmanet.core.plugins.instantiate import check
+from irmanet.core.signals import stop_request
+from irmanet.core.terminal import tell
+from irmanet.data.readers.parallel import most_workers
+from irmanet.errors import IrmanetError, explain
+from irmanet.launch.hydra.job import read_record
+from irmanet.launch.hydra.overrides import quoted
+from irmanet.launch.hydra.settings import for_each_job, uses_submitit
+from irmanet.launch.hydra.state import hydra_loader, load
 from irmanet.launch.job import close
-from irmanet.launch.submitting import submit_and_wait
 from irmanet.launch.trust import check_launcher
 from irmanet.launch.worker import RunTask, Task
-from irmanet.machine import usable_cores
-from irmanet.readers.parallel import most_workers
+from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import FolderInUseError, RunFolder, holding
-from irmanet.targets import check
-from irmanet.terminal import tell
-from irmanet.training.signals import stop_request
 
 _ON_A_CLUSTER = 4
+
+
+@dataclass(frozen=True)
+class _Requeued(submitit.helpers.Checkpointable):
+    task: Task
+
+    def __call__(self, number: int) -> str | None:
+        """Returns what went wrong around the job, of which submitit would keep only a traceback's text."""
+        try:
+            self.task.run(number)
+        except Exception as error:
+            traceback.print_exc()
+            return explain(error) or str(error)
+        return None
+
+
+def submit_and_wait(task: Task, settings: Sequence[Mapping[str, Any]]) -> None:
+    """Submit one array for the jobs whose settings are equal, and name every job that is cut short."""
+    arrays: dict[str, list[int]] = {}
+    for number, own in enumerate(settings):
+        arrays.setdefault(repr(own), []).append(number)
+    jobs: dict[int, submitit.Job[str | None]] = {}
+    try:
+        for numbers in arrays.values():
+            submitted = _executor(settings[numbers[0]]).map_array(_Requeued(task), numbers)
+            jobs |= zip(numbers, submitted, strict=True)
+    except Exception as error:  # The arrays that were accepted run all the same.
+        tell(f"The launcher failed: {error}")
+    for number, job in jobs.items():
+        if cause := "The job ended without a result." if job.exception() else job.result():
+            tell(f"{task.name(task.folders[number])}: {cause} See {job.paths.stderr}")
+
+
+def _executor(settings: Mapping[str, Any]) -> submitit.AutoExecutor:
+    cluster = "slurm" if settings["_target_"].endswith(".SlurmLauncher") else "local"
+    # submitit knows some settings by one name for all clusters, and insists on their types.
+    general = {field.name: settings[field.name] for field in fields(BaseQueueConf)}
+    given = asdict(cast(BaseQueueConf, OmegaConf.to_object(OmegaConf.merge(BaseQueueConf, general))))
+    given |= {f"{cluster}_{key}": settings[key] for key in settings.keys() - {*general, "_target_"}}
+    requeues = {key: given.pop(key) for key in [f"{cluster}_max_num_timeout"] if key in given}
+    executor = submitit.AutoExecutor(given.pop("submitit_folder"), cluster, **requeues)
+    executor.update_parameters(**given)
+    return executor
 
 
 def is_sequential(launcher: Mapping[str, Any]) -> bool:

@@ -7,24 +7,24 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from irmanet import environment
-from irmanet.config.composing import Job, Launch
-from irmanet.config.keys import CIRCUMSTANCES, READ_REDUCED, sets_key
-from irmanet.config.run_config import RunConfig
-from irmanet.config.search_space import SEARCH_FILE
+from irmanet.core import environment
+from irmanet.core.keys import CIRCUMSTANCES, READ_REDUCED, sets_key
+from irmanet.core.plugins.instantiate import importing_from, packages_named
 from irmanet.data.dataset import write_left_out
 from irmanet.errors import IrmanetError, first_few, would_repeat
 from irmanet.launch import trust
-from irmanet.launch.hydra_job import env_set, setting, write_record
+from irmanet.launch.checks import check_new_job
+from irmanet.launch.hydra.composing import Job, Launch
+from irmanet.launch.hydra.job import env_set, setting, write_record
+from irmanet.launch.hydra.search_space import SEARCH_FILE
 from irmanet.launch.launchers import runs_here
-from irmanet.launch.parts import check_new_job
 from irmanet.launch.preflight import Preflight
 from irmanet.launch.sweep import Sweep, run_all
+from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import OWN_NAMES, RunFolder, RunState, holding, runs_in
+from irmanet.runs.mlflow.store import configured_server
 from irmanet.runs.provenance import summarise
 from irmanet.runs.run_data import RunData
-from irmanet.targets import importing_from, packages_named
-from irmanet.tracking.store import configured_server
 
 _LONGEST_NAME = 120
 

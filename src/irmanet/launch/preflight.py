@@ -6,20 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from irmanet.config.run_config import RunConfig
+from irmanet.core.files import read_json, require_format
+from irmanet.core.fingerprints import fingerprint
+from irmanet.core.signals import stop_request
+from irmanet.core.terminal import tell
 from irmanet.data.dataset import DataSet, read_source, require_sound
 from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
 from irmanet.data.patient_column import NO_COLUMN, UnknownPatientColumnError
 from irmanet.data.splits import related_groups
 from irmanet.errors import IrmanetError, first_few
-from irmanet.files import read_json, require_format
-from irmanet.fingerprints import fingerprint
+from irmanet.evaluation.evaluator import targets_of
 from irmanet.irma import Terms
-from irmanet.launch.format1.folds import recall_format1
-from irmanet.launch.format1.stages import migrate_stages
-from irmanet.launch.parts import check_against_data, check_parts, require_same_sources
+from irmanet.launch.checks import check_against_data, check_parts, require_same_sources
 from irmanet.runs import run_data
+from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import FORMAT, RunFolder
+from irmanet.runs.format1 import migrate_stages, recall_format1
 from irmanet.runs.provenance import summarise
 from irmanet.runs.run_data import (
     Listing,
@@ -30,9 +32,6 @@ from irmanet.runs.run_data import (
     recall,
     refuse_differences,
 )
-from irmanet.scoring.evaluator import targets_of
-from irmanet.terminal import tell
-from irmanet.training.signals import stop_request
 
 
 class Preflight:

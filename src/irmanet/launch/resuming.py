@@ -9,9 +9,8 @@ from typing import Any, cast
 from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 
-from irmanet.config.hydra_settings import placed
-from irmanet.config.hydra_state import hydra_loader, load
-from irmanet.config.keys import (
+from irmanet.core.files import duplicate, is_writable
+from irmanet.core.keys import (
     CIRCUMSTANCES,
     HARDWARE_KEYS,
     LENGTH_KEYS,
@@ -20,24 +19,25 @@ from irmanet.config.keys import (
     flatten,
     within,
 )
-from irmanet.config.overrides import is_for_launcher, parse_overrides, with_quoted_paths
-from irmanet.config.run_config import Continuation, RunConfig
+from irmanet.core.plugins.instantiate import TARGET, importing_from
+from irmanet.core.plugins.sources import forget_edited
+from irmanet.core.terminal import tell
 from irmanet.errors import IrmanetError, would_repeat
-from irmanet.files import duplicate, is_writable
-from irmanet.launch.hydra_job import read_record, write_record
+from irmanet.launch.hydra.job import read_record, write_record
+from irmanet.launch.hydra.overrides import is_for_launcher, parse_overrides, with_quoted_paths
+from irmanet.launch.hydra.settings import placed
+from irmanet.launch.hydra.state import hydra_loader, load
 from irmanet.launch.launchers import runs_here
 from irmanet.launch.preflight import Preflight
-from irmanet.launch.search.reopening import reopen_search, sizes
-from irmanet.launch.search.running import run_search
 from irmanet.launch.sweep import Sweep, run_all
 from irmanet.launch.trust import require_launcher, trusted_folders
+from irmanet.launch.tuning.checks import reopen_search, sizes
+from irmanet.launch.tuning.running import run_search
+from irmanet.runs.config import Continuation, RunConfig
 from irmanet.runs.folder import RunFolder, RunState, holding, runs_in
+from irmanet.runs.mlflow.finding import find_run
 from irmanet.runs.run_data import RunData
-from irmanet.targets import TARGET, importing_from
-from irmanet.terminal import tell
-from irmanet.tracking.finding import find_run
 from irmanet.training.checkpoints import Checkpoints
-from irmanet.user_code import forget_edited
 
 _CHANGEABLE = (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS, *CIRCUMSTANCES)
 

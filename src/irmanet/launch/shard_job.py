@@ -6,14 +6,14 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from irmanet.annotator import Annotator
 from irmanet.archive.progress import Needs, Progress
+from irmanet.core.files import read_json
+from irmanet.core.signals import stop_with_parent
+from irmanet.core.terminal import progress, tell
+from irmanet.data.readers.images import UnreadableImageError
 from irmanet.errors import IrmanetError, explain
-from irmanet.files import read_json
 from irmanet.launch.worker import SHARD_FILES, SHARD_FINISHED
-from irmanet.readers.images import UnreadableImageError
-from irmanet.terminal import progress, tell
-from irmanet.training.signals import stop_with_parent
+from irmanet.models.annotator import Annotator
 
 
 class Order(NamedTuple):

@@ -10,17 +10,17 @@ from typing import Any, cast
 from omegaconf import DictConfig, OmegaConf
 
 from irmanet.archive.progress import Progress
-from irmanet.config.hydra_state import as_current, hydra_loader, load
-from irmanet.config.overrides import config_dir_entries, is_for_launcher, parse_overrides, quoted
+from irmanet.core.files import write_text
+from irmanet.core.plugins.instantiate import literal
+from irmanet.core.signals import stop_request
+from irmanet.core.terminal import tell
 from irmanet.errors import IrmanetError, first_few
-from irmanet.files import write_text
+from irmanet.launch.hydra.overrides import config_dir_entries, is_for_launcher, parse_overrides, quoted
+from irmanet.launch.hydra.state import as_current, hydra_loader, load
 from irmanet.launch.launchers import hand_over
 from irmanet.launch.shard_job import Order
 from irmanet.launch.trust import check_launcher
 from irmanet.launch.worker import SHARD_FILES, ShardTask
-from irmanet.targets import literal
-from irmanet.terminal import tell
-from irmanet.training.signals import stop_request
 
 _LAUNCHES = 3
 

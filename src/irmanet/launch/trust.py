@@ -13,11 +13,11 @@ from typing import Any
 from hydra.core.plugins import Plugins
 from hydra.plugins.launcher import Launcher
 
-from irmanet import targets
-from irmanet.config.hydra_settings import POWERFUL
+from irmanet.core.fingerprints import fingerprint
+from irmanet.core.plugins import instantiate
 from irmanet.errors import IrmanetError
-from irmanet.fingerprints import fingerprint
-from irmanet.launch.hydra_job import config_of, read_record, setting
+from irmanet.launch.hydra.job import config_of, read_record, setting
+from irmanet.launch.hydra.settings import POWERFUL
 from irmanet.runs.folder import RunFolder
 
 # Slurm's script takes these as commands.
@@ -39,7 +39,7 @@ def trusted_folders(runs: Sequence[RunFolder], trust: Collection[str], with_hydr
     folders: list[str] = []
     for run in runs:
         record, packages = read_record(run), _packages(run)
-        needed = packages if with_hydra else targets.packages_named(run.config())
+        needed = packages if with_hydra else instantiate.packages_named(run.config())
         if needed and _mark(record, sorted(packages)).exists():
             folders += record.import_folders
         else:
@@ -59,12 +59,17 @@ def require(place: Path, packages: Collection[str], trust: Collection[str]) -> N
 
 def check_launcher(launcher: Mapping[str, Any]) -> None:
     """Only an installed plugin of Hydra's is imported, and only a launcher is built."""
-    if not Plugins.is_in_toplevel_plugins_module(str(launcher.get(targets.TARGET))):
-        raise IrmanetError(f"hydra.launcher: {launcher.get(targets.TARGET)} is none of Hydra's launchers.")
-    if targets.packages_named(list(launcher.values())):
-        raise IrmanetError(f"hydra.launcher: its settings cannot have a {targets.TARGET} of their own.")
-    names = {**dict.fromkeys(launcher), targets.TARGET: launcher[targets.TARGET]}  # Values may be unresolved.
-    targets.check(names, Launcher, "hydra.launcher")  # type: ignore[type-abstract]
+    if not Plugins.is_in_toplevel_plugins_module(str(launcher.get(instantiate.TARGET))):
+        raise IrmanetError(
+            f"hydra.launcher: {launcher.get(instantiate.TARGET)} is none of Hydra's launchers."
+        )
+    if instantiate.packages_named(list(launcher.values())):
+        raise IrmanetError(f"hydra.launcher: its settings cannot have a {instantiate.TARGET} of their own.")
+    names = {
+        **dict.fromkeys(launcher),
+        instantiate.TARGET: launcher[instantiate.TARGET],
+    }  # Values may be unresolved.
+    instantiate.check(names, Launcher, "hydra.launcher")  # type: ignore[type-abstract]
 
 
 def remember_launcher(launcher: Mapping[str, Any]) -> None:
@@ -90,7 +95,7 @@ def require_search(home: Path, command: Mapping[str, Any], trust: Collection[str
 
 def _packages(run: RunFolder) -> set[str]:
     config = config_of(run)
-    named = targets.packages_named([run.config(), setting(config, "hydra.callbacks")])
+    named = instantiate.packages_named([run.config(), setting(config, "hydra.callbacks")])
     return named | ({"hydra"} if any(setting(config, key) for key in POWERFUL) else set())
 
 

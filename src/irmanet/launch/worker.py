@@ -20,11 +20,11 @@ from typing import IO
 from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
 
-from irmanet.launch.hydra_job import config_of, env_set
+from irmanet.core.plugins.instantiate import import_folders
+from irmanet.core.signals import TIME_IS_UP, stop_request
+from irmanet.core.terminal import tell
+from irmanet.launch.hydra.job import config_of, env_set
 from irmanet.runs.folder import RunFolder
-from irmanet.targets import import_folders
-from irmanet.terminal import tell
-from irmanet.training.signals import TIME_IS_UP, stop_request
 
 SHARD_FILES, SHARD_FINISHED = "files.json", "finished"
 

@@ -10,12 +10,18 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from irmanet.annotator import Annotator
+from irmanet.core.fingerprints import derive_seed
+from irmanet.core.settings import Fraction, Settings
+from irmanet.core.terminal import tell
 from irmanet.data.dataset import DataSet
 from irmanet.errors import IrmanetError
-from irmanet.fingerprints import derive_seed
-from irmanet.inputs.augmentation import AugmentSettings, Noise
-from irmanet.inputs.features import (
+from irmanet.irma import Scheme
+from irmanet.methods.method import Fitted, Method, Sampling, TrainingTask, check_sampling
+from irmanet.models.annotator import Annotator
+from irmanet.models.heads import Activation, EncodedHead, Standardise, dense_layers
+from irmanet.models.inference import infer
+from irmanet.models.inputs.augmentation import AugmentSettings, Noise
+from irmanet.models.inputs.features import (
     AugmentedVectors,
     FeatureSettings,
     FeatureVectors,
@@ -23,16 +29,11 @@ from irmanet.inputs.features import (
     HogFeatures,
     PrecomputedFeatures,
 )
-from irmanet.inputs.prepare import Prepare
-from irmanet.irma import Scheme
-from irmanet.methods.method import Fitted, Length, Method, Sampling, TrainingTask, check_sampling
-from irmanet.methods.stages import Runner, Stage
-from irmanet.models.heads import Activation, EncodedHead, Standardise, dense_layers
-from irmanet.models.inference import infer
-from irmanet.models.lightning_modules import Classifier, Keep, Reconstructor
-from irmanet.models.optimisation import Optimisation
-from irmanet.settings import Fraction, Settings
-from irmanet.terminal import tell
+from irmanet.models.inputs.prepare import Prepare
+from irmanet.training.modules import Classifier, Keep, Reconstructor
+from irmanet.training.optimisation import Optimisation
+from irmanet.training.settings import Length
+from irmanet.training.stages import Stage, StageRunner
 
 # float32 for the weight, its gradient, Adam's two moments and the best epoch's copy, and as much again
 # for the best copy's successor and a checkpoint being read.
@@ -133,7 +134,7 @@ class Autoencoding(Method):
         if self.model.augmented_copies and not isinstance(self.features, PrecomputedFeatures):
             self.augment.require_true_labels(self.features.size, 1)
 
-    def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
+    def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
         model = self.model
         if model.mlp.patience and not len(task.val):
             tell("There are no validation images, so no stage stops early.")
@@ -208,7 +209,7 @@ class Autoencoding(Method):
         return task.annotator(prepare, scale, head), decoder
 
     def _reconstructions(
-        self, task: TrainingTask, rows: np.ndarray, autoencoder: nn.Sequential, runner: Runner
+        self, task: TrainingTask, rows: np.ndarray, autoencoder: nn.Sequential, runner: StageRunner
     ) -> dict[str, Tensor]:
         held_out = task.val if len(task.val) else task.train
         inputs = rows[np.unique(held_out[np.linspace(0, len(held_out) - 1, _SHOWN).astype(int)])]

@@ -8,28 +8,27 @@ import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
-from irmanet.annotator import Annotator
+from irmanet.core.plugins.registry import Choice, arguments_of, name_of
+from irmanet.core.settings import Fraction, Settings
+from irmanet.core.tensor_files import tensors_digest
 from irmanet.data.dataset import DataSet
+from irmanet.data.readers.decoding import WORKING_SIDE
 from irmanet.errors import IrmanetError
-from irmanet.inputs.augmentation import AugmentSettings
-from irmanet.inputs.datamodule import RowsDataModule
-from irmanet.inputs.prepare import InputSettings, SquareImages
 from irmanet.irma import Scheme
 from irmanet.methods.frozen_features import frozen_features
-from irmanet.methods.method import Fitted, Length, Method, Sampling, TrainingTask, check_sampling
+from irmanet.methods.method import Fitted, Method, Sampling, TrainingTask, check_sampling
 from irmanet.methods.network import BACKBONE_SEED, Network
-from irmanet.methods.stages import Runner, Stage
-from irmanet.models.auxiliary import LEAST_SIZE, TAPS, AuxiliaryHead
+from irmanet.models.annotator import Annotator
 from irmanet.models.backbone import Backbone
 from irmanet.models.heads import Head, LinearHead
-from irmanet.models.lightning_modules import Classifier
-from irmanet.models.losses.multi_label import KnownLabels, check_label_loss
-from irmanet.models.losses.single_label import LOSS, ClassLoss, check_loss
-from irmanet.models.optimisation import Optimisation
-from irmanet.readers.decoding import WORKING_SIDE
-from irmanet.settings import Fraction, Settings
-from irmanet.slots import Choice, arguments_of, name_of
-from irmanet.tensor_files import tensors_digest
+from irmanet.models.inputs.augmentation import AugmentSettings
+from irmanet.models.inputs.prepare import InputSettings, SquareImages
+from irmanet.models.losses import LOSS, ClassLoss, KnownLabels, check_label_loss, check_loss
+from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.modules import LEAST_SIZE, TAPS, AuxiliaryHead, Classifier
+from irmanet.training.optimisation import Optimisation
+from irmanet.training.settings import Length
+from irmanet.training.stages import Stage, StageRunner
 
 _EPOCHS_PER_DECAY = 2
 _TRIAL_STEPS = 100
@@ -157,7 +156,7 @@ class FineTuning(Method):
                 "Go without it by recipe.auxiliary_loss=0."
             )
 
-    def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
+    def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
         recipe = self.recipe
         annotator = task.start.annotator if task.start else self._untrained(task)
         backbone, head = annotator.embed, annotator.head.get_submodule("layers")

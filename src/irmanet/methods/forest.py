@@ -9,20 +9,21 @@ import numpy as np
 import torch
 from pydantic import Field, PositiveInt
 
+from irmanet.core.fingerprints import derive_seed
+from irmanet.core.settings import Settings
+from irmanet.core.tensor_files import Tensors
+from irmanet.core.terminal import progress
 from irmanet.data.dataset import DataSet
 from irmanet.errors import IrmanetError
-from irmanet.fingerprints import derive_seed
-from irmanet.inputs.keypoints import BagOfKeypoints
-from irmanet.inputs.prepare import InputSettings
 from irmanet.irma import Scheme
-from irmanet.methods.method import Fitted, Length, Method, TrainingTask
-from irmanet.methods.stages import Runner, Stage
+from irmanet.methods.method import Fitted, Method, TrainingTask
 from irmanet.models.forest import Forest, Projection, grow
 from irmanet.models.inference import infer
+from irmanet.models.inputs.keypoints import BagOfKeypoints
+from irmanet.models.inputs.prepare import InputSettings
 from irmanet.ops.sift import DESCRIPTOR_WIDTH
-from irmanet.settings import Settings
-from irmanet.tensor_files import Tensors
-from irmanet.terminal import progress
+from irmanet.training.settings import Length
+from irmanet.training.stages import Stage, StageRunner
 
 _SAMPLED_IMAGES = 100
 _ITERATIONS = 20
@@ -63,7 +64,7 @@ class KeypointForest(Method):
                 "such as that of experiment=best."
             )
 
-    def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
+    def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
         model = self.model
         width = DESCRIPTOR_WIDTH * len(self.input.layers)
         bag = BagOfKeypoints(
@@ -124,7 +125,7 @@ class KeypointForest(Method):
         return {"mean": torch.tensor(pca.mean_), "basis": torch.tensor(pca.components_.T.copy())}
 
     def _forest(
-        self, task: TrainingTask, runner: Runner, embeddings: np.ndarray, components: Stage
+        self, task: TrainingTask, runner: StageRunner, embeddings: np.ndarray, components: Stage
     ) -> Forest:
         train, trees = task.labelled(task.train), self.model.trees
         at_once = trees_at_once(len(train), len(task.classes))

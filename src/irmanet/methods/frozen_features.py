@@ -1,22 +1,28 @@
-"""A frozen backbone's features, which every scheme, seed and fold shares."""
+"""A frozen backbone's features, of whole images and of exposed fields. All schemes and folds share them."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from irmanet.methods.stages import Runner, Stage
+from irmanet.core.fingerprints import derive_seed
+from irmanet.core.tensor_files import Tensors
 from irmanet.models.backbone import Backbone
 from irmanet.models.inference import infer
-from irmanet.tensor_files import Tensors
+from irmanet.models.inputs.cache import InputCache
+from irmanet.models.inputs.field import ViewsAndField, variants
+from irmanet.training.stages import Stage, StageRunner
 
 _IMAGES_A_STAGE = 1024  # A few minutes on a CPU, which is the most that a kill should lose.
 
+_VARIANTS_AT_ONCE = 32
+
 
 def frozen_features(
-    runner: Runner, backbone: Backbone, images: np.ndarray, key: object, mirror: np.ndarray | None = None
+    runner: StageRunner, backbone: Backbone, images: np.ndarray, key: object, mirror: np.ndarray | None = None
 ) -> Tensor:
     """The features of all images or, given ``mirror``, of the mirror images of those at these positions.
 
@@ -31,7 +37,7 @@ def frozen_features(
 
 
 def features_at(
-    runner: Runner,
+    runner: StageRunner,
     network: nn.Module,
     width: int,
     positions: np.ndarray,
@@ -50,3 +56,66 @@ def features_at(
         task = f"frozen features {start + 1}-{start + len(part)} of {len(positions)}"
         features[start : start + len(part)] = runner.compute(stage, partial(work, part, task))["vectors"]
     return features
+
+
+@dataclass(frozen=True)
+class Overviews:
+    """Each is of the records at ``positions``, and is a stage that all folds, schemes and seeds share.
+
+    Attributes:
+        key: What identifies the backbone.
+    """
+
+    cache: InputCache
+    runner: StageRunner
+    backbone: Backbone
+    key: object
+
+    def plain(self, size: int, positions: np.ndarray, mirror: bool = False) -> Tensor:
+        return self._of(size, positions, lambda at: self._fields(at, mirror), ["plain", mirror])
+
+    def varied(self, size: int, positions: np.ndarray, mirror: np.ndarray, number: int) -> Tensor:
+        """The ``number``-th random variant of each. Those at the positions in ``mirror`` are mirrored."""
+
+        def images_at(part: np.ndarray) -> np.ndarray:
+            fields, flipped = torch.tensor(self._fields(part)), torch.from_numpy(np.isin(part, mirror))
+            fields[flipped] = fields[flipped].flip(-1)
+            random = torch.Generator().manual_seed(derive_seed("variants", number, int(part[0])))
+            return torch.cat([variants(batch, random) for batch in fields.split(_VARIANTS_AT_ONCE)]).numpy()
+
+        return self._of(size, positions, images_at, ["varied", number, mirror.tolist()])
+
+    def altered(self, size: int, positions: np.ndarray, alteration: int) -> Tensor:
+        negative, turns = divmod(alteration, 4)
+
+        def images_at(part: np.ndarray) -> np.ndarray:
+            return np.rot90(self._rows[part][:, [negative]], turns, axes=(2, 3))
+
+        return self._of(size, positions, images_at, ["altered", alteration])
+
+    def _of(
+        self, size: int, positions: np.ndarray, images_at: Callable[[np.ndarray], np.ndarray], change: object
+    ) -> Tensor:
+        network, width = _Overview(self.backbone, size), self.backbone.overview_width
+        key = self.cache.key(self._prepare), self.key, size, change
+        return features_at(self.runner, network, width, positions, images_at, *key)
+
+    def _fields(self, positions: np.ndarray, mirror: bool = False) -> np.ndarray:
+        return self._rows[positions][:, :1, :, :: -1 if mirror else 1]
+
+    @property
+    def _prepare(self) -> ViewsAndField:
+        return ViewsAndField([], [], self.backbone.size, negatives=True)
+
+    @cached_property
+    def _rows(self) -> np.ndarray:
+        return self.cache.rows(self._prepare)
+
+
+class _Overview(nn.Module):
+    def __init__(self, backbone: Backbone, size: int) -> None:
+        super().__init__()
+        self.backbone, self._size = backbone, size
+
+    def forward(self, fields: Tensor) -> Tensor:
+        return self.backbone.overview(fields, self._size)

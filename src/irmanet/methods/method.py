@@ -7,55 +7,31 @@ from typing import ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from irmanet.annotator import Annotator
+from irmanet.core.fingerprints import derive_seed, fingerprint
+from irmanet.core.plugins.registry import Choice
+from irmanet.core.seeding import seed_generators
+from irmanet.core.settings import Settings
+from irmanet.core.tensor_files import Tensors
 from irmanet.data.dataset import DataSet
 from irmanet.errors import IrmanetError
 from irmanet.evaluation.metrics import image_error
-from irmanet.fingerprints import derive_seed, fingerprint
-from irmanet.inputs.cache import InputCache
-from irmanet.inputs.datamodule import RowsDataModule, count_batches, seed_generators
-from irmanet.inputs.prepare import Prepare
 from irmanet.irma import Scheme
 from irmanet.irma.relatives import lineages
 from irmanet.methods.network import Network
-from irmanet.methods.stages import Runner
+from irmanet.models.annotator import Annotator
 from irmanet.models.heads import Head
-from irmanet.models.lightning_modules import Keep
-from irmanet.models.losses.multi_label import build_label_loss, log_odds
-from irmanet.models.losses.single_label import build_loss
+from irmanet.models.inputs.cache import InputCache
+from irmanet.models.inputs.prepare import Prepare
+from irmanet.models.losses import build_label_loss, build_loss, log_odds
 from irmanet.models.novelty import Novelty
-from irmanet.retrieval import NO_CLASS, Ranking
-from irmanet.settings import Settings
-from irmanet.slots import Choice
-from irmanet.tensor_files import Tensors
+from irmanet.models.retrieval import NO_CLASS, Ranking
+from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.settings import Length
+from irmanet.training.stages import StageRunner
 
 Sampling = Literal["shuffled", "balanced"]
-
-
-class Length(Settings):
-    """How long the main stages train. ``max_steps``, if set, counts instead of ``max_epochs``."""
-
-    max_epochs: NonNegativeInt
-    max_steps: PositiveInt | None = None
-    limit_train_batches: PositiveInt | float | None = Field(default=None, gt=0)
-    overfit_batches: NonNegativeInt | NonNegativeFloat = 0
-    accumulate_grad_batches: PositiveInt = 1
-    patience: PositiveInt | None = None
-    keep: Keep = "last"
-
-    @property
-    def most_batches(self) -> int | float | None:
-        """Of an epoch: a number, or as a float a share."""
-        return self.overfit_batches or self.limit_train_batches
-
-    def batches(self, images: int, batch_size: int) -> int:
-        return count_batches(images, batch_size, self.most_batches)
-
-    def steps(self, batches: RowsDataModule) -> int:
-        return self.max_steps or self.max_epochs * batches.steps_per_epoch
 
 
 @dataclass(frozen=True)
@@ -248,7 +224,7 @@ class Method(Settings):
     def check_augmentation(self, scheme: Scheme, length: Length) -> None:
         """Refuse augmentations after which a label would be wrong."""
 
-    def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
+    def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
         raise NotImplementedError
 
 

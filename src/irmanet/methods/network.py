@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from pydantic import field_validator
 
-from irmanet.annotator.storage import weights_file
+from irmanet.core.files import file_digest
+from irmanet.core.fingerprints import fingerprint
+from irmanet.core.plugins.registry import name_of
+from irmanet.core.plugins.sources import source_digests
+from irmanet.core.settings import Location, Settings
 from irmanet.errors import IrmanetError, out_of_memory
-from irmanet.files import file_digest
-from irmanet.fingerprints import fingerprint
-from irmanet.models.backbone import Architecture, Backbone
-from irmanet.models.own_network import BACKBONE
+from irmanet.models.annotator.storage import weights_file
+from irmanet.models.backbone import BACKBONE, Architecture, Backbone
 from irmanet.models.pretrained import LOCAL_DIR, local_folder, look_up
-from irmanet.settings import Location, Settings
-from irmanet.slots import name_of
-from irmanet.user_code import source_digests
 
 BACKBONE_SEED = "trunk"  # Another name would give stored seeds other first weights.
 _USUAL_SIZE = 224

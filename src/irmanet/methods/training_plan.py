@@ -9,22 +9,24 @@ from statistics import fmean, stdev
 import numpy as np
 import torch
 
+from irmanet.core.tensor_files import Tensors
 from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
+from irmanet.evaluation.evaluator import Evaluator, HeldOut, Prior, SplitScores, class_numbers, targets_of
 from irmanet.evaluation.one_vs_rest import label_set
-from irmanet.evaluation.positive_class import as_macro_means, positive_class, require_positive_class
-from irmanet.inputs.cache import InputCache
+from irmanet.evaluation.positive_class import as_macro_means, require_positive_class
 from irmanet.irma import CODE_COLUMN, Scheme
 from irmanet.irma.decoding import Decoding
 from irmanet.irma.relatives import mirrored
-from irmanet.methods.method import Fitted, Length, Method, TrainingTask
-from irmanet.methods.stages import Runner, Stage
+from irmanet.irma.schemes import positive_class
+from irmanet.methods.method import Fitted, Method, TrainingTask
 from irmanet.models.inference import infer
+from irmanet.models.inputs.cache import InputCache
 from irmanet.models.novelty import Novelty
-from irmanet.retrieval import Ranking
-from irmanet.scoring.evaluator import Evaluator, HeldOut, Prior, SplitScores, class_numbers, targets_of
-from irmanet.tensor_files import Tensors
+from irmanet.models.retrieval import Ranking
+from irmanet.training.settings import Length
+from irmanet.training.stages import Stage, StageRunner
 
 _NOBODY = np.empty(0, dtype=np.int64)
 
@@ -67,7 +69,9 @@ class TrainingPlan:
             )
         return sorted(classes | {label for at in split.train if (label := self._mirror_labels[at])})
 
-    def run(self, splits: Sequence[Split], cache: InputCache, runner: Runner) -> tuple[Fitted, SplitScores]:
+    def run(
+        self, splits: Sequence[Split], cache: InputCache, runner: StageRunner
+    ) -> tuple[Fitted, SplitScores]:
         """Train on each split. The result is the model that validates best, or the refitted one."""
         if len(splits) == 1:
             return self.run_fold(splits[0], cache, runner)
@@ -93,7 +97,7 @@ class TrainingPlan:
         self,
         split: Split,
         cache: InputCache,
-        runner: Runner,
+        runner: StageRunner,
         start: Fitted | None = None,
         pooled: HeldOut | None = None,
     ) -> tuple[Fitted, SplitScores]:
@@ -106,7 +110,7 @@ class TrainingPlan:
         self,
         split: Split,
         cache: InputCache,
-        runner: Runner,
+        runner: StageRunner,
         start: Fitted | None = None,
         tested: bool = True,
     ) -> tuple[Fitted, Evaluator]:
@@ -137,7 +141,7 @@ class TrainingPlan:
             annotator, self.dataset, split, embeddings, runner.device, task.mirror_targets
         )
 
-    def _fold(self, split: Split, cache: InputCache, runner: Runner) -> tuple[dict[str, float], HeldOut]:
+    def _fold(self, split: Split, cache: InputCache, runner: StageRunner) -> tuple[dict[str, float], HeldOut]:
         def work() -> Tensors:
             fitted, evaluator = self._train(split, cache, runner, tested=not self.refit)
             held_out = evaluator.held_out()

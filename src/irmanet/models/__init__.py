@@ -1,1 +1,1 @@
-"""Networks as plain modules, and the Lightning modules that train them."""
+"""Networks and their inputs, the index of embeddings, and the Annotator that joins them."""

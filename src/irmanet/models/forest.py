@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from irmanet.tensor_files import Tensors
+from irmanet.core.tensor_files import Tensors
 
 if TYPE_CHECKING:
     from sklearn.ensemble import RandomForestClassifier

@@ -1,16 +1,148 @@
-"""Small networks on embeddings."""
+"""Small networks on embeddings, and the calibration of their probabilities."""
 
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Literal
 
+import numpy as np
 import torch
+from scipy.optimize import minimize
+from scipy.special import expit, log_softmax
 from torch import Tensor, nn
 
-from irmanet.models.calibration import sigmoid
+from irmanet.ops.constants import Floor
+
+# A forest gives most classes no vote at all.
+_LEAST_PROBABILITY = 1e-12
+# How far the temperature's logarithm and the logit adjustment's tau are expected to move. A few
+# validation images that are all right would otherwise drive the temperature to zero.
+_SPREAD = 0.25
+_MOST_PROBABILITY = 1 - 2**-23  # Float32 has no logit beyond it.
+# The same for the slope's logarithm and the bias of independent labels: all together, and each beyond that.
+_COMMON_SPREADS, _OWN_SPREADS = (0.5, 1.0), (0.25, 1.5)
+# Labels that come from one softmax err together, and moving them apart would change which is likeliest.
+_TIED_SPREADS = (0.1, 0.2)
 
 Activation = Literal["relu", "sigmoid", "tanh"]
 _ACTIVATIONS = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
+
+
+class Calibration(nn.Module):
+    """Divides log probabilities by a temperature and adds a bias. Until ``fit`` it changes nothing."""
+
+    temperature: Tensor
+    bias: Tensor
+    probability_floor = Floor(value=_LEAST_PROBABILITY)
+
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.register_buffer("temperature", torch.ones(()))
+        self.register_buffer("bias", torch.zeros(classes))
+
+    def forward(self, probabilities: Tensor) -> Tensor:
+        logs = probabilities.clamp(min=self.probability_floor.value).log()
+        return (logs / self.temperature + self.bias).softmax(-1)
+
+    def fit_temperature(self, probabilities: Tensor, targets: np.ndarray) -> None:
+        """Maximise the likelihood of held-out images. The most likely class stays the same."""
+        logs = _logs(probabilities)
+        self._set(_fit(logs, targets, np.ones(len(targets)), np.zeros(logs.shape[1]), 0.0)[0], 0.0)
+
+    def fit_to_prior(
+        self, probabilities: Tensor, targets: np.ndarray, counts: np.ndarray, prior: np.ndarray, tau: float
+    ) -> None:
+        """Also fit a logit adjustment, on held-out images weighted to the class prior that is wanted.
+
+        Args:
+            counts: Each class's training images. The adjustment is ``tau`` times their logarithm.
+            prior: How common each class will be, in any unit.
+            tau: What theory expects, and what holds without held-out images.
+        """
+        temperature, frequencies = 1.0, np.log(counts)
+        # Rare classes are never held out. Left in, they would seem never to occur.
+        present, among_present, held_out = np.unique(targets, return_inverse=True, return_counts=True)
+        if len(present) > 1:
+            weights = (prior[present] / held_out)[among_present]
+            logs = _logs(probabilities)[:, present]
+            temperature, tau = _fit(logs, among_present, weights, frequencies[present], tau)
+        self._set(temperature, tau * frequencies)
+
+    def _set(self, temperature: float, bias: float | np.ndarray) -> None:
+        self.temperature.fill_(temperature)
+        self.bias.copy_(torch.as_tensor(bias))
+
+
+class LabelCalibration(Calibration):
+    """Platt scaling: each label's logit has a temperature and a bias of its own."""
+
+    def __init__(self, classes: int) -> None:
+        super().__init__(classes)
+        self.temperature = torch.ones(classes)
+
+    def forward(self, probabilities: Tensor) -> Tensor:
+        return sigmoid(logits_of(probabilities, self.probability_floor.value) / self.temperature + self.bias)
+
+    def fit(self, probabilities: Tensor, targets: np.ndarray, bias: np.ndarray, tied: bool = False) -> None:
+        """Maximise the likelihood of held-out images. A rare label stays near what suits all labels.
+
+        Args:
+            probabilities: 0 where the model that gave them lacked the label.
+            targets: 1, 0, or negative where a label is unknown.
+            bias: What theory expects, and what holds without held-out images.
+            tied: Whether all labels' probabilities come from one softmax.
+        """
+        logits, known = (
+            logits_of(probabilities.double()).numpy(),
+            (targets >= 0) & (probabilities.numpy() > 0),
+        )
+        spreads = np.column_stack([_COMMON_SPREADS, *[_TIED_SPREADS if tied else _OWN_SPREADS] * len(bias)])
+
+        def line(moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            scaled = moves.reshape(spreads.shape) * spreads
+            log_slopes, offsets = scaled[:, :1] + scaled[:, 1:]
+            return np.exp(log_slopes), offsets
+
+        def loss(moves: np.ndarray) -> tuple[float, np.ndarray]:
+            slopes, offsets = line(moves)
+            sloped = slopes * (logits + bias)
+            errors = known * (expit(sloped + offsets) - targets)
+            own = np.stack([(errors * sloped).sum(0), errors.sum(0)])
+            gradient = (np.column_stack([own.sum(1), own]) * spreads).ravel()
+            losses = np.logaddexp(0, sloped + offsets) - targets * (sloped + offsets)
+            return losses[known].sum() + np.square(moves).sum() / 2, gradient + moves
+
+        slopes, offsets = line(minimize(loss, np.zeros(spreads.size), method="L-BFGS-B", jac=True).x)
+        self.temperature.copy_(torch.from_numpy(1 / slopes))
+        self.bias.copy_(torch.from_numpy(slopes * bias + offsets))
+
+
+def logits_of(probabilities: Tensor, floor: float = _LEAST_PROBABILITY) -> Tensor:
+    clamped = probabilities.clamp(floor, _MOST_PROBABILITY)
+    return clamped.log() - (1 - clamped).log()
+
+
+def sigmoid(logits: Tensor) -> Tensor:
+    """As a softmax, since ONNX Runtime's sigmoid loses the small probabilities that ``logits_of`` reads."""
+    return torch.stack([logits, torch.zeros_like(logits)], -1).softmax(-1)[..., 0]
+
+
+def _logs(probabilities: Tensor) -> np.ndarray:
+    return probabilities.double().clamp(min=_LEAST_PROBABILITY).log().numpy()
+
+
+def _fit(
+    logs: np.ndarray, targets: np.ndarray, weights: np.ndarray, frequencies: np.ndarray, tau: float
+) -> tuple[float, float]:
+    if not len(targets):
+        return 1.0, tau
+    weights = weights * weights.sum() / np.square(weights).sum()  # Unequal weights are worth fewer images.
+
+    def loss(moves: np.ndarray) -> float:
+        adjusted = log_softmax(logs * np.exp(-moves[0]) + (tau + moves[1]) * frequencies, axis=1)
+        return np.square(moves / _SPREAD).sum() / 2 - weights @ adjusted[np.arange(len(targets)), targets]
+
+    moves = minimize(loss, np.zeros(2), method="L-BFGS-B", jac="3-point", tol=1e-12).x
+    return float(np.exp(moves[0])), float(tau + moves[1])
 
 
 class Head(nn.Module):

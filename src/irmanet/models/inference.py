@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from irmanet.core.terminal import progress
 from irmanet.ops import true_float32
-from irmanet.terminal import progress
 
 # On a CPU, small batches of images are faster, since their feature maps stay in its cache.
 _CPU_PIXELS, _GPU_PIXELS = 2**18, 2**22

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from irmanet.settings import Settings
+from irmanet.core.settings import Settings
 
 # By the attribute's name, the values of models that stored none. Never edit a value here.
 _FORMAT_2: Mapping[str, Mapping[str, float]] = {

@@ -1,5 +1,5 @@
-"""A run's folder, and what is written into it."""
+"""A run's config and folder: finding, evaluating, comparing and removing runs, and their MLflow mirror."""
 
-from irmanet import environment
+from irmanet.core import environment
 
 environment.set_defaults(environment.TRAINING)

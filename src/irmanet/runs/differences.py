@@ -4,15 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import product
 
-from irmanet.config.keys import (
-    CIRCUMSTANCES,
-    HARDWARE_KEYS,
-    LENGTH_KEYS,
-    LOCATION_KEYS,
-    TRAINER_FLAGS,
-    within,
-)
-from irmanet.targets import TARGET
+from irmanet.core.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS, TRAINER_FLAGS, within
+from irmanet.core.plugins.instantiate import TARGET
 
 _GROUPS = ("scheme", "input", "features", "model", "recipe", "experiment")
 _LEFT_OUT = (*CIRCUMSTANCES, *HARDWARE_KEYS, *LOCATION_KEYS, "tracking", "continues")

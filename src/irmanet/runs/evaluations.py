@@ -1,17 +1,19 @@
 """What an evaluation's folder says of its model and its images, so that a report needs nothing else."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from irmanet.annotator import Annotator
-from irmanet.annotator.storage import model_folder
-from irmanet.evaluation.positive_class import as_macro_means, positive_class
-from irmanet.files import read_json, write_json
-from irmanet.fingerprints import fingerprint
+from irmanet.core.files import read_json, write_json
+from irmanet.core.fingerprints import fingerprint
+from irmanet.core.settings import Settings
+from irmanet.evaluation.positive_class import as_macro_means
 from irmanet.irma import Scheme
+from irmanet.irma.schemes import positive_class
 from irmanet.runs.folder import RunFolder, RunState
-from irmanet.scoring.scores import Scores
-from irmanet.settings import Settings
+
+if TYPE_CHECKING:  # These load torch, which a report must not.
+    from irmanet.evaluation.scores import Scores
+    from irmanet.models.annotator import Annotator
 
 EVALUATION_FILE, _FORMAT = "evaluation.json", 1
 
@@ -40,10 +42,11 @@ class Evaluation(Settings):
     training: Training | None
 
     @classmethod
-    def of(cls, model: Path, annotator: Annotator, dataset: Path, scores: Scores) -> Self:
+    def of(cls, model: Path, annotator: "Annotator", dataset: Path, scores: "Scores") -> Self:
+        """Describe an evaluation of the annotator that was loaded from the folder ``model``."""
         images = [(i.record.id, i.record.content, i.truth, sorted(i.unknown)) for i in scores.images]
         place, training = dataset.absolute(), None
-        folder, scheme = model_folder(model).resolve(), annotator.scheme
+        folder, scheme = model.resolve(), annotator.scheme
         if renamed := scores.positive != positive_class(scheme, annotator.classes):
             scheme = scheme.model_copy(update={"positive": scores.positive})
         if folder.name == "model" and (run := RunFolder(folder.parent)).exists:

@@ -6,25 +6,36 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import yaml
 from filelock import FileLock, Timeout
 from pydantic import Field
 
-from irmanet.config.migration import migrated
+from irmanet.core.files import (
+    RUN_RECORD,
+    Record,
+    has_digest,
+    read_json,
+    recorded_digest,
+    write_json,
+    write_text,
+)
+from irmanet.core.settings import Settings
 from irmanet.errors import IrmanetError
-from irmanet.files import RUN_RECORD, Record, has_digest, read_json, recorded_digest, write_json, write_text
+from irmanet.runs.migration import migrated
 from irmanet.runs.own_files import (
     GROWING,
     JOB_LOG,
     RUN_FILES,
+    UnrecordedRun,
     delete,
     leftovers,
     recorded_files,
 )
-from irmanet.runs.unrecorded import UnrecordedRun
-from irmanet.settings import Settings
+
+if TYPE_CHECKING:
+    from irmanet.training.stages import StagePaths
 
 FORMAT = 2
 ENSEMBLE_FILE, ENSEMBLE_FORMAT = "ensemble.json", 1
@@ -174,9 +185,11 @@ class RunFolder:
         """Each image's side in each fold."""
         return self.path / "splits.csv"
 
-    def trained_stage(self, name: str) -> Path:
-        """A run's settings and data are fixed, so the name alone says which weights these are."""
-        return self.stages / f"{name}-trained.safetensors"
+    @property
+    def stage_paths(self) -> "StagePaths":
+        from irmanet.training.stages import StagePaths  # It loads torch, which listing runs must not.
+
+        return StagePaths(self.stages, self.checkpoints, self.folds, self.curves, self.path / "logs")
 
     @property
     def exists(self) -> bool:

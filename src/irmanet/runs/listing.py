@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from irmanet.config.keys import flatten
+from irmanet.core.files import read_json
+from irmanet.core.keys import flatten
 from irmanet.errors import IrmanetError, explain
-from irmanet.files import read_json
 from irmanet.runs.differences import differences
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, FolderInUseError, RunFolder, holding
 from irmanet.runs.own_files import TRAINING_FILES, files_of_ensemble, matching

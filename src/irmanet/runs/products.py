@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from irmanet.annotator import Annotator
+from irmanet.core.files import write_csv
 from irmanet.data.dataset import DataSet
 from irmanet.data.seen import SeenImages
 from irmanet.data.splits import Split
-from irmanet.files import write_csv
+from irmanet.evaluation.evaluator import SplitScores
+from irmanet.evaluation.report import Findings
+from irmanet.evaluation.report.score_files import write_predictions
 from irmanet.irma import Scheme, Terms
-from irmanet.reports.findings import Findings
-from irmanet.reports.findings.score_files import write_predictions
+from irmanet.models.annotator import Annotator
 from irmanet.runs.serving import declare_mlflow_model
-from irmanet.scoring.evaluator import SplitScores
 
 
 def write_split(folder: Path, dataset: DataSet, split: Split) -> None:

@@ -3,10 +3,10 @@
 import platform
 from importlib.metadata import version
 
-from irmanet.config.run_config import RunConfig
+from irmanet.core.fingerprints import fingerprint
 from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
-from irmanet.fingerprints import fingerprint
+from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import DataSummary
 
 _PACKAGES = (

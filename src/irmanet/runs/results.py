@@ -6,15 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from irmanet.config.keys import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, flatten, within
-from irmanet.config.migration import migrated
+from irmanet.core.files import has_digest, read_json
+from irmanet.core.fingerprints import fingerprint
+from irmanet.core.keys import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, flatten, within
 from irmanet.errors import IrmanetError
-from irmanet.files import has_digest, read_json
-from irmanet.fingerprints import fingerprint
 from irmanet.irma import Scheme
-from irmanet.reports.comparison.results import RunResult
+from irmanet.runs.comparison.results import RunResult
 from irmanet.runs.evaluations import EVALUATION_FILE, Evaluation
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, RunFolder, RunState, runs_in
+from irmanet.runs.migration import migrated
 
 _NOT_FACTORS = (
     *CIRCUMSTANCES,

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from irmanet.core.files import read_csv, write_csv, write_json
+from irmanet.core.fingerprints import digest, fingerprint
+from irmanet.core.terminal import tell
 from irmanet.data.dataset import DataSet
+from irmanet.data.readers.tables import is_workbook, read_text
 from irmanet.data.sources import Source
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError, first_few
-from irmanet.files import read_csv, write_csv, write_json
-from irmanet.fingerprints import digest, fingerprint
 from irmanet.irma import Scheme
-from irmanet.readers.tables import is_workbook, read_text
 from irmanet.runs.folder import RunFolder
-from irmanet.terminal import tell
 
 FORMAT = 3
 _SIDES = ("train", "val", "test")

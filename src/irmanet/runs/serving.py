@@ -8,11 +8,11 @@ from typing import Any
 import pandas as pd
 import yaml
 
-from irmanet.annotator import Annotator
-from irmanet.annotator.trust import TRUST_VARIABLE
-from irmanet.files import write_text
+from irmanet.archive.predictions import COLUMNS, prediction_row
+from irmanet.core.files import write_text
 from irmanet.irma import Terms
-from irmanet.reports.predictions import COLUMNS, prediction_row
+from irmanet.models.annotator import Annotator
+from irmanet.models.annotator.trust import TRUST_VARIABLE
 
 
 def declare_mlflow_model(folder: Path) -> None:

@@ -1,1 +1,1 @@
-"""Lightning's Trainer, checkpoints and stop signals."""
+"""All of Lightning: the modules, the DataModule, the Trainer, its callbacks and checkpoints, and stages."""

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from pytorch_lightning.plugins import CheckpointIO
 
-from irmanet.files import replacing, require_format
-from irmanet.tensor_files import Tensors
-from irmanet.terminal import tell
+from irmanet.core.files import replacing, require_format
+from irmanet.core.tensor_files import Tensors
+from irmanet.core.terminal import tell
 
 FORMAT = 3
 _FINISHED = "finished"

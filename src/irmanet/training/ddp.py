@@ -1,14 +1,31 @@
-"""DDP's processes: how they start and stop, and how a user's mistake in one gets back to the parent."""
+"""DDP: how its processes start and stop, and batch normalisation across them."""
 
 import multiprocessing
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pytorch_lightning.plugins import LayerSync
 from pytorch_lightning.strategies import DDPStrategy
+from timm.layers import convert_sync_batchnorm
+from torch import nn
 from torch.multiprocessing import ProcessRaisedException
 
 from irmanet.errors import IrmanetError, explain
 from irmanet.training.lightning_messages import silence_known_messages
+
+
+class WholeBatchNorm(LayerSync):
+    """Lightning's own converter drops the activation that timm keeps inside a normalisation layer.
+
+    Only the copies in DDP's processes are converted. Their weights keep their names, and so go back
+    into the plain modules that the Annotator holds.
+    """
+
+    def apply(self, model: nn.Module) -> nn.Module:
+        return convert_sync_batchnorm(model)
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        return model  # The copy ends with its process.
 
 
 class SpawnedDDP(DDPStrategy):

@@ -3,11 +3,11 @@
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from irmanet.core.terminal import tell
 from irmanet.errors import NO_USE_RESUMING, IrmanetError
-from irmanet.inputs.datamodule import RowsDataModule
-from irmanet.models.lightning_modules import TrainingModule
 from irmanet.ops import true_float32
-from irmanet.terminal import tell
+from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.modules import TrainingModule
 
 _IMAGES = 64
 # As multiples of the loss of guessing. A network that has learnt nothing has about 1.

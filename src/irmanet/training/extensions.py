@@ -14,9 +14,9 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
 from pytorch_lightning.utilities import is_picklable
 
-from irmanet.config.trainer_settings import TrainerSettings
+from irmanet.core.plugins.registry import Choice, Slot, option, require_plain_state
 from irmanet.errors import IrmanetError
-from irmanet.slots import Choice, Slot, option, require_plain_state
+from irmanet.training.settings import TrainerSettings
 
 _PROFILER: Slot[Any] = Slot(
     "trainer.profiler",

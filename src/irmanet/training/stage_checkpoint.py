@@ -8,16 +8,16 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 
+from irmanet.core.plugins.registry import require_plain_state
+from irmanet.core.signals import Interrupted, stop_request
+from irmanet.core.terminal import tell
 from irmanet.errors import NO_USE_RESUMING, IrmanetError
-from irmanet.models.lightning_modules import TrainingModule
-from irmanet.runs.curves import Point, extend_curves
-from irmanet.slots import require_plain_state
-from irmanet.terminal import tell
+from irmanet.training.callbacks import KeepBest
 from irmanet.training.checkpoints import Checkpoints
+from irmanet.training.curves import Point, extend_curves
 from irmanet.training.ddp import ErrorPipe
 from irmanet.training.divergence import DivergedError
-from irmanet.training.early_stopping import KeepBest
-from irmanet.training.signals import Interrupted, stop_request
+from irmanet.training.modules import TrainingModule
 
 _STEPS_PER_POINT = 10
 

@@ -10,18 +10,15 @@ from pytorch_lightning.callbacks import ProgressBar, WeightAveraging
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from torch.multiprocessing import ProcessExitedException
 
-from irmanet.config.trainer_settings import TrainerSettings
-from irmanet.inputs.datamodule import RowsDataModule
-from irmanet.models.lightning_modules import TrainingModule
-from irmanet.training.batch_norm import WholeBatchNorm
-from irmanet.training.ddp import SpawnedDDP, stop_processes
-from irmanet.training.early_stopping import KeepBest
+from irmanet.core.signals import stop_request
+from irmanet.training.callbacks import EpochLines, KeepBest, RestoreUnaveraged, StageProgressBar
+from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.ddp import SpawnedDDP, WholeBatchNorm, stop_processes
 from irmanet.training.extensions import build_callbacks, build_flags, build_loggers, restoring_determinism
 from irmanet.training.lightning_messages import silence_known_messages
-from irmanet.training.progress import EpochLines, StageProgressBar
-from irmanet.training.signals import stop_request
+from irmanet.training.modules import TrainingModule
+from irmanet.training.settings import TrainerSettings
 from irmanet.training.stage_checkpoint import StageCheckpoint
-from irmanet.training.weight_averaging import RestoreUnaveraged
 
 
 @restoring_determinism()

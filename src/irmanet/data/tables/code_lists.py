@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from irmanet.core.terminal import tell
+from irmanet.data.readers.tables import NoHeaderError, Row, image_id, once_each, read_table, read_text
 from irmanet.data.records import code_in
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_prediction, parse_truth
-from irmanet.readers.tables import NoHeaderError, Row, image_id, once_each, read_table, read_text
-from irmanet.terminal import tell
 
 _ID_COLUMNS = ("image_id", "image", "id")
 _CODE_COLUMNS = (CODE_COLUMN, "code")

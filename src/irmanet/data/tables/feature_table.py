@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from irmanet.core.terminal import tell
+from irmanet.data.readers.tables import Row, image_id, once_each, read_table
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError, first_few
-from irmanet.readers.tables import Row, image_id, once_each, read_table
-from irmanet.terminal import tell
 
 _LARGEST = 1e18  # Its square, which distances need, still fits float32.
 _ADVICE = "Write numbers as -1234.5, with a decimal point and no mark for thousands."

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
-from irmanet.errors import IrmanetError, first_few
-from irmanet.readers.image_lookup import (
+from irmanet.core.spelling import column_name
+from irmanet.core.terminal import as_typed, tell
+from irmanet.data.readers.image_lookup import (
     IMAGE_SUFFIX,
     AmbiguousNameError,
     find_images,
@@ -16,9 +17,8 @@ from irmanet.readers.image_lookup import (
     loose_name,
     names_below,
 )
-from irmanet.readers.tables import NoHeaderError, Row, Table, image_path, read_any_table, read_table
-from irmanet.spelling import column_name
-from irmanet.terminal import as_typed, tell
+from irmanet.data.readers.tables import NoHeaderError, Row, Table, image_path, read_any_table, read_table
+from irmanet.errors import IrmanetError, first_few
 
 DEFAULT_COLUMN = "image"
 _SAMPLED_ROWS, _FEW_VALUES = 200, 10

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from irmanet.data.readers.tables import image_id, once_each, read_table
 from irmanet.data.records import Record, Side, code_in
 from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN
-from irmanet.readers.tables import image_id, once_each, read_table
 
 _PARTS: dict[Side, tuple[str, str]] = {
     "train": ("ImageCLEFmed2009_train_codes.02.csv", "ImageCLEFmed2009_train.02"),

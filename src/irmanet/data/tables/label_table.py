@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from irmanet.core.spelling import column_name, folded
 from irmanet.data.patient_column import (
     NO_COLUMN,
     UnknownPatientColumnError,
@@ -18,12 +19,11 @@ from irmanet.data.patient_column import (
     names_patients,
     patient_in,
 )
+from irmanet.data.readers.tables import Row, image_path
 from irmanet.data.records import Record, Side, code_in, side_named
 from irmanet.data.tables.image_column import DEFAULT_COLUMN, image_files, read_with_images
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma.schemes import CODE_COLUMN, ROW_SEPARATOR
-from irmanet.readers.tables import Row, image_path
-from irmanet.spelling import column_name, folded
 
 _Value = TypeVar("_Value")
 

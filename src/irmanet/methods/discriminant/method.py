@@ -1,4 +1,4 @@
-"""A metric and class prototypes on a frozen backbone. Both have a closed form, so folds are nearly free."""
+"""``model=discriminant``: a whitening and class prototypes on a frozen backbone, both in closed form."""
 
 from collections.abc import Sequence
 
@@ -6,20 +6,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from irmanet.inputs.prepare import InputSettings, SquareImages
-from irmanet.methods.discriminant.examples import Examples
-from irmanet.methods.discriminant.overviews import Overviews
-from irmanet.methods.discriminant.settings import DiscriminantSettings
-from irmanet.methods.discriminant.with_field import WithField
-from irmanet.methods.frozen_features import frozen_features
-from irmanet.methods.method import Fitted, Length, Method, TrainingTask
+from irmanet.core.tensor_files import tensors_digest
+from irmanet.methods.discriminant.fitting import DiscriminantSettings, Examples, WithField
+from irmanet.methods.frozen_features import Overviews, frozen_features
+from irmanet.methods.method import Fitted, Method, TrainingTask
 from irmanet.methods.network import BACKBONE_SEED, Network
-from irmanet.methods.stages import Runner
 from irmanet.models.backbone import Backbone
-from irmanet.models.discriminant.metric import Metric
-from irmanet.models.discriminant.views import Views
+from irmanet.models.discriminant.embedding import Views
+from irmanet.models.discriminant.prototypes import Metric
 from irmanet.models.inference import infer
-from irmanet.tensor_files import tensors_digest
+from irmanet.models.inputs.prepare import InputSettings, SquareImages
+from irmanet.training.settings import Length
+from irmanet.training.stages import StageRunner
 
 
 class Discriminant(Method):
@@ -47,7 +45,7 @@ class Discriminant(Method):
         model = self.model
         model.check(self._size, model.taps, model.field and min(model.field, model.upright or model.field))
 
-    def fit(self, task: TrainingTask, runner: Runner) -> Fitted:
+    def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
         # No count enters the head, but a common class's mean is less noisy, which acts like the class prior.
         model, examples = self.model, Examples(task, self.model.hierarchy, self.model.doubt)
         task.seed_weights(BACKBONE_SEED)
@@ -74,7 +72,7 @@ class Discriminant(Method):
     def _features(
         self,
         task: TrainingTask,
-        runner: Runner,
+        runner: StageRunner,
         backbone: Backbone,
         key: Sequence[object],
         mirror: np.ndarray | None = None,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from irmanet.models.discriminant.metric import Metric
+from irmanet.models.discriminant.prototypes import Metric
 from irmanet.ops.constants import Floor
 
 _TURNS = (None, "turned left", "upside down", "turned right")

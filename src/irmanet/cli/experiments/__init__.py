@@ -1,1 +1,0 @@
-"""Commands that train models, and compare and manage their runs."""

@@ -1,0 +1,308 @@
+"""Writing files so that a kill or a full disk never leaves half of one and no user's file is lost."""
+
+import csv
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+
+from irmanet.errors import IrmanetError
+
+# Spreadsheets run a cell that starts with one of these; an apostrophe before it keeps it text.
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+RUN_RECORD, _RECORD_FORMAT = ".written.json", 1
+_DEEPEST_IN_RUN = 3
+# A kill can come between recording a file and renaming it, and a checkpoint lives on as the previous one.
+_VERSIONS_RECORDED = 3
+# Folds share their large stages through hard links, so a process reads each large file only once.
+_LARGE_BYTES = 8 << 20
+_large_digests: dict[tuple[int, ...], str] = {}
+
+
+@contextmanager
+def replacing(target: Path, durable: bool = True) -> Iterator[Path]:
+    """Yield a path beside ``target`` to write a file or folder to, and rename it once it is whole.
+
+    The temporary name is fixed, so the next attempt clears what a killed one left.
+    Processes that may write the same target hold a lock. A run's files are entered in its record.
+    With ``durable``, the content is on the disk before the rename.
+    """
+    partial = target.with_name(f".partial-{target.name}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _remove(partial)
+        yield partial
+        if durable:
+            sync(partial)
+        if record := _record_for(target):
+            record.put(partial, target)
+        else:
+            if partial.is_dir():
+                _remove(target)
+            partial.replace(target)
+    except OSError as error:
+        raise IrmanetError(f"{target} cannot be written: {error.strerror or error}.") from error
+    finally:
+        with suppress(OSError):
+            _remove(partial)
+
+
+@dataclass(frozen=True)
+class Record:
+    """A hidden file with the digests of what irmanet wrote, which tell those files from a user's.
+
+    Names start from the record's folder. A missing or damaged record lists nothing.
+    """
+
+    path: Path
+
+    def read(self) -> dict[str, Any]:
+        """The digests under ``files``, and whatever else was stored with them."""
+        with suppress(OSError, IrmanetError):
+            if isinstance((content := read_json(self.path, _RECORD_FORMAT)).get("files"), dict):
+                return content
+        return {}
+
+    def write(self, digests: Mapping[str, list[str]], **notes: object) -> None:
+        # Waiting for the disk would slow every epoch, and a record that a power cut empties harms no file.
+        with replacing(self.path, durable=False) as partial:
+            content = {"format": _RECORD_FORMAT, **notes, "files": digests}
+            partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+    def digests(self) -> dict[str, list[str]]:
+        """Each file's digests. Files may be deleted by them, so none counts that a link or ".." leads to."""
+        home = self.path.parent.resolve()
+        return {
+            name: digests
+            for name, digests in self.read().get("files", {}).items()
+            if (home / name).resolve() == home / name and home in (home / name).parents
+        }
+
+    def unchanged(self) -> list[Path]:
+        """The files that are still as they were written."""
+        home = self.path.parent.resolve()
+        return [home / name for name, digests in self.digests().items() if has_digest(home / name, digests)]
+
+    def put(self, source: Path, target: Path) -> None:
+        """Record a run's new file or folder, and move it to ``target``. A user's file there is renamed."""
+        content, home = self.read(), self.path.parent
+        digests = content["files"]
+        moves = {path: target / path.relative_to(source) for path in files_at(source)}
+        for new, place in moves.items():
+            name, digest = place.absolute().relative_to(home).as_posix(), recorded_digest(new)
+            known = digests.get(name, [])
+            if has_digest(place, [*known, digest]) or not os.path.lexists(place):
+                digests[name] = [*(old for old in known if old != digest), digest][-_VERSIONS_RECORDED:]
+            else:
+                _set_aside(place)
+                digests[name] = [digest]
+        self.write(digests, names=content["names"])
+        if source.is_dir() and target.is_dir():  # It is filled, since a user's files may lie in it.
+            for new, place in moves.items():
+                place.parent.mkdir(parents=True, exist_ok=True)
+                new.replace(place)
+        else:
+            source.replace(target)
+
+
+def _record_for(target: Path) -> Record | None:
+    """The record of the run whose file this is. Its ``names`` say what in its folder is the run's."""
+    target = target.absolute()
+    for home in islice(target.parents, _DEEPEST_IN_RUN):
+        parts = target.relative_to(home).parts
+        if parts[0].startswith("."):  # A record itself, or something that is not in its place yet.
+            return None
+        if (home / RUN_RECORD).exists():
+            record = Record(home / RUN_RECORD)
+            return record if parts[0] in record.read().get("names", ()) else None
+    return None
+
+
+def _set_aside(path: Path) -> None:
+    names = (f"kept-{number}-{path.name}" if number > 1 else f"kept-{path.name}" for number in count(1))
+    free = next(name for name in names if not os.path.lexists(path.with_name(name)))
+    path.rename(path.with_name(free))
+    print(f"{path} is not as the run wrote it, so it is kept as {free}.", file=sys.stderr)
+
+
+def has_digest(path: Path, digests: Sequence[str]) -> bool:
+    """Whether this is a plain file with one of these recorded digests. An unreadable file has none."""
+    with suppress(OSError):
+        return bool(digests) and path.is_file() and not path.is_symlink() and recorded_digest(path) in digests
+    return False
+
+
+def recorded_digest(path: Path) -> str:
+    """A file's digest in a record. A checkpoint's comes from the checksums that its ZIP archive lists.
+
+    Checkpoints are large and written after every epoch, so reading them whole would slow training.
+    """
+    if path.suffix == ".ckpt":
+        with suppress(zipfile.BadZipFile, NotImplementedError, ValueError), zipfile.ZipFile(path) as archive:
+            members = [(member.filename, member.file_size, member.CRC) for member in archive.infolist()]
+            return hashlib.sha256(ascii((path.stat().st_size, members)).encode()).hexdigest()[:32]
+    if (status := path.stat()).st_size < _LARGE_BYTES:
+        return file_digest(path)
+    if (key := (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)) not in _large_digests:
+        _large_digests[key] = file_digest(path)
+    return _large_digests[key]
+
+
+def files_at(path: Path) -> list[Path]:
+    """The file that a path is, or the files below the folder that it is."""
+    return [file for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or every file below a folder, is on the disk."""
+    for written in files_at(path):
+        with written.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
+def file_digest(path: Path) -> str:
+    """128 bits of the SHA-256 of a file's bytes, as hexadecimal digits."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+class FileState(NamedTuple):
+    """What shows without reading a file whether it is still the same.
+
+    Attributes:
+        key: A digest of its place, its size and both its times, in 16 bytes.
+    """
+
+    key: bytes
+    size: int | None = None
+
+
+def state_of(path: Path) -> FileState:
+    """One that cannot be looked at has a key that never comes again."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return FileState(os.urandom(16))
+    state = f"{os.path.realpath(path)!a} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return FileState(hashlib.sha256(state.encode()).digest()[:16], status.st_size)
+
+
+def exclusive(target: Path) -> FileLock:
+    """A lock under which one process at a time makes ``target``. The system frees it if that one dies."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(target.with_name(f".{target.name}.lock"))
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def require_readable(path: Path) -> None:
+    """Raise the system's own error, before a library or a copy gives it another cause or place."""
+    for file in files_at(path) or [path]:
+        if not file.is_dir():
+            file.open("rb").close()
+
+
+def is_writable(path: Path) -> bool:
+    return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
+
+
+def duplicate(source: Path, target: Path) -> None:
+    """Copy a file or folder that is never changed in place, if possible without taking more space.
+
+    The copy is writable even if the source is not, so that it can be synced and deleted.
+    """
+    require_readable(source)
+    with replacing(target) as partial:
+        _link_or_copy(source, partial)
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    if source.is_dir():
+        target.mkdir()
+        for inner in source.iterdir():
+            _link_or_copy(inner, target / inner.name)
+        return
+    if is_writable(source):  # A link has its source's permissions.
+        with suppress(OSError):
+            os.link(source, target)
+            return
+    shutil.copyfile(source, target)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, version: int | None = None) -> Any:
+    """Read one of irmanet's own files, and check its ``format`` if a version is expected."""
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise IrmanetError(f"{path} is damaged, or was not written by irmanet ({error}).") from error
+    if version is not None:
+        require_format(path, content, version)
+    return content
+
+
+def require_format(path: Path, content: object, version: int) -> None:
+    """Accept formats 1 to ``version``. Refuse what a later release stored, rather than misread it."""
+    if not isinstance(content, dict) or "format" not in content:
+        raise IrmanetError(f"{path} is damaged, or was not written by irmanet (it names no format).")
+    if content["format"] not in range(1, version + 1):
+        raise IrmanetError(
+            f"{path} has format {content['format']}, but this irmanet reads up to {version}. Upgrade irmanet."
+        )
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Stream rows to a CSV file in which text stays text when a spreadsheet opens it."""
+    with (
+        replacing(path) as partial,
+        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow(map(_guarded, header))
+        writer.writerows(map(_guarded, row) for row in rows)
+
+
+def _guarded(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def unguarded(cell: str) -> str:
+    """The text that ``write_csv`` was given for this cell."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """Read back what ``write_csv`` wrote. Users' tables go through ``irmanet.data.readers.tables``."""
+    with path.open(encoding="utf-8", newline="") as file:
+        return [{name: unguarded(cell) for name, cell in row.items()} for row in csv.DictReader(file)]
+
+
+def require_suffix(output: Path, *suffixes: str) -> str:
+    """The output's extension in lower case, if it is one of these."""
+    if output.suffix.lower() not in suffixes:
+        raise IrmanetError(f"{output}: the file to write must end in {' or '.join(suffixes)}.")
+    return output.suffix.lower()

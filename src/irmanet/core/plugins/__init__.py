@@ -1,0 +1,1 @@
+"""Checking, building and fingerprinting the classes that a config names with ``_target_``."""

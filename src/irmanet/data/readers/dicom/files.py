@@ -1,0 +1,164 @@
+"""Recognising and opening DICOM files, and reading labels from their headers.
+
+Labels become names of classes, which are printed, stored and uploaded, so none may identify a person.
+"""
+
+import io
+import logging
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from irmanet.errors import IrmanetError
+
+if TYPE_CHECKING:
+    from pydicom import Dataset, FileDataset
+
+# pydicom logs the header values that it finds malformed.
+logging.getLogger("pydicom").propagate = False
+
+PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
+_PREAMBLE, _PREFIX = 128, b"DICM"
+_IMAGE_GROUP = 0x0028
+# Elements are sorted, so a file without a preamble starts with one of the lowest.
+_BARE_STARTS = (
+    rb"[\x02\x04\x08]\0.[\0\x11]([A-Z]{2}|..\0\0)",  # Little-endian, with its VR or a short length.
+    rb"\0\x08\0.[A-Z]{2}",  # Big-endian.
+    rb"\0\0\0\0\x04\0\0\0",  # The command that sent it over the network.
+    _PREFIX + rb"\x02\0",
+)
+_BARE_START = re.compile(b"|".join(_BARE_STARTS), re.DOTALL)
+
+# Codes, short texts and numbers. That leaves out names, dates, times, UIDs, free text and sequences.
+_LABEL_VRS = ("CS", "SH", "LO", "IS", "DS", "US", "AS")
+_PATIENT_GROUP = 0x0010
+_PATIENT_ATTRIBUTES = ("PatientSex", "PatientAge", "PatientSpeciesDescription", "SmokingStatus")
+_IDENTIFYING = re.compile(
+    "ID|Identifier|Accession|Address|Tele(phone|com)|Serial|Comment|Residence|Location|OrderNumber"
+    "|Physician|Operator|Person|Observer|Reviewer|Author"
+)
+
+
+def is_dicom(path: Path) -> bool:
+    """Whether the first bytes are those of a DICOM file, or of a bare data set as old archives keep them."""
+    start = _start(path)
+    return start[_PREAMBLE:] == _PREFIX or bool(_BARE_START.match(start))
+
+
+def open_dicom(path: Path, **options: Any) -> "FileDataset":
+    """``pydicom.dcmread``, which leaves large values on disk until they are used."""
+    import pydicom
+
+    start = _start(path)
+    if start.startswith(_PREFIX) and start[_PREAMBLE:] != _PREFIX:
+        return pydicom.dcmread(io.BytesIO(bytes(_PREAMBLE) + path.read_bytes()), **options)
+    return pydicom.dcmread(path, defer_size="1 MB", force=True, **options)
+
+
+def is_dicom_without_image(path: Path) -> bool:
+    """Whether a file is a report, a presentation state, a DICOMDIR or the like. A damaged image is not."""
+    try:
+        if not (path.is_file() and is_dicom(path)):
+            return False
+        with warnings.catch_warnings(action="ignore"):
+            return not _announces_image(path) and is_other_object(open_dicom(path))
+    except MemoryError:
+        raise
+    except Exception:  # The reader of the pixels reports a damaged file.
+        return False
+
+
+def is_other_object(dataset: "Dataset") -> bool:
+    """Whether pixels are absent by design, and not because the file was cut short."""
+    from pydicom.uid import UID
+
+    if not dataset or any(keyword in dataset for keyword in ("BitsAllocated", *PIXEL_KEYWORDS)):
+        return False
+    kind = UID(dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID") or "")
+    if "Storage" in kind.name:
+        return "Image Storage" not in kind.name
+    # A vendor's own class: the file goes on past the place where it would describe its pixels.
+    groups = {tag.group for tag in dataset.keys()}  # noqa: SIM118 (iterating a Dataset parses its values)
+    return bool(kind) and _IMAGE_GROUP not in groups and max(groups) > _IMAGE_GROUP
+
+
+def numbers(dataset: "Dataset", keyword: str) -> list[float]:
+    """An element's values, read with decimal commas too. Empty if it is absent, empty or malformed."""
+    from pydicom.errors import BytesLengthException
+
+    try:
+        element = dataset[keyword]
+        values = element.value if element.VM > 1 else [element.value]
+        parsed = [float(str(value).replace(",", ".")) for value in values]
+    except (KeyError, ValueError, TypeError, OverflowError, BytesLengthException):
+        return []
+    return parsed if all(map(math.isfinite, parsed)) else []
+
+
+def number(dataset: "Dataset", keyword: str, default: float) -> float:
+    """The first of ``numbers``."""
+    return next(iter(numbers(dataset, keyword)), default)
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_PREAMBLE + len(_PREFIX))
+
+
+def _announces_image(path: Path) -> bool:
+    """Settles most files by their first few hundred bytes."""
+    from pydicom.filereader import read_file_meta_info
+
+    if _start(path)[_PREAMBLE:] != _PREFIX:
+        return False
+    kind = read_file_meta_info(path).get("MediaStorageSOPClassUID")
+    return "Image Storage" in getattr(kind, "name", "")
+
+
+def label_keyword(column: str) -> str:
+    """The keyword as DICOM spells it, unless there is none or its values could identify a person."""
+    from pydicom.datadict import dictionary_VR, keyword_dict
+
+    keywords, letters = {keyword.lower(): keyword for keyword in keyword_dict}, column.replace("_", "")
+    if not (keyword := keywords.get(letters)):
+        close = "".join(
+            f" Is {keywords[name]} meant?" for name in get_close_matches(letters, keywords, 1, 0.8)
+        )
+        raise IrmanetError(
+            f"'{column}' is no DICOM keyword, such as BodyPartExamined.{close} For a folder for each class, "
+            "give scheme.column=label."
+        )
+    tag = keyword_dict[keyword]
+    personal = tag >> 16 == _PATIENT_GROUP and keyword not in _PATIENT_ATTRIBUTES
+    if personal or dictionary_VR(tag) not in _LABEL_VRS or _IDENTIFYING.search(keyword):
+        raise IrmanetError(
+            f"{keyword} cannot be a label: its values could identify a person, and classes' names are stored "
+            "with the model. Take a keyword such as BodyPartExamined or ViewPosition."
+        )
+    return keyword
+
+
+def header_labels(path: Path, keywords: Mapping[str, str]) -> dict[str, str]:
+    """By column, the value of its keyword, with ``|`` between several. No other element is parsed."""
+    from pydicom.multival import MultiValue
+
+    try:
+        if not (path.is_file() and is_dicom(path)):
+            return {}
+        with warnings.catch_warnings(action="ignore"):  # They quote header values.
+            header = open_dicom(path, stop_before_pixels=True, specific_tags=list(keywords.values()))
+            values = {column: header.get(keyword) for column, keyword in keywords.items()}
+    except MemoryError:
+        raise
+    except Exception:  # The reader of the pixels reports a damaged file.
+        return {}
+    texts = {
+        column: "|".join(map(str, value if isinstance(value, MultiValue) else [value])).strip(" \0|")
+        for column, value in values.items()
+        if value is not None
+    }
+    return {column: text for column, text in texts.items() if text}

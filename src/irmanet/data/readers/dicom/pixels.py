@@ -1,0 +1,125 @@
+"""DICOM pixels as a viewer would show them. No header value reaches a message or a log."""
+
+import re
+import warnings
+from pathlib import Path
+
+import numpy as np
+from pydicom import Dataset, uid
+from pydicom.multival import MultiValue
+from pydicom.pixels import apply_color_lut, pixel_array
+
+from irmanet.data.readers.decoding import (
+    Decoded,
+    UnsupportedImageError,
+    grey,
+    in_bands,
+    require_readable_size,
+    stretched,
+)
+from irmanet.data.readers.dicom import codecs
+from irmanet.data.readers.dicom.files import PIXEL_KEYWORDS, is_dicom, is_other_object, number, open_dicom
+from irmanet.data.readers.dicom.geometry import behind_shutters, pixel_aspect, with_square_pixels
+from irmanet.data.readers.dicom.greyscale import displayed, has_window, windowed, with_bone_white
+
+# The header of a JPEG scan of one or three components, up to the range of coefficients that it holds.
+_SCAN_HEADER = re.compile(rb"(\xff\xda\0(?:\x08\x01.{2}|\x0c\x03.{6}))...", re.DOTALL)
+
+
+def read_dicom(path: Path, reduced: bool = False) -> Decoded:
+    """Grey in [0, 1], with square pixels."""
+    return dicom_pixels(open_dicom(path), reduced)
+
+
+def dicom_pixels(dataset: Dataset, reduced: bool = False) -> Decoded:
+    """The same of a data set that is open already, and that may be changed."""
+    if not any(keyword in dataset for keyword in PIXEL_KEYWORDS):
+        if is_other_object(dataset):
+            raise UnsupportedImageError("this DICOM file is a report or another object without an image")
+        raise UnsupportedImageError("the DICOM file holds no image, or is truncated")
+    require_readable_size(int(number(dataset, "NumberOfFrames", 1)), dataset.Rows, dataset.Columns)
+    shuttered = behind_shutters(dataset)
+    if reduced and not shuttered.any() and (smaller := _reduced(dataset)) is not None:
+        return Decoded(smaller, shuttered.shape)
+    shown = _shown(_stored_values(dataset), dataset, ~shuttered)
+    shown[shuttered] = np.clip(number(dataset, "ShutterPresentationValue", 0) / 0xFFFF, 0, 1)
+    return Decoded(with_square_pixels(shown, dataset))
+
+
+def patient_id(path: Path) -> str | None:
+    """The PatientID of a DICOM file. None if it is empty, or the file is unreadable or of another kind."""
+    try:
+        if not (path.is_file() and is_dicom(path)):
+            return None
+        with warnings.catch_warnings(action="ignore"):  # They quote header values.
+            value = open_dicom(path, stop_before_pixels=True, specific_tags=["PatientID"]).get("PatientID")
+    except MemoryError:
+        raise
+    except Exception:  # The reader of the pixels reports a damaged file.
+        return None
+    # pydicom takes a backslash for a separator of several values.
+    text = "\\".join(value) if isinstance(value, MultiValue) else str(value or "")
+    return text.strip(" \0") or None
+
+
+def _reduced(dataset: Dataset) -> np.ndarray | None:
+    """Reducing blends neighbours, which spoils a palette, padding, and the extremes of a stretch."""
+    is_grey = dataset.PhotometricInterpretation in ("MONOCHROME1", "MONOCHROME2")
+    if not (is_grey and has_window(dataset)) or "PixelPaddingValue" in dataset or pixel_aspect(dataset) != 1:
+        return None
+    stored = codecs.reduced(dataset)
+    shown = None if stored is None else windowed(stored, dataset, np.ones(stored.shape, bool))
+    return None if shown is None else with_bone_white(shown, dataset)
+
+
+def _shown(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.ndarray:
+    if dataset.PhotometricInterpretation == "PALETTE COLOR":
+        stored = apply_color_lut(stored, dataset)
+    if stored.ndim == 2:
+        return displayed(stored, dataset, visible)
+    # Colour comes from a screen and not from a detector, so its few darkest pixels are no defects.
+    luminance = in_bands(stored.shape, lambda rows: grey(stored[rows]))
+    black, white = luminance.min(where=visible, initial=np.inf), luminance.max(where=visible, initial=-np.inf)
+    return in_bands(stored.shape, lambda rows: stretched(luminance[rows], black, white))
+
+
+def _stored_values(dataset: Dataset) -> np.ndarray:
+    if not dataset.file_meta.get("TransferSyntaxUID"):
+        dataset.file_meta.TransferSyntaxUID = _evident_syntax(dataset)
+    syntax = dataset.file_meta.TransferSyntaxUID
+    if syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless) and "PixelData" in dataset:
+        return _below_high_bit(dataset)
+    if syntax.is_transfer_syntax and syntax.is_compressed:
+        # A codec's stream says how its samples lie, and the header is void (part 5, 8.2). pydicom obeys it.
+        dataset.PlanarConfiguration = 0
+    try:
+        return codecs.decoded(dataset)
+    except NotImplementedError:
+        raise UnsupportedImageError("its DICOM compression is not supported; save it uncompressed") from None
+    except RuntimeError:
+        if syntax not in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit):
+            raise
+    # A sequential scan always holds coefficients 0 to 63, but some encoders write zeros there.
+    dataset.PixelData = _SCAN_HEADER.sub(lambda header: header[1] + bytes([0, 63, 0]), dataset.PixelData)
+    return pixel_array(dataset)
+
+
+def _evident_syntax(dataset: Dataset) -> uid.UID:
+    """What pydicom found when it parsed a file that names no transfer syntax."""
+    if "PixelData" in dataset and dataset["PixelData"].is_undefined_length:
+        raise UnsupportedImageError("the DICOM file does not say how it is compressed; export it again")
+    _, little_endian = dataset.original_encoding
+    return uid.ExplicitVRBigEndian if little_endian is False else uid.ExplicitVRLittleEndian
+
+
+def _below_high_bit(dataset: Dataset) -> np.ndarray:
+    """Old editions of the standard let the stored bits lie anywhere in the word; pydicom takes the lowest."""
+    bits = dataset.BitsStored
+    shift = int(number(dataset, "HighBit", 0)) + 1 - bits
+    if not 0 < shift <= dataset.BitsAllocated - bits:
+        return pixel_array(dataset)
+    words = pixel_array(dataset, bits_stored=bits + shift)
+    # Data that fits the lowest bits and uses them is there, whatever the header says.
+    if int(words.max()) - int(words.min()) < 2**bits and (words % 2**shift).any():
+        return pixel_array(dataset)
+    return words >> shift

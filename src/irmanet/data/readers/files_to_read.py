@@ -1,0 +1,74 @@
+"""The image files that a command line names, one by one or as folder trees."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import cast
+
+from irmanet.data.readers.dicom.files import is_dicom_without_image
+from irmanet.data.readers.images import AnyImage
+from irmanet.data.readers.in_memory import is_loaded_image
+
+# What lies beside images in an archive, and is never one. Any other file is tried, since DICOM files
+# have any extension or none, and a file that cannot be read must be reported rather than passed over.
+_COMPANION_SUFFIXES = {
+    ".csv",
+    ".tsv",
+    ".xlsx",
+    ".xls",
+    ".txt",
+    ".md",
+    ".json",
+    ".xml",
+    ".yaml",
+    ".html",
+    ".pdf",
+    ".safetensors",
+}
+_COMPANION_NAMES = {"dicomdir", "thumbs.db", "desktop.ini", "__macosx"}
+# Not worth opening to see whether they are DICOM reports.
+_PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".pgm"}
+
+
+def files_to_read(paths: Sequence[Path]) -> Iterator[Path]:
+    """Named files as they are, missing or not, and the files below named folders in order of their names."""
+    seen: set[object] = set()
+    return (file for path in paths for file in (_below(path, seen) if path.is_dir() else [path]))
+
+
+def each_image(images: "AnyImage | Iterable[AnyImage]") -> Iterator[AnyImage]:
+    """One image or several, in files or in memory. A folder stands for the files below it."""
+    is_one = isinstance(images, str | os.PathLike) or is_loaded_image(images)
+    for image in cast("Iterable[AnyImage]", [images] if is_one else images):
+        yield from files_to_read([Path(image)]) if isinstance(image, str | os.PathLike) else [image]
+
+
+def _below(root: Path, seen: set[object]) -> Iterator[Path]:
+    # A tree may be deeper than Python lets a function recurse, and os.walk recurses before 3.12.
+    waiting = [root]
+    while waiting:
+        path = waiting.pop()
+        try:
+            if path.is_dir():
+                waiting += reversed(_unseen_contents(path, seen))
+                continue
+        except OSError:
+            pass  # The reader reports it.
+        if not _is_companion(path):
+            yield path
+
+
+def _unseen_contents(folder: Path, seen: set[object]) -> list[Path]:
+    status = folder.stat()
+    # Links may lead in a circle. Some network drives number no files.
+    identity = (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(folder)
+    if identity in seen:
+        return []
+    seen.add(identity)
+    names = sorted(path.name for path in folder.iterdir())
+    return [folder / name for name in names if name[0] != "." and name.lower() not in _COMPANION_NAMES]
+
+
+def _is_companion(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    return suffix in _COMPANION_SUFFIXES or (suffix not in _PICTURE_SUFFIXES and is_dicom_without_image(path))

@@ -1,0 +1,198 @@
+"""The one reader of radiographs, for training and for use."""
+
+import errno
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from irmanet.core.files import file_digest
+from irmanet.data.readers.decoding import MAX_PIXELS, WORKING_SIDE, Decoded, UnsupportedImageError
+from irmanet.data.readers.dicom.files import is_dicom, open_dicom
+from irmanet.data.readers.in_memory import LoadedImage, loaded_pixels
+from irmanet.data.readers.pictures import is_wholly_transparent, read_picture
+from irmanet.errors import IrmanetError
+
+AnyImage: TypeAlias = "str | PathLike[str] | LoadedImage"
+
+# Kept with journals and index entries: raise it, and the image cache's, when a file would give other pixels.
+VERSION = 3
+MIN_SIDE = 16
+_MISSING, _CANNOT_BE_OPENED = "there is no such file", "it cannot be opened"
+_DISK_ERRORS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ENODEV, errno.EHOSTDOWN, errno.ETIMEDOUT)
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+
+class UnreadableImageError(IrmanetError):
+    """A file that gives no radiograph."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"{path}: {reason}.")
+        self.path, self.reason = path, reason
+
+    @property
+    def is_missing(self) -> bool:
+        return self.reason == _MISSING
+
+    @property
+    def is_unreachable(self) -> bool:
+        """Whether the system gave no bytes to judge."""
+        return self.is_missing or self.reason.startswith(_CANNOT_BE_OPENED)
+
+    def __reduce__(self) -> tuple[type, tuple[Path, str]]:
+        return type(self), (self.path, self.reason)
+
+
+def read_radiograph(path: AnyImage) -> np.ndarray:
+    """Read a PNG, JPEG, TIFF, BMP, PGM or DICOM file, whatever its extension, or an image in memory.
+
+    Returns:
+        ``(H, W)`` float32 in [0, 1], upright, with square pixels and bone white.
+
+    Raises:
+        UnreadableImageError: The file is missing, damaged, too large, has several frames or is no image.
+        IrmanetError: Memory ran out.
+    """
+    return _decoded(path, reduced=False).pixels
+
+
+def read_working_copy(image: AnyImage, reduced: bool = False) -> np.ndarray:
+    """What every method starts from: the radiograph in bytes, at most ``WORKING_SIDE`` pixels long.
+
+    Args:
+        reduced: Whether a JPEG or JPEG 2000 codec may leave out detail that the working copy cannot hold.
+            That is faster, and gives slightly other pixels, so nothing that identifies an image uses it.
+    """
+    return working_copy(image, reduced).pixels
+
+
+def working_copies(image: AnyImage, reduced: Sequence[bool]) -> np.ndarray:
+    """``(C, H, W)``, with a channel for each way of reading. Only some ensembles need both."""
+    return np.stack([read_working_copy(image, own) for own in reduced])
+
+
+def with_file_digest(read: Callable[[Path], np.ndarray], wanted: bool, path: Path) -> tuple[np.ndarray, str]:
+    """Hashed where it is read, so that the file crosses a network only once."""
+    pixels = read(path)
+    try:
+        return pixels, file_digest(path) if wanted else ""
+    except OSError as error:
+        raise UnreadableImageError(path, _reason(error)) from None
+
+
+def working_copy(image: AnyImage, reduced: bool) -> Decoded:
+    """Like ``read_working_copy``, and tells whether the codec did reduce."""
+    path, (pixels, full_shape) = name_of(image), _decoded(image, reduced)
+    shape = full_shape or pixels.shape
+    scale = min(1.0, WORKING_SIDE / max(shape))
+    height, width = (round(side * scale) for side in shape)
+    if min(height, width) < MIN_SIDE:
+        raise UnreadableImageError(path, f"{width}x{height} pixels are too few; a side needs {MIN_SIDE}")
+    with _within_memory(path):
+        if scale < 1:
+            pixels = np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
+        return Decoded((pixels.clip(0, 1) * 255).round().astype(np.uint8), full_shape)
+
+
+def _decoded(image: AnyImage, reduced: bool) -> Decoded:
+    path = name_of(image)
+    with _within_memory(path):
+        decode = (
+            _decoder(path, reduced)
+            if isinstance(image, str | PathLike)
+            else partial(loaded_pixels, image, reduced)
+        )
+        try:
+            # Decoders' warnings quote header values, which may name a patient. So do their errors.
+            with warnings.catch_warnings(action="ignore"):
+                return decode()
+        except MemoryError:
+            raise
+        except UnsupportedImageError as refusal:
+            reason = str(refusal)
+        except UnidentifiedImageError:
+            reason = "not a PNG, JPEG, TIFF, BMP, PGM or DICOM image"
+        except Image.DecompressionBombError:
+            reason = f"more than {MAX_PIXELS:,} pixels"
+        except Exception as error:  # Damaged files make decoders raise anything, even SyntaxError.
+            reason = "the image is truncated or damaged"
+            if isinstance(error, OSError) and error.errno in (errno.ENOENT, *_DISK_ERRORS):
+                reason = _reason(error)
+    raise UnreadableImageError(path, reason)
+
+
+def _reason(error: OSError) -> str:
+    return _MISSING if error.errno == errno.ENOENT else f"{_CANNOT_BE_OPENED} ({error.strerror})"
+
+
+def is_read_as_in_format1(path: Path) -> bool:
+    """JPEG, BMP and 8-bit PNG files give the pixels that they always gave, unless wholly transparent."""
+    with path.open("rb") as file:
+        start = file.read(25)
+    if not (start.startswith(b"BM") or (start.startswith(b"\x89PNG") and start[24:] <= b"\x08")):
+        return start.startswith(b"\xff\xd8")
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            return not is_wholly_transparent(image)
+    except Exception:  # A damaged file, which no version reads.
+        return True
+
+
+def is_read_as_in_version_2(path: Path) -> bool:
+    """Whether a file's kind rules out that ``VERSION`` 2 of the reader gave other pixels."""
+    try:
+        if not is_dicom(path):
+            return is_read_as_in_format1(path)
+        from irmanet.data.readers.dicom.greyscale import has_window
+
+        with warnings.catch_warnings(action="ignore"):  # They quote header values.
+            header = open_dicom(path, stop_before_pixels=True)
+            return header.SamplesPerPixel == 1 and has_window(header) and "PixelPaddingValue" not in header
+    except Exception:  # The reader of the pixels reports a damaged file.
+        return False
+
+
+def name_of(image: AnyImage) -> Path:
+    return Path(image if isinstance(image, str | PathLike) else f"<{type(image).__name__}>")
+
+
+@contextmanager
+def _within_memory(path: Path) -> Iterator[None]:
+    """Not an ``UnreadableImageError``: which images are left out must not depend on the machine's load."""
+    try:
+        yield
+    except MemoryError:
+        raise IrmanetError(
+            f"{path}: memory ran out while reading it. Free some memory, or save a smaller copy."
+        ) from None
+
+
+def _decoder(path: Path, reduced: bool) -> Callable[[], Decoded]:
+    """Chosen by the first bytes. pydicom and tifffile load only when a file needs them."""
+    try:
+        if not path.is_file():
+            raise UnreadableImageError(path, _MISSING)
+        with path.open("rb") as file:
+            start = file.read(4)
+        dicom = is_dicom(path)
+    except PermissionError:
+        raise UnreadableImageError(path, "no permission to read it") from None
+    except OSError as error:
+        raise UnreadableImageError(path, _reason(error)) from None
+    if not start:
+        raise UnreadableImageError(path, "the file is empty")
+    if dicom:
+        from irmanet.data.readers.dicom.pixels import read_dicom
+
+        return partial(read_dicom, path, reduced)
+    if start in _TIFF_STARTS:
+        from irmanet.data.readers.tiff import read_tiff
+
+        return partial(read_tiff, path)
+    return partial(read_picture, path, reduced)

@@ -1,0 +1,312 @@
+"""Tables as people save them: any usual separator or xlsx, a title above the header, empty rows."""
+
+import codecs
+import csv
+import io
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import chardet
+
+from irmanet.core.files import unguarded
+from irmanet.core.spelling import column_name as column_name
+from irmanet.core.spelling import folded as folded
+from irmanet.core.terminal import tell
+from irmanet.errors import IrmanetError
+
+MAX_BYTES = 2**30
+_SEPARATORS = ",;\t|"
+# Fixed-width exports pad with NUL, and joined files and text pasted from the web bring the others.
+_INVISIBLE = "\0\ufeff\u200b\u200e\u200f"
+_HEADER_WITHIN = 50
+_END = "\uffff"
+# How databases, R, pandas and spreadsheets write that there is no value.
+_NO_VALUE = re.compile(r"|\\N|n/?a|nan|null|<na>|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
+_FILE_SUFFIX = re.compile(r"\.[a-z]\w{1,4}$", re.IGNORECASE)
+
+Lines = Iterable[tuple[int, Sequence[str]]]
+
+
+class NoHeaderError(IrmanetError):
+    """No line names the columns that were asked for."""
+
+
+class _OpenQuoteError(IrmanetError):
+    """A quote is never closed, which may only mean that the wrong separator was tried."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row's cells by column, without the empty ones.
+
+    Attributes:
+        written: Every cell in the order of ``Table.headings``, also ``N/A`` and those without a heading.
+    """
+
+    file: Path
+    line: int
+    cells: dict[str, str]
+    written: Sequence[str] = ()
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+    def __getitem__(self, column: str) -> str:
+        if column not in self.cells:
+            raise IrmanetError(f"{self.place}: the column '{column}' is empty.")
+        return self.cells[column]
+
+
+@dataclass(frozen=True)
+class Table:
+    """A header, and rows that are read as they are asked for.
+
+    Attributes:
+        headings: The header's cells as they are written, empty ones too.
+        guessed_encoding: The encoding that was taken for a file that is not Unicode, unless one was given.
+    """
+
+    headings: list[str]
+    rows: Iterator[Row]
+    guessed_encoding: str | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the columns that have a heading."""
+        return list(filter(None, map(_named, self.headings)))
+
+    def position(self, column: str) -> int:
+        """Where a column's cell stands in ``Row.written``."""
+        return list(map(_named, self.headings)).index(column)
+
+
+class Text(NamedTuple):
+    """A file's text, and the encoding that it was read in."""
+
+    content: str
+    encoding: str
+
+    @property
+    def is_unicode(self) -> bool:
+        return self.content.isascii() or codecs.lookup(self.encoding).name.startswith("utf")
+
+
+def read_text(path: Path, encoding: str | None = None) -> Text:
+    """Read a text file in this encoding, or else in the one that chardet finds."""
+    _require_file(path)
+    content = path.read_bytes()
+    encoding = encoding or chardet.detect(content, max_bytes=MAX_BYTES)["encoding"] or "UTF-8"
+    try:
+        return Text(content.decode(encoding).removeprefix("\ufeff"), encoding)
+    except UnicodeError as error:
+        raise IrmanetError(f'{path} is not text in {encoding}. Save it as xlsx or "CSV UTF-8".') from error
+
+
+def is_workbook(path: Path) -> bool:
+    return path.suffix.lower() == ".xlsx"
+
+
+def read_table(path: Path, *keys: str, encoding: str | None = None, check_quotes: bool = True) -> Table:
+    """Read the table whose header is the first line that names one of ``keys`` and another column.
+
+    Args:
+        check_quotes: Whether to refuse a quoted cell that holds what look like further rows.
+    """
+    guessed = None
+    if is_workbook(path):
+        found = [table for sheet in _sheets(path) if (table := _below_header(path, sheet, keys))]
+        if len(found) > 1:
+            raise IrmanetError(f"{path} has {len(found)} sheets with a column '{keys[0]}'. Keep one of them.")
+    else:
+        text = read_text(path, encoding)
+        if not (encoding or text.is_unicode):
+            tell(
+                f"{path} is not Unicode, and is read as {text.encoding}. If its letters come out garbled, "
+                'save it as xlsx or "CSV UTF-8". For a data set, data.encoding=NAME works too.'
+            )
+            guessed = text.encoding
+        readings = (
+            _below_header(path, _lines(path, text.content, mark), keys, mark if check_quotes else None)
+            for mark in _SEPARATORS
+        )
+        found = list(islice(filter(None, readings), 1))
+    if not found:
+        raise NoHeaderError(f"{path} has no header line with a column '{keys[0]}' and at least one more.")
+    return replace(found[0], guessed_encoding=guessed)
+
+
+def read_any_table(path: Path, encoding: str | None = None) -> Table | None:
+    """For messages about a table whose key is not known. Its header is the first of its fullest lines."""
+    if is_workbook(path):
+        readings = _sheets(path)
+    else:
+        text, encoding = read_text(path, encoding)
+        readings = [_lines(path, text, separator) for separator in _SEPARATORS]
+    lines: list[list[str]] = []
+    for reading in readings:
+        lines += [[cell for cell in cells if cell.strip()] for _, cells in _first_lines(reading)]
+    # pandas leaves the name of its first column empty, which makes the header shorter than the rows.
+    fullest = max(map(len, lines), default=0)
+    header = next((cells for cells in lines if len(cells) >= max(2, fullest - 1)), None)
+    return read_table(path, *map(column_name, header), encoding=encoding) if header else None
+
+
+def once_each(rows: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
+    """Pass rows on by their image, and refuse an image's second row."""
+    first: dict[str, tuple[Path, int]] = {}
+    for image, row in rows:
+        file, line = first.setdefault(image, (row.file, row.line))
+        if (file, line) != (row.file, row.line):
+            where = f"line {line}" if file == row.file else f"{file.name}, line {line},"
+            raise IrmanetError(f"{row.place}: image {image} is in {where} too. Keep one of them.")
+        yield image, row
+
+
+def image_id(text: str) -> str:
+    """An image's name as IRMA's files write it: ``00001877.png`` and ``1877`` are one image."""
+    name = image_path(text)
+    number = re.fullmatch(r"0*(\d+)(\.0+|\.[A-Za-z]\w+)?", name)
+    return number[1] if number else name
+
+
+def image_path(text: str) -> str:
+    """A path as it is written on any system, with slashes."""
+    return posixpath.normpath(text.replace("\\", "/"))
+
+
+def _require_file(path: Path) -> None:
+    if not path.is_file():
+        raise IrmanetError(f"{path} is not a file.")
+    if path.stat().st_size > MAX_BYTES:
+        raise IrmanetError(f"{path} is larger than the {MAX_BYTES >> 30} GiB that a table may have.")
+
+
+def _lines(path: Path, text: str, separator: str) -> Lines:
+    # A last line of our own shows whether an open quote has swallowed the rest of the file.
+    source = io.StringIO(f"{text}\n{_END}", newline="")
+    reader = csv.reader(source, delimiter=separator, skipinitialspace=True)
+    line = 1
+    try:
+        for cells in reader:
+            if cells == [_END]:
+                return
+            if cells and cells[-1].endswith(_END):
+                raise csv.Error("the cell runs to the end of the file")
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise _OpenQuoteError(f"{path}, line {line}: {error}. Is a quote left open?") from error
+
+
+def _sheets(path: Path) -> list[Lines]:
+    from openpyxl import load_workbook
+
+    _require_file(path)
+    try:
+        workbook = load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+    except Exception as error:
+        raise IrmanetError(f"{path} is not an xlsx workbook ({error}).") from error
+    for sheet in workbook:
+        sheet.reset_dimensions()  # Some programs record a wrong size, which would cut the table short.
+    return [
+        enumerate((["" if cell is None else str(cell) for cell in row] for row in sheet.values), start=1)
+        for sheet in workbook
+    ]
+
+
+def _first_lines(lines: Lines) -> Lines:
+    """The lines that could be the header."""
+    with suppress(_OpenQuoteError):
+        yield from islice(lines, _HEADER_WITHIN)
+
+
+def _named(heading: str) -> str:
+    # "Unnamed: 0" is what pandas calls the row numbers of a table that it saved before.
+    return re.sub(r"^unnamed:_[\d.]+$", "", column_name(heading))
+
+
+def _below_header(
+    path: Path, lines: Lines, keys: Sequence[str], separator: str | None = None
+) -> Table | None:
+    """The table below the header, if there is one. Quotes are checked if a ``separator`` is given."""
+    lines = iter(lines)
+    for line, cells in _first_lines(lines):
+        header = list(map(_named, cells))
+        named = [name for name in header if name]
+        if len(named) > 1 and (key := next((key for key in keys if key in named), None)):
+            name, count = Counter(named).most_common(1)[0]
+            if count > 1:
+                raise IrmanetError(f"{path}, line {line}: {count} columns are named '{name}'.")
+            width = header.index(named[-1]) + 1
+            if separator:
+                lines = _without_swallowed_rows(path, lines, separator, header.index(key), width)
+            return Table(list(map(unguarded, cells[:width])), _rows(path, lines, header[:width]))
+    return None
+
+
+def _without_swallowed_rows(
+    path: Path, lines: Lines, separator: str, key: int, width: int
+) -> Iterator[tuple[int, Sequence[str]]]:
+    """Refuse a cell that two stray quotes have made out of several rows.
+
+    Such a file is valid CSV, so only its content tells it from free text with line breaks: two lines of the
+    record then have something like an image's name in the column at ``key``.
+    """
+    examples: set[tuple[bool, ...]] = set()
+    for line, cells in lines:
+        if key < len(cells) and cells[key].strip():
+            examples.add(_outline(cells[key]))
+        if len(parts := re.split(r"\r\n?|\n", separator.join(cells))) > 1:
+            rows = [row for part in parts if len(row := part.split(separator)) > max(key, 1)]
+            like_rows = [
+                row
+                for row in rows
+                if _outline(row[key]) in examples
+                and (len(row) >= width or _FILE_SUFFIX.search(row[key].strip()))
+            ]
+            if len(like_rows) > 1:
+                raise IrmanetError(
+                    f"{path}, line {line}: the quoted cell that runs to line {line + len(parts) - 1} holds "
+                    "what look like the next rows. Remove the stray quotes, or the line breaks in the cell."
+                )
+        yield line, cells
+
+
+def _outline(cell: str) -> tuple[bool, ...]:
+    """Tells a file's name or an id from a piece of a sentence."""
+    cell = cell.strip()
+    return (
+        bool(cell),
+        bool(_FILE_SUFFIX.search(cell)),
+        " " in cell,
+        cell.isdigit(),
+        any(map(str.isdigit, cell)),
+    )
+
+
+def _rows(path: Path, lines: Lines, header: list[str]) -> Iterator[Row]:
+    for line, written in lines:
+        cells = [unguarded(cell).strip().strip(_INVISIBLE).strip() for cell in written]
+        if any(cells[len(header) :]):
+            raise IrmanetError(
+                f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}. "
+                "Name every column, and put a cell that holds the separator in quotes."
+            )
+        cells = cells[: len(header)] + [""] * (len(header) - len(cells))
+        row = {name: cell for name, cell in zip(header, cells, strict=True) if name and not is_empty(cell)}
+        # Files joined end to end repeat their header.
+        if row and not all(column_name(cell) == name for name, cell in row.items()):
+            yield Row(path, line, row, cells)
+
+
+def is_empty(cell: str) -> bool:
+    """Whether a cell holds nothing, or a word for nothing such as ``NA``."""
+    return bool(_NO_VALUE.fullmatch(cell))

@@ -1,0 +1,144 @@
+"""Another data set's labels as a model's classes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from shlex import quote
+from typing import NamedTuple
+
+from irmanet.core.spelling import column_name, folded
+from irmanet.core.terminal import tell
+from irmanet.data.readers.tables import read_table
+from irmanet.data.records import Record
+from irmanet.errors import IrmanetError, first_few
+from irmanet.irma import LabelSet, Scheme
+
+_LISTED = 30
+
+
+class Rule(NamedTuple):
+    """One of the data's labels, and the class that it stands for. An empty one leaves the label out.
+
+    Attributes:
+        place: Its line in a table, if it was not typed.
+    """
+
+    label: str
+    target: str
+    place: str | None = None
+
+    def __str__(self) -> str:
+        return self.place or f"--map {quote(f'{self.label}={self.target}')}"
+
+
+def read_rules(typed: Sequence[str], file: Path | None) -> list[Rule]:
+    """From ``LABEL=CLASS`` and from a table with the columns ``label`` and ``class``."""
+    rules = []
+    for text in typed:
+        label, equals, target = text.rpartition("=")
+        if not (equals and label.strip()):
+            raise IrmanetError(f"--map {text}: write LABEL=CLASS, or LABEL= to leave that label out.")
+        rules.append(Rule(label, target.strip()))
+    if file:
+        table = read_table(file, "label")
+        if "class" not in table.columns:
+            raise IrmanetError(f"{file} needs the columns 'label', for the data's, and 'class', the model's.")
+        rules += [Rule(row["label"], row.cells.get("class", ""), row.place) for row in table.rows]
+    return rules
+
+
+@dataclass(frozen=True)
+class LabelMap:
+    """Reads labels under the ``data``'s scheme, and gives them as the ``classes`` of the ``model``'s."""
+
+    data: Scheme
+    model: Scheme
+    classes: Sequence[str]
+    rules: Sequence[Rule] = ()
+
+    def truths(self, records: Sequence[Record]) -> list[LabelSet | str | None]:
+        """Each record's labels, or the reason to leave it out, or None if it is not labelled."""
+        sets = [self.data.label_set(record.labels) for record in records]
+        present = sorted({*self.data.columns}.union(*(own.positive for own in sets if own)))
+        named = {label: self._targets.get(self._key(label), self._class(label) or label) for label in present}
+        self._check(named)
+        if not self.model.is_multilabel:
+            return [own and self._one_class(own, named) for own in sets]
+        unlabelled = self._never_labelled(named)
+        return [own and self._labels(own, named, unlabelled) for own in sets]
+
+    def _one_class(self, labels: LabelSet, named: dict[str, str]) -> LabelSet | str:
+        classes = frozenset(named[label] for label in labels.positive) - {""}
+        if len(classes) == 1:
+            return LabelSet(classes)
+        if labels.positive and not classes:
+            return "its label is mapped to no class"
+        return f"it has {len(classes)} labels, and the model gives one"
+
+    def _labels(self, labels: LabelSet, named: dict[str, str], unlabelled: frozenset[str]) -> LabelSet | None:
+        positive, unknown = (frozenset(named[label] for label in own) - {""} for own in labels)
+        unknown = (unknown | unlabelled) - positive
+        return LabelSet(positive, unknown) if positive or not unknown >= {*self.classes} else None
+
+    def _never_labelled(self, named: dict[str, str]) -> frozenset[str]:
+        """The classes that the data says nothing about."""
+        absent = [name for name in self.classes if name not in named.values()]
+        unknown = [name for name in absent if self.data.columns or self._targets.get(self._key(name)) == ""]
+        if unknown:
+            tell(f"These labels of the model's are not scored: {first_few(unknown, limit=_LISTED)}.")
+        if negative := [name for name in absent if name not in unknown]:
+            tell(
+                f"No image has {first_few(negative)}, so predicting them counts as wrong. "
+                f"If the data was not labelled for one, add {Rule(negative[0], '')}."
+            )
+        return frozenset(unknown)
+
+    def _check(self, named: dict[str, str]) -> None:
+        keys = {*map(self._key, [*named, *self.classes])}
+        for rule in self.rules:
+            if not rule.place and self._key(rule.label) not in keys:  # A table may serve several data sets.
+                raise IrmanetError(f"{rule}: the data's labels are {first_few([*named], limit=_LISTED)}.")
+        if not (new := sorted(set(named.values()) - {"", *self.classes})):
+            return
+        if self.data.axes and self.model.axes:
+            tell(f"The model was not trained on these classes, so they count as wrong: {first_few(new)}.")
+            return
+        advice = (
+            f"Map each onto one of its classes ({first_few(self.classes, limit=_LISTED)}) as in "
+            f"{Rule(new[0], self.classes[0])}, or leave it out with {Rule(new[0], '')}."
+        )
+        if self.model.axes or not {*self.classes} & {*named.values()}:
+            raise IrmanetError(f"The model does not know {first_few(new, limit=_LISTED)}. {advice}")
+        tell(
+            f"The model was not trained on these classes, so they count as wrong: {first_few(new)}. {advice}"
+        )
+
+    @cached_property
+    def _targets(self) -> dict[str, str]:
+        targets: dict[str, str] = {}
+        for rule in self.rules:
+            if (target := rule.target and self._class(rule.target)) is None:
+                classes = first_few(self.classes, limit=_LISTED)
+                raise IrmanetError(f"{rule}: the model has no class {rule.target!r}. It has {classes}.")
+            if targets.setdefault(self._key(rule.label), target) != target:
+                raise IrmanetError(f"{rule}: {rule.label!r} is mapped twice. Keep one of them.")
+        return targets
+
+    def _class(self, label: str) -> str | None:
+        """``Hand`` is the model's ``hand``, and ``1`` its ``01`` unless it has both."""
+        key = self._key(label)
+        number = key.isdecimal() and not self.model.axes and f"number {key.lstrip('0')}"
+        return self._spellings.get(key) or self._spellings.get(number or key)
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        known = {self._key(label): label for label in self.classes}
+        return known | {f"number {key.lstrip('0')}": own for key, own in known.items() if key.isdecimal()}
+
+    def _key(self, label: str) -> str:
+        return column_name(folded(label)) if self.data.columns or self.model.columns else folded(label)
+
+
+def columns_in(records: Iterable[Record]) -> list[str]:
+    return sorted({column for record in records for column in record.labels})

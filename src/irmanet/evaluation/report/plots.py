@@ -1,0 +1,167 @@
+"""A test's plots: the confusion matrix, ROC and precision-recall curves, and reliability."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from PIL import Image, ImageColor, ImageDraw
+
+from irmanet.core.files import replacing
+from irmanet.data.drawing import COLOURS, INK, RIGHT, WRONG, font
+from irmanet.evaluation.metrics import Band, calibration_error
+from irmanet.evaluation.one_vs_rest import ClassFigures, macro_means
+
+MOST_CLASSES = 250
+_MARGIN, _TITLE = 12, 44
+_LONGEST_CAPTION = 70
+
+_STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_WEAKEST, _MOST_BARS, _LONGEST_NAME = 5, 100, 44
+
+
+def confusion_matrix(pairs: Sequence[tuple[str, str]], names: Mapping[str, str]) -> Image.Image:
+    """Draw counts of ``(truth, prediction)``, shaded by their share of the row.
+
+    Args:
+        names: What to write beside each class's row, in the order of the rows.
+    """
+    counts, images = Counter(pairs), Counter(truth for truth, _ in pairs)
+    commonest = {
+        label for label, _ in Counter(label for pair in pairs for label in pair).most_common(MOST_CLASSES)
+    }
+    places = {label: place for place, label in enumerate(label for label in names if label in commonest)}
+    cell, text = (40, font(13)) if len(places) <= 20 else (20, font(11))
+    captions = {label: names[label][:_LONGEST_CAPTION] for label in places}
+    left = _MARGIN + 8 + round(max(map(text.getlength, captions.values())))
+    top = _TITLE + 8 + round(max(text.getlength(label[:_LONGEST_CAPTION]) for label in places))
+    title = "Test images by true class (rows) and predicted class (columns)"
+    if len(places) < len(names):
+        title += f", for the {len(places)} commonest of {len(names)} classes"
+    extent = len(places) * cell
+    width = max(left + extent, _MARGIN + round(font(16).getlength(title))) + _MARGIN
+    picture = Image.new("RGB", (width, top + extent + _MARGIN), "white")
+    column_heads = Image.new("RGB", (top - _TITLE, extent), "white")
+    draw, draw_heads = ImageDraw.Draw(picture), ImageDraw.Draw(column_heads)
+    draw.text((_MARGIN, _MARGIN), title, INK, font(16))
+    for label, place in places.items():
+        start = place * cell
+        if place % 2:  # Stripes lead the eye from a cell to its names.
+            draw.rectangle((_MARGIN, top + start, left + extent, top + start + cell - 1), "#f2f4f7")
+        draw.text((left - 6, top + start + cell / 2), _one_line(captions[label]), INK, text, anchor="rm")
+        draw_heads.text((6, start + cell / 2), _one_line(label[:_LONGEST_CAPTION]), INK, text, anchor="lm")
+    for line in range(left, left + extent + 1, cell):
+        draw.line((line, top, line, top + extent), "#dde1e6")
+    picture.paste(column_heads.rotate(90, expand=True), (left, _TITLE))
+    for (truth, prediction), count in counts.items():
+        if truth in places and prediction in places:
+            x, y = left + places[prediction] * cell, top + places[truth] * cell
+            depth = 0.2 + 0.8 * count / images[truth]
+            full = ImageColor.getrgb(RIGHT if truth == prediction else WRONG)
+            draw.rectangle((x, y, x + cell, y + cell), tuple(round(255 - depth * (255 - c)) for c in full))
+            draw.text((x + cell / 2, y + cell / 2), str(count), "white" if depth > 0.65 else INK, text, "mm")
+    return picture
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def draw_curves(
+    classes: Sequence[ClassFigures], name: Callable[[str], str], path: Path, positive: str | None = None
+) -> None:
+    """The finding's curves, or a colour for each of a few classes. Of many, only the weakest get one."""
+    classes = [figures for figures in classes if positive in (None, figures.label)]
+    curves = {figures: figures.curves for figures in classes if figures.curves}
+    if not curves:
+        return
+    many = len(curves) > len(COLOURS)
+    named = sorted(curves, key=lambda figures: figures.auroc or 0)[:_WEAKEST] if many else list(curves)
+    means, whose = macro_means(classes), "the finding's" if positive else "mean"
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((12.4, 4.6))
+        roc, precision = (figure.add_axes((left, 0.12, 0.29, 0.78)) for left in (0.05, 0.4))
+        roc.plot((0, 1), (0, 1), color=INK, linewidth=0.7, linestyle=":")
+        lines = []
+        for figures, colour in zip(named, COLOURS, strict=False):
+            false_rate, recall, precisions = curves[figures]
+            areas = f"AUROC {figures.auroc:.3f}, AP {figures.average_precision:.3f}, n = {figures.images}"
+            lines += roc.plot(false_rate, recall, color=colour)
+            lines[-1].set_label(f" {_short(name(figures.label))}\n {areas}")  # A leading _ would hide it.
+            precision.plot(recall, precisions, color=colour, drawstyle="steps-pre")
+        if many:
+            grey: dict[str, Any] = {"colors": "#9aa5b1", "linewidths": 0.6, "alpha": 0.4, "zorder": 1}
+            rest = [own for figures, own in curves.items() if figures not in named]
+            roc.add_collection(LineCollection([np.c_[own[0], own[1]] for own in rest], **grey))
+            steps = [np.c_[own[1].repeat(2)[:-1], own[2].repeat(2)[1:]] for own in rest]
+            precision.add_collection(LineCollection(steps, **grey))
+            grid = np.linspace(0, 1, 501)
+            mean_roc = np.mean([np.interp(grid, own[0], own[1]) for own in curves.values()], axis=0)
+            lines += roc.plot(grid, mean_roc, color=INK, linewidth=2.2, label=f" Mean of all {len(curves)}")
+            at_recall = [own[2][np.searchsorted(own[1], grid[1:])] for own in curves.values()]
+            precision.plot(grid[1:], np.mean(at_recall, axis=0), color=INK, linewidth=2.2)
+        limits = {"xlim": (-0.02, 1.02), "ylim": (-0.02, 1.02)}
+        roc.set(**limits, xlabel="1 - specificity", ylabel="Sensitivity")
+        precision.set(**limits, xlabel="Recall (sensitivity)", ylabel="Precision")
+        roc.set_title(f"ROC: {whose} AUROC {means['auroc']:.3f}", y=1)
+        precision.set_title(f"Precision and recall: {whose} AP {means['average_precision']:.3f}", y=1)
+        title = f"The {_WEAKEST} lowest AUROCs; other classes in grey" if many else None
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0.7, 0.92)}
+        figure.legend(handles=lines, title=title, frameon=False, alignment="left", labelspacing=0.9, **place)
+        _save(figure, path)
+
+
+def draw_label_errors(classes: Sequence[ClassFigures], path: Path) -> None:
+    """With several labels an image there is no confusion matrix, but each label has its own counts."""
+    shown = sorted(classes, key=lambda figures: -figures.images)[:_MOST_BARS]
+    found = np.array([figures.correct for figures in shown])
+    missed = np.array([figures.images for figures in shown]) - found
+    false_alarms = np.array([figures.predicted for figures in shown]) - found
+    height, rows = 1.2 + 0.24 * len(shown), range(len(shown))
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((9, height))
+        panel = figure.add_axes((0.36, 0.5 / height, 0.5, 1 - 1.1 / height))
+        panel.barh(rows, found, color=RIGHT, label="Found")
+        panel.barh(rows, missed, left=found, color=WRONG, label="Missed")
+        last = panel.barh(rows, false_alarms, left=found + missed, color="#9aa5b1", label="False alarms")
+        counts = [" / ".join(map(str, own)) for own in zip(found, missed, false_alarms, strict=True)]
+        for row, bar, text in zip(rows, last, counts, strict=True):
+            panel.text(bar.get_x() + bar.get_width(), row, f" {text}", va="center", fontsize=8)
+        panel.set_yticks(rows, [_short(figures.label) for figures in shown])
+        some = f", for the {len(shown)} commonest of {len(classes)} labels" if classes[len(shown) :] else ""
+        panel.set(ylim=(len(shown) - 0.5, -0.5), xlabel=f"Test images{some}")
+        panel.locator_params("x", integer=True)
+        panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+        _save(figure, path)
+
+
+def _short(name: str) -> str:
+    line = " ".join(name.split())
+    return line if len(line) <= _LONGEST_NAME else f"{line[: _LONGEST_NAME - 1]}…"
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png", dpi=130, metadata={"Software": None})
+
+
+def draw_reliability(bands: Sequence[Band], path: Path) -> None:
+    """How often answers were right against their confidence, with the number of images at each dot."""
+    figure = Figure((4.6, 4.6))
+    panel = figure.add_axes((0.14, 0.11, 0.8, 0.8))
+    panel.plot((0, 1), (0, 1), color=INK, linewidth=0.7, linestyle=":")
+    most = max(band.images for band in bands)
+    for band in bands:
+        place = (band.confidence, band.accuracy)
+        panel.plot(*place, "o", color=RIGHT, markersize=4 + 8 * (band.images / most) ** 0.5, clip_on=False)
+        panel.annotate(str(band.images), place, (-8, 3), textcoords="offset points", ha="right", fontsize=8)
+    panel.set(xlim=(0, 1), ylim=(0, 1), xlabel="Confidence", ylabel="Share of right answers")
+    title = f"Calibration error {calibration_error(bands):.3f}; numbers count test images"
+    panel.set_title(title, fontsize=10, pad=16)
+    panel.spines[["top", "right"]].set_visible(False)
+    with replacing(path) as partial:
+        figure.savefig(partial, format="png", dpi=110, metadata={"Software": None})

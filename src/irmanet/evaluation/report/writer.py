@@ -1,0 +1,146 @@
+"""What a test shows beyond its figures: predictions, classes, confusions, mistakes and matches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from irmanet.data.drawing import RIGHT, WRONG, Tile, as_picture, contact_sheet, pixels_or_blank, save_picture
+from irmanet.evaluation.metrics import agrees, image_error
+from irmanet.evaluation.report.class_page import ClassPage, LabelPage
+from irmanet.evaluation.report.plots import confusion_matrix, draw_curves, draw_label_errors, draw_reliability
+from irmanet.evaluation.report.score_files import write_tables
+from irmanet.evaluation.scores import ScoredImage, Scores
+from irmanet.irma import Scheme, Terms
+
+PICTURES = "pictures"  # Everything that shows a radiograph is in this folder, and nothing else is.
+UNNAMED = "unnamed"  # Within it, the same sheets without the images' ids.
+_QUERIES, _MISTAKES, _PER_ROW = 6, 12, 6
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Writes a test's scores into a folder."""
+
+    scores: Scores
+    scheme: Scheme
+    terms: Terms
+
+    def write(self, folder: Path, with_images: bool = True) -> None:
+        write_tables(folder, self.scores, self.scheme, self.terms)
+        if classes := self.scores.classes:
+            self._write_pages(folder, with_images)
+            draw_curves(classes, self._in_legend, folder / "roc_pr.png", self.scores.positive)
+            if self.scheme.is_multilabel:
+                draw_label_errors(classes, folder / "label_errors.png")
+            else:
+                self._draw_confusions(folder / "confusion.png")
+        if bands := self.scores.reliability(self.scheme):
+            draw_reliability(bands, folder / "reliability.png")
+        if with_images:
+            self._draw_mistakes(folder / PICTURES / "mistakes.png")
+            self._draw_matches(folder / PICTURES / "matches.png")
+
+    def _draw_confusions(self, path: Path) -> None:
+        pairs = [(truth, self.scheme.without_wildcards(i.prediction)) for truth, i in self.scores.labelled]
+        labels = [figures.label for figures in self.scores.classes]
+        if self.scheme.name == "irma":  # By anatomy, so that likely confusions lie near the diagonal.
+            labels.sort(key=lambda code: code.split("-")[2])
+        names = {label: f"{self._brief(label)}  {label}".strip() for label in labels}
+        save_picture(confusion_matrix(pairs, names), path)
+
+    def _write_pages(self, folder: Path, with_images: bool) -> None:
+        kind = LabelPage if self.scheme.is_multilabel else ClassPage
+        page, name = kind(self.scores, self.scheme, self.terms), "classes.html"
+        page.write(folder / name, illustrated=f"{PICTURES}/{name}" if with_images else None)
+        if with_images:
+            page.write(folder / PICTURES / name, pictures=True, names=True)
+            page.write(folder / PICTURES / UNNAMED / name, pictures=True)
+
+    def _error(self, truth: str, image: ScoredImage) -> float | None:
+        """How bad a mistake is, or None if the prediction is none."""
+        if self.scheme.is_multilabel:
+            return len(image.mistakes(self.scheme)) or None
+        return None if agrees(truth, image.prediction) else image_error(self.scheme, truth, image.prediction)
+
+    def _draw_mistakes(self, path: Path) -> None:
+        wrong = [pair for pair in self.scores.labelled if self._error(*pair) is not None]
+        wrong.sort(key=lambda pair: (-(self._error(*pair) or 0), -pair[1].confidence))
+        tiles = [
+            Tile(
+                pixels_or_blank(image.record.path),
+                [
+                    image.record.id,
+                    f"true {_spaced(truth)}",
+                    self._brief(truth),
+                    f"said {_spaced(image.prediction)} ({image.confidence:.0%})",
+                    self._brief(image.prediction),
+                ],
+            )
+            for truth, image in wrong[:_MISTAKES]
+        ]
+        if tiles:
+            rows = [tiles[start : start + _PER_ROW] for start in range(0, len(tiles), _PER_ROW)]
+            _save_sheets(path, f"The worst {len(tiles)} of {len(wrong)} test mistakes", rows)
+
+    def _draw_matches(self, path: Path) -> None:
+        queries = [image for image in self.scores.images if image.matches]
+        if queries:
+            chosen = np.random.default_rng(0).permutation(len(queries))[:_QUERIES]
+            rule = (
+                "shares a label, orange does not"
+                if self.scheme.is_multilabel
+                else "has the same label, orange another"
+            )
+            title = f"Test images (left) and their best matches: blue {rule}"
+            _save_sheets(path, title, [_match_row(queries[at]) for at in chosen], side=160)
+
+    def _in_legend(self, label: str) -> str:
+        return f"{label}  {self._brief(label)}"
+
+    def _brief(self, label: str) -> str:
+        return self.terms.brief(label, self.scheme.axes)
+
+
+def draw_reconstructions(pictures: Mapping[str, Tensor], folder: Path) -> None:
+    """One row for each name, and one column for each image, on the grey scale of its first row."""
+    first = next(iter(pictures.values()))
+    rows = [
+        [
+            Tile(as_picture(values.numpy(), float(reference.min()), float(reference.max())), [name])
+            for values, reference in zip(batch, first, strict=True)
+        ]
+        for name, batch in pictures.items()
+    ]
+    save_picture(
+        contact_sheet("Features, and what the autoencoder makes of them", rows),
+        folder / PICTURES / "reconstructions.png",
+    )
+
+
+def _save_sheets(path: Path, title: str, rows: Sequence[Sequence[Tile]], **layout: int) -> None:
+    """With and without each caption's first line, which is the image's id."""
+    save_picture(contact_sheet(title, rows, **layout), path)
+    unnamed = [[replace(tile, caption=tile.caption[1:]) for tile in row] for row in rows]
+    save_picture(contact_sheet(title, unnamed, **layout), path.parent / UNNAMED / path.name)
+
+
+def _match_row(query: ScoredImage) -> list[Tile]:
+    return [
+        Tile(pixels_or_blank(query.record.path), [query.record.id, _spaced(query.sought)]),
+        *(
+            Tile(
+                pixels_or_blank(Path(m.path)),
+                [m.id, _spaced(m.label)],
+                RIGHT if right else WRONG,
+            )
+            for m, right in zip(query.matches, query.right_matches, strict=True)
+        ),
+    ]
+
+
+def _spaced(label: str | None) -> str:
+    """So that a caption breaks between labels."""
+    return "no label" if label == "" else (label or "").replace("|", " | ")

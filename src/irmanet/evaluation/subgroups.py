@@ -1,0 +1,113 @@
+"""A test's figures with their intervals, for all its images and for each value of a column."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from irmanet.core.spelling import column_name
+from irmanet.data.patient_column import names_patients
+from irmanet.data.records import Record
+from irmanet.errors import IrmanetError, first_few
+from irmanet.evaluation.intervals import Estimate
+from irmanet.evaluation.label_map import columns_in
+from irmanet.evaluation.metrics import error_name, image_error
+from irmanet.evaluation.one_vs_rest import OneClass
+from irmanet.evaluation.scores import Scores
+from irmanet.evaluation.statistics import ImageMean, Jackknife, renumbered, statistics_of
+from irmanet.irma import Scheme
+from irmanet.irma.schemes import ROW_SEPARATOR
+
+MOST_SUBGROUPS = 200
+_FEW = 5  # So few values may well each have one patient, in a small test.
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """Figures with their intervals, of one class or, without a ``label``, over all.
+
+    Attributes:
+        images: The labelled ones, or those where the class is known.
+        patients: None where they are not known.
+        positives: Those images that have the class.
+    """
+
+    label: str | None
+    images: int
+    patients: int | None
+    positives: int | None
+    figures: dict[str, Estimate]
+
+
+def estimates(scores: Scores, scheme: Scheme, among: Sequence[int] | None = None) -> list[Estimates]:
+    """Overall (the finding's, if there is one) and then for each class, on all images or on some."""
+    every = range(len(scores.images)) if among is None else among
+    labelled = [(at, truth) for at in every if (truth := scores.images[at].truth) is not None]
+    if not labelled:
+        return []
+    positions = np.array([at for at, _ in labelled])
+    groups = None if scores.patient_groups is None else scores.patient_groups[positions]
+    has_patients = groups is not None or len({scores.images[at].record.patient for at in positions}) > 1
+    by_class = []
+
+    def patients(rows: np.ndarray) -> int | None:
+        return len(rows if groups is None else np.unique(groups[rows])) if has_patients else None
+
+    def keep(one: OneClass, figures: dict[str, Jackknife]) -> None:
+        counts = len(one.true), patients(one.positions), int(one.true.sum())
+        by_class.append(
+            Estimates(one.label, *counts, {name: own.interval() for name, own in figures.items()})
+        )
+
+    overall = statistics_of(scores.answers(scheme, positions), groups, keep, scores.positive)
+    if not scheme.is_multilabel:
+        del overall["sample_f1"]
+    for name in {f"{error_name(scheme, wildcards)}_mean" for wildcards in (False, True)} & {*scores.metrics}:
+        errors = [image_error(scheme, truth, scores.images[at].prediction) for at, truth in labelled]
+        overall[name] = ImageMean(np.array(errors), renumbered(groups), is_share=False)
+    figures = {name: own.interval() for name, own in overall.items()}
+    return [Estimates(None, len(positions), patients(np.arange(len(positions))), None, figures), *by_class]
+
+
+def subgroups(scores: Scores, scheme: Scheme, column: str) -> Iterator[tuple[str, list[Estimates]]]:
+    """For each value of a column. Images whose cell is empty come last, under an empty value."""
+    positions = _by_value([image.record for image in scores.images], column)
+    for value in sorted(positions, key=lambda text: (not text, text.zfill(12) if text.isdecimal() else text)):
+        if figures := estimates(scores, scheme, positions[value]):
+            yield value, figures
+
+
+def refuse_patient_column(column: str, patient_column: str | None) -> None:
+    if names_patients(column) or column == column_name(patient_column or ""):
+        raise _of_patients(column)
+
+
+def require_subgroups(records: Sequence[Record], column: str) -> None:
+    values = [positions for value, positions in _by_value(records, column).items() if value]
+    if not values:
+        raise IrmanetError(
+            f"--by {column}: the images to score have no values in such a column. "
+            f"They have {first_few(columns_in(records), limit=30)}."
+        )
+    if len(values) > _FEW and all(len({records[at].patient or at for at in own}) == 1 for own in values):
+        raise _of_patients(column)
+    if len(values) > MOST_SUBGROUPS:
+        raise IrmanetError(
+            f"--by {column} would make {len(values)} subgroups, and the limit is {MOST_SUBGROUPS}. "
+            "Add a column that groups its values."
+        )
+
+
+def _of_patients(column: str) -> IrmanetError:
+    return IrmanetError(
+        f"--by {column}: that column tells patients apart, and the results would name them. "
+        "Take one that many share, such as sex or site."
+    )
+
+
+def _by_value(records: Sequence[Record], column: str) -> dict[str, list[int]]:
+    positions = defaultdict(list)
+    for at, record in enumerate(records):
+        positions[record.labels.get(column, "").replace(ROW_SEPARATOR, "|")].append(at)
+    return positions

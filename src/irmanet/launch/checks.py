@@ -1,0 +1,183 @@
+"""Checks of a job's parts, training settings and first weights, before any job starts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+
+from irmanet.archive.searching import keeps_own_index
+from irmanet.core.files import read_csv
+from irmanet.core.terminal import tell
+from irmanet.data.dataset import DataSet
+from irmanet.data.records import Record
+from irmanet.data.seen import SeenImages
+from irmanet.errors import IrmanetError, first_few
+from irmanet.methods.network import Network
+from irmanet.models.pretrained import local_folder
+from irmanet.models.retrieval import Index
+from irmanet.runs.config import RunConfig
+from irmanet.runs.folder import RunFolder
+from irmanet.runs.format1 import seen_images
+from irmanet.runs.run_data import RunData
+from irmanet.training.extensions import check_extensions
+
+# By unchecked weights, the data set for which that was said. A sweep's jobs share one, and so one note.
+_told: WeakValueDictionary[Path, DataSet] = WeakValueDictionary()
+
+
+class _Ancestor(NamedTuple):
+    """Weights that a job descends from. Outside their run, nothing says what they have seen."""
+
+    weights: Path
+    run: RunFolder | None = None
+    is_fold: bool = False
+    seen: SeenImages | None = None
+
+
+def require_unseen(network: Network, data: RunData) -> None:
+    """Refuse first weights that have seen held-out images, and say so where that cannot be checked."""
+    if network.allow_overlap:
+        return
+    records = data.dataset.records
+    test = [records[at] for at in data.splits[0].test]
+    val = [records[at] for split in data.splits for at in split.val]
+    if not test and not val:
+        return
+    if network.pretrained and not network.init and (folder := local_folder(network.timm_name)):
+        _tell_unchecked(folder, data.dataset)
+    for weights, run, is_fold, seen in _ancestors(network.init):
+        if not (run and seen):
+            _tell_unchecked(weights, data.dataset)
+            continue
+        # What that run only validated on may validate again. A fold's model has other validation images.
+        again = set() if is_fold else _ids(_validation_of(run, seen), val)
+        counts = {"test": len(_ids(seen, test)), "validation": len(_ids(seen, val) - again)}
+        if found := [f"{count} {side} images" for side, count in counts.items() if count]:
+            raise IrmanetError(
+                f"model.init: {run.path} has seen {' and '.join(found)} of this run, or their patients, "
+                "which would flatter the figures. Keep that run's data and split, or put those images on the "
+                "training side. If the figures do not matter, or two sites' patients only happen to have the "
+                "same ids, add model.allow_overlap=true."
+            )
+
+
+def seen_before(network: Network | None) -> list[SeenImages]:
+    """What the weights that a job starts from were trained on."""
+    return [ancestor.seen for ancestor in _ancestors(network.init if network else None) if ancestor.seen]
+
+
+def _tell_unchecked(weights: Path, dataset: DataSet) -> None:
+    if _told.get(weights) is dataset:
+        return
+    _told[weights] = dataset
+    tell(
+        f"irmanet cannot check whether the weights in {weights} were trained on this run's test or "
+        "validation images, which would flatter the figures. Only a run's folder with its index/ records "
+        "that, so give model.init such a folder if there is one."
+    )
+
+
+def _ancestors(init: Path | None) -> Iterator[_Ancestor]:
+    """These weights, those that their run started from, and so on as far as runs tell."""
+    met = set()
+    while init and init not in met:
+        met.add(init)
+        yield (ancestor := _ancestor(init))
+        earlier = ancestor.run.config()["model"].get("init") if ancestor.run and ancestor.run.exists else None
+        init = Path(earlier) if earlier else None
+        if init and not init.exists() and ancestor.seen and ancestor.seen.inherited:
+            return  # That run is gone, but this one has kept what it had seen.
+
+
+def _ancestor(weights: Path) -> _Ancestor:
+    if not weights.exists():
+        return _Ancestor(weights)
+    folder = weights if weights.is_dir() else weights.parent
+    is_fold = folder.parent.name == "folds" and not keeps_own_index(folder)
+    if is_fold:
+        folder = folder.parents[1]
+    elif folder.name == "model" and not keeps_own_index(folder):
+        folder = folder.parent
+    elif not weights.is_dir():
+        return _Ancestor(weights)
+    if not keeps_own_index(folder):  # An index/ beside a copied model is of any images.
+        return _Ancestor(weights)
+    run, index = RunFolder(folder), folder / "index"
+    seen = SeenImages.load(index) or (seen_images(run, Index.load(index)) if Index.exists(index) else None)
+    return _Ancestor(weights, run, is_fold, seen)
+
+
+def _validation_of(run: RunFolder, seen: SeenImages) -> SeenImages:
+    rows = read_csv(file) if (file := run.path / "split.csv").is_file() else []
+    names = {row["image_id"] for row in rows if row["split"] == "val"}
+    images = {name: hashes for name, hashes in seen.images.items() if name in names}
+    return replace(seen, images=images, patients=frozenset(), inherited=())
+
+
+def _ids(seen: SeenImages, records: Sequence[Record]) -> set[str]:
+    return {item.record.id for item in seen.among(records)} if records else set()
+
+
+def check_parts(config: RunConfig, has_model: bool) -> None:
+    """What needs no data.
+
+    Args:
+        has_model: Whether the job goes on from a trained model, and so needs no first weights.
+    """
+    with torch.random.fork_rng(devices=[]):
+        if not has_model:
+            config.method.check_network()
+        if config.method.main_stages:
+            check_extensions(config.trainer)
+
+
+def check_against_data(config: RunConfig, data: RunData, is_new: bool) -> None:
+    """Only a new run is checked for overlap with its first weights. A stored run's split was accepted."""
+    trainer, first = config.trainer, data.splits[0]
+    config.method.check_mirroring(config.scheme, trainer)
+    for key, is_set in {"patience": trainer.patience, "keep": trainer.keep == "best"}.items():
+        if is_set and config.uses(f"trainer.{key}") and (not len(first.val) or _refits(config)):
+            remedy = "Set split.refit=false" if _refits(config) else "Raise split.validation"
+            raise IrmanetError(f"trainer.{key} needs validation images, and this model has none. {remedy}.")
+    interval = trainer.flags.get("val_check_interval")
+    batches = config.method.batches(min(len(split.train) for split in data.splits), trainer)
+    if isinstance(interval, int) and 0 < batches < interval:
+        raise IrmanetError(
+            f"trainer.val_check_interval={interval} is more than an epoch's {batches} batches."
+        )
+    if (network := config.method.network) and is_new:
+        require_unseen(network, data)
+
+
+def check_new_job(config: RunConfig) -> None:
+    """Refuse what an earlier release accepted. A run that began with it can still be resumed."""
+    with torch.random.fork_rng(devices=[]):
+        config.method.check_augmentation(config.scheme, config.trainer)
+
+
+def require_same_sources(config: RunConfig, has_model: bool) -> None:
+    """Half a run with one loss and half with another would be a result that nothing can repeat."""
+    changed = [
+        f"{module}, which {key} uses"
+        for key, digests in config.code_digests().items()
+        for module, digest in digests.items()
+        if config.sources.get(module) != digest
+    ]
+    if (network := config.method.network) and not has_model:
+        changed += [
+            f"the weights of {key}"
+            for key, now in network.weight_digests().items()
+            if config.sources.get(key) != now
+        ]
+    if changed:
+        raise IrmanetError(
+            f"Changed since the run was launched: {first_few(changed, '; ', limit=3)}. "
+            "Undo the change, or train a new run."
+        )
+
+
+def _refits(config: RunConfig) -> bool:
+    return config.split.folds > 1 and config.split.refit

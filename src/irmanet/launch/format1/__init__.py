@@ -1,1 +1,0 @@
-"""Migrations of what format 1 stored."""

@@ -1,0 +1,1 @@
+"""All that composes configs, or stands in for Hydra's runtime."""

@@ -1,0 +1,198 @@
+"""One job's overrides to its config. Hydra chooses the files, and the values are set here.
+
+So a key that only some jobs of a sweep have is no error, and a mapping can take the place of a name.
+"""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.types import Override
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from irmanet.core.keys import TRAINER_FLAGS, flatten, is_set, within
+from irmanet.core.plugins.instantiate import TARGET
+from irmanet.errors import IrmanetError
+from irmanet.launch.hydra.overrides import quoted
+from irmanet.launch.hydra.state import CONF, load
+from irmanet.launch.like import Like
+from irmanet.runs.migration import missing_keys
+
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Composed:
+    """An unresolved config, its overrides, and the keys of those that found a place in it."""
+
+    config: DictConfig
+    overrides: Sequence[Override]
+    applied: set[str]
+
+
+class Composer:
+    def __init__(self, loader: ConfigLoader, search_path: Sequence[str], like: Like | None = None) -> None:
+        for entry in search_path:
+            _refuse_hidden_files(entry)
+        self._loader, self._like = loader, like
+        self._search = [f"hydra.searchpath=[{','.join(map(quoted, search_path))}]"] if search_path else []
+        self._loaded: dict[tuple[str, ...], DictConfig] = {}
+        self._options: dict[str, list[str]] = {}
+
+    def options(self, group: str) -> list[str]:
+        if group not in self._options:
+            self._options[group] = self._loader.get_group_options(group, overrides=self._search)
+        return self._options[group]
+
+    def is_group(self, override: Override) -> bool:
+        key = override.key_or_group
+        return "." not in key and not isinstance(override.value(), dict) and bool(self.options(key))
+
+    def compose(self, overrides: Sequence[Override]) -> Composed:
+        hydras = [o for o in overrides if o.is_hydra_override() or self.is_group(o)]
+        config = self._like_the_run(self._like, hydras) if self._like else self._files(hydras)
+        applied = {override.key_or_group for override in hydras}
+        # Of a run's values only the `_target_`s were trusted, so none of its texts may come to name a class.
+        typed = [override.value() for override in overrides]
+
+        def is_name(text: str) -> bool:
+            return (
+                (text.isidentifier() or not self._like or text in typed)
+                and "${" not in text
+                and text != "???"
+            )
+
+        with open_dict(config):
+            for key, value in missing_keys(values_of(config)).items():  # A user's own files may be older.
+                OmegaConf.update(config, key, value, force_add=True)
+            for override in sorted((o for o in overrides if o not in hydras), key=_outermost_first):
+                if _delete(config, override) if override.is_delete() else _assign(config, override, is_name):
+                    applied.add(override.key_or_group)
+        return Composed(config, overrides, applied)
+
+    def _files(self, overrides: Sequence[Override], before: Sequence[str] = ()) -> DictConfig:
+        lines = (*before, *filter(None, map(self._line, overrides)))
+        if lines not in self._loaded:
+            try:
+                self._loaded[lines] = load(self._loader, [*self._search, *lines])
+            except KeyError as error:
+                if type(error) is not KeyError:  # OmegaConf has subclasses of its own.
+                    raise
+                raise IrmanetError(f"hydra.job.env_copy names {error.args[0]}, which is not set.") from None
+        return copy.deepcopy(self._loaded[lines])
+
+    def _line(self, override: Override) -> str | None:
+        line, key, value = str(override.input_line), override.key_or_group, override.value()
+        if key == "hydra.searchpath" or (key == "experiment" and value is None):
+            return None
+        if override.is_hydra_override() or override.is_delete():
+            return line
+        packaged = (CONF / key).is_dir() and not override.package
+        if not isinstance(value, str) and (packaged or not isinstance(value, list)):
+            raise IrmanetError(f"{line} names no option. `irmanet train --help` lists them.")
+        # Elsewhere an experiment is added with a plus, so that habit works here too.
+        return line.lstrip("+") if packaged else line
+
+    def _like_the_run(self, like: Like, overrides: Sequence[Override]) -> DictConfig:
+        # A model brings its recipe along, but does not choose it as the user or an experiment does.
+        others = [override for override in overrides if override.key_or_group != "model"]
+        usual, asked = (self._files(own).hydra.runtime.choices for own in ([], others))
+        chosen = {o.key_or_group for o in overrides} | {g for g in asked if asked[g] != usual.get(g)}
+        if "model" in chosen and asked["recipe"] == self._recipe_of(f"model={asked['model']}"):
+            chosen -= {"recipe"} - {o.key_or_group for o in overrides}
+        chosen = {group for group in chosen if not group.startswith(("hydra.", "hydra/"))}
+        old = {g: f"{g}={option}" for g in usual if (option := like.option(g, self.options(g)))}
+        follows_model = "model" in old and old.get("recipe") == f"recipe={self._recipe_of(old['model'])}"
+        anew = chosen | ({"recipe"} if follows_model and "model" in chosen else set())
+        config = self._files(overrides, [line for group, line in old.items() if group not in anew])
+        values = like.merged(values_of(self._files([], list(old.values()))), values_of(config), chosen)
+        with open_dict(config):
+            for key, value in values.items():
+                config[key] = value
+            config.hydra.runtime.choices.update({g: o for g, o in like.choices.items() if g not in anew})
+        return config
+
+    def _recipe_of(self, model_line: str) -> str:
+        return self._files([], [model_line]).hydra.runtime.choices["recipe"]
+
+
+def values_of(config: DictConfig, resolve: bool = False, without: Sequence[str] = ()) -> dict[str, Any]:
+    """All but Hydra's own part."""
+    keys = [str(key) for key in config if key not in ("hydra", *without)]
+    if resolve:
+        return {key: resolved(config, key) for key in keys}
+    whole = cast(dict[str, Any], OmegaConf.to_container(config))
+    return {key: whole[key] for key in keys}
+
+
+def resolved(config: DictConfig, key: str) -> Any:
+    """A value as plain containers, resolved in its place, from where it can refer to all the others."""
+    value = OmegaConf.select(config, key, default="???")
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+
+def _outermost_first(override: Override) -> tuple[int, bool]:
+    return override.key_or_group.count("."), not override.key_or_group.endswith(TARGET)
+
+
+def _at(values: Any, parts: Sequence[str]) -> Any:
+    for part in parts:
+        if isinstance(values, list):
+            values = {str(number): item for number, item in enumerate(values)}
+        values = values.get(part, _ABSENT) if isinstance(values, Mapping) else _ABSENT
+    return values
+
+
+def _assign(config: DictConfig, override: Override, is_name: Callable[[str], bool]) -> bool:
+    key, values = override.key_or_group, values_of(config)
+    parts = key.split(".")
+    if not (override.is_add() or override.is_force_add() or _has_place(parts, values)):
+        return False
+    for end in range(1, len(parts)):
+        # Arguments for a part that was given by name: the name says whose they are.
+        if isinstance(name := _at(values, parts[:end]), str) and is_name(name):
+            OmegaConf.update(config, ".".join(parts[:end]), {TARGET: name}, merge=False)
+    before, value = _at(values, parts), override.value()
+    if isinstance(value, dict) and isinstance(before, str) and is_name(before) and override.is_add():
+        value = {TARGET: before, **value}
+    OmegaConf.update(
+        config, key, value, merge=isinstance(before, dict) and isinstance(value, dict), force_add=True
+    )
+    return True
+
+
+def _has_place(parts: Sequence[str], values: Mapping[str, Any]) -> bool:
+    """Whether a key needs no plus: it is there, is a flag of the Trainer, or belongs to a ``_target_``."""
+    key, parent = ".".join(parts), _at(values, parts[:-1])
+    return (
+        _at(values, parts) is not _ABSENT
+        or is_set(key, dict(flatten(values)))
+        or any(within(key, f"trainer.{flag}") for flag in TRAINER_FLAGS)
+        or (parts[-1] == TARGET and parent is not _ABSENT)
+        or any(isinstance(o := _at(values, parts[:end]), dict) and TARGET in o for end in range(len(parts)))
+    )
+
+
+def _delete(config: DictConfig, override: Override) -> bool:
+    group, _, name = override.key_or_group.rpartition(".")
+    present = _at(values_of(config), override.key_or_group.split("."))
+    if present is _ABSENT or override.value() not in (None, present):
+        return False
+    parent = OmegaConf.select(config, group)
+    del parent[name if isinstance(parent, DictConfig) else int(name)]
+    return True
+
+
+def _refuse_hidden_files(entry: str) -> None:
+    if entry.startswith("pkg://") or (folder := Path(entry.removeprefix("file://"))).resolve() == CONF:
+        return
+    if not folder.is_dir():
+        raise IrmanetError(f"{folder} is to be searched for configs, but is not a folder.")
+    for file in (folder / own.relative_to(CONF) for own in CONF.rglob("*.yaml")):
+        if file.exists():
+            raise IrmanetError(
+                f"{file} has the name of a packaged config, so Hydra would ignore it. Rename it."
+            )

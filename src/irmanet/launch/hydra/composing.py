@@ -1,0 +1,259 @@
+"""From a command line to every job's checked config, before any job starts.
+
+The schemas load torch, so they are imported only once the command line has been found sound.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra.core.override_parser.types import Override
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, OmegaConf
+
+from irmanet.core.keys import flatten
+from irmanet.core.plugins import instantiate
+from irmanet.errors import IrmanetError
+from irmanet.launch.hydra.composer import Composed, resolved, values_of
+from irmanet.launch.hydra.grid import Grid, is_read, own_keys, unused
+from irmanet.launch.hydra.search_space import Space, shown
+from irmanet.launch.hydra.settings import (
+    OUTPUT_DIR,
+    SWEEP_DIR,
+    HydraJob,
+    describe_job,
+    for_each_job,
+    placed,
+    to_keep,
+    to_store,
+)
+from irmanet.launch.hydra.state import as_current, hydra_loader
+from irmanet.launch.like import Like
+
+if TYPE_CHECKING:
+    from irmanet.runs.config import RunConfig
+
+_NAMING_GROUPS = ("model", "input", "features", "scheme")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A config, with the option that it has of each group and its value of each swept key.
+
+    Attributes:
+        title: ``hydra.job.name``, if the user set it.
+        home: The folder that the user named for the launch, if any.
+        subdir: ``hydra.sweep.subdir``, if the user set it.
+        like: The run that ``--like`` names.
+    """
+
+    config: "RunConfig"
+    choices: dict[str, str]
+    swept: dict[str, str]
+    hydra: HydraJob
+    title: str = ""
+    home: Path | None = None
+    subdir: str = ""
+    like: Path | None = None
+
+    @property
+    def label(self) -> str:
+        """What tells the job from the others of its sweep."""
+        named = self.swept or {
+            group: self.choices[group] for group in _NAMING_GROUPS if group in self.choices
+        }
+        return ",".join(f"{key}={value}" for key, value in named.items())
+
+    @property
+    def name(self) -> str:
+        return ",".join(filter(None, [self.title, self.label if self.swept or not self.title else ""]))
+
+    def config_in(self, folder: Path) -> "RunConfig":
+        """The config once the job has a folder, which ``${hydra:runtime.output_dir}`` stands for."""
+        return self.config.changed(placed(self.hydra.in_folder, folder))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a command line asks for.
+
+    Attributes:
+        folder: The one that the user named, if any.
+        launcher: The config of Hydra's launcher, for a sweep.
+        space: Set for a search. Its ``jobs`` are then the extremes of the space, and are only checked.
+    """
+
+    jobs: Sequence[Job]
+    multirun: bool
+    folder: Path | None
+    launcher: dict[str, Any]
+    space: Space | None = None
+
+
+def compose_launch(
+    arguments: Sequence[str], multirun: bool, config_dir: Path | None = None, like: Like | None = None
+) -> Launch:
+    """Expand a sweep and check all its jobs. Jobs that would compute the same are run once."""
+    with hydra_loader() as loader:
+        grid = Grid.of(loader, arguments, multirun, config_dir, like)
+        cells = [_compose(grid, cell, number) for number, cell in enumerate(grid.cells())]
+        first, jobs = cells[0].config, []
+        if len({OmegaConf.to_yaml(cell.config.hydra.launcher) for cell in cells}) > 1:
+            raise IrmanetError("The swept options set hydra.launcher differently, but a sweep has only one.")
+        for cell in cells:  # The cache holds ${now:...}, which is one time for the whole launch.
+            OmegaConf.copy_cache(first, cell.config)
+            jobs.append(_job(grid, cell, grid.swept, config_dir))
+        _require_all_used(grid, cells, jobs)
+        jobs = _on_one_split(jobs)
+        if len({job.home for job in jobs}) > 1:
+            raise IrmanetError(
+                "hydra.sweep.dir differs between the jobs. Put that part in hydra.sweep.subdir."
+            )
+        describe_job(first.hydra, grid.typed, None)
+        launcher = to_store(first)
+        for_each_job(launcher, first, [(job.config.as_dict(), job.choices, job.hydra) for job in jobs])
+    unique: dict[str, Job] = {}
+    for job in jobs:
+        unique.setdefault(job.config.fingerprint(), job)
+    jobs = [replace(job, like=like.path) if like else job for job in unique.values()]
+    return Launch(jobs, grid.multirun, jobs[0].home, launcher, grid.space)
+
+
+def compose_job(
+    arguments: Sequence[str],
+    swept: Sequence[str],
+    number: int,
+    config_dir: Path | None = None,
+    like: Like | None = None,
+) -> Job:
+    """One more job for a sweep, from overrides of one value each. It is named after the keys ``swept``."""
+    with hydra_loader() as loader:
+        grid = Grid.of(loader, arguments, True, config_dir, like, checked=False)
+        (cell,) = grid.cells()
+        return _job(grid, _compose(grid, cell, number), swept, config_dir)
+
+
+def _on_one_split(jobs: list[Job]) -> list[Job]:
+    """A sweep over columns is balanced on the first. IRMA codes need no such choice."""
+    schemes = [job.config.scheme for job in jobs if job.config.scheme.name in ("column", "multilabel")]
+    if len(set(schemes)) < 2:
+        return jobs
+    change = {"split.balance_on": (jobs[0].config.split.balance_on or schemes[0]).model_dump()}
+    return [replace(job, config=job.config.changed(change)) for job in jobs]
+
+
+def _compose(grid: Grid, cell: Sequence[Override], number: int) -> Composed:
+    from irmanet.runs.config import unread_groups
+
+    composed, others = grid.compose(cell, number), [o for o in cell if o.key_or_group != "features"]
+    # Two presets of features also set the autoencoder's depth, which other models have no place for.
+    if len(others) < len(cell) and "features" in unread_groups(values_of(composed.config)):
+        composed = grid.compose(others, number)
+        describe_job(composed.config.hydra, cell, number if grid.multirun else None)
+    return composed
+
+
+def _job(grid: Grid, composed: Composed, swept: Sequence[str], config_dir: Path | None) -> Job:
+    from irmanet.runs.config import RunConfig, unread_groups
+
+    whole, hydra, own = composed.config, composed.config.hydra, own_keys(composed.config)
+    home, subdir = _folders(whole, grid.multirun)
+    with as_current(whole):
+        values = values_of(whole, resolve=True, without=[*unread_groups(values_of(whole)), *own])
+        callbacks, title = resolved(whole, "hydra.callbacks"), str(hydra.job.name)
+    for key, value in flatten(values):
+        if value == "???":
+            raise IrmanetError(f"{key} is required here. Add {key}=... to the command.")
+    values["output_root"] = _output_root(values.get("output_root"), home, grid.multirun)
+    folders = [
+        *instantiate.import_folders(),
+        str(Path.cwd()),
+        *([str(config_dir.resolve())] if config_dir else []),
+    ]
+    folders = list(dict.fromkeys(folders)) if instantiate.packages_named([values, callbacks]) else []
+    with instantiate.importing_from(folders):
+        config = RunConfig.parse(values).with_sources()
+        for name, spec in callbacks.items():
+            if spec is not None:
+                instantiate.check(spec, Callback, f"hydra.callbacks.{name}")
+    record = HydraJob(
+        hydra=to_keep(hydra),
+        context={key: value for key, value in values_of(whole).items() if key in own},
+        in_folder={key: value for key, value in config.flat().items() if placed(value, Path()) != value},
+        import_folders=tuple(folders),
+    )
+    texts = {
+        o.key_or_group: shown(o) for o in composed.overrides if _counts(grid, o, composed, config, swept)
+    }
+    choices, varied = _choices(hydra, values, config), {key: texts[key] for key in swept if key in texts}
+    return Job(config, choices, varied, record, "" if title == "irmanet" else title, home, subdir)
+
+
+def _folders(config: DictConfig, multirun: bool) -> tuple[Path | None, str]:
+    """The folder that the user named for the launch, and for a sweep's job within it."""
+    kind = "sweep" if multirun else "run"
+    with as_current(config):
+        named, subdir = config.hydra[kind].dir, config.hydra.sweep.subdir if multirun else ""
+    if OUTPUT_DIR in named + subdir:
+        raise IrmanetError(f"hydra.runtime.output_dir follows from hydra.{kind}, which cannot refer to it.")
+    if Path(subdir).name != subdir or subdir == "..":
+        raise IrmanetError(
+            f"hydra.sweep.subdir gives {subdir}, but a sweep's runs are its direct subfolders. Leave keys "
+            "that hold paths out, with hydra.job.config.override_dirname.exclude_keys."
+        )
+    home = Path(named).expanduser().resolve() if named else None
+    config.hydra[kind].dir = SWEEP_DIR if multirun else OUTPUT_DIR
+    return home, subdir
+
+
+def _output_root(value: Any, home: Path | None, multirun: bool) -> Any:
+    if isinstance(value, str) and home:
+        value = value.replace(SWEEP_DIR if multirun else OUTPUT_DIR, str(home))
+    if placed(value, Path()) != value:
+        raise IrmanetError(
+            "output_root cannot lie in a folder that is not known yet. Name hydra.run.dir, or in a sweep "
+            "name hydra.sweep.dir and refer to that."
+        )
+    return value
+
+
+def _choices(hydra: DictConfig, values: dict[str, Any], config: "RunConfig") -> dict[str, str]:
+    choices = {
+        str(group): str(option)
+        for group, option in hydra.runtime.choices.items()
+        if option and group != "trainer" and (group in values or group == "experiment")
+    }
+    if network := config.method.network:
+        choices["model"] = network.label
+    if config.scheme.name == "column":
+        choices["scheme"] = config.scheme.column
+    return choices
+
+
+def _counts(
+    grid: Grid,
+    override: Override,
+    composed: Composed,
+    config: "RunConfig",
+    among: Sequence[str] | None = None,
+) -> bool:
+    """Whether an override has an effect on this job."""
+    key, top = override.key_or_group, override.key_or_group.partition(".")[0]
+    if key not in composed.applied or (among is not None and key not in among):
+        return False
+    if override.is_hydra_override() or override.is_delete() or config.uses(key):
+        return True
+    if grid.composer.is_group(override):  # An overlay, such as an experiment, has no key of its own.
+        return key not in composed.config or key in own_keys(composed.config)
+    return top in own_keys(composed.config) and is_read(composed.config, key)
+
+
+def _require_all_used(grid: Grid, cells: Sequence[Composed], jobs: Sequence[Job]) -> None:
+    for key in (override.key_or_group for override in grid.typed):
+        if not any(
+            _counts(grid, override, cell, job.config, [key])
+            for cell, job in zip(cells, jobs, strict=True)
+            for override in cell.overrides
+        ):
+            raise unused(key, {name for job in jobs for name in job.config.effective()})

@@ -1,0 +1,235 @@
+"""Fitting a discriminant: its settings, its examples, and the exposed field with its corrections."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from torch import Tensor
+from torch.nn import functional as F
+
+from irmanet.irma.relatives import lineages
+from irmanet.methods.frozen_features import Overviews
+from irmanet.methods.method import Fitted, TrainingTask
+from irmanet.methods.network import Network
+from irmanet.models.discriminant.embedding import WholeAndField
+from irmanet.models.discriminant.prototypes import (
+    LabelSetHead,
+    Metric,
+    commonest_sets,
+    prototypes,
+    set_prototypes,
+)
+from irmanet.models.discriminant.upright import ALTERATIONS, COSINE_FLOOR, Upright
+from irmanet.models.heads import Head, LinearHead
+from irmanet.models.inputs.field import ViewsAndField
+from irmanet.models.inputs.prepare import InputSettings, Prepare
+from irmanet.models.novelty import Novelty
+from irmanet.ops import true_float32
+
+# From a cosine to a logit, near what calibration then makes of it.
+_COSINE_TO_LOGIT, _COSINE_TO_SET_LOGIT = 40.0, 20.0
+
+_MOST_ALTERED = 1024  # Images from which turns and negatives are learnt. Each costs seven more overviews.
+_MOST_TO_GAUGE = 2048  # Images from which the familiar cosine is estimated.
+_MOST_WHOLE_WEIGHT = 12.0
+_ENOUGH_FOR_DETAIL = 500  # From fewer images, the field's coarser overview is learnt more surely.
+_ROWS_AT_ONCE = 256
+# Other hospitals' radiographs lie a little further out than held-out ones, and photographs much further.
+_HEADROOM = 1.2
+# The field's cosines are the lower ones. Unscaled, they would give way to the class prior.
+_FIELD_SCALE = 1.5
+
+
+class DiscriminantSettings(Network):
+    """conf/model/discriminant.yaml explains each setting."""
+
+    method: Literal["discriminant"]
+    taps: tuple[NonNegativeInt, ...] | None = Field(min_length=1)
+    grid: int = Field(ge=1, le=8)
+    mirror: bool
+    rank: NonNegativeInt
+    shrinkage: PositiveFloat
+    hierarchy: NonNegativeFloat
+    doubt: PositiveFloat
+    field: int | None = Field(ge=32)
+    variants: int = Field(ge=0, le=16)
+    upright: int | None = Field(ge=32)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A fold's labelled training images, and then the mirror images of those that have one.
+
+    With several labels, each set of labels is a class. ``hierarchy`` and ``doubt`` are ``prototypes``'.
+    """
+
+    task: TrainingTask
+    hierarchy: float
+    doubt: float
+
+    @cached_property
+    def train(self) -> np.ndarray:
+        return self.task.labelled(self.task.train)
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """The record that each example comes from."""
+        return np.concatenate([self.train, self.task.mirrorable[self._mirrored]])
+
+    @cached_property
+    def classes(self) -> Tensor:
+        if self.task.scheme.is_multilabel:
+            return self._sets[1]
+        twins = self.task.mirror_targets[self.positions[len(self.train) :]]
+        return torch.tensor([*self.task.targets[self.train], *twins])
+
+    def among(self, of_all: Tensor, of_mirrorable: Tensor) -> Tensor:
+        """The examples' features, given those of all records and of all of the task's mirror images."""
+        return torch.cat([of_all[self.train], of_mirrorable[self._mirrored]])
+
+    def prototypes(self, means: Tensor) -> Tensor:
+        """A direction of length one for each row of the head, from each class's mean."""
+        counts = self.classes.bincount()
+        if self.task.scheme.is_multilabel:
+            return set_prototypes(means, counts, self._sets[0])[self._kept_sets]
+        nodes = torch.from_numpy(lineages(self.task.scheme, self.task.classes))
+        return prototypes(means, counts, nodes, self.hierarchy, self.doubt)
+
+    def head(self, directions: Tensor) -> Head:
+        if self.task.scheme.is_multilabel:
+            return LabelSetHead.of(_COSINE_TO_SET_LOGIT * directions, self._sets[0][self._kept_sets])
+        return LinearHead.of(_COSINE_TO_LOGIT * directions)
+
+    @cached_property
+    def _mirrored(self) -> np.ndarray:
+        return np.flatnonzero(np.isin(self.task.mirrorable, self.task.train))
+
+    @cached_property
+    def _sets(self) -> tuple[Tensor, Tensor]:
+        return torch.from_numpy(self.task.targets[self.train]).unique(dim=0, return_inverse=True)
+
+    @cached_property
+    def _kept_sets(self) -> Tensor:
+        return commonest_sets(self._sets[0], self.classes.bincount())
+
+
+@dataclass(frozen=True)
+class WithField:
+    model: DiscriminantSettings
+    input: InputSettings
+    examples: Examples
+    overviews: Overviews
+
+    def fit(self, features: Tensor, mirrored: Tensor) -> Fitted:
+        """Given the whole views' features, of all records and of the task's mirror images."""
+        examples, overviews = self.examples, self.overviews
+        task, backbone, size = examples.task, overviews.backbone, self.model.field or 0
+        everything = np.arange(len(features))
+        fields = overviews.plain(size, everything)
+        of_fields, classes = self._field_examples(fields)
+        small = overviews.plain(self.model.upright, everything) if self.model.upright else None
+        upright = None if small is None else self._upright(small)
+        task.seed_weights("metric")
+        of_views = examples.among(features, mirrored)
+        familiar_cosine = self._familiar_cosine(of_views)
+        whole, whole_means = self._metric(of_views, examples.classes)
+        field, field_means = self._metric(of_fields, classes)
+        of_whole, of_field = examples.prototypes(whole_means), examples.prototypes(field_means)
+        embed = WholeAndField(
+            backbone.arguments,
+            len(self.input.layers),
+            [size, self.model.upright or size],
+            [len(whole.basis), len(field.basis)],
+            len(of_whole),
+            upright.arguments if upright else None,
+            _MOST_WHOLE_WEIGHT * min(1, len(examples.train) / _ENOUGH_FOR_DETAIL),
+            pretrained=backbone,
+        )
+        embed.whole, embed.field, embed.upright = whole, field, upright
+        embed.prototypes, embed.familiar_cosine = torch.cat([of_whole, of_field], dim=1), familiar_cosine
+        prepare = ViewsAndField(
+            self.input.channels(), self.input.paddings, backbone.size, upright is not None
+        )
+        embeddings = _embeddings(task, overviews.runner.device, prepare, embed, features, fields, small)
+        head = examples.head(
+            F.pad(torch.cat([of_whole, _FIELD_SCALE * of_field], dim=1), (0, backbone.final_width))
+        )
+        novelty = Novelty.of_endings(of_fields[:, -backbone.final_width :], embeddings.shape[1], _HEADROOM)
+        return Fitted(task.annotator(prepare, embed, head), embeddings, novelty=novelty)
+
+    def _field_examples(self, fields: Tensor) -> tuple[Tensor, Tensor]:
+        """The examples' overviews and then their variants', with their classes."""
+        examples, overviews = self.examples, self.overviews
+        task, size = examples.task, self.model.field or 0
+        rows = [examples.among(fields, overviews.plain(size, task.mirrorable, mirror=True))]
+        classes, own = [examples.classes], examples.classes[: len(examples.train)]
+        twins = torch.from_numpy(task.mirror_targets[examples.train])
+        known = self._known
+        for number in range(self.model.variants):
+            mirror = task.mirrorable if number % 2 else task.mirrorable[:0]
+            rows.append(overviews.varied(size, known, mirror, number)[np.searchsorted(known, examples.train)])
+            classes.append(twins.where(torch.from_numpy(np.isin(examples.train, mirror)), own))
+        return torch.cat(rows), torch.cat(classes)
+
+    def _upright(self, small: Tensor) -> Upright | None:
+        examples, overviews = self.examples, self.overviews
+        task, size = examples.task, self.model.upright or 0
+        sample = _evenly(self._known, _MOST_ALTERED)
+        altered = [overviews.altered(size, sample, number) for number in range(1, len(ALTERATIONS))]
+        _, in_sample, in_train = np.intersect1d(sample, examples.train, return_indices=True)
+        task.seed_weights("upright")
+        return Upright.of(torch.stack([small[sample], *altered], 1)[in_sample], examples.classes[in_train])
+
+    def _familiar_cosine(self, of_views: Tensor) -> Tensor:
+        """What nine in ten images reach that the metric was not fitted to. The others would flatter it."""
+        examples = self.examples
+        sample = _evenly(examples.train, _MOST_TO_GAUGE)
+        held_out = np.flatnonzero(np.isin(examples.train, sample[1::5]))
+        others = np.flatnonzero(np.isin(examples.positions, np.setdiff1d(sample, sample[1::5])))
+        _, classes = examples.classes[others].unique(return_inverse=True)
+        metric, means = self._metric(of_views[others], classes)
+        cosines = (metric(of_views[held_out]) @ F.normalize(means).T).amax(1)
+        return cosines.quantile(0.1).clamp(min=COSINE_FLOOR.value)
+
+    def _metric(self, features: Tensor, classes: Tensor) -> tuple[Metric, Tensor]:
+        return Metric.of(features, classes, self.model.rank, self.model.shrinkage)
+
+    @property
+    def _known(self) -> np.ndarray:
+        """All labelled records but the test images, so that every fold shares their overviews."""
+        task = self.examples.task
+        return task.labelled(np.arange(len(task.targets)))
+
+
+@torch.no_grad()
+@true_float32()
+def _embeddings(
+    task: TrainingTask,
+    device: torch.device,
+    prepare: Prepare,
+    embed: WholeAndField,
+    features: Tensor,
+    fields: Tensor,
+    small: Tensor | None,
+) -> Tensor:
+    """Every record's, from its features. Only held-out images that seem altered meet the backbone again.
+
+    The training images are what upright means, and so stay as they are.
+    """
+    embed.to(device).eval()
+    pairs = zip(features.split(_ROWS_AT_ONCE), fields.split(_ROWS_AT_ONCE), strict=True)
+    embeddings = torch.cat([embed.join(torch.cat(pair, dim=1).to(device))[0].cpu() for pair in pairs])
+    if embed.upright and small is not None:
+        leads = torch.cat([embed.upright(rows.to(device))[1].cpu() for rows in small.split(_ROWS_AT_ONCE)])
+        tried = np.intersect1d(np.flatnonzero(embed.worth_trying(leads)), task.scored).tolist()
+        if tried:
+            batches = task.cache.stacks(prepare.layers, tried, "undoing turns")
+            embeddings[tried] = torch.cat([embed(prepare.assemble(stacks)).cpu() for stacks in batches])
+    return embeddings
+
+
+def _evenly(positions: np.ndarray, most: int) -> np.ndarray:
+    return positions[np.linspace(0, len(positions) - 1, min(most, len(positions))).round().astype(int)]

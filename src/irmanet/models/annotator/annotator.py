@@ -1,0 +1,305 @@
+"""What every method ends in, and all that predicting, searching and exporting know of it."""
+
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import lru_cache, partial
+from itertools import chain, islice, repeat
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor, nn
+
+from irmanet.core.fingerprints import fingerprint
+from irmanet.core.tensor_files import tensors_digest
+from irmanet.data.readers.files_to_read import each_image
+from irmanet.data.readers.images import AnyImage, UnreadableImageError, name_of, working_copies
+from irmanet.data.readers.parallel import read_each
+from irmanet.errors import IrmanetError, explain
+from irmanet.irma import Scheme
+from irmanet.irma.decoding import Decoder, Decoding
+from irmanet.irma.schemes import LABEL_SEPARATOR
+from irmanet.models.annotator.ensemble import Ensemble
+from irmanet.models.annotator.flags import NEVER_UNSURE, UNCHECKED, Limits
+from irmanet.models.annotator.parts import build_part, describe_part
+from irmanet.models.annotator.predictions import Outputs, Prediction, in_turn, runners_up, side_by_side
+from irmanet.models.annotator.saliency import Explanation, explanation_of, require_explainable
+from irmanet.models.annotator.storage import (
+    model_folder,
+    read_description,
+    read_weights,
+    stored_constants,
+    write_folder,
+)
+from irmanet.models.annotator.thresholds import Thresholds
+from irmanet.models.annotator.trust import own_backbones, require_same_outputs, samples_of, trusting
+from irmanet.models.discriminant.upright import ALTERATIONS, embed_upright
+from irmanet.models.heads import Calibration, LabelCalibration
+from irmanet.models.inputs.features import GivenVectors
+from irmanet.models.inputs.prepare import Prepare
+from irmanet.models.novelty import Novelty
+from irmanet.models.retrieval import Ranking
+from irmanet.ops import to_unit, true_float32
+from irmanet.ops.constants import constants_of, restore_constants, retuned_constants
+
+_PARTS = ("prepare", "embed", "head", "novelty")
+_decoder = lru_cache(maxsize=8)(Decoder)
+
+
+class Annotator(nn.Module):
+    """A trained model in three parts.
+
+    Args:
+        prepare: From radiographs to inputs.
+        embed: From inputs to the embeddings to search by.
+        head: From embeddings to the probabilities of ``classes``.
+        ranking: How a search compares its embeddings.
+
+    Attributes:
+        calibration: Adjusts the head's probabilities.
+        novelty: From embeddings to how unlike the training images they are.
+        limits: When an image is flagged.
+        decode: How probabilities become a label. It can be changed at any time.
+        thresholds: What takes its place for several labels. They too can be changed.
+        readings: For each channel of its working copies, whether it is read at a reduced size. There is
+            one, as in training, unless an ensemble's members differ.
+        ensemble: Where the parts came from, if they combine several models.
+    """
+
+    never_unsure = NEVER_UNSURE
+
+    def __init__(
+        self,
+        prepare: Prepare,
+        embed: nn.Module,
+        head: nn.Module,
+        scheme: Scheme,
+        classes: Sequence[str],
+        ranking: Ranking,
+    ) -> None:
+        super().__init__()
+        self.prepare, self.embed, self.head = prepare, embed, head
+        self.scheme, self.classes, self.ranking = scheme, list(classes), ranking
+        self.calibration = (LabelCalibration if scheme.is_multilabel else Calibration)(len(classes))
+        self.novelty = Novelty()
+        self.thresholds = Thresholds.even(len(classes)) if scheme.is_multilabel else None
+        self.limits: Limits | None = None
+        self.decode: Decoding = "most_likely"
+        self.readings: tuple[bool, ...] = (False,)
+        self.ensemble: Ensemble | None = None
+        self.eval()
+
+    @classmethod
+    def of_ensemble(cls, ensemble: Ensemble) -> "Annotator":
+        annotator = cls(
+            ensemble.prepare,
+            ensemble.embed,
+            ensemble.head,
+            ensemble.scheme,
+            ensemble.classes,
+            ensemble.ranking,
+        )
+        annotator.ensemble, annotator.novelty, annotator.limits = ensemble, ensemble.novelty, ensemble.limits
+        annotator.thresholds, annotator.readings = ensemble.thresholds, ensemble.readings
+        return annotator
+
+    @classmethod
+    def load(
+        cls, run: str | PathLike[str], device: str | torch.device | None = None, trust: Collection[str] = ()
+    ) -> "Annotator":
+        """Open a run or its ``model/``, on a GPU if there is one. Fetches nothing.
+
+        Args:
+            trust: The packages whose code may run, for a model with a user's own backbone.
+        """
+        folder = Path(run)
+        try:
+            folder = model_folder(folder)
+            description = read_description(folder)
+            with trusting(folder, description, trust):
+                annotator = _build(description)
+                restore_constants(annotator, stored_constants(description))
+                annotator.load_state_dict(read_weights(folder))
+                require_same_outputs(folder, annotator, description.get("samples", []))
+        except (KeyError, IndexError, TypeError, ValueError, RuntimeError, OSError) as error:
+            if cause := explain(error):  # Such as a missing permission, or too little memory.
+                raise IrmanetError(f"The model in {folder} cannot be loaded. {cause}") from error
+            raise IrmanetError(f"The model in {folder} is damaged: {str(error).splitlines()[0]}") from error
+        return annotator.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+    def save(self, folder: Path) -> None:
+        """Write JSON and safetensors, which hold no image's path or embedding."""
+        description, samples = self.describe() | {"constants": constants_of(self)}, samples_of(self)
+        write_folder(folder, description | ({"samples": samples} if samples else {}), self.state_dict())
+
+    def describe(self) -> dict[str, Any]:
+        """All that is needed to build the model again, apart from its tensors and tuning constants."""
+        return {
+            **(self.ensemble.describe() if self.ensemble else self._describe_parts()),
+            "scheme": self.scheme.model_dump(),
+            "ranking": self.ranking.model_dump(),
+            "decode": self.decode,
+            "limits": self.limits and self.limits.model_dump(),
+            "classes": self.classes,
+            **({"thresholds": self.thresholds.model_dump(mode="json")} if self.thresholds else {}),
+        }
+
+    def _describe_parts(self) -> dict[str, Any]:
+        parts = {name: describe_part(getattr(self, name)) for name in _PARTS}
+        return parts | ({"read_reduced": True} if all(self.readings) else {})
+
+    def fingerprint(self) -> str:
+        """Equal for two Annotators only if they compute the same embeddings and probabilities."""
+        tensors = tensors_digest(self.state_dict())
+        return fingerprint(self.describe() | {"decode": None}, tensors, *retuned_constants(self))
+
+    @property
+    def device(self) -> torch.device:
+        return self.calibration.bias.device
+
+    @property
+    def answers(self) -> int:
+        """How many an image can be given: the classes, or all sets of labels."""
+        return 2 ** len(self.classes) if self.thresholds else len(self.classes)
+
+    @property
+    def reads_images(self) -> bool:
+        return not any(isinstance(part, GivenVectors) for part in self.prepare.modules())
+
+    @property
+    def has_own_code(self) -> bool:
+        return bool(own_backbones(self))
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one image's input."""
+        if self.ensemble:
+            return self.ensemble.input_shape
+        if not self.reads_images:
+            return self.embed.get_buffer("mean").shape
+        blank = torch.zeros(len(self.prepare.layers), 64, 64, dtype=torch.uint8, device=self.device)
+        return self.prepare.assemble([blank]).shape[1:]
+
+    def choose_decoding(self, rule: Decoding | None) -> None:
+        """Set ``decode`` to a rule that a user asked for, if any."""
+        if rule not in (None, "most_likely") and self.thresholds:
+            raise IrmanetError(
+                f"--decode {rule} needs IRMA codes, and this model gives labels by thresholds."
+            )
+        if rule == "wildcards" and not self.scheme.axes:
+            raise IrmanetError(f"Wildcards need IRMA codes, and this model predicts '{self.scheme.column}'.")
+        self.decode = rule or self.decode
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """From prepared inputs to embeddings and calibrated class probabilities."""
+        embeddings = self.embed(inputs)
+        return embeddings, self.calibration(self.head(embeddings))
+
+    def predict(self, images: "AnyImage | Iterable[AnyImage]") -> list[Prediction]:
+        """Annotate files, the images below folders, arrays, PIL images or pydicom data sets.
+
+        Raises:
+            UnreadableImageError: At the first one that cannot be read.
+        """
+        predictions = []
+        for result in self.stream(each_image(images)):
+            if isinstance(result, UnreadableImageError):
+                raise result
+            predictions.append(result[0])
+        return predictions
+
+    def explain(self, images: "AnyImage | Iterable[AnyImage]", label: str | None = None) -> list[Explanation]:
+        """Like ``predict``, with a heat map for the predicted class, or for ``label``."""
+        require_explainable(self, label)
+        return [
+            explanation_of(self, self.predict(image)[0], self.read(image)[0], label)
+            for image in each_image(images)
+        ]
+
+    def stream(
+        self, sources: Iterable[AnyImage]
+    ) -> Iterator[tuple[Prediction, Outputs] | UnreadableImageError]:
+        """Each image's prediction and its row of outputs, in order, holding only a few in memory."""
+        names: deque[Path] = deque()
+
+        def noted(source: AnyImage) -> AnyImage:
+            names.append(name_of(source))
+            return source
+
+        read = partial(working_copies, reduced=self.readings)
+        with closing(read_each(read, map(noted, sources))) as images:
+            first = list(islice(images, torch.get_num_threads()))
+            # Too few to give each core one, they are done sooner by all cores together.
+            run = in_turn if len(first) < torch.get_num_threads() else side_by_side
+            for row in run(self, chain(first, images)):
+                name = names.popleft()
+                yield (
+                    row if isinstance(row, UnreadableImageError) else (self.predictions([name], row)[0], row)
+                )
+
+    def read(self, image: AnyImage) -> np.ndarray:
+        """An image's working copy as ``outputs`` takes it."""
+        return working_copies(image, self.readings)
+
+    @torch.no_grad()
+    @true_float32()
+    def inputs(self, images: "AnyImage | Iterable[AnyImage]") -> Tensor:
+        """Images as the batch of floats that ``forward``, or the exported network, takes."""
+        copies = [torch.from_numpy(self.read(image)) for image in each_image(images)]
+        return to_unit(self.prepare([pixels.to(self.device) for pixels in copies]))
+
+    @torch.no_grad()
+    @true_float32()
+    def outputs(self, images: Sequence[Tensor]) -> Outputs:
+        """Run the model on working copies, each ``(C, H, W)`` bytes. The result is on the CPU."""
+        inputs = self.prepare([image.to(self.device) for image in images])
+        embeddings, alterations = embed_upright(self.embed, inputs)
+        probabilities = self.calibration(self.head(embeddings))
+        return Outputs(
+            embeddings.cpu(), probabilities.cpu(), self.novelty(embeddings).cpu(), alterations.cpu()
+        )
+
+    def predictions(self, images: Sequence[Path], outputs: Outputs) -> list[Prediction]:
+        """Decode each row, and flag it if it is beyond the limits."""
+        probabilities = outputs.probabilities.double().numpy()
+        if self.thresholds:
+            labels, confidences = self.thresholds.decode(probabilities, self.classes)
+            given, tops = [label.split(LABEL_SEPARATOR) for label in labels], confidences
+        else:
+            labels, confidences = _decoder(self.scheme, tuple(self.classes), self.decode)(probabilities)
+            given, tops = [[label] for label in labels], probabilities.max(1)
+        others = list(map(runners_up, outputs.probabilities, repeat(self.classes), given))
+        signs = zip(tops.tolist(), outputs.novelties.tolist(), strict=True)
+        flags = [
+            self.limits.flag(top, novelty, self.answers, self.never_unsure) if self.limits else UNCHECKED
+            for top, novelty in signs
+        ]
+        alterations = repeat(0) if outputs.alterations is None else outputs.alterations.tolist()
+        undone = (ALTERATIONS[number] for number in alterations)
+        vectors = outputs.embeddings.numpy(), outputs.probabilities.numpy(), repeat(self.classes)
+        return list(map(Prediction, images, labels, confidences.tolist(), others, flags, undone, *vectors))
+
+
+def _build(description: dict[str, Any]) -> Annotator:
+    classes = description["classes"]
+    if "members" in description:
+        members = list(map(_build, description["members"]))
+        annotator = Annotator.of_ensemble(Ensemble(members, description["combine"], classes))
+    else:
+        prepare, embed, head, novelty = (build_part(**description[name]) for name in _PARTS)
+        if len(classes) != head.arguments["classes"]:
+            raise ValueError("its list of classes does not fit its head")
+        scheme, ranking = Scheme(**description["scheme"]), Ranking(**description["ranking"])
+        annotator = Annotator(prepare, embed, head, scheme, classes, ranking)
+        annotator.novelty, annotator.readings = novelty, (description.get("read_reduced") is True,)
+    annotator.decode = TypeAdapter(Decoding).validate_python(description["decode"])
+    annotator.limits = description["limits"] and Limits(**description["limits"])
+    if annotator.thresholds:
+        annotator.thresholds = Thresholds(**description["thresholds"])
+        if len(annotator.thresholds.values) != len(classes):
+            raise ValueError("its thresholds do not fit its list of classes")
+    return annotator

@@ -1,0 +1,281 @@
+"""The parts of an Annotator that combines several models."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from statistics import fmean
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from irmanet.errors import IrmanetError
+from irmanet.irma import AXES, CODE_COLUMN, Scheme
+from irmanet.irma.schemes import positive_class
+from irmanet.models.annotator.flags import Limits
+from irmanet.models.annotator.thresholds import Thresholds
+from irmanet.models.discriminant.upright import Undoing, embed_upright
+from irmanet.models.heads import Calibration, logits_of, sigmoid
+from irmanet.models.inputs.prepare import Prepare
+from irmanet.models.novelty import Novelty
+from irmanet.models.retrieval import Ranking
+from irmanet.ops import to_unit
+
+Combination = Literal["mean", "vote"]
+
+
+class Member(Protocol):
+    """What an ensemble uses of an Annotator."""
+
+    prepare: Prepare
+    embed: nn.Module
+    head: nn.Module
+    calibration: Calibration
+    novelty: Novelty
+    limits: Limits | None
+    thresholds: Thresholds | None
+    scheme: Scheme
+    classes: list[str]
+    ranking: Ranking
+    readings: tuple[bool, ...]
+
+    @property
+    def reads_images(self) -> bool: ...
+
+    @property
+    def input_shape(self) -> tuple[int, ...]: ...
+
+    def describe(self) -> dict[str, Any]: ...
+
+
+class Ensemble:
+    """Combines models of one scheme, or joins those of the four axes into whole codes.
+
+    Its input is the members' inputs end to end. So is its embedding, each part divided by its usual length.
+
+    Args:
+        codes: The whole codes that axis models are joined into. Each gets the product of its axes'
+            probabilities, so four answers that fit no real radiograph give way to the nearest that do.
+    """
+
+    def __init__(self, members: Sequence[Member], combine: Combination, codes: Sequence[str] = ()) -> None:
+        schemes = list(dict.fromkeys(map(_task, members)))
+        if len(schemes) == 1:
+            classes = sorted({label for member in members for label in member.classes})
+            scheme = schemes[0].model_copy(update={"positive": _named_finding(members, classes)})
+        elif {scheme.axis for scheme in schemes} == set(AXES):
+            scheme, classes = Scheme(name="irma"), sorted(codes)
+            if not classes:
+                raise IrmanetError(
+                    "Joining axes needs the codes in the runs' indexes. Name the runs' folders."
+                )
+        else:
+            names = ", ".join(map(_name, schemes))
+            raise IrmanetError(f"An ensemble needs one scheme, or all four axes. These models have {names}.")
+        if len({member.reads_images for member in members}) > 1:
+            raise IrmanetError(
+                "A model of precomputed features cannot be combined with one that reads images."
+            )
+        self.ranking = members[0].ranking.model_copy(update={"distance": "cosine"})
+        self.scheme, self.classes = scheme, classes
+        self.readings = tuple(sorted({own for member in members for own in member.readings}))
+        self.votes, self.novelty = combine == "vote", _Novelty(members)
+        self.head: nn.Module
+        self.thresholds: Thresholds | None = None
+        if scheme.is_multilabel:
+            self.head = _LabelHead(members, classes, self.votes)
+            self.thresholds = self.head.thresholds
+        else:
+            self.head = _Head(members, scheme, classes, combine)
+        self.prepare, self.embed = _Inputs(members, self.readings), _Embed(members)
+        self._members, self._combine = list(members), combine
+
+    @property
+    def members(self) -> Sequence[Member]:
+        return self._members
+
+    @property
+    def limits(self) -> Limits | None:
+        """The members' mean, which stands until the ensemble is calibrated itself."""
+        least = [member.limits.least_probability for member in self._members if member.limits]
+        return Limits(least_probability=fmean(least), most_novelty=1.0) if least else None
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (sum(math.prod(member.input_shape) for member in self._members),)
+
+    def join(self, embeddings: Sequence[Tensor]) -> Tensor:
+        """The ensemble's embeddings from each member's."""
+        return _Joint(self._members).join(embeddings)
+
+    def describe(self) -> dict[str, Any]:
+        return {"members": [member.describe() for member in self._members], "combine": self._combine}
+
+
+def _task(member: Member) -> Scheme:
+    """A member's scheme without its finding, which changes no class."""
+    return member.scheme.model_copy(update={"positive": None})
+
+
+def _named_finding(members: Sequence[Member], classes: Sequence[str]) -> str | None:
+    """The finding that members name, unless they name different ones."""
+    named = {positive_class(member.scheme, classes) for member in members if member.scheme.positive}
+    return named.pop() if len(named) == 1 else None
+
+
+def _name(scheme: Scheme) -> str:
+    columns = "|".join(scheme.columns) or scheme.column
+    return {"column": columns, "multilabel": f"the labels in {columns}"}.get(scheme.name, scheme.name)
+
+
+class _Joint(nn.Module):
+    """Between the members' embeddings and the ensemble's."""
+
+    lengths: Tensor
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        super().__init__()
+        self.widths = [member.novelty.arguments["width"] for member in members]
+        self.register_buffer("lengths", torch.stack([member.novelty.length.cpu() for member in members]))
+
+    def join(self, embeddings: Sequence[Tensor]) -> Tensor:
+        return torch.cat([own / length for own, length in zip(embeddings, self.lengths, strict=True)], dim=1)
+
+    def split(self, embeddings: Tensor) -> list[Tensor]:
+        return [
+            own * length for own, length in zip(embeddings.split(self.widths, 1), self.lengths, strict=True)
+        ]
+
+
+class _Inputs(Prepare):
+    """Gives each member the channels of a working copy that were read as it reads."""
+
+    def __init__(self, members: Sequence[Member], readings: Sequence[bool]) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(member.prepare for member in members)
+        self._channels = [list(map(readings.index, member.readings)) for member in members]
+
+    def forward(self, originals: Sequence[Tensor]) -> Tensor:
+        pairs = zip(self.members, self._channels, strict=True)
+        inputs = [prepare([image[channels] for image in originals]) for prepare, channels in pairs]
+        return torch.cat([to_unit(own).flatten(1) for own in inputs], dim=1)
+
+
+class _Embed(Undoing):
+    def __init__(self, members: Sequence[Member]) -> None:
+        super().__init__()
+        self.members, self.joint = nn.ModuleList(member.embed for member in members), _Joint(members)
+        self._shapes = [member.input_shape for member in members]
+
+    def undoing(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each member undoes for itself. What the first to undo anything undid is told."""
+        parts = zip(
+            self.members, inputs.split(list(map(math.prod, self._shapes)), 1), self._shapes, strict=True
+        )
+        results = [embed_upright(embed, rows.unflatten(1, shape)) for embed, rows, shape in parts]
+        embeddings, alterations = zip(*results, strict=True)
+        return self.joint.join(embeddings), reduce(lambda one, other: one.where(one > 0, other), alterations)
+
+
+class _Head(nn.Module):
+    def __init__(
+        self, members: Sequence[Member], scheme: Scheme, classes: Sequence[str], combine: Combination
+    ) -> None:
+        super().__init__()
+        self.joint, self._combine = _Joint(members), {"mean": _mean, "vote": _vote}[combine]
+        self.members = nn.ModuleList(nn.Sequential(member.head, member.calibration) for member in members)
+        self._schemes = list(map(_task, members))
+        labels = {
+            own: sorted({label for member in members if _task(member) == own for label in member.classes})
+            for own in self._schemes
+        }
+        for number, member in enumerate(members):
+            self.register_buffer(f"places{number}", _matches(member.classes, labels[_task(member)]), False)
+        for own, known in labels.items():
+            seen_as = (
+                classes if own.name == scheme.name else [own.label({CODE_COLUMN: code}) for code in classes]
+            )
+            self.register_buffer(f"fits_{own.name}", _matches(known, seen_as), False)
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        groups: dict[Scheme, list[Tensor]] = {scheme: [] for scheme in self._schemes}
+        for number, (head, own) in enumerate(zip(self.members, self.joint.split(embeddings), strict=True)):
+            groups[self._schemes[number]].append(head(own) @ self.get_buffer(f"places{number}"))
+        logs = [
+            (self._combine(torch.stack(group)) @ self.get_buffer(f"fits_{scheme.name}"))
+            .clamp(min=1e-30)
+            .log()
+            for scheme, group in groups.items()
+        ]
+        return torch.stack(logs).sum(0).softmax(-1)
+
+
+class _LabelHead(nn.Module):
+    """Combines each label's probabilities among the members that know it.
+
+    A vote is the median of their logits, each moved so that its own threshold falls on the mean one. It lies
+    above that where most members give the label, and in a tie the two nearest their thresholds decide.
+    """
+
+    places: Tensor
+    knows: Tensor
+    moves: Tensor
+    middle: Tensor
+
+    def __init__(self, members: Sequence[Member], classes: Sequence[str], votes: bool) -> None:
+        super().__init__()
+        self.joint, self._votes = _Joint(members), votes
+        self.members = nn.ModuleList(nn.Sequential(member.head, member.calibration) for member in members)
+        places = torch.block_diag(*(_matches(member.classes, classes) for member in members))
+        knows = places.sum(0).view(len(members), -1)
+        rules = [member.thresholds for member in members if member.thresholds]
+        own = (torch.tensor([value for rule in rules for value in rule.values]) @ places).view_as(knows)
+        voters = knows.sum(0).long()
+        mean = own.sum(0) / voters
+        self.thresholds = Thresholds(
+            values=tuple(mean.tolist()), at_least_one=all(rule.at_least_one for rule in rules)
+        )
+        self.register_buffer("places", places, False)
+        self.register_buffer("knows", knows.bool(), False)
+        self.register_buffer("moves", logits_of(mean) - logits_of(own), False)
+        self.register_buffer("middle", torch.stack([(voters - 1) // 2, voters // 2]), False)
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        parts = [head(own) for head, own in zip(self.members, self.joint.split(embeddings), strict=True)]
+        probabilities = (torch.cat(parts, dim=1) @ self.places).unflatten(1, self.knows.shape)
+        if not self._votes:
+            return probabilities.sum(1) / self.knows.sum(0)
+        ranked = (logits_of(probabilities) + self.moves).where(self.knows, torch.inf).sort(1).values
+        return sigmoid(ranked.gather(1, self.middle.expand(ranked.shape[0], -1, -1)).mean(1))
+
+
+def _mean(probabilities: Tensor) -> Tensor:
+    return probabilities.mean(0)
+
+
+def _vote(probabilities: Tensor) -> Tensor:
+    """The mean probabilities, dealt out in order of votes. A share of a few votes would be no probability."""
+    mean = probabilities.mean(0)
+    votes = torch.zeros_like(probabilities).scatter(2, probabilities.argmax(2, keepdim=True), 1.0).sum(0)
+    order = (votes + mean).argsort(descending=True)  # The mean is below one vote, so it only settles ties.
+    return mean.scatter(1, order, mean.sort(descending=True).values)
+
+
+def _matches(rows: Sequence[str], columns: Sequence[str | None]) -> Tensor:
+    return torch.tensor([[float(row == column) for column in columns] for row in rows])
+
+
+class _Novelty(Novelty):
+    """The mean of the members' novelties, each as a share of its limit."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        joint = _Joint(members)
+        super().__init__(sum(joint.widths), headroom=fmean(member.novelty.headroom for member in members))
+        self.length.fill_(len(members) ** 0.5)
+        self.members, self.joint = nn.ModuleList(member.novelty for member in members), joint
+        self._limits = [member.limits.most_novelty if member.limits else None for member in members]
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        parts = zip(self.members, self.joint.split(embeddings), self._limits, strict=True)
+        shares = [novelty(own) / limit for novelty, own, limit in parts if limit]
+        return torch.stack(shares).mean(0) if shares else embeddings.new_zeros(len(embeddings))

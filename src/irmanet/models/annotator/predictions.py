@@ -1,0 +1,151 @@
+"""What a model makes of images, as tensors and as predictions, also while they are still being read."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from irmanet.core.machine import in_order
+from irmanet.data.readers.images import UnreadableImageError
+
+_RUNNERS_UP = 4
+
+Read = np.ndarray | UnreadableImageError
+_GPU_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """A model's tensors, with one row for each image.
+
+    Attributes:
+        probabilities: Calibrated, in the order of the model's classes.
+        novelties: How unlike the training images each image is.
+        alterations: The numbers of those that were undone, if the model has told them.
+    """
+
+    embeddings: Tensor
+    probabilities: Tensor
+    novelties: Tensor
+    alterations: Tensor | None = None
+
+    @classmethod
+    def cat(cls, batches: Iterable["Outputs"]) -> "Outputs":
+        return cls(*map(torch.cat, zip(*(batch._tensors for batch in batches), strict=True)))
+
+    def rows(self) -> list["Outputs"]:
+        """A batch of one for each image."""
+        return list(map(Outputs, *(tensor.split(1) for tensor in self._tensors)))
+
+    @property
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for tensor in vars(self).values() if tensor is not None]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What a model says of an image.
+
+    Attributes:
+        image: Its file or, for an image in memory, its type, such as ``<ndarray>``.
+        label: Several labels are sorted and joined by ``|``, which gives ``""`` for none.
+        confidence: The probability that nothing in ``label`` is wrong or missing.
+        runners_up: The most probable other classes, with their probabilities.
+        flag: ``unsure``, ``unfamiliar`` (like nothing in training) or None. A model that had no
+            validation images cannot tell, and says ``unchecked``.
+        undone: How the image lay before the model set it right, such as ``negative, upside down``; or None.
+        embedding: The float32 vector that a search compares.
+    """
+
+    image: Path
+    label: str
+    confidence: float
+    runners_up: Sequence[tuple[str, float]]
+    flag: str | None
+    undone: str | None = None
+    embedding: np.ndarray = field(default_factory=lambda: np.empty(0), repr=False, compare=False)
+    _probabilities: np.ndarray = field(default_factory=lambda: np.empty(0), repr=False, compare=False)
+    _classes: Sequence[str] = field(default=(), repr=False, compare=False)
+
+    @property
+    def probabilities(self) -> dict[str, float]:
+        """Each class's calibrated probability. Made on request, since a dictionary outweighs its values."""
+        return dict(zip(self._classes, self._probabilities.tolist(), strict=True))
+
+
+def runners_up(
+    probabilities: Tensor, classes: Sequence[str], given: Collection[str]
+) -> list[tuple[str, float]]:
+    """One image's most probable classes other than those that it was given."""
+    values, order = (
+        part[: len(given) + _RUNNERS_UP].tolist() for part in probabilities.sort(descending=True, stable=True)
+    )
+    leaders = zip((classes[at] for at in order), values, strict=True)
+    return [leader for leader in leaders if leader[0] not in given][:_RUNNERS_UP]
+
+
+class Model(Protocol):
+    """What is needed here of an Annotator."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def has_own_code(self) -> bool: ...
+
+    def outputs(self, images: Sequence[Tensor]) -> Outputs: ...
+
+
+def side_by_side(model: Model, images: Iterable[Read]) -> Iterator[Outputs | UnreadableImageError]:
+    """Each working copy's outputs, in order.
+
+    On a CPU each image gets a thread to itself. No core then waits for another that is decoding, and an
+    image's outputs are the same to the bit with any neighbours and on any number of cores.
+    """
+    threads = torch.get_num_threads()
+    # A user's network may keep what it computes in attributes, as hooks do.
+    if model.device.type != "cpu" or model.has_own_code or threads == 1:
+        yield from in_turn(model, images)
+        return
+    _keep_freed_memory()
+    pool = ThreadPoolExecutor(threads, initializer=_use_one_core)
+    try:
+        started = (pool.submit(partial(_outputs, model), [image]) for image in images)
+        yield from (alone for (alone,) in in_order(started, ahead=4 * threads))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)  # Threads that start later would take the pool's number.
+
+
+def in_turn(model: Model, images: Iterable[Read]) -> Iterator[Outputs | UnreadableImageError]:
+    """The same with the whole device at work on one image or, if it is a GPU, on one batch."""
+    _keep_freed_memory()
+    remaining, size = iter(images), 1 if model.device.type == "cpu" else _GPU_BATCH
+    while batch := list(islice(remaining, size)):
+        yield from _outputs(model, batch)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands back what exceeds twice the largest block that was freed, and each layer faults it in anew.
+
+    That takes a tenth of a transformer's time. This block is just under the most that glibc counts.
+    """
+    np.empty(31 * 2**20, np.uint8)
+
+
+def _use_one_core() -> None:
+    torch.get_num_threads()  # A thread takes the process's number at its first call, so that comes first.
+    torch.set_num_threads(1)
+
+
+def _outputs(model: Model, batch: Sequence[Read]) -> list[Outputs | UnreadableImageError]:
+    images = [torch.from_numpy(image) for image in batch if isinstance(image, np.ndarray)]
+    rows = iter(model.outputs(images).rows() if images else ())
+    return [next(rows) if isinstance(image, np.ndarray) else image for image in batch]

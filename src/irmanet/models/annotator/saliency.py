@@ -1,0 +1,136 @@
+"""Heat maps: which places of a radiograph raise a class's output.
+
+They are integrated gradients (Sundararajan et al., 2017), from a blurred copy of the radiograph to the
+radiograph. Gradients need no knowledge of a backbone's layers, and are finer than its last feature map.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.ndimage import gaussian_filter, median_filter
+from torch import Tensor
+
+from irmanet import ops
+from irmanet.errors import IrmanetError, first_few
+from irmanet.irma import CODE_COLUMN
+from irmanet.irma.schemes import LABEL_SEPARATOR
+from irmanet.models.annotator.ensemble import Member
+from irmanet.models.annotator.predictions import Prediction
+from irmanet.models.discriminant.embedding import WholeAndField
+from irmanet.models.heads import Head
+from irmanet.models.inputs.features import FeatureVectors, HogFeatures
+
+_STEPS = 8
+# Standard deviations, as shares of the image's longer side.
+_BASELINE_BLUR, _SMOOTHING = 1 / 16, 1 / 85
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """A prediction, and where in the image the model found something that speaks for a class.
+
+    Attributes:
+        label: The class that is explained.
+        pixels: The radiograph as the model read it, ``(H, W)`` bytes.
+        heat: ``(H, W)`` from 0 to 1, which is its strongest place.
+    """
+
+    prediction: Prediction
+    label: str
+    pixels: np.ndarray = field(repr=False)
+    heat: np.ndarray = field(repr=False)
+
+
+def require_explainable(model: Member, label: str | None) -> None:
+    if label is not None and label not in model.classes:
+        raise IrmanetError(f"The model has no class {label!r}. Name one of {first_few(model.classes)}.")
+    if not model.reads_images:
+        raise IrmanetError("This model was trained on precomputed features, so it cannot read images.")
+    for own, _ in _networks(model, None):
+        is_hog = isinstance(own.prepare, FeatureVectors) and isinstance(own.prepare.features, HogFeatures)
+        if is_hog or not isinstance(own.head, Head):
+            part = "HOG features have" if is_hog else "forest has"
+            raise IrmanetError(
+                f"A heat map needs gradients, and this model's {part} none. "
+                "Explain a model without that part, such as one of experiment=best."
+            )
+
+
+def explanation_of(
+    model: Member, prediction: Prediction, pixels: np.ndarray, label: str | None
+) -> Explanation:
+    """Explain a class in a working copy: by default the likeliest of those predicted, or else of all."""
+    if label is None:
+        probabilities = prediction.probabilities
+        given = prediction.label.split(LABEL_SEPARATOR) if model.thresholds else [prediction.label]
+        label = max(probabilities, key=lambda name: (name in given, probabilities[name]))
+    attributions = np.zeros(pixels.shape, np.float32)
+    for own, own_label in _networks(model, label):
+        if own_label in own.classes:
+            attributions += _attributions(own, pixels, own.classes.index(own_label))
+    # Signs alternate within a small detail, so a plain mean would peak beside it.
+    squares = gaussian_filter(attributions * np.abs(attributions), _SMOOTHING * max(pixels.shape))
+    heat = np.sqrt(squares.clip(min=0))
+    return Explanation(prediction, label, pixels, heat / (heat.max() or 1))
+
+
+def _networks(model: Any, label: str | None) -> Iterator[tuple[Member, str | None]]:
+    """The model or an ensemble's members, each with its name for the class."""
+    if model.ensemble is None:
+        yield model, label
+        return
+    for member in model.ensemble.members:
+        is_one_axis = label is not None and member.scheme.name != model.scheme.name
+        yield from _networks(member, member.scheme.label({CODE_COLUMN: label}) if is_one_axis else label)
+
+
+@torch.inference_mode(False)
+@ops.true_float32()
+def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
+    """Each pixel's part in how far the class's logit lies above that of the blurred copy.
+
+    The logit, since a probability near one hardly moves, and depends on the other classes. Padding,
+    scaling and cropping are inside the function, so the chain rule takes every copy of a pixel back to it.
+    """
+    from captum.attr import IntegratedGradients  # Slow to load, and only this needs it.
+
+    head, temperature = model.head.get_submodule("layers"), model.calibration.temperature
+
+    original = torch.tensor(pixels, device=temperature.device)[None, None]
+    filtered = [layer.apply(original, model.prepare.filters) for layer in model.prepare.layers]
+    layers = ops.to_unit(torch.cat(filtered, 1))
+    embed: Callable[[Tensor], Tensor] = model.embed
+    if isinstance(embed, WholeAndField):  # Or a blurred copy might be turned another way.
+        with torch.no_grad():
+            embed = partial(embed.after_undoing, alterations=embed.undoing(model.prepare(list(original)))[1])
+
+    def logits(versions: Tensor) -> Tensor:
+        return head(embed(model.prepare.unrounded(versions, original[0]))) / temperature
+
+    try:
+        attributions = IntegratedGradients(logits).attribute(
+            layers,
+            torch.from_numpy(_baseline(layers.cpu().numpy())).to(layers),
+            target,
+            n_steps=_STEPS,
+            method="riemann_middle",
+            internal_batch_size=1,  # A backward pass keeps all of a network's activations.
+        )
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise IrmanetError(
+            f"A heat map needs gradients, and torch could not compute them: {reason}"
+        ) from error
+    if not attributions.isfinite().all():
+        raise IrmanetError("A heat map needs gradients, and those of this model's backbone are not finite.")
+    return attributions.detach().sum((0, 1)).float().cpu().numpy()
+
+
+def _baseline(layers: np.ndarray) -> np.ndarray:
+    """A blurred copy that keeps the grain, which would otherwise draw heat to every plain area."""
+    grain = layers - median_filter(layers, 3, axes=(2, 3))
+    return gaussian_filter(layers, _BASELINE_BLUR * max(layers.shape), axes=(2, 3)) + grain

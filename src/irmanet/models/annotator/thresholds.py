@@ -1,0 +1,66 @@
+"""From independent probabilities to an image's labels."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from irmanet.core.settings import Settings
+from irmanet.irma.schemes import LABEL_SEPARATOR
+from irmanet.models.retrieval import NO_CLASS
+
+# Each label counts as found in this many further images, which holds a rare one's threshold near 0.5.
+_PRIOR_HITS = 5
+
+
+class Thresholds(Settings):
+    """When a multi-label model gives a label.
+
+    Attributes:
+        values: For each label, the probability above which it is given.
+        at_least_one: Whether an image that passes no threshold gets its likeliest label.
+    """
+
+    values: tuple[float, ...]
+    at_least_one: bool
+
+    @classmethod
+    def even(cls, labels: int) -> Self:
+        return cls(values=(0.5,) * labels, at_least_one=False)
+
+    @classmethod
+    def of(cls, probabilities: np.ndarray, targets: np.ndarray, at_least_one: bool) -> Self:
+        """Half of each label's best F1 on held-out images, or 0.5 without any.
+
+        For calibrated probabilities that is the threshold with the best F1 (Lipton et al., 2014), and it
+        varies far less between samples than the place at which the best F1 happened to lie.
+        """
+        values = []
+        for own, truth in zip(probabilities.T, targets.T, strict=True):
+            known = truth != NO_CLASS
+            hits = _PRIOR_HITS + np.r_[0, truth[known][np.argsort(-own[known], kind="stable")].cumsum()]
+            given = _PRIOR_HITS + np.arange(len(hits))
+            values.append(float((hits / (given + hits[-1])).max()))
+        return cls(values=tuple(values), at_least_one=at_least_one)
+
+    def given(self, probabilities: np.ndarray) -> np.ndarray:
+        """Whether each image gets each label."""
+        given = probabilities > np.array(self.values)
+        if self.at_least_one:
+            bare = np.flatnonzero(~given.any(1))
+            given[bare, probabilities[bare].argmax(1)] = True
+        return given
+
+    def confidences(self, probabilities: np.ndarray) -> np.ndarray:
+        """The probability that no label of an image is wrong or missing, if they are independent."""
+        probabilities = probabilities.astype(np.float64)
+        right = np.where(self.given(probabilities), probabilities, 1 - probabilities).prod(1)
+        if not self.at_least_one:
+            return right
+        return (right / (1 - (1 - probabilities).prod(1)).clip(min=1e-12)).clip(max=1)
+
+    def decode(self, probabilities: np.ndarray, classes: Sequence[str]) -> tuple[list[str], np.ndarray]:
+        """Each image's labels, joined, and the confidence in them."""
+        rows = map(np.flatnonzero, self.given(probabilities))
+        labels = [LABEL_SEPARATOR.join(classes[at] for at in row.tolist()) for row in rows]
+        return labels, self.confidences(probabilities)

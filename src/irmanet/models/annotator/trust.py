@@ -1,0 +1,73 @@
+"""What a saved model with a user's own backbone needs before it is opened, and after."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from irmanet.core.plugins.instantiate import importing_from, packages_named
+from irmanet.core.plugins.sources import source_digests
+from irmanet.errors import IrmanetError
+from irmanet.models.backbone import Backbone
+from irmanet.ops import true_float32
+
+TRUST_VARIABLE = "IRMANET_TRUST"
+_VALUES = 16
+_TOLERANCE = 1e-3  # Of the largest value. Devices differ by far less.
+_UNSAVED = ". See that all its tensors are parameters or buffers, and that its libraries are the same."
+
+
+@contextmanager
+def trusting(folder: Path, description: dict[str, Any], trust: Collection[str]) -> Iterator[None]:
+    """Refuse a model that names other packages than these, before any is imported."""
+    named = packages_named(description)
+    if untrusted := sorted(named - ({trust} if isinstance(trust, str) else set(trust))):
+        raise IrmanetError(
+            f"The model in {folder} would run code of {', '.join(untrusted)}. If you trust that, add "
+            f"{' '.join(f'--trust {name}' for name in untrusted)}; in Python, trust={sorted(named)}; "
+            f"and for MLflow's server, set {TRUST_VARIABLE}={','.join(sorted(named))}."
+        )
+    with importing_from([Path.cwd()] if named else []):
+        yield
+
+
+def samples_of(model: nn.Module) -> list[list[float]]:
+    """A few values that each of the user's backbones computes of a fixed picture."""
+    return [_sample(backbone).tolist() for backbone, _ in own_backbones(model)]
+
+
+def require_same_outputs(folder: Path, model: nn.Module, samples: list[list[float]]) -> None:
+    """A user's code may be edited after training, but not so that the weights mean something else."""
+    for (backbone, architecture), stored in zip(own_backbones(model), samples, strict=True):
+        sample = _sample(backbone)
+        # A backbone that draws random numbers even in evaluation cannot be compared.
+        if _agree(sample, torch.tensor(stored)) or not _agree(sample, _sample(backbone)):
+            continue
+        then, now = architecture["sources"], source_digests(architecture["module"])
+        edited = ", ".join(name for name in then | now if then.get(name) != now.get(name))
+        raise IrmanetError(
+            f"The backbone of the model in {folder} no longer computes what it did in training"
+            + (f", and {edited} has been edited. Restore the code, or train again." if edited else _UNSAVED)
+        )
+
+
+def _agree(values: Tensor, expected: Tensor) -> bool:
+    return bool((values - expected).abs().max() <= _TOLERANCE * expected.abs().max())
+
+
+def own_backbones(model: nn.Module) -> list[tuple[Backbone, Any]]:
+    return [
+        (part, part.architecture) for part in model.modules() if isinstance(part, Backbone) and part.is_own
+    ]
+
+
+@torch.no_grad()
+@true_float32()
+def _sample(backbone: Backbone) -> Tensor:
+    random = torch.Generator().manual_seed(0)
+    picture = torch.rand(1, 3, backbone.size, backbone.size, generator=random)
+    embedding = backbone.eval()(picture.to(backbone.mean.device)).cpu()
+    return (embedding @ torch.randn(backbone.width, _VALUES, generator=random))[0]

@@ -1,0 +1,1 @@
+"""From a radiograph to a network's input, and the cache of those inputs."""

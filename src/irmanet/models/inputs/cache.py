@@ -1,0 +1,99 @@
+"""Prepared inputs on disk. A layer is computed once, whichever job or input asks for it."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from irmanet.core.files import exclusive, replacing
+from irmanet.core.fingerprints import derive_seed, fingerprint
+from irmanet.core.seeding import seed_generators
+from irmanet.core.tensor_files import tensors_digest
+from irmanet.core.terminal import progress
+from irmanet.data.dataset import DataSet
+from irmanet.data.image_store import ORIGINAL, ImageStore
+from irmanet.models.inputs.prepare import Layer, Prepare
+from irmanet.ops import true_float32
+from irmanet.ops.constants import retuned_constants
+
+_CHUNK = 32
+# Keys seed augmentation and name the stages that runs have stored, so another number would strand those runs.
+_KEY_VERSION = 1
+
+
+class InputCache:
+    """The inputs of one data set, computed on ``device`` when they are missing.
+
+    A CPU and a GPU round differently, so each keeps what it computes in folders of its own.
+    """
+
+    def __init__(self, root: Path, dataset: DataSet, device: torch.device) -> None:
+        self._root, self._dataset, self._device = root, dataset, device
+        self._store = ImageStore(root)
+
+    def key(self, prepare: Prepare) -> str:
+        """Identifies the rows that ``prepare`` makes of this data set."""
+        settings = prepare.arguments, tensors_digest(prepare.state_dict()), *retuned_constants(prepare)
+        return fingerprint(_KEY_VERSION, self._dataset.as_read, type(prepare).__name__, *settings)
+
+    def rows(self, prepare: Prepare) -> np.ndarray:
+        """One input for each record, mapped from disk and so taking no memory of the process's own."""
+        if self._dataset.features is not None:
+            return self._dataset.features
+        key = self.key(prepare)
+        path = self._root / f"inputs-{self._device.type}" / f"{key}.npy"
+        with exclusive(path):
+            if not path.exists():
+                with replacing(path) as partial:
+                    self._write(partial, prepare.to(self._device), key)
+        return np.load(path, mmap_mode="r")
+
+    def stacks(self, layers: Sequence[Layer], positions: Sequence[int], task: str) -> Iterator[list[Tensor]]:
+        """The layers of these records as ``(C, H, W)`` bytes on the device, a few records at a time."""
+        with progress(task, len(positions)) as bar:
+            for start in range(0, len(positions), _CHUNK):
+                contents = [
+                    str(self._dataset.records[at].working_copy) for at in positions[start : start + _CHUNK]
+                ]
+                for layer in layers:
+                    self._complete(contents, layer)
+                yield [
+                    torch.cat([self._load(content, self._folder(layer)) for layer in layers])
+                    for content in contents
+                ]
+                bar.update(len(contents))
+
+    def _write(self, path: Path, prepare: Prepare, key: str) -> None:
+        count = len(self._dataset.records)
+        # Written in sequence, not through a memory map, where a full disk would be a bus error.
+        with path.open("wb") as file, torch.no_grad(), true_float32():
+            for number, stacks in enumerate(self.stacks(prepare.layers, range(count), "preparing inputs")):
+                with torch.random.fork_rng(devices=[]):
+                    seed_generators(derive_seed(key, number))
+                    rows = prepare.assemble(stacks).cpu().numpy()
+                if number == 0:
+                    header = {
+                        "descr": rows.dtype.str,
+                        "fortran_order": False,
+                        "shape": (count, *rows.shape[1:]),
+                    }
+                    np.lib.format.write_array_header_1_0(file, header)
+                file.write(rows.tobytes())
+
+    def _complete(self, contents: Sequence[str], layer: Layer) -> None:
+        folder = self._folder(layer)
+        if all(self._store.has(content, folder) for content in contents):
+            return
+        with exclusive(self._store.root / folder), true_float32():
+            missing = [content for content in set(contents) if not self._store.has(content, folder)]
+            results = layer.apply_to_each([self._load(content, ORIGINAL) for content in missing])
+            for content, result in zip(missing, results, strict=True):
+                self._store.save(content, folder, result[0].cpu().numpy())
+
+    def _folder(self, layer: Layer) -> str:
+        return ORIGINAL if layer.name == ORIGINAL else f"{layer.key}-{self._device.type}"
+
+    def _load(self, content: str, layer: str) -> Tensor:
+        return torch.from_numpy(self._store.load(content, layer))[None].to(self._device)

@@ -1,0 +1,123 @@
+"""The Radon paper's inputs: one vector of projections, gradient histograms or pixels for each image."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+import torch
+from pydantic import Field, TypeAdapter
+from torch import Tensor
+
+from irmanet import ops
+from irmanet.core.settings import Location, Settings
+from irmanet.errors import IrmanetError
+from irmanet.models.inputs.augmentation import AugmentSettings
+from irmanet.models.inputs.prepare import Prepare, by_shape
+from irmanet.ops.projections import projection_length
+
+
+class _ImageFeatures(Settings):
+    standardised: ClassVar[bool] = False
+    size: int = Field(ge=8, le=1024)
+
+
+class RadonFeatures(_ImageFeatures):
+    standardised: ClassVar[bool] = True
+    name: Literal["radon"]
+    angles: int = Field(ge=1, le=360)
+
+    @property
+    def width(self) -> int:
+        return self.angles * projection_length(self.size)
+
+    @property
+    def picture_rows(self) -> int:
+        return self.angles
+
+    def describe(self, squares: Tensor) -> Tensor:
+        projections = ops.radon(squares, self.angles)
+        # An empty projection stays zero.
+        return projections / projections.amax(-1, keepdim=True).clamp(min=1e-12)
+
+
+class HogFeatures(_ImageFeatures):
+    name: Literal["hog"]
+    orientations: int = Field(ge=1, le=180)
+    cells: int = Field(ge=1, le=64)
+
+    @property
+    def width(self) -> int:
+        return self.orientations * self.cells**2
+
+    @property
+    def picture_rows(self) -> int:
+        return self.cells
+
+    def describe(self, squares: Tensor) -> Tensor:
+        return ops.hog(squares, self.orientations, self.cells)
+
+
+class RawFeatures(_ImageFeatures):
+    name: Literal["raw"]
+
+    @property
+    def width(self) -> int:
+        return self.size**2
+
+    @property
+    def picture_rows(self) -> int:
+        return self.size
+
+    def describe(self, squares: Tensor) -> Tensor:
+        return squares
+
+
+class PrecomputedFeatures(Settings):
+    picture_rows: ClassVar[int] = 1
+    name: Literal["precomputed"]
+    file: Location
+    standardised: bool
+
+
+ImageFeatures = RadonFeatures | HogFeatures | RawFeatures
+FeatureSettings = Annotated[ImageFeatures | PrecomputedFeatures, Field(discriminator="name")]
+
+
+class FeatureVectors(Prepare):
+    """Pad with black to a centred square, scale, and describe: ``(B, width)`` floats."""
+
+    def __init__(self, features: dict[str, Any]) -> None:
+        super().__init__()
+        self.arguments = {"features": features}
+        self.features: ImageFeatures = TypeAdapter(ImageFeatures).validate_python(features)
+
+    def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
+        return self.features.describe(self.squares(stacks)).flatten(1)
+
+    def squares(self, stacks: Sequence[Tensor]) -> Tensor:
+        return torch.stack(by_shape(self._square, stacks))
+
+    def _square(self, batch: Tensor) -> Tensor:
+        return ops.resize(ops.pad_to_square(ops.to_unit(batch), "constant"), self.features.size)
+
+
+class AugmentedVectors(FeatureVectors):
+    """The features of a randomly changed copy of each image. Used in training only."""
+
+    def __init__(self, features: dict[str, Any], augment: AugmentSettings, seed: int) -> None:
+        super().__init__(features)
+        self.arguments |= {"augment": augment.key, "seed": seed}
+        self._augment = augment
+
+    def squares(self, stacks: Sequence[Tensor]) -> Tensor:
+        return self._augment.build(self.features.size)(super().squares(stacks))
+
+
+class GivenVectors(Prepare):
+    """Stands for features that were computed by another program."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.arguments = {}
+
+    def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
+        raise IrmanetError("This model was trained on precomputed features, so it cannot read images.")

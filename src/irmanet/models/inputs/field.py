@@ -1,0 +1,127 @@
+"""The input of a model that looks at the exposed field, and variants of that field for training."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from kornia.geometry import get_rotation_matrix2d, warp_affine
+from torch import Tensor
+from torch.nn import functional as F
+
+from irmanet import ops
+from irmanet.models.inputs.prepare import Layer, Prepare, by_shape
+from irmanet.ops.constants import Constants
+from irmanet.ops.field import FIELD_SEARCH
+from irmanet.ops.geometry import Padding, to_square
+
+_GAMMA_OCTAVES = 1.1
+_MOST_SHARPENING = 1.5
+_PAIRS, _NARROW = 0.4, 0.85  # How often a field is shown twice, if it is narrower than this.
+_MOST_ZOOM_OUT = 1.6
+_ROTATION = 18  # A standard deviation, in degrees.
+_MOST_FOG = 0.2
+
+
+class Stretch(Constants):
+    """``clipped`` is the share of the field's pixels that become black, and the share that become white."""
+
+    clipped: float
+
+
+class _Field(NamedTuple):
+    """Where an image's field is, and the grey levels that it spans."""
+
+    rows: slice
+    columns: slice
+    black: float
+    white: float
+
+    @classmethod
+    def of(cls, original: Tensor, box: Sequence[float], clipped: float) -> "_Field":
+        rows, columns = map(_span, (box[:2], box[2:]), original.shape[-2:])
+        ranks = original[..., rows, columns].flatten().bincount(minlength=256).cumsum(0)
+        black = int((ranks <= clipped * ranks[-1]).sum())
+        white = int((ranks < (1 - clipped) * ranks[-1]).sum())
+        return cls(rows, columns, black / 255, max(white, black + 1) / 255)
+
+    def cut_from(self, images: Tensor) -> Tensor:
+        return ((images[..., self.rows, self.columns] - self.black) / (self.white - self.black)).clamp(0, 1)
+
+
+class ViewsAndField(Prepare):
+    """``(B, C, size, size)`` bytes: each layer made square, and then the exposed field, padded with black.
+
+    Args:
+        negatives: Whether the same views of the radiograph's negative follow. Padding stays black in
+            them, so they cannot be had by inverting the others.
+    """
+
+    field_search = FIELD_SEARCH
+    stretch = Stretch(clipped=0.01)
+
+    def __init__(
+        self, layers: list[dict[str, Any]], paddings: Sequence[Padding], size: int, negatives: bool
+    ) -> None:
+        super().__init__()
+        self.arguments = {"layers": layers, "paddings": list(paddings), "size": size, "negatives": negatives}
+        self.layers = [*(Layer(**layer) for layer in layers), Layer(name="original")]
+        self.paddings: list[Padding] = [*paddings, "constant"]
+        self.size, self.negatives = size, negatives
+
+    def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
+        pairs = zip(stacks, self._fields([stack[-1:] for stack in stacks]), strict=True)
+        return torch.cat([ops.to_bytes(self._views(ops.to_unit(own)[None], field)) for own, field in pairs])
+
+    def unrounded(self, layers: Tensor, original: Tensor) -> Tensor:
+        return self._views(layers, *self._fields([original]))
+
+    def _views(self, layers: Tensor, field: _Field) -> Tensor:
+        *whole, original = layers.split(1, dim=1)
+        views = list(zip([*whole, field.cut_from(original)], self.paddings, strict=True))
+        views += [(1 - view, padding) for view, padding in views] if self.negatives else []
+        return torch.cat([to_square(view, padding, self.size) for view, padding in views], dim=1)
+
+    def _fields(self, originals: Sequence[Tensor]) -> list[_Field]:
+        search = self.field_search
+        small = torch.stack(by_shape(lambda batch: ops.resize(ops.to_unit(batch), search.side), originals))
+        pairs = zip(originals, ops.exposed_field(small, search).tolist(), strict=True)
+        return [_Field.of(original, box, self.stretch.clipped) for original, box in pairs]
+
+
+def _span(ends: Sequence[float], length: int) -> slice:
+    start = min(round(ends[0] * length), length - 1)
+    return slice(start, max(round(ends[1] * length), start + 1))
+
+
+def variants(fields: Tensor, random: torch.Generator) -> Tensor:
+    """Random changes to ``(B, 1, S, S)`` bytes that are padded with black.
+
+    They are another contrast curve, a detector's local contrast, both sides on one plate, a wider border,
+    a slanted limb and a grey background.
+    """
+
+    def between(low: float, high: float) -> Tensor:
+        return low + (high - low) * torch.rand(len(fields), 1, 1, 1, generator=random)
+
+    images, side = ops.to_unit(fields) ** 2 ** between(-_GAMMA_OCTAVES, _GAMMA_OCTAVES), fields.shape[-1]
+    blurred = F.interpolate(F.adaptive_avg_pool2d(images, max(2, side // 12)), side, mode="bicubic")
+    images = (images + between(-_MOST_SHARPENING / 2, _MOST_SHARPENING).relu() * (images - blurred)).clamp(
+        0, 1
+    )
+    paired = (between(0, 1) < _PAIRS).flatten().tolist()
+    images = torch.stack([_pair(one) if both else one for one, both in zip(images, paired, strict=True)])
+    angles = _ROTATION * torch.randn(len(fields), generator=random)
+    scales = (1 / between(1, _MOST_ZOOM_OUT)).view(-1, 1).expand(-1, 2)
+    moves = get_rotation_matrix2d(torch.full((len(fields), 2), (side - 1) / 2), angles, scales)
+    moves[..., 2] += side * (1 - scales) * (torch.rand(len(fields), 2, generator=random) - 0.5) / 2
+    fog = between(0, _MOST_FOG)
+    return ops.to_bytes(fog + (1 - fog) * warp_affine(images, moves, (side, side)))
+
+
+def _pair(image: Tensor) -> Tensor:
+    """A narrow field beside its mirror image."""
+    side, used = image.shape[-1], image[0].amax(0).nonzero()[:, 0]
+    if not len(used) or used[-1] - used[0] > _NARROW * side:
+        return image
+    field = image[None, ..., used[0] : used[-1] + 1]
+    return ops.resize(ops.pad_to_square(torch.cat([field, field.flip(-1)], dim=-1), "constant"), side)[0]

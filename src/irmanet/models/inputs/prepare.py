@@ -1,0 +1,164 @@
+"""The annotation paper's six inputs: layers of a radiograph, padded or squashed to a square."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from pydantic import Field, PositiveFloat, ValidationInfo, field_validator
+from torch import Tensor, nn
+
+from irmanet import ops
+from irmanet.core.settings import Settings
+from irmanet.data.image_store import ORIGINAL
+from irmanet.errors import IrmanetError
+from irmanet.ops.constants import Constants
+from irmanet.ops.geometry import Padding, to_square
+
+LayerName = Literal["original", "nlmeans", "clahe"]
+
+
+class Filters(Constants):
+    """The filters' parameters that are no settings: CLAHE's tiles a side, and non-local means' radii."""
+
+    clahe_tiles: int
+    patch_radius: int
+    search_radius: int
+
+
+_FILTERS = Filters(clahe_tiles=8, patch_radius=4, search_radius=4)
+
+
+class Layer(Settings):
+    """One version of a radiograph at its own aspect ratio. ``strength`` is the filter's one parameter."""
+
+    name: LayerName
+    strength: float = 0.0
+
+    @property
+    def key(self) -> str:
+        return self.name if self.name == ORIGINAL else f"{self.name}-{self.strength!r}"
+
+    def apply(self, originals: Tensor, filters: Filters = _FILTERS) -> Tensor:
+        """From bytes to bytes, both ``(B, 1, H, W)``."""
+        if self.name == ORIGINAL:
+            return originals
+        images = ops.to_unit(originals)
+        if self.name == "clahe":
+            return ops.to_bytes(ops.clahe(images, self.strength, filters.clahe_tiles))
+        return ops.to_bytes(ops.nl_means(images, self.strength, filters.patch_radius, filters.search_radius))
+
+    def apply_to_each(self, originals: Sequence[Tensor], filters: Filters = _FILTERS) -> list[Tensor]:
+        """The same of ``(1, H, W)`` images of mixed sizes."""
+        if self.name == ORIGINAL:
+            return list(originals)
+        if all(image.is_cpu for image in originals):
+            return by_shape(lambda batch: self.apply(batch, filters), originals)
+        # A GPU would spend its time on launching hundreds of small kernels for each size.
+        if self.name == "clahe":
+            return ops.clahe_of_each(originals, self.strength, filters.clahe_tiles)
+        images = [ops.to_unit(image) for image in originals]
+        denoised = ops.nl_means_of_each(images, self.strength, filters.patch_radius, filters.search_radius)
+        return [ops.to_bytes(image) for image in denoised]
+
+
+class InputSettings(Settings):
+    """Which layers become the channels, and how they are made square: all alike, or each in its own way."""
+
+    name: str
+    layers: tuple[LayerName, ...] = Field(min_length=1, max_length=3)
+    padding: Padding | tuple[Padding, ...]
+    size: int | None = Field(ge=32, le=2048)
+    clahe_limit: float = Field(gt=0, le=1)
+    nlmeans_strength: PositiveFloat
+
+    @field_validator("padding")
+    @classmethod
+    def _one_for_each_layer(cls, padding: Any, others: ValidationInfo) -> Any:
+        if isinstance(padding, tuple) and len(padding) != len(others.data.get("layers", padding)):
+            raise ValueError("a list needs one padding for each of input.layers")
+        return padding
+
+    @property
+    def paddings(self) -> Sequence[Padding]:
+        return [self.padding] * len(self.layers) if isinstance(self.padding, str) else self.padding
+
+    def require_one_picture(self) -> None:
+        """For methods that take the layers as the channels of one picture."""
+        if len(set(self.paddings)) > 1:
+            raise IrmanetError(
+                "input.padding: only model=discriminant takes layers that are padded differently."
+            )
+
+    def idle_keys(self) -> list[str]:
+        """The config keys of the filters that this input does not use."""
+        keys = {"clahe": "input.clahe_limit", "nlmeans": "input.nlmeans_strength"}
+        return [key for layer, key in keys.items() if layer not in self.layers]
+
+    def channels(self) -> list[dict[str, Any]]:
+        """The layers with their settings, as a ``Prepare`` takes them."""
+        strengths = {"original": 0.0, "clahe": self.clahe_limit, "nlmeans": self.nlmeans_strength}
+        return [{"name": name, "strength": strengths[name]} for name in self.layers]
+
+
+def by_shape(function: Callable[[Tensor], Tensor], images: Sequence[Tensor]) -> list[Tensor]:
+    """Apply a batched function to images of mixed sizes, one batch for each size."""
+    groups = defaultdict(list)
+    for position, image in enumerate(images):
+        groups[image.shape].append(position)
+    results: dict[int, Tensor] = {}
+    for positions in groups.values():
+        results.update(zip(positions, function(torch.stack([images[at] for at in positions])), strict=True))
+    return [results[position] for position in range(len(images))]
+
+
+class Prepare(nn.Module):
+    """The first part of an Annotator: from radiographs to inputs of one shape.
+
+    The cache keeps each image's ``layers`` and calls ``assemble`` on them, so it gives
+    what ``forward`` would.
+
+    Attributes:
+        arguments: JSON values from which the part is built again.
+    """
+
+    arguments: dict[str, Any]
+    layers: Sequence[Layer] = (Layer(name="original"),)
+    filters = _FILTERS
+
+    def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
+        """From each image's layers, ``(C, H, W)`` bytes, to a batch of inputs."""
+        raise NotImplementedError
+
+    def unrounded(self, layers: Tensor, original: Tensor) -> Tensor:
+        """``assemble`` on a batch of floats, without the rounding to bytes through which no gradient passes.
+
+        Args:
+            original: The working copy of which all rows of ``layers`` are versions.
+        """
+        return self.assemble(list(layers))
+
+    def forward(self, originals: Sequence[Tensor]) -> Tensor:
+        """From working copies, ``(1, H, W)`` bytes, to a batch of inputs."""
+        layers = [layer.apply_to_each(originals, self.filters) for layer in self.layers]
+        return self.assemble([torch.cat(own) for own in zip(*layers, strict=True)])
+
+
+class SquareImages(Prepare):
+    """Layers as channels, made square and scaled: ``(B, C, size, size)`` bytes."""
+
+    def __init__(self, layers: list[dict[str, Any]], paddings: Sequence[Padding], size: int) -> None:
+        super().__init__()
+        self.arguments = {"layers": layers, "paddings": list(paddings), "size": size}
+        self.layers = [Layer(**layer) for layer in layers]
+        self.paddings, self.size = paddings, size
+
+    def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
+        return torch.stack(by_shape(lambda batch: ops.to_bytes(self._squares(ops.to_unit(batch))), stacks))
+
+    def unrounded(self, layers: Tensor, original: Tensor) -> Tensor:
+        return self._squares(layers)
+
+    def _squares(self, layers: Tensor) -> Tensor:
+        pairs = zip(layers.split(1, 1), self.paddings, strict=True)
+        return torch.cat([to_square(layer.contiguous(), padding, self.size) for layer, padding in pairs], 1)

@@ -1,1 +1,0 @@
-"""Losses for one label an image, and for several."""

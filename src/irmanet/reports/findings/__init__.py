@@ -1,5 +1,0 @@
-"""What one test leaves in its folder: tables, pictures and the page of classes."""
-
-from irmanet.reports.findings.writer import PICTURES, UNNAMED, Findings, draw_reconstructions
-
-__all__ = ["PICTURES", "UNNAMED", "Findings", "draw_reconstructions"]

@@ -1,0 +1,271 @@
+"""A comparison as tables of text, which every output format shows alike."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+
+import yaml
+
+from irmanet.evaluation.intervals import Estimate
+from irmanet.evaluation.one_vs_rest import MACRO_MEANS
+from irmanet.evaluation.statistics import ImageMean
+from irmanet.runs.comparison.grids import (
+    FRACTION,
+    NONE,
+    Cell,
+    Change,
+    Comparison,
+    Grid,
+    LearningCurves,
+    learning_curves,
+    overview,
+)
+from irmanet.runs.comparison.positive_classes import whose_figures
+from irmanet.runs.comparison.results import RunResult
+
+SIGNIFICANCE = 0.05
+_PUBLISHED = yaml.safe_load(files(__package__).joinpath("published.yaml").read_text(encoding="utf-8"))
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """A page also plots the ``grid`` or the ``learning`` curves whose figures these are."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+    grid: Grid | None = None
+    learning: LearningCurves | None = None
+
+
+@dataclass(frozen=True)
+class SearchSummary:
+    """A search's tables, the command that trains like its best trial, and each searched key's importance."""
+
+    tables: Sequence[TextTable]
+    command: str
+    importances: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Section:
+    """All tables of one test set. ``searches`` go by the folder of the trial that stands for them."""
+
+    comparison: Comparison
+    searches: Mapping[Path, SearchSummary] = field(default_factory=dict)
+
+    @property
+    def title(self) -> str:
+        runs = self.comparison.runs
+        split = "the official split" if self._official else "not comparable with published figures"
+        test = f"test set {runs[0].test_set[:6]}; {split}" if self.comparison.tested else "no test images"
+        return f"{', '.join(sorted({run.data for run in runs}))} ({test})"
+
+    @property
+    def unit(self) -> str:
+        measure = self.comparison.measure
+        if not measure.is_error:
+            return f"{self._side.capitalize()} {measure.title}{' in %' * measure.in_percent}"
+        return f"{'Total' if self._official else 'Mean'} {self._side} {measure.title}"
+
+    def whose(self, runs: Sequence[RunResult]) -> str:
+        """What follows the measure in a title, if it may be a finding's or a macro mean."""
+        return f" ({whose_figures(runs)})" if self.comparison.measure.name in MACRO_MEANS else ""
+
+    def value(self, cell: Cell) -> float | None:
+        """Of the test images or, if there are none, of the validation images."""
+        if not self.comparison.tested:
+            return cell.validation
+        return cell.estimate.mean if cell.estimate else None
+
+    def scale(self, cell: Cell) -> float:
+        """From a mean to the figure shown. Errors on the official split are totals, as published."""
+        if not self.comparison.measure.is_error:
+            return 100 if self.comparison.measure.in_percent else 1
+        return len(cell.statistic.values) if self._official and isinstance(cell.statistic, ImageMean) else 1
+
+    def tables(self) -> Iterator[TextTable]:
+        for run in (run for run in self.comparison.runs if run.folder in self.searches):
+            yield from self.searches[run.folder].tables
+        for grid in self.comparison.grids:
+            yield self._figures(grid)
+            if grid.changes:
+                yield self._changes(grid)
+            if self._official:
+                yield from self._published(grid)
+            yield from self._overview(grid)
+        yield from map(self._learning, learning_curves(self.comparison))
+        if best := [row for grid in self.comparison.grids if len(grid.rows) > 1 for row in self._best(grid)]:
+            grid = self.comparison.grids[0]
+            header = [grid.column_factor, "runs", f"best {grid.row_factor}", "validation", "test"]
+            title = f"The best of each column, chosen on validation{self.whose(self.comparison.runs)}"
+            yield TextTable(title, header, best)
+        if self._official:
+            header = ["source", "method", "measure", "figure", "compare with"]
+            yield TextTable("Published on this split", header, _PUBLISHED["headlines"])
+        if unfinished := [run for run in self.comparison.runs if run.status != "FINISHED"]:
+            yield TextTable(
+                "Unfinished runs", ["run", "status"], [[run.name, run.status] for run in unfinished]
+            )
+
+    @property
+    def _official(self) -> bool:
+        return self.comparison.tested and all(run.official for run in self.comparison.runs)
+
+    @property
+    def _side(self) -> str:
+        return "test" if self.comparison.tested else "validation"
+
+    def _number(self, value: float, cell: Cell, sign: str = "") -> str:
+        scale = self.scale(cell)
+        return f"{value * scale:{sign}.{3 if scale == 1 else 1}f}"
+
+    def _interval(self, estimate: Estimate, cell: Cell, sign: str = "") -> str:
+        mean, low, high = (self._number(v, cell, sign) for v in (estimate.mean, estimate.low, estimate.high))
+        return f"{mean} [{low}, {high}]"
+
+    def _figure(self, cell: Cell) -> str:
+        if not self.comparison.tested and cell.validation is not None:
+            return self._number(cell.validation, cell) + f"; {cell.finished} runs" * (cell.finished > 1)
+        if cell.estimate is None and cell.predates_measure:
+            return "older run: no such measure"
+        wildcards = cell.runs[0].wildcards and not self.comparison.measure.of_matches
+        if cell.estimate is None and wildcards and cell.finished:
+            return "with wildcards: see --measure wildcard_error"
+        if cell.estimate is None:
+            return "no such measure" if cell.finished else cell.runs[0].status.lower()
+        parts = [self._interval(cell.estimate, cell), *(["with wildcards"] if wildcards else [])]
+        if (spread := cell.seed_spread) is not None:
+            parts.append(f"{cell.measured} runs ± {self._number(spread, cell)}")
+        mean, spread = cell.mean_of("cv_mean/test"), cell.mean_of("cv_std/test")
+        if mean is not None and spread is not None:
+            parts.append(f"folds {self._number(mean, cell)} ± {self._number(spread, cell)}")
+        if unfinished := len(cell.runs) - cell.finished:
+            parts.append(f"{unfinished} unfinished")
+        return "; ".join(parts)
+
+    def _change(self, change: Change, cell: Cell) -> str:
+        clear = change.adjusted_p < SIGNIFICANCE
+        better = (change.estimate.mean < 0) == self.comparison.measure.is_error
+        verdict = (" better" if better else " worse") if clear else ""
+        p = "p<0.01" if change.adjusted_p < 0.01 else f"p={change.adjusted_p:.2f}"
+        return f"{self._interval(change.estimate, cell, '+')} {p}{verdict}"
+
+    def _figures(self, grid: Grid) -> TextTable:
+        rows = _pivot(grid, grid.rows, lambda place: self._figure(grid.cells[place]))
+        title = f"{self.unit}{self.whose(grid.runs)}: {grid.title}".removesuffix(": ")
+        note = self._note(rows) + (_how_to_name_a_finding(grid) if self.whose(grid.runs) else "")
+        return TextTable(title, _header(grid), rows, note, grid if self.comparison.tested else None)
+
+    def _overview(self, grid: Grid) -> Iterator[TextTable]:
+        header, rows = overview(grid, self.comparison.tested)
+        if rows:
+            has_finding = any(run.positive for run in grid.runs)
+            what = f"figures ({whose_figures(grid.runs)})" if has_finding else "macro means over classes"
+            title = f"{self._side.capitalize()} {what}: {grid.title}".removesuffix(": ")
+            yield TextTable(title, header, rows, self._note(rows) + _how_to_name_a_finding(grid))
+
+    def _learning(self, learning: LearningCurves) -> TextTable:
+        rows = [
+            [name, f"{point.fraction:g}", str(point.images), self._figure(point.cell)]
+            for name, points in learning.curves.items()
+            for point in points
+        ]
+        header = ["runs", FRACTION, "training images", self.unit]
+        runs = [run for points in learning.curves.values() for point in points for run in point.cell.runs]
+        title = f"Learning curve: {learning.scheme}{self.whose(runs)}"
+        return TextTable(title, header, rows, self._note(rows), learning=learning)
+
+    def _note(self, rows: Sequence[Sequence[str]]) -> str:
+        if not self.comparison.tested:
+            return "The validation images also chose checkpoints and thresholds, so these figures flatter."
+        note = f"In brackets: 95% interval over the test {self.comparison.units}."
+        if any("±" in text for row in rows for text in row):
+            note += " ±: standard deviation over runs or folds."
+        if any("; folds " in text for row in rows for text in row):
+            note += ' Before "folds" stands the figure of the fold that validated best.'
+        if any(text.startswith("older run") for row in rows for text in row):
+            note += " An older run kept no probabilities; irmanet evaluate gives its figures."
+        return note
+
+    def _changes(self, grid: Grid) -> TextTable:
+        changes = grid.changes
+
+        def text(place: tuple[str, str]) -> str:
+            if place not in changes:
+                return NONE
+            baseline = grid.baseline_in(place[1])
+            stands_in = f" (from {baseline})" if baseline != grid.baseline else ""
+            return self._change(changes[place], grid.cells[place]) + stands_in
+
+        rows = _pivot(grid, [row for row in grid.rows if row != grid.baseline], text)
+        note = (
+            f"Paired by {self.comparison.units.removesuffix('s')}; "
+            f"p is adjusted for the {len(changes)} tests of this table (Holm). "
+            f'Without "better" or "worse", these runs do not show a difference. {_seeds_note(grid)}'
+        )
+        title = f"Change from {grid.row_factor}={grid.baseline}{self.whose(grid.runs)}: {grid.title}"
+        return TextTable(title.removesuffix(": "), _header(grid), rows, note)
+
+    def _best(self, grid: Grid) -> Iterator[list[str]]:
+        for column in grid.columns:
+            winners = [grid.cells[row, column] for row in grid.best(column)]
+            cells = [cell for (_, at), cell in grid.cells.items() if at == column]
+            if not winners:
+                reason = "no common validation" if any(cell.finished for cell in cells) else "unfinished"
+                yield [column, grid.title, f"none: {reason}", NONE, NONE]
+                continue
+            names = " = ".join(grid.best(column)) + (
+                "" if all(cell.finished for cell in cells) else " (so far)"
+            )
+            validation = winners[0].validation or 0.0
+            shown = (
+                f"{validation:.3f}"
+                if self.comparison.measure.is_error
+                else self._number(validation, winners[0])
+            )
+            tests = [self._number(cell.estimate.mean, cell) for cell in winners if cell.estimate]
+            yield [column, grid.title, names, shown, ", ".join(tests) or NONE]
+
+    def _published(self, grid: Grid) -> Iterator[TextTable]:
+        by_model = _PUBLISHED.get(self.comparison.measure.title, {})
+
+        def figure(place: tuple[str, str]) -> str:
+            factors = grid.cells[place].runs[0].factors
+            by_column = by_model.get(factors["model"], {}).get(factors["input"], {})
+            return str(by_column.get(factors.get("features.size", factors["scheme"]), NONE))
+
+        rows = _pivot(grid, grid.rows, figure)
+        if any(text != NONE for row in rows for text in row[1:]):
+            yield TextTable(f"As published, beside {grid.title}", _header(grid), rows)
+
+
+def _how_to_name_a_finding(grid: Grid) -> str:
+    if any(run.has_two_classes and run.positive is None for run in grid.runs):
+        return " If one of two classes is a finding, --positive LABEL gives its figures."
+    return ""
+
+
+def _seeds_note(grid: Grid) -> str:
+    with_seeds = [
+        max(grid.cells[row, column].measured, grid.cells[grid.baseline_in(column), column].measured) > 1
+        for row, column in grid.changes
+    ]
+    if all(with_seeds):
+        return "Intervals and p also count the variation between seeds."
+    if any(with_seeds):
+        return "Intervals and p also count the variation between seeds, where either side has several."
+    return "With one seed each, the luck of a training run is not counted."
+
+
+def _header(grid: Grid) -> list[str]:
+    return [grid.row_factor, *map(grid.heading, grid.columns)]
+
+
+def _pivot(grid: Grid, rows: Sequence[str], text: Callable[[tuple[str, str]], str]) -> list[list[str]]:
+    return [
+        [row, *(text((row, column)) if (row, column) in grid.cells else NONE for column in grid.columns)]
+        for row in rows
+    ]

@@ -1,0 +1,209 @@
+"""One job's settings, checked and typed."""
+
+from collections.abc import Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, NonNegativeInt, SerializeAsAny, ValidationError, field_validator
+
+from irmanet.core.fingerprints import fingerprint
+from irmanet.core.keys import CIRCUMSTANCES, flatten, is_set, within
+from irmanet.core.plugins.instantiate import TARGET
+from irmanet.core.plugins.sources import source_digests
+from irmanet.core.settings import Location, Settings
+from irmanet.data.dataset import DataSet
+from irmanet.data.readers.tables import column_name
+from irmanet.data.sources import Source, matched
+from irmanet.data.splits import SplitSettings
+from irmanet.errors import IrmanetError
+from irmanet.evaluation.evaluator import Prior
+from irmanet.irma import Scheme
+from irmanet.irma.decoding import Decoding
+from irmanet.methods import METHODS, Method
+from irmanet.methods.training_plan import TrainingPlan
+from irmanet.models.retrieval import Ranking
+from irmanet.runs.migration import migrated, without_idle_additions
+from irmanet.training.settings import Length, TrainerSettings
+
+_METHOD_KEYS = {key for method in METHODS.values() for key in method.model_fields}
+_HIERARCHY_KEYS = [
+    "decode",
+    "model.mirror",
+    "model.hierarchy",
+    "model.doubt",
+    "recipe.mirror",
+    "recipe.hierarchy",
+]
+_WITHOUT_TRAINING = ("accelerator", "checkpoint_seconds")  # The trainer's keys that every method has.
+
+
+class TrackingSettings(Settings):
+    experiment: str = Field(min_length=1, max_length=250)
+    upload_pictures: bool
+    upload_names: bool
+
+
+class Continuation(Settings):
+    """The finished run that a run trains further, and how far that one came."""
+
+    run: str
+    name: str
+    fold: NonNegativeInt
+    max_epochs: NonNegativeInt
+    max_steps: NonNegativeInt
+
+
+class RunConfig(Settings):
+    """In YAML, the keys of ``method`` stand at the top level.
+
+    Attributes:
+        sources: The digests of the user's modules, and of files with first weights, at the launch.
+    """
+
+    data: Source
+    scheme: Scheme
+    method: SerializeAsAny[Method]
+    split: SplitSettings
+    read_reduced: bool
+    decode: Decoding
+    prior: Prior | None
+    retrieval: Ranking
+    trainer: TrainerSettings
+    seed: int
+    output_root: Location
+    code_table: Location | None
+    tracking: TrackingSettings
+    continues: Continuation | None = None
+    sources: dict[str, str] = Field(default_factory=dict)
+
+    @field_validator("scheme")
+    @classmethod
+    def _column_as_tables_name_it(cls, scheme: Scheme) -> Scheme:
+        return scheme.model_copy(update={"column": column_name(scheme.column)})
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Check a resolved config. The groups that its model does not read are dropped."""
+        values, kind = migrated(values), method_of(values)
+        try:
+            method = kind.model_validate({key: values[key] for key in kind.model_fields if key in values})
+            common = {key: value for key, value in values.items() if key not in _METHOD_KEYS}
+            config = cls.model_validate({**common, "method": method})
+        except ValidationError as error:
+            raise IrmanetError(_explain(error, values)) from error
+        data, scheme = matched(config.data, config.scheme, config.split.balance_on)
+        return config.model_copy(update={"data": data, "scheme": scheme})
+
+    def as_dict(self) -> dict[str, Any]:
+        values = self.model_dump(
+            mode="json", exclude={k for k in ("continues", "sources") if not getattr(self, k)}
+        )
+        first = {key: values.pop(key) for key in ("data", "scheme")}
+        return {**first, **values.pop("method"), **values}
+
+    def changed(self, changes: Mapping[str, Any]) -> Self:
+        """This config with other values for some dotted keys."""
+        values = self.as_dict()
+        for key, value in changes.items():
+            *groups, name = key.split(".")
+            reduce(dict.__getitem__, groups, values)[name] = value
+        return self.parse(values)
+
+    def flat(self) -> dict[str, Any]:
+        """Every value by its dotted key."""
+        return dict(flatten(self.as_dict()))
+
+    def effective(self) -> dict[str, Any]:
+        """The values that have an effect on this job, given the others."""
+        idle = list(self.method.idle_keys(self.trainer))
+        if not self.method.main_stages:
+            idle += [f"trainer.{key}" for key, _ in self.trainer if key not in _WITHOUT_TRAINING]
+        idle += ["trainer.limit_train_batches"] if self.trainer.overfit_batches else []
+        idle += ["trainer.max_epochs"] if self.trainer.max_steps else []
+        idle += ["split.validation"] if self.split.folds > 1 else ["split.refit"]
+        idle += ["recipe.balance"] if self.scheme.is_multilabel else []
+        idle += [] if self.scheme.axes else _HIERARCHY_KEYS
+        names_column = self.scheme.name in ("column", "multilabel") or getattr(self.data, "code_column", None)
+        idle += ["split.balance_on", "data.columns", *([] if names_column else ["scheme.column"])]
+        idle += ["split.test"] if self.data.name in ("demo", "irma") and self.split.test else []
+        return {key: value for key, value in self.flat().items() if not any(within(key, i) for i in idle)}
+
+    def uses(self, key: str) -> bool:
+        """Whether this key, or any below it, has an effect."""
+        return is_set(key, self.effective())
+
+    def code_digests(self) -> dict[str, dict[str, str]]:
+        """For each key with a user's part, the digests of its modules as they are now."""
+        found = {
+            key.removesuffix(f".{TARGET}"): source_digests({TARGET: value} if key.endswith(TARGET) else value)
+            for key, value in self.effective().items()
+        }
+        return {key: digests for key, digests in found.items() if digests}
+
+    def with_sources(self) -> Self:
+        """This config, tied to the code and the first weights that it names."""
+        sources = self.method.network.weight_digests() if self.method.network else {}
+        for digests in self.code_digests().values():
+            sources |= digests
+        return self.model_copy(update={"sources": sources})
+
+    def fingerprint(self) -> str:
+        """Identifies the job."""
+        shaping = without_idle_additions(self.effective())
+        return fingerprint({key: value for key, value in shaping.items() if key not in CIRCUMSTANCES})
+
+    @property
+    def cache_root(self) -> Path:
+        return self.output_root / "cache"
+
+    @property
+    def length(self) -> Length:
+        """How long this run trains, beyond the one that it continues."""
+        total, done = self.trainer, self.continues
+        return Length(
+            **total.model_dump(include=Length.model_fields.keys() - {"max_epochs", "max_steps"}),
+            max_epochs=max(0, total.max_epochs - (done.max_epochs if done else 0)),
+            max_steps=total.max_steps and total.max_steps - (done.max_steps if done else 0),
+        )
+
+    def training_plan(self, dataset: DataSet) -> TrainingPlan:
+        return TrainingPlan(
+            self.method,
+            dataset,
+            self.scheme,
+            self.retrieval,
+            self.decode,
+            self.prior,
+            self.split.refit,
+            self.length,
+            self.seed,
+            self.read_reduced,
+        )
+
+
+def method_of(values: Mapping[str, Any]) -> type[Method]:
+    name = (values.get("model") or {}).get("method")
+    if name not in METHODS:
+        raise IrmanetError(f"model.method={name} is none of {', '.join(METHODS)}.")
+    return METHODS[name]
+
+
+def unread_groups(values: Mapping[str, Any]) -> set[str]:
+    """The top-level keys that only other methods read."""
+    return _METHOD_KEYS - set(method_of(values).model_fields)
+
+
+def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:
+    problem = error.errors()[0]
+    # pydantic's path also names the members of unions, which are no keys of the config.
+    path, node = [], values
+    for step in problem["loc"]:
+        if isinstance(node, Mapping) and step in node:
+            path.append(str(step))
+            node = node[str(step)]
+    if problem["type"] == "missing":
+        return f"{'.'.join([*path, str(problem['loc'][-1])])} is missing from the config."
+    if problem["type"] == "extra_forbidden":
+        return f"{'.'.join(path)} is not a setting. `irmanet train --help` lists them."
+    return f"{'.'.join(path)}={node}: {problem['msg'].removeprefix('Value error, ')}."

@@ -1,0 +1,220 @@
+"""Runs of format 1: their folds, stages and training images, none of which are stored as they are today.
+
+Format 1 named stages and checkpoints by fingerprints that covered every setting and pixel, so those cannot
+be computed again. Its index has exact pixel digests, but no other hashes.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+
+from irmanet.core.files import read_csv
+from irmanet.core.fingerprints import digest, fingerprint
+from irmanet.core.tensor_files import read_tensors
+from irmanet.core.terminal import tell
+from irmanet.data.dataset import DataSet, read_images
+from irmanet.data.image_store import identify
+from irmanet.data.patients import lack_patients, with_dicom_patients
+from irmanet.data.readers.images import is_read_as_in_format1
+from irmanet.data.readers.tables import folded, image_path, read_table
+from irmanet.data.records import Record
+from irmanet.data.seen import SeenImages
+from irmanet.data.splits import Split, SplitSettings
+from irmanet.errors import IrmanetError
+from irmanet.models.retrieval import Index
+from irmanet.runs.config import RunConfig
+from irmanet.runs.folder import RunFolder
+from irmanet.runs.run_data import RunData, refuse_differences, split_of
+from irmanet.training.checkpoints import Checkpoints
+
+Group = list[int]
+_PATIENT_COLUMN = re.compile(r"(patient|subject)_?(id|no\.?|nr\.?|number)?")
+
+
+def recall_format1(
+    folder: RunFolder, stored: Mapping[str, str], dataset: DataSet, config: RunConfig
+) -> RunData:
+    """A run's data with the folds that it had, unless an image or its labels have changed."""
+    patients = _patients(config, dataset.records)
+    records = dataset.records
+    unchanged = [  # One hash covered the pixels and the labels.
+        stored[r.id]
+        == fingerprint(_content(dataset, at), config.scheme.label(r.labels), r.code, r.side, patient)[:12]
+        for at, (r, patient) in enumerate(zip(records, patients, strict=True))
+    ]
+    labels = [(config.scheme.label(record.labels), record.code) for record in records]
+    other_labels = list(product({*labels, (None, None)}, {record.side for record in records}))
+    changed, read_differently, links = [], [], []
+    for at, (record, patient) in enumerate(zip(records, patients, strict=True)):
+        content, before = _content(dataset, at), stored[record.id]
+        if unchanged[at]:
+            links.append((patient, record.content, record.content and before))
+        elif (
+            dataset.features is not None
+            or is_read_as_in_format1(record.path)
+            or any(before == fingerprint(content, *own, side, patient)[:12] for own, side in other_labels)
+        ):
+            changed.append(record.id)
+        else:
+            read_differently.append(record.id)
+            links.append((patient, None, before))
+    refuse_differences(folder, changed=changed)
+    if config.split.folds == 1 and (written := folder.path / "split.csv").exists():
+        splits = [split_of([row["split"] for row in read_csv(written)])]
+    else:
+        splits = _splits(records, _groups(links), config.split)
+    return RunData(dataset, config.scheme, splits, read_differently)
+
+
+def _content(dataset: DataSet, at: int) -> str | None:
+    return dataset.records[at].content if dataset.features is None else digest(dataset.features[at].tobytes())
+
+
+def _patients(config: RunConfig, records: Sequence[Record]) -> list[str | None]:
+    """Each record's patient as format 1 saw it, by the name of that patient's first image."""
+    source = config.data
+    if source.name != "table":
+        return [None] * len(records)
+    named: dict[str, str] = {}
+    for row in read_table(source.file, "image", encoding=source.encoding, check_quotes=False).rows:
+        for column in filter(_PATIENT_COLUMN.fullmatch, row.cells):
+            named[image_path(row["image"])] = folded(row[column]).lstrip("0")
+    first: dict[str, str] = {}
+    return [first.setdefault(named[r.id], r.id) if r.id in named else None for r in records]
+
+
+def _groups(links: Sequence[Sequence[str | None]]) -> list[Group]:
+    groups = DisjointSet(range(len(links)))
+    first: dict[tuple[int, str], int] = {}
+    for position, own in enumerate(links):
+        for kind, value in enumerate(own):
+            if value is not None:
+                groups.merge(position, first.setdefault((kind, value), position))
+    return [sorted(group) for group in groups.subsets()]
+
+
+def _splits(records: Sequence[Record], groups: list[Group], settings: SplitSettings) -> list[Split]:
+    """Format 1's splitter. It must never change, and so shares no code with today's."""
+    codes = {group[0]: [records[at].code or "" for at in group] for group in groups}
+    groups.sort(key=lambda g: (min(codes[g[0]]), fingerprint(settings.seed, min(records[at].id for at in g))))
+
+    def named(side: str) -> list[Group]:
+        return [group for group in groups if records[group[0]].side == side]
+
+    def without(some: list[Group], others: list[Group]) -> list[Group]:
+        taken = {group[0] for group in others}
+        return [group for group in some if group[0] not in taken]
+
+    test = named("test") or list(_sample(without(groups, named("val")), codes, settings.test))
+    rest = without(groups, test)
+    if settings.folds == 1:
+        held_out = [named("val") or list(_sample(rest, codes, settings.validation))]
+    else:
+        holders = defaultdict(list)
+        for group in rest:
+            for code in set(codes[group[0]]) - {""}:
+                holders[code].append(group)
+        dealt = without(rest, [own[0] for own in holders.values() if len(own) == 1])
+        held_out = [dealt[fold :: settings.folds] for fold in range(settings.folds)]
+    return [
+        Split(*(np.array(sorted(at for g in side for at in g), np.int64) for side in sides))
+        for sides in ((without(rest, val), val, test) for val in held_out)
+    ]
+
+
+def _sample(groups: list[Group], codes: Mapping[int, list[str]], share: float) -> Iterator[Group]:
+    kept: Counter[str] = Counter()
+    spare = []
+    for group in groups:
+        own = set(codes[group[0]]) - {""}
+        if any(kept[code] < 2 for code in own):
+            kept.update(own)
+        else:
+            spare.append(group)
+    step, owed = share * sum(map(len, groups)) / max(1, sum(map(len, spare))), 0.0
+    for group in spare:
+        owed += step * len(group)
+        if owed >= len(group) / 2:
+            yield group
+            owed -= len(group)
+
+
+def migrate_stages(folder: RunFolder, config: RunConfig, images: int) -> None:
+    """Every step can be repeated after a kill."""
+    stored = {name: list(folder.stages.glob(f"{name}-*.safetensors")) for name in _trained_stages(config)}
+    finished = {name: max(files, key=lambda f: f.stat().st_mtime) for name, files in stored.items() if files}
+    checkpoints = Checkpoints(folder.checkpoints, next((name for name in stored if name not in finished), ""))
+    for path in checkpoints.whole():
+        checkpoint = checkpoints.load_checkpoint(path)
+        if (label := checkpoint["irmanet"])["format"] > 1:
+            continue
+        # A finished stage left its checkpoints behind until the next one replaced them.
+        if any(_is_result_of(label["stage"], file, config, images) for file in finished.values()):
+            path.unlink()
+        else:
+            checkpoints.write(checkpoint, path)
+    for name, file in finished.items():
+        file.replace(folder.stage_paths.trained(name))
+    for figures in folder.stages.glob("fold*/metrics-*"):  # Scored again, so that all folds are scored alike.
+        figures.unlink()
+
+
+def _trained_stages(config: RunConfig) -> Iterator[str]:
+    """Their names, in the order in which they run."""
+    flat, folds = config.flat(), config.split.folds
+    if flat["model.method"] == "finetuning":
+        has_head = not config.continues and (flat["recipe.head.epochs"] or flat["recipe.head.steps"])
+        stages = {"head": has_head, "finetune": config.uses("recipe.lr")}
+    elif flat["model.method"] == "autoencoder":
+        stages = {"autoencoder": flat["model.reduction"], "mlp": True, "joint": flat["model.fine_tune"]}
+    else:
+        stages = {}
+    prefixes = [""]
+    if folds > 1 and not config.continues:
+        prefixes = [*(f"fold{number + 1}/" for number in range(folds)), *([""] if config.split.refit else [])]
+    return (prefix + name for prefix in prefixes for name, runs in stages.items() if runs)
+
+
+def _is_result_of(stage: str, file: Path, config: RunConfig, images: int) -> bool:
+    """A result was named by its stage's fingerprint, its planned steps and the steps of an epoch."""
+    ends = [step for name, step, *_ in read_tensors(file)[1] if name == "train_loss"]
+    first, last, length = min(ends, default=1), max(ends, default=1), config.length
+    most_rows = images * (1 + config.flat().get("model.augmented_copies", 0))
+    epoch_lengths = [first] if first < last else range(first, first + most_rows // 2)
+    plans = product({last, length.max_steps or length.max_epochs * first}, epoch_lengths)
+    return any(file.stem.endswith(fingerprint(stage, *plan)) for plan in plans)
+
+
+def seen_images(run: RunFolder, index: Index) -> SeenImages:
+    """Hash the training files and look their patients up, as far as both are still in place."""
+    listed = _listed(run)
+    indexed = []
+    for entry in index.entries:
+        record = Record(entry.id, "", Path(entry.path), {}, content=entry.content)
+        row = (listed or {}).get(entry.id, record)
+        indexed.append(replace(record, patient=row.patient, case=row.case))
+    readable, gone = read_images(indexed, identify)
+    if listed is None:
+        tell("This model's table of labels cannot be read, so the patients that it names are not recognised.")
+    if gone:
+        tell(f"{len(gone)} of its training files are gone, so only exact copies of those are recognised.")
+    if lack_patients(indexed):
+        readable = with_dicom_patients(readable, unless_all_alike=True)
+    contents = {record.id: record.content for record in indexed}
+    return SeenImages.of([*(replace(r, content=contents[r.id]) for r in readable), *(x.record for x in gone)])
+
+
+def _listed(run: RunFolder) -> dict[str, Record] | None:
+    with suppress(IrmanetError):
+        if run.exists:
+            config = RunConfig.parse(run.config())
+            listed = config.data.listed(format2=True) if config.data.name == "table" else []
+            return {record.id: record for record in listed}
+    return None

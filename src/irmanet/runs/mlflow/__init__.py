@@ -1,0 +1,5 @@
+"""All that knows MLflow."""
+
+from irmanet.core import environment
+
+environment.set_defaults(environment.MLFLOW)

@@ -1,0 +1,112 @@
+"""A run's files and its model in MLflow: linked into a store on this machine, and uploaded to any other."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from mlflow import MlflowClient
+from mlflow.entities import LoggedModelOutput, Run
+from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
+
+from irmanet.core.files import duplicate, files_at, write_text
+from irmanet.core.terminal import tell
+from irmanet.errors import first_few
+from irmanet.runs.config import RunConfig
+from irmanet.runs.folder import RunFolder
+from irmanet.runs.mlflow.mirror import logged_models
+from irmanet.runs.mlflow.moves import local_path
+from irmanet.runs.mlflow.privacy import Redaction, shared_files
+from irmanet.runs.mlflow.store import ID_TAG, is_file
+
+_MODEL = "model"
+_SECONDS_FOR_UPLOAD = 900
+
+
+@dataclass(frozen=True)
+class Artifacts:
+    client: MlflowClient
+    run: Run
+    folder: RunFolder
+    config: RunConfig
+
+    def send(self) -> None:
+        with _patience():
+            if self._is_near(self.run.info.artifact_uri):
+                self._link_files()
+            else:
+                self._upload_files()
+            if self.folder.finished and self._may_have_model():
+                self._log_model()
+
+    def _may_have_model(self) -> bool:
+        if self._is_near(self.run.info.artifact_uri) or self.config.tracking.upload_names:
+            return True
+        if keys := Redaction(self.folder, self.config).keys_in_model:
+            tell(
+                f"The model is not sent to MLflow, since it holds the text of {first_few(keys)}, which may "
+                "be a path or a password. Make that the class's default, or add tracking.upload_names=true."
+            )
+        return not keys
+
+    def _is_near(self, location: str) -> bool:
+        return is_file(self.client.tracking_uri) and is_file(location)
+
+    def _present(self, names: bool, pictures: bool) -> list[str]:
+        """Folders are sent file by file, so that what a user has logged into them stays."""
+        shared = shared_files(names, pictures)
+        present = [name for name in shared if name != _MODEL and (self.folder.path / name).exists()]
+        paths = [path for name in present for path in files_at(self.folder.path / name)]
+        files = [path.relative_to(self.folder.path).as_posix() for path in paths]
+        # A user's file may hold names, whatever a run's file of that name holds.
+        recorded = {} if names else self.folder.record.read()
+        return [name for name in files if not recorded or name in recorded["files"]]
+
+    def _link_files(self) -> None:
+        for name in self._present(names=True, pictures=True):
+            duplicate(self.folder.path / name, local_path(self.run.info.artifact_uri) / name)
+
+    def _upload_files(self) -> None:
+        allowed, run_id = self.config.tracking, self.run.info.run_id
+        for name in self._present(allowed.upload_names, allowed.upload_pictures):
+            self.client.log_artifact(run_id, str(self.folder.path / name), name.rpartition("/")[0] or None)
+        if not allowed.upload_names:
+            settings = Redaction(self.folder, self.config).settings()
+            with tempfile.TemporaryDirectory() as temporary:
+                config = Path(temporary, "config.yaml")
+                write_text(config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+                self.client.log_artifact(run_id, str(config))
+
+    def _log_model(self) -> None:
+        """MLflow resolves ``runs:/RUN_ID/model`` to the run's logged model of that name."""
+        info, files, own_id = self.run.info, self.folder.path / _MODEL, self.folder.state.id
+        if not files.exists():
+            return
+        if (found := logged_models(self.client, self.run, own_id)) is None:
+            self.client.log_artifacts(info.run_id, str(files), _MODEL)
+            return
+        model = next(iter(found), None) or self.client.create_logged_model(
+            info.experiment_id, _MODEL, info.run_id, {ID_TAG: own_id}
+        )
+        if model.status != "READY":
+            if self._is_near(model.artifact_location):
+                duplicate(files, local_path(model.artifact_location))
+            else:
+                self.client.log_model_artifacts(model.model_id, str(files))
+            self.client.finalize_logged_model(model.model_id, "READY")
+        outputs = self.run.outputs.model_outputs if self.run.outputs else []
+        if all(output.model_id != model.model_id for output in outputs):
+            self.client.log_outputs(info.run_id, [LoggedModelOutput(model.model_id, step=0)])
+
+
+@contextmanager
+def _patience() -> Iterator[None]:
+    """A server that has just answered may take long to store a model. MLflow has one timeout for both."""
+    usual = MLFLOW_HTTP_REQUEST_TIMEOUT.get()
+    MLFLOW_HTTP_REQUEST_TIMEOUT.set(max(usual, _SECONDS_FOR_UPLOAD))
+    try:
+        yield
+    finally:
+        MLFLOW_HTTP_REQUEST_TIMEOUT.set(usual)

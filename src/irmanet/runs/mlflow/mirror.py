@@ -1,0 +1,150 @@
+"""What MLflow keeps of a run, and how it is taken out again."""
+
+import filecmp
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import LoggedModel, Run, ViewType
+
+from irmanet.core.files import has_digest
+from irmanet.errors import IrmanetError, first_few
+from irmanet.runs.folder import RunFolder
+from irmanet.runs.mlflow.description import FOLDER_TAG
+from irmanet.runs.mlflow.finding import forget, remembered
+from irmanet.runs.mlflow.moves import local_path
+from irmanet.runs.mlflow.store import (
+    all_pages,
+    artifact_root,
+    former_roots,
+    has_store,
+    is_file,
+    open_store,
+    recorded_run,
+    runs_of,
+    server_uri,
+    tagged_with,
+)
+from irmanet.runs.own_files import MODEL_FILES, RUN_FILES, is_older, leftovers, matching
+
+
+@dataclass(frozen=True)
+class Mirror:
+    """A run has several MLflow runs if one was deleted there while it trained."""
+
+    client: MlflowClient
+    folder: RunFolder
+    output_root: Path
+    runs: list[Run]
+    models: list[LoggedModel]
+
+    @property
+    def last_seen(self) -> list[Path]:
+        known = [run.data.tags | remembered(run.info.run_id, self.output_root) for run in self.runs]
+        return [Path(tags[FOLDER_TAG]) for tags in known if FOLDER_TAG in tags]
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return is_file(self.client.tracking_uri)
+
+    def artifacts(self) -> dict[Path, list[Path]]:
+        """Those that irmanet put on this machine, by folder. A server frees its own with ``mlflow gc``."""
+        places: dict[str, tuple[str, tuple[str, ...]]]
+        places = {run.info.artifact_uri: ("", RUN_FILES) for run in self.runs}
+        places |= {model.artifact_location: ("model/", MODEL_FILES) for model in self.models}
+        return {
+            (folder := self._local_path(uri)): self._mirrored(folder, *source) + leftovers(folder, source[1])
+            for uri, source in places.items()
+            if self.is_on_this_machine and is_file(uri)
+        }
+
+    def _local_path(self, uri: str) -> Path:
+        """Where artifacts are now. Telling the store of a move would take space, which a full disk lacks."""
+        for former in () if self.folder.state.server else former_roots(self.output_root):
+            if uri.startswith(f"{former}/"):
+                return local_path(artifact_root(self.output_root) + uri.removeprefix(former)).resolve()
+        return local_path(uri).resolve()
+
+    def _mirrored(self, folder: Path, prefix: str, patterns: tuple[str, ...]) -> list[Path]:
+        """The artifacts that are, or were, the run's files below ``prefix``. Users may have logged others."""
+        digests, unrecorded = self.folder.record.digests(), self.folder.unrecorded()
+        named = matching(folder, patterns)
+
+        def is_mirrored(file: Path) -> bool:
+            name = prefix + file.relative_to(folder).as_posix()
+            source = self.folder.path / name
+            if source.is_file() and (source.samefile(file) or filecmp.cmp(source, file, shallow=False)):
+                return source.resolve() != file
+            if unrecorded:
+                return file in named and is_older(file, unrecorded.end)
+            return has_digest(file, digests.get(name, []))
+
+        return list(filter(is_mirrored, matching(folder, ["**/*"])))
+
+    def require_unregistered(self) -> None:
+        """A registered version has no files of its own, only the place of these."""
+        ids = [*(run.info.run_id for run in self.runs), *(model.model_id for model in self.models)]
+        with _explained(self.folder):
+            using = [
+                f"{version.name} version {version.version}"
+                for version in all_pages(self.client.search_model_versions)
+                if any(own == version.run_id or own in str(version.source) for own in ids)
+                or local_path(str(version.source)).is_relative_to(self.folder.path)
+            ]
+        if using:
+            raise IrmanetError(
+                f"The model of {self.folder.path} is registered as {first_few(using)}. "
+                "Delete that in MLflow's registry first."
+            )
+
+    def remove(self) -> None:
+        """Delete the runs and the models in MLflow. Their artifacts are the caller's to delete."""
+        with _explained(self.folder):
+            for model in self.models:
+                self.client.delete_logged_model(model.model_id)
+            for run in self.runs:
+                if run.info.lifecycle_stage == "active":
+                    self.client.delete_run(run.info.run_id)
+                forget(run.info.run_id, self.output_root)
+
+
+def mirror_of(folder: RunFolder, output_root: Path) -> Mirror | None:
+    state = folder.state
+    if not (state.started and (state.server or has_store(output_root))):
+        return None
+    with _explained(folder):
+        client = MlflowClient(server_uri(state.server) or open_store(output_root, follow_move=False))
+        found = [recorded_run(client, state), *runs_of(client, state.id, ViewType.ALL)]
+        runs = list({run.info.run_id: run for run in found if run}.values())
+        models = [model for run in runs for model in logged_models(client, run, state.id) or []]
+    return Mirror(client, folder, output_root, runs, models) if runs else None
+
+
+def logged_models(client: MlflowClient, run: Run, irmanet_id: str) -> list[LoggedModel] | None:
+    """Those that irmanet has logged for a run, finished or not. None on a server older than MLflow 3."""
+    search = partial(client.search_logged_models, [run.info.experiment_id], tagged_with(irmanet_id))
+    try:
+        found = list(all_pages(search))
+    except MlflowException as error:
+        if error.error_code == "ENDPOINT_NOT_FOUND":
+            return None
+        raise
+    return [model for model in found if model.source_run_id == run.info.run_id]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:200]
+
+
+@contextmanager
+def _explained(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except MlflowException as error:
+        raise IrmanetError(
+            f"{folder.path} stays, since its MLflow run cannot be removed ({_first_line(error)}). "
+            "Try again when MLflow works, or delete the folder by hand."
+        ) from error

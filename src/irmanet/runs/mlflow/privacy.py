@@ -1,0 +1,108 @@
+"""What an MLflow server may learn of a run. Paths and images' ids often hold patients' names."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from irmanet.core.fingerprints import fingerprint
+from irmanet.core.keys import LOCATION_KEYS, flatten, within
+from irmanet.core.plugins.instantiate import TARGET
+from irmanet.evaluation.report import PICTURES, UNNAMED
+from irmanet.models.pretrained import LOCAL_DIR
+from irmanet.runs.config import RunConfig
+from irmanet.runs.folder import RESULTS, RunFolder, RunState
+
+WITHHELD = "withheld"
+# Every result and picture that is not listed here counts as holding names.
+_NAME_FREE_RESULTS = (
+    "metrics.json",
+    "classes.csv",
+    "classes.html",
+    "confusion.png",
+    "label_errors.png",
+    "roc_pr.png",
+    "reliability.png",
+    "folds.csv",
+    "model",
+)
+_NAME_FREE_PICTURES = (f"{PICTURES}/{UNNAMED}", f"{PICTURES}/reconstructions.png")
+
+
+def shared_files(names: bool, pictures: bool) -> list[str]:
+    """The files and folders of a run that may be sent as they are."""
+    results, drawn = (RESULTS, (PICTURES,)) if names else (_NAME_FREE_RESULTS, _NAME_FREE_PICTURES)
+    return [*results, *(drawn if pictures else ())]
+
+
+def _is_users_text(key: str, value: object) -> bool:
+    if isinstance(value, Mapping):
+        return any(_is_users_text(str(name), item) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return any(_is_users_text("", item) for item in value)
+    return not (key.endswith(TARGET) or isinstance(value, int | float | None))
+
+
+def _users_texts(values: dict[str, Any]) -> set[str]:
+    """Text that a user's own part gets may be a path or a password, and a network's name a folder."""
+    flat = dict(flatten(values))
+    parts = [key.removesuffix(TARGET) for key in flat if key.endswith(TARGET)]
+    return {
+        key
+        for key, value in flat.items()
+        if (key.startswith(tuple(parts)) and _is_users_text(key, value))
+        or key in ("augment.extra", "trainer.default_root_dir")
+        or str(value).startswith(LOCAL_DIR)
+    }
+
+
+@dataclass(frozen=True)
+class Redaction:
+    """A run's config and state without any path, or any text that was made from one."""
+
+    folder: RunFolder
+    config: RunConfig
+
+    @property
+    def keys(self) -> set[str]:
+        """The settings whose values are withheld."""
+        values = self.config.model_dump()
+        values |= values.pop("method")
+        paths = {key for key, value in flatten(values) if isinstance(value, Path)}
+        parts_of_paths = {"data.exclude", "data.patient_pattern", "continues.name"}
+        return paths | _users_texts(values) | {*LOCATION_KEYS, "code_table", *parts_of_paths}
+
+    @property
+    def keys_in_model(self) -> list[str]:
+        """Those of ``keys`` that the model needs in order to load, and so holds."""
+        own = self.config.method.network and self.config.method.network.own
+        return [key for key, value in flatten(own or {}, "model.backbone.") if _is_users_text(key, value)]
+
+    def settings(self) -> dict[str, Any]:
+        private = self.keys
+
+        def redacted(values: dict[str, Any], prefix: str) -> dict[str, Any]:
+            return {
+                name: redacted(value, f"{prefix}{name}.")
+                if isinstance(value, dict)
+                else (value and WITHHELD if prefix + name in private else value)
+                for name, value in values.items()
+            }
+
+        return redacted(self.config.as_dict(), "")
+
+    def state(self, state: RunState) -> RunState:
+        swept, name = dict(state.swept), state.name
+        for key, value in state.swept.items():
+            if state.choices.get(key) != value and any(within(private, key) for private in self.keys):
+                swept[key], name = WITHHELD, name.replace(f"{key}={value}", f"{key}={WITHHELD}", 1)
+        source = self.config.data.name
+        return state.model_copy(
+            update={
+                "name": name,
+                "swept": swept,
+                "sweep": state.sweep and fingerprint(str(self.folder.path.parent))[:8],
+                "error": state.error and "The cause is in run.json in the run's folder.",
+                "data": state.data if source == "demo" else state.data.model_copy(update={"name": source}),
+            }
+        )

@@ -1,0 +1,205 @@
+"""``irmanet rm``: a run's own files go, and its MLflow run, whose artifacts are hard links to them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+from irmanet.core.files import RUN_RECORD, files_at, read_json
+from irmanet.core.outputs import RECORD
+from irmanet.errors import IrmanetError
+from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, OWN_NAMES, RunFolder, holding, runs_in
+from irmanet.runs.listing import DAMAGE, folders_below
+from irmanet.runs.mlflow.mirror import Mirror, mirror_of
+from irmanet.runs.own_files import (
+    JOB_LOG,
+    SWEEP_FILES,
+    delete,
+    files_of_ensemble,
+    freed_by,
+    matching,
+    remove_if_empty,
+)
+
+_SUBFOLDERS = ("pictures", "pictures/unnamed", "checkpoints", "stages", "folds")
+
+
+@dataclass(frozen=True)
+class Item:
+    """A folder, the files that go from it, and what goes from MLflow with them.
+
+    Attributes:
+        marks: The files that make the folder what it is. They go last, so that a removal can be repeated.
+        artifacts: By their folder.
+    """
+
+    folder: Path
+    files: list[Path]
+    marks: list[Path]
+    remark: str = ""
+    mirror: Mirror | None = None
+    artifacts: dict[Path, list[Path]] = field(default_factory=dict)
+
+    @property
+    def going(self) -> list[Path]:
+        return [*self.files, *self.marks, *(file for files in self.artifacts.values() for file in files)]
+
+    def kept(self) -> list[str]:
+        """After the removal, the files that are left under the names that a run uses."""
+        paths = [path for name in (*OWN_NAMES, JOB_LOG) for path in files_at(self.folder / name)]
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths)
+
+
+class Removal:
+    def __init__(self, items: list[Item]) -> None:
+        self.items = items
+        self.emptied: list[Path] = []
+        self._as_checked = {file: _version(file) for item in items for file in item.going}
+
+    @property
+    def freed(self) -> int:
+        return freed_by(self._as_checked)
+
+    def carry_out(self) -> None:
+        """Files go before a store on this machine is told, since that takes space which a full disk lacks."""
+        for mirror in (item.mirror for item in self.items):
+            if mirror and not mirror.is_on_this_machine:
+                mirror.remove()
+        for item in self.items:
+            for folder, files in item.artifacts.items():
+                self._delete(folder, files)
+                remove_if_empty(folder)
+                remove_if_empty(folder.parent)
+            self._delete(item.folder, item.files, _SUBFOLDERS)
+        for item in self.items:
+            if item.mirror and item.mirror.is_on_this_machine:
+                try:
+                    item.mirror.remove()
+                except IrmanetError as error:
+                    raise IrmanetError(f"The models and results are deleted. {error}") from error
+            self._delete(item.folder, item.marks)
+            self.emptied.append(item.folder)
+
+    def _delete(self, folder: Path, files: list[Path], subfolders: Sequence[str] = ()) -> None:
+        """A file stays that was changed while the user was being asked."""
+        delete(folder, [file for file in files if _version(file) == self._as_checked[file]], subfolders)
+
+
+def _version(file: Path) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        status = file.stat()
+        return status.st_size, status.st_mtime_ns
+    return None
+
+
+@contextmanager
+def removal_of(paths: Sequence[Path]) -> Iterator[Removal]:
+    """Check all that is named, and keep other processes out of it. Nothing goes before ``carry_out``."""
+    named = list(dict.fromkeys(path.expanduser().resolve() for path in paths))
+    for path in named:
+        _require_ours(path)
+    runs = list(dict.fromkeys(run for path in named for run in runs_in(path) if _belongs(run, path)))
+    ensembles = [path for path in named if not RunFolder(path).exists and not _is_sweep(path)]
+    sweeps = list(dict.fromkeys(filter(_is_sweep, [*named, *(run.path.parent for run in runs)])))
+    removal = Removal([])
+    try:
+        with ExitStack() as held:
+            # A sweep reads even its finished runs until it ends.
+            for folder in dict.fromkeys([*sweeps, *(run.path for run in runs)]):
+                held.enter_context(holding(folder))
+            whole = [sweep for sweep in sweeps if set(runs_in(sweep)) <= set(runs)]
+            removal = Removal([*_run_items(runs), *map(_ensemble_item, ensembles), *map(_sweep_item, whole)])
+            yield removal
+    finally:
+        for folder in removal.emptied:
+            if folder not in ensembles:
+                (folder / ".lock").unlink(missing_ok=True)
+            remove_if_empty(folder)
+
+
+def _is_sweep(folder: Path) -> bool:
+    return _has(folder / "sweep.json", "launcher")
+
+
+def _has(file: Path, key: str) -> bool:
+    """Whether this is one of irmanet's JSON files, with this key."""
+    with suppress(*DAMAGE):
+        return {"format", key} <= read_json(file).keys()
+    return False
+
+
+def _require_ours(path: Path) -> None:
+    if RunFolder(path).exists or _is_sweep(path):
+        return
+    if (path / ENSEMBLE_FILE).is_file() and "members" in read_json(path / ENSEMBLE_FILE, ENSEMBLE_FORMAT):
+        return
+    raise IrmanetError(f"{path} is no run, sweep or ensemble. `irmanet runs` lists those that there are.")
+
+
+def _belongs(run: RunFolder, named: Path) -> bool:
+    """A sweep's folder may be a user's own, with single runs or links to runs beside its jobs."""
+    try:
+        is_job = run.state.sweep is not None
+    except ValueError as error:
+        raise IrmanetError(f"{run.path / 'run.json'} is damaged, or was not written by irmanet.") from error
+    return run.path == named or (is_job and _is_sweep(named) and not run.path.is_symlink())
+
+
+def _ensemble_item(folder: Path) -> Item:
+    return Item(folder, files_of_ensemble(folder / ENSEMBLE_FILE), matching(folder, [ENSEMBLE_FILE, RECORD]))
+
+
+def _sweep_item(folder: Path) -> Item:
+    marks = ["search.json", "sweep.json"] if _has(folder / "search.json", "sweeper") else ["sweep.json"]
+    return Item(folder, matching(folder, SWEEP_FILES), matching(folder, marks), "the sweep")
+
+
+def _run_item(run: RunFolder) -> Item:
+    if (unrecorded := run.unrecorded()) and unrecorded.lost_its_times:
+        raise IrmanetError(
+            f"{run.path} is of an earlier irmanet, and all its files are newer than its end, as in a copy. "
+            "So its files cannot be told from yours. Delete the folder by hand."
+        )
+    files, config = run.own_files(), run.path / "config.yaml"
+    marks = [
+        *([config] if config in files else []),
+        *matching(run.path, [".claimed", "run.json", RUN_RECORD]),
+    ]
+    return Item(run.path, [file for file in files if file != config], marks)
+
+
+def _run_items(runs: Sequence[RunFolder]) -> Iterator[Item]:
+    near = cache(lambda root: [(folder, _id_of(folder)) for folder in folders_below(root)])
+    going, seen = {run.path for run in runs}, set()
+    for run in runs:
+        item, root, own_id = _run_item(run), _output_root(run), run.state.id
+        mirror = None if (root, own_id) in seen else mirror_of(run, root)
+        seen.add((root, own_id))
+        if mirror is None:
+            yield item
+            continue
+        # A copy has the ids of its original, so the MLflow run goes with the last of them.
+        copies = [folder for folder, other in near(root) if other == own_id]
+        copies += [
+            folder
+            for folder in mirror.last_seen
+            if _id_of(folder) == own_id and (run.state.server or _output_root(RunFolder(folder)) == root)
+        ]
+        if staying := [folder for folder in copies if folder not in going]:
+            yield replace(item, remark=f"its MLflow run stays, since {staying[0]} is the same run")
+        else:
+            mirror.require_unregistered()
+            yield replace(item, remark="with its MLflow run", mirror=mirror, artifacts=mirror.artifacts())
+
+
+def _id_of(folder: Path) -> str | None:
+    with suppress(*DAMAGE):
+        return RunFolder(folder).state.id
+    return None
+
+
+def _output_root(run: RunFolder) -> Path:
+    with suppress(*DAMAGE):
+        return Path(run.config()["output_root"])
+    return (run.path / run.state.to_output_root).resolve()

@@ -1,0 +1,290 @@
+"""Mirrors a run's folder into MLflow. Every step can be repeated, so an outage only delays it.
+
+Runs and experiments are found by their ids, since users can rename both.
+"""
+
+import json
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag, ViewType
+from mlflow.utils.validation import (
+    MAX_DATASET_NAME_SIZE,
+    MAX_ENTITY_KEY_LENGTH,
+    MAX_PARAM_VAL_LENGTH,
+    MAX_TAG_VAL_LENGTH,
+)
+
+from irmanet.core.fingerprints import digest
+from irmanet.core.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
+from irmanet.core.terminal import tell
+from irmanet.errors import IrmanetError, first_few
+from irmanet.runs.config import RunConfig
+from irmanet.runs.folder import RunFolder, RunState, runs_in
+from irmanet.runs.listing import DAMAGE
+from irmanet.runs.mlflow.artifacts import Artifacts
+from irmanet.runs.mlflow.description import DESCRIPTION_TAG, FOLDER_TAG, described, run_name
+from irmanet.runs.mlflow.finding import remember
+from irmanet.runs.mlflow.privacy import Redaction
+from irmanet.runs.mlflow.store import (
+    EXPERIMENT_KIND,
+    ID_TAG,
+    artifact_root,
+    is_file,
+    open_store,
+    recorded_run,
+    runs_of,
+    server_uri,
+)
+from irmanet.training.curves import read_curves
+
+_REFUSED = re.compile(r"[^/\w.\- ]" if os.name == "nt" else r"[^/\w.\- :]")
+_DIGITS = 6
+
+# The experiment that a run was created in, which differs from its present one if it was moved.
+EXPERIMENT_TAG = "irmanet.experiment"
+
+_SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
+
+
+def accepted_name(name: str) -> str:
+    """The name of a metric, a parameter or a tag, changed only if MLflow would refuse it.
+
+    A changed name ends in a digest of the original, so ``recall@5`` never meets ``recall#5`` or ``recall_5``.
+    """
+    # MLflow treats a name as a relative path, which must be in its shortest form.
+    parts = [part if part.strip(".") or len(part) > 2 else "_" for part in _REFUSED.sub("_", name).split("/")]
+    cleaned = re.sub(r"^\.\.", "_", "/".join(parts))
+    if cleaned == name and len(name) <= MAX_ENTITY_KEY_LENGTH:
+        return name
+    suffix = f"-{digest(name.encode(errors='surrogatepass'))[:_DIGITS]}"
+    return cleaned[: MAX_ENTITY_KEY_LENGTH - len(suffix)] + suffix
+
+
+def accepted_text(text: str, longest: int) -> str:
+    """A value, cut to MLflow's limit, with escapes for the characters that databases cannot store."""
+    return text.replace("\0", r"\x00").encode(errors="backslashreplace").decode()[:longest]
+
+
+@dataclass(frozen=True)
+class Placement:
+    client: MlflowClient
+    folder: RunFolder
+    config: RunConfig
+
+    def existing_run(self) -> Run | None:
+        """The MLflow run that mirrors this run so far, unless it was deleted."""
+        state = self.folder.state
+        if (run := recorded_run(self.client, state)) and run.info.lifecycle_stage == "active":
+            return run
+        # A kill may have come between creating the MLflow run and recording its id.
+        return next(runs_of(self.client, state.id, ViewType.ACTIVE_ONLY), None)
+
+    def new_run(self, name: str) -> Run:
+        state, experiment = self.folder.state, self._inherited_experiment() or self._named_experiment()
+        tags = {ID_TAG: state.id, EXPERIMENT_TAG: experiment}
+        return self.client.create_run(experiment, state.started, tags, name)
+
+    def _inherited_experiment(self) -> str | None:
+        for relative in self._relatives():
+            if run := recorded_run(self.client, relative.state):
+                experiment = run.data.tags.get(EXPERIMENT_TAG, run.info.experiment_id)
+                with suppress(MlflowException):
+                    if self.client.get_experiment(experiment).lifecycle_stage == "active":
+                        return experiment
+        return None
+
+    def _relatives(self) -> Iterator[RunFolder]:
+        """The run itself, the other jobs of its sweep, and the run that it extends."""
+        yield self.folder
+        state, continues = self.folder.state, self.config.continues
+        for other in runs_in(self.folder.path.parent) if state.sweep or continues else ():
+            related = False
+            with suppress(*DAMAGE):
+                theirs = other.state
+                related = bool(
+                    theirs.mlflow_run_id
+                    and theirs.server == state.server
+                    and ((state.sweep and theirs.sweep) or (continues and continues.run == theirs.id))
+                    and other.config()["tracking"]["experiment"] == self.config.tracking.experiment
+                )
+            if related:
+                yield other
+
+    def _named_experiment(self) -> str:
+        client, name = self.client, self.config.tracking.experiment
+        if client.get_experiment_by_name(name) is None:
+            location = artifact_root(self.config.output_root) if is_file(client.tracking_uri) else None
+            with suppress(MlflowException):  # Another job was faster; any other cause shows just below.
+                client.create_experiment(name, location, dict([EXPERIMENT_KIND]))
+        experiment = client.get_experiment_by_name(name)
+        if experiment is None:
+            raise IrmanetError(f"the experiment {name!r} cannot be created; see tracking.experiment")
+        if experiment.lifecycle_stage != "active":
+            raise IrmanetError(
+                f"the experiment {name!r} is deleted; restore it with `mlflow experiments restore "
+                f"--experiment-id {experiment.experiment_id}`, or give new runs another tracking.experiment"
+            )
+        return experiment.experiment_id
+
+
+class Tracker:
+    def __init__(self, folder: RunFolder, config: RunConfig) -> None:
+        self._folder, self._config = folder, config
+        self._sent: set[tuple[str, int]] = set()
+        self._is_new = folder.state.status == "SCHEDULED"  # Then no experiment need be searched for it.
+        self._next_update = 0.0
+        self._warned = False
+        self._refused: set[str] = set()
+        self._redaction = Redaction(folder, config)
+
+    def publish(self) -> None:
+        """Bring the MLflow run up to date, or say why that failed."""
+        state = self._folder.state
+        try:
+            self._mirror(state)
+        except Exception as error:  # Whatever is wrong with MLflow, the run's folder has everything.
+            self._next_update = time.monotonic() + _SECONDS_AFTER_OUTAGE
+            if not self._warned:
+                tell(f"MLflow could not be updated ({_root_cause(error)}). The run's folder has it all.")
+            self._warned = True
+        else:
+            self._next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
+
+    def publish_curves(self) -> None:
+        """Like ``publish``, but not so often that training would notice."""
+        if time.monotonic() >= self._next_update:
+            self.publish()
+
+    def _mirror(self, state: RunState) -> None:
+        client = MlflowClient(server_uri(state.server) or open_store(self._config.output_root))
+        with_names = is_file(client.tracking_uri) or self._config.tracking.upload_names
+        state = state if with_names else self._redaction.state(state)
+        run = self._run(client, state, with_names)
+        if state.server:
+            remember(run.info.run_id, self._folder, self._config.output_root)
+        run_id, ended = run.info.run_id, state.status != "RUNNING"
+        points = [
+            point for point in read_curves(self._folder.curves) if (point.name, point.step) not in self._sent
+        ]
+        # The store drops a point that it has already, since the time is the recorded one.
+        metrics = [Metric(accepted_name(p.name), p.value, p.milliseconds, p.step) for p in sorted(points)]
+        metrics += [
+            Metric(accepted_name(name), value, state.ended or 0, 0)
+            for name, value in self._folder.metrics().items()
+        ]
+        settings = _accepted(self._params(state, with_names), MAX_PARAM_VAL_LENGTH)
+        params = [Param(key, value) for key, value in settings.items() if key not in run.data.params]
+        texts = _accepted(self._tags(state, run, with_names), MAX_TAG_VAL_LENGTH)
+        tags = [RunTag(key, value) for key, value in texts.items() if run.data.tags.get(key) != value]
+        self._log(client, run_id, {"metrics": metrics, "params": params, "tags": tags})
+        self._sent |= {(point.name, point.step) for point in points}
+        if not run.inputs or not run.inputs.dataset_inputs:
+            client.log_inputs(run_id, [_dataset(state)])
+        if state.error is None and "error" in run.data.tags:
+            client.delete_tag(run_id, "error")
+        if ended or state.published != state.status:
+            Artifacts(client, run, self._folder, self._config).send()
+        if ended:
+            client.set_terminated(run_id, state.status, state.ended)
+        elif run.info.status != "RUNNING":
+            client.update_run(run_id, "RUNNING")
+        if (state.mlflow_run_id, state.published) != (run_id, state.status):
+            self._folder.update(mlflow_run_id=run_id, published=state.status)
+
+    def _run(self, client: MlflowClient, state: RunState, with_names: bool) -> Run:
+        placement, is_new, self._is_new = Placement(client, self._folder, self._config), self._is_new, False
+        if not is_new and (run := placement.existing_run()):
+            return run
+        self._sent.clear()
+        name = run_name(state, self._folder.path if with_names else None, self._config.output_root)
+        return placement.new_run(accepted_text(name, MAX_ENTITY_KEY_LENGTH))
+
+    def _log(self, client: MlflowClient, run_id: str, batch: dict[str, list[Any]]) -> None:
+        """A server may be stricter than this MLflow. What it refuses must not hold up the rest."""
+        if not _is_refused(client, run_id, batch):
+            return
+        by_name = defaultdict(list)
+        for kind, entries in batch.items():
+            for entry in entries:
+                by_name[kind, entry.key].append(entry)
+        refused = {
+            name for (kind, name), entries in by_name.items() if _is_refused(client, run_id, {kind: entries})
+        }
+        if untold := sorted(refused - self._refused):
+            tell(f"MLflow refuses {first_few(untold)}. The run's folder has it all.")
+        self._refused |= refused
+
+    def _params(self, state: RunState, with_names: bool) -> dict[str, str]:
+        """A parameter can never change, so those that resuming may change wait until the run is finished."""
+        later = () if state.status == "FINISHED" else (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS)
+        left_out = {*CIRCUMSTANCES, *later, *(() if with_names else self._redaction.keys)}
+        values = {
+            key: value
+            for key, value in self._config.effective().items()
+            if key not in left_out and not _repeats_choice(key, value, state)
+        }
+        return {key: str(value) for key, value in {**state.choices, **values}.items()}
+
+    def _tags(self, state: RunState, run: Run, with_names: bool) -> dict[str, str]:
+        place = str(self._folder.path) if with_names else None
+        tags = {
+            DESCRIPTION_TAG: described(
+                run.data.tags, run.info.run_id, place, state.status == "FINISHED", state.error
+            ),
+            FOLDER_TAG: place,
+            ID_TAG: state.id,  # A user can delete any tag.
+            "sweep": state.sweep,
+            "swept": " ".join(state.swept),
+            "error": state.error and state.error[:2000],
+            "data.skipped_images": str(state.data.left_out or ""),
+            "data.fingerprint": state.data.fingerprint,
+            **{f"version.{name}": number for name, number in state.versions.items()},
+        }
+        return {key: value for key, value in tags.items() if value}
+
+
+def _accepted(values: dict[str, str], longest: int) -> dict[str, str]:
+    return {accepted_name(name): accepted_text(value, longest) for name, value in values.items()}
+
+
+def _is_refused(client: MlflowClient, run_id: str, batch: dict[str, list[Any]]) -> bool:
+    """Log a batch, and say whether MLflow refused it for its content."""
+    try:
+        client.log_batch(run_id, batch.get("metrics", ()), batch.get("params", ()), batch.get("tags", ()))
+    except MlflowException as error:
+        if error.error_code == "INVALID_PARAMETER_VALUE":
+            return True
+        raise
+    return False
+
+
+def _root_cause(error: BaseException) -> str:
+    if isinstance(error, IrmanetError):
+        return str(error).rstrip(".")
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return str(error).strip().partition("\n")[0][:200]
+
+
+def _repeats_choice(key: str, value: Any, state: RunState) -> bool:
+    group, _, rest = key.partition(".")
+    return rest == "name" and state.choices.get(group) == value
+
+
+def _dataset(state: RunState) -> DatasetInput:
+    data = state.data
+    source, profile = (
+        json.dumps({"uri": data.name}),
+        json.dumps({"num_rows": data.images, "left_out": data.left_out}),
+    )
+    name = accepted_text(data.name, MAX_DATASET_NAME_SIZE)
+    dataset = Dataset(name, data.fingerprint, "local", source, profile=profile)
+    return DatasetInput(dataset, [InputTag("mlflow.data.context", "train and test")])

@@ -1,1 +1,0 @@
-"""From a model and labelled images to figures."""

@@ -1,0 +1,195 @@
+"""The LightningModules. Each trains the plain modules that it is handed."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from pytorch_lightning import LightningModule
+from timm.models.inception_v3 import InceptionAux
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from irmanet.core.tensor_files import Tensors
+from irmanet.models.losses import ClassLoss
+from irmanet.ops import true_float32
+from irmanet.training.optimisation import Constant, Optimisation
+
+# Where TF-Slim attaches it: the last 17x17 feature map, and that map's channels.
+TAPS = {"inception_v3": ("network.Mixed_6e", 768), "inception_resnet_v2": ("network.repeat_1", 1088)}
+LEAST_SIZE = 299
+
+Batch = tuple[Tensor, Tensor]
+Keep = Literal["last", "best"]
+
+
+class AuxiliaryHead(nn.Module):
+    """Both networks have this head in Slim, where it starts from random weights. timm keeps only one's."""
+
+    def __init__(self, architecture: str, classes: int, weight: float) -> None:
+        super().__init__()
+        self.weight = weight
+        self._layer, channels = TAPS[architecture]
+        self.layers = InceptionAux(channels, classes)
+
+    def tap(self, backbone: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The backbone's embeddings, and this head's logits."""
+        seen: list[Tensor] = []
+        with backbone.get_submodule(self._layer).register_forward_hook(lambda *call: seen.append(call[-1])):
+            embeddings = backbone(images)
+        return embeddings, self.layers(seen[0])
+
+
+class TrainingModule(LightningModule):
+    """Logs ``train_loss`` and ``val_loss`` for each epoch, and the same of any other figure.
+
+    Args:
+        patience: Stop after this many validations without a lower loss.
+        keep: Whose weights to end on: the last step's, or those with the lowest validation loss.
+
+    Attributes:
+        stage: The name of the stage, for a user's callbacks.
+    """
+
+    def __init__(self, optimisation: Optimisation, patience: int | None = None, keep: Keep = "last") -> None:
+        super().__init__()
+        self.optimisation, self.patience, self.keep, self.stage = optimisation, patience, keep, ""
+        # Lightning's own epoch means would forget the steps before a kill.
+        self._sums: dict[str, Any] = {}
+        self.compile_mode: str | None = None
+        self._step: Callable[..., Tensors]
+
+    def figures(self, inputs: Tensor, targets: Tensor) -> Tensors:
+        """The batch's mean ``loss``, and whatever else is worth a curve."""
+        raise NotImplementedError
+
+    def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The batch's mean loss, and that of guessing. It is a plain loss, since a user's has any scale."""
+        raise NotImplementedError
+
+    def configure_optimizers(self) -> Any:
+        # Lightning cannot clip the gradients of a fused optimiser under mixed precision.
+        optimiser = self.optimisation.build(self.parameters(), fused=not self.trainer.gradient_clip_val)
+        schedule = {"scheduler": self.optimisation.scheduler(optimiser), "interval": "step"}
+        return {"optimizer": optimiser, "lr_scheduler": schedule}
+
+    def on_fit_start(self) -> None:
+        # Only the step is compiled, so the modules stay plain. Batches come in at most two sizes.
+        self._step = self.figures
+        if self.compile_mode:
+            self._step = torch.compile(self.figures, mode=self.compile_mode, dynamic=False)
+
+    def on_train_start(self) -> None:
+        if isinstance(schedule := self.lr_schedulers(), Constant):
+            schedule.go_to(self.global_step)
+
+    def on_train_end(self) -> None:
+        # Lightning's objects refer to each other, so these would stay in memory through later stages.
+        self.zero_grad()
+        self.trainer.optimizers[0].state.clear()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        figures, count = self._step(*batch), len(batch[0])
+        for name, value in figures.items():
+            self._sums[name] = self._sums.get(name, 0.0) + value.detach() * count
+        self._sums["images"] = self._sums.get("images", 0) + count
+        return figures["loss"]
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        # As the saved model computes. bfloat16's rounding adds up over the layers, and changes answers.
+        with true_float32():
+            figures = {f"val_{name}": value for name, value in self.figures(*batch).items()}
+        self.log_dict(figures, prog_bar=True, batch_size=len(batch[0]), sync_dist=True)
+
+    def on_train_epoch_end(self) -> None:
+        sums, self._sums = self._sums, {}
+        if images := sums.pop("images", 0):
+            self.log_dict({f"train_{name}": total / images for name, total in sums.items()}, sync_dist=True)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["epoch_sums"] = {name: float(total) for name, total in self._sums.items()}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._sums = checkpoint["epoch_sums"]
+
+
+class Classifier(TrainingModule):
+    """Trains ``head`` on what ``body`` makes of the inputs, and with it ``body`` unless that is frozen.
+
+    Args:
+        loss: From logits and targets to a scalar, or to one value an image.
+        augmentation: The steps whose state is stored and moved with the weights. The DataModule runs them.
+        val_weights: What an image of each class counts for in validation.
+    """
+
+    val_weights: Tensor
+
+    def __init__(
+        self,
+        body: nn.Module,
+        head: nn.Module,
+        loss: nn.Module,
+        optimisation: Optimisation,
+        val_weights: Tensor,
+        *,
+        frozen: bool = False,
+        auxiliary: AuxiliaryHead | None = None,
+        augmentation: nn.Module | None = None,
+        patience: int | None = None,
+        keep: Keep = "last",
+    ) -> None:
+        super().__init__(optimisation, patience, keep)
+        self.body, self.head, self.auxiliary = body.requires_grad_(not frozen), head, auxiliary
+        self.loss, self.augmentation = loss, augmentation
+        self.register_buffer("val_weights", val_weights, persistent=False)
+
+    def figures(self, inputs: Tensor, targets: Tensor) -> Tensors:
+        if self.auxiliary is not None and self.training:
+            embeddings, early_logits = self.auxiliary.tap(self.body, inputs)
+            extra = self.auxiliary.weight * self.loss(early_logits.float(), targets)
+        else:
+            embeddings, extra = self.body(inputs), inputs.new_zeros(())
+        logits = self.head(embeddings)
+        weights: Tensor | float
+        if targets.ndim == 2:  # Several labels, of which all the known ones must be right.
+            right, weights = (((logits > 0) == (targets > 0)) | (targets < 0)).all(1), 1.0
+        else:
+            right, weights = logits.argmax(-1) == targets, 1.0 if self.training else self.val_weights[targets]
+        figures = {"loss": self.loss(logits.float(), targets) + extra, "accuracy": right}
+        return {name: (values * weights).mean() for name, values in figures.items()}
+
+    def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.head(self.body(inputs))
+        if targets.ndim == 2:
+            known = targets >= 0
+            logits, targets = logits[known], targets[known].float()
+            cross_entropy: Callable[..., Tensor] = F.binary_cross_entropy_with_logits
+        else:
+            logits = logits + self.loss.prior if isinstance(self.loss, ClassLoss) else logits
+            cross_entropy = F.cross_entropy
+        return cross_entropy(logits, targets), cross_entropy(torch.zeros_like(logits), targets)
+
+
+class Reconstructor(TrainingModule):
+    """Trains an encoder and a decoder to give back the scaled inputs."""
+
+    def __init__(
+        self,
+        scale: nn.Module,
+        encoder: nn.Module,
+        decoder: nn.Module,
+        optimisation: Optimisation,
+        patience: int | None = None,
+        keep: Keep = "last",
+    ) -> None:
+        super().__init__(optimisation, patience, keep)
+        self.scale, self.encoder, self.decoder = scale, encoder, decoder
+
+    def figures(self, inputs: Tensor, targets: Tensor) -> Tensors:
+        scaled = self.scale(inputs)
+        return {"loss": F.mse_loss(self.decoder(self.encoder(scaled)), scaled)}
+
+    def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        # The guess is 0. However small the features are, an untrained decoder's outputs can reach 1.
+        guess = self.scale(inputs).square().mean().clamp(min=1)
+        # As roots, they grow in proportion to the outputs, as a cross-entropy does.
+        return self.figures(inputs, targets)["loss"].sqrt(), guess.sqrt()

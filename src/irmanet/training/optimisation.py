@@ -1,0 +1,138 @@
+"""A stage's optimiser and schedule. Built-in schedules are functions of the step, and have no state."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from timm.optim import RMSpropTF
+from torch import Tensor, nn
+from torch.optim import SGD, AdamW, Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from irmanet.core.plugins.instantiate import TARGET
+from irmanet.core.plugins.registry import Choice, Slot, arguments_of, name_of, option, require_plain_state
+
+OPTIMISER = Slot(
+    "recipe.optimiser",
+    Optimizer,
+    {
+        "adamw": option(AdamW),
+        # Slim adds epsilon inside the root and starts the mean square at one, unlike torch.
+        "rmsprop": option(RMSpropTF, alpha=0.9, eps=1.0, momentum=0.9),
+        "sgd": option(SGD, momentum=0.9),
+    },
+)
+
+
+class Constant(LRScheduler):
+    """The base of the built-in schedules. When a stage resumes with more steps, they stretch to fit."""
+
+    def rate(self, lr: float, step: int) -> float:
+        """The learning rate of a step, counted from 0."""
+        return lr
+
+    def get_lr(self) -> list[float | Tensor]:
+        return [self.rate(float(lr), self.last_epoch) for lr in self.base_lrs]
+
+    def go_to(self, step: int) -> None:
+        self.last_epoch = step
+        for group, lr in zip(self.optimizer.param_groups, self.get_lr(), strict=True):
+            group["lr"] = lr
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
+class Cosine(Constant):
+    """Rises in a line for the share ``warm_up`` of the steps, and falls as half a cosine. No step gets 0."""
+
+    def __init__(self, optimizer: Optimizer, total_steps: int, warm_up: float) -> None:
+        if not 0 <= warm_up < 1:
+            raise ValueError("warm_up is a share of the steps, from 0 to below 1")
+        self._steps, self._rise = total_steps, max(1, math.ceil(warm_up * total_steps))
+        super().__init__(optimizer)
+
+    def rate(self, lr: float, step: int) -> float:
+        fall = max(0, step + 1 - self._rise) / (self._steps + 1 - self._rise)
+        return lr * min(1, (step + 1) / self._rise) * (1 + math.cos(math.pi * fall)) / 2
+
+
+class Exponential(Constant):
+    """Drops by ``factor`` every ``decay_every`` steps."""
+
+    def __init__(self, optimizer: Optimizer, decay_every: int, factor: float) -> None:
+        self._every, self._factor = decay_every, factor
+        super().__init__(optimizer)
+
+    def rate(self, lr: float, step: int) -> float:
+        return lr * self._factor ** (step // self._every)
+
+
+SCHEDULE = Slot(
+    "recipe.schedule",
+    LRScheduler,
+    {
+        "constant": option(Constant),
+        "one_cycle": option(Cosine, warm_up=0.2),
+        "cosine": option(Cosine, warm_up=0.05),
+        "exponential": option(Exponential, factor=0.94),
+    },
+)
+
+
+@dataclass(frozen=True)
+class Optimisation:
+    """How a stage's weights are moved.
+
+    Attributes:
+        steps: The length of the stage.
+        decay_every: Steps between two drops of the exponential schedule.
+        lr_key: The config key that sets ``lr``, for messages.
+    """
+
+    lr: float
+    steps: int
+    weight_decay: float = 0.0
+    optimiser: Choice = "adamw"
+    schedule: Choice = "constant"
+    decay_every: int = 1
+    lr_key: str = "lr"
+
+    def build(self, parameters: Iterable[nn.Parameter], fused: bool = True) -> Optimizer:
+        """The optimiser of whatever is not frozen. Biases and normalisation do not decay."""
+        own = arguments_of(self.optimiser)
+        decay = own.get("weight_decay", self.weight_decay)
+        free = [parameter for parameter in parameters if parameter.requires_grad]
+        groups = [
+            {"params": [weight for weight in free if weight.ndim > 1], "weight_decay": decay},
+            {"params": [other for other in free if other.ndim <= 1], "weight_decay": 0.0},
+        ]
+        choice = {**own, TARGET: name_of(self.optimiser), "lr": self.lr}
+        offered = {"fused": fused} if name_of(choice) == "adamw" else {}
+        return OPTIMISER.build(choice, groups, weight_decay=decay, **offered)
+
+    def scheduler(self, optimiser: Optimizer, slot: Slot[LRScheduler] = SCHEDULE) -> LRScheduler:
+        """To be stepped after each of the optimiser's steps."""
+        lengths = {"total_steps": self.steps, "T_max": self.steps, "decay_every": self.decay_every}
+        return slot.build(self.schedule, optimiser, **lengths)
+
+    def check(self, schedule_key: str) -> None:
+        """Take one step on a tiny network."""
+        slot, layer = replace(SCHEDULE, key=schedule_key), nn.Linear(2, 2)
+        if issubclass(slot.class_of(self.schedule), ReduceLROnPlateau):
+            raise slot.error(self.schedule, "needs a metric, but a schedule is stepped without one.")
+        optimiser = self.build(layer.parameters())
+        scheduler = self.scheduler(optimiser, slot)
+
+        def closure() -> torch.Tensor:
+            (loss := layer(torch.ones(2)).sum()).backward()
+            return loss
+
+        with OPTIMISER.trying(self.optimiser, "to take a step"):
+            optimiser.step(closure)  # type: ignore[arg-type]
+        require_plain_state(OPTIMISER.key, optimiser.state_dict())
+        with slot.trying(self.schedule, "to take a step"):
+            scheduler.step()
+        require_plain_state(slot.key, [scheduler.state_dict(), optimiser.state_dict()])

@@ -1,0 +1,147 @@
+"""Stages: named steps whose results are stored. They give resuming, folds and sharing between jobs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from irmanet.core.files import duplicate, exclusive
+from irmanet.core.fingerprints import fingerprint
+from irmanet.core.plugins.sources import source_digests
+from irmanet.core.signals import stop_request
+from irmanet.core.tensor_files import Tensors, read_tensors, write_tensors
+from irmanet.models.annotator import Annotator
+from irmanet.training.checkpoints import Checkpoints
+from irmanet.training.curves import Point, extend_curves, read_curves
+from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.divergence import require_not_diverged
+from irmanet.training.modules import TrainingModule
+from irmanet.training.settings import TrainerSettings
+from irmanet.training.stage_checkpoint import StageCheckpoint
+from irmanet.training.trainer import train
+
+# Part of the cache's path: raise it when a shared stage would come out differently.
+_VERSION = 2
+_TRAINING_VERSION = 2  # The same for trained stages alone, which spares the frozen features.
+_SHAPING = ("accumulate_grad_batches", "overfit_batches", "callbacks")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step of a method.
+
+    Attributes:
+        shaped_by: Everything that the result depends on, as JSON-like values or settings, apart from
+            the length of training and the hardware, which the runner adds.
+        shared: Whether other jobs may reuse the result.
+    """
+
+    name: str
+    shaped_by: object
+    shared: bool = False
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.name, self.shaped_by)
+
+
+@dataclass(frozen=True)
+class StagePaths:
+    """Where a run keeps what its stages write."""
+
+    stages: Path
+    checkpoints: Path
+    folds: Path
+    curves: Path
+    logs: Path
+
+    def trained(self, stage: str) -> Path:
+        """A run's settings and data are fixed, so the stage's name alone says which weights these are."""
+        return self.stages / f"{stage}-trained.safetensors"
+
+
+@dataclass(frozen=True)
+class StageRunner:
+    """Runs the stages that have no stored result yet. A shared stage's result is also kept in the cache.
+
+    Attributes:
+        on_curves: Called whenever new points of the curves are on disk.
+        prefix: The fold's name, under which its stages and curves are filed.
+    """
+
+    paths: StagePaths
+    cache_root: Path
+    settings: TrainerSettings
+    on_curves: Callable[[], None] = lambda: None
+    prefix: str = ""
+
+    @property
+    def device(self) -> torch.device:
+        return self.settings.device
+
+    def within(self, fold: str) -> "StageRunner":
+        """Return a runner for one fold."""
+        return replace(self, prefix=f"{self.prefix}{fold}/")
+
+    def keep(self, annotator: Annotator) -> None:
+        """Store this fold's model."""
+        annotator.save(self.paths.folds / self.prefix)
+
+    def compute(self, stage: Stage, work: Callable[[], Tensors]) -> Tensors:
+        """Return the stage's tensors, which ``work`` computes unless they are stored."""
+        file = self.paths.stages / f"{self.prefix}{stage.name}-{stage.fingerprint}.safetensors"
+        return self._result(stage, file, stage.fingerprint, work)
+
+    def train(self, stage: Stage, module: TrainingModule, batches: RowsDataModule) -> str:
+        """Give the module its trained weights, and return what identifies them to later stages."""
+        settings, name = self.settings, self.prefix + stage.name
+        key = fingerprint(stage.fingerprint, module.optimisation.steps, batches.steps_per_epoch)
+        module.stage = name
+
+        def work() -> Tensors:
+            checkpoints = Checkpoints(self.paths.checkpoints, name)
+            checkpoint = StageCheckpoint(
+                name, checkpoints, settings.checkpoint_seconds, self.paths.curves, self.on_curves
+            )
+            train(module, batches, settings, checkpoint, self.paths.logs)
+            return module.state_dict()
+
+        hardware = (
+            settings.chosen_precision,
+            settings.processes,
+            settings.gradient_clip_val,
+            settings.compile,
+        )
+        changed = settings.model_dump(include={*settings.flags, *_SHAPING}, exclude_defaults=True)
+        extensions = [changed, source_digests(changed)] if changed else []
+        shared_key = fingerprint(key, _TRAINING_VERSION, *hardware, *extensions)
+        module.load_state_dict(self._result(stage, self.paths.trained(name), shared_key, work))
+        require_not_diverged(module, batches, self.device)  # Also a result that was stored earlier.
+        return key
+
+    def _result(self, stage: Stage, file: Path, shared_key: str, work: Callable[[], Tensors]) -> Tensors:
+        stop_request.honour()
+        curve_prefix = f"{self.prefix}{stage.name}/"
+
+        def store(path: Path) -> None:
+            tensors = work()
+            points = [
+                point for point in read_curves(self.paths.curves) if point.name.startswith(curve_prefix)
+            ]
+            write_tensors(path, tensors, [(name.removeprefix(curve_prefix), *rest) for name, *rest in points])
+
+        if not file.exists() and stage.shared:
+            # A run keeps its stages on other hardware, but takes from others only what it would compute.
+            cache = self.cache_root / f"stages-v{_VERSION}-{self.device.type}"
+            shared = cache / f"{stage.name}-{shared_key}.safetensors"
+            with exclusive(shared):
+                if not shared.exists():
+                    store(shared)
+            duplicate(shared, file)  # So that clearing the cache cannot change a run that is under way.
+        elif not file.exists():
+            store(file)
+        stop_request.honour()
+        tensors, points = read_tensors(file)
+        extend_curves(self.paths.curves, [Point(curve_prefix + name, *rest) for name, *rest in points])
+        return tensors

@@ -1,0 +1,32 @@
+import re
+import shutil
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from irmanet.archive.matches import distinct_endings
+from irmanet.models.annotator import Annotator
+
+
+@given(st.lists(st.lists(st.sampled_from("abc"), min_size=1, max_size=4), min_size=1, max_size=8))
+def test_captions_are_the_shortest_endings_that_tell_files_apart(parts):
+    paths = [Path("/", *one) for one in parts]
+    for path, ending in zip(paths, distinct_endings(paths), strict=True):
+        own, others = Path(ending).parts, [other.parts for other in paths if other != path]
+        assert path.parts[-len(own) :] == own
+        assert not any(other[-len(own) :] == own for other in others)
+        assert len(own) == 1 or any(other[1 - len(own) :] == own[1:] for other in others)
+
+
+def test_a_search_says_which_labels_are_predicted_and_shows_the_flag(work, irmanet, trained, demo_table):
+    run, noise = trained("autoencoder"), work / "noise.png"
+    Image.effect_noise((64, 64), 200).save(noise)
+    flag = Annotator.load(run).predict(noise)[0].flag
+    shutil.copytree(run / "index", "copied")
+    irmanet("index", run, demo_table.parent, "--out", "archive")
+    for index, origin in ((run / "index", "given"), ("copied", "given"), ("archive", "predicted")):
+        query, *matches = irmanet("search", run, noise, "--index", index).out.splitlines()
+        assert re.search(rf"\(predicted, \d+%, {flag}\)$", query)
+        assert [line.rpartition("  ")[2] for line in matches] == [f"({origin})"] * 5

@@ -1,0 +1,116 @@
+import json
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from irmanet import Annotator
+from irmanet.core.files import read_csv
+from tests.harness import DISCRIMINANT, FOREST, SCHEMES, metrics_of
+
+THREE = ("network", "autoencoder", "forest")
+
+
+def images_of(run, table):
+    return [table.parent / row["image_id"] for row in read_csv(run / "predictions.csv")]
+
+
+def probabilities(run, images):
+    return torch.cat([row.probabilities for _, row in Annotator.load(run).stream(images)])
+
+
+def labels(run):
+    return [row["prediction"] for row in read_csv(run / "predictions.csv")]
+
+
+def test_an_ensemble_of_three_methods_works_wherever_a_run_does(work, irmanet, trained, demo_table):
+    irmanet("ensemble", *map(trained, THREE), "--out", "all")
+    images = images_of(work / "all", demo_table)
+    mean = torch.stack([probabilities(trained(method), images) for method in THREE]).mean(0)
+    calibrated = Annotator.load("all").calibration(mean)
+    torch.testing.assert_close(probabilities("all", images), calibrated, atol=1e-4, rtol=0)
+
+    irmanet("predict", shutil.copytree("all/model", "alone"), *images, "--out", "out.csv")
+    assert [row["prediction"] for row in read_csv(work / "out.csv")] == labels(work / "all")
+    irmanet("evaluate", "all", demo_table, "--out", "again")
+    assert (
+        metrics_of(work / "again").items()
+        <= {name: pytest.approx(value, abs=1e-4) for name, value in metrics_of(work / "all").items()}.items()
+    )
+    assert read_csv(work / "all/matches.csv")[0]["match_id"] in irmanet("search", "all", images[0]).out
+    irmanet("index", "all", *images, "--out", "index")
+    assert "1. 0.0000" in irmanet("search", "all", images[0], "--index", "index").out
+    irmanet("report", "all", *map(trained, THREE), "--out", "cells.csv")
+    cells = {row["model"]: row for row in read_csv(work / "cells.csv")}
+    assert (len(cells), cells["ensemble all"]["baseline"]) == (4, "autoencoder")
+    assert cells["ensemble all"]["p"]
+    assert "ensemble all" in irmanet("report", "all").out
+    assert "not scored" in irmanet("ensemble", "all", "alone", "--out", "nested").err
+    assert [p.label for p in Annotator.load("nested").predict(images)] == labels(work / "all")
+    assert "an input" in irmanet("ensemble", "all", "alone", "--out", "all", "--force", expect=1).err
+
+
+def test_a_vote_follows_the_majority_and_the_mean_settles_ties(work, irmanet, trained, demo_table):
+    irmanet("ensemble", *map(trained, THREE), "--combine", "vote", "--out", "vote")
+    images, classes = images_of(work / "vote", demo_table), Annotator.load("vote").classes
+    members = torch.stack([probabilities(trained(method), images) for method in THREE], dim=1)
+    for label, own in zip(labels(work / "vote"), members, strict=True):
+        votes = own.argmax(1).tolist()
+        assert label == classes[max(votes, key=lambda at: (votes.count(at), own[:, at].mean()))]
+
+
+def test_four_axis_models_are_joined_into_whole_codes(work, irmanet):
+    axes = SCHEMES.split(",")[:4]
+    irmanet("train", "-m", *DISCRIMINANT, f"scheme={','.join(axes)}", "hydra.sweep.dir=sweep")
+    runs = [work / f"sweep/scheme={axis}" for axis in axes]
+    irmanet("ensemble", *reversed(runs), "--out", "whole")
+    codes, side_by_side = Annotator.load("whole").classes, map("-".join, zip(*map(labels, runs), strict=True))
+    agreeing = [a == b for a, b in zip(labels(work / "whole"), side_by_side, strict=True) if b in codes]
+    assert len(agreeing) > 6
+    assert all(agreeing)
+    assert metrics_of(work / "whole")["test/irma_error_mean"] < 0.1
+    assert "all four axes" in irmanet("ensemble", *runs[:3], "--out", "three", expect=1).err
+
+
+def test_a_run_with_folds_stands_for_all_of_them(work, irmanet):
+    irmanet("train", *FOREST, "split.folds=3", "hydra.run.dir=run")
+    irmanet("ensemble", "run", "--out", "folds")
+    assert len(json.loads((work / "folds/ensemble.json").read_text())["members"]) == 3
+    metrics = metrics_of(work / "folds")
+    assert (metrics["train/images"], metrics["test/images"], "val/images" in metrics) == (36, 12, False)
+    assert "own calibration" in irmanet("ensemble", "run", "--combine", "vote", "--out", "vote").err
+    voted, averaged = (read_csv(work / name / "predictions.csv") for name in ("vote", "folds"))
+    assert [float(row["confidence"]) for row in voted] == pytest.approx(
+        [float(row["confidence"]) for row in averaged], abs=1e-5
+    )
+    assert "two models or more" in irmanet("ensemble", "run/model", "--out", "one", expect=1).err
+
+
+def test_members_that_were_tested_on_other_images_are_not_scored(work, irmanet, trained):
+    irmanet("train", *FOREST, "data.seed=1", "hydra.run.dir=other")
+    assert "different images" in irmanet("ensemble", "other", trained("forest"), "--out", "both").err
+    assert sorted(path.name for path in (work / "both").glob("[!.]*")) == ["ensemble.json", "model"]
+    assert "was not scored" in irmanet("report", "both", expect=1).err
+
+
+def test_the_working_folder_survives_being_named_as_the_output(work, irmanet, trained, monkeypatch):
+    (work / "empty").mkdir()
+    monkeypatch.chdir(work / "empty")
+    irmanet("ensemble", trained("forest"), trained("autoencoder"), "--out", ".")
+    assert Annotator.load(".").classes == Annotator.load(trained("forest")).classes
+
+
+def test_an_ensemble_of_networks_is_exported(work, irmanet, trained, demo_table):
+    irmanet("ensemble", trained("discriminant"), trained("autoencoder"), "--out", "both")
+    irmanet("export", "both", "--out", "both.onnx")
+    images = images_of(work / "both", demo_table)
+    inputs = {"inputs": Annotator.load("both").inputs(images).cpu().numpy()}
+    (exported,) = onnxruntime.InferenceSession("both.onnx").run(["probabilities"], inputs)
+    np.testing.assert_allclose(exported, probabilities("both", images), atol=1e-3)
+
+
+def test_a_model_that_is_named_twice_is_refused(work, irmanet, trained):
+    run = trained("network")
+    assert "named twice" in irmanet("ensemble", run, run / "model", "--out", "both", expect=1).err

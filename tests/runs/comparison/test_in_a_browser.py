@@ -1,0 +1,176 @@
+"""Our pages at a laptop's size and a phone's. Screenshots are left in pytest's temporary folder."""
+
+import io
+import shutil
+import subprocess
+from contextlib import chdir
+from urllib.parse import urljoin
+
+import pytest
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from irmanet.archive.curation.findings import KINDS, Audit, Finding
+from irmanet.archive.curation.pages import write_audit
+from irmanet.archive.matches import report_matches
+from irmanet.archive.searching import Match
+from irmanet.data.records import Record
+from irmanet.evaluation.report.class_page import ClassPage
+from irmanet.irma import Scheme, Terms
+from irmanet.models.annotator import Prediction
+from irmanet.models.retrieval import Entry
+from tests.harness import AUTOENCODER, IRMANET, kill_tree, state_of
+from tests.runs.comparison.synthetic import answers, codes, scores_of
+
+pytestmark = pytest.mark.slow
+SCREENS = {
+    "laptop": {"viewport": {"width": 1280, "height": 800}},
+    "phone": {"viewport": {"width": 375, "height": 740}, "has_touch": True},
+}
+IRMA = Scheme(name="irma")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if program is None:
+        pytest.skip("needs Chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+
+@pytest.fixture(params=SCREENS)
+def opened(browser, request, tmp_path):
+    """Opens a file, which must fit the screen's width and give the browser no complaint."""
+    with browser.new_context(**SCREENS[request.param]) as context:
+        page, complaints = context.new_page(), []
+        page.on("console", lambda message: complaints.append(message.text))
+        page.on("pageerror", complaints.append)
+
+        def open_file(path):
+            page.goto(path.as_uri())
+            page.screenshot(path=tmp_path / f"{request.param}.png", full_page=True)
+            assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
+            assert complaints == []
+            return page
+
+        yield open_file
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory, irmanet):
+    home = tmp_path_factory.mktemp("sweep")
+    with chdir(home):
+        swept = ("features=hog,raw", "scheme=directional,anatomical,irma")
+        irmanet("train", "-m", *AUTOENCODER, *swept, "hydra.sweep.dir=outputs/runs/sweep")
+        irmanet("report", "outputs/runs", "--measure", "accuracy")
+    return home
+
+
+def test_the_page_of_193_classes_sorts_and_keeps_its_names_in_sight(opened, tmp_path):
+    labels = codes(193)
+    pairs = [*answers(labels), *[(labels[150], labels[151])] * 11]
+    ClassPage(scores_of(pairs, tmp_path), IRMA, Terms()).write(tmp_path / "page.html", True, True)
+    page = opened(tmp_path / "page.html")
+    worst = page.locator(".confusions li").first
+    words = [f"{Terms().brief(label)} {label}" for label in labels[150:152]]
+    expect(worst).to_contain_text(f"{words[0]} was taken for {words[1]} in 11 of 20 images")
+    expect(worst.locator("img")).to_have_count(4)
+
+    first = page.locator("tbody tr").first
+    for count in ("9", "20"):  # As text, 20 would come before 9.
+        page.get_by_role("button", name="Images").click()
+        expect(first.locator("td").first).to_have_text(count)
+
+    matrix = page.locator("#matrix")
+    matrix.evaluate("matrix => matrix.scrollIntoView()")
+    cell = matrix.locator(".wrong", has_text="11")
+    cell.tap() if page.evaluate("navigator.maxTouchPoints") else cell.hover()
+    expect(matrix.locator("output")).to_have_text(f"{words[0]}: 11 of 20 taken for {words[1]}")
+    expect(matrix.locator(".pointed")).to_have_text(words[::-1])
+    for element in (matrix.locator("output"), *matrix.locator(".pointed").all()):
+        expect(element).to_be_in_viewport(ratio=0.9)
+    page.screenshot(path=tmp_path / "matrix.png")
+
+    matrix.get_by_label("whole matrix").check()
+    for corner in (matrix.locator(".right").first, matrix.locator(".right").last):
+        expect(corner).to_be_in_viewport()
+    page.screenshot(path=tmp_path / "whole.png")
+
+
+def test_a_class_name_stays_text_and_no_other_script_runs(opened, tmp_path):
+    name = '"></script><img src=x onerror="document.title=1">' + "W" * 200
+    scores = scores_of([(name, "b"), ("b", "b")], tmp_path, Scheme(name="column"))
+    ClassPage(scores, Scheme(name="column"), Terms()).write(tmp_path / "page.html")
+    page = opened(tmp_path / "page.html")
+    page.locator("#matrix .wrong").focus()
+    expect(page.locator("output")).to_have_text(f"{name}: 1 of 1 taken for b")
+    expect(page.locator("img")).to_have_count(0)
+    with (tmp_path / "page.html").open("a") as file:
+        file.write("<script>window.ran = true</script>")
+    page.reload()
+    assert page.evaluate("window.ran") is None
+
+
+def test_a_report_needs_no_zooming_and_no_scrolling_sideways(opened, sweep):
+    page = opened(sweep / "outputs/report.html")
+    assert (
+        page.locator("img").evaluate_all("all => all.map(plot => plot.width >= plot.naturalWidth)")
+        == [True] * 3
+    )
+    assert not page.locator(".scrolls").evaluate_all("all => all.some(t => t.scrollWidth > t.clientWidth)")
+
+
+def test_the_search_page_tells_its_images_and_labels_apart(opened, tmp_path, demo_table):
+    paths, label = [], "1121-120-421-700"
+    for number, image in enumerate(sorted(demo_table.parent.glob("images/*"))[:6]):
+        (folder := tmp_path / f"patient{number // 2}" / f"series{number % 2}").mkdir(parents=True)
+        paths.append(shutil.copy(image, folder / "IM000001"))
+    matches = [
+        Match(Entry("", str(path), label, None, "digest" if at < 2 else None), at / 10, "in place")
+        for at, path in enumerate(paths[1:])
+    ]
+    query = Prediction(paths[0], label, 0.4, [], "unfamiliar")
+    report_matches([(query, matches)], IRMA, Terms(), tmp_path / "page.html")
+    page = opened(tmp_path / "page.html")
+    expect(page.locator(".flag")).to_contain_text("unfamiliar")
+    expect(page.locator("figcaption [title]")).to_have_text([str(p.relative_to(tmp_path)) for p in paths])
+    expect(page.locator("figcaption i")).to_have_text(["predicted, 40%", *["given"] * 2, *["predicted"] * 3])
+
+
+def test_a_runs_page_works_inside_mlflow(browser, sweep, tmp_path):
+    run_id = state_of(next(sweep.glob("outputs/runs/sweep/*raw*irma")))["mlflow_run_id"]
+    command = [IRMANET, "ui", "--port", "0"]
+    with (
+        subprocess.Popen(command, cwd=sweep, stdout=subprocess.PIPE, text=True) as ui,
+        browser.new_context(**SCREENS["laptop"]) as context,
+    ):
+        try:
+            home, page = urljoin(ui.stdout.readline().strip(), "/"), context.new_page()
+            page.goto(f"{home}#/experiments/1/runs/{run_id}/artifacts/pictures/classes.html")
+            frame = page.frame_locator("iframe")
+            expect(frame.get_by_text("Most often confused")).to_be_visible(timeout=60_000)
+            assert frame.locator("img").first.evaluate("image => image.naturalWidth") > 0
+            page.screenshot(path=tmp_path / "mlflow.png")
+            frame.get_by_role("button", name="Recall").click()
+            expect(frame.locator("[aria-sort=ascending]")).to_have_text("Recall")
+            frame.locator("#matrix button").last.hover()
+            expect(frame.locator("#matrix output")).to_contain_text(" of ")
+            page.screenshot(path=tmp_path / "mlflow-matrix.png")
+        finally:
+            kill_tree(ui.pid)
+
+
+def test_the_audit_page_fits_the_screen_and_keeps_names_as_text(opened, tmp_path):
+    name = "<b id=own>" + "1.2.826.0.1." * 20
+    record = Record(name, "", tmp_path, {"label": name})
+    findings = [
+        Finding(record, kind, 1.0, name, name, [(name, record)] * (kind == "label")) for kind in KINDS
+    ]
+    Image.new("L", (90, 192)).save(picture := io.BytesIO(), "JPEG")
+    audit = Audit(1, findings, {}, [[record] * 26 + [None]])
+    write_audit(tmp_path, audit, Scheme(name="column", column="label"), lambda _: picture.getvalue())
+    page = opened(tmp_path / "audit.html")
+    assert page.locator("h2").count() == len(KINDS) + 1
+    assert page.locator("#own").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth <= document.documentElement.clientWidth")

@@ -1,0 +1,115 @@
+"""A run's name, description and logged model in the embedded store."""
+
+import shlex
+import shutil
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+from mlflow import MlflowClient, MlflowException, register_model
+from mlflow.protos.databricks_pb2 import ENDPOINT_NOT_FOUND
+from mlflow.pyfunc import load_model
+
+from irmanet.core.files import read_csv
+from irmanet.runs.mlflow.description import DESCRIPTION_TAG, FOLDER_TAG, described
+from irmanet.runs.mlflow.moves import local_path
+from irmanet.runs.mlflow.store import open_store
+from tests.harness import AUTOENCODER, state_of
+
+
+def run_and_model(root, folder):
+    client = MlflowClient(open_store(root))
+    run = client.get_run(state_of(folder)["mlflow_run_id"])
+    (output,) = run.outputs.model_outputs
+    return run, client.get_logged_model(output.model_id)
+
+
+def test_runs_launched_one_by_one_have_names_of_their_own(work, irmanet):
+    for folder in ([], [], ["hydra.run.dir=a/run"], ["hydra.run.dir=b/run"]):
+        irmanet("train", *AUTOENCODER, "trainer.max_epochs=1", *folder)
+    names = {run.info.run_name for run in MlflowClient(open_store(work / "outputs")).search_runs(["1"])}
+    assert len(names) == 4
+    assert "a/run autoencoder" in names
+
+
+@given(st.text("a `'\"$\n\r<>*[]()!#\\", max_size=12))
+def test_a_folder_stays_text_in_markdown_and_in_the_shell(name):
+    paragraphs = MarkdownIt().parse(described({}, "id", f"/{name}", finished=False))
+    parts = [child for paragraph in paragraphs for child in paragraph.children or ()]
+    shown = name.isprintable() and "  " not in name
+    assert [part.type for part in parts] == ["text", "code_inline"] * (2 if shown else 1)
+    assert shlex.split(parts[1].content) == ["irmanet", "resume", f"/{name}" if shown else "id"]
+
+
+def test_a_users_own_words_in_the_description_stay():
+    running, finished = (described({}, "id", "/run", done) for done in (False, True))
+    tags = {FOLDER_TAG: "/run", DESCRIPTION_TAG: f"The baseline.\n{running}"}
+    assert described(tags, "id", "/run", finished=True) == f"The baseline.\n{finished}"
+    assert described({DESCRIPTION_TAG: "Mine"}, "id", "/run", finished=True) == "Mine"
+
+
+@pytest.mark.parametrize("step", ["finalize_logged_model", "log_outputs", "set_terminated"])
+def test_logging_that_is_cut_short_ends_with_one_model_and_one_copy(work, irmanet, monkeypatch, step):
+    with monkeypatch.context() as patch:
+        patch.setattr(MlflowClient, step, lambda *_: 1 / 0)
+        assert "could not be updated" in irmanet("train", *AUTOENCODER, "hydra.run.dir=run").err
+    irmanet("resume", "run")
+    _, model = run_and_model(work / "outputs", work / "run")
+    assert model.status == "READY"
+    assert len(MlflowClient(open_store(work / "outputs")).search_logged_models(["1"])) == 1
+    (weights,) = work.glob("outputs/artifacts/**/weights.safetensors")
+    assert weights.samefile(work / "run/model/weights.safetensors")
+
+
+def test_a_store_without_logged_models_gets_the_model_as_an_artifact(work, irmanet, monkeypatch):
+    def unknown(*_):
+        raise MlflowException("", error_code=ENDPOINT_NOT_FOUND)
+
+    monkeypatch.setattr(MlflowClient, "search_logged_models", unknown)
+    irmanet("train", *AUTOENCODER, "hydra.run.dir=run")
+    assert state_of(work / "run")["published"] == "FINISHED"
+    assert any(work.glob("outputs/artifacts/*/artifacts/model/weights.safetensors"))
+
+
+def test_a_logged_and_registered_model_loads_after_a_move(work, irmanet, monkeypatch):
+    irmanet("train", *AUTOENCODER, "hydra.run.dir=outputs/run")
+    run, model = run_and_model(work / "outputs", work / "outputs/run")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", open_store(work / "outputs"))
+    register_model(f"runs:/{run.info.run_id}/model", "annotator")
+    moved = (work / "outputs").rename(work / "new place")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", open_store(moved))
+    image = min(moved.glob("cache/demo/*/images/*"))
+    irmanet("predict", moved / "run", image, "--out", "expected.csv")
+    for uri in (f"runs:/{run.info.run_id}/model", model.model_uri, "models:/annotator/1"):
+        answer = load_model(uri).predict(pd.DataFrame({"image": [image.read_bytes()]}))
+        assert answer["prediction"][0] == read_csv(work / "expected.csv")[0]["prediction"]
+    assert (
+        f"irmanet predict '{moved}/run'" in run_and_model(moved, moved / "run")[0].data.tags[DESCRIPTION_TAG]
+    )
+
+
+def test_commands_take_the_paths_that_mlflow_shows(work, irmanet):
+    root = work / "100% größer"
+    shutil.copytree(work / "outputs", root)
+    irmanet("train", *AUTOENCODER, f"output_root='{root}'", "hydra.run.dir=run")
+    run, model = run_and_model(root, work / "run")
+    image, shown = min(root.glob("cache/demo/*/images/*")), run.info.artifact_uri
+    expected = irmanet("search", "run", image).out
+    for path in (
+        shown,
+        f"{shown}/model",
+        model.artifact_location,
+        local_path(shown),
+        (work / "run").as_uri(),
+    ):
+        assert irmanet("search", path, image).out == expected
+    for command in ("resume", "runs"):
+        assert "FINISHED" in irmanet(command, shown).out
+    irmanet("report", shown, "--out", "report.csv")
+    both = ("ensemble", shown, model.artifact_location, "--out", "both")
+    assert "run/model is named twice" in irmanet(*both, expect=1).err
+    shutil.rmtree("run")
+    irmanet("predict", model.artifact_location, image)
+    assert "Name the run's folder" in irmanet("predict", run.info.run_id, image, expect=1).err

@@ -1,0 +1,44 @@
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+from mlflow import MlflowClient
+
+from irmanet.runs.mlflow.store import open_store
+from irmanet.runs.mlflow.ui import store_uri
+from irmanet.runs.mlflow.view import shared_page
+from tests.harness import AUTOENCODER, assert_mirrored, query
+
+
+def test_a_missing_store_and_a_busy_port_are_explained(work, irmanet):
+    assert "holds no runs" in irmanet("ui", "--output-root", "elsewhere", expect=1).err
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        assert "--port" in irmanet("ui", "--port", busy.getsockname()[1], expect=1).err
+
+
+def test_the_store_works_and_moves_without_its_default_experiment(work, irmanet):
+    uri = open_store(work / "outputs")
+    irmanet("train", *AUTOENCODER, "hydra.run.dir=outputs/first")
+    MlflowClient(uri).delete_experiment("0")
+    assert shared_page(store_uri(work / "outputs")).startswith("/#/experiments/1/runs")
+    gc = ["--backend-store-uri", uri, "--tracking-uri", uri, "--experiment-ids", "0"]
+    subprocess.run([sys.executable, "-m", "mlflow", "gc", *gc], check=True)
+    assert query(work / "outputs/mlflow.db", "SELECT name FROM experiments") == [("irmanet",)]
+    moved = (work / "outputs").rename(work / "moved")
+    assert shared_page(store_uri(moved)).startswith("/#/experiments/1/runs")
+    irmanet("train", *AUTOENCODER, "output_root=moved", "hydra.run.dir=second")
+    assert_mirrored(work / "second", moved / "mlflow.db")
+    assert len(list(moved.glob("artifacts/*/artifacts/metrics.json"))) == 2
+    assert not (work / "outputs").exists()
+
+
+@pytest.mark.slow
+def test_a_store_can_be_made_again_in_a_folder_with_any_name(tmp_path):
+    root = tmp_path / "100% größer?"
+    for _ in range(2):
+        shutil.rmtree(root, ignore_errors=True)
+        open_store(root)
+        assert query(root / "mlflow.db", "SELECT name FROM experiments") == [("Default",)]
+    assert list(tmp_path.iterdir()) == [root]
