@@ -11,6 +11,7 @@ from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).resolve().parents[1]
 README = ROOT / "README.md"
+INDEX = ROOT / "docs/README.md"
 DOCS = sorted((ROOT / "docs").rglob("*.md"))
 
 
@@ -50,8 +51,19 @@ def test_every_link_and_anchor_resolves():
     assert not broken
 
 
-def test_the_readme_lists_every_page():
-    assert not set(DOCS) - {file for file, _ in links_of(README)}
+def test_the_index_lists_every_page():
+    assert not set(DOCS) - {INDEX} - {file for file, _ in links_of(INDEX)}
+
+
+def test_the_readme_links_to_the_index():
+    assert INDEX in {file for file, _ in links_of(README)}
+
+
+def test_the_readme_shows_only_output_that_the_tutorial_checks():
+    tutorial = (ROOT / "docs/tutorial.md").read_text("utf-8")
+    outputs = [token.content for token in tokens_of(README) if token.info == "text"]
+    assert outputs
+    assert all(output in tutorial for output in outputs)
 
 
 def test_pages_that_configs_name_exist():
@@ -64,9 +76,17 @@ def test_the_development_page_describes_every_package():
     assert set(described) == {path.parent.name for path in ROOT.glob("src/irmanet/*/__init__.py")}
 
 
+def test_modules_that_the_development_page_names_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/development.md").read_text("utf-8"))
+    missing = [
+        name for name in named if not ((ROOT / name).exists() or (ROOT / "src/irmanet" / name).exists())
+    ]
+    assert not missing
+
+
 @pytest.mark.slow
 def test_the_tutorial_prints_and_writes_what_it_says(tmp_path):
-    """Each ``bash`` block is run, and a ``text`` block must be part of what the one before it printed."""
+    """Each ``bash`` block is run, and a ``text`` block must be part of the previous block's output."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = {**os.environ, "PATH": path, "HF_HUB_OFFLINE": "0"}  # As a reader does, it fetches weights.
     printed = ""
