@@ -1,4 +1,4 @@
-"""A trained model on one split: calibrated on its validation images, and then scored."""
+"""Calibrating a trained model on a split's validation images, and scoring it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,11 +25,11 @@ from irmanet.models.retrieval import NO_CLASS, Entry, Index
 from irmanet.models.retrieval.index import likeliest_labels
 
 Prior = Literal["training", "uniform"]
-_MIRROR_ONLY = 0.5  # The images that a class counts as having if it has only mirror images.
+_MIRROR_ONLY = 0.5  # The image count assumed for a class that has only mirror images.
 
 
 class HeldOut(NamedTuple):
-    """What a model that was not trained on them makes of some records, before calibration."""
+    """A model's uncalibrated outputs for records that it was not trained on."""
 
     positions: Tensor
     probabilities: Tensor
@@ -38,11 +38,11 @@ class HeldOut(NamedTuple):
 
 @dataclass(frozen=True)
 class SplitScores:
-    """A model's scores on the sides of the split that it was trained on.
+    """A model's scores on the training, validation and test images of its split.
 
     Attributes:
-        index: Of the training and validation images.
-        metrics: Those of all sides, under names such as ``val/accuracy``.
+        index: The retrieval index of the training and validation images.
+        metrics: The metrics of all three sets, under names such as ``val/accuracy``.
         folds: Every fold's metrics, if there were several.
     """
 
@@ -73,8 +73,8 @@ class Evaluator:
         """Fit the model's calibration, its limits for flags and, for several labels, its thresholds.
 
         Args:
-            prior: The class prior to adjust the logits to. None leaves the model's own.
-            prior_power: The power of the training images' class prior that the head's probabilities hold.
+            prior: The class prior to adjust the logits to. None keeps the prior that the model learnt.
+            prior_power: The exponent of the training class prior in the head's probabilities.
         """
         calibration = self.annotator.calibration.cpu()
         targets = self._targets[held_out.positions.numpy()]
@@ -87,7 +87,7 @@ class Evaluator:
         else:
             trained = self._targets[self.split.train]
             if prior == "uniform" and self.mirror_targets is not None:
-                # Or a class that has only mirror images would be lifted above the class that they came from.
+                # Otherwise a class with only mirror images would be lifted above the class they came from.
                 trained = np.concatenate([trained, self.mirror_targets[self.split.train]])
             counts = np.bincount(trained[trained != NO_CLASS], minlength=len(calibration.bias))
             counts, power = counts.clip(min=_MIRROR_ONLY), float(prior == "training")
@@ -122,7 +122,7 @@ class Evaluator:
         )
 
     def scores(self, pooled: HeldOut | None = None) -> SplitScores:
-        """Score every side that has images. ``pooled`` is the validation of a refitted model's folds."""
+        """Score each set that has images. For a refitted model, ``pooled`` is its folds' validation."""
         split, model = self.split, self.annotator.fingerprint()
         parts = {"train": self._score(split.train, by_class=False)}
         if pooled:
@@ -183,7 +183,7 @@ class Evaluator:
 
 
 def targets_of(dataset: DataSet, scheme: Scheme, classes: Sequence[str], hidden: np.ndarray) -> np.ndarray:
-    """Class numbers or, for several labels, a row for each record: 1, 0, or ``NO_CLASS`` if unknown."""
+    """Return class numbers or, for several labels, a row for each record: 1, 0 or ``NO_CLASS`` (unknown)."""
     if not scheme.is_multilabel:
         return class_numbers(dataset.labels(scheme), classes, hidden)
     numbers = {label: number for number, label in enumerate(classes)}
@@ -191,8 +191,8 @@ def targets_of(dataset: DataSet, scheme: Scheme, classes: Sequence[str], hidden:
     for row, labels in zip(targets, dataset.label_sets(scheme), strict=True):
         if labels is not None:
             row[:] = 0
-            for value, own in ((1, labels.positive), (NO_CLASS, labels.unknown)):
-                row[[numbers[label] for label in own if label in numbers]] = value
+            for value, names in ((1, labels.positive), (NO_CLASS, labels.unknown)):
+                row[[numbers[label] for label in names if label in numbers]] = value
     targets[hidden] = NO_CLASS
     return targets
 

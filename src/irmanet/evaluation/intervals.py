@@ -27,7 +27,7 @@ class Estimate:
 
 
 def share_interval(outcomes: np.ndarray) -> Estimate:
-    """Wilson's interval of a share of right answers, which stays honest where nearly all are right.
+    """Return the Wilson score interval of a proportion, which stays valid where nearly all are right.
 
     An outcome may be a fraction, such as a mean over seeds. The interval is then a little too wide.
     """
@@ -35,7 +35,7 @@ def share_interval(outcomes: np.ndarray) -> Estimate:
 
 
 def wilson(share: float, count: float, z: float = _Z) -> Estimate:
-    """SciPy's takes only whole counts."""
+    """Return the Wilson score interval. Unlike SciPy's, it accepts fractional counts."""
     share = min(max(share, 0.0), 1.0)
     centre = (count * share + z**2 / 2) / (count + z**2)
     margin = z * np.sqrt(count * share * (1 - share) + z**2 / 4) / (count + z**2)
@@ -48,7 +48,7 @@ def mean_interval(values: np.ndarray, least: float = 0.0) -> Estimate:
     """The percentile bootstrap interval of the mean of per-image values that lie from ``least`` to 1."""
     mean = float(values.mean())
     if not np.ptp(values):
-        # Resampling would claim certainty, but this share of all images could differ and not have been drawn.
+        # A bootstrap of equal values has no width, yet this share of the population could differ unseen.
         unseen = 1 - TAIL ** (1 / len(values))
         return Estimate(mean, mean + unseen * (least - mean), mean + unseen * (1 - mean))
     low, high = stats.bootstrap(
@@ -58,7 +58,7 @@ def mean_interval(values: np.ndarray, least: float = 0.0) -> Estimate:
 
 
 def paired_p_value(differences: np.ndarray) -> float:
-    """The two-sided chance of a mean this far from zero, if each image's difference could have either sign.
+    """Return the two-sided p-value of a sign-flip permutation test of paired differences.
 
     On right-or-wrong outcomes this is McNemar's exact test, or for many images an estimate of it.
     """
@@ -79,7 +79,7 @@ def paired_p_value(differences: np.ndarray) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjust p-values for being several: among twenty tests, one is below 0.05 by chance alone."""
+    """Adjust p-values for multiple comparisons by the Holm-Bonferroni method."""
     order = np.argsort(p_values)
     adjusted = np.maximum.accumulate(np.asarray(p_values)[order] * np.arange(len(order), 0, -1)).clip(max=1)
     return adjusted[np.argsort(order)].tolist()
@@ -95,13 +95,13 @@ def with_seed_variation(
     """Widen the interval of a change, and raise its p, by Welch's margin over the two settings' seeds.
 
     The margin over images and that over seeds are added in quadrature (the method of variance estimates
-    recovery), and p is the level at which that margin reaches zero. So p is never below that of the
-    images alone, nor below that of Welch's test of the seeds alone.
+    recovery), and p is the level at which that margin reaches zero. So p is never below the p-value of
+    the images alone, nor below the p-value of Welch's test of the seeds alone.
 
     Args:
-        change: Of the means over seeds, with its interval over the test images or patients.
-        p: Of the paired test over those.
-        first: Each seed's figure under one setting, and ``second`` under the other.
+        change: The difference of the means over seeds, with its interval over the test images or patients.
+        p: The p-value of the paired test over the same images or patients.
+        first: Each seed's metric under one setting; ``second`` likewise under the other setting.
     """
     error, degrees = _welch(first, second)
     if not error:

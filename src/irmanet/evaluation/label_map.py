@@ -1,4 +1,4 @@
-"""Another data set's labels as a model's classes."""
+"""Mapping another data set's labels onto a model's classes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,10 +18,10 @@ _LISTED = 30
 
 
 class Rule(NamedTuple):
-    """One of the data's labels, and the class that it stands for. An empty one leaves the label out.
+    """A mapping from one of the data's labels to a class. An empty ``target`` leaves the label out.
 
     Attributes:
-        place: Its line in a table, if it was not typed.
+        place: The rule's line in a table; None if it was typed on the command line.
     """
 
     label: str
@@ -33,7 +33,7 @@ class Rule(NamedTuple):
 
 
 def read_rules(typed: Sequence[str], file: Path | None) -> list[Rule]:
-    """From ``LABEL=CLASS`` and from a table with the columns ``label`` and ``class``."""
+    """Read rules from ``LABEL=CLASS`` arguments and from a table with the columns ``label`` and ``class``."""
     rules = []
     for text in typed:
         label, equals, target = text.rpartition("=")
@@ -50,7 +50,7 @@ def read_rules(typed: Sequence[str], file: Path | None) -> list[Rule]:
 
 @dataclass(frozen=True)
 class LabelMap:
-    """Reads labels under the ``data``'s scheme, and gives them as the ``classes`` of the ``model``'s."""
+    """Reads labels under the ``data`` scheme, and maps them onto the ``classes`` of the ``model`` scheme."""
 
     data: Scheme
     model: Scheme
@@ -60,13 +60,13 @@ class LabelMap:
     def truths(self, records: Sequence[Record]) -> list[LabelSet | str | None]:
         """Each record's labels, or the reason to leave it out, or None if it is not labelled."""
         sets = [self.data.label_set(record.labels) for record in records]
-        present = sorted({*self.data.columns}.union(*(own.positive for own in sets if own)))
+        present = sorted({*self.data.columns}.union(*(labels.positive for labels in sets if labels)))
         named = {label: self._targets.get(self._key(label), self._class(label) or label) for label in present}
         self._check(named)
         if not self.model.is_multilabel:
-            return [own and self._one_class(own, named) for own in sets]
+            return [labels and self._one_class(labels, named) for labels in sets]
         unlabelled = self._never_labelled(named)
-        return [own and self._labels(own, named, unlabelled) for own in sets]
+        return [labels and self._labels(labels, named, unlabelled) for labels in sets]
 
     def _one_class(self, labels: LabelSet, named: dict[str, str]) -> LabelSet | str:
         classes = frozenset(named[label] for label in labels.positive) - {""}
@@ -77,7 +77,7 @@ class LabelMap:
         return f"it has {len(classes)} labels, and the model gives one"
 
     def _labels(self, labels: LabelSet, named: dict[str, str], unlabelled: frozenset[str]) -> LabelSet | None:
-        positive, unknown = (frozenset(named[label] for label in own) - {""} for own in labels)
+        positive, unknown = (frozenset(named[label] for label in names) - {""} for names in labels)
         unknown = (unknown | unlabelled) - positive
         return LabelSet(positive, unknown) if positive or not unknown >= {*self.classes} else None
 
@@ -126,7 +126,7 @@ class LabelMap:
         return targets
 
     def _class(self, label: str) -> str | None:
-        """``Hand`` is the model's ``hand``, and ``1`` its ``01`` unless it has both."""
+        """Find a label's class: ``Hand`` matches ``hand``, and ``1`` matches ``01`` if no class is ``1``."""
         key = self._key(label)
         number = key.isdecimal() and not self.model.axes and f"number {key.lstrip('0')}"
         return self._spellings.get(key) or self._spellings.get(number or key)
@@ -134,7 +134,7 @@ class LabelMap:
     @cached_property
     def _spellings(self) -> dict[str, str]:
         known = {self._key(label): label for label in self.classes}
-        return known | {f"number {key.lstrip('0')}": own for key, own in known.items() if key.isdecimal()}
+        return known | {f"number {key.lstrip('0')}": label for key, label in known.items() if key.isdecimal()}
 
     def _key(self, label: str) -> str:
         return column_name(folded(label)) if self.data.columns or self.model.columns else folded(label)

@@ -1,4 +1,4 @@
-"""The metrics of a run, its calibration error among them. One name has one meaning in every method."""
+"""A run's accuracies, errors, precisions and calibration error. Each name means the same in every method."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ BANDS = 10
 
 
 def error_name(scheme: Scheme, wildcards: bool = False) -> str | None:
-    """What the hierarchical error is called under a scheme, if it has one."""
+    """Return the name of the scheme's hierarchical error metric, or None if it has no hierarchy."""
     if not scheme.axes:
         return None
     if wildcards:
@@ -33,14 +33,14 @@ def image_error(scheme: Scheme, truth: str, prediction: str) -> float:
 
 
 def match_error(code: str, match: str | None) -> float:
-    """The IRMA error of answering a query with an image of this code, or of none."""
+    """Return the IRMA error between a query's code and its match's code; 1 if the match has no code."""
     return irma_error(code, match) if match else 1.0
 
 
 def annotation_metrics(
     scheme: Scheme, truths: Sequence[str], predictions: Sequence[str], wildcards: bool = False
 ) -> dict[str, float]:
-    """Accuracies and errors. An image whose class was never trained counts, as wrong."""
+    """Compute accuracies and errors. An image of a class that was not trained on counts as wrong."""
     if not truths:
         return {"images": 0}
     named = list(map(scheme.without_wildcards, predictions))
@@ -74,7 +74,7 @@ def ranking_figures(relevant: np.ndarray) -> dict[str, np.ndarray]:
 
 @dataclass(frozen=True)
 class Band:
-    """The answers whose confidence lies in one tenth of the range."""
+    """A bin of a reliability diagram: the predictions whose confidence lies in one tenth of the range."""
 
     images: int
     confidence: float
@@ -82,12 +82,12 @@ class Band:
 
 
 def agrees(truth: str, answer: str) -> bool:
-    """Whether nothing that an answer says is wrong. A wildcard says nothing."""
+    """Whether an answer equals the truth at every position that is not a wildcard."""
     return len(truth) == len(answer) and all(b in (a, WILDCARD) for a, b in zip(truth, answer, strict=True))
 
 
 def reliability(outcomes: Iterable[tuple[float, bool]]) -> list[Band]:
-    """The bands that hold any of these pairs of confidence and whether the answer was right."""
+    """Bin ``(confidence, is right)`` pairs by confidence, and return the bins that are not empty."""
     bands = defaultdict(list)
     for confidence, right in outcomes:
         bands[min(int(confidence * BANDS), BANDS - 1)].append((confidence, right))
@@ -95,5 +95,5 @@ def reliability(outcomes: Iterable[tuple[float, bool]]) -> list[Band]:
 
 
 def calibration_error(bands: Sequence[Band]) -> float:
-    """The expected calibration error: the mean gap between an image's band's confidence and accuracy."""
+    """The expected calibration error: each bin's gap between confidence and accuracy, weighted by size."""
     return fmean([abs(band.confidence - band.accuracy) for band in bands], [band.images for band in bands])

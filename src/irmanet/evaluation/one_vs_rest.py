@@ -1,4 +1,4 @@
-"""Each class against all others: its counts and its curves, and their means over the classes."""
+"""One-vs-rest metrics: each class's counts, ROC and precision-recall curves, and the macro means."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence, Set
@@ -26,12 +26,12 @@ class Curves(NamedTuple):
 
 @dataclass(frozen=True)
 class ClassFigures:
-    """How one class fared, where it is known. A ratio with nothing to divide by is None.
+    """One class's metrics, over the images where it is known. A ratio with a zero denominator is None.
 
     Attributes:
-        images: Those that have the class.
-        negatives: Those that are known not to have it.
-        auroc: None also for a class that the model does not know, like ``average_precision``.
+        images: How many images have the class.
+        negatives: How many images are known not to have it.
+        auroc: Also None for a class that the model does not know, as is ``average_precision``.
     """
 
     label: str
@@ -61,7 +61,7 @@ class ClassFigures:
 
 
 class OneClass(NamedTuple):
-    """The images where a class is known: their positions, and for each its truth and what the model said."""
+    """One class's truths, predictions and probabilities, for the images where the class is known."""
 
     label: str
     positions: np.ndarray
@@ -71,7 +71,7 @@ class OneClass(NamedTuple):
 
     @property
     def has_both(self) -> bool:
-        """Whether it has positives and negatives, and so counts in a mean over classes."""
+        """Whether the class has positives and negatives, and so counts in a macro mean."""
         return bool(self.true.any() and not self.true.all())
 
     def figures(self) -> ClassFigures:
@@ -92,10 +92,10 @@ class OneClass(NamedTuple):
 
 @dataclass(frozen=True)
 class Answers:
-    """Images' labels beside a model's. A single class is a set of one, and no label at all is None.
+    """Images' true and predicted label sets. A single class is a set of one; an unlabelled image has None.
 
     Attributes:
-        rows: Where these images are among the probabilities, if they are only some of them.
+        rows: These images' rows in ``probabilities``, if the images are a subset.
     """
 
     truths: Sequence[LabelSet | None]
@@ -109,11 +109,11 @@ class Answers:
         return Answers(truths, said, self.probabilities, rows)
 
     def of_class(self, label: str) -> OneClass:
-        """One class, even if it is neither true nor predicted anywhere."""
+        """Return one class, even if it is neither true nor predicted for any image."""
         return next(self.each_class([label]))
 
     def each_class(self, labels: Sequence[str] = ()) -> Iterator[OneClass]:
-        """These classes or else, in order, all that are true or predicted. Only one is held at a time."""
+        """Yield the given classes one at a time; by default, all true or predicted classes, sorted."""
         labelled = np.array([truth is not None for truth in self.truths], dtype=bool)
         true = _positions(truth.positive if truth else () for truth in self.truths)
         unknown = _positions(truth.unknown if truth else () for truth in self.truths)
@@ -131,7 +131,7 @@ class Answers:
             yield OneClass(label, known, marks[0, known], marks[1, known], values)
 
     def sample_f1(self) -> np.ndarray:
-        """Of each labelled image, over its known labels. It is 1 where none is true or predicted."""
+        """Return each labelled image's F1 over its known labels: 1 if no label is true or predicted."""
         return np.array(
             [
                 2 * len(said & truth.positive) / total if (total := len(said) + len(truth.positive)) else 1.0
@@ -143,17 +143,17 @@ class Answers:
 
 
 def label_set(scheme: Scheme, label: str) -> frozenset[str]:
-    """The classes in a truth or a prediction as it is written."""
+    """Parse a written truth or prediction into its set of classes."""
     if scheme.is_multilabel:
         return frozenset(filter(None, label.split(LABEL_SEPARATOR)))
     return frozenset([scheme.without_wildcards(label)])
 
 
 def macro_means(classes: Sequence[ClassFigures]) -> dict[str, float]:
-    """Over the classes that have both positives and negatives. A mean of no class is left out."""
+    """Average each metric over the classes with both positives and negatives. Omit it if no class has it."""
     counted = [figures for figures in classes if figures.images and figures.negatives]
     values = {name: [v for c in counted if (v := getattr(c, name)) is not None] for name in MACRO_MEANS}
-    return {name: fmean(own) for name, own in values.items() if own}
+    return {name: fmean(by_class) for name, by_class in values.items() if by_class}
 
 
 def _positions(sets: Iterable[Iterable[str]]) -> dict[str, list[int]]:
@@ -165,7 +165,7 @@ def _positions(sets: Iterable[Iterable[str]]) -> dict[str, list[int]]:
 
 
 def _thinned(curves: Curves) -> Curves:
-    """The points at even steps of sensitivity, each with the corner before it."""
+    """Keep the points at even steps of sensitivity, each with the corner before it."""
     steps = np.searchsorted(curves.sensitivity, np.linspace(0, 1, _CURVE_POINTS))
     kept = np.unique(np.r_[steps, (steps - 1).clip(min=0), len(curves.sensitivity) - 1])
     return Curves(*(values[kept].astype(np.float32) for values in curves))

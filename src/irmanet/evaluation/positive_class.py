@@ -1,4 +1,4 @@
-"""The finding in a task of two classes, whose figures take the place of the macro means."""
+"""The positive class (the finding) of a binary task, whose metrics replace the macro means."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,7 @@ from irmanet.evaluation.one_vs_rest import MACRO_MEANS, ClassFigures, macro_mean
 from irmanet.irma import Scheme
 from irmanet.irma.schemes import positive_class
 
-# Only a split whose figures are a finding's has this metric. Earlier releases stored macro means alone.
+# Only a split scored for a positive class has this metric. Earlier releases stored only macro means.
 PREVALENCE = "prevalence"
 _MACRO = "macro_"
 
@@ -29,7 +29,7 @@ def require_positive_class(scheme: Scheme, classes: Sequence[str]) -> None:
 
 
 def finding_metrics(finding: ClassFigures, classes: Sequence[ClassFigures]) -> dict[str, float]:
-    """The finding's figures under the plain names, and the means over ``classes`` after ``macro_``."""
+    """Return the positive class's metrics under the plain names, and the macro means as ``macro_*``."""
     figures = {name: getattr(finding, name) for name in MACRO_MEANS if finding.images or name != "f1"}
     return {
         **{name: value for name, value in figures.items() if value is not None},
@@ -39,12 +39,12 @@ def finding_metrics(finding: ClassFigures, classes: Sequence[ClassFigures]) -> d
 
 
 def is_of_finding(metrics: Mapping[str, float], name: str) -> bool:
-    """Whether the figures of the split that ``name`` is of, such as ``test/f1``, are a finding's."""
+    """Whether the split of the metric ``name``, such as ``test/f1``, was scored for a positive class."""
     return f"{name.rpartition('/')[0]}/{PREVALENCE}" in metrics
 
 
 def as_macro_means(metrics: Mapping[str, float]) -> dict[str, float]:
-    """A run's metrics as they would be without a finding."""
+    """Return a run's metrics as they would be without a positive class."""
     return {
         name.replace(f"/{_MACRO}", "/"): value
         for name, value in metrics.items()
@@ -53,6 +53,6 @@ def as_macro_means(metrics: Mapping[str, float]) -> dict[str, float]:
 
 
 def describe_figures(positive: str | None) -> str:
-    """A sentence that says whose the figures are."""
+    """Return a sentence that says whether the metrics are macro means or the positive class's."""
     whose = "macro means over the classes" if positive is None else f"those of the finding {positive!r}"
     return f"AUROC, average precision, F1, sensitivity and specificity are {whose}."

@@ -1,4 +1,4 @@
-"""Images' probabilities of each class, which go to a temporary file once they are many."""
+"""A table of class probabilities for each image, which spills to a temporary file when it grows large."""
 
 import weakref
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ class Probabilities:
         self.classes = list(classes)
         self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._batches: list[tuple[int, int]] = []  # Where each starts in the file, and its number of rows.
+        self._batches: list[tuple[int, int]] = []  # Each batch's offset in the file, and its row count.
 
     def append(self, rows: np.ndarray) -> None:
         try:

@@ -14,15 +14,15 @@ from irmanet.models.annotator import Outputs
 from irmanet.models.retrieval import Entry, Index
 
 _QUERIES_AT_ONCE, _DISTANCES_AT_ONCE = 128, 2**22
-_WHOLE_RANKINGS = 2000  # mAP sorts the whole archive for each query, so of more than these it takes a sample.
+_WHOLE_RANKINGS = 2000  # mAP sorts the whole archive for each query, so it samples this many queries.
 _MATCHES_KEPT = 5
 Labels = Sequence[str | None]
-# From queries' numbers and their rankings to whether each match is right.
+# Takes the queries' numbers and their rankings, and returns whether each match is right.
 Relevance = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class RetrievalScorer:
-    """Searches an index for one batch of images after another, and gathers how well that went."""
+    """Searches an index batch by batch, and accumulates the retrieval metrics."""
 
     def __init__(
         self,
@@ -53,13 +53,13 @@ class RetrievalScorer:
         start, entries = len(self.matches), self._index.entries
         self.matches += [[]] * len(outputs.embeddings)
         self.right += [[]] * len(outputs.embeddings)
-        # Queries of one likeliest class search the same few classes, which is all that is then read.
+        # Sort by likeliest class: such queries search the same few classes, so less of the index is read.
         rows = outputs.probabilities.argmax(1).numpy().argsort(kind="stable")
         for queries, order, figures in self._ranked(outputs, rows, start, max(PRECISION_RANKS)):
             best = order[:, :_MATCHES_KEPT]
             right = self._relevant(queries, best).tolist()
-            for query, leaders, own in zip(queries, best.tolist(), right, strict=True):
-                self.right[query] = own
+            for query, leaders, is_right in zip(queries, best.tolist(), right, strict=True):
+                self.right[query] = is_right
                 self.matches[query] = [entries[at]._replace(label=self._held[at]) for at in leaders]
             for name in (f"precision_at_{rank}" for rank in PRECISION_RANKS):
                 self._figures[name] += figures[name][self._known[queries]].tolist()
@@ -80,7 +80,7 @@ class RetrievalScorer:
     def _ranked(
         self, outputs: Outputs, rows: np.ndarray, start: int, top: int | None
     ) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
-        """For a few rows at a time: their numbers among all queries, their rankings and their precisions."""
+        """Yield, a few queries at a time, their numbers among all queries, rankings and precisions."""
         at_once = min(_QUERIES_AT_ONCE, max(1, _DISTANCES_AT_ONCE // len(self._held)))
         for first in range(0, len(rows), at_once):
             part = rows[first : first + at_once]
@@ -91,19 +91,24 @@ class RetrievalScorer:
 
 def _having_the_label(sought: Labels, held: Labels) -> Relevance:
     numbers = {label: number for number, label in enumerate({*sought, *held})}
-    sought_numbers, held_numbers = (np.array([numbers[label] for label in own]) for own in (sought, held))
+    sought_numbers, held_numbers = (
+        np.array([numbers[label] for label in labels]) for labels in (sought, held)
+    )
     return lambda queries, order: held_numbers[order] == sought_numbers[queries, None]
 
 
 def _sharing_a_label(
     scheme: Scheme, sought: Labels, unknown: Sequence[frozenset[str]], held: Labels
 ) -> Relevance:
-    """For a query with no positive label, a right match has none that the query is known to lack."""
+    """Count a match as right if it shares a positive label with the query.
+
+    For a query with no positive label, a right match has no label that the query is known to lack.
+    """
     numbers = {label: number for number, label in enumerate(set(held))}
     held_numbers = np.array([numbers[label] for label in held])
     labelled = np.array([label is not None for label in numbers])
     sets = [label_set(scheme, label or "") for label in numbers]
-    holders = {name: np.array([name in own for own in sets]) for name in frozenset().union(*sets)}
+    holders = {name: np.array([name in labels for labels in sets]) for name in frozenset().union(*sets)}
 
     def right(query: int) -> np.ndarray:
         positive = label_set(scheme, sought[query] or "")

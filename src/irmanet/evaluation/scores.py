@@ -21,14 +21,14 @@ from irmanet.models.retrieval import Entry, Index
 
 @dataclass(frozen=True)
 class ScoredImage:
-    """One image's truth beside what the model said of it.
+    """One image's truth and the model's prediction.
 
     Attributes:
         truth: None where the scheme gives it no class. Several labels are joined by ``|``.
-        unknown: Of several labels, those that are neither true nor false.
+        unknown: With several labels, the labels that are not known for this image.
         sought: The label that a right match has: the whole code or, in data without codes, the class.
-        matches: The best of the index, each under a label of that same kind.
-        right_matches: Whether each of them is right.
+        matches: The best matches in the index, each labelled with its code or class, like ``sought``.
+        right_matches: Whether each match is right.
     """
 
     record: Record
@@ -52,7 +52,7 @@ class Scores:
     """A set of images, each with its result, and the metrics over them.
 
     Attributes:
-        positive: The finding, if the metrics are its figures and not macro means.
+        positive: The positive class, if its metrics replace the macro means.
     """
 
     images: Sequence[ScoredImage]
@@ -98,7 +98,7 @@ class Scores:
 
     @cached_property
     def patient_groups(self) -> np.ndarray | None:
-        """A number for each image, equal for those of one patient, if that joins some but not all."""
+        """Each image's patient number. None if there is only one patient, or no patient has two images."""
         keys = [image.record.patient or at for at, image in enumerate(self.images)]
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         return np.array([numbers[key] for key in keys]) if 1 < len(numbers) < len(keys) else None
@@ -111,7 +111,7 @@ class Scores:
         return Answers(truths, [label_set(scheme, i.prediction) for i in images], self.probabilities, among)
 
     def reliability(self, scheme: Scheme) -> list[Band]:
-        """A confidence speaks of all labels, so it cannot be checked on an image with an unknown one."""
+        """Bin the images by confidence. Skip images with an unknown label: a confidence covers all labels."""
         return reliability(
             (i.confidence, not i.mistakes(scheme) if scheme.is_multilabel else agrees(truth, i.prediction))
             for truth, i in self.labelled
@@ -128,12 +128,12 @@ def score(
     by_class: bool = True,
     positive: str | None = None,
 ) -> Scores:
-    """Score images by their outputs, of which one batch is held at a time. One without a class is a query.
+    """Score images from their outputs, one batch at a time. An image without a class is still a query.
 
     Args:
         truths: By default, what the model's scheme reads in the records.
-        by_class: Whether to work out each class's figures, and their means.
-        positive: The finding, if it is not the model's.
+        by_class: Whether to compute each class's metrics, and the macro means.
+        positive: The positive class. Overrides the model's.
     """
     scheme = annotator.scheme
     if truths is None:

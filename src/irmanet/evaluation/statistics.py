@@ -1,4 +1,4 @@
-"""A test's metrics, overall and by class, with what their intervals and paired tests need.
+"""Confidence intervals and paired tests of a test's metrics, overall and by class, mostly by jackknife.
 
 Patients are the units of resampling, where they are known.
 """
@@ -26,13 +26,13 @@ _ByPatient = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class Jackknife:
-    """A figure from 0 to 1, and what it becomes when one patient after another is left out.
+    """A metric from 0 to 1, with its leave-one-patient-out (jackknife) values.
 
     Attributes:
-        without: For each patient. NaN where there is then no such figure.
-        patients: How many it rests on, which bounds its interval where none of them changes it.
-        most: For a share, how many images it rests on. Its interval is never narrower than theirs.
-        is_area: Whether it is the area under a curve, which is more skewed near 1 than a share is.
+        without: The metric without each patient in turn. NaN where it is then undefined.
+        patients: How many patients the metric rests on: the sample size if the variance is zero.
+        most: For a proportion, its number of images, which caps the effective sample size.
+        is_area: Whether the metric is an area under a curve, which is more skewed near 1 than a proportion.
     """
 
     value: float
@@ -43,20 +43,20 @@ class Jackknife:
 
     @classmethod
     def of_ratio(cls, above: np.ndarray, below: np.ndarray, is_share: bool = False) -> Self:
-        """From each patient's part of the numerator and of the denominator."""
+        """Jackknife a ratio, given each patient's part of the numerator and of the denominator."""
         rest = below.sum() - below
         without = np.divide(above.sum() - above, rest, out=np.full(len(rest), np.nan), where=rest > 0)
         most = float(below.sum()) if is_share else inf
         return cls(float(above.sum() / below.sum()), without, int(np.count_nonzero(below)), most)
 
     def averaged_with(self, others: Sequence[Self]) -> Self:
-        """The mean of several models' figures on the same patients."""
+        """Average several models' metrics on the same patients."""
         every = [self, *others]
-        without = np.mean([own.without for own in every], axis=0)
-        return replace(self, value=fmean(own.value for own in every), without=without)
+        without = np.mean([metric.without for metric in every], axis=0)
+        return replace(self, value=fmean(metric.value for metric in every), without=without)
 
     def interval(self) -> Estimate:
-        """Wilson's for as many independent images as would vary this much. An area's is of its logit."""
+        """Return Wilson's interval at the effective sample size or, for an area, a logit interval."""
         variance, spread = _variance(self.without), self.value * (1 - self.value)
         if not (variance > _NO_VARIANCE and spread > _NO_VARIANCE):
             return wilson(self.value, self.patients)
@@ -68,11 +68,11 @@ class Jackknife:
         return Estimate(self.value, float(expit(centre - margin)), float(expit(centre + margin)))
 
     def change_from(self, other: Self) -> tuple[Estimate, float]:
-        """The difference, and the p of Student's test of it. For AUROC over images that is DeLong's."""
+        """Return the difference and its t-test's p-value. For AUROC over images, this is DeLong's test."""
         change, variance = self.value - other.value, _variance(self.without - other.without)
-        if isnan(variance):  # It hangs on a single patient.
+        if isnan(variance):  # The metric depends on a single patient.
             return Estimate(change, -1.0, 1.0), 1.0
-        if variance < _NO_VARIANCE:  # All patients change alike, as they would once in this many.
+        if variance < _NO_VARIANCE:  # All patients change alike, so use the sign test.
             unseen = 1 - TAIL ** (1 / self.patients)
             estimate = Estimate(change, change - unseen * (1 + change), change + unseen * (1 - change))
             return estimate, min(1.0, 2 * 0.5**self.patients) if round(change, 9) else 1.0
@@ -99,7 +99,7 @@ class ImageMean:
         return float(self.values.mean())
 
     def averaged_with(self, others: Sequence[Self]) -> Self:
-        return replace(self, values=np.mean([own.values for own in (self, *others)], axis=0))
+        return replace(self, values=np.mean([mean.values for mean in (self, *others)], axis=0))
 
     def interval(self) -> Estimate:
         if self.groups is None:
@@ -107,7 +107,7 @@ class ImageMean:
         return self._jackknife(self.groups).interval()
 
     def change_from(self, other: Self) -> tuple[Estimate, float]:
-        """The difference, and its p if each patient's difference could have either sign."""
+        """Return the difference, and the p-value of a sign-flip permutation test over patients."""
         differences = self.values - other.values
         if self.groups is None:
             return mean_interval(differences, least=-1), paired_p_value(differences)
@@ -122,7 +122,7 @@ Statistic = Jackknife | ImageMean
 
 
 def renumbered(groups: np.ndarray | None) -> np.ndarray | None:
-    """Some images' patients, numbered without gaps. None if no patient has two of them."""
+    """Renumber a subset's patients without gaps. Return None if no patient has two images."""
     if groups is None:
         return None
     patients, numbers = np.unique(groups, return_inverse=True)
@@ -134,7 +134,7 @@ def _variance(without: np.ndarray) -> float:
 
 
 def _degrees_of_freedom(without: np.ndarray) -> float:
-    """Satterthwaite's: a variance that a few patients make up is itself uncertain."""
+    """Use Satterthwaite's approximation: a variance that comes from a few patients is itself uncertain."""
     squares = (without - without.mean()) ** 2
     degrees = 2 * len(squares) * squares.mean() ** 2 / squares.var() if squares.var() else inf
     return min(max(float(degrees), _LEAST_DEGREES), len(squares) - 1)
@@ -150,8 +150,8 @@ def statistics_of(
 
     Args:
         groups: A number for each image, equal for those of one patient.
-        for_each_class: Is given each class's own figures, which are not kept.
-        positive: The finding, whose figures then take the place of the means.
+        for_each_class: Called with each class's metrics, which are not kept.
+        positive: The positive class, whose metrics then replace the macro means.
     """
     labelled = np.flatnonzero([truth is not None for truth in answers.truths])
     if not len(labelled):
@@ -164,9 +164,9 @@ def statistics_of(
         if for_each_class:
             for_each_class(one, figures)
         if one.has_both:
-            # Without the one patient who has it, or who lacks it, a class drops out of every mean.
+            # Leaving out a class's only positive or only negative patient drops it from every mean.
             kinds = (patients[one.positions[kind]] for kind in (one.true, ~one.true))
-            indispensable = [own[0] for own in kinds if not np.ptp(own)]
+            indispensable = [of_kind[0] for of_kind in kinds if not np.ptp(of_kind)]
             for name, figure in figures.items():
                 means[name].add(figure, indispensable)
     if positive is None:
@@ -182,11 +182,11 @@ def statistics_of(
 
 
 def class_statistics(one: OneClass, patients: np.ndarray) -> dict[str, Jackknife]:
-    """Those figures that the class has. ``patients`` numbers all images, also where it is unknown."""
-    own, count = patients[one.positions], patients.max() + 1
+    """Return the metrics that are defined for a class. ``patients`` covers all images, known or not."""
+    known_patients, count = patients[one.positions], patients.max() + 1
 
     def by_patient(values: np.ndarray) -> np.ndarray:
-        return np.bincount(own, values, count)
+        return np.bincount(known_patients, values, count)
 
     positives, negatives, found = map(by_patient, (one.true, ~one.true, one.true & one.predicted))
     figures = {}
@@ -204,7 +204,7 @@ def class_statistics(one: OneClass, patients: np.ndarray) -> dict[str, Jackknife
 
 def _auroc(true: np.ndarray, probabilities: np.ndarray, by_patient: _ByPatient) -> Jackknife:
     """AUROC is the mean share of negatives below a positive, and also of positives above a negative."""
-    below = rankdata(probabilities).astype(float)  # Less the rank among its own kind, it counts the others.
+    below = rankdata(probabilities).astype(float)  # Minus the rank within its kind: the other kind below it.
     for kind in (true, ~true):
         below[kind] -= rankdata(probabilities[kind])
     first = Jackknife.of_ratio(by_patient(true * below / (~true).sum()), by_patient(true))
@@ -214,18 +214,22 @@ def _auroc(true: np.ndarray, probabilities: np.ndarray, by_patient: _ByPatient) 
 
 
 def _average_precision(true: np.ndarray, probabilities: np.ndarray, by_patient: _ByPatient) -> Jackknife:
-    """A positive adds its own precision, and every image moves that of the positives at or below it."""
+    """Jackknife average precision.
+
+    Leaving out an image removes its precision if it is a positive, and changes the precision of the positives
+    ranked at or below it.
+    """
     _, level = np.unique(-probabilities, return_inverse=True)
     hits, ranked = np.bincount(level, true), np.bincount(level).cumsum()
     precision = hits.cumsum() / ranked
-    # A positive's effect on its own precision is no loss once it is gone.
+    # A left-out positive's effect on its precision does not count, since that term is removed too.
     others = np.maximum(ranked - 1, 1)
-    gains, losses = ((hits * own / others)[::-1].cumsum()[::-1] for own in (1 - precision, precision))
+    gains, losses = ((hits * step / others)[::-1].cumsum()[::-1] for step in (1 - precision, precision))
     moves = np.where(true, (gains - (1 - precision) / others)[level], -losses[level])
     sums, positives = by_patient(true * precision[level]), by_patient(true)
-    own = Jackknife.of_ratio(sums, positives)
-    without = own.without - by_patient(moves) / (true.sum() - positives).clip(min=1)
-    return replace(own, without=without, is_area=True)
+    ratio = Jackknife.of_ratio(sums, positives)
+    without = ratio.without - by_patient(moves) / (true.sum() - positives).clip(min=1)
+    return replace(ratio, without=without, is_area=True)
 
 
 @dataclass
@@ -250,7 +254,7 @@ class _MacroMean:
         self.inverse_most += 1 / figure.most
 
     def result(self) -> Jackknife:
-        """Kish's effective sample sizes: a mean of classes is as uncertain as its smallest ones make it."""
+        """Return the mean with Kish's effective sample sizes, which the smallest classes dominate."""
         with np.errstate(divide="ignore", invalid="ignore"):
             without = np.divide(self.totals_without, self.classes_without)
             patients, most = np.divide(self.classes**2, [self.inverse_patients, self.inverse_most])

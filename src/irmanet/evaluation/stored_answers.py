@@ -1,4 +1,4 @@
-"""Reading back the tables that a test left in its folder. A report needs only these, and so no torch."""
+"""Reading back the tables in a test's folder. A report needs only these tables, and so no torch."""
 
 import csv
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ def read_patient_groups(folder: Path) -> dict[str, int]:
 
 
 def truth_in(row: Mapping[str, str], scheme: Scheme) -> LabelSet | None:
-    """From a row of ``predictions.csv``."""
+    """Read the true labels from a row of ``predictions.csv``."""
     if not scheme.is_multilabel:
         return LabelSet(frozenset([row["truth"]])) if row["truth"] else None
     if row["unknown"] == ALL_UNKNOWN:
@@ -32,7 +32,7 @@ def truth_in(row: Mapping[str, str], scheme: Scheme) -> LabelSet | None:
 
 
 def read_classes(folder: Path) -> list[str]:
-    """The classes of the model that a folder has the results of. None are known of an unfinished run."""
+    """Read the classes of the model whose results are in a folder. An unfinished run gives an empty list."""
     if (table := folder / "probabilities.csv").is_file():
         with table.open(encoding="utf-8", newline="") as file:
             return _classes_in(next(csv.reader(file)))

@@ -1,4 +1,4 @@
-"""A test's figures with their intervals, for all its images and for each value of a column."""
+"""A test's metrics with confidence intervals, for all images and for each subgroup (a column's value)."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,17 +20,17 @@ from irmanet.irma import Scheme
 from irmanet.irma.schemes import ROW_SEPARATOR
 
 MOST_SUBGROUPS = 200
-_FEW = 5  # So few values may well each have one patient, in a small test.
+_FEW = 5  # In a small test, up to this many subgroups may well have one patient each.
 
 
 @dataclass(frozen=True)
 class Estimates:
-    """Figures with their intervals, of one class or, without a ``label``, over all.
+    """Metrics with their intervals, for one class or, if ``label`` is None, over all classes.
 
     Attributes:
-        images: The labelled ones, or those where the class is known.
-        patients: None where they are not known.
-        positives: Those images that have the class.
+        images: How many images are labelled or, for one class, have that class known.
+        patients: How many patients those images show; None if patients are not known.
+        positives: How many images have the class.
     """
 
     label: str | None
@@ -41,7 +41,7 @@ class Estimates:
 
 
 def estimates(scores: Scores, scheme: Scheme, among: Sequence[int] | None = None) -> list[Estimates]:
-    """Overall (the finding's, if there is one) and then for each class, on all images or on some."""
+    """Return the summary (the positive class's, if any) and each class's estimates, for ``among`` or all."""
     every = range(len(scores.images)) if among is None else among
     labelled = [(at, truth) for at in every if (truth := scores.images[at].truth) is not None]
     if not labelled:
@@ -57,7 +57,7 @@ def estimates(scores: Scores, scheme: Scheme, among: Sequence[int] | None = None
     def keep(one: OneClass, figures: dict[str, Jackknife]) -> None:
         counts = len(one.true), patients(one.positions), int(one.true.sum())
         by_class.append(
-            Estimates(one.label, *counts, {name: own.interval() for name, own in figures.items()})
+            Estimates(one.label, *counts, {name: metric.interval() for name, metric in figures.items()})
         )
 
     overall = statistics_of(scores.answers(scheme, positions), groups, keep, scores.positive)
@@ -66,12 +66,12 @@ def estimates(scores: Scores, scheme: Scheme, among: Sequence[int] | None = None
     for name in {f"{error_name(scheme, wildcards)}_mean" for wildcards in (False, True)} & {*scores.metrics}:
         errors = [image_error(scheme, truth, scores.images[at].prediction) for at, truth in labelled]
         overall[name] = ImageMean(np.array(errors), renumbered(groups), is_share=False)
-    figures = {name: own.interval() for name, own in overall.items()}
+    figures = {name: metric.interval() for name, metric in overall.items()}
     return [Estimates(None, len(positions), patients(np.arange(len(positions))), None, figures), *by_class]
 
 
 def subgroups(scores: Scores, scheme: Scheme, column: str) -> Iterator[tuple[str, list[Estimates]]]:
-    """For each value of a column. Images whose cell is empty come last, under an empty value."""
+    """Yield the estimates for each value of a column. Images with an empty cell come last, under ``""``."""
     positions = _by_value([image.record for image in scores.images], column)
     for value in sorted(positions, key=lambda text: (not text, text.zfill(12) if text.isdecimal() else text)):
         if figures := estimates(scores, scheme, positions[value]):
@@ -90,7 +90,9 @@ def require_subgroups(records: Sequence[Record], column: str) -> None:
             f"--by {column}: the images to score have no values in such a column. "
             f"They have {first_few(columns_in(records), limit=30)}."
         )
-    if len(values) > _FEW and all(len({records[at].patient or at for at in own}) == 1 for own in values):
+    if len(values) > _FEW and all(
+        len({records[at].patient or at for at in positions}) == 1 for positions in values
+    ):
         raise _of_patients(column)
     if len(values) > MOST_SUBGROUPS:
         raise IrmanetError(

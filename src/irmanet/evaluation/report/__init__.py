@@ -1,4 +1,4 @@
-"""What one test leaves in its folder: tables, pictures and the page of classes."""
+"""The test report: the tables, pictures and page of classes in a test's folder."""
 
 from irmanet.evaluation.report.writer import PICTURES, UNNAMED, Findings, draw_reconstructions
 

@@ -20,7 +20,7 @@ Pair = tuple[str, str]  # The true class, and the predicted one.
 
 
 class Confusion(NamedTuple):
-    """Images of one class that were taken for another.
+    """Images of one class that were predicted as another class.
 
     Attributes:
         differences: Each axis on which the two codes differ, with both in words.
@@ -37,7 +37,7 @@ class Confusion(NamedTuple):
 
 
 class MatrixRow(NamedTuple):
-    """A class, with the count in each column that has any."""
+    """A row of the confusion matrix: a true class, with its non-zero counts by column."""
 
     label: str
     words: str
@@ -48,7 +48,7 @@ class MatrixRow(NamedTuple):
 
 @dataclass(frozen=True)
 class ScoresPage:
-    """Its size is bounded however many classes and images there are."""
+    """An HTML page of a test's scores. Its size is bounded however many classes and images there are."""
 
     template: ClassVar[str]
     scores: Scores
@@ -58,7 +58,7 @@ class ScoresPage:
     def write(
         self, path: Path, pictures: bool = False, names: bool = False, illustrated: str | None = None
     ) -> None:
-        """Write the page, by default with nothing of any single image.
+        """Write the page, by default without any image's picture or name.
 
         Args:
             illustrated: Where the reader finds the page with pictures.
@@ -84,7 +84,7 @@ class ClassPage(ScoresPage):
 
     @cached_property
     def table(self) -> list[ClassFigures]:
-        """The classes that lose the most images come first."""
+        """The classes, sorted by their number of misclassified images, highest first."""
         return sorted(self.classes.values(), key=lambda c: (c.correct - c.images, -c.images))[
             :MOST_TABLE_ROWS
         ]
@@ -100,7 +100,7 @@ class ClassPage(ScoresPage):
 
     @cached_property
     def matrix(self) -> list[MatrixRow]:
-        """Of the commonest classes, by anatomy, so that likely confusions lie near the diagonal."""
+        """The confusion matrix of the commonest classes, sorted by anatomy to keep confusions together."""
         commonest = sorted(self.classes.values(), key=lambda c: -c.images - c.predicted)[:MOST_CLASSES]
         labels = sorted((c.label for c in commonest), key=lambda label: (self._anatomy(label), label))
         return _rows(self._counts, labels, self.brief, self._region)
@@ -138,7 +138,7 @@ class ClassPage(ScoresPage):
 
     @cached_property
     def _images(self) -> dict[Pair, list[ScoredImage]]:
-        """The most confident first."""
+        """The images by true and predicted class, the most confident first."""
         images = defaultdict(list)
         for truth, image in sorted(self.scores.labelled, key=lambda pair: -pair[1].confidence):
             images[truth, self.scheme.without_wildcards(image.prediction)].append(image)
@@ -150,7 +150,7 @@ class ClassPage(ScoresPage):
 
     @cached_property
     def _mistakes(self) -> list[Pair]:
-        """The commonest first."""
+        """The confused pairs of classes, the commonest first."""
         return [(truth, said) for (truth, said), _ in self._counts.most_common() if truth != said]
 
 
@@ -171,7 +171,7 @@ def _rows(
 
 
 class LabelErrors(NamedTuple):
-    """A label, with the most confident mistakes of either kind."""
+    """A label, with its most confident misses and false alarms."""
 
     figures: ClassFigures
     missed: Sequence[ScoredImage]

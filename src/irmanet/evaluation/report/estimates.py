@@ -1,4 +1,4 @@
-"""An evaluation's figures with their intervals, as tables in its folder and in the terminal."""
+"""An evaluation's metrics with their confidence intervals, as CSV files and as tables in the terminal."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
@@ -19,11 +19,11 @@ _MOST_CLASSES_PRINTED = 30
 
 @dataclass(frozen=True)
 class EstimateTables:
-    """Each list has the figures over all classes first, and then each class's.
+    """Metrics with intervals, overall and by subgroup. Each list has the summary first, then each class.
 
     Attributes:
-        by: For each column, and each of its values.
-        positive: The finding, whose figures then stand first in place of macro means.
+        by: The subgroups' estimates, by column and then by value.
+        positive: The positive class, whose metrics then replace the macro means in the summary.
     """
 
     overall: Sequence[Estimates]
@@ -40,12 +40,14 @@ class EstimateTables:
         write_csv(folder / "intervals.csv", _HEADER, _rows(self.overall))
         if self.by:
             parts = ((column, *part) for column, values in self.by.items() for part in values.items())
-            rows = ((column, value, *row) for column, value, own in parts for row in _rows(own))
+            rows = ((column, value, *row) for column, value, subgroup in parts for row in _rows(subgroup))
             write_csv(folder / "subgroups.csv", ("column", "subgroup", *_HEADER), rows)
 
     def print(self, metrics: Mapping[str, float]) -> None:
-        """``metrics`` are all of them, also those without an interval."""
-        figures = {f"test/{name}": own for part in self.overall[:1] for name, own in part.figures.items()}
+        """Print the tables. ``metrics`` holds every metric, with or without an interval."""
+        figures = {
+            f"test/{name}": estimate for part in self.overall[:1] for name, estimate in part.figures.items()
+        }
         rows = (
             [name, str(value) if isinstance(value, int) else f"{value:.4g}", _range(figures.get(name))]
             for name, value in metrics.items()
@@ -54,10 +56,10 @@ class EstimateTables:
         note += f" {describe_figures(self.positive)}" if self.overall else ""
         print_table(["metric", "value", "95% interval"], rows, note=note)
         if 0 < len(classes := self.overall[1:]) <= _MOST_CLASSES_PRINTED:
-            counts = [[str(own.label), f"{own.positives} of {own.images}"] for own in classes]
+            counts = [[str(part.label), f"{part.positives} of {part.images}"] for part in classes]
             _print(["class", "images"], counts, classes, "Each class against the others")
         for column, values in self.by.items():
-            parts = [own[0] for own in values.values()]
+            parts = [subgroup[0] for subgroup in values.values()]
             counts = [
                 [value or "(empty)", str(part.images), str(part.patients or "-")]
                 for value, part in zip(values, parts, strict=True)
@@ -82,8 +84,8 @@ def _print(
         dict.fromkeys(name for p in sorted(parts, key=lambda p: -len(p.figures)) for name in p.figures)
     )
     rows = (
-        [*own, *(f"{e.mean:.3f} {_range(e)}" if (e := part.figures.get(name)) else "-" for name in names)]
-        for own, part in zip(counts, parts, strict=True)
+        [*cells, *(f"{e.mean:.3f} {_range(e)}" if (e := part.figures.get(name)) else "-" for name in names)]
+        for cells, part in zip(counts, parts, strict=True)
     )
     print_table([*header, *names], rows, title, note)
 

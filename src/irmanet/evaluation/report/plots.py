@@ -74,7 +74,10 @@ def _one_line(text: str) -> str:
 def draw_curves(
     classes: Sequence[ClassFigures], name: Callable[[str], str], path: Path, positive: str | None = None
 ) -> None:
-    """The finding's curves, or a colour for each of a few classes. Of many, only the weakest get one."""
+    """Draw ROC and precision-recall curves: of the positive class if given, otherwise of every class.
+
+    With more classes than colours, only the classes with the lowest AUROC get a colour.
+    """
     classes = [figures for figures in classes if positive in (None, figures.label)]
     curves = {figures: figures.curves for figures in classes if figures.curves}
     if not curves:
@@ -95,14 +98,14 @@ def draw_curves(
             precision.plot(recall, precisions, color=colour, drawstyle="steps-pre")
         if many:
             grey: dict[str, Any] = {"colors": "#9aa5b1", "linewidths": 0.6, "alpha": 0.4, "zorder": 1}
-            rest = [own for figures, own in curves.items() if figures not in named]
-            roc.add_collection(LineCollection([np.c_[own[0], own[1]] for own in rest], **grey))
-            steps = [np.c_[own[1].repeat(2)[:-1], own[2].repeat(2)[1:]] for own in rest]
+            rest = [curve for figures, curve in curves.items() if figures not in named]
+            roc.add_collection(LineCollection([np.c_[curve[0], curve[1]] for curve in rest], **grey))
+            steps = [np.c_[curve[1].repeat(2)[:-1], curve[2].repeat(2)[1:]] for curve in rest]
             precision.add_collection(LineCollection(steps, **grey))
             grid = np.linspace(0, 1, 501)
-            mean_roc = np.mean([np.interp(grid, own[0], own[1]) for own in curves.values()], axis=0)
+            mean_roc = np.mean([np.interp(grid, curve[0], curve[1]) for curve in curves.values()], axis=0)
             lines += roc.plot(grid, mean_roc, color=INK, linewidth=2.2, label=f" Mean of all {len(curves)}")
-            at_recall = [own[2][np.searchsorted(own[1], grid[1:])] for own in curves.values()]
+            at_recall = [curve[2][np.searchsorted(curve[1], grid[1:])] for curve in curves.values()]
             precision.plot(grid[1:], np.mean(at_recall, axis=0), color=INK, linewidth=2.2)
         limits = {"xlim": (-0.02, 1.02), "ylim": (-0.02, 1.02)}
         roc.set(**limits, xlabel="1 - specificity", ylabel="Sensitivity")
@@ -116,7 +119,7 @@ def draw_curves(
 
 
 def draw_label_errors(classes: Sequence[ClassFigures], path: Path) -> None:
-    """With several labels an image there is no confusion matrix, but each label has its own counts."""
+    """Draw each label's hits, misses and false alarms, the multi-label stand-in for a confusion matrix."""
     shown = sorted(classes, key=lambda figures: -figures.images)[:_MOST_BARS]
     found = np.array([figures.correct for figures in shown])
     missed = np.array([figures.images for figures in shown]) - found
@@ -128,7 +131,7 @@ def draw_label_errors(classes: Sequence[ClassFigures], path: Path) -> None:
         panel.barh(rows, found, color=RIGHT, label="Found")
         panel.barh(rows, missed, left=found, color=WRONG, label="Missed")
         last = panel.barh(rows, false_alarms, left=found + missed, color="#9aa5b1", label="False alarms")
-        counts = [" / ".join(map(str, own)) for own in zip(found, missed, false_alarms, strict=True)]
+        counts = [" / ".join(map(str, triple)) for triple in zip(found, missed, false_alarms, strict=True)]
         for row, bar, text in zip(rows, last, counts, strict=True):
             panel.text(bar.get_x() + bar.get_width(), row, f" {text}", va="center", fontsize=8)
         panel.set_yticks(rows, [_short(figures.label) for figures in shown])
@@ -150,7 +153,7 @@ def _save(figure: Figure, path: Path) -> None:
 
 
 def draw_reliability(bands: Sequence[Band], path: Path) -> None:
-    """How often answers were right against their confidence, with the number of images at each dot."""
+    """Draw a reliability diagram: accuracy against confidence, with the number of images at each dot."""
     figure = Figure((4.6, 4.6))
     panel = figure.add_axes((0.14, 0.11, 0.8, 0.8))
     panel.plot((0, 1), (0, 1), color=INK, linewidth=0.7, linestyle=":")

@@ -14,7 +14,7 @@ def write_tables(folder: Path, scores: Scores, scheme: Scheme, terms: Terms) -> 
     images = scores.images
     write_predictions(folder / PREDICTIONS, scores, scheme)
     if stored := scores.probabilities:
-        # float32 is written with the fewest digits that tell it from any other, so no curve changes.
+        # float32 is written with the fewest digits that read back exactly, so no curve changes.
         rows = ((image.record.id, *row) for image, row in zip(images, stored.rows(), strict=True))
         write_csv(folder / "probabilities.csv", ("image_id", *(f"p_{c}" for c in stored.classes)), rows)
     if (groups := scores.patient_groups) is not None:

@@ -1,4 +1,4 @@
-"""What a test shows beyond its figures: predictions, classes, confusions, mistakes and matches."""
+"""Writing the test report: predictions, classes, confusions, mistakes and matches."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,13 +16,13 @@ from irmanet.evaluation.scores import ScoredImage, Scores
 from irmanet.irma import Scheme, Terms
 
 PICTURES = "pictures"  # Everything that shows a radiograph is in this folder, and nothing else is.
-UNNAMED = "unnamed"  # Within it, the same sheets without the images' ids.
+UNNAMED = "unnamed"  # A folder within PICTURES: the same sheets without the images' ids.
 _QUERIES, _MISTAKES, _PER_ROW = 6, 12, 6
 
 
 @dataclass(frozen=True)
 class Findings:
-    """Writes a test's scores into a folder."""
+    """The test report, which writes a test's scores into a folder."""
 
     scores: Scores
     scheme: Scheme
@@ -60,7 +60,7 @@ class Findings:
             page.write(folder / PICTURES / UNNAMED / name, pictures=True)
 
     def _error(self, truth: str, image: ScoredImage) -> float | None:
-        """How bad a mistake is, or None if the prediction is none."""
+        """Return how bad a mistake is, or None if the prediction is right."""
         if self.scheme.is_multilabel:
             return len(image.mistakes(self.scheme)) or None
         return None if agrees(truth, image.prediction) else image_error(self.scheme, truth, image.prediction)
@@ -105,7 +105,7 @@ class Findings:
 
 
 def draw_reconstructions(pictures: Mapping[str, Tensor], folder: Path) -> None:
-    """One row for each name, and one column for each image, on the grey scale of its first row."""
+    """Draw a row for each name and a column for each image. The first row sets each column's grey scale."""
     first = next(iter(pictures.values()))
     rows = [
         [
@@ -121,7 +121,7 @@ def draw_reconstructions(pictures: Mapping[str, Tensor], folder: Path) -> None:
 
 
 def _save_sheets(path: Path, title: str, rows: Sequence[Sequence[Tile]], **layout: int) -> None:
-    """With and without each caption's first line, which is the image's id."""
+    """Save a contact sheet twice: with and without each caption's first line, which is the image's id."""
     save_picture(contact_sheet(title, rows, **layout), path)
     unnamed = [[replace(tile, caption=tile.caption[1:]) for tile in row] for row in rows]
     save_picture(contact_sheet(title, unnamed, **layout), path.parent / UNNAMED / path.name)
@@ -142,5 +142,5 @@ def _match_row(query: ScoredImage) -> list[Tile]:
 
 
 def _spaced(label: str | None) -> str:
-    """So that a caption breaks between labels."""
+    """Put spaces around ``|``, so that a caption wraps between labels."""
     return "no label" if label == "" else (label or "").replace("|", " | ")
