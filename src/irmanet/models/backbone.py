@@ -1,4 +1,4 @@
-"""A network without its classifier, from timm or of the user's own class: from images to embeddings."""
+"""The backbone: a timm network or the user's own class, without a classifier, from images to embeddings."""
 
 import inspect
 import math
@@ -19,13 +19,13 @@ from irmanet.models.pretrained import cached_weights, nearest, read_state_dict, 
 
 BACKBONE = Slot("model.backbone", nn.Module)
 
-# timm's name without a tag for weights; {"timm": that name, "options": its arguments}; or for a user's
-# class {"module": its mapping, "sources": the digests of its code}.
+# One of: timm's name without a weights tag; {"timm": that name, "options": its arguments}; or for a user's
+# class {"module": its config mapping, "sources": the digests of its code}.
 Architecture = str | dict[str, Any]
 
 
 def own_network(spec: dict[str, Any], size: int, pretrained: bool) -> tuple[nn.Module, torch.Size]:
-    """The network, and the shape of its output for one image."""
+    """Instantiate and check a user's network, and return it with the shape of its output for one image."""
     for part in specs_in(spec):
         _require_defined_where_named(part)
     # A saved model brings its weights, whatever the mapping says.
@@ -46,7 +46,7 @@ def own_network(spec: dict[str, Any], size: int, pretrained: bool) -> tuple[nn.M
 
 
 def _require_defined_where_named(spec: Mapping[str, Any]) -> None:
-    """Or trusting a package would also trust every class that it imports."""
+    """Refuse a class that is re-exported from another package, or trust would extend to every import."""
     kind = class_of(spec, object, BACKBONE.key)
     if kind.__module__.partition(".")[0] != spec[TARGET].partition(".")[0]:
         raise IrmanetError(
@@ -63,7 +63,7 @@ class Backbone(nn.Module):
         grid: 1 is global pooling; 2 keeps which quarter a feature was seen in, and so left and right.
         centre: The share of each side that is kept outside training.
         taps: The blocks or stages whose maps are pooled, counted from 0. None takes the last map.
-        overviews: Whether ``overview`` will be called, which needs the blocks after the taps too.
+        overviews: Whether to keep the blocks after the taps, which ``overview`` needs for field features.
         weights: timm's name for pretrained weights to start from. A saved model needs none.
         init: A file of weights to start from instead.
     """
@@ -121,7 +121,7 @@ class Backbone(nn.Module):
         self._fixed = [name for name, weight in self.named_parameters() if not weight.requires_grad]
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """What a user's network has frozen itself stays so."""
+        """Set ``requires_grad``, except on the parameters that a user's network has frozen itself."""
         super().requires_grad_(requires_grad)
         for name in self._fixed if self.is_own else ():
             self.get_parameter(name).requires_grad_(False)
@@ -142,12 +142,13 @@ class Backbone(nn.Module):
         return self._pooled_maps(self.normalised(images))
 
     def overview(self, images: Tensor, size: int) -> Tensor:
-        """What depends least on how an image was made: the last tap, and after it the final embedding.
+        """Return the field features: the last tap's pooled map, and then the final embedding.
 
-        That is a transformer's class token. Without taps, it is all that ``forward`` gives.
+        These depend least on how an image was acquired. A transformer's final embedding is its class token.
+        Without taps, the field features are the pooled last map, as in ``forward``.
 
         Args:
-            size: The side that the network sees, if it is the smaller one and the network can.
+            size: The side that the network sees, if it is below ``self.size`` and the network takes any size.
         """
         normalised = self.normalised_for_overview(images, size)
         if not self.taps:
@@ -158,7 +159,7 @@ class Backbone(nn.Module):
 
     @property
     def final_width(self) -> int:
-        """Of the final embedding with which an overview ends."""
+        """The width of the final embedding, with which the field features end."""
         return self.network.head_hidden_size if self.taps else self.width
 
     @property
@@ -171,7 +172,7 @@ class Backbone(nn.Module):
         return self.normalised(ops.resize(ops.to_unit(images), side), side)
 
     def normalised(self, images: Tensor, size: int | None = None) -> Tensor:
-        """Images as the network takes them, by default in its own size."""
+        """Resize images to ``size``, by default ``self.size``, and normalise them for the network."""
         images, size = ops.to_unit(images), size or self.size
         if images.shape[-1] != size:
             images = F.interpolate(images, size, mode="bilinear")
@@ -229,7 +230,7 @@ def _tapped_channels(network: Any, taps: list[int]) -> int:
 def _timm_network(
     architecture: str, options: dict[str, Any], size: int, weights: str | None, fetch: bool
 ) -> Any:
-    # These come from a saved model too, whose loading must fetch nothing.
+    # The arguments may come from a saved model, whose loading must fetch nothing.
     if architecture not in timm.list_models():
         raise IrmanetError(f"timm has no network {architecture!r}.")
     reserved = inspect.signature(timm.create_model).parameters

@@ -77,7 +77,7 @@ class Forest(nn.Module):
 
 
 def grow(embeddings: np.ndarray, targets: np.ndarray, trees: int, seed: int) -> Tensors:
-    """Grow a few full-depth trees, and drop the counts of every class at every node that make them large."""
+    """Grow a few full-depth trees, and flatten them without the nodes' class counts that make them large."""
     from sklearn.ensemble import RandomForestClassifier  # Takes a second to load, and only training needs it.
 
     grown = RandomForestClassifier(trees, random_state=seed, n_jobs=torch.get_num_threads())

@@ -14,11 +14,11 @@ from irmanet.ops.constants import Floor
 
 # A forest gives most classes no vote at all.
 _LEAST_PROBABILITY = 1e-12
-# How far the temperature's logarithm and the logit adjustment's tau are expected to move. A few
-# validation images that are all right would otherwise drive the temperature to zero.
+# The prior's standard deviation for the log temperature and for the logit adjustment's tau. Without it, a few
+# validation images that are all predicted right would drive the temperature to zero.
 _SPREAD = 0.25
 _MOST_PROBABILITY = 1 - 2**-23  # Float32 has no logit beyond it.
-# The same for the slope's logarithm and the bias of independent labels: all together, and each beyond that.
+# The prior's standard deviations of a label's (log slope, bias): shared by all labels, and for each label.
 _COMMON_SPREADS, _OWN_SPREADS = (0.5, 1.0), (0.25, 1.5)
 # Labels that come from one softmax err together, and moving them apart would change which is likeliest.
 _TIED_SPREADS = (0.1, 0.2)
@@ -44,19 +44,19 @@ class Calibration(nn.Module):
         return (logs / self.temperature + self.bias).softmax(-1)
 
     def fit_temperature(self, probabilities: Tensor, targets: np.ndarray) -> None:
-        """Maximise the likelihood of held-out images. The most likely class stays the same."""
+        """Fit the temperature by likelihood on held-out images. The likeliest class stays the same."""
         logs = _logs(probabilities)
         self._set(_fit(logs, targets, np.ones(len(targets)), np.zeros(logs.shape[1]), 0.0)[0], 0.0)
 
     def fit_to_prior(
         self, probabilities: Tensor, targets: np.ndarray, counts: np.ndarray, prior: np.ndarray, tau: float
     ) -> None:
-        """Also fit a logit adjustment, on held-out images weighted to the class prior that is wanted.
+        """Fit the temperature and a logit adjustment on held-out images, weighted to the class ``prior``.
 
         Args:
             counts: Each class's training images. The adjustment is ``tau`` times their logarithm.
             prior: How common each class will be, in any unit.
-            tau: What theory expects, and what holds without held-out images.
+            tau: The theoretical value, which the fit starts from and which stays without held-out images.
         """
         temperature, frequencies = 1.0, np.log(counts)
         # Rare classes are never held out. Left in, they would seem never to occur.
@@ -73,7 +73,7 @@ class Calibration(nn.Module):
 
 
 class LabelCalibration(Calibration):
-    """Platt scaling: each label's logit has a temperature and a bias of its own."""
+    """Platt scaling, with a temperature and a bias for each label's logit."""
 
     def __init__(self, classes: int) -> None:
         super().__init__(classes)
@@ -83,12 +83,12 @@ class LabelCalibration(Calibration):
         return sigmoid(logits_of(probabilities, self.probability_floor.value) / self.temperature + self.bias)
 
     def fit(self, probabilities: Tensor, targets: np.ndarray, bias: np.ndarray, tied: bool = False) -> None:
-        """Maximise the likelihood of held-out images. A rare label stays near what suits all labels.
+        """Fit by likelihood on held-out images. A prior keeps a rare label near the fit of all labels.
 
         Args:
             probabilities: 0 where the model that gave them lacked the label.
             targets: 1, 0, or negative where a label is unknown.
-            bias: What theory expects, and what holds without held-out images.
+            bias: The theoretical value, which the fit starts from and which stays without held-out images.
             tied: Whether all labels' probabilities come from one softmax.
         """
         logits, known = (
@@ -106,8 +106,8 @@ class LabelCalibration(Calibration):
             slopes, offsets = line(moves)
             sloped = slopes * (logits + bias)
             errors = known * (expit(sloped + offsets) - targets)
-            own = np.stack([(errors * sloped).sum(0), errors.sum(0)])
-            gradient = (np.column_stack([own.sum(1), own]) * spreads).ravel()
+            per_label = np.stack([(errors * sloped).sum(0), errors.sum(0)])
+            gradient = (np.column_stack([per_label.sum(1), per_label]) * spreads).ravel()
             losses = np.logaddexp(0, sloped + offsets) - targets * (sloped + offsets)
             return losses[known].sum() + np.square(moves).sum() / 2, gradient + moves
 
@@ -122,7 +122,7 @@ def logits_of(probabilities: Tensor, floor: float = _LEAST_PROBABILITY) -> Tenso
 
 
 def sigmoid(logits: Tensor) -> Tensor:
-    """As a softmax, since ONNX Runtime's sigmoid loses the small probabilities that ``logits_of`` reads."""
+    """Compute a sigmoid as a softmax: ONNX Runtime's sigmoid loses small values that ``logits_of`` needs."""
     return torch.stack([logits, torch.zeros_like(logits)], -1).softmax(-1)[..., 0]
 
 
@@ -146,10 +146,10 @@ def _fit(
 
 
 class Head(nn.Module):
-    """The last part of an Annotator, where it is a network: from embeddings to class probabilities.
+    """The base of an Annotator's neural heads, which map embeddings to class probabilities.
 
     Args:
-        multilabel: Whether each class has a probability of its own, instead of all adding up to one.
+        multilabel: Whether to apply a sigmoid to each class, instead of a softmax over all.
     """
 
     layers: nn.Sequential
@@ -169,7 +169,7 @@ class Head(nn.Module):
 
 
 class LinearHead(Head):
-    """One layer. Batch normalisation before it lets one learning rate suit the features of any backbone."""
+    """A linear layer. Batch normalisation before it lets one learning rate suit any backbone's features."""
 
     def __init__(
         self, width: int, classes: int, dropout: float, batch_norm: bool, multilabel: bool = False
@@ -177,14 +177,14 @@ class LinearHead(Head):
         super().__init__(multilabel, width=width, classes=classes, dropout=dropout, batch_norm=batch_norm)
         norm = nn.BatchNorm1d(width) if batch_norm else nn.Identity()
         linear = nn.Linear(width, classes)
-        # With more features than images, training never reaches most of a random start, which stays as noise.
+        # With more features than images, most of a random initialisation is never trained and stays as noise.
         for parameter in linear.parameters():
             nn.init.zeros_(parameter)
         self.layers = nn.Sequential(norm, nn.Dropout(dropout), linear)
 
     @classmethod
     def of(cls, weights: Tensor) -> "LinearHead":
-        """With one given row of weights for each class."""
+        """Build a head from ``weights``, which has one row for each class."""
         head = cls(weights.shape[1], len(weights), dropout=0.0, batch_norm=False)
         head.get_parameter("layers.2.weight").data.copy_(weights)
         return head

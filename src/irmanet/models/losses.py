@@ -1,4 +1,4 @@
-"""The losses, for one class an image and for several labels."""
+"""The losses for single-label and multi-label classification."""
 
 import torch
 from torch import Tensor, nn
@@ -13,15 +13,15 @@ _SURELY_NOT = -20.0  # A logit that costs a negative nothing.
 
 
 class ClassLoss(nn.Module):
-    """Plain cross-entropy, unless it is asked to smooth, to balance or to mind the hierarchy.
+    """Cross-entropy, with optional label smoothing, logit adjustment and a hierarchical term.
 
     Args:
         counts: The number of training images in each class.
         smoothing: The share of each target that is spread over the classes.
-        errors: The error of answering the column's class for the row's. Given it, the smoothing
+        errors: The error of answering the column's class for the row's. If it is given, the smoothing
             goes to a class's relatives, from whose images a rare class can then learn.
-        balance: How much of the classes' log frequencies is added to the logits in training. The network
-            need not learn that part, and so predicts rare classes more readily; 1 takes all to be as common.
+        balance: The logit adjustment: the factor of the log class frequencies added to the logits in
+            training. The network then predicts rare classes more readily; 1 treats all as equally common.
         lineages: ``(levels, classes)``, the node that each class has at each level of each axis.
         hierarchy: The weight of the mean cross-entropy over those levels, where a node's probability
             is the sum of its classes'. One network so learns the whole code and every axis, consistently.
@@ -63,7 +63,7 @@ class ClassLoss(nn.Module):
 
 
 class FocalLoss(ClassLoss):
-    """Weighs each image by ``(1 - p) ** gamma``, where p is its class's probability: hard ones count more."""
+    """Focal loss: weighs each image by ``(1 - p) ** gamma``, where p is its true class's probability."""
 
     def __init__(
         self,
@@ -122,7 +122,7 @@ LOSS = Slot(
 
 
 def build_loss(choice: Choice, counts: Tensor, **recipe: object) -> nn.Module:
-    """Any loss may ask for ``counts``. The recipe's settings are for the built-in ones."""
+    """Instantiate a loss. Any loss may ask for ``counts``; only built-in losses get the recipe's settings."""
     return LOSS.build(choice, counts=counts, **(recipe if LOSS.is_built_in(choice) else {}))
 
 
@@ -152,7 +152,7 @@ class LabelLoss(nn.Module):
     """Binary cross-entropy, for each image and label.
 
     Args:
-        log_odds: Of each label among the training images.
+        log_odds: Each label's log odds among the training images.
         smoothing: How far each target is moved towards its label's prevalence.
 
     Attributes:
@@ -203,10 +203,10 @@ class WeightedLabelLoss(LabelLoss):
 
 
 class KnownLabels(nn.Module):
-    """Any loss on logits and a multi-hot tensor, without the labels that are unknown.
+    """Wraps any loss on logits and multi-hot targets, so that it ignores unknown labels.
 
-    A user's loss may reduce to one number, so it is shown an unknown label as a negative that was surely
-    recognised. That logit is a constant, through which nothing is learnt.
+    A user's loss may reduce to one number, so an unknown label is passed to it as a negative with a very
+    low logit. That logit is a constant, and so has no gradient.
     """
 
     def __init__(self, loss: nn.Module) -> None:
@@ -233,12 +233,12 @@ _LOSS = Slot(
 
 
 def log_odds(targets: Tensor) -> Tensor:
-    """Of each label, where it is known. Half an image on each side keeps them finite."""
+    """Return each label's log odds where it is known. Half an image added to each count keeps them finite."""
     return (((targets == 1).sum(0) + 0.5) / ((targets == 0).sum(0) + 0.5)).log()
 
 
 def build_label_loss(choice: Choice, targets: Tensor, smoothing: float = 0.0) -> KnownLabels:
-    """For these training targets. Any loss may ask for ``counts``, the positives of each label."""
+    """Instantiate a multi-label loss. Any loss may ask for ``counts``, each label's number of positives."""
     recipe = {"log_odds": log_odds(targets), "smoothing": smoothing} if _LOSS.is_built_in(choice) else {}
     return KnownLabels(_LOSS.build(choice, counts=(targets == 1).sum(0).float(), **recipe))
 

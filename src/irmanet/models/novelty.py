@@ -1,4 +1,4 @@
-"""How unlike the training images an image is."""
+"""Novelty: an out-of-distribution score of how unlike the training images an image is."""
 
 from typing import Any, Self
 
@@ -11,11 +11,11 @@ _MOST_ROWS = 4096
 
 
 class Novelty(nn.Module):
-    """An embedding's distance from the flat that the training embeddings' main directions span.
+    """The PCA residual: an embedding's distance from the principal subspace of the training embeddings.
 
     Args:
         last: If set, only this many of an embedding's last values count, scaled to length one.
-        headroom: How many times the novelty of the most novel validation images is still familiar.
+        headroom: The factor from the most novel validation images' novelty to the ``unfamiliar`` limit.
 
     Attributes:
         length: The typical length of a training embedding, which is the unit of the distance.
@@ -36,13 +36,13 @@ class Novelty(nn.Module):
 
     @classmethod
     def of(cls, embeddings: Tensor, positions: Tensor) -> "Novelty":
-        """Fitted to the rows at ``positions``, or to an even sample of very many."""
+        """Fit to the rows at ``positions``, or to an evenly spaced sample if there are very many."""
         sample = embeddings[positions[:: -(-len(positions) // _MOST_ROWS)]]
         return cls(sample.shape[1], _rank(sample))._fit(sample)
 
     @classmethod
     def of_endings(cls, endings: Tensor, width: int, headroom: float) -> "Novelty":
-        """For embeddings of length one that end in such values."""
+        """Fit to ``endings``, the last values of embeddings that have ``width`` values and length one."""
         sample = F.normalize(endings[:: -(-len(endings) // _MOST_ROWS)])
         return cls(width, _rank(sample), sample.shape[1], headroom)._fit(sample)
 

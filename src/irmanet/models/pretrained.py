@@ -1,4 +1,4 @@
-"""A network's first weights: timm's, from the Hugging Face cache, or those that ``model.init`` names.
+"""Pretrained weights: timm's, from the Hugging Face cache, or the file that ``model.init`` names.
 
 The cache is read directly, since timm by itself asks the hub every time.
 """
@@ -24,12 +24,12 @@ from irmanet.errors import IrmanetError, first_few
 HUB, LOCAL_DIR = "hf-hub:", "local-dir:"
 _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
-# Under which training scripts keep the weights, beside an optimiser's state and the like.
+# The keys under which training scripts keep the weights, beside an optimiser's state and the like.
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
 
 
 class TimmNetwork(NamedTuple):
-    """What a name stands for.
+    """The timm network that a ``model.name`` stands for.
 
     Attributes:
         options: The arguments that a folder's or a repository's config gives the architecture.
@@ -73,7 +73,7 @@ def local_folder(name: str) -> Path | None:
 
 
 def nearest(name: str) -> str:
-    """A repository that was fetched before, as its folder in the cache. Other names stay as they are."""
+    """Replace a cached repository's name by its folder in the cache. Other names stay as they are."""
     if not name.startswith(HUB):
         return name
     repository, _, revision = name.removeprefix(HUB).partition("@")
@@ -83,7 +83,7 @@ def nearest(name: str) -> str:
 
 
 def cached_weights(name: str) -> dict[str, Any]:
-    """timm's ``pretrained_cfg_overlay`` for weights that were fetched before, and else an empty one."""
+    """Return timm's ``pretrained_cfg_overlay`` for cached weights, or an empty dict if there are none."""
     config = timm.get_pretrained_cfg(name)
     if config is None or not config.hf_hub_id:
         return {}
@@ -103,7 +103,7 @@ def cached_weights(name: str) -> dict[str, Any]:
 
 
 def _filenames(listed: str) -> list[str]:
-    """timm prefers the safetensors file that the hub keeps beside a pickled one."""
+    """Return the file names to try. timm prefers the safetensors file beside a pickled file."""
     if not listed.endswith(".bin"):
         return [listed]
     stem = listed.removesuffix(".bin")
@@ -111,7 +111,7 @@ def _filenames(listed: str) -> list[str]:
 
 
 def read_state_dict(file: Path) -> Tensors:
-    """Runs no code from the file."""
+    """Read the tensors of a safetensors or torch file, without running any code from it."""
     require_readable(file)
     try:
         stored: Any = (
@@ -138,7 +138,7 @@ def read_state_dict(file: Path) -> Tensors:
 def transfer(stored: Tensors, network: nn.Module, source: Path) -> str:
     """Load all of the network's weights, and return the prefix that their stored names have.
 
-    A stored classifier is left out. Any other misfit is refused, since it means another network.
+    A stored classifier is left out. Any other mismatch is refused, since it means another network.
     """
     wanted = network.state_dict()
     prefix = _prefix(stored, wanted, source)
@@ -158,7 +158,7 @@ def transfer(stored: Tensors, network: nn.Module, source: Path) -> str:
 
 
 def _prefix(stored: Collection[str], wanted: Collection[str], source: Path) -> str:
-    """Such as DDP's ``module.``, or the attribute of a Lightning module that held the network."""
+    """Find the stored names' prefix, such as DDP's ``module.`` or a LightningModule's attribute."""
     starts = (
         (name, start) for name in stored for start in range(len(name)) if not start or name[start - 1] == "."
     )
@@ -175,7 +175,7 @@ def _prefix(stored: Collection[str], wanted: Collection[str], source: Path) -> s
 
 
 def _was_removed(name: str, network: nn.Module) -> bool:
-    """Whether a weight belongs to a part that the network lacks or has emptied, as it does a classifier."""
+    """Whether a weight belongs to a part that the network lacks or has replaced by ``nn.Identity``."""
     modules, parts = dict(network.named_modules()), name.split(".")
     owners = [modules.get(".".join(parts[:end])) for end in range(1, len(parts))]
     return not owners or owners[0] is None or any(isinstance(owner, nn.Identity) for owner in owners)

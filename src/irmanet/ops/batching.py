@@ -1,4 +1,4 @@
-"""Batches that suit the device."""
+"""Splitting a batch into parts that fit a CPU's cache."""
 
 from collections.abc import Callable
 

@@ -1,6 +1,6 @@
 """Tuning constants that a saved model stores, so that a new default never changes an old model's answers.
 
-A module keeps each group of them in a class attribute, which is what new models get. Loading a model
+A module keeps each group of constants in a class attribute, whose values new models get. Loading a model
 sets an attribute of the same name on the instance.
 """
 
@@ -11,7 +11,7 @@ from torch import nn
 
 from irmanet.core.settings import Settings
 
-# By the attribute's name, the values of models that stored none. Never edit a value here.
+# The values for models that stored no constants, by attribute name. Never edit a value here.
 _FORMAT_2: Mapping[str, Mapping[str, float]] = {
     "filters": {"clahe_tiles": 8, "patch_radius": 4, "search_radius": 4},
     "sift": {"least_contrast": 0.005},
@@ -47,7 +47,7 @@ class Constants(Settings):
 
 
 class Floor(Constants):
-    """The value to which smaller ones are raised."""
+    """A lower bound to clamp values to."""
 
     value: float
 
@@ -58,7 +58,7 @@ def constants_of(model: nn.Module) -> dict[str, dict[str, float]]:
 
 
 def retuned_constants(model: nn.Module) -> list[dict[str, dict[str, float]]]:
-    """What constants add to a fingerprint: nothing while they are those of format 2.
+    """Return the groups that differ from format 2's constants, to be added to a fingerprint.
 
     Indexes, journals and stages that were stored before models held their constants thus still match.
     """
@@ -68,7 +68,7 @@ def retuned_constants(model: nn.Module) -> list[dict[str, dict[str, float]]]:
 
 
 def restore_constants(model: nn.Module, stored: Mapping[str, Any] | None) -> None:
-    """Give a model its stored constants or, with None, those of formats 1 and 2."""
+    """Set a model's constants to the stored values or, with None, to those of formats 1 and 2."""
     for key, module, name in _groups(model):
         values = _FORMAT_2[name] if stored is None else stored[key]
         setattr(module, name, type(getattr(module, name)).model_validate(values))

@@ -37,14 +37,14 @@ def clahe_of_each(images: Sequence[Tensor], limit: float = 0.01, tiles: int = 8)
     padded = images[0].new_zeros(len(images), *(tiles * tile_shapes.amax(0)).tolist())
     for place, image in zip(padded, images, strict=True):
         place[: image.shape[-2], : image.shape[-1]] = image[0]
-    lengths, tile_lengths = (own.T.to(device)[..., None, None] for own in (shapes, tile_shapes))
+    lengths, tile_lengths = (sizes.T.to(device)[..., None, None] for sizes in (shapes, tile_shapes))
     rows = _Axis(torch.arange(padded.shape[1], device=device)[:, None], lengths[0], tile_lengths[0])
     columns = _Axis(torch.arange(padded.shape[2], device=device), lengths[1], tile_lengths[1])
     numbers = torch.arange(len(images), device=device)[:, None, None]
     levels = padded[numbers, rows.mirrored, columns.mirrored].long()
 
     def places(row: Tensor, column: Tensor) -> Tensor:
-        """In the tables of all tiles, end to end."""
+        """Return each pixel's index in the look-up tables of all tiles, concatenated."""
         return (
             (numbers * tiles + row.clamp(0, tiles - 1)) * tiles + column.clamp(0, tiles - 1)
         ) * _LEVELS + levels
@@ -63,7 +63,7 @@ def clahe_of_each(images: Sequence[Tensor], limit: float = 0.01, tiles: int = 8)
 
 
 class _Axis(NamedTuple):
-    """The rows or the columns, with each image's own lengths as ``(B, 1, 1)``."""
+    """The rows or the columns of a padded batch, with each image's lengths as ``(B, 1, 1)``."""
 
     positions: Tensor
     length: Tensor
@@ -71,7 +71,7 @@ class _Axis(NamedTuple):
 
     @property
     def mirrored(self) -> Tensor:
-        """The last tiles are filled up with a mirror image."""
+        """The positions, reflected at the image's end to fill the last tiles."""
         return torch.minimum(self.positions, 2 * (self.length - 1) - self.positions).clamp(min=0)
 
     @property
@@ -86,7 +86,7 @@ class _Axis(NamedTuple):
 
 
 def _tables(counts: Tensor, pixels: Tensor, limit: float) -> Tensor:
-    """From histograms to each level's new value. What the limit cuts off is spread evenly, as in OpenCV."""
+    """Turn histograms into look-up tables. Clipped counts are spread evenly, as in OpenCV."""
     counts = counts.minimum((_clip_limit(limit) * pixels.double() // _LEVELS).clamp(min=1).float())
     cut, levels = pixels - counts.sum(2, keepdim=True), torch.arange(_LEVELS, device=counts.device)
     step = _LEVELS // (cut % _LEVELS).clamp(min=1)

@@ -20,7 +20,7 @@ _STRIP = 32  # Rows whose work fits a core's cache.
 
 
 def nl_means(images: Tensor, strength: float = 0.05, patch_radius: int = 4, search_radius: int = 4) -> Tensor:
-    """Replace each pixel by the mean of those nearby whose surroundings look alike.
+    """Denoise by non-local means: each pixel becomes a mean of nearby pixels with similar patches.
 
     Follows Kroon's NLMF: a neighbour weighs ``exp(-d / strength**2)``, where ``d`` is the squared
     difference of the two patches under a Gaussian. The centre weighs as much as its best neighbour.
@@ -86,7 +86,7 @@ def _weigh_compiled(
 def _weigh_tensors(
     padded: Tensor, offsets: Offsets, taps: list[float], scale: float, sums: Tensor
 ) -> Sequence[Tensor]:
-    """Each pixel's sum of weighted neighbours, the sum of their weights, and the largest of those."""
+    """Return each pixel's weighted sum of neighbours, its sum of weights, and its largest weight."""
     height, width = sums.shape[-2:]
     margin, span = (padded.shape[-2] - height) // 2, len(taps) - 1
     weighted, total, largest = (part.clone() for part in sums.split(1, dim=1))
@@ -124,7 +124,7 @@ def _smooth(values: Tensor, taps: list[float], dim: int) -> Tensor:
 
 
 def _mirror(images: Tensor, margin: int, ends: Sequence[int]) -> Tensor:
-    """The rows and columns from ``-margin`` up to ``ends``."""
+    """Pad by reflection, to the rows and columns from ``-margin`` up to ``ends``."""
     for dim, end in zip((-2, -1), ends, strict=True):
         length = images.shape[dim]
         places = torch.arange(-margin, end, device=images.device) % (2 * length)

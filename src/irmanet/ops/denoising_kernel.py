@@ -1,4 +1,4 @@
-"""Non-local means as one compiled loop, whose rows stay in a CPU's cache between its steps."""
+"""Non-local means as one Numba kernel, which keeps its rows in the CPU's cache between steps."""
 
 from contextlib import suppress
 
@@ -15,7 +15,7 @@ _SERIES = tuple(np.float32(1 / order) for order in range(7, 0, -1))
 
 @njit(inline="always")
 def _exp(exponent: np.float32) -> np.float32:
-    """Within 2e-5 of itself from -60 to 0. A call of the C library's would keep the loop from SIMD."""
+    """Approximate exp on [-60, 0], to a relative 2e-5. Calling the C library's exp would prevent SIMD."""
     small, result = exponent * _SHRINK, _ONE
     for factor in _SERIES:
         result = _ONE + result * (small * factor)
@@ -44,18 +44,22 @@ def weigh_neighbours(
     first: int,
     last: int,
 ) -> None:
-    """Gather some rows' weighted neighbours, weights and largest weights in ``sums``, ``(3, H, W)``."""
+    """Write weighted sums, total weights and largest weights of some rows to ``sums``, ``(3, H, W)``."""
     span, stride = len(taps) - 1, padded.shape[1]
     margin, pixels = (stride - sums.shape[2]) // 2, padded.ravel()
     # Rows lie end to end, so that each step is one long loop. What it computes between two rows goes unused.
     squares = np.empty((last - first + 2 * margin) * stride, np.float32)
     across = np.empty_like(squares)
-    own, corner = (last - first - 1) * stride + sums.shape[2], (first + margin) * stride + margin
-    weighted, total, largest = np.zeros(own, np.float32), np.zeros(own, np.float32), np.zeros(own, np.float32)
+    length, corner = (last - first - 1) * stride + sums.shape[2], (first + margin) * stride + margin
+    weighted, total, largest = (
+        np.zeros(length, np.float32),
+        np.zeros(length, np.float32),
+        np.zeros(length, np.float32),
+    )
     for down, right in offsets:
         step = down * stride + right
         start = (first + margin - span // 2 - down) * stride + margin - span // 2 - max(right, 0)
-        count = own + down * stride + abs(right)
+        count = length + down * stride + abs(right)
         here, there = pixels[start:], pixels[start + step :]
         for x in range(count + span * stride + span):
             squares[x] = (here[x] - there[x]) * (here[x] - there[x])
@@ -67,7 +71,7 @@ def weigh_neighbours(
             weights[x] = _exp(exponent if exponent > least_exponent else least_exponent)
         to_ahead, ahead = weights[down * stride + max(right, 0) :], pixels[corner + step :]
         to_behind, behind = weights[max(-right, 0) :], pixels[corner - step :]
-        for x in range(own):
+        for x in range(length):
             one, other = to_ahead[x], to_behind[x]
             weighted[x] += one * ahead[x] + other * behind[x]
             total[x] += one + other

@@ -52,10 +52,10 @@ FIELD_SEARCH = FieldSearch(
 
 
 def exposed_field(images: Tensor, search: FieldSearch = FIELD_SEARCH) -> Tensor:
-    """The box around the anatomy, without collimation and blank borders.
+    """Find the bounding box of the anatomy, without collimation and blank borders.
 
-    Its core holds nearly all of the fine detail, and grows along shafts and soft tissue up to the first
-    blank line. Only gradients count, so borders may be bright or dark, and a negative has the same box.
+    The box starts from a core that holds nearly all fine detail, and grows along shafts and soft tissue up to
+    the first blank line. Only gradients count, so borders may be bright or dark, and the image inverted.
 
     Args:
         images: ``(B, 1, H, W)`` in [0, 1].
@@ -77,7 +77,7 @@ def exposed_field(images: Tensor, search: FieldSearch = FIELD_SEARCH) -> Tensor:
 
 
 def _detail(across: Tensor, down: Tensor, in_rim: Tensor, search: FieldSearch) -> Tensor:
-    """From 0 to 1, where the image varies in two directions. A straight edge varies in only one."""
+    """Score from 0 to 1 how much the image varies in two directions, which a straight edge does not."""
     products = torch.stack([across * across, down * down, across * down], dim=1)
     xx, yy, xy = F.avg_pool2d(products, *_sliding(search.window), count_include_pad=False).unbind(1)
     mean, spread = (xx + yy) / 2, torch.hypot((xx - yy) / 2, xy)  # Of the structure tensor's eigenvalues.

@@ -1,4 +1,4 @@
-"""Bringing images of any shape to one square."""
+"""Padding and resizing images of any shape to a square."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""True float32, for results that are stored or must agree between devices."""
+"""Full float32 precision, for results that are stored or must agree between devices."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ _found: list[list[str]] = []
 
 @contextmanager
 def true_float32() -> Iterator[None]:
-    """No autocast and no TF32, which keeps three digits and is the default of a GPU's convolutions."""
+    """Turn off autocast and TF32. TF32 keeps three digits, and is the default of a GPU's convolutions."""
     with _lock:
         _found.append([operation.fp32_precision for operation in _OPERATIONS])
         for operation in _OPERATIONS:

@@ -43,7 +43,7 @@ def projection_length(side: int) -> int:
 @lru_cache(maxsize=8)
 @torch.inference_mode(False)  # A matrix first built for inference must still serve a later backward pass.
 def _projector(side: int, angles: int, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """The transform is linear, so it is one sparse matrix from pixels to rays."""
+    """Build the Radon transform, which is linear, as a sparse matrix from pixels to rays."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # "Sparse CSR support is in beta"
         views = [_rays(side, math.pi * step / angles) for step in range(angles)]
         matrix = torch.cat(views).coalesce().to_sparse_csr()
@@ -52,7 +52,7 @@ def _projector(side: int, angles: int, device: torch.device, dtype: torch.dtype)
 
 
 def _rays(side: int, angle: float) -> Tensor:
-    """What each pixel adds to each ray, if rays are sampled bilinearly at unit steps."""
+    """Return each pixel's weight in each ray of one angle, sampled bilinearly at unit steps."""
     length = projection_length(side)
     steps = torch.arange(length, dtype=torch.float64) - length // 2
     along, across = torch.meshgrid(steps, steps, indexing="ij")

@@ -69,7 +69,7 @@ def _oriented_gradients(images: Tensor, sigma: float) -> Tensor:
 
 
 def _pool(planes: Tensor, size: int, first: int, stride: int) -> Tensor:
-    """``(B, h, w, 8)``: sums under a triangle that reaches the next bin, from pixel ``first`` on."""
+    """Pool to ``(B, h, w, 8)`` with a triangular kernel that reaches the next bin, from pixel ``first``."""
     offsets = torch.arange(1 - size, size, device=planes.device, dtype=planes.dtype)
     triangle = (1 - offsets.abs() / size).expand(_ORIENTATIONS, 1, 1, -1)
     before, after = size - 1 - first, size - 1

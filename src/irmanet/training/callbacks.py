@@ -16,11 +16,11 @@ from irmanet.core.terminal import progress, tell
 
 
 class RestoreUnaveraged(Callback):
-    """Puts tensors back after ``averaging``, an earlier callback, has replaced them by its own.
+    """Restores the tensors that ``averaging``, an earlier callback, should not have replaced.
 
-    - Before the average's first update, all tensors: it still holds the untrained weights.
-    - Buffers of integers. torch averages them and truncates, so one of Swin's indices can go from 5 to 4.
-    - Buffers that a saved model does not store, and so has unchanged.
+    - All tensors before the average's first update, when it still holds the untrained weights.
+    - Integer buffers. torch averages and truncates them, so one of Swin's indices can go from 5 to 4.
+    - Non-persistent buffers, which a saved model does not store and so has unaveraged.
     """
 
     def __init__(self, averaging: WeightAveraging) -> None:
@@ -41,7 +41,7 @@ class RestoreUnaveraged(Callback):
 
     def _copy(self, trainer: Trainer, module: LightningModule) -> None:
         saved: dict[str, Any] = {"state_dict": {}}
-        self._averaging.on_save_checkpoint(trainer, module, saved)  # Its only public way to the count.
+        self._averaging.on_save_checkpoint(trainer, module, saved)  # The only public way to n_averaged.
         averaged = module.state_dict().keys() if saved["averaging_state"]["n_averaged"] else ()
         self._copies = [
             (tensor.detach(), tensor.detach().clone())
@@ -56,7 +56,7 @@ class RestoreUnaveraged(Callback):
 
 
 class KeepBest(EarlyStopping):
-    """Early stopping that can end on the best weights, also when a kill came in between."""
+    """Early stopping that can restore the best weights, also in a run that was killed and resumed."""
 
     _best: Tensors | None = None
     _validated: Tensors | None = None
@@ -74,7 +74,7 @@ class KeepBest(EarlyStopping):
     def on_validation_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
     ) -> None:
-        # A callback that averages weights has swapped its average in now, and swaps it out before the end.
+        # A weight-averaging callback has its average swapped in now, but no longer in on_validation_end.
         if self._restore and self._validated is None and not trainer.sanity_checking:
             weights = pl_module.state_dict()
             self._validated = {name: value.to("cpu", copy=True) for name, value in weights.items()}
@@ -93,7 +93,7 @@ class KeepBest(EarlyStopping):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        # Before format 3, the best weights were not the average that had been validated, which is lost.
+        # Before format 3, checkpoints held unaveraged best weights. The validated average is lost.
         if self._restore and checkpoint["irmanet"]["format"] < 3 and "averaging_state" in checkpoint:
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
@@ -120,7 +120,7 @@ class StageProgressBar(TQDMProgressBar):
             disable=self.is_disabled,
             leave=False,
             dynamic_ncols=True,
-            # Short enough for the validation figures to fit in 80 columns.
+            # Short enough for the validation metrics to fit in 80 columns.
             bar_format="{desc} |{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}",
         )
 
@@ -128,20 +128,20 @@ class StageProgressBar(TQDMProgressBar):
         return tqdm(disable=True)
 
     def on_train_epoch_start(self, *_: Any) -> None:
-        """Lightning would start the bar afresh."""
+        """Do nothing, since Lightning would reset the bar."""
 
     def on_train_batch_end(self, *_: Any) -> None:
         self.train_progress_bar.update(self.trainer.global_step - self.train_progress_bar.n)
 
     def on_exception(self, *_: Any) -> None:
-        with suppress(TypeError):  # Lightning's answer while there is no bar yet.
+        with suppress(TypeError):  # Lightning raises this while there is no bar yet.
             self.train_progress_bar.close()
 
 
 class EpochLines(Checkpoint):
-    """One line with each epoch's figures, and now and then one with the steps that are done.
+    """Logs a line with each epoch's metrics, and now and then a line with the number of steps done.
 
-    It saves nothing, but Lightning calls only a ``Checkpoint`` after the module has logged the epoch.
+    It saves nothing. It is a ``Checkpoint`` because only these are called after the module logs the epoch.
     """
 
     def __init__(self, stage: str) -> None:

@@ -1,4 +1,4 @@
-"""A run's two newest checkpoints, written whole or not at all."""
+"""A run's two newest checkpoints, written atomically."""
 
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -17,10 +17,12 @@ _FINISHED = "finished"
 
 
 class Checkpoints(CheckpointIO):
-    """Lightning's own writer goes through the temporary folder and swallows a refused write.
+    """Writes checkpoints atomically and in place, and reads the newest that is not damaged.
+
+    Lightning's default writer goes through the temporary folder and swallows a refused write.
 
     Args:
-        stage: The name of the stage that new checkpoints belong to, after its fold's.
+        stage: The name of the stage that new checkpoints belong to, prefixed with its fold's name.
     """
 
     def __init__(self, folder: Path, stage: str = _FINISHED) -> None:
@@ -32,18 +34,18 @@ class Checkpoints(CheckpointIO):
         for path in filter(Path.exists, (self.last, self._previous)):
             if _is_damaged(path):
                 tell(f"{path} is damaged, so training goes on from what was saved before it.")
-                # Out of the way, or it would take the place of the good one at the next save.
+                # Moved aside, or the next save would rotate it over the good checkpoint.
                 path.replace(path.with_suffix(".damaged"))
             else:
                 yield path
 
     def is_newest(self, path: Path) -> bool:
         """Whether resuming would take this file. Unlike ``whole``, this moves nothing."""
-        usable = (own for own in (self.last, self._previous) if own.exists() and not _is_damaged(own))
+        usable = (file for file in (self.last, self._previous) if file.exists() and not _is_damaged(file))
         return path == next(usable, None)
 
     def newest(self) -> Path | None:
-        """The stage's newest checkpoint that is whole."""
+        """Return the newest undamaged checkpoint, if it belongs to this stage."""
         for path in self.whole():
             label = self.load_checkpoint(path).get("irmanet", {})
             require_format(path, label, FORMAT)
@@ -55,7 +57,7 @@ class Checkpoints(CheckpointIO):
         self.write(checkpoint, Path(path), rotate=Path(path) == self.last)
 
     def write(self, checkpoint: dict[str, Any], path: Path, rotate: bool = False) -> None:
-        """With ``rotate``, the file that is replaced becomes the previous checkpoint."""
+        """Write a checkpoint. With ``rotate``, the file that it replaces becomes ``previous.ckpt``."""
         if path in (self.last, self._previous):
             checkpoint = {**checkpoint, "irmanet": {"format": FORMAT, "stage": self._stage}}
         with replacing(path) as partial:
@@ -63,7 +65,7 @@ class Checkpoints(CheckpointIO):
                 try:
                     torch.save(checkpoint, file)
                 except RuntimeError as error:
-                    # Closing the archive hides the failed write behind its own error.
+                    # torch's error on closing the archive hides the failed write.
                     raise error.__context__ or error from None
             if rotate and path.exists():
                 path.replace(self._previous)
@@ -77,7 +79,7 @@ class Checkpoints(CheckpointIO):
         Path(path).unlink(missing_ok=True)
 
     def keep_only(self, spare: Mapping[str, torch.Tensor]) -> None:
-        """Once the model is saved, all that extending needs are the weights that it leaves out."""
+        """Store only the weights that the saved model leaves out, which is all that extending needs."""
         self.save_checkpoint({"state_dict": {name: value.cpu() for name, value in spare.items()}}, self.last)
 
     def spare(self) -> Tensors:
@@ -85,7 +87,7 @@ class Checkpoints(CheckpointIO):
 
 
 def _is_damaged(path: Path) -> bool:
-    """torch itself never looks at the checksums. A file that merely cannot be read now raises instead."""
+    """Test the zip's checksums, which torch never does. A file that cannot be read raises instead."""
     with path.open("rb") as file:
         try:
             return zipfile.ZipFile(file).testzip() is not None

@@ -1,4 +1,4 @@
-"""A run's curves, as a CSV file in which each step stands once, however often it was trained."""
+"""A run's curves as a CSV file, with one row per curve and step even if a step was repeated."""
 
 from collections.abc import Iterable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The one DataModule. A step's batch and randomness follow from its number, so resuming is exact."""
+"""The DataModule of all methods. A step's number fixes its batch and randomness, so resuming is exact."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -27,7 +27,7 @@ class Draw:
 
 
 class _Loader:
-    """Keeps an epoch's whole length, as Lightning expects, while it yields only the steps still to come."""
+    """A data loader that yields only the remaining steps, but has the full length that Lightning expects."""
 
     def __init__(self, length: int, draws: Callable[[], Iterator[Draw]]) -> None:
         self._length, self._draws = length, draws
@@ -51,12 +51,12 @@ class RowsDataModule(LightningDataModule):
         train: Positions to train on.
         val: Positions to validate on; may be empty.
         batch_size: Over all devices together, so that other hardware takes the same steps.
-        limit: The most batches in an epoch: a number, or as a float a share.
-        accumulate: How many batches make one step. An epoch's last step takes those that are left.
-        overfit: Whether every epoch has the first one's batches.
+        limit: The most batches in an epoch: a count, or a fraction if it is a float.
+        accumulate: How many batches make one step. An epoch's last step takes the remaining batches.
+        overfit: Whether every epoch repeats the first epoch's batches.
         balanced: Draw every class equally often, instead of every image once an epoch.
-        mirror_targets: Each record's class when mirrored, or a negative number. Given these, half of the
-            draws of an image that has one show its mirror image.
+        mirror_targets: Each record's class when mirrored, or a negative number for none. An image with
+            such a class is mirrored in half of its draws.
     """
 
     def __init__(
@@ -163,12 +163,12 @@ class RowsDataModule(LightningDataModule):
 
 
 def count_batches(images: int, batch_size: int, limit: int | float | None = None) -> int:
-    """Batches of nearly equal size lose no image, and none is too small for batch normalisation."""
+    """Count an epoch's batches. They are near equal in size, so none is dropped or too small to normalise."""
     parts = max(1, min(math.ceil(images / batch_size), images // 2))
     return min(parts, (math.ceil(limit * parts) if isinstance(limit, float) else limit) or parts)
 
 
 def _send(values: np.ndarray, device: torch.device) -> Tensor:
-    """Only a copy from pinned memory is sure not to wait for the GPU."""
+    """Copy an array to the device. Only a copy from pinned memory is sure not to wait for the GPU."""
     tensor = torch.from_numpy(values)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

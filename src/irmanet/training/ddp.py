@@ -15,10 +15,10 @@ from irmanet.training.lightning_messages import silence_known_messages
 
 
 class WholeBatchNorm(LayerSync):
-    """Lightning's own converter drops the activation that timm keeps inside a normalisation layer.
+    """Converts to synchronised batch normalisation with timm's converter.
 
-    Only the copies in DDP's processes are converted. Their weights keep their names, and so go back
-    into the plain modules that the Annotator holds.
+    Lightning's converter drops the activation that timm keeps inside a normalisation layer. Only the copies
+    in DDP's processes are converted. Their weights keep their names, and so fit the Annotator's modules.
     """
 
     def apply(self, model: nn.Module) -> nn.Module:
@@ -29,7 +29,7 @@ class WholeBatchNorm(LayerSync):
 
 
 class SpawnedDDP(DDPStrategy):
-    """Spawned for one stage alone, so no other process repeats the sweep, the test or the logging."""
+    """DDP that is spawned for one stage, so that no other process repeats the sweep, test or logging."""
 
     def __init__(self) -> None:
         super().__init__(start_method="spawn", find_unused_parameters=True)
@@ -45,14 +45,14 @@ def stop_processes() -> None:
 
 
 class ErrorPipe:
-    """Carries an error's message to the parent, which gets only a traceback's text from torch."""
+    """Carries an error's message to the parent process, to which torch passes only a traceback's text."""
 
     def __init__(self) -> None:
         self._reader, self._writer = multiprocessing.Pipe(duplex=False)
 
     @contextmanager
     def sending(self) -> Iterator[None]:
-        """Around work in one of DDP's processes."""
+        """In a DDP process, send the message of an expected error to the parent."""
         try:
             yield
         except Exception as error:
@@ -62,7 +62,7 @@ class ErrorPipe:
 
     @contextmanager
     def receiving(self) -> Iterator[None]:
-        """Around the training, in the parent. A bug sends nothing, and so keeps its traceback."""
+        """In the parent, raise a message as an ``IrmanetError``. A bug sends none and keeps its traceback."""
         with self._reader, self._writer:
             try:
                 yield

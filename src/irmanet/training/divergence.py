@@ -1,4 +1,4 @@
-"""Whether a stage has diverged. Only the weights that it ends on count, so a passing spike is harmless."""
+"""The check that a stage has not diverged. Only its final weights count, so a loss spike is harmless."""
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -12,7 +12,7 @@ from irmanet.training.modules import TrainingModule
 _IMAGES = 64
 # As multiples of the loss of guessing. A network that has learnt nothing has about 1.
 _DIVERGED, _SOUND = 5, 2
-# Until then, batch normalisation's running statistics hold a notable share of those that they began with.
+# Before this step, batch normalisation's running statistics still hold much of their initial values.
 _STEPS_TO_SETTLE = 30
 
 
@@ -28,10 +28,10 @@ class DivergedError(IrmanetError):
 
 
 def require_not_diverged(module: TrainingModule, batches: RowsDataModule, device: torch.device) -> None:
-    """Raise if the trained module, as it will be used, does far worse on training images than guessing.
+    """Raise if the trained module, in eval mode, does far worse on training images than guessing.
 
     The training loss cannot show this, since batch normalisation hides how large the activations are.
-    After a short stage, statistics that have not settled are mended first.
+    After a short stage, unsettled batch normalisation statistics are measured again first.
     """
     loss, guessing = _losses(module.eval(), batches, device)
     if loss <= _DIVERGED * guessing:
@@ -60,7 +60,7 @@ def _losses(module: TrainingModule, batches: RowsDataModule, device: torch.devic
 
 
 def _measure_batch_norms(module: TrainingModule, batches: RowsDataModule, device: torch.device) -> None:
-    """Replace the running statistics of batch normalisation by those of a sample of training images."""
+    """Recompute batch normalisation's running statistics on a sample of training images."""
     momenta = {part: part.momentum for part in module.modules() if isinstance(part, _BatchNorm)}
     for norm in momenta:
         norm.reset_running_stats()

@@ -32,7 +32,7 @@ _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 
 def build_callbacks(settings: TrainerSettings) -> dict[str, Callback]:
-    """By their config keys."""
+    """Instantiate the user's callbacks, and return them by config key."""
     callbacks = {}
     for slot, choice in _slots("callbacks", Callback, settings.callbacks):
         callbacks[slot.key] = callback = slot.build(choice)
@@ -57,15 +57,17 @@ def build_flags(settings: TrainerSettings) -> dict[str, Any]:
 
 
 def check_extensions(settings: TrainerSettings) -> None:
-    """Loggers are not built, since one may open a run on its server."""
+    """Check the user's callbacks, loggers and profiler. No logger is built, as it may open a remote run."""
     for slot, choice in _slots("loggers", Logger, settings.loggers):
         slot.check(choice, save_dir=None, name=None)
     if profiler := settings.flags.get("profiler"):
         _PROFILER.check(profiler)
     stateful: dict[str, str] = {}
     callbacks = build_callbacks(settings)
-    # A callback of the user's may log figures of its own.
-    only_lightnings = all(type(own).__module__.startswith("pytorch_lightning.") for own in callbacks.values())
+    # A user's callback may log further metrics.
+    only_lightnings = all(
+        type(callback).__module__.startswith("pytorch_lightning.") for callback in callbacks.values()
+    )
     for key, callback in callbacks.items():
         _require_able_to_work(key, callback, settings)
         if only_lightnings and (monitor := getattr(callback, "monitor", None)) not in (None, *_FIGURES):
@@ -93,7 +95,7 @@ def _require_able_to_work(key: str, callback: Callback, settings: TrainerSetting
 
 @contextmanager
 def restoring_determinism() -> Iterator[None]:
-    """``deterministic`` and ``benchmark`` change the process, and with it a sweep's later jobs."""
+    """Restore the process-wide state that ``deterministic`` and ``benchmark`` set, for a sweep's next job."""
     strict, warn = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),

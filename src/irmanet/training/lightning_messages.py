@@ -1,4 +1,4 @@
-"""The warnings and log lines of Lightning that tell irmanet's users nothing. All others get through."""
+"""Filters for those of Lightning's warnings and log lines that are of no use to irmanet's users."""
 
 import logging
 import re
@@ -11,7 +11,7 @@ _WARNINGS = (
     r"GPU available but not used",
     # Jobs get to Slurm through the launcher, and each starts its own processes.
     r"The `srun` command is available on your system but is not used",
-    # Lightning's own use of torch, which no user can change.
+    # Raised by how Lightning calls torch, which no user can change.
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
 )
 _LOG_LINES = (
@@ -21,7 +21,7 @@ _LOG_LINES = (
     r"Using \w+ Automatic Mixed Precision",
     r"Initializing distributed: ",
     r"-+\ndistributed_backend=",
-    # Advice on arguments and calls that are irmanet's to make.
+    # Advice on arguments and calls that only irmanet controls.
     r"`Trainer\(\w+=1(\.0)?\)` was configured",
     r"You are using a CUDA device .* that has Tensor Cores",
     # Advertisements for Lightning's cloud.

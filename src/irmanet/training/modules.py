@@ -1,4 +1,4 @@
-"""The LightningModules. Each trains the plain modules that it is handed."""
+"""The LightningModules, which train the plain ``nn.Module`` objects that they are given."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from irmanet.models.losses import ClassLoss
 from irmanet.ops import true_float32
 from irmanet.training.optimisation import Constant, Optimisation
 
-# Where TF-Slim attaches it: the last 17x17 feature map, and that map's channels.
+# Where TF-Slim attaches the auxiliary head: the last 17x17 feature map, and that map's channels.
 TAPS = {"inception_v3": ("network.Mixed_6e", 768), "inception_resnet_v2": ("network.repeat_1", 1088)}
 LEAST_SIZE = 299
 
@@ -23,7 +23,7 @@ Keep = Literal["last", "best"]
 
 
 class AuxiliaryHead(nn.Module):
-    """Both networks have this head in Slim, where it starts from random weights. timm keeps only one's."""
+    """TF-Slim's auxiliary classifier, from random weights. timm has it in only one of the two networks."""
 
     def __init__(self, architecture: str, classes: int, weight: float) -> None:
         super().__init__()
@@ -40,11 +40,11 @@ class AuxiliaryHead(nn.Module):
 
 
 class TrainingModule(LightningModule):
-    """Logs ``train_loss`` and ``val_loss`` for each epoch, and the same of any other figure.
+    """The base LightningModule. Logs each epoch's loss and other metrics as ``train_*`` and ``val_*``.
 
     Args:
         patience: Stop after this many validations without a lower loss.
-        keep: Whose weights to end on: the last step's, or those with the lowest validation loss.
+        keep: Which weights to end on: the last step's, or those with the lowest validation loss.
 
     Attributes:
         stage: The name of the stage, for a user's callbacks.
@@ -53,17 +53,17 @@ class TrainingModule(LightningModule):
     def __init__(self, optimisation: Optimisation, patience: int | None = None, keep: Keep = "last") -> None:
         super().__init__()
         self.optimisation, self.patience, self.keep, self.stage = optimisation, patience, keep, ""
-        # Lightning's own epoch means would forget the steps before a kill.
+        # Lightning's epoch means would forget the steps before a kill.
         self._sums: dict[str, Any] = {}
         self.compile_mode: str | None = None
         self._step: Callable[..., Tensors]
 
     def figures(self, inputs: Tensor, targets: Tensor) -> Tensors:
-        """The batch's mean ``loss``, and whatever else is worth a curve."""
+        """Return the batch's mean ``loss`` and any other metrics to log."""
         raise NotImplementedError
 
     def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The batch's mean loss, and that of guessing. It is a plain loss, since a user's has any scale."""
+        """Return the batch's mean loss and that of guessing, by a standard loss: a user's has any scale."""
         raise NotImplementedError
 
     def configure_optimizers(self) -> Any:
@@ -83,7 +83,7 @@ class TrainingModule(LightningModule):
             schedule.go_to(self.global_step)
 
     def on_train_end(self) -> None:
-        # Lightning's objects refer to each other, so these would stay in memory through later stages.
+        # Lightning's reference cycles would keep gradients and optimiser state alive through later stages.
         self.zero_grad()
         self.trainer.optimizers[0].state.clear()
 
@@ -95,7 +95,7 @@ class TrainingModule(LightningModule):
         return figures["loss"]
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        # As the saved model computes. bfloat16's rounding adds up over the layers, and changes answers.
+        # In float32, like the saved model. bfloat16's rounding adds up over the layers, and changes answers.
         with true_float32():
             figures = {f"val_{name}": value for name, value in self.figures(*batch).items()}
         self.log_dict(figures, prog_bar=True, batch_size=len(batch[0]), sync_dist=True)
@@ -113,12 +113,12 @@ class TrainingModule(LightningModule):
 
 
 class Classifier(TrainingModule):
-    """Trains ``head`` on what ``body`` makes of the inputs, and with it ``body`` unless that is frozen.
+    """Trains ``head`` on the embeddings from ``body``, and ``body`` too unless it is frozen.
 
     Args:
-        loss: From logits and targets to a scalar, or to one value an image.
+        loss: Maps logits and targets to a scalar, or to one value per image.
         augmentation: The steps whose state is stored and moved with the weights. The DataModule runs them.
-        val_weights: What an image of each class counts for in validation.
+        val_weights: Each class's weight for its images in validation.
     """
 
     val_weights: Tensor
@@ -170,7 +170,7 @@ class Classifier(TrainingModule):
 
 
 class Reconstructor(TrainingModule):
-    """Trains an encoder and a decoder to give back the scaled inputs."""
+    """Trains an autoencoder to reconstruct the scaled inputs."""
 
     def __init__(
         self,
@@ -191,5 +191,5 @@ class Reconstructor(TrainingModule):
     def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         # The guess is 0. However small the features are, an untrained decoder's outputs can reach 1.
         guess = self.scale(inputs).square().mean().clamp(min=1)
-        # As roots, they grow in proportion to the outputs, as a cross-entropy does.
+        # Square roots grow in proportion to the outputs, as a cross-entropy does.
         return self.figures(inputs, targets)["loss"].sqrt(), guess.sqrt()

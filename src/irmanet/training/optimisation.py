@@ -27,7 +27,7 @@ OPTIMISER = Slot(
 
 
 class Constant(LRScheduler):
-    """The base of the built-in schedules. When a stage resumes with more steps, they stretch to fit."""
+    """A constant rate, and the base of the built-in schedules, which stretch when a run is extended."""
 
     def rate(self, lr: float, step: int) -> float:
         """The learning rate of a step, counted from 0."""
@@ -46,7 +46,7 @@ class Constant(LRScheduler):
 
 
 class Cosine(Constant):
-    """Rises in a line for the share ``warm_up`` of the steps, and falls as half a cosine. No step gets 0."""
+    """Linear warm-up for the fraction ``warm_up`` of the steps, then cosine decay. No step's rate is 0."""
 
     def __init__(self, optimizer: Optimizer, total_steps: int, warm_up: float) -> None:
         if not 0 <= warm_up < 1:
@@ -84,7 +84,7 @@ SCHEDULE = Slot(
 
 @dataclass(frozen=True)
 class Optimisation:
-    """How a stage's weights are moved.
+    """The settings of a stage's optimiser and learning-rate schedule.
 
     Attributes:
         steps: The length of the stage.
@@ -101,25 +101,25 @@ class Optimisation:
     lr_key: str = "lr"
 
     def build(self, parameters: Iterable[nn.Parameter], fused: bool = True) -> Optimizer:
-        """The optimiser of whatever is not frozen. Biases and normalisation do not decay."""
-        own = arguments_of(self.optimiser)
-        decay = own.get("weight_decay", self.weight_decay)
+        """Build the optimiser of the unfrozen parameters. Biases and normalisation get no weight decay."""
+        arguments = arguments_of(self.optimiser)
+        decay = arguments.get("weight_decay", self.weight_decay)
         free = [parameter for parameter in parameters if parameter.requires_grad]
         groups = [
             {"params": [weight for weight in free if weight.ndim > 1], "weight_decay": decay},
             {"params": [other for other in free if other.ndim <= 1], "weight_decay": 0.0},
         ]
-        choice = {**own, TARGET: name_of(self.optimiser), "lr": self.lr}
+        choice = {**arguments, TARGET: name_of(self.optimiser), "lr": self.lr}
         offered = {"fused": fused} if name_of(choice) == "adamw" else {}
         return OPTIMISER.build(choice, groups, weight_decay=decay, **offered)
 
     def scheduler(self, optimiser: Optimizer, slot: Slot[LRScheduler] = SCHEDULE) -> LRScheduler:
-        """To be stepped after each of the optimiser's steps."""
+        """Build the scheduler, which must be stepped after each optimiser step."""
         lengths = {"total_steps": self.steps, "T_max": self.steps, "decay_every": self.decay_every}
         return slot.build(self.schedule, optimiser, **lengths)
 
     def check(self, schedule_key: str) -> None:
-        """Take one step on a tiny network."""
+        """Check the optimiser and the schedule by taking one step on a tiny network."""
         slot, layer = replace(SCHEDULE, key=schedule_key), nn.Linear(2, 2)
         if issubclass(slot.class_of(self.schedule), ReduceLROnPlateau):
             raise slot.error(self.schedule, "needs a metric, but a schedule is stepped without one.")

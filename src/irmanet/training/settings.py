@@ -1,4 +1,4 @@
-"""The keys below ``trainer``: irmanet's own, and the flags that go on to Lightning's Trainer."""
+"""The config keys below ``trainer``: irmanet's settings, and the flags passed to Lightning's Trainer."""
 
 from typing import Annotated, Any, Literal
 
@@ -72,7 +72,7 @@ class Length(Settings):
 
     @property
     def most_batches(self) -> int | float | None:
-        """Of an epoch: a number, or as a float a share."""
+        """The most batches in an epoch: a count, or a fraction if it is a float."""
         return self.overfit_batches or self.limit_train_batches
 
     def batches(self, images: int, batch_size: int) -> int:
@@ -101,7 +101,7 @@ class TrainerSettings(Length, Hardware):
 
     @property
     def flags(self) -> dict[str, Any]:
-        """Those of Lightning's flags that the user set, and that irmanet has no key of its own for."""
+        """The Lightning flags that the user set and that are passed on to the Trainer."""
         return dict(self.model_extra or {})
 
 

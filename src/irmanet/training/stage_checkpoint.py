@@ -26,7 +26,7 @@ class StageCheckpoint(Checkpoint):
     """Saves curves and a checkpoint after each epoch, every so often within one, and when asked to stop.
 
     Args:
-        name: The stage's, which its curves start with.
+        name: The stage's name, which prefixes the names of its curves.
         on_curves: Called when there are new points in the file ``curves``.
     """
 
@@ -56,7 +56,7 @@ class StageCheckpoint(Checkpoint):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if trainer.global_step == self._step:
-            return  # A checkpoint holds no gradients, so it must wait until those accumulated are used.
+            return  # A checkpoint holds no gradients, so wait until the accumulated gradients are applied.
         if trainer.global_step % _STEPS_PER_POINT == 0:
             loss, shares = outputs["loss"], trainer.accumulate_grad_batches
             self._note(trainer, {"batch_loss": loss if shares == 1 else loss * shares, "lr": self._lr})
@@ -93,7 +93,7 @@ class StageCheckpoint(Checkpoint):
                 require_plain_state(key, checkpoint["callbacks"].get(callback.state_key))
             except IrmanetError as error:
                 raise IrmanetError(f"{error} {NO_USE_RESUMING}") from error
-        checkpoint["should_stop"] = trainer.should_stop  # It can be waiting for min_epochs.
+        checkpoint["should_stop"] = trainer.should_stop  # A stop can be waiting for min_epochs.
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -137,7 +137,7 @@ class StageCheckpoint(Checkpoint):
 
 
 def _end_on_best_or_fail(trainer: Trainer, module: LightningModule) -> None:
-    """After a loss that is not finite, from which training does not recover."""
+    """After a non-finite loss, which is beyond recovery, stop on the best weights if any, or else raise."""
     assert isinstance(module, TrainingModule)
     if not any(isinstance(kept, KeepBest) and kept.has_weights for kept in trainer.early_stopping_callbacks):
         raise DivergedError(module, "the loss is not finite")
@@ -152,7 +152,7 @@ def _validates_after(trainer: Trainer, batch_idx: int) -> bool:
 
 
 def _close_epoch(loop: dict[str, Any]) -> None:
-    """Resumed at an epoch's end, Lightning would call every callback's ``on_train_epoch_end`` again."""
+    """Mark a finished epoch as completed, or a resumed Lightning would repeat ``on_train_epoch_end``."""
     epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
     if epochs["total"]["processed"] > epochs["total"]["completed"]:
         for count in epochs.values():

@@ -1,4 +1,4 @@
-"""Stages: named steps whose results are stored. They give resuming, folds and sharing between jobs."""
+"""Stages: named steps whose results are stored, for resuming, folds and sharing between jobs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ from irmanet.training.trainer import train
 
 # Part of the cache's path: raise it when a shared stage would come out differently.
 _VERSION = 2
-_TRAINING_VERSION = 2  # The same for trained stages alone, which spares the frozen features.
+_TRAINING_VERSION = 2  # Like _VERSION, but for trained stages only, so frozen features stay cached.
 _SHAPING = ("accumulate_grad_batches", "overfit_batches", "callbacks")
 
 
@@ -57,7 +57,7 @@ class StagePaths:
     logs: Path
 
     def trained(self, stage: str) -> Path:
-        """A run's settings and data are fixed, so the stage's name alone says which weights these are."""
+        """Return a stage's weights file, named without a fingerprint: a run's settings and data are fixed."""
         return self.stages / f"{stage}-trained.safetensors"
 
 
@@ -94,7 +94,7 @@ class StageRunner:
         return self._result(stage, file, stage.fingerprint, work)
 
     def train(self, stage: Stage, module: TrainingModule, batches: RowsDataModule) -> str:
-        """Give the module its trained weights, and return what identifies them to later stages."""
+        """Train the module or load its stored weights, and return the key that identifies them."""
         settings, name = self.settings, self.prefix + stage.name
         key = fingerprint(stage.fingerprint, module.optimisation.steps, batches.steps_per_epoch)
         module.stage = name
@@ -132,7 +132,7 @@ class StageRunner:
             write_tensors(path, tensors, [(name.removeprefix(curve_prefix), *rest) for name, *rest in points])
 
         if not file.exists() and stage.shared:
-            # A run keeps its stages on other hardware, but takes from others only what it would compute.
+            # A run keeps its stages on any hardware, but shares them only with runs on the same device type.
             cache = self.cache_root / f"stages-v{_VERSION}-{self.device.type}"
             shared = cache / f"{stage.name}-{shared_key}.safetensors"
             with exclusive(shared):

@@ -1,4 +1,4 @@
-"""One stage's training under Lightning."""
+"""Building Lightning's Trainer for one stage, and calling ``fit``."""
 
 import math
 import sys
@@ -42,14 +42,16 @@ def train(
         **build_flags(settings),
         **_batch_flags(settings, batches),
     }
-    own = build_callbacks(settings)
-    checkpoint.users_callbacks = own
-    has_bar = any(isinstance(callback, ProgressBar) for callback in own.values())
+    configured = build_callbacks(settings)
+    checkpoint.users_callbacks = configured
+    has_bar = any(isinstance(callback, ProgressBar) for callback in configured.values())
     wants_bar = flags.pop("enable_progress_bar", sys.stderr.isatty())
-    callbacks: list[Callback] = [*own.values(), checkpoint]
+    callbacks: list[Callback] = [*configured.values(), checkpoint]
     if not has_bar:
         callbacks.insert(0, (StageProgressBar if wants_bar else EpochLines)(checkpoint.name))
-    callbacks += [RestoreUnaveraged(found) for found in own.values() if isinstance(found, WeightAveraging)]
+    callbacks += [
+        RestoreUnaveraged(found) for found in configured.values() if isinstance(found, WeightAveraging)
+    ]
     if module.patience or module.keep == "best":
         callbacks.append(KeepBest(module.patience, restore=module.keep == "best"))
     distributed = settings.processes > 1
@@ -64,7 +66,7 @@ def train(
         max_steps=module.optimisation.steps,
         use_distributed_sampler=False,
         callbacks=callbacks,
-        # Without this, Lightning would take a Slurm allocation's ranks and requeue jobs on its own.
+        # Without LightningEnvironment, Lightning would take a Slurm allocation's ranks and requeue jobs.
         plugins=[checkpoint.checkpoints, LightningEnvironment(), *norms],
         logger=build_loggers(settings, logs, checkpoint.name) or False,
         enable_progress_bar=has_bar or wants_bar,
@@ -88,9 +90,8 @@ def _batch_flags(settings: TrainerSettings, batches: RowsDataModule) -> dict[str
     if settings.overfit_batches and len(batches.val):  # The DataModule repeats the training batches itself.
         flags["overfit_batches"] = batches.batches_per_epoch
     if isinstance(interval := settings.flags.get("val_check_interval"), int):
-        flags["val_check_interval"] = min(
-            interval, batches.batches_per_epoch
-        )  # Unlabelled images shorten it.
+        # Unlabelled images shorten an epoch, perhaps to less than the interval.
+        flags["val_check_interval"] = min(interval, batches.batches_per_epoch)
     if not (count := len(batches.val_dataloader())):
         flags["limit_val_batches"] = 0
     elif isinstance(share := settings.flags.get("limit_val_batches"), float):

@@ -1,4 +1,4 @@
-"""What every method ends in, and all that predicting, searching and exporting know of it."""
+"""The Annotator: the trained model that every method returns, and that predict, search and export use."""
 
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -51,7 +51,7 @@ _decoder = lru_cache(maxsize=8)(Decoder)
 
 
 class Annotator(nn.Module):
-    """A trained model in three parts.
+    """A trained model in three parts: ``prepare``, ``embed`` and ``head``.
 
     Args:
         prepare: From radiographs to inputs.
@@ -61,13 +61,13 @@ class Annotator(nn.Module):
 
     Attributes:
         calibration: Adjusts the head's probabilities.
-        novelty: From embeddings to how unlike the training images they are.
-        limits: When an image is flagged.
+        novelty: Scores how unlike the training images an embedding is.
+        limits: The limits beyond which an image is flagged.
         decode: How probabilities become a label. It can be changed at any time.
-        thresholds: What takes its place for several labels. They too can be changed.
-        readings: For each channel of its working copies, whether it is read at a reduced size. There is
-            one, as in training, unless an ensemble's members differ.
-        ensemble: Where the parts came from, if they combine several models.
+        thresholds: Replace ``decode`` in a multi-label model. They too can be changed.
+        readings: For each channel of a working copy, whether it is decoded at a reduced size, as in training.
+            There is one channel, unless an ensemble's members differ in this.
+        ensemble: The ensemble that the parts came from, if they combine several models.
     """
 
     never_unsure = NEVER_UNSURE
@@ -111,7 +111,7 @@ class Annotator(nn.Module):
     def load(
         cls, run: str | PathLike[str], device: str | torch.device | None = None, trust: Collection[str] = ()
     ) -> "Annotator":
-        """Open a run or its ``model/``, on a GPU if there is one. Fetches nothing.
+        """Load a run or its ``model/``, on a GPU if there is one. Downloads nothing.
 
         Args:
             trust: The packages whose code may run, for a model with a user's own backbone.
@@ -137,7 +137,7 @@ class Annotator(nn.Module):
         write_folder(folder, description | ({"samples": samples} if samples else {}), self.state_dict())
 
     def describe(self) -> dict[str, Any]:
-        """All that is needed to build the model again, apart from its tensors and tuning constants."""
+        """Return all that is needed to rebuild the model, apart from its tensors and tuning constants."""
         return {
             **(self.ensemble.describe() if self.ensemble else self._describe_parts()),
             "scheme": self.scheme.model_dump(),
@@ -153,7 +153,7 @@ class Annotator(nn.Module):
         return parts | ({"read_reduced": True} if all(self.readings) else {})
 
     def fingerprint(self) -> str:
-        """Equal for two Annotators only if they compute the same embeddings and probabilities."""
+        """Return a hash that two Annotators share only if their embeddings and probabilities are equal."""
         tensors = tensors_digest(self.state_dict())
         return fingerprint(self.describe() | {"decode": None}, tensors, *retuned_constants(self))
 
@@ -163,7 +163,7 @@ class Annotator(nn.Module):
 
     @property
     def answers(self) -> int:
-        """How many an image can be given: the classes, or all sets of labels."""
+        """The number of possible answers for an image: the classes, or all sets of labels."""
         return 2 ** len(self.classes) if self.thresholds else len(self.classes)
 
     @property
@@ -203,7 +203,7 @@ class Annotator(nn.Module):
         """Annotate files, the images below folders, arrays, PIL images or pydicom data sets.
 
         Raises:
-            UnreadableImageError: At the first one that cannot be read.
+            UnreadableImageError: At the first image that cannot be read.
         """
         predictions = []
         for result in self.stream(each_image(images)):
@@ -233,7 +233,7 @@ class Annotator(nn.Module):
         read = partial(working_copies, reduced=self.readings)
         with closing(read_each(read, map(noted, sources))) as images:
             first = list(islice(images, torch.get_num_threads()))
-            # Too few to give each core one, they are done sooner by all cores together.
+            # With fewer images than cores, it is faster to put all cores on each image in turn.
             run = in_turn if len(first) < torch.get_num_threads() else side_by_side
             for row in run(self, chain(first, images)):
                 name = names.popleft()
@@ -242,7 +242,7 @@ class Annotator(nn.Module):
                 )
 
     def read(self, image: AnyImage) -> np.ndarray:
-        """An image's working copy as ``outputs`` takes it."""
+        """Read an image's working copy, in the form that ``outputs`` takes."""
         return working_copies(image, self.readings)
 
     @torch.no_grad()

@@ -25,7 +25,7 @@ Combination = Literal["mean", "vote"]
 
 
 class Member(Protocol):
-    """What an ensemble uses of an Annotator."""
+    """The attributes of an Annotator that an ensemble uses."""
 
     prepare: Prepare
     embed: nn.Module
@@ -51,11 +51,11 @@ class Member(Protocol):
 class Ensemble:
     """Combines models of one scheme, or joins those of the four axes into whole codes.
 
-    Its input is the members' inputs end to end. So is its embedding, each part divided by its usual length.
+    Its input concatenates the members' inputs, and its embedding theirs, each divided by its typical length.
 
     Args:
-        codes: The whole codes that axis models are joined into. Each gets the product of its axes'
-            probabilities, so four answers that fit no real radiograph give way to the nearest that do.
+        codes: The whole codes that axis models are joined into. Each code gets the product of its axes'
+            probabilities, so an impossible combination of four answers gives way to the likeliest real code.
     """
 
     def __init__(self, members: Sequence[Member], combine: Combination, codes: Sequence[str] = ()) -> None:
@@ -78,7 +78,7 @@ class Ensemble:
             )
         self.ranking = members[0].ranking.model_copy(update={"distance": "cosine"})
         self.scheme, self.classes = scheme, classes
-        self.readings = tuple(sorted({own for member in members for own in member.readings}))
+        self.readings = tuple(sorted({reduced for member in members for reduced in member.readings}))
         self.votes, self.novelty = combine == "vote", _Novelty(members)
         self.head: nn.Module
         self.thresholds: Thresholds | None = None
@@ -96,7 +96,7 @@ class Ensemble:
 
     @property
     def limits(self) -> Limits | None:
-        """The members' mean, which stands until the ensemble is calibrated itself."""
+        """The mean of the members' limits, used until the ensemble itself is calibrated."""
         least = [member.limits.least_probability for member in self._members if member.limits]
         return Limits(least_probability=fmean(least), most_novelty=1.0) if least else None
 
@@ -105,7 +105,7 @@ class Ensemble:
         return (sum(math.prod(member.input_shape) for member in self._members),)
 
     def join(self, embeddings: Sequence[Tensor]) -> Tensor:
-        """The ensemble's embeddings from each member's."""
+        """Join the members' embeddings into the ensemble's."""
         return _Joint(self._members).join(embeddings)
 
     def describe(self) -> dict[str, Any]:
@@ -113,12 +113,12 @@ class Ensemble:
 
 
 def _task(member: Member) -> Scheme:
-    """A member's scheme without its finding, which changes no class."""
+    """Return a member's scheme without ``positive``, which does not affect its classes."""
     return member.scheme.model_copy(update={"positive": None})
 
 
 def _named_finding(members: Sequence[Member], classes: Sequence[str]) -> str | None:
-    """The finding that members name, unless they name different ones."""
+    """Return the positive class that the members name, or None if they disagree."""
     named = {positive_class(member.scheme, classes) for member in members if member.scheme.positive}
     return named.pop() if len(named) == 1 else None
 
@@ -129,7 +129,7 @@ def _name(scheme: Scheme) -> str:
 
 
 class _Joint(nn.Module):
-    """Between the members' embeddings and the ensemble's."""
+    """Joins the members' embeddings into the ensemble's embedding, and splits them again."""
 
     lengths: Tensor
 
@@ -139,16 +139,18 @@ class _Joint(nn.Module):
         self.register_buffer("lengths", torch.stack([member.novelty.length.cpu() for member in members]))
 
     def join(self, embeddings: Sequence[Tensor]) -> Tensor:
-        return torch.cat([own / length for own, length in zip(embeddings, self.lengths, strict=True)], dim=1)
+        return torch.cat(
+            [part / length for part, length in zip(embeddings, self.lengths, strict=True)], dim=1
+        )
 
     def split(self, embeddings: Tensor) -> list[Tensor]:
         return [
-            own * length for own, length in zip(embeddings.split(self.widths, 1), self.lengths, strict=True)
+            part * length for part, length in zip(embeddings.split(self.widths, 1), self.lengths, strict=True)
         ]
 
 
 class _Inputs(Prepare):
-    """Gives each member the channels of a working copy that were read as it reads."""
+    """Prepares each member's input from the channels that match its ``readings``, and concatenates them."""
 
     def __init__(self, members: Sequence[Member], readings: Sequence[bool]) -> None:
         super().__init__()
@@ -158,7 +160,7 @@ class _Inputs(Prepare):
     def forward(self, originals: Sequence[Tensor]) -> Tensor:
         pairs = zip(self.members, self._channels, strict=True)
         inputs = [prepare([image[channels] for image in originals]) for prepare, channels in pairs]
-        return torch.cat([to_unit(own).flatten(1) for own in inputs], dim=1)
+        return torch.cat([to_unit(batch).flatten(1) for batch in inputs], dim=1)
 
 
 class _Embed(Undoing):
@@ -168,7 +170,7 @@ class _Embed(Undoing):
         self._shapes = [member.input_shape for member in members]
 
     def undoing(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Each member undoes for itself. What the first to undo anything undid is told."""
+        """Let each member correct and embed the images. Report the first correction among them."""
         parts = zip(
             self.members, inputs.split(list(map(math.prod, self._shapes)), 1), self._shapes, strict=True
         )
@@ -186,21 +188,21 @@ class _Head(nn.Module):
         self.members = nn.ModuleList(nn.Sequential(member.head, member.calibration) for member in members)
         self._schemes = list(map(_task, members))
         labels = {
-            own: sorted({label for member in members if _task(member) == own for label in member.classes})
-            for own in self._schemes
+            task: sorted({label for member in members if _task(member) == task for label in member.classes})
+            for task in self._schemes
         }
         for number, member in enumerate(members):
             self.register_buffer(f"places{number}", _matches(member.classes, labels[_task(member)]), False)
-        for own, known in labels.items():
+        for task, known in labels.items():
             seen_as = (
-                classes if own.name == scheme.name else [own.label({CODE_COLUMN: code}) for code in classes]
+                classes if task.name == scheme.name else [task.label({CODE_COLUMN: code}) for code in classes]
             )
-            self.register_buffer(f"fits_{own.name}", _matches(known, seen_as), False)
+            self.register_buffer(f"fits_{task.name}", _matches(known, seen_as), False)
 
     def forward(self, embeddings: Tensor) -> Tensor:
         groups: dict[Scheme, list[Tensor]] = {scheme: [] for scheme in self._schemes}
-        for number, (head, own) in enumerate(zip(self.members, self.joint.split(embeddings), strict=True)):
-            groups[self._schemes[number]].append(head(own) @ self.get_buffer(f"places{number}"))
+        for number, (head, part) in enumerate(zip(self.members, self.joint.split(embeddings), strict=True)):
+            groups[self._schemes[number]].append(head(part) @ self.get_buffer(f"places{number}"))
         logs = [
             (self._combine(torch.stack(group)) @ self.get_buffer(f"fits_{scheme.name}"))
             .clamp(min=1e-30)
@@ -213,8 +215,8 @@ class _Head(nn.Module):
 class _LabelHead(nn.Module):
     """Combines each label's probabilities among the members that know it.
 
-    A vote is the median of their logits, each moved so that its own threshold falls on the mean one. It lies
-    above that where most members give the label, and in a tie the two nearest their thresholds decide.
+    A vote is the median of the members' logits, each shifted so that the member's threshold falls on the
+    mean threshold. The majority thus decides, and in a tie the two members nearest their thresholds do.
     """
 
     places: Tensor
@@ -229,19 +231,19 @@ class _LabelHead(nn.Module):
         places = torch.block_diag(*(_matches(member.classes, classes) for member in members))
         knows = places.sum(0).view(len(members), -1)
         rules = [member.thresholds for member in members if member.thresholds]
-        own = (torch.tensor([value for rule in rules for value in rule.values]) @ places).view_as(knows)
+        cutoffs = (torch.tensor([value for rule in rules for value in rule.values]) @ places).view_as(knows)
         voters = knows.sum(0).long()
-        mean = own.sum(0) / voters
+        mean = cutoffs.sum(0) / voters
         self.thresholds = Thresholds(
             values=tuple(mean.tolist()), at_least_one=all(rule.at_least_one for rule in rules)
         )
         self.register_buffer("places", places, False)
         self.register_buffer("knows", knows.bool(), False)
-        self.register_buffer("moves", logits_of(mean) - logits_of(own), False)
+        self.register_buffer("moves", logits_of(mean) - logits_of(cutoffs), False)
         self.register_buffer("middle", torch.stack([(voters - 1) // 2, voters // 2]), False)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        parts = [head(own) for head, own in zip(self.members, self.joint.split(embeddings), strict=True)]
+        parts = [head(part) for head, part in zip(self.members, self.joint.split(embeddings), strict=True)]
         probabilities = (torch.cat(parts, dim=1) @ self.places).unflatten(1, self.knows.shape)
         if not self._votes:
             return probabilities.sum(1) / self.knows.sum(0)
@@ -254,7 +256,7 @@ def _mean(probabilities: Tensor) -> Tensor:
 
 
 def _vote(probabilities: Tensor) -> Tensor:
-    """The mean probabilities, dealt out in order of votes. A share of a few votes would be no probability."""
+    """Reorder the mean probabilities to rank classes by votes. A share of a few votes is no probability."""
     mean = probabilities.mean(0)
     votes = torch.zeros_like(probabilities).scatter(2, probabilities.argmax(2, keepdim=True), 1.0).sum(0)
     order = (votes + mean).argsort(descending=True)  # The mean is below one vote, so it only settles ties.
@@ -277,5 +279,5 @@ class _Novelty(Novelty):
 
     def forward(self, embeddings: Tensor) -> Tensor:
         parts = zip(self.members, self.joint.split(embeddings), self._limits, strict=True)
-        shares = [novelty(own) / limit for novelty, own, limit in parts if limit]
+        shares = [novelty(part) / limit for novelty, part, limit in parts if limit]
         return torch.stack(shares).mean(0) if shares else embeddings.new_zeros(len(embeddings))

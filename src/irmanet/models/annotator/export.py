@@ -1,4 +1,4 @@
-"""A model's networks as ONNX."""
+"""Exporting a model's networks to ONNX."""
 
 import json
 import logging
@@ -68,10 +68,10 @@ _STEPS = {
 def export_onnx(load: Callable[[], Annotator], out: Path, force: bool) -> tuple[str, list[Path]]:
     """Write a model as ONNX by the rules for ``--out``, and return its note and the files written.
 
-    Beside ``out`` lie the note on what stays outside the graph, and the weights if they do not fit into it.
+    A note on what stays outside the graph is written beside ``out``, and so are weights too large for it.
 
     Args:
-        load: Gives the model. It is called once the files are known to be free.
+        load: Returns the model. It is called only after the output paths have been checked.
     """
     note_file, weights_file = (out.with_name(f"{out.name}.{suffix}") for suffix in ("txt", "data"))
     with output_file(out, "export", force) as network, output_file(note_file, "export", force) as text:
@@ -84,7 +84,7 @@ def export_onnx(load: Callable[[], Annotator], out: Path, force: bool) -> tuple[
             output_file(weights_file, "export", force) if external else nullcontext() as weights,
             replacing(network) as partial,
         ):
-            # The graph names its weights' file, so that is written under its final name.
+            # The graph refers to the weights' file by name, so that file is written under its final name.
             ir.save(model, partial, external_data=weights_file.name if weights else None)
             if weights:
                 shutil.move(partial.with_name(weights_file.name), weights)
@@ -92,7 +92,7 @@ def export_onnx(load: Callable[[], Annotator], out: Path, force: bool) -> tuple[
 
 
 def _graph(annotator: Annotator) -> tuple[ir.Model, str]:
-    """The way from inputs to probabilities as one graph, and the note on what is not in it."""
+    """Return the ONNX graph from inputs to probabilities, and the note on what stays outside it."""
     if any(isinstance(part, Forest) for part in annotator.modules()):
         raise IrmanetError("Only networks can be exported, and this model has a forest.")
     example = torch.zeros(2, *annotator.input_shape)
@@ -128,5 +128,5 @@ def _graph(annotator: Annotator) -> tuple[ir.Model, str]:
         )
     program.model.metadata_props.update(classes=json.dumps(annotator.classes), prepare=json.dumps(prepares))
     for node in program.model.graph:
-        node.metadata_props.clear()  # Stack traces, with the paths of this machine.
+        node.metadata_props.clear()  # Stack traces, which hold local paths.
     return program.model, note

@@ -1,4 +1,4 @@
-"""When an annotation should not be trusted without a look."""
+"""The flags ``unsure`` and ``unfamiliar``, which mark predictions that a person should review."""
 
 from typing import Self
 
@@ -13,7 +13,7 @@ UNCHECKED = "unchecked"
 
 
 class NeverUnsure(Constants):
-    """The probability from which a class is never unsure, among two classes and among more."""
+    """The probability from which a prediction is never ``unsure``, with two classes and with more."""
 
     of_two: float
     of_more: float
@@ -26,12 +26,12 @@ NEVER_UNSURE = NeverUnsure(of_two=0.75, of_more=0.5)  # Three to one against one
 
 
 class Limits(Settings):
-    """Beyond these an image is flagged. A model that had no validation images has none.
+    """The limits beyond which an image is flagged. A model without validation images has none.
 
     Attributes:
-        least_probability: Of the likeliest class, or of all of an image's labels together. Below it,
-            the image is ``unsure``.
-        most_novelty: Above it, the image is ``unfamiliar``.
+        least_probability: An image is ``unsure`` if its likeliest class, or its whole set of labels,
+            is less probable than this.
+        most_novelty: An image is ``unfamiliar`` if its novelty is above this.
     """
 
     least_probability: float
@@ -41,7 +41,7 @@ class Limits(Settings):
     def of(
         cls, top_probabilities: np.ndarray, novelties: np.ndarray, classes: int, headroom: float = 1.0
     ) -> Self:
-        """From held-out images. ``headroom`` is that of the model's ``Novelty``."""
+        """Set the limits at quantiles of held-out images. ``headroom`` comes from the model's ``Novelty``."""
         least = float(np.quantile(top_probabilities, _UNSURE_SHARE))
         return cls(
             least_probability=min(NEVER_UNSURE.among(classes), least),
@@ -53,7 +53,7 @@ class Limits(Settings):
     ) -> str | None:
         if novelty > self.most_novelty:
             return "unfamiliar"
-        # The likeliest class is never below chance, so such a limit would pass even a coin toss.
+        # The likeliest class is never below chance, so a limit at or below chance would flag nothing.
         least = (
             self.least_probability if self.least_probability > 1 / classes else never_unsure.among(classes)
         )

@@ -1,4 +1,4 @@
-"""The kinds of part that a saved model may name. Loading builds these and nothing else."""
+"""The registry of modules that a saved model may name. Loading builds these and nothing else."""
 
 import inspect
 from typing import Any

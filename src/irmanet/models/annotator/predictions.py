@@ -1,4 +1,4 @@
-"""What a model makes of images, as tensors and as predictions, also while they are still being read."""
+"""A model's outputs and predictions, and the loops that compute them while images are being read."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +28,7 @@ class Outputs:
     Attributes:
         probabilities: Calibrated, in the order of the model's classes.
         novelties: How unlike the training images each image is.
-        alterations: The numbers of those that were undone, if the model has told them.
+        alterations: The index in ``ALTERATIONS`` of what was corrected in each image, if known.
     """
 
     embeddings: Tensor
@@ -41,7 +41,7 @@ class Outputs:
         return cls(*map(torch.cat, zip(*(batch._tensors for batch in batches), strict=True)))
 
     def rows(self) -> list["Outputs"]:
-        """A batch of one for each image."""
+        """Split into one batch of size one per image."""
         return list(map(Outputs, *(tensor.split(1) for tensor in self._tensors)))
 
     @property
@@ -51,7 +51,7 @@ class Outputs:
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a model says of an image.
+    """A model's prediction for one image.
 
     Attributes:
         image: Its file or, for an image in memory, its type, such as ``<ndarray>``.
@@ -60,7 +60,7 @@ class Prediction:
         runners_up: The most probable other classes, with their probabilities.
         flag: ``unsure``, ``unfamiliar`` (like nothing in training) or None. A model that had no
             validation images cannot tell, and says ``unchecked``.
-        undone: How the image lay before the model set it right, such as ``negative, upside down``; or None.
+        undone: The inversion or rotation that was corrected, such as ``negative, upside down``; or None.
         embedding: The float32 vector that a search compares.
     """
 
@@ -76,14 +76,14 @@ class Prediction:
 
     @property
     def probabilities(self) -> dict[str, float]:
-        """Each class's calibrated probability. Made on request, since a dictionary outweighs its values."""
+        """Each class's calibrated probability. Built on request, since a dictionary takes more memory."""
         return dict(zip(self._classes, self._probabilities.tolist(), strict=True))
 
 
 def runners_up(
     probabilities: Tensor, classes: Sequence[str], given: Collection[str]
 ) -> list[tuple[str, float]]:
-    """One image's most probable classes other than those that it was given."""
+    """Return one image's most probable classes, apart from the ``given`` classes."""
     values, order = (
         part[: len(given) + _RUNNERS_UP].tolist() for part in probabilities.sort(descending=True, stable=True)
     )
@@ -92,7 +92,7 @@ def runners_up(
 
 
 class Model(Protocol):
-    """What is needed here of an Annotator."""
+    """The attributes of an Annotator that this module uses."""
 
     @property
     def device(self) -> torch.device: ...
@@ -104,10 +104,10 @@ class Model(Protocol):
 
 
 def side_by_side(model: Model, images: Iterable[Read]) -> Iterator[Outputs | UnreadableImageError]:
-    """Each working copy's outputs, in order.
+    """Yield each working copy's outputs in order, with one thread per image on a CPU.
 
-    On a CPU each image gets a thread to itself. No core then waits for another that is decoding, and an
-    image's outputs are the same to the bit with any neighbours and on any number of cores.
+    No core then waits for another that is decoding, and an image's outputs are bit-identical whatever
+    the other images and the number of cores.
     """
     threads = torch.get_num_threads()
     # A user's network may keep what it computes in attributes, as hooks do.
@@ -121,11 +121,11 @@ def side_by_side(model: Model, images: Iterable[Read]) -> Iterator[Outputs | Unr
         yield from (alone for (alone,) in in_order(started, ahead=4 * threads))
     finally:
         pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)  # Threads that start later would take the pool's number.
+        torch.set_num_threads(threads)  # Or threads that start later would also use only one core.
 
 
 def in_turn(model: Model, images: Iterable[Read]) -> Iterator[Outputs | UnreadableImageError]:
-    """The same with the whole device at work on one image or, if it is a GPU, on one batch."""
+    """Like ``side_by_side``, but the whole device works on one image or, on a GPU, on one batch."""
     _keep_freed_memory()
     remaining, size = iter(images), 1 if model.device.type == "cpu" else _GPU_BATCH
     while batch := list(islice(remaining, size)):
@@ -133,15 +133,16 @@ def in_turn(model: Model, images: Iterable[Read]) -> Iterator[Outputs | Unreadab
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands back what exceeds twice the largest block that was freed, and each layer faults it in anew.
+    """Raise glibc's trim threshold by freeing a block just under the largest size that it adapts to.
 
-    That takes a tenth of a transformer's time. This block is just under the most that glibc counts.
+    glibc returns free memory beyond twice the largest freed block, and each layer then faults it in again.
+    That takes a tenth of a transformer's time.
     """
     np.empty(31 * 2**20, np.uint8)
 
 
 def _use_one_core() -> None:
-    torch.get_num_threads()  # A thread takes the process's number at its first call, so that comes first.
+    torch.get_num_threads()  # A thread's first call copies the process's setting, so it must come first.
     torch.set_num_threads(1)
 
 

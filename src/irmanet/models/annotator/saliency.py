@@ -31,12 +31,12 @@ _BASELINE_BLUR, _SMOOTHING = 1 / 16, 1 / 85
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
-    """A prediction, and where in the image the model found something that speaks for a class.
+    """A prediction with a heat map of the evidence for one class.
 
     Attributes:
         label: The class that is explained.
         pixels: The radiograph as the model read it, ``(H, W)`` bytes.
-        heat: ``(H, W)`` from 0 to 1, which is its strongest place.
+        heat: ``(H, W)`` in [0, 1], scaled so that its maximum is 1.
     """
 
     prediction: Prediction
@@ -50,9 +50,11 @@ def require_explainable(model: Member, label: str | None) -> None:
         raise IrmanetError(f"The model has no class {label!r}. Name one of {first_few(model.classes)}.")
     if not model.reads_images:
         raise IrmanetError("This model was trained on precomputed features, so it cannot read images.")
-    for own, _ in _networks(model, None):
-        is_hog = isinstance(own.prepare, FeatureVectors) and isinstance(own.prepare.features, HogFeatures)
-        if is_hog or not isinstance(own.head, Head):
+    for network, _ in _networks(model, None):
+        is_hog = isinstance(network.prepare, FeatureVectors) and isinstance(
+            network.prepare.features, HogFeatures
+        )
+        if is_hog or not isinstance(network.head, Head):
             part = "HOG features have" if is_hog else "forest has"
             raise IrmanetError(
                 f"A heat map needs gradients, and this model's {part} none. "
@@ -63,15 +65,15 @@ def require_explainable(model: Member, label: str | None) -> None:
 def explanation_of(
     model: Member, prediction: Prediction, pixels: np.ndarray, label: str | None
 ) -> Explanation:
-    """Explain a class in a working copy: by default the likeliest of those predicted, or else of all."""
+    """Explain ``label`` in a working copy: by default the likeliest predicted class, or else of any class."""
     if label is None:
         probabilities = prediction.probabilities
         given = prediction.label.split(LABEL_SEPARATOR) if model.thresholds else [prediction.label]
         label = max(probabilities, key=lambda name: (name in given, probabilities[name]))
     attributions = np.zeros(pixels.shape, np.float32)
-    for own, own_label in _networks(model, label):
-        if own_label in own.classes:
-            attributions += _attributions(own, pixels, own.classes.index(own_label))
+    for network, network_label in _networks(model, label):
+        if network_label in network.classes:
+            attributions += _attributions(network, pixels, network.classes.index(network_label))
     # Signs alternate within a small detail, so a plain mean would peak beside it.
     squares = gaussian_filter(attributions * np.abs(attributions), _SMOOTHING * max(pixels.shape))
     heat = np.sqrt(squares.clip(min=0))
@@ -79,7 +81,7 @@ def explanation_of(
 
 
 def _networks(model: Any, label: str | None) -> Iterator[tuple[Member, str | None]]:
-    """The model or an ensemble's members, each with its name for the class."""
+    """Yield the model or an ensemble's members, each with its name for the class ``label``."""
     if model.ensemble is None:
         yield model, label
         return
@@ -91,10 +93,10 @@ def _networks(model: Any, label: str | None) -> Iterator[tuple[Member, str | Non
 @torch.inference_mode(False)
 @ops.true_float32()
 def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
-    """Each pixel's part in how far the class's logit lies above that of the blurred copy.
+    """Return each pixel's integrated gradient of the class's logit, with a blurred copy as the baseline.
 
-    The logit, since a probability near one hardly moves, and depends on the other classes. Padding,
-    scaling and cropping are inside the function, so the chain rule takes every copy of a pixel back to it.
+    A probability would hardly move near one, and depends on the other classes. Padding, scaling and
+    cropping are differentiated too, so every copy of a pixel adds to that pixel.
     """
     from captum.attr import IntegratedGradients  # Slow to load, and only this needs it.
 
@@ -104,7 +106,7 @@ def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
     filtered = [layer.apply(original, model.prepare.filters) for layer in model.prepare.layers]
     layers = ops.to_unit(torch.cat(filtered, 1))
     embed: Callable[[Tensor], Tensor] = model.embed
-    if isinstance(embed, WholeAndField):  # Or a blurred copy might be turned another way.
+    if isinstance(embed, WholeAndField):  # Fix the correction, or a blurred copy might get another.
         with torch.no_grad():
             embed = partial(embed.after_undoing, alterations=embed.undoing(model.prepare(list(original)))[1])
 
@@ -131,6 +133,6 @@ def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
 
 
 def _baseline(layers: np.ndarray) -> np.ndarray:
-    """A blurred copy that keeps the grain, which would otherwise draw heat to every plain area."""
+    """Blur the layers but keep their grain, which would otherwise draw heat to every plain area."""
     grain = layers - median_filter(layers, 3, axes=(2, 3))
     return gaussian_filter(layers, _BASELINE_BLUR * max(layers.shape), axes=(2, 3)) + grain

@@ -13,7 +13,7 @@ _WEIGHTS = "weights.safetensors"
 
 
 def model_folder(run: Path) -> Path:
-    """The folder that holds the model, given it or the run's."""
+    """Return the model's folder, given that folder or the run's folder."""
     for folder in (run / "model", run):
         if (folder / _DESCRIPTION).is_file():
             return folder

@@ -1,4 +1,4 @@
-"""From independent probabilities to an image's labels."""
+"""Per-label thresholds, which turn a multi-label model's probabilities into labels."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -9,12 +9,12 @@ from irmanet.core.settings import Settings
 from irmanet.irma.schemes import LABEL_SEPARATOR
 from irmanet.models.retrieval import NO_CLASS
 
-# Each label counts as found in this many further images, which holds a rare one's threshold near 0.5.
+# A prior of this many true positives for each label, which holds a rare label's threshold near 0.5.
 _PRIOR_HITS = 5
 
 
 class Thresholds(Settings):
-    """When a multi-label model gives a label.
+    """The decision thresholds of a multi-label model.
 
     Attributes:
         values: For each label, the probability above which it is given.
@@ -30,15 +30,15 @@ class Thresholds(Settings):
 
     @classmethod
     def of(cls, probabilities: np.ndarray, targets: np.ndarray, at_least_one: bool) -> Self:
-        """Half of each label's best F1 on held-out images, or 0.5 without any.
+        """Set each label's threshold to half its best F1 on held-out images, or to 0.5 without any.
 
-        For calibrated probabilities that is the threshold with the best F1 (Lipton et al., 2014), and it
-        varies far less between samples than the place at which the best F1 happened to lie.
+        For calibrated probabilities this threshold maximises F1 (Lipton et al., 2014), and it varies far
+        less between samples than the threshold at which the best F1 was observed.
         """
         values = []
-        for own, truth in zip(probabilities.T, targets.T, strict=True):
+        for scores, truth in zip(probabilities.T, targets.T, strict=True):
             known = truth != NO_CLASS
-            hits = _PRIOR_HITS + np.r_[0, truth[known][np.argsort(-own[known], kind="stable")].cumsum()]
+            hits = _PRIOR_HITS + np.r_[0, truth[known][np.argsort(-scores[known], kind="stable")].cumsum()]
             given = _PRIOR_HITS + np.arange(len(hits))
             values.append(float((hits / (given + hits[-1])).max()))
         return cls(values=tuple(values), at_least_one=at_least_one)

@@ -1,4 +1,4 @@
-"""What a saved model with a user's own backbone needs before it is opened, and after."""
+"""Checks for a saved model with a user's own backbone: its code is trusted, and computes what it did."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ _UNSAVED = ". See that all its tensors are parameters or buffers, and that its l
 
 @contextmanager
 def trusting(folder: Path, description: dict[str, Any], trust: Collection[str]) -> Iterator[None]:
-    """Refuse a model that names other packages than these, before any is imported."""
+    """Refuse a model that names a package outside ``trust``, before any package is imported."""
     named = packages_named(description)
     if untrusted := sorted(named - ({trust} if isinstance(trust, str) else set(trust))):
         raise IrmanetError(
@@ -35,12 +35,12 @@ def trusting(folder: Path, description: dict[str, Any], trust: Collection[str]) 
 
 
 def samples_of(model: nn.Module) -> list[list[float]]:
-    """A few values that each of the user's backbones computes of a fixed picture."""
+    """Return a few output values of each of the user's backbones for a fixed random image."""
     return [_sample(backbone).tolist() for backbone, _ in own_backbones(model)]
 
 
 def require_same_outputs(folder: Path, model: nn.Module, samples: list[list[float]]) -> None:
-    """A user's code may be edited after training, but not so that the weights mean something else."""
+    """Raise if a user's backbone no longer reproduces ``samples``. Edits that keep its outputs are fine."""
     for (backbone, architecture), stored in zip(own_backbones(model), samples, strict=True):
         sample = _sample(backbone)
         # A backbone that draws random numbers even in evaluation cannot be compared.

@@ -1,7 +1,7 @@
-"""The embeddings of ``experiment=best``: of the whole radiograph, and of it with its exposed field.
+"""The embeddings of ``experiment=best``: of the whole radiograph, alone or joined with its exposed field.
 
-The whole radiograph tells similar classes apart best, but only in images like the training images. An
-overview of the exposed field is coarser, and travels. Each image gets as much of the first as it is familiar.
+Views of the whole radiograph separate similar classes best, but only in images like the training images.
+Field features are coarser, but generalise. The more familiar an image is, the more its whole views weigh.
 """
 
 from typing import Any, cast
@@ -20,7 +20,7 @@ _STORED_NAME = "trunk"  # What saved models call the backbone's weights.
 
 
 class Views(nn.Module):
-    """Shows each channel to the backbone as a picture of its own, and joins the results in a ``Metric``."""
+    """Runs the backbone on each channel as a separate view, and whitens the concatenated features."""
 
     def __init__(
         self, architecture: Architecture, size: int, grid: int, taps: list[int] | None, views: int, rank: int
@@ -53,7 +53,7 @@ class Weighting(Constants):
 
     Attributes:
         steepness: The power with which the whole views' weight falls for an unfamiliar image.
-        final_weight: Of the final embedding, which is there for novelty and should hardly move a search.
+        final_weight: The weight of the final embedding, which serves novelty and should hardly move a search.
     """
 
     steepness: float
@@ -61,12 +61,12 @@ class Weighting(Constants):
 
 
 class Margins(Constants):
-    """How many times better a rotated or inverted prototype must fit an image than an upright prototype.
+    """Thresholds on the margin: the best rotated or inverted prototype's fit over the best upright fit.
 
     Attributes:
-        to_try: From here the image is embedded both as it is and corrected.
-        to_keep: The correction stays if the margin, times the whole views' and the field's, exceeds this.
-        beyond_doubt: From here the image is only embedded corrected.
+        to_try: Above this margin, the image is embedded both as it is and corrected.
+        to_keep: The correction stays if the margin times the ratio of the two fits exceeds this.
+        beyond_doubt: From this margin on, the image is only embedded corrected.
     """
 
     to_try: float
@@ -75,22 +75,22 @@ class Margins(Constants):
 
 
 class WholeAndField(Undoing):
-    """From a ``ViewsAndField`` input to embeddings of length one.
+    """Maps a ``ViewsAndField`` input to embeddings of length one.
 
-    They hold the whole views in their metric, the field in its own, and the field's final embedding.
+    An embedding joins the whitened whole views, the whitened field features, and the field's final embedding.
 
     Args:
-        backbone: Its arguments.
-        views: Of the whole radiograph.
-        sizes: The sides of the field's overview, and of the one that ``upright`` takes.
-        ranks: Of the two metrics.
-        upright: Its arguments, if alterations are undone.
-        whole_weight: Of the whole views of a familiar image, beside the 1 of its field.
-        pretrained: The backbone itself, in training.
+        backbone: The arguments of the ``Backbone``.
+        views: The number of views of the whole radiograph.
+        sizes: The field's side in pixels for the embedding, and for ``upright``.
+        ranks: The ranks of the whitenings of the whole views and of the field.
+        upright: The arguments of ``Upright``, or None to correct no rotation or inversion.
+        whole_weight: The weight of a familiar image's whole views. Its field weighs 1.
+        pretrained: An existing backbone to use, in training.
 
     Attributes:
-        prototypes: Each class's direction in the first metric, and then in the second.
-        familiar_cosine: Between the whole views and the nearest prototype, from which they count in full.
+        prototypes: Each class's prototype for the whole views, followed by its prototype for the field.
+        familiar_cosine: The whole views count in full from this similarity to their nearest prototype.
     """
 
     prototypes: Tensor
@@ -141,19 +141,21 @@ class WholeAndField(Undoing):
         return others.where(kept[:, None], embeddings), alterations * kept
 
     def after_undoing(self, inputs: Tensor, alterations: Tensor) -> Tensor:
-        """The embeddings, where the alterations are known."""
+        """Embed the inputs after correcting the given alterations."""
         return self.join(self._features(undone(inputs, alterations) if self.upright else inputs))[0]
 
     def worth_trying(self, leads: Tensor) -> Tensor:
         return leads > self.margins.to_try
 
     def join(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """From the views' features and the overview, end to end, to embeddings and their fit to a class."""
+        """Turn concatenated view and field features into embeddings, and their fit to the nearest class."""
         of_views, overview = features.split(self._widths, dim=1)
         whole, field = self.whole(of_views), self.field(overview)
         whole_fit, field_fit = (
-            (own @ prototypes.T).amax(1).clamp(min=self.cosine_floor.value)
-            for own, prototypes in zip((whole, field), self.prototypes.split(self._widths, 1), strict=True)
+            (whitened @ prototypes.T).amax(1).clamp(min=self.cosine_floor.value)
+            for whitened, prototypes in zip(
+                (whole, field), self.prototypes.split(self._widths, 1), strict=True
+            )
         )
         familiarity = (whole_fit / self.familiar_cosine).clamp(max=1)
         weight = self._whole_weight * familiarity**self.weighting.steepness
@@ -162,7 +164,7 @@ class WholeAndField(Undoing):
         return F.normalize(torch.cat([joint, final], dim=1)), whole_fit * field_fit
 
     def _embed_where(self, wanted: Tensor, views: Tensor) -> tuple[Tensor, Tensor]:
-        """``join`` for the wanted images. The others have a fit of zero."""
+        """Run ``join`` on the wanted images. Unwanted images get a fit of zero."""
         if torch.compiler.is_exporting():  # A graph cannot pick rows, so it computes them all.
             embeddings, fits = self.join(self._features(views))
             return embeddings, fits * wanted
@@ -173,7 +175,7 @@ class WholeAndField(Undoing):
         return embeddings, fits
 
     def _features(self, views: Tensor, size: int | None = None) -> Tensor:
-        """Of any whole views, and the overview of the last, which is the field."""
+        """Concatenate the features of any whole views and of the last channel, which is the field."""
         (*whole, field), size = views.split(1, dim=1), size or self._sizes[0]
         if can_pack(self.backbone):
             return packed_features(self.backbone, whole, field, size)

@@ -1,7 +1,7 @@
-"""Several views through a DINOv2 in one pass, which gives what a pass for each would.
+"""Sequence packing: several views go through a DINOv2 in one pass, with the results of separate passes.
 
-All but attention works token by token, so the views' tokens can lie end to end. The weights then come from
-memory once, and not once for each view. Of the last block, only the class token is ever used.
+Every layer but attention works token by token, so the views' tokens can be concatenated. The weights are then
+read from memory once, and not once for each view. The last block computes only the class token.
 """
 
 import math
@@ -19,32 +19,34 @@ _NETWORKS = [f"vit_{size}_patch14_dinov2" for size in ("small", "base", "large")
 
 
 def can_pack(backbone: Backbone) -> bool:
-    """Not where gradients or a graph are wanted, since this overwrites its tensors."""
+    """Whether this backbone can be packed. Packing works in place, which rules out gradients and export."""
     if backbone.architecture not in _NETWORKS or torch.is_grad_enabled() or torch.compiler.is_exporting():
         return False
     return bool(backbone.taps) and max(backbone.taps or []) < len(backbone.network.blocks) - 1
 
 
 def packed_features(backbone: Backbone, whole: Sequence[Tensor], field: Tensor, size: int) -> Tensor:
-    """``backbone`` of each whole view and ``backbone.overview`` of the field, end to end."""
+    """Return ``backbone`` of each whole view and ``backbone.overview`` of the field, concatenated."""
     if len(whole) == 2 and torch.equal(*whole):  # A square radiograph is the same squashed and padded.
         once = packed_features(backbone, whole[:1], field, size)
         return torch.cat([once[:, : backbone.width], once], dim=1)
     network, taps = backbone.network, sorted(backbone.taps or [])
     pictures = [*map(backbone.normalised, whole), backbone.normalised_for_overview(field, size)]
-    views = [_tokens(network, own) for own in pictures]
-    tokens, lengths = torch.cat(views, dim=1), [own.shape[1] for own in views]
+    views = [_tokens(network, picture) for picture in pictures]
+    tokens, lengths = torch.cat(views, dim=1), [view.shape[1] for view in views]
     pooled: list[list[Tensor]] = [[] for _ in views]
     *blocks, last = network.blocks
     for number, block in enumerate(blocks):
         tokens = _after(block, tokens, _attended(block, tokens, lengths, queries=None))
         if number in taps:
-            for maps, own in zip(pooled, tokens.split(lengths, dim=1), strict=True):
-                maps.append(_pooled(network.norm(own[:, 1:]), backbone.grid))
+            for maps, view in zip(pooled, tokens.split(lengths, dim=1), strict=True):
+                maps.append(_pooled(network.norm(view[:, 1:]), backbone.grid))
         if number == taps[-1]:  # The whole views go no further.
             tokens, lengths = tokens[:, -lengths[-1] :].contiguous(), lengths[-1:]
     final = network.norm(_after(last, tokens[:, :1].clone(), _attended(last, tokens, lengths, queries=1)))
-    return torch.cat([*(own for maps in pooled[:-1] for own in maps), pooled[-1][-1], final[:, 0]], dim=1)
+    return torch.cat(
+        [*(features for maps in pooled[:-1] for features in maps), pooled[-1][-1], final[:, 0]], dim=1
+    )
 
 
 def _tokens(network: Any, pictures: Tensor) -> Tensor:
@@ -57,7 +59,7 @@ def _tokens(network: Any, pictures: Tensor) -> Tensor:
 def _attended(block: Any, tokens: Tensor, lengths: list[int], queries: int | None) -> Tensor:
     """Attention within each view, for all of its tokens or for the first ``queries``."""
     heads = block.attn.qkv(block.norm1(tokens)).unflatten(2, (3, block.attn.num_heads, -1))
-    views = (own.permute(2, 0, 3, 1, 4) for own in heads.split(lengths, dim=1))
+    views = (view.permute(2, 0, 3, 1, 4) for view in heads.split(lengths, dim=1))
     mixed = [F.scaled_dot_product_attention(q[:, :, :queries], k, v).transpose(1, 2) for q, k, v in views]
     return torch.cat(mixed, dim=1).flatten(2)
 

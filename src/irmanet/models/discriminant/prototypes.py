@@ -7,15 +7,15 @@ from torch.nn import functional as F
 from irmanet.models.heads import Head, Standardise
 
 _MOST_SETS = 512
-_DOUBT = 0.3  # How many images a set needs before it trusts them as much as the sum of its labels.
+_DOUBT = 0.3  # The number of images at which a set's mean weighs as much as the sum of its labels' vectors.
 
 
 class Metric(nn.Module):
-    """Shrinks the directions in which images of one class differ, and scales each embedding to length one.
+    """A low-rank within-class whitening, followed by scaling each embedding to length one.
 
     Attributes:
-        basis: The main such directions, as rows.
-        damping: The share of each that is taken away.
+        basis: The main directions in which images of one class differ, as rows.
+        damping: The share of each direction that is taken away.
     """
 
     basis: Tensor
@@ -31,15 +31,15 @@ class Metric(nn.Module):
 
     @classmethod
     def of(cls, features: Tensor, classes: Tensor, rank: int, shrinkage: float) -> tuple["Metric", Tensor]:
-        """A fitted metric of at most this rank, and the means that ``fit`` returns."""
+        """Return a fitted whitening of at most this rank, and the class means that ``fit`` returns."""
         metric = cls(features.shape[1], min(rank, *features.shape))
         return metric, metric.fit(features, classes, shrinkage)
 
     def fit(self, features: Tensor, classes: Tensor, shrinkage: float) -> Tensor:
-        """Learn the metric, and return each class's mean in it, before it is scaled to length one.
+        """Fit the whitening, and return each class's whitened mean, not scaled to length one.
 
         Args:
-            shrinkage: The variance added in every direction, as a share of the mean one in ``basis``.
+            shrinkage: The variance added in every direction, as a share of the mean variance along ``basis``.
         """
         self.scale.fit(features)
         scaled = self.scale(features)
@@ -65,13 +65,13 @@ class Metric(nn.Module):
 def prototypes(means: Tensor, counts: Tensor, lineages: Tensor, hierarchy: float, doubt: float) -> Tensor:
     """Each class's direction, as the posterior mean of a Gaussian process over the code's trees.
 
-    A class is taken to be a vector of its own plus one for every node above it. The mean of many images
-    stays as it is, and that of a few moves towards what the class's relatives suggest.
+    A class is modelled as a class vector plus a vector for every node above it. The mean of many images
+    stays as it is, and the mean of a few moves towards what the class's relatives suggest.
 
     Args:
         lineages: ``(levels, classes)``, the node that each class has at each level.
-        hierarchy: The variance of a node's vector, beside the 1 of a class's own.
-        doubt: The variance of one image around its class.
+        hierarchy: The variance of a node's vector. A class vector's variance is 1.
+        doubt: The noise variance: that of one image around its class.
     """
     common_nodes = (lineages[:, :, None] == lineages[:, None, :]).sum(0)
     kernel = torch.eye(len(means)) + hierarchy * common_nodes
@@ -88,7 +88,7 @@ class LabelSetHead(Head):
 
     @classmethod
     def of(cls, weights: Tensor, sets: Tensor) -> "LabelSetHead":
-        """With one given row of weights for each of ``sets``: 1, 0, or negative where a label is unknown."""
+        """Build a head from a row of weights for each row of ``sets``: 1, 0, or negative if unknown."""
         head = cls(weights.shape[1], *sets.shape)
         head.load_state_dict({"layers.0.weight": weights, "layers.1.sets": sets})
         return head
@@ -108,7 +108,7 @@ class _LabelLogits(nn.Module):
 
 
 def set_prototypes(means: Tensor, counts: Tensor, sets: Tensor) -> Tensor:
-    """Each set's direction. The mean of a few images moves towards a sum of one vector for each label."""
+    """Return each label set's prototype. A mean of few images shrinks towards a sum of per-label vectors."""
     counts = counts.float()
     known, weights = (sets >= 0).float(), counts[:, None]
     prevalence = counts @ (sets == 1).float() / (counts @ known).clamp(min=1)
@@ -120,7 +120,7 @@ def set_prototypes(means: Tensor, counts: Tensor, sets: Tensor) -> Tensor:
 
 
 def commonest_sets(sets: Tensor, counts: Tensor) -> Tensor:
-    """The commonest sets, and for each label the commonest with it and without it."""
+    """Return the positions of the commonest sets, and of the commonest set with and without each label."""
     order = counts.argsort(descending=True, stable=True)
     firsts = [(sets[order] == value).int().argmax(0) for value in (1, 0)]
     return order[torch.cat([torch.arange(min(len(sets), _MOST_SETS)), *firsts]).unique()]

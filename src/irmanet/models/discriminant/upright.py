@@ -1,4 +1,4 @@
-"""Recognising quarter turns and negatives, and undoing them. Nothing is ever mirrored."""
+"""Detecting and correcting alterations: rotations by multiples of 90°, and inversion. Never mirroring."""
 
 import torch
 from torch import Tensor, nn
@@ -8,17 +8,18 @@ from irmanet.models.discriminant.prototypes import Metric
 from irmanet.ops.constants import Floor
 
 _TURNS = (None, "turned left", "upside down", "turned right")
-# An alteration's number is its quarter turns to the left, plus 4 for a negative.
+# An alteration's number is its count of 90° rotations to the left, plus 4 if the image is inverted.
 ALTERATIONS = (*_TURNS, *(", ".join(filter(None, ["negative", turn])) for turn in _TURNS))
-COSINE_FLOOR = Floor(value=0.02)  # Ratios of smaller ones would be noise.
+COSINE_FLOOR = Floor(value=0.02)  # Ratios of smaller cosines would be noise.
 _RANK, _SHRINKAGE = 512, 0.3
 _MOST_CLASSES = 256
 _LEAST_IMAGES = 16
-_MOST_MISTAKEN = 1 / 3  # Of upright IRMA images it is under a tenth, and of those in any turn three quarters.
+# The share that seems altered is under a tenth in upright IRMA images, and 3/4 in randomly rotated images.
+_MOST_MISTAKEN = 1 / 3
 
 
 class Undoing(nn.Module):
-    """An ``embed`` that sets images right first, and can tell what it undid."""
+    """An ``embed`` that first corrects rotated or inverted images, and reports the corrections."""
 
     def undoing(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The embeddings, and the number of each image's alteration."""
@@ -29,14 +30,14 @@ class Undoing(nn.Module):
 
 
 def embed_upright(embed: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """``Undoing.undoing`` for any ``embed``."""
+    """Return embeddings and alterations from any ``embed``. Alterations are 0 unless it is ``Undoing``."""
     if isinstance(embed, Undoing):
         return embed.undoing(inputs)
     return embed(inputs), inputs.new_zeros(inputs.shape[0], dtype=torch.long)
 
 
 def undone(views: Tensor, alterations: Tensor) -> Tensor:
-    """From ``(B, 2V, S, S)``, views and then their negatives, to upright positives: ``(B, V, S, S)``."""
+    """Correct the alterations: from ``(B, 2V, S, S)``, views and then inverted views, to ``(B, V, S, S)``."""
     numbers, (as_given, inverted) = alterations[:, None, None, None], views.chunk(2, dim=1)
     views = torch.where(numbers >= 4, inverted, as_given)
     views = torch.where(numbers % 2 == 1, views.mT.flip(-1), views)
@@ -44,10 +45,10 @@ def undone(views: Tensor, alterations: Tensor) -> Tensor:
 
 
 class Upright(nn.Module):
-    """A prototype for each class in each alteration, since what is up depends on the body part.
+    """Detects alterations by a prototype per class and alteration, as what is up depends on the body part.
 
     Attributes:
-        allowed: The alterations that may be undone.
+        allowed: A mask of the alterations that may be corrected.
     """
 
     prototypes: Tensor
@@ -63,10 +64,10 @@ class Upright(nn.Module):
 
     @classmethod
     def of(cls, features: Tensor, classes: Tensor) -> "Upright | None":
-        """From ``(images, alterations, width)``; or None, if there is nothing that could be undone.
+        """Fit to ``(images, alterations, width)``, or return None if nothing could be corrected.
 
-        Where they lie in mixed turns, or are negatives as often as not, held-out ones seem altered as they
-        are. That kind of alteration is then left alone.
+        If the training images are themselves often rotated or inverted, held-out images seem altered as
+        they are. That kind of alteration is then never corrected.
         """
         commonest = classes.bincount().argsort(descending=True, stable=True)[:_MOST_CLASSES]
         kept = torch.isin(classes, commonest)
@@ -92,12 +93,12 @@ class Upright(nn.Module):
         return upright
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Each image's likeliest alteration, and how many times better that fits than none."""
+        """Return each image's likeliest alteration and its margin: its cosine over the upright cosine."""
         cosines = self.cosines(features) * self.allowed
         best, alterations = cosines.max(1)
         return alterations, best / cosines[:, 0]
 
     def cosines(self, features: Tensor) -> Tensor:
-        """``(B, alterations)``, each with the nearest class."""
+        """Return ``(B, alterations)``: the cosine similarity to each alteration's nearest prototype."""
         cosines = (self.metric(features) @ self.prototypes.T).unflatten(1, (-1, len(ALTERATIONS)))
         return cosines.amax(1).clamp(min=self.cosine_floor.value)

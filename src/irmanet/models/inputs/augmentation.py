@@ -1,4 +1,4 @@
-"""Random changes to training batches, made by kornia on whichever device holds them."""
+"""Data augmentation of training batches, by kornia on whichever device holds them."""
 
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ _probed: set[str] = set()
 
 
 class AugmentSettings(Settings):
-    """How far each property may change, either way. Zero or false leaves it alone."""
+    """How far augmentation may change each property, either way. Zero or false leaves it alone."""
 
     rotation: float = Field(ge=0, le=180)
     shift: Fraction
@@ -33,7 +33,7 @@ class AugmentSettings(Settings):
 
     @property
     def key(self) -> dict[str, Any]:
-        """All that shapes the changes, with the code of the user's own."""
+        """The settings for a fingerprint, with the source digests of the user's own steps."""
         values = self.model_dump(exclude=None if self.extra else {"extra"})
         return values | ({"sources": source_digests(values)} if self.extra else {})
 
@@ -60,10 +60,10 @@ class AugmentSettings(Settings):
             slot.require_tensors(choice, step)
 
     def require_true_labels(self, size: int, channels: int, mirrors: bool = False) -> None:
-        """Refuse a step of the user's after which an image's label would be wrong.
+        """Refuse a user's step that would make an image's label wrong.
 
         Args:
-            mirrors: Whether mirror images are trained on under labels of their own.
+            mirrors: Whether mirror images are trained on with mirrored labels (``recipe.mirror``).
         """
         for slot, choice in self._slots():
             if (key := fingerprint(choice, source_digests(choice), size, channels, mirrors)) in _probed:
@@ -88,7 +88,7 @@ class AugmentSettings(Settings):
         return [(Slot(f"augment.extra.{at}", nn.Module), choice) for at, choice in enumerate(self.extra)]
 
     def build(self, size: int, channels: int = 1, extras: nn.Module | None = None) -> nn.Sequential:
-        """The changes as one module on floats in [0, 1]. Crops come out ``size`` pixels wide."""
+        """Build the augmentation as one module on floats in [0, 1]. Crops come out ``size`` pixels wide."""
         steps: list[nn.Module] = []
         if self.crop:
             steps.append(K.RandomResizedCrop((size, size), scale=(1 - self.crop, 1.0), ratio=(0.75, 1.33)))

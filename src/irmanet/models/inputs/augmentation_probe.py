@@ -1,4 +1,4 @@
-"""Finds out what a user's augmentation does, by giving it made-up images with the same random draws."""
+"""Detects whether a user's augmentation mixes or mirrors images, by running it on synthetic images."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -50,14 +50,14 @@ class AugmentationProbe:
                 repeatable = plain.shape == again.shape and plain.allclose(again, equal_nan=True)
                 if repeatable and plain.shape == changed.shape and _differ(plain[kept], changed[kept]):
                     return True
-            else:  # It has a generator that no seed reaches. NaN still shows where pixels go.
+            else:  # The step has a generator that no seed reaches. NaN still shows where pixels go.
                 with suppress(Exception):
                     if _run(first, images.where(is_kept, torch.nan), seed)[kept].isnan().any():
                         return True
         return False
 
     def mirrors_images(self) -> bool:
-        """Whether it ever gives a mirror image, about any axis. A rotation or a negative is none."""
+        """Whether the step ever mirrors an image, about any axis. Rotating or inverting does not count."""
         ramp = torch.linspace(-0.15, 0.15, self._grey.shape[-1])
         batches = (self._grey, self._grey + ramp, self._grey + ramp[:, None])
         for steps, seed in self._trials():
@@ -70,7 +70,7 @@ class AugmentationProbe:
         return False
 
     def _trials(self) -> Iterator[tuple[Sequence[nn.Module], int]]:
-        """Yield three copies and a seed. In half of the trials, changes that are rare happen always."""
+        """Yield three copies and a seed. In half of the trials, the step's probabilities are set to 1."""
         for half, always in enumerate((self._may_force, False)):
             copies = [self._copy(always) for _ in range(3)]
             yield from ((copies, half * _TRIALS + trial) for trial in range(_TRIALS))
@@ -95,7 +95,7 @@ def _differ(plain: Tensor, changed: Tensor) -> bool:
 
 
 def _fit_planes(images: Tensor) -> tuple[Tensor, Tensor]:
-    """For ``(..., S, S)``, return each image's slopes across and down, and its share of variance in them."""
+    """Fit a plane to each ``(S, S)`` image. Return its slopes across and down, and its explained variance."""
     axis = torch.linspace(-1, 1, images.shape[-1])
     planes = torch.stack(torch.meshgrid(axis, axis, indexing="xy")).flatten(1)
     centred = (images - images.mean((-2, -1), keepdim=True)).flatten(-2)

@@ -19,14 +19,14 @@ from irmanet.ops import true_float32
 from irmanet.ops.constants import retuned_constants
 
 _CHUNK = 32
-# Keys seed augmentation and name the stages that runs have stored, so another number would strand those runs.
+# Keys seed augmentation and name stored stages, so changing this number would orphan existing runs' stages.
 _KEY_VERSION = 1
 
 
 class InputCache:
     """The inputs of one data set, computed on ``device`` when they are missing.
 
-    A CPU and a GPU round differently, so each keeps what it computes in folders of its own.
+    A CPU and a GPU round differently, so each device type has separate folders.
     """
 
     def __init__(self, root: Path, dataset: DataSet, device: torch.device) -> None:
@@ -39,7 +39,7 @@ class InputCache:
         return fingerprint(_KEY_VERSION, self._dataset.as_read, type(prepare).__name__, *settings)
 
     def rows(self, prepare: Prepare) -> np.ndarray:
-        """One input for each record, mapped from disk and so taking no memory of the process's own."""
+        """Return one input for each record, memory-mapped so that the process holds no copy."""
         if self._dataset.features is not None:
             return self._dataset.features
         key = self.key(prepare)

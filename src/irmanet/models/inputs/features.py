@@ -113,7 +113,7 @@ class AugmentedVectors(FeatureVectors):
 
 
 class GivenVectors(Prepare):
-    """Stands for features that were computed by another program."""
+    """The placeholder ``Prepare`` of a model whose features were computed by another program."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The input of a model that looks at the exposed field, and variants of that field for training."""
+"""The input of whole views and the exposed field, and the field's augmentation for training."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ _MOST_FOG = 0.2
 
 
 class Stretch(Constants):
-    """``clipped`` is the share of the field's pixels that become black, and the share that become white."""
+    """Contrast stretching: the share ``clipped`` of the field's pixels becomes black, and as many white."""
 
     clipped: float
 
@@ -52,8 +52,8 @@ class ViewsAndField(Prepare):
     """``(B, C, size, size)`` bytes: each layer made square, and then the exposed field, padded with black.
 
     Args:
-        negatives: Whether the same views of the radiograph's negative follow. Padding stays black in
-            them, so they cannot be had by inverting the others.
+        negatives: Whether the same views of the inverted radiograph follow. Their padding stays black,
+            so they cannot be made by inverting the padded views.
     """
 
     field_search = FIELD_SEARCH
@@ -70,7 +70,9 @@ class ViewsAndField(Prepare):
 
     def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
         pairs = zip(stacks, self._fields([stack[-1:] for stack in stacks]), strict=True)
-        return torch.cat([ops.to_bytes(self._views(ops.to_unit(own)[None], field)) for own, field in pairs])
+        return torch.cat(
+            [ops.to_bytes(self._views(ops.to_unit(stack)[None], field)) for stack, field in pairs]
+        )
 
     def unrounded(self, layers: Tensor, original: Tensor) -> Tensor:
         return self._views(layers, *self._fields([original]))
@@ -94,10 +96,10 @@ def _span(ends: Sequence[float], length: int) -> slice:
 
 
 def variants(fields: Tensor, random: torch.Generator) -> Tensor:
-    """Random changes to ``(B, 1, S, S)`` bytes that are padded with black.
+    """Augment fields, given as ``(B, 1, S, S)`` bytes that are padded with black.
 
-    They are another contrast curve, a detector's local contrast, both sides on one plate, a wider border,
-    a slanted limb and a grey background.
+    The random changes imitate another contrast curve, a detector's local contrast, both sides on one plate,
+    a wider border, a slanted limb and a grey background.
     """
 
     def between(low: float, high: float) -> Tensor:
@@ -119,7 +121,7 @@ def variants(fields: Tensor, random: torch.Generator) -> Tensor:
 
 
 def _pair(image: Tensor) -> Tensor:
-    """A narrow field beside its mirror image."""
+    """Put a narrow field beside its mirror image. A wide field stays as it is."""
     side, used = image.shape[-1], image[0].amax(0).nonzero()[:, 0]
     if not len(used) or used[-1] - used[0] > _NARROW * side:
         return image

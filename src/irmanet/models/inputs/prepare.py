@@ -19,7 +19,7 @@ LayerName = Literal["original", "nlmeans", "clahe"]
 
 
 class Filters(Constants):
-    """The filters' parameters that are no settings: CLAHE's tiles a side, and non-local means' radii."""
+    """The fixed parameters of the filters: CLAHE's tiles per side, and the radii of non-local means."""
 
     clahe_tiles: int
     patch_radius: int
@@ -30,7 +30,7 @@ _FILTERS = Filters(clahe_tiles=8, patch_radius=4, search_radius=4)
 
 
 class Layer(Settings):
-    """One version of a radiograph at its own aspect ratio. ``strength`` is the filter's one parameter."""
+    """A radiograph, filtered or not, at its original aspect ratio. ``strength`` is the filter's parameter."""
 
     name: LayerName
     strength: float = 0.0
@@ -40,7 +40,7 @@ class Layer(Settings):
         return self.name if self.name == ORIGINAL else f"{self.name}-{self.strength!r}"
 
     def apply(self, originals: Tensor, filters: Filters = _FILTERS) -> Tensor:
-        """From bytes to bytes, both ``(B, 1, H, W)``."""
+        """Filter ``(B, 1, H, W)`` bytes, and return bytes of the same shape."""
         if self.name == ORIGINAL:
             return originals
         images = ops.to_unit(originals)
@@ -49,7 +49,7 @@ class Layer(Settings):
         return ops.to_bytes(ops.nl_means(images, self.strength, filters.patch_radius, filters.search_radius))
 
     def apply_to_each(self, originals: Sequence[Tensor], filters: Filters = _FILTERS) -> list[Tensor]:
-        """The same of ``(1, H, W)`` images of mixed sizes."""
+        """Like ``apply``, for ``(1, H, W)`` images of mixed sizes."""
         if self.name == ORIGINAL:
             return list(originals)
         if all(image.is_cpu for image in originals):
@@ -63,7 +63,7 @@ class Layer(Settings):
 
 
 class InputSettings(Settings):
-    """Which layers become the channels, and how they are made square: all alike, or each in its own way."""
+    """Which layers become the channels, and the padding that makes them square: one, or one per layer."""
 
     name: str
     layers: tuple[LayerName, ...] = Field(min_length=1, max_length=3)
@@ -84,7 +84,7 @@ class InputSettings(Settings):
         return [self.padding] * len(self.layers) if isinstance(self.padding, str) else self.padding
 
     def require_one_picture(self) -> None:
-        """For methods that take the layers as the channels of one picture."""
+        """Refuse mixed paddings, for methods that take the layers as the channels of one image."""
         if len(set(self.paddings)) > 1:
             raise IrmanetError(
                 "input.padding: only model=discriminant takes layers that are padded differently."
@@ -131,7 +131,7 @@ class Prepare(nn.Module):
         raise NotImplementedError
 
     def unrounded(self, layers: Tensor, original: Tensor) -> Tensor:
-        """``assemble`` on a batch of floats, without the rounding to bytes through which no gradient passes.
+        """Like ``assemble`` on a batch of floats, but differentiable: it does not round to bytes.
 
         Args:
             original: The working copy of which all rows of ``layers`` are versions.
@@ -141,7 +141,7 @@ class Prepare(nn.Module):
     def forward(self, originals: Sequence[Tensor]) -> Tensor:
         """From working copies, ``(1, H, W)`` bytes, to a batch of inputs."""
         layers = [layer.apply_to_each(originals, self.filters) for layer in self.layers]
-        return self.assemble([torch.cat(own) for own in zip(*layers, strict=True)])
+        return self.assemble([torch.cat(channels) for channels in zip(*layers, strict=True)])
 
 
 class SquareImages(Prepare):

@@ -1,4 +1,4 @@
-"""One radiograph as each method sees it."""
+"""A preview of the inputs that the methods make of one radiograph."""
 
 from pathlib import Path
 

@@ -1,8 +1,8 @@
 """Approximate search in a large index: FAISS's inverted file, with a byte for each value of an embedding.
 
-A search visits the clusters nearest to its query. How far it must go is measured when they are made, so
-embeddings that cluster badly cost time and not matches. Class weighting can put a far image of a likely class
-before a near one, so each likely class is also searched on its own.
+A search visits the clusters nearest to its query. How far it must go is measured when the clusters are made,
+so embeddings that cluster badly cost time and not recall. Class weighting can rank a far image of a likely
+class before a near image, so each likely class is also searched separately.
 """
 
 import math
@@ -22,15 +22,15 @@ from irmanet.models.retrieval.ranking import Ranking
 LEAST_ENTRIES = 50_000  # A smaller index is searched exactly.
 _SAMPLE_FOR_A_CLUSTER, _ROUNDS = 40, 10
 _ROWS_AT_ONCE = 2048
-_TRIALS, _NEIGHBOURS, _RECALL = 256, 10, 0.98  # Entries as queries, and how many of their nearest to reach.
-# By the number of an entry's copies, the least ratio between the distances of the last one and of the next
-# neighbour. Many neighbours that are only a little nearer than the rest are images of one kind, not copies.
+_TRIALS, _NEIGHBOURS, _RECALL = 256, 10, 0.98  # Trial queries, and the target recall of their neighbours.
+# The least ratio of distances between an entry's next neighbour and its last copy, by number of copies.
+# Many neighbours that are only a little nearer than the rest are images of one kind, not copies.
 _JUMPS = np.repeat([1.1, 2.0], [40, 216])
-_FAVOURED = 1.05  # The least divisor of distances for which a class is searched on its own.
+_FAVOURED = 1.05  # The least divisor of distances for which a class is searched separately.
 
 
 def cluster(embeddings: Tensor, classes: Tensor, ranking: Ranking) -> dict[str, np.ndarray]:
-    """What ``Clusters`` is made of, as arrays to store."""
+    """Cluster the embeddings, and return the arrays to store, from which ``Clusters`` is built."""
     import faiss  # Only large archives need it.
 
     (count, width), lists = embeddings.shape, math.isqrt(len(embeddings))
@@ -63,10 +63,10 @@ def cluster(embeddings: Tensor, classes: Tensor, ranking: Ranking) -> dict[str, 
 
 
 def _beyond_copies(squares: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Each trial entry's nearest neighbours as a new image would have them: without itself and its copies.
+    """Return each trial entry's nearest neighbours without itself and its copies, as for a new image.
 
-    Copies lie in the entry's own cluster, and would make one cluster seem enough. They end at the last jump
-    in the distances. As many neighbours again are passed over, for a margin: with copies, a query that
+    Copies lie in the entry's cluster, and would make one cluster seem enough. They end at the last jump in
+    the distances. Twice as many neighbours as copies are skipped, for a margin: with copies, a query that
     misses one image misses all its matches.
 
     Args:
@@ -80,7 +80,7 @@ def _beyond_copies(squares: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 def _reach(orders: np.ndarray, members: np.ndarray, neighbours: np.ndarray) -> int:
-    """How many entries lie in the clusters that queries visit, in these orders, before their neighbours'."""
+    """Return how many entries a search must cover, in these orders of clusters, to reach ``_RECALL``."""
     sizes = np.bincount(members, minlength=orders.shape[1])[orders]
     before = np.take_along_axis(sizes.cumsum(1) - sizes, orders.argsort(1), axis=1)
     return int(np.quantile(np.take_along_axis(before, members[neighbours], axis=1), _RECALL)) + 1
@@ -101,7 +101,7 @@ class Clusters:
         self._members = lru_cache(maxsize=256)(self._bitmap)
 
     def nearby(self, query: Tensor, probabilities: Tensor, wanted: int) -> Tensor:
-        """The rising positions of at least ``wanted`` candidates, for a batch of one query."""
+        """Return the sorted positions of at least ``wanted`` candidates, for a batch of one query."""
         faiss: Any = import_module("faiss")  # Its stubs lack the signatures that it adds in Python.
         values, inverted = query.contiguous().numpy(), self._inverted
         order, found = inverted.quantizer.search(values, inverted.nlist)[1][0], []
@@ -130,7 +130,7 @@ class Clusters:
 
     @cached_property
     def _inverted(self) -> Any:
-        """Its codes stay in the mapped file."""
+        """The FAISS index, read without copying its codes from the memory-mapped file."""
         faiss: Any = import_module("faiss")
         content = self._stored["inverted_file"].numpy()
         reader = faiss.ZeroCopyIOReader(faiss.swig_ptr(content), content.size)

@@ -1,4 +1,4 @@
-"""Search by embedding: exact, or in a large index among the entries that its clusters put forward."""
+"""Nearest-neighbour search by embedding: exact, or in a large index among candidates from its clusters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -33,8 +33,8 @@ class Index:
     Attributes:
         classes: Each entry's class number, or ``NO_CLASS``.
         model: The fingerprint of the Annotator that made the embeddings.
-        multilabel: Whether the classes are those of ``likeliest_labels``, where having no label is one.
-        clusters: A large index has these once it was saved.
+        multilabel: Whether the classes come from ``likeliest_labels``, where "no label" is a class too.
+        clusters: For approximate search. Only a large index that was saved has them.
     """
 
     entries: Sequence[Entry]
@@ -51,7 +51,7 @@ class Index:
         """The ``top`` matches of each query, or the whole archive in order. Ties go to the earlier entry.
 
         Args:
-            exact: Whether to pass the clusters by. With them a match may be missed, but distances are exact.
+            exact: Whether to ignore the clusters, which can miss a match. Distances are exact either way.
         """
         if self.multilabel:
             probabilities = torch.cat([probabilities, (1 - probabilities).prod(1, keepdim=True)], dim=1)
@@ -61,7 +61,7 @@ class Index:
         pairs = zip(queries.split(1), probabilities.split(1), strict=True)
         found = [self._approximate(self.clusters, *pair, top) for pair in pairs]
         return Matches(
-            torch.cat([own.positions for own in found]), torch.cat([own.distances for own in found])
+            torch.cat([each.positions for each in found]), torch.cat([each.distances for each in found])
         )
 
     def _approximate(self, clusters: Clusters, query: Tensor, probabilities: Tensor, top: int) -> Matches:
@@ -77,7 +77,7 @@ class Index:
         distances = (
             (queries.square().sum(1, keepdim=True) + squares[rows] - 2 * products).clamp_(min=0).sqrt_()
         )
-        # The expansion above is fast but loses digits for near embeddings, so the leaders are measured again.
+        # The expansion above is fast but loses digits for near embeddings, so the best are measured again.
         leaders = (
             self.ranking.order(distances, probabilities, classes, (top or 0) + _REMEASURED).sort().values
         )
@@ -91,7 +91,7 @@ class Index:
         return Matches(rows[order], distances.gather(1, order))
 
     def _candidates(self, probabilities: Tensor, top: int | None) -> Tensor:
-        """The entries that can be among these queries' matches. Reading the archive takes the time."""
+        """Return the rows that can be among the matches, since reading the archive is what takes time."""
         if top and self.ranking.top_classes:
             likely = ~self.ranking.passed_over(probabilities)
             sizes = (self.classes % likely.shape[1]).bincount(minlength=likely.shape[1])
@@ -107,7 +107,7 @@ class Index:
 
     @cached_property
     def _lengths(self) -> tuple[Tensor, Tensor]:
-        """What scales each embedding for comparison, and its squared length after that."""
+        """Each embedding's scale factor for comparison, and its squared length after scaling."""
         lengths = self.embeddings.norm(dim=1)
         scale = (
             1 / lengths.clamp(min=1e-12) if self.ranking.distance == "cosine" else torch.ones_like(lengths)
@@ -124,7 +124,7 @@ class Index:
 
     @classmethod
     def load(cls, folder: Path, model: str | None = None) -> "Index":
-        """Map an index into memory, unless another model than this one built it."""
+        """Map an index into memory. Raise if ``model`` is given and is not the fingerprint that built it."""
         if not cls.exists(folder):
             raise IrmanetError(f"{folder} holds no index. Build one with `irmanet index`.")
         entries, tensors, described = read_index(folder / INDEX_FILE)
@@ -138,7 +138,7 @@ class Index:
 
 
 def likeliest_labels(labels: Tensor, probabilities: Tensor) -> Tensor:
-    """The class that each image is indexed under: the likeliest of its labels or, with none, one more.
+    """Return each image's class in the index: its likeliest label, or an extra class if it has no label.
 
     Args:
         labels: ``(images, labels)``, each 1, 0, or ``NO_CLASS`` if it is unknown.

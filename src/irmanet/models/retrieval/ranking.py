@@ -25,7 +25,7 @@ class Ranking(Settings):
     distance: Literal["euclidean", "cosine"]
 
     def compared(self, embeddings: Tensor) -> Tensor:
-        """Embeddings as their Euclidean distance is taken."""
+        """Return the embeddings between which Euclidean distances are taken: normalised for ``cosine``."""
         return F.normalize(embeddings) if self.distance == "cosine" else embeddings
 
     def passed_over(self, probabilities: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ class Ranking(Settings):
         return F.pad(ranks >= (self.top_classes or ranks.shape[1]), (0, 1), value=bool(self.top_classes))
 
     def divisors(self, probabilities: Tensor) -> Tensor:
-        """Of distances, for each query and class, with ``NO_CLASS`` last."""
+        """Return the divisor of distances for each query and class, with ``NO_CLASS`` last."""
         return 1 + F.pad(probabilities, (0, 1)) * self.weighted
 
     def order(

@@ -1,6 +1,6 @@
-"""An index's file, and whether the images that it lists are still what was indexed.
+"""Reading and writing an index, and checking its entries for staleness.
 
-It is one file, so that adding to an index either happens whole or not at all.
+An index is one file, so that adding to it is atomic.
 """
 
 import json
@@ -83,7 +83,7 @@ def write_index(
     classes: Tensor,
     described: Description,
 ) -> None:
-    """``embeddings`` come in parts, of which only one is in memory at a time."""
+    """Write an index. ``embeddings`` come in parts, of which only one is in memory at a time."""
 
     def lines() -> Iterable[np.ndarray]:
         return (np.frombuffer(f"{json.dumps(entry)}\n".encode(), np.uint8) for entry in entries)
@@ -107,7 +107,7 @@ def read_index(path: Path) -> tuple[Sequence[Entry], dict[str, Tensor], Descript
     require_format(path, notes, FORMAT)
     fields = slice(None)
     if notes["format"] < 4:
-        # These have a modification time for a state, and clusters whose reach copies of an image cut short.
+        # Older formats store a modification time as the state, and a reach that duplicates made too short.
         fields = slice(Entry._fields.index("state"))
         tensors.pop("inverted_file", None)
     entries: Sequence[Entry]
@@ -120,7 +120,7 @@ def read_index(path: Path) -> tuple[Sequence[Entry], dict[str, Tensor], Descript
 
 
 def still_indexed(entry: Entry) -> Entry | None:
-    """The entry with its file's present state, if indexing that file again would give nothing else."""
+    """Return the entry with its file's present state, or None if indexing the file again might change it."""
     # Format 1 cannot tell, and a training image has its true label instead of a predicted one.
     if entry.file is None or entry.content:
         return None
@@ -131,12 +131,12 @@ def still_indexed(entry: Entry) -> Entry | None:
 
 
 def presence(entry: Entry) -> Presence:
-    """The bytes decide, so that a touched or restored file counts. Its state only spares reading them."""
+    """Check an entry for staleness by its file's bytes, so that a touched or restored file is in place."""
     return _checked(entry)[0]
 
 
 def _checked(entry: Entry) -> tuple[Presence, Entry]:
-    """An entry's presence, and the entry with its file's present state if the bytes are the same."""
+    """Return an entry's staleness, and the entry with its file's present state if the bytes are the same."""
     path = Path(entry.path)
     state = state_of(path)  # Before the bytes are read, so that a change meanwhile shows next time.
     try:
@@ -154,7 +154,7 @@ def _checked(entry: Entry) -> tuple[Presence, Entry]:
 
 
 def _may_have_its_pixels(path: Path, content: str | None) -> bool:
-    """Format 1 kept at most a digest of the pixels, and some kinds of file now give other pixels."""
+    """Compare a file with format 1's pixel digest, unless there is none or the file now reads differently."""
     if content is None:
         return True
     try:
@@ -166,14 +166,14 @@ def _may_have_its_pixels(path: Path, content: str | None) -> bool:
 def surviving(
     earlier: Sequence[Entry], added: Sequence[Entry], named: Sequence[Path], force: bool
 ) -> tuple[dict[int, Entry], int, int]:
-    """The earlier entries that stay: not those of files that were changed, deleted, or moved to be added.
+    """Select the earlier entries to keep: all but those of changed, deleted, or moved and re-added files.
 
     Args:
         named: The files and folders that the ``added`` entries come from.
         force: Whether every missing file below those folders counts as deleted.
 
     Returns:
-        The entries by position, how many were dropped, and how many were kept although their files are away.
+        The kept entries by position, the number dropped, and the number kept whose files cannot be read now.
     """
     paths, digests = {entry.path for entry in added}, {entry.file for entry in added}
     entries = {at: entry for at, entry in enumerate(earlier) if entry.path not in paths}
