@@ -1,4 +1,4 @@
-"""The methods: each is a short sequence of stages from a data set to an Annotator."""
+"""The training methods. Each is a short sequence of stages that turns a data set into an Annotator."""
 
 from irmanet.methods.autoencoder import Autoencoding
 from irmanet.methods.discriminant.method import Discriminant
@@ -6,7 +6,7 @@ from irmanet.methods.finetuning import FineTuning
 from irmanet.methods.forest import KeypointForest
 from irmanet.methods.method import Method
 
-# By the `method` of a file in conf/model.
+# Keyed by the `method` value of a file in conf/model.
 METHODS: dict[str, type[Method]] = {
     "finetuning": FineTuning,
     "autoencoder": Autoencoding,

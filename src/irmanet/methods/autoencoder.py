@@ -42,7 +42,7 @@ _SHOWN = 6
 
 
 class Phase(Settings):
-    """One stage's optimiser. It stops after ``patience`` epochs without a lower validation loss."""
+    """One stage's optimiser settings. It stops after ``patience`` epochs without a lower validation loss."""
 
     lr: PositiveFloat
     schedule: Literal["constant", "one_cycle", "cosine"]
@@ -77,7 +77,7 @@ class AutoencoderSettings(Settings):
     joint: Phase
 
     def widths(self, inputs: int) -> list[int]:
-        """From the input to the deepest layer. A cap narrows both hidden layers by the same factor."""
+        """Return the encoder's widths, input first. ``max_width`` scales both hidden layers equally."""
         first = min(0.75 * inputs, self.max_width or inputs)
         hidden = {0: [], 25: [first], 50: [first, first * 2 / 3]}[self.reduction]
         return [inputs, *(max(1, round(width)) for width in hidden)]
@@ -159,8 +159,8 @@ class Autoencoding(Method):
         pictures: dict[str, Tensor] = {}
         if model.reduction:
             # No label shapes the autoencoder, so all schemes share it.
-            own_settings = model.model_dump(include={"activation", "dropout", "batch_size", "autoencoder"})
-            stage = Stage("autoencoder", [trained, own_settings, head.arguments["encoder"]], not task.start)
+            settings = model.model_dump(include={"activation", "dropout", "batch_size", "autoencoder"})
+            stage = Stage("autoencoder", [trained, settings, head.arguments["encoder"]], not task.start)
             batches = task.batches(rows, model.batch_size, "autoencoder", labelled=False)
             plan = model.autoencoder.plan("autoencoder", task.length.steps(batches))
             module = Reconstructor(
@@ -179,7 +179,7 @@ class Autoencoding(Method):
         return GivenVectors() if self.feature_file else FeatureVectors(self.features.model_dump())
 
     def _rows(self, task: TrainingTask, prepare: Prepare) -> tuple[np.ndarray, list[str]]:
-        """The data set's feature vectors, followed by those of its augmented copies."""
+        """Return the feature vectors of the data set and of its augmented copies, and their cache keys."""
         copies = [
             AugmentedVectors(self.features.model_dump(), self.augment, derive_seed(task.seed, copy))
             for copy in range(self.model.augmented_copies)

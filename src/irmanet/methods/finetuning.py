@@ -39,7 +39,7 @@ class NetworkSettings(Network):
 
 
 class HeadPhase(Settings):
-    """The first phase, which lasts ``epochs`` or ``steps``, whichever is longer."""
+    """The first phase, which trains only the head, for ``epochs`` or ``steps``, whichever is longer."""
 
     lr_key: ClassVar[str] = "recipe.head.lr"
     cached: bool
@@ -172,7 +172,7 @@ class FineTuning(Method):
         loss = task.loss(recipe.label_smoothing, True, balance, recipe.hierarchy, recipe.loss)
         learnt_prior = loss.prior_power if isinstance(loss, ClassLoss | KnownLabels) else 1.0
         task.start_at_prevalence(annotator.head, learnt_prior)
-        # What training needs beside the model. The auxiliary head's weights are stored without a prefix.
+        # Modules that only training needs. The auxiliary head's weights are stored without a prefix.
         spare = nn.ModuleDict(
             {**dict(auxiliary.named_children() if auxiliary else ()), "loss": loss, "augment": extras}
         )
@@ -232,15 +232,15 @@ class FineTuning(Method):
         return max(1, _EPOCHS_PER_DECAY * len(batches.train) // (self.recipe.batch_size * batches.accumulate))
 
     def _optimisation(self, phase: HeadPhase | Recipe, steps: int, decay_every: int = 1) -> Optimisation:
-        own = arguments_of(self.recipe.optimiser) if phase is self.recipe else {}
+        arguments = arguments_of(self.recipe.optimiser) if phase is self.recipe else {}
         return Optimisation(
-            lr=own.get("lr", phase.lr),
+            lr=arguments.get("lr", phase.lr),
             steps=steps,
             weight_decay=self.recipe.weight_decay,
             optimiser=self.recipe.optimiser,
             schedule=phase.schedule,
             decay_every=decay_every,
-            lr_key="recipe.optimiser.lr" if "lr" in own else phase.lr_key,
+            lr_key="recipe.optimiser.lr" if "lr" in arguments else phase.lr_key,
         )
 
     def _fine_tunes(self, length: Length) -> bool:

@@ -142,5 +142,8 @@ class KeypointForest(Method):
 
 
 def trees_at_once(rows: int, classes: int) -> int:
-    """scikit-learn keeps a float64 for every class at every node, and a tree has up to two nodes a row."""
+    """Return how many trees to grow at once, to bound memory.
+
+    scikit-learn keeps a float64 for every class at every node, and a tree has up to two nodes a row.
+    """
     return int(np.clip(_GROVE_BYTES // (8 * classes * 2 * rows), 1, 250))

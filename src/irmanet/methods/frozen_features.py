@@ -24,7 +24,7 @@ _VARIANTS_AT_ONCE = 32
 def frozen_features(
     runner: StageRunner, backbone: Backbone, images: np.ndarray, key: object, mirror: np.ndarray | None = None
 ) -> Tensor:
-    """The features of all images or, given ``mirror``, of the mirror images of those at these positions.
+    """Compute the features of all images or, if given, of the mirror images at the positions ``mirror``.
 
     Args:
         key: What identifies the backbone and the images.
@@ -44,7 +44,7 @@ def features_at(
     images_at: Callable[[np.ndarray], np.ndarray],
     *key: object,
 ) -> Tensor:
-    """The features of the images that ``images_at`` makes of these positions, and that ``key`` identifies."""
+    """Compute the features of ``images_at(positions)``, in cached stages. ``key`` identifies the images."""
 
     def work(part: np.ndarray, task: str) -> Tensors:
         return {"vectors": infer(network, np.ascontiguousarray(images_at(part)), runner.device, task)}
@@ -60,7 +60,7 @@ def features_at(
 
 @dataclass(frozen=True)
 class Overviews:
-    """Each is of the records at ``positions``, and is a stage that all folds, schemes and seeds share.
+    """Field features of the records at ``positions``, in stages that all folds, schemes and seeds share.
 
     Attributes:
         key: What identifies the backbone.
@@ -75,7 +75,7 @@ class Overviews:
         return self._of(size, positions, lambda at: self._fields(at, mirror), ["plain", mirror])
 
     def varied(self, size: int, positions: np.ndarray, mirror: np.ndarray, number: int) -> Tensor:
-        """The ``number``-th random variant of each. Those at the positions in ``mirror`` are mirrored."""
+        """Embed each field's ``number``-th random variant, mirrored if its position is in ``mirror``."""
 
         def images_at(part: np.ndarray) -> np.ndarray:
             fields, flipped = torch.tensor(self._fields(part)), torch.from_numpy(np.isin(part, mirror))

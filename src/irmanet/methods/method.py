@@ -1,4 +1,4 @@
-"""What a method is given, and what it gives back."""
+"""The ``Method`` base class, with its input ``TrainingTask`` and its result ``Fitted``."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -39,12 +39,12 @@ class Fitted:
     """A method's result.
 
     Attributes:
-        embeddings: Every record's embedding, if a stage has them already.
+        embeddings: Every record's embedding, if a stage has computed them already.
         spare: Trained weights that the Annotator does not need, but further training does.
         pictures: Grey pictures to show, by the name of their row.
-        prior_power: The power of the training images' class prior that the head's probabilities hold:
-            1 after plain training, and 0 after balanced.
-        novelty: If the method has its own, in place of one on all of the training embeddings.
+        prior_power: The exponent of the training class prior in the head's probabilities:
+            1 after plain training, and 0 after balanced training.
+        novelty: A novelty detector that overrides the default, which is fitted to the training embeddings.
     """
 
     annotator: Annotator
@@ -57,12 +57,12 @@ class Fitted:
 
 @dataclass(frozen=True)
 class TrainingTask:
-    """One fold's problem. It holds no test label, so a method cannot learn from one.
+    """All that a method needs to train on one fold. It holds no test labels, so none can leak.
 
     Attributes:
-        targets: Each record's number in ``classes``, or ``NO_CLASS``. For several labels it has a row,
-            with 1, 0 or, if it is unknown, ``NO_CLASS`` for each.
-        mirror_targets: Its mirror image's class number; all ``NO_CLASS`` unless the method ``mirrors``.
+        targets: Each record's number in ``classes``, or ``NO_CLASS``. For several labels, each record has
+            a row with 1, 0 or ``NO_CLASS`` (unknown) for each label.
+        mirror_targets: The class number of each mirror image; all ``NO_CLASS`` unless the method ``mirrors``.
         mirrorable: Positions of the training and validation records whose mirror image has a label.
         train: Positions of the training records, with or without a class.
         val: Positions of the validation records, likewise.
@@ -100,17 +100,20 @@ class TrainingTask:
         return Annotator(prepare, embed, head, self.scheme, self.classes, self.ranking)
 
     def labelled(self, positions: np.ndarray) -> np.ndarray:
-        """Those of these records that have a class, or any known label."""
+        """Return those ``positions`` whose records have a class, or any known label."""
         known = self.targets[positions] != NO_CLASS
         return positions[known.any(1) if self.scheme.is_multilabel else known]
 
     def start_at_prevalence(self, head: Head, prior_power: float = 1.0) -> None:
-        """For several labels. From even odds, a short training would go into learning that most are rare."""
+        """With several labels, initialise the head's bias to the log odds of each label's prevalence.
+
+        Starting from even odds, a short training would be spent on learning that most labels are rare.
+        """
         if self.scheme.is_multilabel and not self.start:
             head.set_bias(prior_power * log_odds(torch.from_numpy(self.targets[self.train])))
 
     def val_weights(self) -> Tensor:
-        """What a validation image of each class counts for. Their mean over the images is 1."""
+        """Return the weight of a validation image of each class. The weights average 1 over the images."""
         if self.scheme.is_multilabel:
             return torch.ones(len(self.classes))
         counts = torch.from_numpy(self.targets[self.labelled(self.val)]).bincount(minlength=len(self.classes))
@@ -128,9 +131,12 @@ class TrainingTask:
         train = self.labelled(self.train)
         if self.scheme.is_multilabel:
             return build_label_loss(choice, torch.from_numpy(self.targets[train]), smoothing)
-        own, twins = self.targets[train], self.mirror_targets[train]
+        targets, twins = self.targets[train], self.mirror_targets[train]
         counts = (
-            torch.from_numpy(np.concatenate([own, np.where(twins == NO_CLASS, own, twins)])).bincount() / 2
+            torch.from_numpy(
+                np.concatenate([targets, np.where(twins == NO_CLASS, targets, twins)])
+            ).bincount()
+            / 2
         )
         errors = None
         if to_relatives and self.scheme.axes:
@@ -157,7 +163,7 @@ class TrainingTask:
         labelled: bool = True,
         sampling: Sampling = "shuffled",
     ) -> RowsDataModule:
-        """Batches of ``rows``. Where these hold several copies of the data set, all copies are trained on."""
+        """Build the DataModule for ``rows``. If they hold several copies of the data set, train on all."""
         train, val = (self.labelled(part) if labelled else part for part in (self.train, self.val))
         mirrors = rows.ndim == 4 and len(self.mirrorable)
         copies = len(rows) // len(self.targets)
@@ -177,7 +183,7 @@ class TrainingTask:
         )
 
     def seed_weights(self, part: str) -> None:
-        """Make a part's first weights the same whether the stages before it ran or were loaded."""
+        """Seed a part's initial weights, so that they are the same whether earlier stages ran or loaded."""
         seed_generators(derive_seed(self.seed, part))
 
 
@@ -193,30 +199,30 @@ class Method(Settings):
         return None
 
     def mirrors(self, length: Length) -> bool:
-        """Whether it also trains on mirror images, under the codes that those have."""
+        """Whether the method also trains on mirror images, labelled with their mirrored IRMA codes."""
         return False
 
     @property
     def network(self) -> Network | None:
-        """The network that it starts from, if any."""
+        """The network that the method starts from, if any."""
         return None
 
     def batches(self, images: int, length: Length) -> int:
-        """In an epoch of a main stage, with this many training images."""
+        """Return the number of batches in an epoch of a main stage, given this many training images."""
         return 0
 
     def idle_keys(self, length: Length) -> Sequence[str]:
-        """Config keys that change nothing, given the other settings."""
+        """Return the config keys that are unused, given the other settings."""
         return ()
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
-        """Raise what would go wrong later, before any job starts. ``memory`` is in bytes, if known."""
+        """Refuse settings that would fail later, before any job starts. ``memory`` is in bytes, if known."""
 
     def check_network(self) -> None:
-        """The same for the network and its first weights, which a model that is trained further has."""
+        """Check the network and its initial weights. A model that is trained further has both already."""
 
     def check_labels(self, scheme: Scheme, classes: int) -> None:
-        """The same for what depends on the kind and number of labels, such as the loss."""
+        """Check the settings that depend on the kind and number of labels, such as the loss."""
 
     def check_mirroring(self, scheme: Scheme, length: Length) -> None:
         """Refuse settings that contradict training on mirror images."""

@@ -1,4 +1,4 @@
-"""Which network a method starts from, and with which weights."""
+"""The settings that choose a method's backbone network and its initial weights."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -18,7 +18,7 @@ from irmanet.models.annotator.storage import weights_file
 from irmanet.models.backbone import BACKBONE, Architecture, Backbone
 from irmanet.models.pretrained import LOCAL_DIR, local_folder, look_up
 
-BACKBONE_SEED = "trunk"  # Another name would give stored seeds other first weights.
+BACKBONE_SEED = "trunk"  # Changing this value would change the initial weights of stored seeds.
 _USUAL_SIZE = 224
 
 
@@ -39,7 +39,7 @@ class Network(Settings):
 
     @property
     def own(self) -> dict[str, Any] | None:
-        """The mapping of the user's class, if it is one."""
+        """The config mapping of the user's own backbone class, if any."""
         return self.backbone if isinstance(self.backbone, dict) else None
 
     @property
@@ -48,7 +48,7 @@ class Network(Settings):
 
     @property
     def label(self) -> str:
-        """A short name for runs and tables, which is no path."""
+        """A short name for runs and tables, never a path."""
         if self.own is not None:
             return name_of(self.own).rpartition(".")[2]
         if local_folder(self.timm_name):
@@ -64,7 +64,7 @@ class Network(Settings):
         return _USUAL_SIZE if self.own is not None else look_up(self.timm_name).size
 
     def weight_digests(self) -> dict[str, str]:
-        """By config key, what identifies the user's files that the first weights come from."""
+        """Return the digests of the user's files that hold the initial weights, by config key."""
         digests = {"model.init": file_digest(self._init_file)} if self._init_file else {}
         if self.own is None and (folder := local_folder(self.timm_name)):
             files = sorted(filter(Path.is_file, folder.glob("*")))
@@ -91,7 +91,7 @@ class Network(Settings):
         )
 
     def check(self, size: int, taps: tuple[int, ...] | None = None, overview: int | None = None) -> None:
-        """Fetch the weights, and see that the network takes images of this size, and overviews of that."""
+        """Fetch the weights, and try the network on images of ``size`` and on fields of ``overview``."""
         if self.own is not None or self.weight_digests():
             self._try(size, taps, overview)
         else:  # A sweep's jobs mostly share the network.
@@ -120,7 +120,7 @@ class Network(Settings):
                     width, expected = backbone.overview(blank, overview).shape[1], backbone.overview_width
         except IrmanetError:
             raise
-        except Exception as error:  # Networks have no common way to refuse.
+        except Exception as error:  # Networks have no common exception for a bad input.
             if out_of_memory(error):
                 raise IrmanetError(
                     f"Memory ran out while {self._shown} was tried on input.size={size}. "

@@ -1,4 +1,4 @@
-"""One method on one data set: train each fold, choose or refit on validation, and test."""
+"""Running one method on one data set: train each fold, choose the best fold or refit, and test."""
 
 import gc
 from collections.abc import Sequence
@@ -33,10 +33,10 @@ _NOBODY = np.empty(0, dtype=np.int64)
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    """A method with all that it is run on.
+    """A method, with the data set and the settings that it is run with.
 
     Attributes:
-        refit: Whether the folds only calibrate a last model, which is trained on all their images.
+        refit: Whether the folds serve only to calibrate a final model, trained on all their images.
     """
 
     method: Method
@@ -76,10 +76,10 @@ class TrainingPlan:
         if len(splits) == 1:
             return self.run_fold(splits[0], cache, runner)
         runners = [runner.within(f"fold{number + 1}") for number in range(len(splits))]
-        results = [self._fold(split, cache, own) for split, own in zip(splits, runners, strict=True)]
+        results = [self._fold(split, cache, fold) for split, fold in zip(splits, runners, strict=True)]
         folds = [metrics for metrics, _ in results]
         if len({positive_class(self.scheme, self.classes(split)) for split in splits}) > 1:
-            folds = list(map(as_macro_means, folds))  # A fold that lacks a rare third class has a finding.
+            folds = list(map(as_macro_means, folds))  # A fold that lacks a rare third class is binary.
         summary = {**_across(folds), "cv/folds": len(folds)}
         if self.refit:
             everything = Split(np.unique(np.concatenate([s.train for s in splits])), _NOBODY, splits[0].test)
@@ -159,12 +159,12 @@ class TrainingPlan:
         if positive := positive_class(self.scheme, self.classes(split)):
             shaped_by.append(positive)  # A fold whose stored metrics are macro means is scored again.
         stored = runner.compute(Stage("metrics", shaped_by), work)
-        gc.collect()  # Lightning's cycles still hold the fold's networks.
+        gc.collect()  # Lightning's reference cycles still hold the fold's networks.
         held_out = HeldOut(*map(stored.pop, HeldOut._fields))
         return {name: value.item() for name, value in sorted(stored.items())}, held_out
 
     def _pooled(self, splits: Sequence[Split], folds: Sequence[HeldOut], classes: list[str]) -> HeldOut:
-        """All folds' held-out images. A class that a fold was not trained on has no probability there."""
+        """Pool all folds' held-out outputs. A class that a fold was not trained on gets probability 0."""
         widened = []
         for split, fold in zip(splits, folds, strict=True):
             probabilities = torch.zeros(len(fold.positions), len(classes))

@@ -1,4 +1,4 @@
-"""Fitting a discriminant: its settings, its examples, and the exposed field with its corrections."""
+"""Fitting a discriminant: its settings, training examples, exposed field and orientation correction."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -29,17 +29,17 @@ from irmanet.models.inputs.prepare import InputSettings, Prepare
 from irmanet.models.novelty import Novelty
 from irmanet.ops import true_float32
 
-# From a cosine to a logit, near what calibration then makes of it.
+# Scales from cosines to logits, close to what calibration then fits.
 _COSINE_TO_LOGIT, _COSINE_TO_SET_LOGIT = 40.0, 20.0
 
-_MOST_ALTERED = 1024  # Images from which turns and negatives are learnt. Each costs seven more overviews.
+_MOST_ALTERED = 1024  # Images to learn rotation and inversion from. Each costs seven more forward passes.
 _MOST_TO_GAUGE = 2048  # Images from which the familiar cosine is estimated.
 _MOST_WHOLE_WEIGHT = 12.0
-_ENOUGH_FOR_DETAIL = 500  # From fewer images, the field's coarser overview is learnt more surely.
+_ENOUGH_FOR_DETAIL = 500  # With fewer images, the coarser field features are learnt more reliably.
 _ROWS_AT_ONCE = 256
 # Other hospitals' radiographs lie a little further out than held-out ones, and photographs much further.
 _HEADROOM = 1.2
-# The field's cosines are the lower ones. Unscaled, they would give way to the class prior.
+# The field's cosines are lower than the whole views'. Unscaled, the class prior would outweigh them.
 _FIELD_SCALE = 1.5
 
 
@@ -61,9 +61,9 @@ class DiscriminantSettings(Network):
 
 @dataclass(frozen=True)
 class Examples:
-    """A fold's labelled training images, and then the mirror images of those that have one.
+    """A fold's labelled training images, followed by their mirror images where those have a label.
 
-    With several labels, each set of labels is a class. ``hierarchy`` and ``doubt`` are ``prototypes``'.
+    With several labels, each set of labels is a class. ``hierarchy`` and ``doubt`` go to ``prototypes``.
     """
 
     task: TrainingTask
@@ -87,11 +87,11 @@ class Examples:
         return torch.tensor([*self.task.targets[self.train], *twins])
 
     def among(self, of_all: Tensor, of_mirrorable: Tensor) -> Tensor:
-        """The examples' features, given those of all records and of all of the task's mirror images."""
+        """Select the examples' features from the features of all records and of all mirror images."""
         return torch.cat([of_all[self.train], of_mirrorable[self._mirrored]])
 
     def prototypes(self, means: Tensor) -> Tensor:
-        """A direction of length one for each row of the head, from each class's mean."""
+        """Turn the class means into a unit-length prototype for each row of the head."""
         counts = self.classes.bincount()
         if self.task.scheme.is_multilabel:
             return set_prototypes(means, counts, self._sets[0])[self._kept_sets]
@@ -124,7 +124,7 @@ class WithField:
     overviews: Overviews
 
     def fit(self, features: Tensor, mirrored: Tensor) -> Fitted:
-        """Given the whole views' features, of all records and of the task's mirror images."""
+        """Fit the model, given the whole-view features of all records and of the task's mirror images."""
         examples, overviews = self.examples, self.overviews
         task, backbone, size = examples.task, overviews.backbone, self.model.field or 0
         everything = np.arange(len(features))
@@ -161,17 +161,17 @@ class WithField:
         return Fitted(task.annotator(prepare, embed, head), embeddings, novelty=novelty)
 
     def _field_examples(self, fields: Tensor) -> tuple[Tensor, Tensor]:
-        """The examples' overviews and then their variants', with their classes."""
+        """Return the field features of the examples and then of their random variants, with their classes."""
         examples, overviews = self.examples, self.overviews
         task, size = examples.task, self.model.field or 0
         rows = [examples.among(fields, overviews.plain(size, task.mirrorable, mirror=True))]
-        classes, own = [examples.classes], examples.classes[: len(examples.train)]
+        classes, unmirrored = [examples.classes], examples.classes[: len(examples.train)]
         twins = torch.from_numpy(task.mirror_targets[examples.train])
         known = self._known
         for number in range(self.model.variants):
             mirror = task.mirrorable if number % 2 else task.mirrorable[:0]
             rows.append(overviews.varied(size, known, mirror, number)[np.searchsorted(known, examples.train)])
-            classes.append(twins.where(torch.from_numpy(np.isin(examples.train, mirror)), own))
+            classes.append(twins.where(torch.from_numpy(np.isin(examples.train, mirror)), unmirrored))
         return torch.cat(rows), torch.cat(classes)
 
     def _upright(self, small: Tensor) -> Upright | None:
@@ -184,7 +184,10 @@ class WithField:
         return Upright.of(torch.stack([small[sample], *altered], 1)[in_sample], examples.classes[in_train])
 
     def _familiar_cosine(self, of_views: Tensor) -> Tensor:
-        """What nine in ten images reach that the metric was not fitted to. The others would flatter it."""
+        """Return the 10th percentile of held-out images' cosine similarity to their nearest prototype.
+
+        The images that the whitening was fitted to would give too high a value.
+        """
         examples = self.examples
         sample = _evenly(examples.train, _MOST_TO_GAUGE)
         held_out = np.flatnonzero(np.isin(examples.train, sample[1::5]))
@@ -199,7 +202,7 @@ class WithField:
 
     @property
     def _known(self) -> np.ndarray:
-        """All labelled records but the test images, so that every fold shares their overviews."""
+        """All labelled records but the test images, so that every fold shares their field features."""
         task = self.examples.task
         return task.labelled(np.arange(len(task.targets)))
 
@@ -215,9 +218,9 @@ def _embeddings(
     fields: Tensor,
     small: Tensor | None,
 ) -> Tensor:
-    """Every record's, from its features. Only held-out images that seem altered meet the backbone again.
+    """Embed every record from its features, correcting held-out images that seem rotated or inverted.
 
-    The training images are what upright means, and so stay as they are.
+    Only those images pass through the backbone again. Training images define upright, so they stay unchanged.
     """
     embed.to(device).eval()
     pairs = zip(features.split(_ROWS_AT_ONCE), fields.split(_ROWS_AT_ONCE), strict=True)

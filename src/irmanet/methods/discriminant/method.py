@@ -46,13 +46,13 @@ class Discriminant(Method):
         model.check(self._size, model.taps, model.field and min(model.field, model.upright or model.field))
 
     def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
-        # No count enters the head, but a common class's mean is less noisy, which acts like the class prior.
+        # The head uses no class counts, but a common class's mean is less noisy, which acts like a prior.
         model, examples = self.model, Examples(task, self.model.hierarchy, self.model.doubt)
         task.seed_weights(BACKBONE_SEED)
         backbone = model.build(self._size, model.grid, taps=model.taps, overviews=bool(model.field))
         key = [backbone.arguments, tensors_digest(backbone.state_dict())]
         features = self._features(task, runner, backbone, key)
-        # Those of the validation images too, so that all folds share one set.
+        # Mirror the validation images too, so that all folds share one set of features.
         mirrored = self._features(task, runner, backbone, key, task.mirrorable)
         if model.field:
             overviews = Overviews(task.cache, runner, backbone, key)
@@ -77,12 +77,12 @@ class Discriminant(Method):
         key: Sequence[object],
         mirror: np.ndarray | None = None,
     ) -> Tensor:
-        """View by view, so that inputs with a view in common share its features."""
+        """Compute the features view by view, so that inputs with a view in common share its features."""
         views = []
         for layer, padding in zip(self.input.channels(), self.input.paddings, strict=True):
             view = SquareImages([layer], [padding], self._size)
-            rows, own_key = task.cache.rows(view), [task.cache.key(view), *key]
-            views.append(frozen_features(runner, backbone, rows, own_key, mirror))
+            rows, view_key = task.cache.rows(view), [task.cache.key(view), *key]
+            views.append(frozen_features(runner, backbone, rows, view_key, mirror))
         return torch.cat(views, dim=1)
 
     @property
