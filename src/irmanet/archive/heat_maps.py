@@ -32,7 +32,7 @@ def write_heat_maps(path: Path, explanations: Iterable[Explanation], scheme: Sch
 
 def overlay(pixels: np.ndarray, heat: np.ndarray) -> np.ndarray:
     """A radiograph tinted by its heat map: ``(H, W, 3)`` bytes, grey where the heat is zero."""
-    cover = _MOST_COVER * heat[..., None] ** 1.5  # Or the faint heat of grain would tint everything.
+    cover = _MOST_COVER * heat[..., None] ** 1.5  # The power keeps faint noise from tinting everything.
     return ((1 - cover) * pixels[..., None] + cover * _ORANGE).round().astype(np.uint8)
 
 

@@ -1,4 +1,4 @@
-"""Building an index, or adding to one, for which only new and changed files are read."""
+"""Building or extending an index. Only new and changed files are read."""
 
 import os
 from collections.abc import Iterator
@@ -21,13 +21,13 @@ from irmanet.models.retrieval.storage import Description, still_indexed, survivi
 
 
 class Growth(NamedTuple):
-    """Counts of images.
+    """Counts of the images that an update of the index kept, added and dropped.
 
     Attributes:
-        named: Those that the command named, and that are in the index now.
-        unchanged: Those of them that were in it before.
-        dropped: Others, whose files were deleted, moved or changed.
-        away: Others, which stay although their files cannot be reached.
+        named: Images that the command named and that are in the index now.
+        unchanged: Named images that were in the index before.
+        dropped: Images that were not named, and whose files were deleted, moved or changed.
+        away: Images that were not named, and that stay although their files cannot be reached.
     """
 
     named: int
@@ -38,7 +38,7 @@ class Growth(NamedTuple):
 
 
 class _Row(NamedTuple):
-    """``source`` says where the embedding is: at a position of the earlier index, or in the journal."""
+    """An index entry and its class. ``source`` locates its embedding in the earlier index or the journal."""
 
     entry: Entry
     number: int
@@ -53,7 +53,7 @@ def write_grown_index(
     delegate: Delegate | None,
     force: bool,
 ) -> Growth:
-    """Write what stays of the earlier index, and after it the named files under their predicted labels.
+    """Write the earlier index's remaining entries, then the named files with their predicted labels.
 
     Args:
         force: Whether to read unchanged files again, and to drop all missing files below the named folders.

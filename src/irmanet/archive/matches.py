@@ -25,7 +25,7 @@ FLAGS = {
 
 @dataclass(frozen=True)
 class Shown:
-    """A query or a match.
+    """A query or a match, as it is displayed.
 
     Attributes:
         name: The end of its path.
@@ -66,7 +66,7 @@ def report_matches(
 
 
 def distinct_endings(paths: Sequence[Path]) -> list[str]:
-    """Of each path, the fewest last parts that no other path ends with."""
+    """Return each path's shortest suffix of whole components that no other path ends with."""
 
     def endings(path: Path) -> Iterator[tuple[str, ...]]:
         return (path.parts[-length:] for length in range(1, len(path.parts) + 1))
@@ -82,10 +82,10 @@ def _shown(query: Prediction, matches: Sequence[Match], scheme: Scheme, terms: T
         return terms.brief(label, scheme.axes) if label else ""
 
     paths = [Path(match.entry.path) for match in matches]
-    own, *names = distinct_endings([query.image.resolve(), *paths])
+    query_name, *names = distinct_endings([query.image.resolve(), *paths])
     origin = f"predicted, {query.confidence:.0%}"
     return [
-        Shown(query.image, own, query.label, words(query.label), origin, flag=query.flag),
+        Shown(query.image, query_name, query.label, words(query.label), origin, flag=query.flag),
         *(
             Shown(
                 path,
@@ -102,7 +102,10 @@ def _shown(query: Prediction, matches: Sequence[Match], scheme: Scheme, terms: T
 
 
 def _origin(entry: Entry) -> str:
-    """Only a run's own images have a digest of their pixels, wherever their index was copied or added to."""
+    """Say whether an entry's label was given or predicted.
+
+    Only a run's images have a digest of their pixels, even after their index is copied or extended.
+    """
     if not entry.label:
         return "no label"
     return "given" if entry.content else "predicted"

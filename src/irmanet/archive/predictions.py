@@ -1,4 +1,4 @@
-"""What predicting says of each file: a row of a table, lines in the terminal, or an embedding."""
+"""The output of ``irmanet predict`` for each file: a table row, lines in the terminal, or an embedding."""
 
 import shutil
 import tempfile
@@ -59,7 +59,7 @@ def report_predictions(
 def _probabilities(result: Result, classes: Sequence[str]) -> Sequence[np.float32 | None]:
     if isinstance(result, UnreadableImageError) or not classes:
         return [None] * len(classes)
-    # Rounding to decimal places would tie the small ones, and so change a ROC curve.
+    # Rounding to decimal places would tie small probabilities, and so change a ROC curve.
     by_class = result[0].probabilities
     return [np.float32(by_class[name]) for name in classes]
 
@@ -67,7 +67,7 @@ def _probabilities(result: Result, classes: Sequence[str]) -> Sequence[np.float3
 def saving_embeddings(results: Iterable[Result], out: Path) -> Iterator[Result]:
     """Pass results on, and after the last one write the readable images' names and embeddings."""
     names, width = [], 0
-    with tempfile.TemporaryFile(dir=out.parent) as values:  # They may be more than the memory holds.
+    with tempfile.TemporaryFile(dir=out.parent) as values:  # The embeddings may not fit in memory.
         for result in results:
             if not isinstance(result, UnreadableImageError):
                 names.append(str(result[0].image))

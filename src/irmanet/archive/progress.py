@@ -1,4 +1,4 @@
-"""Annotating files so that each is read once, however often the command is stopped."""
+"""The prediction cache: a journal of a model's outputs, so that a resumed command reads no file twice."""
 
 import hashlib
 import os
@@ -28,20 +28,20 @@ from irmanet.data.readers.parallel import read_each
 from irmanet.models.annotator import Annotator, Outputs
 from irmanet.models.annotator.predictions import Read, side_by_side
 
-# Has other processes put these files into the journal.
+# A function that makes other processes annotate these files into the journal.
 Delegate = Callable[["Progress", Sequence[Path]], None]
 _DIGEST_BYTES = 16
 
 
 class Needs(NamedTuple):
-    """What a command wants of each file, beyond its probabilities."""
+    """What a command needs from each file, besides its probabilities."""
 
     embeddings: bool = False
     digests: bool = False
 
 
 class Annotated(NamedTuple):
-    """A file as it was before it was read, the digest of its bytes if that is needed, and its outputs."""
+    """A file's state before it was read, the digest of its bytes if needed, and the model's outputs."""
 
     state: FileState
     digest: str
@@ -49,10 +49,10 @@ class Annotated(NamedTuple):
 
 
 class Progress:
-    """A model's outputs for files, which count until a file is changed.
+    """The prediction cache: a model's outputs for each file, valid until the file changes.
 
     Args:
-        folder: The journal's.
+        folder: Where the journal is stored.
     """
 
     def __init__(self, annotator: Annotator, needs: Needs, folder: Path) -> None:
@@ -63,7 +63,7 @@ class Progress:
         self._folders = Journal(folder, "folders")
 
     def done_before(self) -> list[str]:
-        """One file of each folder that has results in the journal, whose own keys are only digests."""
+        """Return one file of each folder that has cached results. The journal's keys are only digests."""
         return [os.fsdecode(name) for name in self._folders.values()]
 
     def annotate(
@@ -125,7 +125,7 @@ class Progress:
 
 
 def _packed(digest: str, outputs: Outputs, with_embedding: bool) -> bytes:
-    """The digest, and in float32 the novelty, the alteration, the probabilities and any embedding."""
+    """Pack the digest, then in float32 the novelty, alteration, probabilities and any embedding."""
     parts = [outputs.novelties, outputs.alterations, outputs.probabilities]
     parts += [outputs.embeddings] if with_embedding else []
     values = np.concatenate([np.asarray(part).ravel() for part in parts]).astype("<f4")

@@ -1,4 +1,4 @@
-"""One pass over files and folder trees, which goes on after an unreadable file but not a vanished disk."""
+"""One pass over files and folder trees. It skips unreadable files, but stops if a disk has vanished."""
 
 import csv
 import os
@@ -36,10 +36,10 @@ def predicted_images(out: Path) -> Iterator[str]:
 
 
 class Reading:
-    """The files that a command names, and those that it could not read.
+    """A pass over the files that a command names, which records the files that it could not read.
 
     A command with an output stops at the end of the pass if a disk seems to have gone. Its
-    earlier output then stays, and its journal holds all that could be done.
+    earlier output then stays, and its journal holds every result so far.
     """
 
     def __init__(self, annotator: Annotator, paths: Sequence[Path]) -> None:
@@ -62,11 +62,11 @@ class Reading:
             raise IrmanetError(f"There are no image files in {first_few([str(path) for path in paths])}.")
 
     def writes(self, out: Path | None) -> None:
-        """Name an output that files which vanish midway must not cut short."""
+        """Register the output file, so that the pass fails if files vanish midway and would cut it short."""
         self._out = self._out or out
 
     def protect(self, out: Path | None, force: bool) -> None:
-        """Never replace an earlier result with none, or with one that a mistyped path cut short."""
+        """Keep an earlier output from being replaced by an empty one, or one cut short by a mistyped path."""
         self.writes(out)
         if out is not None and out.exists() and out.stat().st_size:
             self._earlier = out
@@ -76,14 +76,14 @@ class Reading:
                 )
 
     def expect(self, images: Iterable[str]) -> None:
-        """Name images whose results would be lost: each must be found again, or evidently be deleted."""
+        """Register the images that have earlier results. Each must be found again, or be clearly deleted."""
         self._expected = images
 
     def results(self) -> Iterator[Result]:
         return self.watched(self._annotator.stream(self.files), len(self.files))
 
     def kept_results(self, kept: Progress, delegate: Delegate | None) -> Iterator[Result]:
-        """Like ``results``, but what was done before is not done again."""
+        """Like ``results``, but reuse the results in the prediction cache."""
         results = self.watched(kept.annotate(self.files, delegate), len(self.files))
         for path, result in zip(self.files, results, strict=True):
             if isinstance(result, UnreadableImageError):
@@ -120,7 +120,10 @@ class Reading:
         return error.path not in self._absent and (error.is_missing or not is_reachable(error.path))
 
     def _refuse_if_files_vanished(self) -> None:
-        """Unless they were plainly deleted: they are still gone, and most of their folders' files are not."""
+        """Raise if files vanished during the pass, unless they were clearly deleted.
+
+        They count as deleted if they are still gone, and at least half of each folder's files remain.
+        """
         if not (vanished := self._vanished):
             return
         lost = Counter(path.parent for path in vanished)
@@ -137,7 +140,7 @@ class Reading:
     def _expected_but_away(self) -> list[Path]:
         if not (expected := set(map(os.path.abspath, self._expected))):
             return []
-        # Shards name a file by where its links lead.
+        # Shards name a file by its real path, with symbolic links resolved.
         named = {Path(spell(path)) for path in self.paths for spell in (os.path.abspath, os.path.realpath)}
         names = map(os.path.abspath, (error.path for error in self._unreadable))
         errors = dict(zip(names, self._unreadable, strict=True))
@@ -162,7 +165,7 @@ class Reading:
 
 
 def _is_there_but_no_file(path: Path) -> bool:
-    """Such as a broken link, or a folder that cannot be listed."""
+    """Whether a path exists but is no regular file, such as a broken link or an unlistable folder."""
     try:
         mode = path.lstat().st_mode
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Searching an index, such as a run's own, for images whose files are still what was indexed."""
+"""Searching an index for similar images, skipping files that are missing or changed since indexing."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
@@ -37,7 +37,7 @@ class Match(NamedTuple):
 def search(
     index: Index, queries: Iterable[tuple[Prediction, Outputs]], top: int, exact: bool
 ) -> Iterator[tuple[Prediction, Sequence[Match]]]:
-    """Each query's prediction, and its best matches among the files that are in place, if any is."""
+    """Yield each query's prediction and best matches. Stale files are skipped, unless all are stale."""
     if not (exact or index.clusters) and len(index.entries) >= clusters.LEAST_ENTRIES:
         tell(
             "This index is of an earlier release, so every image is compared. `irmanet index` makes it fast."
@@ -56,7 +56,7 @@ def search(
 
 
 class _Finder:
-    """Looks at a file only once it would be a match, since an archive may be large and far away."""
+    """Finds matches, and checks a file only once it is a candidate: an archive may be large and remote."""
 
     def __init__(self, index: Index, top: int, exact: bool) -> None:
         self._index, self._top, self._depth, self._exact = index, top, top, exact

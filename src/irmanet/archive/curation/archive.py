@@ -1,4 +1,4 @@
-"""An archive's images as curation sees them, with the cache of their hashes, thumbnails and features."""
+"""An archive's images for curation, with a cache of their hashes, thumbnails and field features."""
 
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,16 +31,16 @@ _VERSION = 2  # Part of the file's name: raise it when anything in it would come
 
 NETWORK = {"name": "vit_small_patch14_dinov2.lvd142m", "pretrained": True}
 TAP = 7
-# The sides of the overviews, as in experiment=best: to compare images by, and to tell their turn by.
+# Input sizes for field features, as in experiment=best: LARGE to compare images, SMALL to detect rotation.
 LARGE, SMALL = 168, 98
 _BATCH = 16
 
 T = TypeVar("T")
-Wanted = tuple[Record, int, int]  # An overview: of which image, in which size, after which alteration.
+Wanted = tuple[Record, int, int]  # A request for field features: the image, input size and alteration.
 
 
 class Cache:
-    """Bytes by key. ``commit`` makes them outlast a kill."""
+    """A key-value store of bytes in SQLite. Entries survive a kill only after ``commit``."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
@@ -75,7 +75,7 @@ class Archive:
     """Reads each new or changed file, and keeps all that it computes in the cache.
 
     Args:
-        sizes: Those of the overviews that will be asked for of every image, and so are made as it is read.
+        sizes: The input sizes at which every image's field features are needed, and so computed on reading.
 
     Attributes:
         records: The readable images, with their hashes.
@@ -96,21 +96,21 @@ class Archive:
                     [(listed[at], stamps[at], next(read) if new[at] else None) for at in batch], sizes
                 )
                 bar.update(len(batch))
-        # Files that were known may lack a size that another command did not ask for.
+        # Files cached by another command may lack features at a size that it did not need.
         self._complete([(record, size, 0) for record in self.records for size in sizes])
 
     def overviews(self, size: int, positions: Sequence[int], alterations: Sequence[int] | int = 0) -> Tensor:
-        """Of these records, each altered as in ``ALTERATIONS``. Half precision, to halve the memory."""
+        """Return records' field features, each altered as in ``ALTERATIONS``, in float16 to save memory."""
         numbers = np.broadcast_to(alterations, len(positions)).tolist()
         wanted = [(self.records[at], size, number) for at, number in zip(positions, numbers, strict=True)]
         self._complete(wanted)
         rows = bytearray()
-        for own in wanted:
-            rows += self._cache.get(self._key(*own)) or b""
+        for request in wanted:
+            rows += self._cache.get(self._key(*request)) or b""
         return torch.frombuffer(rows, dtype=torch.float16).view(len(wanted), -1)
 
     def altered(self, size: int, positions: Sequence[int], count: int) -> Tensor:
-        """``(images, count, width)``: the first alterations of each, for which its file is read only once."""
+        """Return the first ``count`` alterations' features, ``(images, count, width)``. Reads files once."""
         each = self.overviews(size, np.repeat(positions, count).tolist(), [*range(count)] * len(positions))
         return each.unflatten(0, (-1, count))
 
@@ -138,7 +138,7 @@ class Archive:
 
     @property
     def final_width(self) -> int:
-        """Of the final embedding with which an overview ends."""
+        """The width of the backbone's final embedding, which is the last part of the field features."""
         return int(self._cache.get(f"final width {self._network_key}") or self._backbone.final_width)
 
     def _admit(
@@ -146,7 +146,7 @@ class Archive:
         batch: Sequence[tuple[Record, str, Examined | UnreadableImageError | None]],
         sizes: Sequence[int],
     ) -> None:
-        """Each record comes with its file's stamp and, if that was not known, with what reading it gave."""
+        """Add a batch of records, each with its file's stamp and, if the file was new, its read result."""
         first, pixels = len(self.records), {}
         for record, stamp, read in batch:
             if isinstance(read, UnreadableImageError):
@@ -163,11 +163,11 @@ class Archive:
                 replace(record, content=name.decode(), perceptual_hash=bits or None, detail=detail)
             )
         wanted = [(record, size, 0) for record in self.records[first:] for size in sizes]
-        missing = [own for own in wanted if self._cache.get(self._key(*own)) is None]
-        self._compute([own for own in missing if own[0].content in pixels], pixels)
+        missing = [request for request in wanted if self._cache.get(self._key(*request)) is None]
+        self._compute([request for request in missing if request[0].content in pixels], pixels)
 
     def _complete(self, wanted: Sequence[Wanted]) -> None:
-        missing = [own for own in wanted if self._cache.get(self._key(*own)) is None]
+        missing = [request for request in wanted if self._cache.get(self._key(*request)) is None]
         batches = [missing[start : start + _BATCH] for start in range(0, len(missing), _BATCH)]
         paths = (path for batch in batches for path in _paths(batch).values())
         with (
@@ -181,15 +181,17 @@ class Archive:
     @torch.no_grad()
     @true_float32()
     def _compute(self, wanted: Sequence[Wanted], pixels: Mapping[str, np.ndarray]) -> None:
-        fields = {own: self._prepare([torch.from_numpy(pixels[own])[None]]) for own in _paths(wanted)}
+        fields = {
+            content: self._prepare([torch.from_numpy(pixels[content])[None]]) for content in _paths(wanted)
+        }
         for size in {size for _, size, _ in wanted}:
-            batch = [own for own in wanted if own[1] == size]
+            batch = [request for request in wanted if request[1] == size]
             images = [
                 fields[str(r.content)][:, [number // 4]].rot90(number % 4, (2, 3)) for r, _, number in batch
             ]
             rows = self._backbone.overview(torch.cat(images).to(self._backbone.mean.device), size)
-            for own, row in zip(batch, rows.half().cpu().numpy(), strict=True):
-                self._cache.put(self._key(*own), row.tobytes())
+            for request, row in zip(batch, rows.half().cpu().numpy(), strict=True):
+                self._cache.put(self._key(*request), row.tobytes())
         self._cache.commit()
 
     def _key(self, record: Record, size: int, alteration: int) -> str:

@@ -29,43 +29,45 @@ from irmanet.models.discriminant.prototypes import Metric
 from irmanet.models.discriminant.upright import ALTERATIONS, Upright
 from irmanet.models.novelty import Novelty
 
-_MOST_ALTERED = 384  # Images to learn from. Each costs seven more overviews.
+_MOST_ALTERED = 384  # Images to learn from. Each costs seven more forward passes.
 _IMAGES_A_CLUSTER = 12
 _ALTERATION_FOLDS = 5
 _RANK, _SHRINKAGE = 512, 1.0
-LEAST_INVERTED = 0.1  # The mean negative has 1, and the mean positive -1.
-LEAST_TURNED = 1.3  # How many times better the turn must fit than none.
+LEAST_INVERTED = 0.1  # The mean inverted image scores 1, and the mean normal image -1.
+LEAST_TURNED = 1.3  # How many times better a rotation must fit than no rotation.
 
-# Outliers of one kind would vouch for each other, so only this share nearest the middle says what is normal.
+# Similar outliers would hide each other, so only this share of the images, the most central, defines normal.
 _CENTRAL = 0.9
 LEAST_OUTLYING = 1.5
 
 _MOST_IMAGES, _ASPECT = 486, 1.5  # 27 by 18.
 
 LEAST_GROUPS = 16
-_LEAST_TO_COMPARE = 4  # So few groups give no findings, but tell which of two copies is the altered one.
+_LEAST_TO_COMPARE = 4  # Too few groups for findings, but enough to see which of two copies was altered.
 _FOLDS = 10
 
 
 def alterations(archive: Archive, folds: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
-    """Out of fold: how far each image is a negative, its likeliest left turns, and their lead."""
-    # By content, so that most of the choice stays when the archive grows, and with it the cached overviews.
+    """Return, out of fold, each image's inversion score, likeliest quarter turns left, and their margin."""
+    # Sample by content digest, so that most of the sample and its cached features stay as the archive grows.
     chosen = np.sort(np.argsort([str(record.content) for record in archive.records])[:_MOST_ALTERED])
     examples = archive.altered(SMALL, chosen.tolist(), len(ALTERATIONS)).float()
-    # The mean over all alterations is the same however an image lies, so altered ones join their kind.
+    # The mean over all alterations ignores orientation, so an altered image clusters with its kind.
     kinds = KMeans(max(1, len(chosen) // _IMAGES_A_CLUSTER), n_init=3, random_state=0)
-    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # Of too many copies.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):  # Caused by many copies.
         clusters = torch.from_numpy(kinds.fit_predict(reduced(examples.mean(1)).numpy())).long()
     cosines, inverted = torch.ones(len(folds), len(ALTERATIONS)), -torch.ones(len(folds))
     for fold in np.unique(folds % _ALTERATION_FOLDS):
-        own, others = (
+        in_fold, others = (
             np.flatnonzero(folds % _ALTERATION_FOLDS == fold),
             np.flatnonzero(folds[chosen] % _ALTERATION_FOLDS != fold),
         )
         if len(others):
-            overviews = archive.overviews(SMALL, own.tolist())
-            cosines[own] = in_batches(Upright.fitted(examples[others], clusters[others]).cosines, overviews)
-            inverted[own] = _as_negatives(examples[others], overviews)
+            overviews = archive.overviews(SMALL, in_fold.tolist())
+            cosines[in_fold] = in_batches(
+                Upright.fitted(examples[others], clusters[others]).cosines, overviews
+            )
+            inverted[in_fold] = _as_negatives(examples[others], overviews)
     positive, negative = cosines.chunk(2, dim=1)
     by_turn = torch.where(inverted[:, None] > LEAST_INVERTED, negative, positive)
     best, turns = by_turn.max(1)
@@ -73,7 +75,7 @@ def alterations(archive: Archive, folds: np.ndarray) -> tuple[Tensor, Tensor, Te
 
 
 def _as_negatives(examples: Tensor, overviews: Tensor) -> Tensor:
-    """By one linear discriminant for all body parts, which also holds for those that are rare."""
+    """Score inversion with one linear discriminant for all body parts, so that rare parts work too."""
     is_negative = (torch.arange(len(ALTERATIONS)) // 4).repeat(len(examples))
     metric, (_, mean) = Metric.of(examples.flatten(0, 1), is_negative, _RANK, _SHRINKAGE)
     direction = mean / mean.square().sum().clamp(min=1e-12)
@@ -81,7 +83,7 @@ def _as_negatives(examples: Tensor, overviews: Tensor) -> Tensor:
 
 
 def outlyingness(finals: Tensor, folds: np.ndarray) -> Tensor:
-    """Each image's novelty out of fold, as a multiple of what nine in ten stay below."""
+    """Return each image's out-of-fold novelty, as a multiple of the 90th percentile."""
     directions = in_batches(F.normalize, finals)
     closeness = directions @ directions.mean(0)
     central = (closeness >= closeness.quantile(1 - _CENTRAL)).numpy()
@@ -94,7 +96,7 @@ def outlyingness(finals: Tensor, folds: np.ndarray) -> Tensor:
 
 
 def grid_of(overviews: Tensor) -> np.ndarray:
-    """Rows of positions, with -1 in the cells that are left over."""
+    """Lay a sample of the images out on a grid by t-SNE. Return rows of positions, with -1 in empty cells."""
     chosen = sample(np.arange(len(overviews)), _MOST_IMAGES)
     columns = math.ceil(math.sqrt(_ASPECT * len(chosen)))
     grid = np.full((math.ceil(len(chosen) / columns), columns), -1)
@@ -107,7 +109,7 @@ def grid_of(overviews: Tensor) -> np.ndarray:
 
 
 def audit(archive: Archive, records: Sequence[Record], scheme: Scheme | None) -> Audit:
-    """``records`` are the archive's, with their patients."""
+    """Run every check on an archive. ``records`` are the archive's records, with their patients."""
     labels = [scheme.label(record.labels) if scheme else None for record in records]
     links = find_copies([record.signature for record in records])
     groups = linked_groups(records, links)
@@ -126,7 +128,7 @@ def audit(archive: Archive, records: Sequence[Record], scheme: Scheme | None) ->
             scores = alterations(archive, folds)
             overviews, altered = _set_right(archive, records, *scores)
             outliers = dict(_outliers(records, overviews[:, -archive.final_width :], folds))
-            # What is like nothing else has no usual way up, and a blank has no grey scale or label to judge.
+            # An outlier has no usual orientation, and a blank image has no grey scale or label to judge.
             blanks = {at for at in outliers if records[at].perceptual_hash is None}
             findings = [
                 one for at, one in altered if at not in (outliers if one.kind == "turned" else blanks)
@@ -158,7 +160,7 @@ def _versions(
     findings: Sequence[Finding],
     scores: tuple[Tensor, Tensor, Tensor] | None,
 ) -> Callable[[int], Version]:
-    """Describes a linked file by all that helps to choose the original. ``scores`` are ``alterations``'."""
+    """Return a function that builds a duplicate file's ``Version``. ``scores`` come from ``alterations``."""
     sizes = archive.sizes(sorted({at for link in links for at in (link.one, link.other)}))
     mislabelled = {finding.record.id for finding in findings if finding.kind == "label"}
 
@@ -175,7 +177,10 @@ def _versions(
 def _set_right(
     archive: Archive, records: Sequence[Record], inverted: Tensor, turns: Tensor, turned: Tensor
 ) -> tuple[Tensor, list[tuple[int, Finding]]]:
-    """The overviews with negatives and turns undone, so that those are not found again as something else."""
+    """Return field features with inversion and rotation corrected, and a finding for each correction.
+
+    Uncorrected, these images would be reported again as outliers or wrong labels.
+    """
     is_inverted, turns = inverted > LEAST_INVERTED, turns * (turned > LEAST_TURNED)
     findings = [
         (at, Finding(records[at], "inverted", float(inverted[at])))
@@ -203,7 +208,9 @@ def _blank(record: Record, score: float) -> Finding:
 def _wrong_labels(
     records: Sequence[Record], scheme: Scheme, overviews: Tensor, folds: np.ndarray
 ) -> Iterator[Finding]:
-    classes = Classes.of([own for r in records if (own := scheme.label_set(r.labels))], scheme.is_multilabel)
+    classes = Classes.of(
+        [labels for r in records if (labels := scheme.label_set(r.labels))], scheme.is_multilabel
+    )
     fits, numbers = Fits.of(overviews, classes, folds), classes.numbers.tolist()
     suspects = fits.contradicted(classes)
     typical = {numbers[at]: records[at] for at in fits.own.where(~suspects, fits.own - 2).argsort().tolist()}
@@ -211,7 +218,8 @@ def _wrong_labels(
     for at in np.flatnonzero(suspects).tolist():
         given, likelier = numbers[at], int(fits.nearest[at])
         beside = [
-            (f"typical of {classes.names[own] or 'no label'}", typical[own]) for own in (given, likelier)
+            (f"typical of {classes.names[number] or 'no label'}", typical[number])
+            for number in (given, likelier)
         ]
         note = f"labelled {classes.names[given] or 'with nothing'}"
         finding = Finding(records[at], "label", float(fits.best[at] - fits.own[at]), classes.names[likelier])

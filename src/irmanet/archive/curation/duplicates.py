@@ -1,4 +1,4 @@
-"""Images that are in an archive more than once, and which of their files is the likeliest original."""
+"""Reporting an archive's duplicate images, and choosing the likeliest original among their files."""
 
 import io
 from collections import defaultdict
@@ -29,9 +29,9 @@ class Version:
 
     Attributes:
         thumbnail: A JPEG.
-        pixels: How many the file has, at its full size.
-        inverted: Its score as a negative, which is the same for all files in a tiny archive.
-        turned: Likewise, its score as a turned image.
+        pixels: The file's number of pixels, at its full size.
+        inverted: Its inversion score, which is the same for all files in a tiny archive.
+        turned: Its rotation score, likewise.
         mislabelled: Whether its label is likely wrong.
     """
 
@@ -49,12 +49,12 @@ class Version:
 
 
 def better(one: Version, other: Version) -> Version:
-    """The likelier original of two copies, or ``one`` if nothing tells them apart."""
+    """Return the likelier original of two copies, or ``one`` in a tie."""
     return other if next(filter(None, _advantages(one, other)), 0) < 0 else one
 
 
 def differences(copy: Version, original: Version) -> list[str]:
-    """In words, how a copy was altered."""
+    """Describe in words how a copy differs from the original."""
     found = _aligned(original, copy)
     holds = {
         "the same pixels": copy.record.content == original.record.content,
@@ -68,7 +68,7 @@ def differences(copy: Version, original: Version) -> list[str]:
 
 
 def _advantages(one: Version, other: Version) -> Iterator[float]:
-    """Each criterion, the weightiest first: above 0 if it favours ``one``, and 0 if it favours neither."""
+    """Yield each criterion, most important first: above 0 if it favours ``one``, and 0 in a tie."""
     found = _aligned(one, other)
     if found and _is_slanted(found):  # Before the size, since exports enlarge what they rotate.
         back = np.linalg.inv(np.vstack([found.transform, (0, 0, 1)]))[:2]
@@ -81,7 +81,7 @@ def _advantages(one: Version, other: Version) -> Iterator[float]:
     if not found or _is_turned(found):
         yield _beyond(other.turned - one.turned, _LEAST_TURNED_GAP)
     less_clipped = _clipped(other.grey) - _clipped(one.grey)
-    yield _beyond(less_clipped, _MUCH_CLIPPED)  # That moves edges, and so looks like a crop.
+    yield _beyond(less_clipped, _MUCH_CLIPPED)  # Clipping moves edges, and so looks like a crop.
     if found:
         yield _beyond(abs(_area(found)) - 1, _LEAST_CROP)
     yield _beyond(less_clipped, _LEAST_CLIPPED)
@@ -102,7 +102,7 @@ def _beyond(difference: float, least: float) -> float:
 
 
 def _area(found: Alignment) -> float:
-    """What the first image shows, as a multiple of what the second does. Negative for a mirror image."""
+    """The area that the first image shows, as a multiple of the second's. Negative for a mirror image."""
     return float(np.linalg.det(found.transform[:, :2]))
 
 
@@ -112,19 +112,22 @@ def _is_slanted(found: Alignment) -> bool:
 
 
 def _is_turned(found: Alignment) -> bool:
-    """On its side or upside down."""
+    """Whether one image is on its side or upside down, relative to the other."""
     return bool(found.transform[1, 1] < abs(found.transform[1, 0]))
 
 
 def _seam(grey: np.ndarray, transform: np.ndarray) -> float:
-    """The strength of the edges where the other image's frame lies. Filled corners begin there."""
+    """Measure the edge strength along the other image's frame, where a rotation's filled corners begin."""
     inside = warp(np.ones_like(grey), transform) > 0.5
     along_frame = (maximum_filter(inside, 3) & ~minimum_filter(inside, 3))[2:-2, 2:-2]
     return float(gaussian_gradient_magnitude(grey, 0.7)[2:-2, 2:-2][along_frame].sum())
 
 
 def _centre_brightness(grey: np.ndarray) -> float:
-    """Positive for most radiographs, in which air surrounds the body. White is left out as collimation."""
+    """Measure how much brighter the centre is than the rim, ignoring white as collimation.
+
+    The value is positive for most radiographs, in which air surrounds the body.
+    """
     radius, kept = np.hypot(*np.indices(grey.shape) - (_SIDE - 1) / 2), grey < 235
     return -float(np.cov(grey[kept], radius[kept])[0, 1]) if kept.sum() > 1 else 0.0
 
@@ -141,9 +144,9 @@ def with_duplicates(
     version: Callable[[int], Version],
     labels: Sequence[str | None],
 ) -> Iterator[Finding]:
-    """The findings, and one more for each copy. Removing every file that is listed leaves each original.
+    """Yield the findings, and one for each copy. Deleting every listed file keeps each original.
 
-    So what was found about an original is said in the notes of its copies, and not in a row of its own.
+    A finding about an original therefore gets no row, and goes into the notes of its copies.
 
     Args:
         version: Describes the file at a position.

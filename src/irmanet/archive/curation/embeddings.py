@@ -1,4 +1,4 @@
-"""Steps that all of curation takes with embeddings, in time and memory that grow as their number does."""
+"""Helpers for curation's embeddings: batching, sampling, PCA and folds, all in linear time and memory."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -18,12 +18,12 @@ def in_batches(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
 
 
 def sample(positions: np.ndarray, most: int, seed: int = 0) -> np.ndarray:
-    """All of them, or a seeded choice in their order."""
+    """Return a seeded random sample of at most ``most`` positions, sorted."""
     return np.sort(np.random.default_rng(seed).permutation(positions)[:most])
 
 
 def reduced(overviews: Tensor) -> Tensor:
-    """The main components of the standardised values, scaled to length one."""
+    """Project standardised features onto their principal components, and scale them to unit length."""
     fitted, scale = overviews[sample(np.arange(len(overviews)), _MOST_TO_FIT)].float(), Standardise(1)
     scale.fit(fitted)
     basis = torch.svd_lowrank(scale(fitted), min(_COMPONENTS, *fitted.shape))[2]
@@ -31,7 +31,7 @@ def reduced(overviews: Tensor) -> Tensor:
 
 
 def folds_of(groups: Iterable[Sequence[int]], labels: Sequence[str | None], count: int) -> np.ndarray:
-    """Each image's fold. Groups stay whole, and those of one label are dealt to different folds."""
+    """Assign each image a fold, stratified by label. A group of images is never split."""
     folds = np.zeros(len(labels), dtype=np.int64)
     for number, group in enumerate(sorted(groups, key=lambda group: (labels[group[0]] or "", group[0]))):
         folds[list(group)] = number % count

@@ -1,4 +1,4 @@
-"""What curation takes from a file. It runs in the reading processes, which must not load torch."""
+"""Reading a file's pixels, hashes and thumbnail, in worker processes that must not load torch."""
 
 import io
 from pathlib import Path
@@ -16,7 +16,7 @@ _THUMBNAIL = 192
 
 
 class Examined(NamedTuple):
-    """A working copy, decoded in full since copies are to be found, with its hashes and a JPEG of it."""
+    """A working copy with its hashes and JPEG thumbnail. It is decoded in full, to detect duplicates."""
 
     pixels: np.ndarray
     content: str
@@ -36,5 +36,5 @@ def examine(path: Path) -> Examined:
 
 
 def count_pixels(path: Path) -> int:
-    """At the file's full size, which a working copy does not show."""
+    """Count a file's pixels at its full size, which a working copy does not show."""
     return read_radiograph(path).size

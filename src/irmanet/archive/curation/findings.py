@@ -1,4 +1,4 @@
-"""What an audit says."""
+"""The result of an audit: its findings, each about one image."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ class Finding:
     """Something that is probably wrong with an image.
 
     Attributes:
-        score: Higher is more suspect. Only scores of one kind compare.
+        score: Higher is more suspect. Scores are comparable only within one kind.
         other: The name of the file to keep instead, or the likelier label.
-        beside: Images to compare it with, by what they are to it.
+        beside: Images to show beside it, each with a caption such as "original".
     """
 
     record: Record
@@ -33,8 +33,8 @@ class Audit:
     """An archive's findings, by kind and the most suspect first.
 
     Attributes:
-        unchecked: Why a kind could not be looked for.
-        grid: Rows of a sample of the images, in which similar ones lie near each other.
+        unchecked: For each kind that could not be checked, the reason.
+        grid: A sample of the images, in rows, laid out so that similar images lie near each other.
     """
 
     images: int

@@ -1,4 +1,4 @@
-"""How well each image fits its label and the others, by prototypes that were fitted without it."""
+"""Detecting label errors: how well each image fits each class, by out-of-fold prototypes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ from irmanet.irma import LabelSet
 from irmanet.models.discriminant.prototypes import Metric, commonest_sets, set_prototypes
 
 _RANK, _SHRINKAGE = 256, 0.3
-_MOST_TO_FIT = 8192  # The metric has settled long before. The means take all images.
+_MOST_TO_FIT = 8192  # The whitening converges with far fewer images. The class means use all images.
 _ROWS_AT_ONCE = 2048
 _UNOPPOSED = 0.5  # About the cosine of a typical image with its class.
 
 
 @dataclass(frozen=True)
 class Classes:
-    """The distinct labels of some images. With several labels an image, each set of them is a class.
+    """The distinct labels of some images. With several labels an image, each set of labels is a class.
 
     Attributes:
         numbers: Each image's class.
@@ -33,20 +33,25 @@ class Classes:
 
     @classmethod
     def of(cls, labels: Sequence[LabelSet], multilabel: bool) -> "Classes":
-        distinct = sorted(set(labels), key=lambda own: (sorted(own.positive), sorted(own.unknown)))
-        places = {own: number for number, own in enumerate(distinct)}
-        names = ["|".join(sorted(own.positive)) for own in distinct]
-        numbers = torch.tensor([places[own] for own in labels], dtype=torch.long)
+        distinct = sorted(
+            set(labels), key=lambda label_set: (sorted(label_set.positive), sorted(label_set.unknown))
+        )
+        places = {label_set: number for number, label_set in enumerate(distinct)}
+        names = ["|".join(sorted(label_set.positive)) for label_set in distinct]
+        numbers = torch.tensor([places[label_set] for label_set in labels], dtype=torch.long)
         if not multilabel:
             return cls(names, numbers)
-        known = sorted({label for own in distinct for label in own.positive})
-        sets = [[(label in own.positive) - (label in own.unknown) for label in known] for own in distinct]
+        known = sorted({label for label_set in distinct for label in label_set.positive})
+        sets = [
+            [(label in label_set.positive) - (label in label_set.unknown) for label in known]
+            for label_set in distinct
+        ]
         return cls(names, numbers, torch.tensor(sets))
 
 
 @dataclass(frozen=True)
 class Prototypes:
-    """A metric, and in it a direction for each class. That is zero for a class of which nothing is known.
+    """A whitening, and each class's direction in the whitened space: zero if nothing is known of the class.
 
     Attributes:
         answers: The classes that an image can be given.
@@ -58,7 +63,7 @@ class Prototypes:
 
     @classmethod
     def of(cls, overviews: Tensor, classes: Classes, rows: np.ndarray) -> "Prototypes":
-        """Fitted to these rows."""
+        """Fit the whitening and the prototypes to these rows."""
         few = sample(rows, _MOST_TO_FIT)
         _, numbers = classes.numbers[few].unique(return_inverse=True)
         metric, _ = Metric.of(overviews[few].float(), numbers, _RANK, _SHRINKAGE)
@@ -79,7 +84,7 @@ class Prototypes:
 
 @dataclass(frozen=True)
 class Fits:
-    """Out of fold: each image's cosine with its own class, its nearest class, and the cosine with that."""
+    """Out of fold: each image's cosine with its given class, its nearest class, and the cosine with that."""
 
     own: Tensor
     nearest: Tensor
@@ -87,22 +92,22 @@ class Fits:
 
     @classmethod
     def of(cls, overviews: Tensor, classes: Classes, folds: np.ndarray) -> "Fits":
-        own, nearest, best = torch.zeros(len(folds)), classes.numbers.clone(), torch.zeros(len(folds))
+        given, nearest, best = torch.zeros(len(folds)), classes.numbers.clone(), torch.zeros(len(folds))
         for fold in np.unique(folds):
             if len(known := classes.numbers[folds != fold].unique()) < 2:
-                if len(known):  # One class has no direction, but all other images are of it.
+                if len(known):  # A lone class has no direction, but all other images belong to it.
                     nearest[folds == fold], best[folds == fold] = known, _UNOPPOSED
                 continue
             prototypes = Prototypes.of(overviews, classes, np.flatnonzero(folds != fold))
             for batch in torch.from_numpy(np.flatnonzero(folds == fold)).split(_ROWS_AT_ONCE):
                 embeddings = prototypes.metric(overviews[batch].float())
-                own[batch] = (embeddings * prototypes.directions[classes.numbers[batch]]).sum(1)
+                given[batch] = (embeddings * prototypes.directions[classes.numbers[batch]]).sum(1)
                 best[batch], places = (embeddings @ prototypes.directions[prototypes.answers].T).max(1)
                 nearest[batch] = prototypes.answers[places]
-        return cls(own, nearest, best)
+        return cls(given, nearest, best)
 
     def contradicted(self, classes: Classes) -> Tensor:
-        """Whether the nearest class fits better, and differs in a label that both know."""
+        """Whether the nearest class fits better than the given class, and differs in a label both know."""
         differs = self.nearest != classes.numbers
         if classes.sets is not None:
             differs = (classes.sets[self.nearest] + classes.sets[classes.numbers] == 1).any(1)

@@ -1,4 +1,4 @@
-"""The images that curation looks at, and the labels that it takes them to have."""
+"""Listing the images to curate, and choosing the scheme that gives their labels."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _UNDECODED = re.compile("[\ud800-\udfff]")
 def labelled_images(
     source: UserSource, scheme: Scheme | None, with_labels: bool
 ) -> tuple[list[Record], Scheme | None]:
-    """A data set's records, and the scheme that was named or, if there is an obvious one, that."""
+    """Return a data set's records and its scheme: the named scheme, or else an obvious one, or None."""
     if scheme and not with_labels:
         raise IrmanetError("--no-labels contradicts the scheme that is named. Leave one of them out.")
     if isinstance(source, FolderSource) and scheme is None:
@@ -44,7 +44,7 @@ def _obvious_scheme(source: UserSource, records: Sequence[Record]) -> Scheme | N
     if CODE_COLUMN in filled:
         return Scheme(name="irma")
     if isinstance(source, TableSource) and FOLDER_COLUMN in _columns(source, records[0]):
-        filled &= {FOLDER_COLUMN}  # Even if it is still empty, no other column is meant.
+        filled &= {FOLDER_COLUMN}  # This column holds the labels, even if it is still empty.
     return Scheme(name="column", column=filled.pop()) if len(filled) == 1 else None
 
 
@@ -62,7 +62,7 @@ def _holds_dicom(records: Sequence[Record]) -> bool:
 
 
 def images_below(path: Path, also: Sequence[Path]) -> list[Record]:
-    """Each file once, named by ``real_name``."""
+    """List the images below ``path`` and in ``also``, each file once, named by ``real_name``."""
     if not path.exists():
         raise IrmanetError(f"There is no {path}.")
     below = without_masks(path, users_files(path)) if path.is_dir() else [path]
@@ -75,5 +75,5 @@ def images_below(path: Path, also: Sequence[Path]) -> list[Record]:
 
 
 def real_name(file: Path) -> str:
-    """Equal for all paths to one file. ``Path.resolve`` would raise at a link that leads in a circle."""
+    """Return the same name for all paths to one file. ``Path.resolve`` would raise on a symlink loop."""
     return os.path.realpath(file)

@@ -1,4 +1,4 @@
-"""The table and the page of an audit, and the page beside a table of images to label."""
+"""Writing an audit's table and page, and the page of images that ``suggest`` asks the user to label."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -69,13 +69,13 @@ def print_audit(audit: Audit) -> None:
     print_table(["kind", "findings", ""], rows, title=f"{audit.images} images")
 
 
-def write_round(path: Path, table: Path, own: Round, files: Sequence[Path], first_line: int) -> None:
-    """``files`` are the images to label, which stand in ``table`` from ``first_line`` on."""
-    images = zip(files, distinct_endings(files), own.guesses, strict=True)
+def write_round(path: Path, table: Path, suggested: Round, files: Sequence[Path], first_line: int) -> None:
+    """Write the page of the ``files`` to label, which are listed in ``table`` from ``first_line`` on."""
+    images = zip(files, distinct_endings(files), suggested.guesses, strict=True)
     write_page(
         path,
         "suggest.html",
-        round=own,
+        round=suggested,
         table=table.name,
         images=list(enumerate(images, start=first_line)),
         picture=lambda file: thumbnail(file, _LABELLING_SIDE),

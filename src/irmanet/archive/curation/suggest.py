@@ -1,7 +1,7 @@
 """``irmanet suggest``: choosing the images to label next, and estimating the accuracy so far.
 
-The images are chosen by uncertainty herding (Bae, Oliveira and Sutherland, 2025): each stands for many that
-the model is unsure of. Without labels, it is equally unsure of all.
+The images are chosen by uncertainty herding (Bae, Oliveira and Sutherland, 2025): each represents many images
+that the model is unsure of. Without labels, the model is equally unsure of all images.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,8 +17,8 @@ from irmanet.archive.curation.embeddings import folds_of, in_batches, reduced, s
 from irmanet.archive.curation.labels import Classes, Prototypes
 from irmanet.irma import LabelSet
 
-_MOST_COMPARED = 4096  # Only so many images are compared with each other, or four for each one wanted.
-_CANDIDATES = 0.7  # The share of those from which a seed lets the choice be made.
+_MOST_COMPARED = 4096  # Images that are compared pairwise: this many, or four for each suggestion.
+_CANDIDATES = 0.7  # The share of the compared images that the seed draws as candidates.
 _SHARPNESS = 2.0
 _COSINE_TO_LOGIT = 20.0
 _LEAST_DOUBT = 0.05
@@ -28,7 +28,7 @@ _MOST_IMAGES, _FOLDS, _RESAMPLES = 2048, 10, 100
 
 
 def doubts(cosines: Tensor) -> Tensor:
-    """From the cosines with the known classes to how little the nearest stands out, from 0 to 1."""
+    """Return each image's margin uncertainty, from 0 to 1, given its cosines with the known classes."""
     first, second = (_COSINE_TO_LOGIT * cosines).softmax(1).topk(2).values.unbind(1)
     return (1 - (first - second)).clamp(min=_LEAST_DOUBT)
 
@@ -53,7 +53,7 @@ def choose(overviews: Tensor, listed: np.ndarray, doubt: Tensor, count: int, see
     gains = (likenesses - covered).clamp(min=0) @ weights
     chosen: list[int] = []
     while len(chosen) < count:
-        # Gains only fall, so one that is still the highest when it is brought up to date is the best.
+        # Lazy greedy selection: gains only fall, so a gain that is still highest once updated is the best.
         best = int(gains.argmax())
         gains[best] = (likenesses[best] - covered).clamp(min=0) @ weights
         if gains[best] >= gains.max():
@@ -63,13 +63,13 @@ def choose(overviews: Tensor, listed: np.ndarray, doubt: Tensor, count: int, see
 
 
 def _unsure_sample(free: np.ndarray, doubt: Tensor, most: int, seed: int) -> np.ndarray:
-    """In a large archive, a plain sample would hold little but the commonest classes."""
+    """Sample by uncertainty. A uniform sample of a large archive would hold little but common classes."""
     draws = np.random.default_rng(seed).exponential(size=len(free)) / doubt[free].numpy()
     return np.sort(free[draws.argsort()[:most]])
 
 
 class Outlook(NamedTuple):
-    """A share of right answers, with a 90% bootstrap interval."""
+    """An accuracy estimate, with a 90% bootstrap interval."""
 
     accuracy: float
     low: float
@@ -77,32 +77,33 @@ class Outlook(NamedTuple):
 
 
 def outlook(labelled: Tensor, classes: Classes, folds: np.ndarray, cosines: Tensor) -> Outlook | None:
-    """None if too few images have labels, or too few of them share a class with another.
+    """Estimate the accuracy on the unlabelled images.
 
-    The labelled images were chosen for being hard, so their own accuracy says little. Held out, they show
-    how often an answer of a given lead is right. That is then averaged over the leads in the archive.
+    Returns None if too few images have labels, or too few of them share a class with another.
+    The labelled images were chosen for being hard, so their accuracy says little. Instead, a logistic
+    regression on their out-of-fold margins predicts whether an answer is right, averaged over the archive.
 
     Args:
-        labelled: Their overviews.
-        cosines: Of the other images, with the prototypes of all labelled ones.
+        labelled: The labelled images' field features.
+        cosines: The unlabelled images' cosines with the prototypes fitted to all labelled images.
     """
     leads, rights = [], []
     for fold in np.unique(folds % _FOLDS):
-        own, others = folds % _FOLDS == fold, np.flatnonzero(folds % _FOLDS != fold)
+        in_fold, others = folds % _FOLDS == fold, np.flatnonzero(folds % _FOLDS != fold)
         if len(classes.numbers[others].unique()) > 1:
             prototypes = Prototypes.of(labelled, classes, others)
             # New classes are sought out, and so are far commoner among the labelled images than in the rest.
-            own &= torch.isin(classes.numbers, prototypes.answers).numpy()
-            held_out = prototypes.cosines(labelled[own])
+            in_fold &= torch.isin(classes.numbers, prototypes.answers).numpy()
+            held_out = prototypes.cosines(labelled[in_fold])
             leads.append(_leads(held_out))
-            rights.append(prototypes.answers[held_out.argmax(1)] == classes.numbers[own])
+            rights.append(prototypes.answers[held_out.argmax(1)] == classes.numbers[in_fold])
     if len(labelled) < LEAST_LABELS or sum(map(len, rights)) < LEAST_LABELS / 2:
         return None
     lead, right = torch.cat(leads).numpy(), torch.cat(rights).numpy()
     rest = _leads(cosines[sample(np.arange(len(cosines)), _MOST_IMAGES)]).numpy() if len(cosines) else lead
 
     def accuracy(rows: np.ndarray) -> float:
-        # One typical image that is half right keeps a few that all agree from promising everything.
+        # Add a half-right image of median margin, so that a few answers, all right, do not promise 100%.
         inputs = np.concatenate([lead[rows], np.median(lead, axis=0, keepdims=True).repeat(2, axis=0)])
         weights = np.append(np.ones(len(rows)), [0.5, 0.5])
         curve = LogisticRegression().fit(inputs, np.append(right[rows], [True, False]), weights)
@@ -123,8 +124,8 @@ class Round:
     """The images to label next.
 
     Attributes:
-        guesses: For each, the nearest of the labels so far, if there are two.
-        counts: The labelled images of each class.
+        guesses: Each image's nearest class so far; None until there are two classes.
+        counts: The number of labelled images of each class.
     """
 
     positions: Sequence[int]
@@ -150,7 +151,7 @@ class Round:
 
 @torch.no_grad()
 def suggest(overviews: Tensor, listed: Mapping[int, str | None], count: int, seed: int) -> Round:
-    """``listed`` has the images that are in the table already, with their labels if those are filled in."""
+    """Choose the next images to label. ``listed`` maps the table's images to their labels, if filled in."""
     labelled = sorted(at for at, label in listed.items() if label)
     labels = [listed[at] or "" for at in labelled]
     classes = Classes.of([LabelSet(frozenset([label])) for label in labels], multilabel=False)

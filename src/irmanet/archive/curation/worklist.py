@@ -1,4 +1,4 @@
-"""The table that a user fills in, round by round, and that ``train`` takes as it is."""
+"""The table of labels that a user fills in, round by round. ``train`` reads it unchanged."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -22,8 +22,8 @@ class Worklist:
     """A table with every heading and cell as it is written, and the file that each row names.
 
     Attributes:
-        image_position: Where the image stands in a row.
-        labels: By file. ``Hand`` and ``hand`` are one, as in training.
+        image_position: The position of the image column.
+        labels: Each file's label. ``Hand`` and ``hand`` are the same label, as in training.
     """
 
     headings: Sequence[str] = _HEADINGS
@@ -62,13 +62,13 @@ class Worklist:
 
 
 def _found(file: Path, archive: Path, table: Table) -> list[Record]:
-    """Paths start at the table, as in training, or else at the archive."""
+    """Read the records, with paths relative to the table as in training, or else to the archive."""
     read = partial(read_label_table, file, "none", split="none", encoding=table.guessed_encoding)
     beside = read()
     return beside if any(record.path.is_file() for record in beside) else read(root=archive, look_up=True)
 
 
 def _from(home: Path, file: Path) -> str:
-    """Relative where the file lies below the table, so that both can move together."""
+    """Return a file's path, relative if it is below ``home``, so that table and images can move together."""
     file, home = file.parent.resolve() / file.name, home.resolve()
     return (file.relative_to(home) if file.is_relative_to(home) else file).as_posix()
