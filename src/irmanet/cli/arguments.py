@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def run_path(text: str) -> Path:
-    """A run's folder, also from the run id or the ``file://`` path that MLflow shows."""
+    """Parse a run's folder, given as a path or as the run id or ``file://`` URI that MLflow shows."""
     from irmanet.runs.mlflow.finding import shown_folder
 
     return shown_folder(text)[0]

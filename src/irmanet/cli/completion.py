@@ -41,7 +41,7 @@ class _Finder(argcomplete.CompletionFinder):
     def collect_completions(
         self, active_parsers: list[ArgumentParser], parsed_args: Namespace, cword_prefix: str
     ) -> list[str]:
-        """argparse's own idea of positional arguments ends at the first flag, but train's go on after it."""
+        """Also offer train's overrides after a flag, where argparse expects no positional arguments."""
         found = super().collect_completions(active_parsers, parsed_args, cword_prefix)
         before = os.environ["COMP_LINE"][: int(os.environ["COMP_POINT"])].removesuffix(cword_prefix).split()
         is_flag = cword_prefix.startswith("-") or before[-1] in _TRAINS_FLAGS_WITH_A_VALUE

@@ -43,7 +43,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
 
 def _require_same_model(out: Path, new: Path, trust: list[str]) -> None:
-    """An index works only with the model that built it, and nothing says where a user's indexes are."""
+    """Refuse to replace a different ensemble: its indexes, which can be anywhere, would stop working."""
     from irmanet.core.plugins.instantiate import packages_named
     from irmanet.models.annotator import Annotator
     from irmanet.models.annotator.storage import model_folder, read_description

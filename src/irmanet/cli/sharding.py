@@ -14,7 +14,7 @@ _OVERRIDE = re.compile(r"[+~]*hydra[./][^=]*=")
 
 
 def parse_with_shards(parser: ArgumentParser, argv: list[str]) -> Namespace:
-    """Hydra's overrides may stand anywhere among the paths, and end up in ``overrides``."""
+    """Parse the arguments, and collect Hydra overrides from anywhere among them in ``overrides``."""
     group = parser.add_argument_group(
         "shards",
         "They run under joblib. Overrides such as hydra/launcher=submitit_slurm and "

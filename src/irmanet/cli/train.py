@@ -72,7 +72,7 @@ def _show_config(arguments: Namespace) -> int:
 
 
 def _ask_hydra(argv: list[str]) -> int:
-    """--help and --info only describe the config, and Hydra does that itself."""
+    """Let Hydra answer --help and --info, which only describe the config."""
     import hydra
 
     from irmanet.launch.hydra.overrides import with_quoted_paths

@@ -1,4 +1,4 @@
-"""Training as the command and ``irmanet.train`` both start it. Torch loads once the overrides are sound."""
+"""Starts training for the command and for ``irmanet.train``. Torch loads once the overrides are valid."""
 
 import signal
 import sys
@@ -54,7 +54,7 @@ class SweepResult:
 
 @dataclass(frozen=True)
 class SearchResult(SweepResult):
-    """A finished search. ``runs`` leaves out the trials that failed, and ``best`` is chosen on validation."""
+    """A finished tuning. ``runs`` leaves out the trials that failed, and ``best`` is chosen on validation."""
 
     best: RunResult
 
@@ -90,7 +90,7 @@ def read_like(path: Path) -> Like:
     if not run.exists:
         raise IrmanetError(f"--like {path}: that is no run. Of a sweep, name one of its subfolders.")
     values = run.config()
-    for key, value in read_record(run).in_folder.items():  # These named the run's own folder.
+    for key, value in read_record(run).in_folder.items():  # These values name the run's folder.
         *groups, name = key.split(".")
         group = values
         for part in groups:
@@ -106,10 +106,10 @@ def train(
     like: Path | None,
     trust: Collection[str],
 ) -> RunResult | SweepResult:
-    """``irmanet.train``, which restores the environment around this."""
+    """Implement ``irmanet.train``. The caller restores the environment variables afterwards."""
     environment.set_defaults(environment.TRAINING | environment.MLFLOW)
     takes_signals = threading.current_thread() is threading.main_thread()
-    script = getattr(sys.modules["__main__"], "__file__", None)  # A job's own process needs its modules too.
+    script = getattr(sys.modules["__main__"], "__file__", None)  # A job's subprocess needs its modules too.
     try:
         with (
             stop_request.listening() if takes_signals else nullcontext(),

@@ -1,4 +1,4 @@
-"""Checks of a job's parts, training settings and first weights, before any job starts."""
+"""Checks of a job's plugins, training settings and initial weights, before any job starts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -24,12 +24,12 @@ from irmanet.runs.format1 import seen_images
 from irmanet.runs.run_data import RunData
 from irmanet.training.extensions import check_extensions
 
-# By unchecked weights, the data set for which that was said. A sweep's jobs share one, and so one note.
+# For unchecked weights, the data set last warned about. A sweep's jobs share it, so they warn only once.
 _told: WeakValueDictionary[Path, DataSet] = WeakValueDictionary()
 
 
 class _Ancestor(NamedTuple):
-    """Weights that a job descends from. Outside their run, nothing says what they have seen."""
+    """Weights that a job descends from. Their training images are known only while they are in their run."""
 
     weights: Path
     run: RunFolder | None = None
@@ -38,7 +38,7 @@ class _Ancestor(NamedTuple):
 
 
 def require_unseen(network: Network, data: RunData) -> None:
-    """Refuse first weights that have seen held-out images, and say so where that cannot be checked."""
+    """Refuse initial weights that have seen held-out images, and warn where that cannot be checked."""
     if network.allow_overlap:
         return
     records = data.dataset.records
@@ -52,7 +52,7 @@ def require_unseen(network: Network, data: RunData) -> None:
         if not (run and seen):
             _tell_unchecked(weights, data.dataset)
             continue
-        # What that run only validated on may validate again. A fold's model has other validation images.
+        # That run's validation images may be used for validation again. A fold's model had different ones.
         again = set() if is_fold else _ids(_validation_of(run, seen), val)
         counts = {"test": len(_ids(seen, test)), "validation": len(_ids(seen, val) - again)}
         if found := [f"{count} {side} images" for side, count in counts.items() if count]:
@@ -65,7 +65,7 @@ def require_unseen(network: Network, data: RunData) -> None:
 
 
 def seen_before(network: Network | None) -> list[SeenImages]:
-    """What the weights that a job starts from were trained on."""
+    """Return the images that a job's initial weights were trained on."""
     return [ancestor.seen for ancestor in _ancestors(network.init if network else None) if ancestor.seen]
 
 
@@ -81,7 +81,7 @@ def _tell_unchecked(weights: Path, dataset: DataSet) -> None:
 
 
 def _ancestors(init: Path | None) -> Iterator[_Ancestor]:
-    """These weights, those that their run started from, and so on as far as runs tell."""
+    """Yield these weights, then the initial weights of their run, and so on as far as runs record it."""
     met = set()
     while init and init not in met:
         met.add(init)
@@ -89,7 +89,7 @@ def _ancestors(init: Path | None) -> Iterator[_Ancestor]:
         earlier = ancestor.run.config()["model"].get("init") if ancestor.run and ancestor.run.exists else None
         init = Path(earlier) if earlier else None
         if init and not init.exists() and ancestor.seen and ancestor.seen.inherited:
-            return  # That run is gone, but this one has kept what it had seen.
+            return  # The earlier run is gone, but this ancestor has recorded the images that it saw.
 
 
 def _ancestor(weights: Path) -> _Ancestor:
@@ -103,7 +103,7 @@ def _ancestor(weights: Path) -> _Ancestor:
         folder = folder.parent
     elif not weights.is_dir():
         return _Ancestor(weights)
-    if not keeps_own_index(folder):  # An index/ beside a copied model is of any images.
+    if not keeps_own_index(folder):  # An index/ beside a copied model may hold any images.
         return _Ancestor(weights)
     run, index = RunFolder(folder), folder / "index"
     seen = SeenImages.load(index) or (seen_images(run, Index.load(index)) if Index.exists(index) else None)
@@ -122,10 +122,10 @@ def _ids(seen: SeenImages, records: Sequence[Record]) -> set[str]:
 
 
 def check_parts(config: RunConfig, has_model: bool) -> None:
-    """What needs no data.
+    """Run the checks of the network and the trainer's plugins, which need no data.
 
     Args:
-        has_model: Whether the job goes on from a trained model, and so needs no first weights.
+        has_model: Whether the job goes on from a trained model, and so needs no initial weights.
     """
     with torch.random.fork_rng(devices=[]):
         if not has_model:
@@ -135,7 +135,7 @@ def check_parts(config: RunConfig, has_model: bool) -> None:
 
 
 def check_against_data(config: RunConfig, data: RunData, is_new: bool) -> None:
-    """Only a new run is checked for overlap with its first weights. A stored run's split was accepted."""
+    """Check the settings against the data. Only a new run is checked for overlap with initial weights."""
     trainer, first = config.trainer, data.splits[0]
     config.method.check_mirroring(config.scheme, trainer)
     for key, is_set in {"patience": trainer.patience, "keep": trainer.keep == "best"}.items():
@@ -153,13 +153,13 @@ def check_against_data(config: RunConfig, data: RunData, is_new: bool) -> None:
 
 
 def check_new_job(config: RunConfig) -> None:
-    """Refuse what an earlier release accepted. A run that began with it can still be resumed."""
+    """Refuse augmentation that an earlier release accepted. A run that began with it can still resume."""
     with torch.random.fork_rng(devices=[]):
         config.method.check_augmentation(config.scheme, config.trainer)
 
 
 def require_same_sources(config: RunConfig, has_model: bool) -> None:
-    """Half a run with one loss and half with another would be a result that nothing can repeat."""
+    """Refuse user code or initial weights that changed since the launch: the run would not reproduce."""
     changed = [
         f"{module}, which {key} uses"
         for key, digests in config.code_digests().items()

@@ -53,7 +53,7 @@ def build_ensemble(
     decode: Decoding | None,
     trust: Collection[str] = (),
 ) -> tuple[dict[str, float], str | None]:
-    """Write the ensemble's folder. Return its metrics (none if it cannot be scored), and its finding."""
+    """Write the ensemble's folder. Return its metrics (empty if it is not scored) and positive class."""
     members = [member for path in paths for member in _members(path, trust)]
     folders = [member.folder for member in members]
     if twice := next((folder for folder in folders if folders.count(folder) > 1), None):
@@ -88,7 +88,7 @@ def build_ensemble(
         scores, (run, config) = evaluator.scores(), next(iter(configs.items()))
         write_split(out, evaluator.dataset, evaluator.split)
         seen = filter(None, (SeenImages.load(member.path / "index") for member in configs))
-        write_seen(out, evaluator.dataset, evaluator.split, (one for own in seen for one in own.inherited))
+        write_seen(out, evaluator.dataset, evaluator.split, (old for new in seen for old in new.inherited))
         write_scores(out, scores, ensemble.scheme, Terms(config.code_table), ensemble.reads_images)
         write_json(out / "metrics.json", metrics := scores.metrics)
         record |= {
@@ -102,7 +102,7 @@ def build_ensemble(
 
 
 def _members(path: Path, trust: Collection[str]) -> list[_Member]:
-    """A run with folds stands for all of them."""
+    """Load the model at a path, or every fold's model if the path is a run with folds."""
     if folds := sorted(RunFolder(path).folds.glob("fold*")) if RunFolder(path).finished else []:
         return [member for fold in folds for member in _members(fold, trust)]
     folder, annotator = model_folder(path).resolve(), Annotator.load(path, "cpu", trust)
@@ -140,7 +140,7 @@ def _evaluator(
             splits.append(split_of([row["split"] for row in read_csv(run.path / "split.csv")]))
         else:
             splits.append(opened[run].splits[member.fold])
-    train, val = reduce(np.union1d, [own.train for own in splits]), splits[0].val
+    train, val = reduce(np.union1d, [member_split.train for member_split in splits]), splits[0].val
     split = Split(train, np.setdiff1d(val, train), splits[0].test)
     assert combined.ensemble
     return Evaluator(combined, dataset, split, combined.ensemble.join(embeddings), device), configs

@@ -1,4 +1,4 @@
-"""Carries one run's folder from wherever it stands to its end."""
+"""Runs one job: trains whatever is left of a run, and records how it ended."""
 
 import gc
 import sys
@@ -30,7 +30,7 @@ from irmanet.runs.run_data import RunData
 from irmanet.training.checkpoints import Checkpoints
 from irmanet.training.stages import StageRunner
 
-# A resumed run takes the same step with the same code. Other errors can come from the machine.
+# Errors that resuming would repeat, since it runs the same code. Other errors can come from the machine.
 _MISTAKES_IN_CODE = (
     ArithmeticError,
     AssertionError,
@@ -44,7 +44,7 @@ _SIZE_KEYS = ("recipe.batch_size", "model.batch_size", "input.size", "features.s
 
 
 def run_job(folder: RunFolder, preflight: Preflight, callbacks: Callbacks) -> str | None:
-    """Train what is left to train, in a folder that the caller holds. Returns why it failed, if so."""
+    """Train what is left to train, in a folder that the caller has locked. Return any failure's reason."""
     config = RunConfig.parse(folder.config())
     tracker = Tracker(folder, config)
     try:
@@ -142,6 +142,6 @@ def _now() -> int:
 if __name__ == "__main__":  # A job in a process of its own, as worker.py starts it.
     job, held = RunFolder(Path(sys.argv[1])), sys.argv[2] == "held"
     with stop_request.listening(), importing_from(sys.argv[3:]), nullcontext() if held else holding(job.path):
-        if held:  # The parent holds the folder for this job, so the job must not outlive it.
+        if held:  # The parent has locked the folder for this job, so the job must not outlive it.
             stop_with_parent()
         run_job(job, Preflight(), Callbacks())

@@ -2,7 +2,7 @@
 
 submitit is called directly, since Hydra's plugin for it stops waiting at the first job that fails.
 
-Each job gets a process of its own, so one that the system kills takes no other with it.
+Each job gets a process of its own, so one that the system kills takes no other job with it.
 """
 
 import os
@@ -52,7 +52,7 @@ class _Requeued(submitit.helpers.Checkpointable):
     task: Task
 
     def __call__(self, number: int) -> str | None:
-        """Returns what went wrong around the job, of which submitit would keep only a traceback's text."""
+        """Run a job, and return any error around it. submitit would keep only a traceback's text."""
         try:
             self.task.run(number)
         except Exception as error:
@@ -62,10 +62,10 @@ class _Requeued(submitit.helpers.Checkpointable):
 
 
 def submit_and_wait(task: Task, settings: Sequence[Mapping[str, Any]]) -> None:
-    """Submit one array for the jobs whose settings are equal, and name every job that is cut short."""
+    """Submit jobs with equal settings as one job array, wait, and log every job that is cut short."""
     arrays: dict[str, list[int]] = {}
-    for number, own in enumerate(settings):
-        arrays.setdefault(repr(own), []).append(number)
+    for number, job_settings in enumerate(settings):
+        arrays.setdefault(repr(job_settings), []).append(number)
     jobs: dict[int, submitit.Job[str | None]] = {}
     try:
         for numbers in arrays.values():
@@ -128,7 +128,7 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
 def hand_over(
     task: Task, config: DictConfig, settings: Sequence[Mapping[str, Any]], on_gpu: bool, devices: int
 ) -> None:
-    """Run a task's jobs, each with its settings of the launcher, and wait until all have ended somehow."""
+    """Run a task's jobs, each with its launcher settings, and wait until all have finished or failed."""
     launcher = settings[0]
     if is_joblib := launcher["_target_"].endswith(".JoblibLauncher"):
         shares = _shares(launcher["n_jobs"], len(task.folders), on_gpu, devices)
@@ -162,7 +162,7 @@ def _launch_with_plugin(
 
 
 def jobs_at_once(launcher: Mapping[str, Any], jobs: int, config: RunConfig) -> int:
-    """How many of these jobs the launcher runs side by side. A cluster does not say, so that is a guess."""
+    """Return how many of these jobs the launcher runs in parallel. For a cluster, that is a guess."""
     if launcher["_target_"].endswith(".JoblibLauncher"):
         n_jobs = launcher["n_jobs"] if isinstance(launcher["n_jobs"], int) else -1
         return len(_shares(n_jobs, jobs, config.trainer.on_gpu, config.trainer.processes))
@@ -174,7 +174,7 @@ def _shares(n_jobs: int, jobs: int, on_gpu: bool, devices: int) -> list[dict[str
 
 
 def share_out(n_jobs: int, jobs: int, cores: int, gpus: Sequence[str], devices: int) -> list[dict[str, str]]:
-    """The environment of each job that runs at one time: by default, one for each GPU or each core."""
+    """Divide GPUs and cores into an environment per parallel job. The default is a job per GPU or core."""
     most = max(1, (len(gpus) or cores) // devices)
     workers = max(1, min(jobs, n_jobs if n_jobs > 0 else most + 1 + n_jobs))
     threads, next_gpu = str(max(1, cores // workers)), cycle(gpus)
@@ -198,7 +198,7 @@ def _stop_children() -> None:
 
 
 def close_if_abandoned(folder: RunFolder) -> None:
-    """A process that was killed outright could not say so itself. The caller holds the folder."""
+    """Record the end of a run whose process was killed outright. The caller has locked the folder."""
     if folder.state.status != "RUNNING":
         return
     if stop_request.received:

@@ -34,8 +34,8 @@ class Launched:
     """A launch's folder, and the folder of each of its jobs.
 
     Attributes:
-        succeeded: Whether every job has finished. For a search: whether all have ended, and any finished.
-        best: A search's best trial.
+        succeeded: Whether every job has finished. For tuning: whether all have ended, and any finished.
+        best: A tuning's best trial.
     """
 
     home: Path
@@ -70,7 +70,7 @@ def launch(request: Launch) -> Launched:
 
 
 def _reading_as_it_began(request: Launch) -> Launch:
-    """A folder whose runs read images in full goes on so, unless the command says otherwise."""
+    """Keep reading images at full size if the folder's runs did, unless the command says otherwise."""
     runs = runs_in(request.folder) if request.folder and request.folder.is_dir() else []
     typed = [line for job in request.jobs for line in job.hydra.hydra["overrides"]["task"]]
     if not runs or sets_key(typed, READ_REDUCED) or any(run.config().get(READ_REDUCED) for run in runs):
@@ -95,7 +95,7 @@ def check_job(job: Job, preflight: Preflight, run: RunFolder | None = None) -> R
 
 
 def take_up(run: RunFolder, job: Job, home: Path) -> RunFolder:
-    """A job's earlier folder, which goes on under this launch's circumstances and Hydra settings."""
+    """Reuse a job's existing folder, with this launch's ``CIRCUMSTANCES`` keys and Hydra settings."""
     if not run.finished:
         wanted = job.config_in(run.path).flat()
         now = {key: wanted[key] for key in CIRCUMSTANCES}
@@ -106,7 +106,7 @@ def take_up(run: RunFolder, job: Job, home: Path) -> RunFolder:
 
 
 def folder_name(name: str) -> str:
-    """A job's name as every file system takes it."""
+    """Turn a job's name into a folder name that every file system accepts."""
     return re.sub(r"[^\w=,.+-]+", "_", name).encode()[:_LONGEST_NAME].decode(errors="ignore")
 
 
@@ -133,7 +133,7 @@ def _new_folder(parent: Path) -> Path:
 
 
 def _present_runs(home: Path, request: Launch) -> dict[str, RunFolder]:
-    """The folder's runs by job. A launch that shares none of them is another experiment, and is refused."""
+    """Return the folder's runs by job fingerprint. Refuse a launch that shares no job with them."""
     if (home / SEARCH_FILE).exists():
         raise IrmanetError(f"{home} holds a search. Name another folder.")
     runs = runs_in(home)
@@ -166,7 +166,7 @@ def _differences(runs: Sequence[RunFolder], jobs: Sequence[Job]) -> str:
 
 
 def create_run(home: Path, job: Job, data: RunData, multirun: bool) -> RunFolder:
-    """Give a checked job its folder in ``home``, which the caller holds."""
+    """Give a checked job its folder in ``home``, which the caller has locked."""
     config, folder = job.config, RunFolder(home)
     if multirun:
         folder = RunFolder(home / (job.subdir or folder_name(job.label)))

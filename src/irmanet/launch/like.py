@@ -19,20 +19,20 @@ class Like:
     choices: Mapping[str, str]
 
     def option(self, group: str, options: Collection[str]) -> str | None:
-        """The option nearest to the run's. Its own may be gone, or recorded under a network's name."""
-        if not isinstance(own := self.values.get(group), Mapping):
+        """Find the option nearest to the run's, which may be gone or recorded under a network's name."""
+        if not isinstance(stored := self.values.get(group), Mapping):
             return None
-        names = (self.choices.get(group), own.get("method"), own.get("name"), "timm")
+        names = (self.choices.get(group), stored.get("method"), stored.get("name"), "timm")
         return next((name for name in names if name in options), None)
 
     def merged(
         self, old: Mapping[str, Any], new: Mapping[str, Any], chosen: Collection[str]
     ) -> dict[str, Any]:
-        """The run's values, changed by whatever the ``new`` options set otherwise than its ``old`` ones.
+        """Return the run's values, updated wherever the ``new`` options differ from its ``old`` options.
 
         Args:
-            chosen: The groups whose option was chosen anew. Outside these, a value that the run had set
-                for itself stays, as it would if its command were typed again.
+            chosen: The groups whose option was chosen anew. In other groups, a value that the run
+                had overridden stays, as it would if its command were typed again.
         """
         stored = literal(
             {key: value for key, value in self.values.items() if key not in ("continues", "sources")}

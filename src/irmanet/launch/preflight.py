@@ -1,4 +1,4 @@
-"""Finds what is wrong with any job's data, weights or hardware before the first one starts."""
+"""Checks every job's data, weights and hardware before the first job starts."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -74,12 +74,12 @@ class Preflight:
     def follow(self, run: RunFolder, config: RunConfig) -> None:
         """Give new jobs with this config's data the images, labels and split that the run has.
 
-        A search's trials stay comparable that way, however a later release reads or splits the data.
+        A tuning's trials stay comparable that way, however a later release reads or splits the data.
         """
         self._new[_data_key(config)] = self.data_of(run, config)
 
     def tell_of_changes_since(self, like: RunFolder, config: RunConfig) -> None:
-        """Say so if a new job names the data of an earlier run, but that data or its split now differs."""
+        """Warn if a new job uses the data of an earlier run, but that data or its split has changed."""
         before, data = RunConfig.parse(like.config()), self._new_data(config)
         places = [
             [one.flat().get(key) for key in ("data.name", "data.root", "data.file")]
@@ -104,7 +104,7 @@ class Preflight:
             )
 
     def bring_up_to_date(self, run: RunFolder, config: RunConfig) -> RunData:
-        """Like ``data_of``, for an unfinished run that the caller holds, and that is migrated if need be."""
+        """Like ``data_of``, but also migrate the run if need be. It must be unfinished and locked."""
         data, outdated = self.data_of(run, config), run.state.format < FORMAT
         data.tell_of_new_readings()
         if outdated:
@@ -210,7 +210,10 @@ def _check_classes(config: RunConfig, data: RunData) -> None:
 
 
 def _tell_of_unlearnable_labels(data: RunData, classes: list[str]) -> None:
-    """A refitted model, and most folds, learn from the first fold's validation images too."""
+    """Warn of labels with no positive or no negative training image.
+
+    The first fold's validation images count too, since a refitted model and most folds learn from them.
+    """
     split, label_sets = data.splits[0], data.dataset.label_sets(data.scheme)
     train = np.union1d(split.train, data.splits[-1].train)
     named = {*data.scheme.columns}.union(*(labels.positive for labels in label_sets if labels))

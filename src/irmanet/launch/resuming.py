@@ -88,7 +88,7 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
 
 
 def _dotted(changes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Spell out mappings, so that ``a={b:1}`` is ``a.b=1``. A part's key stands for its ``_target_``."""
+    """Flatten mappings, so that ``a={b:1}`` is ``a.b=1``. A plugin's key stands for its ``_target_``."""
     for name, given in changes.items():
         for key, value in flatten({name: given}) if given else [(name, given)]:
             yield key.removesuffix(f".{TARGET}"), value
@@ -111,7 +111,7 @@ def _find(target: str, output_root: Path | None) -> Path:
 
 
 def _run_of_checkpoint(path: Path) -> Path:
-    """A run's curves and stages belong to its newest checkpoint, so it can go on from no other."""
+    """Return a checkpoint's run. Only its newest checkpoint is accepted, which matches curves and stages."""
     if not path.is_file():
         raise IrmanetError(f"{path} does not exist. Name the run's folder, or its newest checkpoint.")
     run = RunFolder(path.parent.parent)
@@ -177,7 +177,7 @@ def _plan(runs: Sequence[RunFolder], changes: dict[str, Any]) -> dict[RunFolder,
 
 
 def _would_change(key: str, config: RunConfig) -> bool:
-    """Whether a new run would use this key: a setting, an argument of a part, or a new callback or flag."""
+    """Whether a new run would use this key: a setting, a plugin's argument, or a new callback or flag."""
     settings = dict(_dotted(config.effective()))
     below_setting = any(within(key, name) for name in settings)
     group, name, *_ = *key.split("."), ""
@@ -232,7 +232,7 @@ def _apply(run: RunFolder, config: RunConfig, data: RunData, inside: Path) -> Ru
 
 
 def _continuation(parent: RunFolder, config: RunConfig, data: RunData) -> RunFolder:
-    """The run beside a finished one that trains it further. Asking twice gives the same run."""
+    """Create the run that extends a finished run, in a folder beside it. Asking twice gives the same run."""
     old, before = parent.state, RunConfig.parse(parent.config())
     fold = before.continues.fold if before.continues else int(parent.metrics().get("cv/chosen_fold", 1)) - 1
     so_far = before.trainer

@@ -1,4 +1,4 @@
-"""One shard in a process of its own, as worker.py starts it."""
+"""Annotates one shard in a process of its own, which worker.py starts."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from irmanet.models.annotator import Annotator
 
 
 class Order(NamedTuple):
-    """What all shards of a command are to do. It goes on their command line, since it names trusted code."""
+    """The settings that all shards share. They go on the command line, since they name trusted code."""
 
     model: str
     trust: list[str]

@@ -27,10 +27,10 @@ _LAUNCHES = 3
 
 @dataclass(frozen=True)
 class Shards:
-    """A ``Delegate``.
+    """A ``Delegate`` that divides the files into shards, and annotates each shard in a launcher's job.
 
     Attributes:
-        overrides: Of Hydra's launcher, which is joblib unless they name another.
+        overrides: Overrides of Hydra's launcher, which is joblib by default.
         config_dir: Where a user's own launcher configs are, below ``hydra/launcher``.
     """
 
@@ -55,7 +55,7 @@ class Shards:
         count = min(self.count, len(files))
         folders = [home / f"shard-{number + 1}" for number in range(count)]
         for number, folder in enumerate(folders):
-            # Dealt in turn, since neighbours are of one kind, and some kinds take longer.
+            # Round-robin, since neighbouring files are of one kind, and some kinds take longer.
             write_text(folder / SHARD_FILES, json.dumps(list(map(str, files[number::count]))))
         order = Order(str(self.model.resolve()), list(self.trust), kept.needs, kept.journal.work)
         tell(f"Launching {count} shards. Each writes its progress to job.log in its folder below {home}.")

@@ -1,4 +1,4 @@
-"""Running a launch's folders to their end, and closing with their results and what to do next."""
+"""Runs a launch's jobs to their end, and prints their results and what to do next."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -43,7 +43,7 @@ FORMAT = 1
 
 
 def print_closing_table(folders: Sequence[RunFolder], states: Sequence[RunState]) -> None:
-    """A row for each run, and the columns that any run has."""
+    """Print a row for each run, in the columns that any run has a value for."""
     metrics = [folder.metrics() for folder in folders]
     rows = [_row(*run) for run in zip(folders, metrics, strict=True)]
     columns = [title for title in (*_METRICS, _FINDING, _MODEL) if any(row.get(title) for row in rows)]
@@ -89,7 +89,7 @@ def _row(folder: RunFolder, metrics: Mapping[str, float]) -> dict[str, str]:
 
 
 def _figure(metrics: Mapping[str, float], name: str, form: str) -> str:
-    """Of a cross-validation, the mean over its folds, since the best fold's figures flatter."""
+    """Format a metric. Cross-validation shows the mean over folds, since the best fold is optimistic."""
     names = [f"cv_mean/{name}", f"cv_std/{name}"] if "cv/chosen_fold" in metrics else [name]
     return " ± ".join(form.format(metrics[name]) for name in names if name in metrics)
 
@@ -116,8 +116,8 @@ class Sweep:
 
 
 def run_all(home: Path, folders: Sequence[RunFolder], sweep: Sweep | None, preflight: Preflight) -> bool:
-    """Run whatever is unfinished, while the caller holds ``home``. Says whether all has finished."""
-    failures: dict[RunFolder, str] = {}  # On a full disk, a run cannot record its own.
+    """Run the unfinished runs, and return whether all have finished. The caller has locked ``home``."""
+    failures: dict[RunFolder, str] = {}  # On a full disk, a run cannot record its failure.
     callbacks, left = Callbacks(), [folder for folder in folders if not folder.finished]
     try:
         with around_launch(left[0], sweep is not None, callbacks) if left else nullcontext():
@@ -130,7 +130,7 @@ def run_all(home: Path, folders: Sequence[RunFolder], sweep: Sweep | None, prefl
 def run_batch(
     home: Path, folders: Sequence[RunFolder], sweep: Sweep | None, preflight: Preflight, callbacks: Callbacks
 ) -> dict[RunFolder, str]:
-    """Run some folders with the sweep's launcher, and return why those failed that ran in this process."""
+    """Run folders with the sweep's launcher. Return the errors of runs that failed in this process."""
     failures = {}
     if sweep and not is_sequential(sweep.launcher):
         run_with_launcher(sweep.path, sweep.launcher, [folder for folder in folders if not folder.finished])
@@ -171,7 +171,7 @@ def _print_results(home: Path, folders: Sequence[RunFolder], failures: Mapping[R
 def print_next_step(
     home: Path, folders: Sequence[RunFolder], complete: bool, is_search: bool = False
 ) -> None:
-    """A search that is not complete has trials still to come, whatever became of those that it has."""
+    """Print what to do next. An incomplete tuning can always be resumed, since it has trials to come."""
     place = as_typed(home)
     print(f"Results: {place}")
     left = [folder for folder in folders if not folder.finished]

@@ -1,4 +1,4 @@
-"""Whether the code that a stored run or sweep names may run.
+"""Decides whether the code that a stored run or sweep names may run.
 
 A folder can come from anyone, so it cannot vouch for itself. A launch that names code leaves the
 fingerprint of what it stored in the user's home, and anything else needs ``--trust``.
@@ -31,7 +31,7 @@ def remember(run: RunFolder) -> None:
 
 
 def trusted_folders(runs: Sequence[RunFolder], trust: Collection[str], with_hydra: bool = True) -> list[str]:
-    """Where to import the runs' code from. Refuses a run that is neither the user's own nor trusted.
+    """Return the folders to import the runs' code from. Refuse a run neither the user's own nor trusted.
 
     Args:
         with_hydra: False where only the runs' configs are used, and nothing of ``hydra.json``.
@@ -58,7 +58,7 @@ def require(place: Path, packages: Collection[str], trust: Collection[str]) -> N
 
 
 def check_launcher(launcher: Mapping[str, Any]) -> None:
-    """Only an installed plugin of Hydra's is imported, and only a launcher is built."""
+    """Refuse anything but a launcher from an installed Hydra plugin, and any ``_target_`` inside it."""
     if not Plugins.is_in_toplevel_plugins_module(str(launcher.get(instantiate.TARGET))):
         raise IrmanetError(
             f"hydra.launcher: {launcher.get(instantiate.TARGET)} is none of Hydra's launchers."
@@ -88,7 +88,7 @@ def remember_search(command: Mapping[str, Any]) -> None:
 
 
 def require_search(home: Path, command: Mapping[str, Any], trust: Collection[str]) -> None:
-    """New trials are composed from a stored command, whose overrides can name any code."""
+    """Require trust in a tuning's stored command, since its overrides can name any code for new trials."""
     if not _mark(command).exists():
         require(home, ["hydra"], trust)
 

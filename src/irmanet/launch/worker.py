@@ -1,4 +1,4 @@
-"""What a launcher's worker does: start a job's process, and pass requests to stop on to it.
+"""A launcher's worker: it starts a job's process, and forwards stop requests to it.
 
 Kept free of torch, since it lives as long as the job does.
 """
@@ -30,12 +30,15 @@ SHARD_FILES, SHARD_FINISHED = "files.json", "finished"
 
 
 def needs_own_process(folder: RunFolder) -> bool:
-    """Libraries read many variables only as they load, and only the main thread can take signals."""
+    """Whether a job needs a subprocess, for its ``env_set`` or because this is not the main thread.
+
+    Libraries read many variables only as they load, and only the main thread can take signals.
+    """
     return not _takes_signals() or not env_set(config_of(folder)).items() <= os.environ.items()
 
 
 def run_in_own_process(folder: RunFolder) -> None:
-    """Run a job whose folder the caller holds, with its output on this process's terminal."""
+    """Run a job whose folder the caller has locked, with its output on this process's terminal."""
     with _start(folder.path, True, import_folders(), {}, None) as job, stop_request.deferred(job.terminate):
         job.wait()
 
@@ -44,8 +47,8 @@ def _start(
     folder: Path, held: bool, imports: Sequence[str], share: Mapping[str, str], log: IO[bytes] | None
 ) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", "irmanet.launch.job", str(folder), "held" if held else "free"]
-    own = env_set(config_of(RunFolder(folder))) if RunFolder(folder).hydra.exists() else {}
-    pipe, variables = subprocess.PIPE if held else None, {**os.environ, **share, **own}
+    job_env = env_set(config_of(RunFolder(folder))) if RunFolder(folder).hydra.exists() else {}
+    pipe, variables = subprocess.PIPE if held else None, {**os.environ, **share, **job_env}
     return subprocess.Popen([*command, *imports], env=variables, stdin=pipe, stdout=log, stderr=log)
 
 
@@ -58,7 +61,7 @@ class Task(ABC):
     """Hydra's task function.
 
     Attributes:
-        folders: One for each job, which also holds its log.
+        folders: Each job's folder, which also holds its log.
         shares: Environments that give a job its GPUs or cores. Each serves one job at a time.
         launcher: The process whose end stops the jobs. Jobs on a cluster have none.
     """
@@ -76,7 +79,7 @@ class Task(ABC):
 
     @abstractmethod
     def outcome(self, folder: Path) -> str:
-        """Of a job whose process has ended, in a word."""
+        """Describe in one word how a job's process ended."""
 
     def has_finished(self, folder: Path) -> bool:
         return self.outcome(folder) == "finished"

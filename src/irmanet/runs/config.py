@@ -45,7 +45,7 @@ class TrackingSettings(Settings):
 
 
 class Continuation(Settings):
-    """The finished run that a run trains further, and how far that one came."""
+    """The finished run that a run extends, and how long that finished run trained."""
 
     run: str
     name: str
@@ -55,10 +55,10 @@ class Continuation(Settings):
 
 
 class RunConfig(Settings):
-    """In YAML, the keys of ``method`` stand at the top level.
+    """One job's settings. In YAML, the keys of ``method`` stand at the top level.
 
     Attributes:
-        sources: The digests of the user's modules, and of files with first weights, at the launch.
+        sources: The digests of the user's modules, and of files with initial weights, at the launch.
     """
 
     data: Source
@@ -134,7 +134,7 @@ class RunConfig(Settings):
         return is_set(key, self.effective())
 
     def code_digests(self) -> dict[str, dict[str, str]]:
-        """For each key with a user's part, the digests of its modules as they are now."""
+        """For each key with a user's plugin, the digests of its modules as they are now."""
         found = {
             key.removesuffix(f".{TARGET}"): source_digests({TARGET: value} if key.endswith(TARGET) else value)
             for key, value in self.effective().items()
@@ -142,14 +142,14 @@ class RunConfig(Settings):
         return {key: digests for key, digests in found.items() if digests}
 
     def with_sources(self) -> Self:
-        """This config, tied to the code and the first weights that it names."""
+        """Return this config with the digests of the user code and initial weights that it names."""
         sources = self.method.network.weight_digests() if self.method.network else {}
         for digests in self.code_digests().values():
             sources |= digests
         return self.model_copy(update={"sources": sources})
 
     def fingerprint(self) -> str:
-        """Identifies the job."""
+        """Hash the settings that affect the result, which identifies the job."""
         shaping = without_idle_additions(self.effective())
         return fingerprint({key: value for key, value in shaping.items() if key not in CIRCUMSTANCES})
 
@@ -159,7 +159,7 @@ class RunConfig(Settings):
 
     @property
     def length(self) -> Length:
-        """How long this run trains, beyond the one that it continues."""
+        """How long this run trains, beyond the run that it continues."""
         total, done = self.trainer, self.continues
         return Length(
             **total.model_dump(include=Length.model_fields.keys() - {"max_epochs", "max_steps"}),

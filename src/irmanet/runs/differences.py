@@ -1,4 +1,4 @@
-"""Which settings tell runs apart."""
+"""Finds the settings that differ between runs."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -40,7 +40,7 @@ def differences(runs: Sequence[Mapping[str, str]]) -> list[dict[str, str]]:
 
 
 def _optional(keys: set[str]) -> dict[str, str | None]:
-    """The keys that a run has only if the user added them. An argument comes with its part's ``_target_``."""
+    """Map each key that only a user adds to its plugin's ``_target_`` key, or None if it is no argument."""
     found: dict[str, str | None] = {}
     for key in keys.difference(LENGTH_KEYS):
         group, _, name = key.rpartition(".")

@@ -1,4 +1,4 @@
-"""What an evaluation's folder says of its model and its images, so that a report needs nothing else."""
+"""``evaluation.json``, which describes an evaluation's model and images well enough for a report."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -19,7 +19,7 @@ EVALUATION_FILE, _FORMAT = "evaluation.json", 1
 
 
 class Training(Settings):
-    """The run that an evaluated model is of, with its validation metrics."""
+    """The run that trained an evaluated model, with its validation metrics."""
 
     state: RunState
     config: dict[str, Any]
@@ -53,7 +53,7 @@ class Evaluation(Settings):
             metrics = {name: value for name, value in run.metrics().items() if "test/" not in name}
             metrics = (
                 as_macro_means(metrics) if renamed else metrics
-            )  # Or they would pass for this finding's.
+            )  # Or they would pass for this positive class's metrics.
             config = run.config() | {"decode": annotator.decode, "scheme": scheme.model_dump()}
             training = Training(
                 state=run.state.model_copy(update={"server": None}), config=config, metrics=metrics

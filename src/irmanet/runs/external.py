@@ -34,8 +34,8 @@ class ExternalData:
     Attributes:
         scheme: Where the labels are, if not where the model's training data had them.
         rules: Which of the model's classes a label stands for.
-        by: The columns whose values part the images into subgroups.
-        other_site: Whether its patients are others than the model's, whatever their ids.
+        by: The columns whose values divide the images into subgroups.
+        other_site: Whether its patients differ from the model's training patients, whatever their ids.
     """
 
     source: UserSource
@@ -53,7 +53,7 @@ def evaluate(
 
     Args:
         index: The model's training images. Without it, retrieval is not scored.
-        seen: Their hashes and their patients'. Without them, overlap goes unseen.
+        seen: Hashes of those images and their patients. Without the hashes, overlap is not detected.
     """
     source, positive = data.source, _named_finding(annotator, data)
     for column in data.by:
@@ -67,7 +67,7 @@ def evaluate(
     if not (data.skip_unreadable or source.skip_unreadable):
         refuse_unreadable(unreadable, len(truths), "--skip-unreadable")
     if source.finds_patients and lack_patients(listed):
-        # An anonymiser's one id for all tells no patient from another, unless the model knows patients.
+        # If an anonymiser gave all files one id, ignore it, unless the model has recorded patients.
         records = with_dicom_patients(records, unless_all_alike=not (seen and seen.patients))
     known = _seen_among(records, seen, data.other_site) if seen else []
     names = {item.record.id for item in known}
@@ -95,7 +95,7 @@ def _named_finding(annotator: Annotator, data: ExternalData) -> str | None:
 def _truths(
     records: Sequence[Record], annotator: Annotator, data: ExternalData
 ) -> tuple[dict[str, LabelSet | None], list[LeftOut]]:
-    """The labels of the images to score, by their ids, and the other images."""
+    """Return the labels of the images to score, by image id, and the images that are left out."""
     scheme = data.scheme or annotator.scheme
     if scheme.axes and annotator.scheme.axes:  # Whole codes give the classes of every such scheme.
         scheme = annotator.scheme
@@ -104,8 +104,8 @@ def _truths(
     DataSet(records).labels(scheme)
     labels = LabelMap(scheme, annotator.scheme, annotator.classes, data.rules).truths(records)
     pairs = list(zip(records, labels, strict=True))
-    truths = {record.id: own for record, own in pairs if not isinstance(own, str)}
-    return truths, [LeftOut(record, own) for record, own in pairs if isinstance(own, str)]
+    truths = {record.id: truth for record, truth in pairs if not isinstance(truth, str)}
+    return truths, [LeftOut(record, reason) for record, reason in pairs if isinstance(reason, str)]
 
 
 def _require_labels(records: Sequence[Record], scheme: Scheme) -> None:
@@ -113,7 +113,7 @@ def _require_labels(records: Sequence[Record], scheme: Scheme) -> None:
     if not (missing := [column for column in scheme.table_columns if column not in present]):
         return
     if found := [
-        name for name, own in zip(scheme.columns, scheme.table_columns, strict=False) if own in present
+        name for name, header in zip(scheme.columns, scheme.table_columns, strict=False) if header in present
     ]:
         listed = ",".join(name if name.isidentifier() else f'"{name}"' for name in found)
         advice = f"To score only those that it shares, add {quote(f'scheme.columns=[{listed}]')}"

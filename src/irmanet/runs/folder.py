@@ -99,7 +99,7 @@ class RunState(Settings):
         job: The fingerprint of the config that the run was launched with.
         choices: The option of each config group that the run uses.
         swept: The run's value of each key that its sweep varied.
-        to_output_root: The way there from the run's folder, in case both are moved together.
+        to_output_root: The relative path from the run's folder, in case both are moved together.
         server: The MLflow tracking URI, unless the embedded store is used.
         published: The status that MLflow is known to show.
     """
@@ -125,7 +125,7 @@ class RunState(Settings):
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
-    """Keep other processes out of a folder. The system ends the hold when this process ends."""
+    """Lock a folder against other processes. The system releases the lock when this process ends."""
     lock = FileLock(folder / ".lock")
     try:
         lock.acquire(timeout=0)
@@ -138,7 +138,7 @@ def holding(folder: Path) -> Iterator[None]:
 
 
 class FolderInUseError(IrmanetError):
-    """A live process holds the folder."""
+    """A live process has locked the folder."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +160,7 @@ class RunFolder:
 
     @property
     def start(self) -> Path:
-        """A copy of the finished run that this one trains further."""
+        """A copy of the finished run that this run extends."""
         return self.path / "start"
 
     @property
@@ -182,7 +182,7 @@ class RunFolder:
 
     @property
     def splits(self) -> Path:
-        """Each image's side in each fold."""
+        """Each image's split in each fold."""
         return self.path / "splits.csv"
 
     @property
@@ -208,7 +208,7 @@ class RunFolder:
         return Record(self.path / RUN_RECORD)
 
     def unrecorded(self) -> UnrecordedRun | None:
-        """What stands in for the record, in a run that has none."""
+        """Return the fallback that identifies the files of a run without a record, or else None."""
         if self.record.read():
             return None
         state, has_folds = self.state, self.folds.exists()
@@ -225,7 +225,7 @@ class RunFolder:
         return UnrecordedRun(self.path, state.format, state.started, state.ended, unused)
 
     def own_files(self, within: tuple[str, ...] = ("",)) -> list[Path]:
-        """The files that the run wrote and nobody has changed, of those whose names start ``within``.
+        """List the unchanged files that the run wrote, if their names start with a prefix in ``within``.
 
         ``run.json`` and the record are not among them.
         """
@@ -235,7 +235,7 @@ class RunFolder:
         return [path for path in files if path.relative_to(home).as_posix().startswith(within)]
 
     def _keep_record(self) -> None:
-        """Give a run of an earlier release a record before it goes on, while its end is still known."""
+        """Write a record for a run of an earlier release before it resumes, while its end time is known."""
         if not self.finished and (unrecorded := self.unrecorded()):
             home = self.path.resolve()
             files = {path.relative_to(home).as_posix(): path for path in unrecorded.files()}
@@ -268,7 +268,7 @@ class RunFolder:
         write_json(self.path / "run.json", self.state.model_copy(update=changes).model_dump())
 
     def claim(self) -> None:
-        """Mark the folder as a run in the making, unless it holds something that a run would overwrite."""
+        """Mark the folder as a run being created. Refuse it if it holds files that a run would overwrite."""
         mark = self.path / ".claimed"
         if not mark.exists() and (taken := [name for name in OWN_NAMES if (self.path / name).exists()]):
             raise IrmanetError(f"{self.path} is no run, but holds {taken[0]}, which a run would overwrite.")
@@ -277,7 +277,7 @@ class RunFolder:
         self.record.write(written, names=OWN_NAMES)
 
     def create(self, state: RunState, config: Mapping[str, Any]) -> None:
-        """``run.json`` comes last, and makes the claimed folder a run."""
+        """Write the config and then ``run.json``, which makes the claimed folder a run."""
         self._write_config(config)
         write_json(self.path / "run.json", state.model_dump())
         (self.path / ".claimed").unlink()
@@ -297,7 +297,7 @@ class RunFolder:
         return migrated(config)
 
     def reconfigure(self, config: Mapping[str, Any], held: bool) -> None:
-        """Store a changed config. ``held`` says whether the caller holds this folder already."""
+        """Store a changed config. ``held`` says whether the caller has locked this folder already."""
         way = self.way_to(Path(config["output_root"]))
         changed = (config, way) != (self.config(), self.state.to_output_root)
         if changed or not self.record.read():
@@ -334,7 +334,7 @@ class RunFolder:
 
 
 def runs_in(folder: Path) -> list[RunFolder]:
-    """The run that a folder is, or else the runs that are its direct subfolders."""
+    """Return the folder itself if it is a run, and otherwise the runs that are its direct subfolders."""
     if RunFolder(folder).exists:
         return [RunFolder(folder)]
     return [RunFolder(path.parent) for path in sorted(folder.glob("*/run.json"))]

@@ -1,4 +1,4 @@
-"""Runs of format 1: their folds, stages and training images, none of which are stored as they are today.
+"""Reads the folds, stages and training images of format 1 runs, which stored them differently.
 
 Format 1 named stages and checkpoints by fingerprints that covered every setting and pixel, so those cannot
 be computed again. Its index has exact pixel digests, but no other hashes.
@@ -59,7 +59,7 @@ def recall_format1(
         elif (
             dataset.features is not None
             or is_read_as_in_format1(record.path)
-            or any(before == fingerprint(content, *own, side, patient)[:12] for own, side in other_labels)
+            or any(before == fingerprint(content, *pair, side, patient)[:12] for pair, side in other_labels)
         ):
             changed.append(record.id)
         else:
@@ -93,8 +93,8 @@ def _patients(config: RunConfig, records: Sequence[Record]) -> list[str | None]:
 def _groups(links: Sequence[Sequence[str | None]]) -> list[Group]:
     groups = DisjointSet(range(len(links)))
     first: dict[tuple[int, str], int] = {}
-    for position, own in enumerate(links):
-        for kind, value in enumerate(own):
+    for position, image_links in enumerate(links):
+        for kind, value in enumerate(image_links):
             if value is not None:
                 groups.merge(position, first.setdefault((kind, value), position))
     return [sorted(group) for group in groups.subsets()]
@@ -121,7 +121,7 @@ def _splits(records: Sequence[Record], groups: list[Group], settings: SplitSetti
         for group in rest:
             for code in set(codes[group[0]]) - {""}:
                 holders[code].append(group)
-        dealt = without(rest, [own[0] for own in holders.values() if len(own) == 1])
+        dealt = without(rest, [holding[0] for holding in holders.values() if len(holding) == 1])
         held_out = [dealt[fold :: settings.folds] for fold in range(settings.folds)]
     return [
         Split(*(np.array(sorted(at for g in side for at in g), np.int64) for side in sides))
@@ -133,9 +133,9 @@ def _sample(groups: list[Group], codes: Mapping[int, list[str]], share: float) -
     kept: Counter[str] = Counter()
     spare = []
     for group in groups:
-        own = set(codes[group[0]]) - {""}
-        if any(kept[code] < 2 for code in own):
-            kept.update(own)
+        group_codes = set(codes[group[0]]) - {""}
+        if any(kept[code] < 2 for code in group_codes):
+            kept.update(group_codes)
         else:
             spare.append(group)
     step, owed = share * sum(map(len, groups)) / max(1, sum(map(len, spare))), 0.0
@@ -147,7 +147,7 @@ def _sample(groups: list[Group], codes: Mapping[int, list[str]], share: float) -
 
 
 def migrate_stages(folder: RunFolder, config: RunConfig, images: int) -> None:
-    """Every step can be repeated after a kill."""
+    """Give format 1's stages and checkpoints the current format. It is safe to repeat after a kill."""
     stored = {name: list(folder.stages.glob(f"{name}-*.safetensors")) for name in _trained_stages(config)}
     finished = {name: max(files, key=lambda f: f.stat().st_mtime) for name, files in stored.items() if files}
     checkpoints = Checkpoints(folder.checkpoints, next((name for name in stored if name not in finished), ""))
@@ -167,7 +167,7 @@ def migrate_stages(folder: RunFolder, config: RunConfig, images: int) -> None:
 
 
 def _trained_stages(config: RunConfig) -> Iterator[str]:
-    """Their names, in the order in which they run."""
+    """Yield the names of the stages that train, in the order in which they run."""
     flat, folds = config.flat(), config.split.folds
     if flat["model.method"] == "finetuning":
         has_head = not config.continues and (flat["recipe.head.epochs"] or flat["recipe.head.steps"])
@@ -183,7 +183,7 @@ def _trained_stages(config: RunConfig) -> Iterator[str]:
 
 
 def _is_result_of(stage: str, file: Path, config: RunConfig, images: int) -> bool:
-    """A result was named by its stage's fingerprint, its planned steps and the steps of an epoch."""
+    """Whether a file is a stage's result. Its name hashes the stage, planned steps and steps per epoch."""
     ends = [step for name, step, *_ in read_tensors(file)[1] if name == "train_loss"]
     first, last, length = min(ends, default=1), max(ends, default=1), config.length
     most_rows = images * (1 + config.flat().get("model.augmented_copies", 0))

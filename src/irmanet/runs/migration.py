@@ -1,4 +1,4 @@
-"""The one way from a config that was written for an earlier release to today's.
+"""Migrates a config that was written for an earlier release. Every config migration goes through here.
 
 A new key gets a line here, with the value under which irmanet behaves as it did without the key. Stored
 runs and users' own config files then keep working, and a job keeps its fingerprint.
@@ -15,7 +15,7 @@ from irmanet.core.keys import flatten
 
 @dataclass(frozen=True)
 class _Added:
-    """``only_where`` names the values that a config must have for the key to exist in it; of a tuple, any."""
+    """An added key's value. A config has the key only if it matches ``only_where`` (a tuple: any item)."""
 
     value: Any
     only_where: Mapping[str, Any] = field(default_factory=dict)
@@ -83,5 +83,5 @@ def migrated(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_idle_additions(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the added keys that leave everything as it was, so that old fingerprints still hold."""
+    """Drop the added keys that still have their migration value, so that old fingerprints still hold."""
     return {key: value for key, value in flat.items() if key not in _ADDED or value != _ADDED[key].value}

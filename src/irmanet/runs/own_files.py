@@ -14,7 +14,7 @@ from irmanet.core.files import Record, has_digest
 from irmanet.core.outputs import RECORD
 
 JOB_LOG = "job.log"
-# Stands in a record for the digest of a log that a job still writes to.
+# Placeholder in a record for the digest of a log that a job is still writing.
 GROWING = "growing"
 MODEL_FILES = ("annotator.json", "weights.safetensors", "MLmodel")
 _PICTURES = ("classes.html", "mistakes.png", "matches.png", "reconstructions.png")
@@ -36,7 +36,7 @@ RUN_FILES = (
     *(*RESULT_FILES, *TRAINING_FILES, *SETUP_FILES),
     *("folds.csv", "skipped.csv", "traceback.txt", JOB_LOG),
 )
-# The run gave these their names when it found that it could not read them.
+# A run renames its unreadable checkpoints to these names.
 _DAMAGED = ("checkpoints/last.damaged", "checkpoints/previous.damaged")
 SWEEP_FILES = (".submitit/*/*", ".share-*.lock", ".partial-search.json", ".partial-sweep.json")
 
@@ -47,10 +47,10 @@ _NOT_IN_FORMAT_1 = (
 
 
 def recorded_files(record: Record, within: tuple[str, ...]) -> list[Path]:
-    """The files of a run that are as its record says, also where the run has renamed them since."""
+    """List a run's files that match their recorded digests, even if the run has renamed them since."""
     home, digests = record.path.parent.resolve(), record.digests()
     digests.setdefault("checkpoints/previous.ckpt", []).extend(digests.get("checkpoints/last.ckpt", []))
-    for name in [name for name in digests if name.startswith("stages/")]:  # Format 1's get new names.
+    for name in [name for name in digests if name.startswith("stages/")]:  # Migration renames format 1's.
         digests.setdefault(f"{name.rpartition('-')[0]}-trained.safetensors", []).extend(digests[name])
     return [
         path
@@ -87,7 +87,7 @@ def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def _temporary(pattern: str) -> Iterator[str]:
-    """A kill may leave a file, or the folder that holds it, under its temporary name."""
+    """Yield the temporary names under which a kill may leave a file or its folder."""
     path = Path(pattern)
     yield str(path.with_name(f".partial-{path.name}"))
     if path.parent.name:
@@ -115,7 +115,7 @@ def delete(folder: Path, files: Iterable[Path], subfolders: Iterable[str] = ()) 
 
 
 def remove_if_empty(folder: Path) -> None:
-    """The working folder stays, or the user's shell would be left nowhere."""
+    """Remove an empty folder, unless it is the working folder, which the user's shell is in."""
     with suppress(OSError):
         if folder != Path.cwd():
             folder.rmdir()
@@ -127,7 +127,7 @@ _LATER_MILLISECONDS = {"traceback.txt": 2000, JOB_LOG: 2000}
 
 @dataclass(frozen=True)
 class UnrecordedRun:
-    """Times are in milliseconds since 1970.
+    """Identifies the files of a run without a record by name and time (milliseconds since 1970).
 
     Attributes:
         ended: None for a run that has not begun, or was killed outright.
@@ -144,7 +144,7 @@ class UnrecordedRun:
         """The files with names that the run writes."""
         unused = {*self.unused, *(_NOT_IN_FORMAT_1 if self.format == 1 else ())}
         if not (self.path / "index").exists() and not (self.path / "model").exists():
-            unused |= {*RESULT_FILES, "folds.csv"}  # Those come before any other result.
+            unused |= {*RESULT_FILES, "folds.csv"}  # A run writes index/ and model/ first.
         return matching(self.path, (pattern for pattern in RUN_FILES if pattern not in unused))
 
     @property
@@ -155,12 +155,12 @@ class UnrecordedRun:
 
     @property
     def end(self) -> int:
-        """When the run ended. One that could not say so ended with the last file that training wrote."""
+        """When the run ended. If it could not record that, the time of the last file that training wrote."""
         signs_of_life = [*TRAINING_FILES, "index/seen.json", "run.json"]
         return self.ended or max(map(_modified, matching(self.path, signs_of_life)))
 
     def files(self) -> list[Path]:
-        """Of a run that has lost its times, only the files that resuming takes up and deletes."""
+        """List the run's files. If their times are lost, list only what resuming reads and deletes."""
         if self.lost_its_times:
             return matching(self.path, TRAINING_FILES)
         end = self.end
@@ -168,7 +168,7 @@ class UnrecordedRun:
 
 
 def is_older(path: Path, end: int) -> bool:
-    """Whether a run that ended then can have written this file."""
+    """Whether a run that ended at ``end`` can have written this file."""
     return _modified(path) <= end + _LATER_MILLISECONDS.get(path.name, 0)
 
 

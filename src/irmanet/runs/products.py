@@ -1,4 +1,4 @@
-"""What a finished run and an ensemble both leave in their folders."""
+"""Writes the files that a finished run and an ensemble have in common."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -30,7 +30,7 @@ def write_model(folder: Path, annotator: Annotator) -> None:
 
 
 def write_scores(folder: Path, scores: SplitScores, scheme: Scheme, terms: Terms, with_images: bool) -> None:
-    """All but ``metrics.json``, which marks a folder as finished."""
+    """Write the index and the results, except ``metrics.json``, which marks a folder as finished."""
     scores.index.save(folder / "index")
     if scores.val:
         write_predictions(folder / "validation.csv", scores.val, scheme)

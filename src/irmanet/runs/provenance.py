@@ -1,4 +1,4 @@
-"""What a run rests on: its data and the versions of its software."""
+"""A run's provenance: a summary of its data, and the versions of its software."""
 
 import platform
 from importlib.metadata import version
@@ -19,7 +19,7 @@ _PACKAGES = (
     "scikit-learn",
     "mlflow",
 )
-# Of the 14,410 names, codes and sides in ImageCLEF 2009's two label files.
+# The fingerprint of the 14,410 names, codes and splits in ImageCLEF 2009's two label files.
 _OFFICIAL_SPLIT = "a2c7e7c4553dc38477d768c44de011e3"
 
 

@@ -25,7 +25,7 @@ _SIDES = ("train", "val", "test")
 class ImagePrint(NamedTuple):
     """Hashes of an image's bytes, its pixels or features, its labels, and its reduced pixels if it has any.
 
-    None is of a patient's id.
+    No hash is made from a patient's id.
     """
 
     file: str | None
@@ -42,8 +42,8 @@ class Listing(NamedTuple):
     """How a run's table or folder was read, so that it is read alike when the run goes on.
 
     Attributes:
-        format2: Whether by the rules of the releases up to format 2.
-        encoding: The one that was taken for a table that is not Unicode.
+        format2: Whether it was read by the rules of the releases up to format 2.
+        encoding: The encoding that was assumed for a table that is not Unicode.
     """
 
     format2: bool = False
@@ -55,7 +55,7 @@ class RunData:
     """A run's data set and each fold's split.
 
     Attributes:
-        read_differently: The images that are as they were, but that now give the model other pixels.
+        read_differently: The images that are unchanged, but that now give the model different pixels.
     """
 
     dataset: DataSet
@@ -130,7 +130,7 @@ def listings(stored: Mapping[str, Any], source: Source) -> list[Listing]:
 def differences(
     stored: Mapping[str, Sequence[str]], data: RunData, with_labels: bool
 ) -> dict[str, list[str]]:
-    """The images that were added, removed or changed since a run stored these prints."""
+    """The images that were added, removed or changed since a run stored these hashes."""
     changed = []
     for name, now in data.prints.items():
         if name in stored:
@@ -145,7 +145,7 @@ def differences(
 
 
 def split_of(sides: Sequence[str]) -> Split:
-    """From the side of each record."""
+    """Build a split from each record's "train", "val" or "test" label."""
     return Split(*(np.flatnonzero(np.array(sides) == side) for side in _SIDES))
 
 

@@ -1,4 +1,4 @@
-"""A model's folder as an MLflow model. One text file makes it one, so nothing is pickled."""
+"""Makes a model's folder an MLflow pyfunc model by adding an ``MLmodel`` file. Nothing is pickled."""
 
 import os
 import tempfile

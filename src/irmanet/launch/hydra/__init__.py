@@ -1,1 +1,1 @@
-"""All that composes configs, or stands in for Hydra's runtime."""
+"""Config composition with Hydra, and the code that replaces Hydra's runtime."""

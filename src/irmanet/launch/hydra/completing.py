@@ -1,4 +1,4 @@
-"""The overrides that a shell offers for a half-typed one."""
+"""Tab completion of a half-typed override."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,7 +19,7 @@ _FILLED_IN = ("hydra.runtime", "hydra.overrides", "hydra.help", "hydra.hydra_hel
 
 
 def completions(prefix: str, words: Sequence[str], config_dir: Path | None) -> list[str]:
-    """Groups, their options, and keys up to their next dot.
+    """Return the config groups, options and keys (up to their next dot) that complete ``prefix``.
 
     Args:
         words: The rest of the line. Its choices of options decide which keys there are, and nothing in
@@ -33,12 +33,12 @@ def completions(prefix: str, words: Sequence[str], config_dir: Path | None) -> l
         if equals and "." not in name and (options := composer.options(name)):
             listed = value[: value.rfind(",") + 1]
             values = (listed + option for option in options if option not in listed.split(","))
-            return [f"{key}={own}" for own in values if own.startswith(value)]
+            return [f"{key}={candidate}" for candidate in values if candidate.startswith(value)]
         chosen = []
         for word in words:
             with suppress(IrmanetError):  # Flags and paths are no overrides.
                 (override,) = parse_overrides([word])
-                if composer.is_group(override):  # Of a sweep's options, the first stands for all.
+                if composer.is_group(override):  # In a sweep, only the first option is used.
                     chosen += parse_overrides([word.partition(",")[0]])
         config = OmegaConf.to_container(composer.compose(chosen).config)
         searching = [f"hydra.searchpath=[{quoted(entry)}]" for entry in search_path]
@@ -47,8 +47,8 @@ def completions(prefix: str, words: Sequence[str], config_dir: Path | None) -> l
     defaults = {k: v for k, v in flatten(config) if not k.startswith(_FILLED_IN)}  # type: ignore[arg-type]
     if equals:
         truths = ("true", "false") if isinstance(defaults.get(name), bool) else ()
-        return [f"{key}={own}" for own in truths if own.startswith(value)]
-    keys = [f"{own}=" for own in (*groups, *defaults) if own.startswith(name)]
-    shortened = {own[: own.find(".", len(name)) + 1] or own for own in keys}
-    # A lone group of keys is opened at once, since the shell would end the word after it.
-    return sorted(key.removesuffix(name) + own for own in (shortened if len(shortened) > 1 else keys))
+        return [f"{key}={truth}" for truth in truths if truth.startswith(value)]
+    keys = [f"{candidate}=" for candidate in (*groups, *defaults) if candidate.startswith(name)]
+    shortened = {full[: full.find(".", len(name)) + 1] or full for full in keys}
+    # If only one group of keys matches, offer its full keys, since the shell would end the word after it.
+    return sorted(key.removesuffix(name) + full for full in (shortened if len(shortened) > 1 else keys))

@@ -1,6 +1,6 @@
-"""One job's overrides to its config. Hydra chooses the files, and the values are set here.
+"""Composes one job's config: Hydra chooses the config files, and this module applies the other overrides.
 
-So a key that only some jobs of a sweep have is no error, and a mapping can take the place of a name.
+That way a key that only some jobs of a sweep have is not an error, and a mapping can replace a name.
 """
 
 import copy
@@ -26,7 +26,7 @@ _ABSENT = object()
 
 @dataclass(frozen=True)
 class Composed:
-    """An unresolved config, its overrides, and the keys of those that found a place in it."""
+    """An unresolved config, its overrides, and the keys of the overrides that could be applied."""
 
     config: DictConfig
     overrides: Sequence[Override]
@@ -55,7 +55,7 @@ class Composer:
         hydras = [o for o in overrides if o.is_hydra_override() or self.is_group(o)]
         config = self._like_the_run(self._like, hydras) if self._like else self._files(hydras)
         applied = {override.key_or_group for override in hydras}
-        # Of a run's values only the `_target_`s were trusted, so none of its texts may come to name a class.
+        # With --like only the run's `_target_`s were trusted, so no other stored string may become a class.
         typed = [override.value() for override in overrides]
 
         def is_name(text: str) -> bool:
@@ -97,9 +97,9 @@ class Composer:
         return line.lstrip("+") if packaged else line
 
     def _like_the_run(self, like: Like, overrides: Sequence[Override]) -> DictConfig:
-        # A model brings its recipe along, but does not choose it as the user or an experiment does.
+        # A model's default recipe does not count as chosen, unlike a recipe from the user or an experiment.
         others = [override for override in overrides if override.key_or_group != "model"]
-        usual, asked = (self._files(own).hydra.runtime.choices for own in ([], others))
+        usual, asked = (self._files(given).hydra.runtime.choices for given in ([], others))
         chosen = {o.key_or_group for o in overrides} | {g for g in asked if asked[g] != usual.get(g)}
         if "model" in chosen and asked["recipe"] == self._recipe_of(f"model={asked['model']}"):
             chosen -= {"recipe"} - {o.key_or_group for o in overrides}
@@ -120,7 +120,7 @@ class Composer:
 
 
 def values_of(config: DictConfig, resolve: bool = False, without: Sequence[str] = ()) -> dict[str, Any]:
-    """All but Hydra's own part."""
+    """Return the config as plain containers, without the ``hydra`` node."""
     keys = [str(key) for key in config if key not in ("hydra", *without)]
     if resolve:
         return {key: resolved(config, key) for key in keys}
@@ -129,7 +129,7 @@ def values_of(config: DictConfig, resolve: bool = False, without: Sequence[str] 
 
 
 def resolved(config: DictConfig, key: str) -> Any:
-    """A value as plain containers, resolved in its place, from where it can refer to all the others."""
+    """Return a value as plain containers. It is resolved in place, so it can refer to any other key."""
     value = OmegaConf.select(config, key, default="???")
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
@@ -152,7 +152,7 @@ def _assign(config: DictConfig, override: Override, is_name: Callable[[str], boo
     if not (override.is_add() or override.is_force_add() or _has_place(parts, values)):
         return False
     for end in range(1, len(parts)):
-        # Arguments for a part that was given by name: the name says whose they are.
+        # A plugin given by name gets arguments, so its name becomes the `_target_`.
         if isinstance(name := _at(values, parts[:end]), str) and is_name(name):
             OmegaConf.update(config, ".".join(parts[:end]), {TARGET: name}, merge=False)
     before, value = _at(values, parts), override.value()
@@ -191,7 +191,7 @@ def _refuse_hidden_files(entry: str) -> None:
         return
     if not folder.is_dir():
         raise IrmanetError(f"{folder} is to be searched for configs, but is not a folder.")
-    for file in (folder / own.relative_to(CONF) for own in CONF.rglob("*.yaml")):
+    for file in (folder / packaged.relative_to(CONF) for packaged in CONF.rglob("*.yaml")):
         if file.exists():
             raise IrmanetError(
                 f"{file} has the name of a packaged config, so Hydra would ignore it. Rename it."

@@ -1,6 +1,6 @@
-"""From a command line to every job's checked config, before any job starts.
+"""Turns a command line into a checked config for every job, before any job starts.
 
-The schemas load torch, so they are imported only once the command line has been found sound.
+The schemas load torch, so they are imported only once the command line has been found valid.
 """
 
 from collections.abc import Sequence
@@ -39,7 +39,7 @@ _NAMING_GROUPS = ("model", "input", "features", "scheme")
 
 @dataclass(frozen=True)
 class Job:
-    """A config, with the option that it has of each group and its value of each swept key.
+    """A job's config, with its option of each config group and its value of each swept key.
 
     Attributes:
         title: ``hydra.job.name``, if the user set it.
@@ -59,7 +59,7 @@ class Job:
 
     @property
     def label(self) -> str:
-        """What tells the job from the others of its sweep."""
+        """The settings that distinguish the job from the other jobs of its sweep."""
         named = self.swept or {
             group: self.choices[group] for group in _NAMING_GROUPS if group in self.choices
         }
@@ -70,7 +70,7 @@ class Job:
         return ",".join(filter(None, [self.title, self.label if self.swept or not self.title else ""]))
 
     def config_in(self, folder: Path) -> "RunConfig":
-        """The config once the job has a folder, which ``${hydra:runtime.output_dir}`` stands for."""
+        """Return the config with the job's folder filled in for ``${hydra:runtime.output_dir}``."""
         return self.config.changed(placed(self.hydra.in_folder, folder))
 
 
@@ -79,9 +79,9 @@ class Launch:
     """What a command line asks for.
 
     Attributes:
-        folder: The one that the user named, if any.
+        folder: The folder that the user named, if any.
         launcher: The config of Hydra's launcher, for a sweep.
-        space: Set for a search. Its ``jobs`` are then the extremes of the space, and are only checked.
+        space: Set for tuning. ``jobs`` are then the extremes of the space, and are only checked.
     """
 
     jobs: Sequence[Job]
@@ -127,7 +127,7 @@ def compose_job(
     config_dir: Path | None = None,
     like: Like | None = None,
 ) -> Job:
-    """One more job for a sweep, from overrides of one value each. It is named after the keys ``swept``."""
+    """Compose one more job for a sweep from single-valued overrides, and name it after the ``swept`` keys."""
     with hydra_loader() as loader:
         grid = Grid.of(loader, arguments, True, config_dir, like, checked=False)
         (cell,) = grid.cells()
@@ -135,7 +135,7 @@ def compose_job(
 
 
 def _on_one_split(jobs: list[Job]) -> list[Job]:
-    """A sweep over columns is balanced on the first. IRMA codes need no such choice."""
+    """Stratify a sweep over label columns on its first column. IRMA codes need no such choice."""
     schemes = [job.config.scheme for job in jobs if job.config.scheme.name in ("column", "multilabel")]
     if len(set(schemes)) < 2:
         return jobs
@@ -157,10 +157,10 @@ def _compose(grid: Grid, cell: Sequence[Override], number: int) -> Composed:
 def _job(grid: Grid, composed: Composed, swept: Sequence[str], config_dir: Path | None) -> Job:
     from irmanet.runs.config import RunConfig, unread_groups
 
-    whole, hydra, own = composed.config, composed.config.hydra, own_keys(composed.config)
+    whole, hydra, user_keys = composed.config, composed.config.hydra, own_keys(composed.config)
     home, subdir = _folders(whole, grid.multirun)
     with as_current(whole):
-        values = values_of(whole, resolve=True, without=[*unread_groups(values_of(whole)), *own])
+        values = values_of(whole, resolve=True, without=[*unread_groups(values_of(whole)), *user_keys])
         callbacks, title = resolved(whole, "hydra.callbacks"), str(hydra.job.name)
     for key, value in flatten(values):
         if value == "???":
@@ -179,7 +179,7 @@ def _job(grid: Grid, composed: Composed, swept: Sequence[str], config_dir: Path 
                 instantiate.check(spec, Callback, f"hydra.callbacks.{name}")
     record = HydraJob(
         hydra=to_keep(hydra),
-        context={key: value for key, value in values_of(whole).items() if key in own},
+        context={key: value for key, value in values_of(whole).items() if key in user_keys},
         in_folder={key: value for key, value in config.flat().items() if placed(value, Path()) != value},
         import_folders=tuple(folders),
     )

@@ -1,4 +1,4 @@
-"""The data set and labels that a command names with DATASET and the overrides that ``train`` takes."""
+"""Builds a data source and a scheme from a command's DATASET argument and ``train``-style overrides."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,10 +22,10 @@ _SOURCES: dict[str, type[UserSource]] = {"table": TableSource, "folder": FolderS
 def data_at(
     path: Path, arguments: Sequence[str], trained: Scheme | None = None
 ) -> tuple[UserSource, Scheme | None]:
-    """The source at a table, an IRMA folder or a folder of images, and the scheme if the overrides name one.
+    """Return the source for a table, an IRMA folder or an image folder, and any scheme in the overrides.
 
     Args:
-        trained: A model's scheme. ``scheme.*`` changes it, and otherwise the source is read for it.
+        trained: A trained model's scheme. ``scheme.*`` overrides change it; without any, the source uses it.
     """
     options: dict[str, str] = {}
     values: dict[str, dict[str, Any]] = {"data": {}, "scheme": {}}

@@ -1,4 +1,4 @@
-"""What Hydra does around a launch and around each job: callbacks, logging and the working folder."""
+"""Reproduces what Hydra does around a launch and each job: callbacks, logging and the working folder."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -44,7 +44,7 @@ def env_set(config: DictConfig) -> dict[str, str]:
 
 
 class Callbacks:
-    """Builds each callback once in a process, so that it can carry something from one event to the next."""
+    """Runs Hydra callbacks. Each is built once per process, so it can keep state between events."""
 
     def __init__(self) -> None:
         self._built: dict[str, Callback] = {}
@@ -64,7 +64,7 @@ class Callbacks:
 
 @contextmanager
 def around_launch(first: RunFolder, multirun: bool, callbacks: Callbacks) -> Iterator[None]:
-    """The launch's own events, which get the config of the first job that is left to run."""
+    """Call the callbacks at a launch's start and end, with the config of the first job left to run."""
     config, kind = config_of(first), "multirun" if multirun else "run"
     with as_current(config), _logging(config, "hydra_logging"):
         callbacks.notify(f"on_{kind}_start", config, config_name="config")
@@ -96,8 +96,8 @@ def run_as_hydra_would(folder: RunFolder, task: Callable[[], None], callbacks: C
 
 
 def _parts(config: DictConfig) -> tuple[DictConfig, DictConfig]:
-    own = [str(key) for key in config if key != "hydra"]
-    return OmegaConf.masked_copy(config, own), OmegaConf.masked_copy(config, ["hydra"])
+    task_keys = [str(key) for key in config if key != "hydra"]
+    return OmegaConf.masked_copy(config, task_keys), OmegaConf.masked_copy(config, ["hydra"])
 
 
 def _job_return(folder: RunFolder, config: DictConfig, error: Exception | None) -> JobReturn:
@@ -115,7 +115,7 @@ def _job_return(folder: RunFolder, config: DictConfig, error: Exception | None) 
 
 @contextmanager
 def _logging(config: DictConfig, kind: str) -> Iterator[None]:
-    """Configure logging as Hydra does, and afterwards give each logger back what it had."""
+    """Configure logging as Hydra does, and restore every logger afterwards."""
     wanted, verbose = config.hydra[kind], config.hydra.verbose
     if wanted.get("root") is None and not (verbose and kind == "job_logging"):
         yield
@@ -133,10 +133,10 @@ def _logging(config: DictConfig, kind: str) -> Iterator[None]:
         yield
     finally:
         for log, handlers in configured.items():
-            level, own, log.propagate, log.disabled = before.get(log, (logging.NOTSET, [], True, False))
-            for handler in set(handlers) - set(own):
+            level, old, log.propagate, log.disabled = before.get(log, (logging.NOTSET, [], True, False))
+            for handler in set(handlers) - set(old):
                 handler.close()
-            log.handlers = own
+            log.handlers = old
             log.setLevel(level)
 
 

@@ -29,7 +29,7 @@ def quoted(text: str) -> str:
 def with_quoted_paths(arguments: Sequence[str], multirun: bool) -> list[str]:
     """Quote paths, in which Hydra's grammar would trip over ``=``, brackets, commas and accents.
 
-    In a sweep, commas part the data sets, unless there is one by that whole name.
+    In a sweep, commas separate data sets, unless the whole value is an existing path.
     """
     result = []
     for argument in arguments:
@@ -69,7 +69,7 @@ def config_dir_entries(config_dir: Path | None) -> list[str]:
 
 
 def packaged(group: str, option: str | None = None) -> dict[str, Any]:
-    """The values that a job gets for a top-level key, by default or with this option, if any are set."""
+    """Return the packaged values of a top-level key, by default or for ``option``, without missing ones."""
     with hydra_loader() as loader:
         values = load(loader, [f"{group}={option}"] if option else [])[group]
         return {key: values[key] for key in values if not OmegaConf.is_missing(values, key)}

@@ -1,4 +1,4 @@
-"""What a search varies, in the syntax of Hydra's Optuna plugin, and the settings of its sweeper."""
+"""The space that tuning explores, in the syntax of Hydra's Optuna plugin, and the sweeper's settings."""
 
 import math
 from collections.abc import Sequence
@@ -48,11 +48,11 @@ class Sweeper(Settings):
 
 
 class Dimension(Settings):
-    """A searched key, with either its choices or its bounds, both of which belong to it.
+    """A tuned key, with either its choices or its inclusive bounds.
 
     Attributes:
-        element: What stands before the ``=``, with any ``+``.
-        choices: Each value as a run's ``swept`` shows it, and as it is typed.
+        element: The text before the ``=``, with any ``+``.
+        choices: Maps each value as a run's ``swept`` shows it to the value as it is typed.
     """
 
     key: str
@@ -102,7 +102,7 @@ class Dimension(Settings):
         return list(self.choices) or [self.text(self.low + at * (self.step or 0)) for at in steps]
 
     def text(self, value: str | float) -> str:
-        """A drawn value as a run shows it. A number keeps about three digits of its interval."""
+        """Format a sampled value for ``swept``. A float keeps about three digits relative to its interval."""
         if isinstance(value, str):
             return value
         if self.step:
@@ -115,11 +115,11 @@ class Dimension(Settings):
 
     def extremes(self) -> list[Override]:
         """The values that are checked before the first trial: every choice, or both bounds."""
-        return parse_overrides([self.argument(str(own)) for own in self.choices or (self.low, self.high)])
+        return parse_overrides([self.argument(str(value)) for value in self.choices or (self.low, self.high)])
 
 
 class Space(Settings):
-    """A search's sweeper, what it varies, and the overrides that all its trials have."""
+    """A tuning's sweeper, its dimensions, and the overrides that all its trials share."""
 
     sweeper: Sweeper
     dimensions: Sequence[Dimension]
@@ -140,12 +140,12 @@ def is_search(hydra: DictConfig) -> bool:
 
 
 def shown(override: Override) -> str:
-    """An override's value as a run's name has it."""
+    """Format an override's value for a run's name."""
     if isinstance(override.value(), dict):
         return override.get_value_element_as_str()
     return "null" if override.value() is None else str(override.value())
 
 
 def _tidy(number: float) -> float:
-    """Without the rounding errors of adding steps."""
+    """Round off the floating-point error that comes from adding steps."""
     return number if isinstance(number, int) else float(f"{number:.12g}")

@@ -1,4 +1,4 @@
-"""Hydra's own part of the config: what cannot work here, what a run keeps, and the launcher's settings."""
+"""The config's ``hydra`` node: refusing unsupported settings, storing it, and resolving the launcher."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.search_space import is_search
 from irmanet.launch.hydra.state import as_current
 
-# A job's folder depends on its config. Until there is one, these stand for it and for its sweep's.
+# Placeholders for the folders of a job and its sweep, which depend on the config and so are known later.
 OUTPUT_DIR, SWEEP_DIR = "/irmanet-output-dir", "/irmanet-sweep-dir"
 # The settings that can start a program or write a file, apart from callbacks, which name their package.
 POWERFUL = ("hydra.job.env_set", "hydra.job_logging.root", "hydra.hydra_logging.root", "hydra.output_subdir")
@@ -42,12 +42,12 @@ _FIXED = re.compile(r"\$\{hydra[.:](?!sweep\.dir|launcher\.|runtime\.choices\.)(
 
 
 class HydraJob(Settings):
-    """``hydra.json``: what Hydra does around a job, so that it does so again on resuming.
+    """``hydra.json``: a job's Hydra settings, stored so that they also apply when it is resumed.
 
     Attributes:
         hydra: Hydra's part of the config. It is unresolved, so it holds no value of ``${oc.env:...}``.
-        context: The user's own top-level keys, which that part may refer to.
-        in_folder: The job's values that name its own folder, by key.
+        context: The user's own top-level keys, which the ``hydra`` node may refer to.
+        in_folder: The job's values that name its folder, by key.
         import_folders: Where a ``_target_``'s module is looked for, after the installed ones.
     """
 
@@ -69,7 +69,7 @@ class HydraJob(Settings):
 
 
 def placed(value: Any, folder: Path) -> Any:
-    """With a job's folder where a stand-in for it was."""
+    """Replace the placeholders in a value with the folders of the job and its sweep."""
     if isinstance(value, Mapping):
         return {key: placed(item, folder) for key, item in value.items()}
     if isinstance(value, list):
@@ -88,10 +88,10 @@ def to_keep(hydra: DictConfig) -> dict[str, Any]:
 
 def describe_job(hydra: DictConfig, overrides: Sequence[Override], number: int | None) -> None:
     """Fill in what Hydra would, had it seen every override and launched the job itself."""
-    own = [override for override in overrides if not override.is_hydra_override()]
+    task = [override for override in overrides if not override.is_hydra_override()]
     style = hydra.job.config.override_dirname
-    lines = sorted(str(o.input_line) for o in own if o.key_or_group not in style.exclude_keys)
-    hydra.overrides.task = [literal(override.input_line) for override in own]
+    lines = sorted(str(o.input_line) for o in task if o.key_or_group not in style.exclude_keys)
+    hydra.overrides.task = [literal(override.input_line) for override in task]
     hydra.job.override_dirname = literal(style.item_sep.join(lines).replace("=", style.kv_sep))
     hydra.runtime.output_dir = OUTPUT_DIR
     if number is not None:
@@ -136,7 +136,7 @@ def uses_submitit(launcher: Mapping[str, Any]) -> bool:
 
 
 def to_store(config: DictConfig) -> dict[str, Any]:
-    """A launch's launcher, with the values that no run's folder would know later."""
+    """Return the launcher's config to store, with the Hydra values filled in that are fixed at launch."""
 
     def filled(value: Any) -> Any:
         if isinstance(value, dict):
@@ -158,7 +158,7 @@ def for_each_job(
     launch: DictConfig,
     jobs: Sequence[tuple[Mapping[str, Any], Mapping[str, str], HydraJob]],
 ) -> list[dict[str, Any]]:
-    """The launcher's resolved settings for each job, given as its config, its choices and its record."""
+    """Resolve the launcher's settings for each job. A job is given as (config, choices, record)."""
     # One config for all, since it remembers the value of ${now:...}.
     config = OmegaConf.masked_copy(launch, ["hydra"])
     resolved = []
@@ -173,7 +173,7 @@ def for_each_job(
             )
         with as_current(config):
             resolved.append(cast(dict[str, Any], OmegaConf.to_container(config.hydra.launcher, resolve=True)))
-    differing = [key for key in launcher if any(own[key] != resolved[0][key] for own in resolved)]
+    differing = [key for key in launcher if any(job[key] != resolved[0][key] for job in resolved)]
     if differing and not uses_submitit(launcher):
         raise IrmanetError(f"hydra.launcher.{differing[0]} differs between the jobs. Give it one value.")
     return resolved

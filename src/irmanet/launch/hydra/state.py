@@ -1,4 +1,4 @@
-"""Using Hydra, which keeps its state in singletons, beside a user's own Hydra app."""
+"""Sets up and restores Hydra's singletons, so that irmanet can run inside a user's own Hydra app."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1
 
 @contextmanager
 def hydra_loader() -> Iterator[ConfigLoader]:
-    """Hydra on irmanet's configs, with its errors cut down to what a user needs."""
+    """Yield Hydra's loader for irmanet's configs, and shorten its errors to what a user needs."""
     with _restored(), plain_errors():
         GlobalHydra.instance().clear()
         initialize_config_dir(str(CONF), job_name="irmanet", version_base="1.3")

@@ -1,1 +1,1 @@
-"""A search with Optuna, which is only asked for values: the folders of the trials are its whole memory."""
+"""Hyperparameter tuning. Optuna only proposes values, and the trials' folders hold all state."""

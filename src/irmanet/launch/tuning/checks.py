@@ -29,7 +29,7 @@ _PATHS = (*LOCATION_KEYS, "output_root", "code_table")
 
 
 def validation_of(data: RunData) -> str:
-    """Identifies the validation images and their labels."""
+    """Return a fingerprint of the validation images and their labels."""
     records, labels = data.dataset.records, data.dataset.labels(data.scheme)
     folds = [[(records[at].id, labels[at]) for at in split.val if labels[at]] for split in data.splits]
     if not all(folds):
@@ -42,7 +42,7 @@ def validation_of(data: RunData) -> str:
 
 def require_one_validation(jobs: Sequence[Job], checked: Sequence[RunData]) -> str:
     first, *others = map(validation_of, checked)
-    if differing := [job for job, own in zip(jobs[1:], others, strict=True) if own != first]:
+    if differing := [job for job, validation in zip(jobs[1:], others, strict=True) if validation != first]:
         keys = min(
             ([k for k, v in job.swept.items() if jobs[0].swept.get(k) != v] for job in differing), key=len
         )
@@ -54,7 +54,7 @@ def require_one_validation(jobs: Sequence[Job], checked: Sequence[RunData]) -> s
 
 
 def choose_metric(sweeper: Sweeper, jobs: Sequence[Job], checked: Sequence[RunData]) -> str:
-    """The metric that the user named or the usual one, if every job will have it."""
+    """Return the metric that the user named, or else the default. Refuse a metric that any job will lack."""
     metric = sweeper.metric or _usual_metric([job.config for job in jobs])
     for job, data in zip(jobs, checked, strict=True):
         if metric not in (known := _metrics(job.config, data)):
@@ -74,7 +74,7 @@ def choose_metric(sweeper: Sweeper, jobs: Sequence[Job], checked: Sequence[RunDa
 def _usual_metric(configs: Sequence[RunConfig]) -> str:
     first = configs[0]
     error = error_name(first.scheme, first.decode == "wildcards")
-    # Without folds' means, the figure would be that of the luckiest fold.
+    # Without the mean over folds, the metric would be that of the luckiest fold.
     prefix = "cv_mean/val/" if first.split.folds > 1 else "val/"
     balanced = "balanced_" if all(config.prior == "uniform" for config in configs) else ""
     return f"{prefix}{balanced}{f'{error}_mean' if error else 'accuracy'}"
@@ -91,21 +91,21 @@ def _metrics(config: RunConfig, data: RunData) -> list[str]:
     retrieval = [f"retrieval_{name}" for name in (*_RETRIEVAL, *["irma_error", "irma_error_mean"] * coded)]
     if config.split.folds == 1:
         return [f"val/{name}" for name in names + retrieval]
-    own = names if config.split.refit else names + retrieval
-    return [*(f"val/{name}" for name in own), *(f"cv_mean/val/{name}" for name in names + retrieval)]
+    val_names = names if config.split.refit else names + retrieval
+    return [*(f"val/{name}" for name in val_names), *(f"cv_mean/val/{name}" for name in names + retrieval)]
 
 
 def settings_of(job: Job) -> dict[str, Any]:
-    """What shapes a job's result."""
+    """Return the settings that affect a job's result."""
     shaping = without_idle_additions(job.config.effective())
     return {key: value for key, value in shaping.items() if key not in CIRCUMSTANCES}
 
 
 def reading_as_it_began(search: Search, reference: Mapping[str, Any]) -> Search:
-    """A search whose trials read images in full goes on so, unless its command says otherwise."""
+    """Keep reading images at full size if the tuning's trials did, unless its command says otherwise."""
     command = search.command
     is_named = sets_key(command.fixed, READ_REDUCED) or READ_REDUCED in {
-        own.key for own in command.dimensions
+        dimension.key for dimension in command.dimensions
     }
     if READ_REDUCED in reference or is_named or not search.corner().config.read_reduced:
         return search
@@ -114,7 +114,7 @@ def reading_as_it_began(search: Search, reference: Mapping[str, Any]) -> Search:
 
 
 def require_unchanged(search: Search, apart_from: Collection[str] = ()) -> dict[str, Any]:
-    """The search's reference as its config files and the user's code give it now."""
+    """Compose the tuning's reference settings again, and refuse them if configs or user code have changed."""
     now = settings_of(search.corner())
     if changed := differences(search.reference | {key: now.get(key) for key in apart_from}, now):
         raise IrmanetError(
@@ -130,12 +130,12 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
 
 
 def sizes(override: Override) -> bool:
-    """Whether an override sets the size of a search or of its batches."""
+    """Whether an override sets the number of trials, in all or in one batch."""
     return override.key_or_group in ("hydra.sweeper.n_trials", "hydra.sweeper.n_jobs")
 
 
 def reopen_search(home: Path, overrides: Sequence[Override], trust: Collection[str]) -> Search | None:
-    """The folder's search, if it is one, as the overrides change it for the trials to come."""
+    """Load the folder's tuning, if it has one, with the overrides applied to future trials."""
     if not (search := Search.at(home)):
         return None
     require_search(home, search.command.model_dump(mode="json"), trust)
@@ -160,7 +160,7 @@ def reopen_search(home: Path, overrides: Sequence[Override], trust: Collection[s
 
 
 def _from_anywhere(override: Override) -> str:
-    """Trials are composed in the folder where the search began, which may not be this one."""
+    """Make an override's path absolute, since trials are composed in the folder where tuning began."""
     is_path = override.key_or_group in _PATHS and override.value() is not None
     return f"{override.key_or_group}={quoted(str(_path(override)))}" if is_path else str(override.input_line)
 

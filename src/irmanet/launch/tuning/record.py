@@ -1,4 +1,4 @@
-"""``search.json``, and the trials that a search's folder holds."""
+"""``search.json``, and the trials that a tuning's folder holds."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import chdir, nullcontext
@@ -18,17 +18,17 @@ from irmanet.launch.hydra.search_space import SEARCH_FILE, Dimension, Sweeper
 from irmanet.launch.like import Like
 from irmanet.runs.folder import RunFolder, runs_in
 
-FORMAT = 2  # In format 1, a metric such as val/f1 is the macro mean even where there is a finding.
-# The value of each searched key, as a run's `swept` shows it.
+FORMAT = 2  # In format 1, a metric such as val/f1 is the macro mean even with a positive class.
+# The value of each tuned key, as a run's `swept` shows it.
 Point = Mapping[str, str]
 
 
 class Command(Settings):
-    """All that it takes to compose another trial.
+    """The stored command, from which further trials are composed.
 
     Attributes:
         fixed: The overrides that all trials have.
-        cwd: What their relative paths start from.
+        cwd: The folder that their relative paths start from.
     """
 
     fixed: Sequence[str]
@@ -41,11 +41,11 @@ class Command(Settings):
 
 @dataclass(frozen=True)
 class Trial:
-    """A run of a search.
+    """One run of a tuning.
 
     Attributes:
-        point: Without the keys that have no effect on this trial.
-        value: Of the search's metric, once the trial has finished.
+        point: The tuned values, without the keys that have no effect on this trial.
+        value: The tuning's metric, once the trial has finished.
     """
 
     number: int
@@ -61,10 +61,10 @@ class Trial:
 
 
 class Search(Settings):
-    """``search.json``.
+    """``search.json``: a tuning's stored settings.
 
     Attributes:
-        reference: The effective settings at the first corner of the space, which show if its configs change.
+        reference: The effective settings at the first corner of the space, kept to detect changed configs.
         validation: Equal for the configs that are validated on the same images and labels.
     """
 
@@ -94,7 +94,7 @@ class Search(Settings):
         return "error" in self.metric
 
     def trials(self) -> list[Trial]:
-        """In the order of their making. A run that trains a trial further is none."""
+        """List the trials by number. A run that extends a trial is not a trial."""
         runs = (run for run in runs_in(self.home) if not run.config().get("continues"))
         return sorted(map(self.trial, runs), key=lambda trial: trial.number)
 
@@ -105,16 +105,16 @@ class Search(Settings):
         return Trial(number, run, state.job, state.swept, state.status, self.metrics_of(run).get(self.metric))
 
     def metrics_of(self, run: RunFolder) -> dict[str, float]:
-        """A trial's metrics, with the meaning that their names had when the search began."""
+        """A trial's metrics, with the meaning that their names had when the tuning began."""
         return as_macro_means(run.metrics()) if self.format == 1 else run.metrics()
 
     def ranked(self, trials: Sequence[Trial]) -> list[Trial]:
-        """The finished trials, the best first. Of equal ones, the earlier comes first."""
+        """Sort the finished trials, the best first. In a tie, the earlier trial comes first."""
         sign = 1 if self.minimises else -1
         return sorted((t for t in trials if t.value is not None), key=lambda t: sign * (t.value or 0))
 
     def compose(self, point: Point, number: int) -> Job:
-        """A key that the point lacks gets its first or its lowest value."""
+        """Compose a trial's job. A key that the point lacks gets its first choice or lowest value."""
         command = self.command
         arguments = [
             *command.fixed,

@@ -1,4 +1,4 @@
-"""Starting a search, and adding trials to its folder until there are enough."""
+"""Starts a tuning, and adds trials to its folder until there are enough."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -30,7 +30,7 @@ _MOST_INVALID = 20
 
 
 def launch_search(request: Launch, space: Space, config_dir: Path | None, like: Like | None) -> Launched:
-    """Check the extremes of the space, and then run a new search or go on with the folder's."""
+    """Check the extremes of the space, and then start a new tuning or continue the folder's tuning."""
     trust.check_launcher(request.launcher)
     command = Command(
         fixed=space.fixed,
@@ -72,13 +72,13 @@ def _follow_first_trial(search: Search, config: RunConfig, preflight: Preflight)
 
 
 def _take_up_folder(search: Search) -> None:
-    """Refuse a folder whose runs are not trials of this search."""
+    """Refuse a folder whose runs are not trials of this tuning."""
     home, stored = search.home, Search.at(search.home)
     if not runs_in(home):
         return
     if not stored:
         raise IrmanetError(f"{home} holds runs that are no search. Name another folder.")
-    spaces = [{d.key: d for d in own.command.dimensions} for own in (stored, search)]
+    spaces = [{d.key: d for d in tuning.command.dimensions} for tuning in (stored, search)]
     other = [key for key in spaces[0] | spaces[1] if spaces[0].get(key) != spaces[1].get(key)]
     difference = f"its values of {other[0]} differ" if other else ""
     difference = difference or checks.differences(stored.reference, search.reference)
@@ -95,7 +95,7 @@ def _take_up_folder(search: Search) -> None:
 
 
 def run_search(search: Search, sweep: Sweep, preflight: Preflight) -> Launched:
-    """End the trials that were cut short or failed, and add new ones, while the caller holds the folder."""
+    """Resume interrupted and failed trials, and add new trials. The caller has locked the folder."""
     search.save()
     trust.remember_search(search.command.model_dump(mode="json"))
     sweep.save()
@@ -134,7 +134,7 @@ class _TrialMaker:
         self._exhausted = False
 
     def import_folders(self, trial: Trial) -> Sequence[str]:
-        """Only for a trial that was composed here. The caller has decided which stored ones to trust."""
+        """Return a new trial's import folders. The caller has decided which stored trials to trust."""
         return read_record(trial.run).import_folders if trial.number in self._made else []
 
     def add_batch(self, trials: dict[int, Trial]) -> list[Trial]:

@@ -1,4 +1,4 @@
-"""All that knows Optuna. A study lives for one question, and is told every trial anew."""
+"""The calls to Optuna. Each query builds a new study from all the trials so far."""
 
 import math
 import random
@@ -20,15 +20,15 @@ _FEWEST_FOR_IMPORTANCE = 5
 
 
 def proposals(search: Search, trials: Sequence[Trial], number: int) -> Iterator[Point]:
-    """Points for a trial, in order of preference. They end when the space seems to hold no other.
+    """Yield candidate points for a trial, in order of preference, until the space seems exhausted.
 
-    They depend only on the seed and the earlier trials, so a search goes the same way after a kill.
+    They depend only on the seed and the earlier trials, so tuning goes the same way after a kill.
     """
     settings, dimensions = search.sweeper.sampler, search.command.dimensions
     chance = random.Random(f"{settings.seed} {number}")
     if settings.name == "tpe":
         with _quiet():
-            # The liar takes a trial that has not ended for a bad one, which spreads a batch out.
+            # Constant liar: a running trial counts as a bad result, which spreads a batch out.
             sampler = TPESampler(
                 seed=chance.getrandbits(32), n_startup_trials=settings.n_startup_trials, constant_liar=True
             )
@@ -40,7 +40,7 @@ def proposals(search: Search, trials: Sequence[Trial], number: int) -> Iterator[
 
 
 def importances(search: Search, trials: Sequence[Trial]) -> dict[str, float]:
-    """Each key's share in what sets the best trials apart, or nothing if there is too little to go by."""
+    """Return each tuned key's importance (PED-ANOVA), or nothing if there is too little to go by."""
     finished = search.ranked(trials)
     few = len(finished) < _FEWEST_FOR_IMPORTANCE or len({trial.value for trial in finished}) < 2
     if few or len(search.command.dimensions) < 2:
@@ -64,12 +64,14 @@ def _study(search: Search, trials: Sequence[Trial], sampler: BaseSampler) -> opt
     # Optuna ignores failed trials, and would keep returning to where training diverges.
     worst = math.inf if search.minimises else -math.inf
     for trial in trials:
-        own = [dimension for dimension in search.command.dimensions if dimension.key in trial.point]
+        used = [dimension for dimension in search.command.dimensions if dimension.key in trial.point]
         told = optuna.trial.create_trial(
             state=TrialState.COMPLETE if trial.ended else TrialState.RUNNING,
             value=worst if trial.ended and trial.value is None else trial.value,
-            params={d.key: trial.point[d.key] if d.choices else type(d.low)(trial.point[d.key]) for d in own},
-            distributions={dimension.key: _distribution(dimension) for dimension in own},
+            params={
+                d.key: trial.point[d.key] if d.choices else type(d.low)(trial.point[d.key]) for d in used
+            },
+            distributions={dimension.key: _distribution(dimension) for dimension in used},
         )
         study.add_trial(told)
     return study

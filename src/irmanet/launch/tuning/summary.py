@@ -1,4 +1,4 @@
-"""The tables that close a tuning, and how it appears in a report: as its best trial."""
+"""A tuning's summary tables. In a report, the best trial stands for the whole tuning."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ _SHOWN = 20
 
 
 def summarise(search: Search, trials: Sequence[Trial]) -> SearchSummary:
-    """Only the best trial's test figure is shown, since the others' would invite choosing by them."""
+    """Build a tuning's tables. Only the best trial shows a test metric, so nobody selects on test images."""
     keys, ranked = [dimension.key for dimension in search.command.dimensions], search.ranked(trials)
     listed = [*ranked, *(trial for trial in trials if trial.value is None)]
     rows = [
@@ -52,15 +52,15 @@ def _best(search: Search, best: Trial, command: str) -> TextTable:
 def with_best_trials(
     runs: Sequence[RunResult], named: Collection[Path]
 ) -> tuple[list[RunResult], dict[Path, SearchSummary]]:
-    """The runs without a search's other trials, unless their own folders are ``named``, and the searches."""
+    """Drop each tuning's trials except the best and any ``named``. Also return the tunings' summaries."""
     kept = {run.folder.resolve(): run for run in runs}
     searches = {}
-    own = {folder.resolve() for folder in named}
-    for home in dict.fromkeys(folder.parent for folder in kept if folder not in own):
+    requested = {folder.resolve() for folder in named}
+    for home in dict.fromkeys(folder.parent for folder in kept if folder not in requested):
         if (search := Search.at(home)) and (trials := search.trials()):
             best = (search.ranked(trials) or trials)[0].run.path
-            for folder in {trial.run.path for trial in trials} - own - {best}:
+            for folder in {trial.run.path for trial in trials} - requested - {best}:
                 kept.pop(folder, None)
-            if best in kept:  # A running search may have gone on since its folder was read.
+            if best in kept:  # A running tuning may have gone on since its folder was read.
                 searches[kept[best].folder] = summarise(search, trials)
     return list(kept.values()), searches

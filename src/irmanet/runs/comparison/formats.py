@@ -1,4 +1,4 @@
-"""A report for the terminal, HTML, Markdown, LaTeX and CSV, with its plots. Users' text stays text."""
+"""Writes a report and its plots for the terminal, HTML, Markdown, LaTeX and CSV. Users' text is escaped."""
 
 import io
 import re
@@ -80,9 +80,9 @@ def learning_plot(section: Section, learning: LearningCurves) -> bytes:
             ]
             panel.plot(*np.reshape(values, (-1, 2)).T, "o-", color=colour, markersize=4, label=f" {name}")
             ends = [
-                (p.images, own.low * section.scale(p.cell), own.high * section.scale(p.cell))
+                (p.images, estimate.low * section.scale(p.cell), estimate.high * section.scale(p.cell))
                 for p in points
-                if (own := p.cell.estimate)
+                if (estimate := p.cell.estimate)
             ]
             panel.fill_between(*np.reshape(ends, (-1, 3)).T, color=colour, alpha=0.12, linewidth=0)
         panel.set(xlabel="Training images", ylabel=section.unit, xlim=0)
@@ -98,7 +98,7 @@ def _svg(figure: Figure) -> bytes:
 
 
 def axis_limits(section: Section, grid: Grid, column: str) -> tuple[float, float]:
-    """Around the intervals, but never beyond what the measure can be. Only schemes differ in their axes."""
+    """Return axis limits around the intervals, within the measure's range. Only schemes get separate axes."""
     shares = [
         (end, section.scale(cell))
         for (_, at), cell in grid.cells.items()

@@ -37,8 +37,8 @@ class Cell:
 
     @cached_property
     def _per_run(self) -> list[Any]:
-        """Statistics, which are all of one kind."""
-        return [own for run in self.runs if (own := self.measure.statistic(run))]
+        """The statistic of each run that has the measure. All are of one type."""
+        return [statistic for run in self.runs if (statistic := self.measure.statistic(run))]
 
     @property
     def finished(self) -> int:
@@ -58,7 +58,7 @@ class Cell:
 
     @cached_property
     def statistic(self) -> Statistic | None:
-        """Averaged over the seeds."""
+        """The statistic, averaged over the seeds."""
         return self._per_run[0].averaged_with(self._per_run[1:]) if self._per_run else None
 
     @cached_property
@@ -67,10 +67,10 @@ class Cell:
 
     @property
     def seed_spread(self) -> float | None:
-        return stdev(own.value for own in self._per_run) if len(self._per_run) > 1 else None
+        return stdev(statistic.value for statistic in self._per_run) if len(self._per_run) > 1 else None
 
     def change_from(self, baseline: "Cell") -> tuple[Estimate, float]:
-        """The difference and its p, over the test images and over the seeds. Both cells are measured."""
+        """Return the difference and its p-value, over test images and seeds. Both cells must be measured."""
         statistic: Any = self.statistic
         seeds = ([statistic.value for statistic in cell._per_run] for cell in (self, baseline))
         change, p = statistic.change_from(baseline.statistic)
@@ -90,14 +90,14 @@ class Cell:
 
     @property
     def validation(self) -> float | None:
-        """What a setting is chosen by: the mean over folds where there are folds."""
+        """The validation metric that settings are chosen by. With folds, it is their mean."""
         over_folds = self.mean_of("cv_mean/val")
         return self.mean_of("val") if over_folds is None else over_folds
 
 
 @dataclass(frozen=True)
 class Change:
-    """A cell less its baseline, on the same images. ``adjusted_p`` allows for all tests in the grid."""
+    """A cell minus its baseline, on the same images. ``adjusted_p`` is Holm-adjusted over the grid."""
 
     estimate: Estimate
     p: float
@@ -109,7 +109,7 @@ class Grid:
     """Cells by row and column, for one value of every other factor.
 
     Attributes:
-        named_baseline: The row that the user chose to test the others against.
+        named_baseline: The row that the user chose to test the other rows against.
     """
 
     fixed: Mapping[str, str]
@@ -139,13 +139,13 @@ class Grid:
 
     @cached_property
     def baseline(self) -> str:
-        """The named row, or else the first that others can be tested against. Ensembles come last."""
+        """The named row, or else the first row that other rows can be tested against. Ensembles come last."""
         measured = Counter(column for (_, column), cell in self.cells.items() if cell.measured)
         tested = [column for column, cells in measured.items() if cells > 1] or self.columns
         return self.named_baseline or self._first_measured(tested) or self.rows[0]
 
     def baseline_in(self, column: str) -> str:
-        """Where an unnamed baseline lacks the measure, the column's first row that has it stands in."""
+        """Return a column's baseline: the first measured row, if an unnamed baseline lacks the measure."""
         cell = self.cells.get((self.baseline, column))
         if self.named_baseline or (cell and cell.measured):
             return self.baseline
@@ -170,7 +170,7 @@ class Grid:
         return {place: Change(*test, p) for (place, test), p in zip(tests.items(), adjusted, strict=True)}
 
     def best(self, column: str) -> list[str]:
-        """The rows with the best validation figure. None win unless all were validated alike."""
+        """Return the rows with the best validation metric, or no rows unless all were validated alike."""
         in_column = {row: cell for (row, at), cell in self.cells.items() if at == column}
         cells = {
             row: cell for row, cell in in_column.items() if cell.statistic or cell.validation is not None
@@ -201,7 +201,7 @@ class Comparison:
 
     @property
     def units(self) -> str:
-        """What its intervals and tests resample."""
+        """The unit that intervals and tests resample: patients or images."""
         return "patients" if self.runs[0].patients_in else "images"
 
 
@@ -224,7 +224,7 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class LearningCurves:
-    """Those of one scheme, each under the settings that tell it from the others."""
+    """The learning curves of one scheme, each named by the settings that distinguish it."""
 
     scheme: str
     curves: Mapping[str, Sequence[Point]]
@@ -239,22 +239,22 @@ def learning_curves(comparison: Comparison) -> Iterator[LearningCurves]:
             point = Point(float(factors.pop(FRACTION)), images, cell)
             points[factors.pop("scheme")][tuple(factors.items())].append(point)
     for scheme in sorted(points, key=rank):
-        if curves := {settings: own for settings, own in points[scheme].items() if len(own) > 1}:
+        if curves := {settings: curve for settings, curve in points[scheme].items() if len(curve) > 1}:
             shared = set.intersection(*map(set, curves))
             named = {
-                _name(settings, shared): sorted(own, key=lambda p: p.fraction)
-                for settings, own in curves.items()
+                _name(settings, shared): sorted(curve, key=lambda p: p.fraction)
+                for settings, curve in curves.items()
             }
             yield LearningCurves(scheme, dict(sorted(named.items())))
 
 
 def _name(settings: Sequence[tuple[str, str]], shared: set[tuple[str, str]]) -> str:
-    own = ", ".join(f"{key}={value}" for key, value in settings if (key, value) not in shared)
-    return own or dict(settings)["model"]
+    name = ", ".join(f"{key}={value}" for key, value in settings if (key, value) not in shared)
+    return name or dict(settings)["model"]
 
 
 def overview(grid: Grid, tested: bool) -> tuple[list[str], list[list[str]]]:
-    """A header, and a row for each finished cell. Without test images, its figures are of validation."""
+    """Return a header and a row of metrics for each finished cell: on test images, or else validation."""
     places = [(row, column) for column in grid.columns for row in grid.rows]
     cells = {place: cell for place in places if (cell := grid.cells.get(place)) and cell.finished}
     multilabel = any(cell.runs[0].scheme.is_multilabel for cell in cells.values())
@@ -264,13 +264,13 @@ def overview(grid: Grid, tested: bool) -> tuple[list[str], list[list[str]]]:
         [*place[: len(factors)], *(_text(Cell(cell.runs, measure), tested) for measure in measures)]
         for place, cell in cells.items()
     ]
-    return [*factors, *(f"{own.title}{' in %' * own.in_percent}" for own in measures)], rows
+    return [*factors, *(f"{measure.title}{' in %' * measure.in_percent}" for measure in measures)], rows
 
 
 def csv_cells(cell: Cell) -> list[float | None]:
     values: list[float | None] = []
-    for own in (Cell(cell.runs, MEASURES[name]) for name in _NAMES):
-        values += [*(astuple(own.estimate) if own.estimate else [None] * 3), own.seed_spread, own.validation]
+    for c in (Cell(cell.runs, MEASURES[name]) for name in _NAMES):
+        values += [*(astuple(c.estimate) if c.estimate else [None] * 3), c.seed_spread, c.validation]
     return values
 
 

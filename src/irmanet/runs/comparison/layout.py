@@ -1,4 +1,4 @@
-"""Arranges runs in grids by what was varied, so that a baseline meets the runs that it is meant for."""
+"""Arranges runs in grids by the settings that were varied, each grid with its baseline."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -22,7 +22,7 @@ def compare(
 
     Args:
         baseline: A row's name or a run's folder.
-        positive: The finding of the runs that have it as one of two classes.
+        positive: The positive class, for the runs that have it as one of two classes.
     """
     tasks = _grouped(runs, lambda run: (run.test_set, run.factors["scheme"])).values()
     runs = [run for task in tasks for run in with_one_finding(task, measure, positive)]
@@ -61,13 +61,13 @@ def why_uncompared(comparisons: Sequence[Comparison], baseline: str) -> str | No
 
 
 def _with_patients(runs: Sequence[RunResult]) -> list[RunResult]:
-    """What one run knows of a test set's patients holds for all, and a paired test needs them to agree."""
+    """Give all runs of a test set the patient groups of one run, since a paired test needs them to agree."""
     folder = next((run.folder for run in runs if (run.folder / PATIENT_GROUPS).is_file()), None)
     return [replace(run, patients_in=folder) if folder else run for run in runs]
 
 
 def _arranged(runs: Sequence[RunResult], measure: Measure, baseline: RunResult | str | None) -> list[Grid]:
-    """The usual grids, unless they keep a named run from others of its scheme, or compare nothing."""
+    """Return the usual grids, or a single grid if they compare nothing or part a named run from rivals."""
     grids, single = _grids(runs, measure, baseline), _single_grid(runs, measure, baseline)
     any_measured = any(map(measure.is_tested_in, runs))
 
@@ -89,7 +89,7 @@ def _arranged(runs: Sequence[RunResult], measure: Measure, baseline: RunResult |
 
 
 def _single_grid(runs: Sequence[RunResult], measure: Measure, baseline: RunResult | str | None) -> Grid:
-    """A row for each combination of the settings that vary."""
+    """Build one grid with a row for each combination of the settings that vary."""
     plain = [run for run in runs if not run.is_ensemble] or runs
     factors = list(dict.fromkeys(factor for run in plain for factor in run.factors if factor != "scheme"))
     varying = [factor for factor in factors if _varies(factor, plain)] or ["model"]
@@ -104,7 +104,7 @@ def _single_grid(runs: Sequence[RunResult], measure: Measure, baseline: RunResul
 
 
 def _grids(runs: Sequence[RunResult], measure: Measure, baseline: RunResult | str | None) -> list[Grid]:
-    """An ensemble is one more row of each grid that has its scheme, and so is tested against its members."""
+    """Build the usual grids. An ensemble joins each grid of its scheme, and so meets its members."""
     plain = [run for run in runs if not run.is_ensemble] or runs
     ensembles = [run for run in runs if run not in plain]
     row_factor, column_factor, rest = _layout(plain)
@@ -127,10 +127,10 @@ def _grids(runs: Sequence[RunResult], measure: Measure, baseline: RunResult | st
 
 
 def _layout(runs: Sequence[RunResult]) -> tuple[str, str, list[str]]:
-    """The factor of the rows, that of the columns, and those that part the runs into grids."""
+    """Choose the row factor, the column factor, and the factors that divide the runs into grids."""
     factors = list(dict.fromkeys(factor for run in runs for factor in run.factors))
     models = _grouped(runs, lambda run: run.factors["model"]).values()
-    # What only goes with the model, such as the autoencoder's features, is no factor of its own.
+    # A setting that only varies with the model, such as the autoencoder's features, is not a factor.
     free = [factor for factor in factors if any(_varies(factor, group) for group in models)]
     # Different schemes are different questions, so they are never rows, which are tested against each other.
     candidates = [*(["input"] if "input" in free else []), *(["model"] if len(models) > 1 else [])]
@@ -144,7 +144,7 @@ def _layout(runs: Sequence[RunResult]) -> tuple[str, str, list[str]]:
 
 
 def _one_for_each_seed(runs: Sequence[RunResult]) -> list[RunResult]:
-    """A run that was only repeated adds nothing to a spread. A finished one counts before any other."""
+    """Keep one run for each seed, a finished run if possible. A repetition adds nothing to the spread."""
     by_seed = {run.seed: run for run in sorted(runs, key=lambda run: run.status == "FINISHED")}
     return sorted(by_seed.values(), key=lambda run: run.status != "FINISHED")
 
@@ -165,7 +165,7 @@ def _named_row(cells: Cells, baseline: RunResult | str | None) -> str | None:
 
 
 def _is_named(row: str, cell: Cell, baseline: RunResult | str | None) -> bool:
-    """A run names the cell with its settings, even if a repetition stands in for it there."""
+    """Whether a cell is the named baseline. A run matches by its settings, so its repetition does too."""
     if isinstance(baseline, RunResult):
         return (cell.runs[0].factors, cell.runs[0].test_set) == (baseline.factors, baseline.test_set)
     return row == baseline

@@ -1,4 +1,4 @@
-"""Gives runs that are compared one finding, so that no table mixes its figures with macro means."""
+"""Gives compared runs one positive class, so that no table mixes that class's metrics with macro means."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,10 +13,10 @@ from irmanet.runs.comparison.results import Measure, RunResult
 
 
 def with_one_finding(runs: Sequence[RunResult], measure: Measure, named: str | None) -> list[RunResult]:
-    """Runs of one scheme and test set, all with the figures of one finding or all with macro means.
+    """Give all runs of one scheme and test set the metrics of one positive class, or else macro means.
 
     Args:
-        named: The user's finding. It overrides those of the runs, if it is one of their classes.
+        named: The user's positive class. It overrides that of the runs, if it is one of their classes.
     """
     positive = _shared_finding([run for run in runs if run.metrics], measure, named)
     if positive is None:
@@ -25,7 +25,7 @@ def with_one_finding(runs: Sequence[RunResult], measure: Measure, named: str | N
 
 
 def require_finding(runs: Sequence[RunResult], named: str) -> None:
-    """Refuse a finding that the user named, and that ``with_one_finding`` could give to no run."""
+    """Refuse a positive class that the user named, if ``with_one_finding`` could give it to no run."""
     if any(run.positive and class_named(named, [run.positive]) for run in runs):
         return
     pairs = sorted({" and ".join(map(repr, run.classes)) for run in runs if run.has_two_classes})
@@ -59,7 +59,7 @@ def _shared_finding(runs: Sequence[RunResult], measure: Measure, named: str | No
 
 
 def _metrics_of(run: RunResult, positive: str) -> dict[str, float]:
-    """A run's metrics for this finding. Other stored figures are worked out anew, or else left out."""
+    """Return a run's metrics for this positive class. Other stored metrics are recomputed or dropped."""
     is_runs_finding = positive == positive_class(run.scheme, run.classes)
     metrics = {
         name: value
@@ -68,7 +68,7 @@ def _metrics_of(run: RunResult, positive: str) -> dict[str, float]:
         or (name.endswith("/auroc") and name != "test/auroc")  # Two classes have the same AUROC.
         or (is_runs_finding and is_of_finding(run.metrics, name))
     }
-    # The validation of the best fold alone would flatter beside other runs' means over folds.
+    # The best fold's validation alone would be optimistic beside other runs' means over folds.
     tables = {"test": PREDICTIONS} | ({} if "cv/chosen_fold" in metrics else {"val": VALIDATION})
     for side, table in tables.items():
         is_stored = is_runs_finding and is_of_finding(run.metrics, f"{side}/f1")

@@ -20,14 +20,14 @@ class RunResult:
     """One run.
 
     Attributes:
-        factors: The choices and settings that tell it from the other runs, apart from its seed.
+        factors: The choices and settings that distinguish it from the other runs, apart from its seed.
         test_set: Equal for runs that are scored on the same images.
-        official: Whether published figures compare with its own.
+        official: Whether its metrics are comparable with published results.
         wildcards: Whether its answers may say "don't know".
         uniform: Whether its validation weighs all classes equally.
         validated_on: Equal for runs whose validation images are the same.
         patients_in: The folder that says which test images share a patient, if any does.
-        positive: The finding that the report gives the figures of. Without one it gives macro means.
+        positive: The positive class that the report gives metrics for. If None, it gives macro means.
     """
 
     folder: Path
@@ -57,7 +57,7 @@ class RunResult:
 
     @cached_property
     def statistics(self) -> dict[str, Statistic]:
-        """The figures that come from each class's answers, worked out together."""
+        """The metrics that come from per-class predictions, all computed at once."""
         ids, answers = read_answers(self.folder, self.scheme)
         order = np.argsort(ids)
         groups = self.groups([ids[at] for at in order])
@@ -70,10 +70,10 @@ class RunResult:
 
 @dataclass(frozen=True)
 class Measure:
-    """A figure of the test images.
+    """A test metric that runs can be compared by.
 
     Attributes:
-        name: Its metric's, if that is the same under every scheme.
+        name: The metric's name, if that is the same under every scheme.
     """
 
     title: str
@@ -84,14 +84,14 @@ class Measure:
     in_percent: bool = False
 
     def metric(self, scheme: Scheme) -> str:
-        """Its name in ``metrics.json``, after the split's."""
+        """Return the metric's name in ``metrics.json``, without the split's prefix."""
         return self.name or f"{error_name(scheme, self.wildcards)}_mean"
 
     def is_tested_in(self, run: RunResult) -> bool:
         return f"test/{self.metric(run.scheme)}" in run.metrics
 
     def statistic(self, run: RunResult) -> Statistic | None:
-        """None if the run lacks this measure."""
+        """Return the run's test statistic, or None if the run lacks this measure."""
         if not self.is_tested_in(run):
             return None
         if self.name in MACRO_MEANS or (run.scheme.is_multilabel and not self.of_matches):
@@ -135,7 +135,7 @@ MEASURES = {
 
 
 def usual_measure(runs: Sequence[RunResult]) -> Measure:
-    """What the method's paper reports: the Radon paper is about retrieval."""
+    """Choose the default measure: what the method's paper reports. The Radon paper is about retrieval."""
     if all(run.scheme.is_multilabel for run in runs):
         return MEASURES["sample_f1"]
     retrieves = all(run.factors["model"] == "autoencoder" for run in runs)

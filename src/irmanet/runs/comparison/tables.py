@@ -30,7 +30,7 @@ _PUBLISHED = yaml.safe_load(files(__package__).joinpath("published.yaml").read_t
 
 @dataclass(frozen=True)
 class TextTable:
-    """A page also plots the ``grid`` or the ``learning`` curves whose figures these are."""
+    """A table of text. The HTML page also plots the ``grid`` or ``learning`` curves behind it."""
 
     title: str
     header: Sequence[str]
@@ -42,7 +42,7 @@ class TextTable:
 
 @dataclass(frozen=True)
 class SearchSummary:
-    """A search's tables, the command that trains like its best trial, and each searched key's importance."""
+    """A tuning's tables, the command that trains like its best trial, and each tuned key's importance."""
 
     tables: Sequence[TextTable]
     command: str
@@ -51,7 +51,7 @@ class SearchSummary:
 
 @dataclass(frozen=True)
 class Section:
-    """All tables of one test set. ``searches`` go by the folder of the trial that stands for them."""
+    """All tables of one test set. ``searches`` holds the tunings, by the folder of their best trial."""
 
     comparison: Comparison
     searches: Mapping[Path, SearchSummary] = field(default_factory=dict)
@@ -71,17 +71,17 @@ class Section:
         return f"{'Total' if self._official else 'Mean'} {self._side} {measure.title}"
 
     def whose(self, runs: Sequence[RunResult]) -> str:
-        """What follows the measure in a title, if it may be a finding's or a macro mean."""
+        """Return a title's suffix that says whether the measure is of a positive class or a macro mean."""
         return f" ({whose_figures(runs)})" if self.comparison.measure.name in MACRO_MEANS else ""
 
     def value(self, cell: Cell) -> float | None:
-        """Of the test images or, if there are none, of the validation images."""
+        """Return a cell's mean on the test images or, if there are none, on the validation images."""
         if not self.comparison.tested:
             return cell.validation
         return cell.estimate.mean if cell.estimate else None
 
     def scale(self, cell: Cell) -> float:
-        """From a mean to the figure shown. Errors on the official split are totals, as published."""
+        """Return the factor from a mean to the number shown. On the official split, errors are totals."""
         if not self.comparison.measure.is_error:
             return 100 if self.comparison.measure.in_percent else 1
         return len(cell.statistic.values) if self._official and isinstance(cell.statistic, ImageMean) else 1

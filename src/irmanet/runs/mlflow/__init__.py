@@ -1,4 +1,4 @@
-"""All that knows MLflow."""
+"""The MLflow mirror of runs: tracking, artifacts, the embedded store, the UI and removal."""
 
 from irmanet.core import environment
 

@@ -55,12 +55,12 @@ class Artifacts:
         return is_file(self.client.tracking_uri) and is_file(location)
 
     def _present(self, names: bool, pictures: bool) -> list[str]:
-        """Folders are sent file by file, so that what a user has logged into them stays."""
+        """List the files to send. Folders go file by file, so that what a user logged into them stays."""
         shared = shared_files(names, pictures)
         present = [name for name in shared if name != _MODEL and (self.folder.path / name).exists()]
         paths = [path for name in present for path in files_at(self.folder.path / name)]
         files = [path.relative_to(self.folder.path).as_posix() for path in paths]
-        # A user's file may hold names, whatever a run's file of that name holds.
+        # Skip files that the run did not write: a user's file may hold names, whatever it is called.
         recorded = {} if names else self.folder.record.read()
         return [name for name in files if not recorded or name in recorded["files"]]
 
@@ -80,7 +80,7 @@ class Artifacts:
                 self.client.log_artifact(run_id, str(config))
 
     def _log_model(self) -> None:
-        """MLflow resolves ``runs:/RUN_ID/model`` to the run's logged model of that name."""
+        """Log the model under the name ``model``, so that MLflow resolves ``runs:/RUN_ID/model`` to it."""
         info, files, own_id = self.run.info, self.folder.path / _MODEL, self.folder.state.id
         if not files.exists():
             return
@@ -103,7 +103,7 @@ class Artifacts:
 
 @contextmanager
 def _patience() -> Iterator[None]:
-    """A server that has just answered may take long to store a model. MLflow has one timeout for both."""
+    """Lengthen MLflow's single HTTP timeout, since a server that answers may be slow to store a model."""
     usual = MLFLOW_HTTP_REQUEST_TIMEOUT.get()
     MLFLOW_HTTP_REQUEST_TIMEOUT.set(max(usual, _SECONDS_FOR_UPLOAD))
     try:

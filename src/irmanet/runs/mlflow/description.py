@@ -1,4 +1,4 @@
-"""What MLflow calls a run, and the text on its page that says where it is and what to do next."""
+"""A run's name in MLflow, and the description on its page, which says where it is and what to do next."""
 
 import re
 import shlex
@@ -11,14 +11,14 @@ from irmanet.runs.folder import RunState
 DESCRIPTION_TAG, FOLDER_TAG = "mlflow.note.content", "irmanet.folder"
 _NEXT_STEPS = {
     "predict": ("Annotate images with its model:", "irmanet predict {run} IMAGE"),
-    # A run that is killed outright cannot say so, and so a running one says how to resume it.
+    # A run that is killed outright cannot say so, so a running run already says how to resume it.
     "resume": ("If this run has stopped, continue it with:", "irmanet resume {run}"),
     "train": ("Train anew, with other settings, by:", "irmanet train --like {folder} KEY=VALUE"),
 }
 
 
 def run_name(state: RunState, folder: Path | None, output_root: Path) -> str:
-    """What was swept, or else the folder and the model. The id stands for a folder that is withheld."""
+    """Name a run by what was swept, or else by folder and model. The id replaces a withheld folder."""
     if state.sweep and state.swept:
         return state.name
     place = state.id[:8]
@@ -54,6 +54,6 @@ def _description(run_id: str, folder: str | None, step: str) -> str:
 
 
 def _as_code(text: str) -> str:
-    """Not a code block, whose long line would push the rest of the page out of the window."""
+    """Format text as inline code. A code block's long line would push the page out of the window."""
     ticks = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{ticks} {text} {ticks}"

@@ -1,4 +1,4 @@
-"""From an MLflow run's id, or a path on its pages, to the run's folder, which may have moved."""
+"""Finds a run's folder, even after a move, from its MLflow run id or a path that MLflow shows."""
 
 import os
 import re
@@ -26,7 +26,7 @@ _ARTIFACTS = re.compile(
 
 
 def remember(mlflow_run_id: str, run: RunFolder, output_root: Path) -> None:
-    """Keep below ``output_root`` where a run is, since a server is not told."""
+    """Record a run's folder below ``output_root``, since a server is not given the path."""
     record, tags = _record(mlflow_run_id, output_root), {ID_TAG: run.state.id, FOLDER_TAG: str(run.path)}
     if not record.exists() or read_json(record) != tags:
         write_json(record, tags)
@@ -64,7 +64,7 @@ def find_run(mlflow_run_id: str, output_root: Path | None) -> Path:
 
 
 def _follow(tags: Mapping[str, str], root: Path) -> Path | None:
-    """What is near the root comes before the recorded place, so that a copy never resumes its original."""
+    """Locate a run. Folders near the root precede the recorded path, so a copy never resumes its original."""
 
     def is_it(folder: Path) -> bool:
         with suppress(IrmanetError, OSError, ValueError):

@@ -1,4 +1,4 @@
-"""What MLflow keeps of a run, and how it is taken out again."""
+"""Finds and removes what MLflow keeps of a run."""
 
 import filecmp
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ from irmanet.runs.own_files import MODEL_FILES, RUN_FILES, is_older, leftovers, 
 
 @dataclass(frozen=True)
 class Mirror:
-    """A run has several MLflow runs if one was deleted there while it trained."""
+    """A run's MLflow runs and logged models. It has several runs if one was deleted while it trained."""
 
     client: MlflowClient
     folder: RunFolder
@@ -51,7 +51,7 @@ class Mirror:
         return is_file(self.client.tracking_uri)
 
     def artifacts(self) -> dict[Path, list[Path]]:
-        """Those that irmanet put on this machine, by folder. A server frees its own with ``mlflow gc``."""
+        """List irmanet's artifacts on this machine, by folder. On a server, ``mlflow gc`` frees them."""
         places: dict[str, tuple[str, tuple[str, ...]]]
         places = {run.info.artifact_uri: ("", RUN_FILES) for run in self.runs}
         places |= {model.artifact_location: ("model/", MODEL_FILES) for model in self.models}
@@ -62,7 +62,7 @@ class Mirror:
         }
 
     def _local_path(self, uri: str) -> Path:
-        """Where artifacts are now. Telling the store of a move would take space, which a full disk lacks."""
+        """Return where artifacts are now, without recording a move in the store: the disk may be full."""
         for former in () if self.folder.state.server else former_roots(self.output_root):
             if uri.startswith(f"{former}/"):
                 return local_path(artifact_root(self.output_root) + uri.removeprefix(former)).resolve()
@@ -85,13 +85,13 @@ class Mirror:
         return list(filter(is_mirrored, matching(folder, ["**/*"])))
 
     def require_unregistered(self) -> None:
-        """A registered version has no files of its own, only the place of these."""
+        """Refuse a run whose model is registered, since a registered version only points at its files."""
         ids = [*(run.info.run_id for run in self.runs), *(model.model_id for model in self.models)]
         with _explained(self.folder):
             using = [
                 f"{version.name} version {version.version}"
                 for version in all_pages(self.client.search_model_versions)
-                if any(own == version.run_id or own in str(version.source) for own in ids)
+                if any(mlflow_id == version.run_id or mlflow_id in str(version.source) for mlflow_id in ids)
                 or local_path(str(version.source)).is_relative_to(self.folder.path)
             ]
         if using:
@@ -124,7 +124,7 @@ def mirror_of(folder: RunFolder, output_root: Path) -> Mirror | None:
 
 
 def logged_models(client: MlflowClient, run: Run, irmanet_id: str) -> list[LoggedModel] | None:
-    """Those that irmanet has logged for a run, finished or not. None on a server older than MLflow 3."""
+    """List the models that irmanet logged for a run, finished or not. None on a server before MLflow 3."""
     search = partial(client.search_logged_models, [run.info.experiment_id], tagged_with(irmanet_id))
     try:
         found = list(all_pages(search))

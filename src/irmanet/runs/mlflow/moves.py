@@ -1,4 +1,4 @@
-"""After ``output_root`` has moved. MLflow records absolute paths, and has no call to change most of them."""
+"""Rewrites the store's absolute paths in SQL after ``output_root`` has moved. Most have no MLflow call."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +20,7 @@ _LOCATIONS = (
 
 
 def relocate(store: Connection, old: str, new: str) -> None:
-    """Rewrite what the store says of its folder of artifacts, given as URIs, and of the runs near it."""
+    """Replace the URI of the artifact folder in the store, and update the paths of runs that moved along."""
     for table, column in _LOCATIONS:
         store.execute(
             f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "

@@ -1,4 +1,4 @@
-"""What an MLflow server may learn of a run. Paths and images' ids often hold patients' names."""
+"""Limits what is sent to an MLflow server, since paths and image ids often hold patients' names."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ def _is_users_text(key: str, value: object) -> bool:
 
 
 def _users_texts(values: dict[str, Any]) -> set[str]:
-    """Text that a user's own part gets may be a path or a password, and a network's name a folder."""
+    """Find the keys with private text: a plugin's argument may be a path or password, a network a folder."""
     flat = dict(flatten(values))
     parts = [key.removesuffix(TARGET) for key in flat if key.endswith(TARGET)]
     return {
@@ -74,9 +74,11 @@ class Redaction:
 
     @property
     def keys_in_model(self) -> list[str]:
-        """Those of ``keys`` that the model needs in order to load, and so holds."""
-        own = self.config.method.network and self.config.method.network.own
-        return [key for key, value in flatten(own or {}, "model.backbone.") if _is_users_text(key, value)]
+        """The withheld settings that the saved model contains, since it needs them to load."""
+        backbone = self.config.method.network and self.config.method.network.own
+        return [
+            key for key, value in flatten(backbone or {}, "model.backbone.") if _is_users_text(key, value)
+        ]
 
     def settings(self) -> dict[str, Any]:
         private = self.keys

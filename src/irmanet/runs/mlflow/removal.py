@@ -1,4 +1,4 @@
-"""``irmanet rm``: a run's own files go, and its MLflow run, whose artifacts are hard links to them."""
+"""``irmanet rm``: deletes a run's files and its MLflow run, whose artifacts are hard links to them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,11 +27,11 @@ _SUBFOLDERS = ("pictures", "pictures/unnamed", "checkpoints", "stages", "folds")
 
 @dataclass(frozen=True)
 class Item:
-    """A folder, the files that go from it, and what goes from MLflow with them.
+    """A folder, the files to delete from it, and what to delete from MLflow with them.
 
     Attributes:
-        marks: The files that make the folder what it is. They go last, so that a removal can be repeated.
-        artifacts: By their folder.
+        marks: The files that identify the folder. They are deleted last, so that a removal can be repeated.
+        artifacts: The MLflow artifacts to delete, by folder.
     """
 
     folder: Path
@@ -62,7 +62,7 @@ class Removal:
         return freed_by(self._as_checked)
 
     def carry_out(self) -> None:
-        """Files go before a store on this machine is told, since that takes space which a full disk lacks."""
+        """Delete everything. Files go before a local store is updated, since that needs free disk space."""
         for mirror in (item.mirror for item in self.items):
             if mirror and not mirror.is_on_this_machine:
                 mirror.remove()
@@ -82,7 +82,7 @@ class Removal:
             self.emptied.append(item.folder)
 
     def _delete(self, folder: Path, files: list[Path], subfolders: Sequence[str] = ()) -> None:
-        """A file stays that was changed while the user was being asked."""
+        """Delete the files, except any that changed while the user was being asked."""
         delete(folder, [file for file in files if _version(file) == self._as_checked[file]], subfolders)
 
 
@@ -95,7 +95,7 @@ def _version(file: Path) -> tuple[int, int] | None:
 
 @contextmanager
 def removal_of(paths: Sequence[Path]) -> Iterator[Removal]:
-    """Check all that is named, and keep other processes out of it. Nothing goes before ``carry_out``."""
+    """Check and lock the named folders, and yield their removal. Nothing is deleted before ``carry_out``."""
     named = list(dict.fromkeys(path.expanduser().resolve() for path in paths))
     for path in named:
         _require_ours(path)
@@ -138,7 +138,7 @@ def _require_ours(path: Path) -> None:
 
 
 def _belongs(run: RunFolder, named: Path) -> bool:
-    """A sweep's folder may be a user's own, with single runs or links to runs beside its jobs."""
+    """Whether a run goes with the named folder. A user's single runs and links in a sweep's folder do not."""
     try:
         is_job = run.state.sweep is not None
     except ValueError as error:
@@ -179,7 +179,7 @@ def _run_items(runs: Sequence[RunFolder]) -> Iterator[Item]:
         if mirror is None:
             yield item
             continue
-        # A copy has the ids of its original, so the MLflow run goes with the last of them.
+        # A copy has the ids of its original, so the MLflow run is deleted with the last copy.
         copies = [folder for folder, other in near(root) if other == own_id]
         copies += [
             folder

@@ -29,7 +29,7 @@ from irmanet.runs.mlflow.moves import relocate
 DATABASE = "mlflow.db"
 ID_TAG = "irmanet.id"
 EXPERIMENT_KIND = ("mlflow.experimentKind", "custom_model_development")
-# Any of them can be deleted, Default too. Those that users made may keep their artifacts elsewhere.
+# Any experiment can be deleted, even Default. Users' experiments may keep their artifacts elsewhere.
 _OWN_LOCATIONS = """
     SELECT artifact_location FROM experiments WHERE experiment_id = 0
     OR experiment_id IN (SELECT experiment_id FROM runs JOIN tags USING (run_uuid) WHERE key = ?)
@@ -43,12 +43,12 @@ _EXPERIMENTS_PER_SEARCH = 100  # Servers and databases limit how many one search
 
 
 def sqlite_uri(database: Path) -> str:
-    """SQLAlchemy unquotes the path only from 2.1 on."""
+    """Build a database's URI. SQLAlchemy unquotes the path only from 2.1 on."""
     return f"sqlite:///{quote(database.as_posix(), safe='/: ')}"
 
 
 def is_outdated(store: sqlite3.Connection, database: Path) -> bool:
-    """Whether an older MLflow wrote the store. Refuses one of a newer MLflow."""
+    """Whether an older MLflow wrote the store. Refuses a store that a newer MLflow wrote."""
     newest, *older = _known_revisions()
     if (revision := _revision(store)) not in (newest, *older):
         raise IrmanetError(
@@ -90,7 +90,7 @@ def _revision(store: sqlite3.Connection) -> str | None:
 
 @cache
 def _known_revisions() -> list[str]:
-    """Those of the installed MLflow's migrations, the newest first."""
+    """List the revisions of the installed MLflow's migrations, the newest first."""
     scripts = ScriptDirectory(Path(mlflow.__file__).parent / "store" / "db_migrations")
     return [script.revision for script in scripts.walk_revisions()]
 
@@ -146,7 +146,7 @@ def open_store(output_root: Path, follow_move: bool = True) -> str:
 
 
 def former_roots(output_root: Path) -> set[str]:
-    """The URIs at which the store still takes its artifacts to be, after ``output_root`` has moved."""
+    """Return the outdated artifact URIs that the store still has after ``output_root`` has moved."""
     with _connected(output_root / DATABASE) as store:
         return _former_roots(store, artifact_root(output_root))
 
@@ -166,7 +166,7 @@ def _former_roots(store: sqlite3.Connection, root: str) -> set[str]:
 
 
 def _require_embedded(store: sqlite3.Connection, database: Path) -> None:
-    """MLflow gives its own default database this name too, so ``output_root`` may hold a user's."""
+    """Refuse a database that irmanet did not create. MLflow's default database has the same name."""
     made_here = all(_ARTIFACT_ROOT.fullmatch(location) for (location,) in store.execute(_DEFAULT_LOCATION))
     if not (made_here or store.execute("SELECT 1 FROM tags WHERE key = ?", [ID_TAG]).fetchone()):
         raise IrmanetError(
@@ -191,7 +191,7 @@ def experiment_batches(client: MlflowClient, view: int) -> list[list[str]]:
 
 
 def runs_of(client: MlflowClient, irmanet_id: str, view: int) -> Iterator[Run]:
-    """The MLflow runs that mirror one of irmanet's, in any experiment."""
+    """The MLflow runs that mirror an irmanet run, in any experiment."""
     for experiments in experiment_batches(client, view):
         yield from all_pages(partial(client.search_runs, experiments, tagged_with(irmanet_id), view))
 

@@ -48,7 +48,7 @@ from irmanet.training.curves import read_curves
 _REFUSED = re.compile(r"[^/\w.\- ]" if os.name == "nt" else r"[^/\w.\- :]")
 _DIGITS = 6
 
-# The experiment that a run was created in, which differs from its present one if it was moved.
+# The experiment that a run was created in, which is not its present experiment if it was moved.
 EXPERIMENT_TAG = "irmanet.experiment"
 
 _SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
@@ -57,7 +57,7 @@ _SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
 def accepted_name(name: str) -> str:
     """The name of a metric, a parameter or a tag, changed only if MLflow would refuse it.
 
-    A changed name ends in a digest of the original, so ``recall@5`` never meets ``recall#5`` or ``recall_5``.
+    A changed name ends in a hash of the original, so ``recall@5`` never equals ``recall#5`` or ``recall_5``.
     """
     # MLflow treats a name as a relative path, which must be in its shortest form.
     parts = [part if part.strip(".") or len(part) > 2 else "_" for part in _REFUSED.sub("_", name).split("/")]
@@ -174,7 +174,7 @@ class Tracker:
         points = [
             point for point in read_curves(self._folder.curves) if (point.name, point.step) not in self._sent
         ]
-        # The store drops a point that it has already, since the time is the recorded one.
+        # The store drops a duplicate point, since each point is sent with its recorded time.
         metrics = [Metric(accepted_name(p.name), p.value, p.milliseconds, p.step) for p in sorted(points)]
         metrics += [
             Metric(accepted_name(name), value, state.ended or 0, 0)
@@ -208,7 +208,7 @@ class Tracker:
         return placement.new_run(accepted_text(name, MAX_ENTITY_KEY_LENGTH))
 
     def _log(self, client: MlflowClient, run_id: str, batch: dict[str, list[Any]]) -> None:
-        """A server may be stricter than this MLflow. What it refuses must not hold up the rest."""
+        """Log a batch. If a stricter server refuses it, log each name separately so the rest arrives."""
         if not _is_refused(client, run_id, batch):
             return
         by_name = defaultdict(list)
@@ -223,7 +223,7 @@ class Tracker:
         self._refused |= refused
 
     def _params(self, state: RunState, with_names: bool) -> dict[str, str]:
-        """A parameter can never change, so those that resuming may change wait until the run is finished."""
+        """Return the parameters. MLflow's are immutable, so what resuming may change waits for the finish."""
         later = () if state.status == "FINISHED" else (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS)
         left_out = {*CIRCUMSTANCES, *later, *(() if with_names else self._redaction.keys)}
         values = {

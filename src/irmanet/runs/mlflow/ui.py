@@ -1,7 +1,7 @@
 """Serves a store with MLflow's own UI, behind one page that sets up its table of runs.
 
 MLflow applies a view from a link only until the next reload, and forgets `workflowType` on a run's page.
-What lasts is in the browser's storage, which only a page of the same server can write.
+Lasting settings are in the browser's storage, which only a page of the same server can write.
 """
 
 import json
@@ -66,7 +66,7 @@ def serve(uri: str, port: int, announce: Callable[[str], None]) -> None:
 
 
 def _configured(uri: str) -> uvicorn.Config:
-    warnings.simplefilter("ignore")  # MLflow's, about its own dependencies.
+    warnings.simplefilter("ignore")  # MLflow warns about its dependencies.
     from mlflow.server.constants import ARTIFACT_ROOT_ENV_VAR, BACKEND_STORE_URI_ENV_VAR
     from mlflow.server.fastapi_app import create_fastapi_app
 

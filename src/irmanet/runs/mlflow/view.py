@@ -1,4 +1,4 @@
-"""The columns of MLflow's table of runs, which by itself starts without any setting or result."""
+"""Chooses the columns of MLflow's table of runs, which by default shows no setting or result."""
 
 import heapq
 import json
@@ -16,7 +16,7 @@ _SAVED_AS = "irmanet"
 _NOT_GENAI = "workflowType=machine_learning"
 _NAME, _DATA = "attributes.`Run Name`", "attributes.`Dataset`"
 _CREATED, _DURATION = "runDateAndNestInfo", "duration"
-# Of each line, the first that any run has. MLflow shows a column from when a run has a value for it.
+# From each tuple, the first metric that any run has. MLflow shows a column once a run has a value for it.
 _RESULTS = (
     ("test/accuracy", "test/f1"),
     ("test/irma_error_mean", "test/axis_error_mean", "test/auroc"),
@@ -43,7 +43,7 @@ class View:
 
     @property
     def page(self) -> str:
-        """MLflow's own start page shows no runs."""
+        """The path of the experiment's table of runs. MLflow's start page shows no runs."""
         return f"/#/experiments{f'/{self.experiment}/runs' if self.experiment else ''}?{_NOT_GENAI}"
 
 
@@ -75,7 +75,7 @@ def shared_page(uri: str) -> str:
 
 
 def _table(runs: list[Run]) -> dict[str, Any]:
-    """The name, the data and the main results, and between them the other columns that there is room for."""
+    """Lay out the table: name, data and main results, and between them any other columns that fit."""
     logged = {name for run in runs for name in run.data.metrics}
     main = [next((name for name in names if name in logged), names[0]) for names in _RESULTS]
     results = {f"metrics.`{name}`": _pixels(name) for name in main}
@@ -109,8 +109,8 @@ def _table(runs: list[Run]) -> dict[str, Any]:
 
 
 def _differing(runs: list[Run]) -> list[str]:
-    """The settings that tell runs apart, the newest run's first."""
-    keys = [key for own in differences([run.data.params for run in runs]) for key in own]
+    """The settings that differ between runs, the newest run's first."""
+    keys = [key for differing in differences([run.data.params for run in runs]) for key in differing]
     keys += [key for run in runs for key in run.data.tags.get("swept", "").split()]
     return list(dict.fromkeys(keys))[:_MOST_SETTINGS]
 
