@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a full disk never leaves half of one and no user's file is lost."""
+"""Atomic file writes: a kill or a full disk leaves no partial file, and no user's file is lost."""
 
 import csv
 import hashlib
@@ -23,7 +23,7 @@ from irmanet.errors import IrmanetError
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 RUN_RECORD, _RECORD_FORMAT = ".written.json", 1
 _DEEPEST_IN_RUN = 3
-# A kill can come between recording a file and renaming it, and a checkpoint lives on as the previous one.
+# Digests kept per file: a kill can come between recording and renaming, and the previous checkpoint is kept.
 _VERSIONS_RECORDED = 3
 # Folds share their large stages through hard links, so a process reads each large file only once.
 _LARGE_BYTES = 8 << 20
@@ -60,9 +60,9 @@ def replacing(target: Path, durable: bool = True) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class Record:
-    """A hidden file with the digests of what irmanet wrote, which tell those files from a user's.
+    """A hidden manifest of the files that irmanet wrote, whose digests tell them from a user's files.
 
-    Names start from the record's folder. A missing or damaged record lists nothing.
+    Names are relative to the record's folder. A missing or damaged record lists nothing.
     """
 
     path: Path
@@ -81,7 +81,7 @@ class Record:
             partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
     def digests(self) -> dict[str, list[str]]:
-        """Each file's digests. Files may be deleted by them, so none counts that a link or ".." leads to."""
+        """Each file's digests. Paths through a link or ".." are ignored, as listed files may be deleted."""
         home = self.path.parent.resolve()
         return {
             name: digests
@@ -117,11 +117,11 @@ class Record:
 
 
 def _record_for(target: Path) -> Record | None:
-    """The record of the run whose file this is. Its ``names`` say what in its folder is the run's."""
+    """The record of the run that owns ``target``. Its ``names`` list the run's entries in the folder."""
     target = target.absolute()
     for home in islice(target.parents, _DEEPEST_IN_RUN):
         parts = target.relative_to(home).parts
-        if parts[0].startswith("."):  # A record itself, or something that is not in its place yet.
+        if parts[0].startswith("."):  # A record itself, or a temporary file or folder.
             return None
         if (home / RUN_RECORD).exists():
             record = Record(home / RUN_RECORD)
@@ -144,7 +144,7 @@ def has_digest(path: Path, digests: Sequence[str]) -> bool:
 
 
 def recorded_digest(path: Path) -> str:
-    """A file's digest in a record. A checkpoint's comes from the checksums that its ZIP archive lists.
+    """The digest that a record stores for a file. A checkpoint's is made from its ZIP archive's CRCs.
 
     Checkpoints are large and written after every epoch, so reading them whole would slow training.
     """
@@ -160,7 +160,7 @@ def recorded_digest(path: Path) -> str:
 
 
 def files_at(path: Path) -> list[Path]:
-    """The file that a path is, or the files below the folder that it is."""
+    """The path itself if it is a file, or else all files below it."""
     return [file for file in (path, *sorted(path.rglob("*"))) if file.is_file()]
 
 
@@ -178,10 +178,10 @@ def file_digest(path: Path) -> str:
 
 
 class FileState(NamedTuple):
-    """What shows without reading a file whether it is still the same.
+    """A file's metadata, which shows whether the file has changed without reading it.
 
     Attributes:
-        key: A digest of its place, its size and both its times, in 16 bytes.
+        key: A 16-byte digest of its real path, size, mtime and ctime.
     """
 
     key: bytes
@@ -189,7 +189,7 @@ class FileState(NamedTuple):
 
 
 def state_of(path: Path) -> FileState:
-    """One that cannot be looked at has a key that never comes again."""
+    """The file's state. If ``stat`` fails, the key is random, so it matches no other key."""
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -199,7 +199,7 @@ def state_of(path: Path) -> FileState:
 
 
 def exclusive(target: Path) -> FileLock:
-    """A lock under which one process at a time makes ``target``. The system frees it if that one dies."""
+    """A lock that lets one process at a time make ``target``. It is released if the process dies."""
     target.parent.mkdir(parents=True, exist_ok=True)
     return FileLock(target.with_name(f".{target.name}.lock"))
 
@@ -212,7 +212,7 @@ def _remove(path: Path) -> None:
 
 
 def require_readable(path: Path) -> None:
-    """Raise the system's own error, before a library or a copy gives it another cause or place."""
+    """Raise the ``OSError`` of an unreadable file, before a library or a copy misreports cause or path."""
     for file in files_at(path) or [path]:
         if not file.is_dir():
             file.open("rb").close()
@@ -223,7 +223,7 @@ def is_writable(path: Path) -> bool:
 
 
 def duplicate(source: Path, target: Path) -> None:
-    """Copy a file or folder that is never changed in place, if possible without taking more space.
+    """Copy a file or folder that is never changed in place, by hard links where possible.
 
     The copy is writable even if the source is not, so that it can be synced and deleted.
     """
@@ -255,7 +255,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def read_json(path: Path, version: int | None = None) -> Any:
-    """Read one of irmanet's own files, and check its ``format`` if a version is expected."""
+    """Read a JSON file that irmanet wrote, and check its ``format`` if a version is expected."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
@@ -302,7 +302,7 @@ def read_csv(path: Path) -> list[dict[str, str]]:
 
 
 def require_suffix(output: Path, *suffixes: str) -> str:
-    """The output's extension in lower case, if it is one of these."""
+    """Return the output's extension in lower case. Raise unless it is among ``suffixes``."""
     if output.suffix.lower() not in suffixes:
         raise IrmanetError(f"{output}: the file to write must end in {' or '.join(suffixes)}.")
     return output.suffix.lower()

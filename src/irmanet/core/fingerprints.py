@@ -1,4 +1,4 @@
-"""Short, stable names for content and settings."""
+"""Short, stable hashes of content and settings."""
 
 import hashlib
 import json

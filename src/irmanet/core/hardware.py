@@ -40,7 +40,7 @@ class Hardware(Settings):
 
     @property
     def chosen_precision(self) -> Precision:
-        """bfloat16 only where the hardware computes in it; emulated, it is slower than float32."""
+        """The precision to use. ``auto`` takes bfloat16 only if native: emulated, float32 is faster."""
         if self.precision != "auto":
             return self.precision
         if self.on_gpu:
@@ -50,7 +50,7 @@ class Hardware(Settings):
 
     @property
     def memory(self) -> int:
-        """The bytes of one device."""
+        """The memory of one device, in bytes."""
         if self.on_gpu and torch.cuda.is_available():
             return torch.cuda.get_device_properties(0).total_memory
         return usable_memory()

@@ -1,4 +1,4 @@
-"""What an unfinished command has computed, in files that are only ever appended to.
+"""An append-only journal of what an unfinished command has computed, so that the command can resume.
 
 Each process writes a file of its own and takes no lock, so machines can share a journal on a network drive.
 """
@@ -21,11 +21,11 @@ _HEAD = struct.Struct("<16sII")  # The key, the value's length, and the checksum
 
 
 class Journal:
-    """Bytes by keys of 16 bytes. Only the keys are held in memory.
+    """A mapping from 16-byte keys to bytes, stored on disk. Only the keys are held in memory.
 
     Args:
-        folder: The records below it count, at any depth.
-        work: What tells these records from those of other work with the same keys.
+        folder: Where the journal's files lie. Files in its subfolders are read too.
+        work: An id of the computation, which separates its records from other records with the same keys.
     """
 
     def __init__(self, folder: Path, work: str) -> None:
@@ -36,7 +36,7 @@ class Journal:
         self.refresh()
 
     def refresh(self) -> None:
-        """Take in what other processes have written."""
+        """Index the records that other processes have written."""
         for path in sorted(self.folder.rglob(f"*{self._suffix}")):
             with path.open("rb") as file:
                 start = 0
@@ -71,7 +71,7 @@ class Journal:
 
 
 def _next_record(file: BinaryIO) -> tuple[bytes, bytes] | None:
-    """None at the end, and where a kill or a power cut has left a part of a record."""
+    """The next key and value. None at the end, or at a record cut short by a kill or a power cut."""
     with suppress(struct.error):
         key, length, checksum = _HEAD.unpack(file.read(_HEAD.size))
         value = file.read(min(length, _MOST_BYTES))
@@ -87,7 +87,7 @@ def journal_folder(output: Path) -> Path:
 
 @contextmanager
 def discarded_when_done(folder: Path | None) -> Iterator[None]:
-    """Enter this before the output is opened, so that the journal goes only once the output is in place."""
+    """Delete a journal on success. Enter this before opening the output, so the output is in place first."""
     yield
     if folder:
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Dotted config keys, and those of them that are special."""
+"""Helpers for dotted config keys, and the lists of keys that get special treatment."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -15,7 +15,7 @@ CIRCUMSTANCES = (
     "tracking.upload_pictures",
     "tracking.upload_names",
 )
-# What may follow `trainer.` without a plus. Listed, since asking Lightning would load torch.
+# Keys that may follow `trainer.` without a `+`. Listed here, since asking Lightning would load torch.
 TRAINER_FLAGS = (
     *("accelerator", "accumulate_grad_batches", "barebones", "benchmark", "callbacks"),
     *("check_val_every_n_epoch", "default_root_dir", "detect_anomaly", "deterministic", "devices"),
@@ -38,7 +38,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def within(key: str, group: str) -> bool:
-    """Whether a key is this one, or lies below it."""
+    """Whether ``key`` is ``group``, or lies below it."""
     return key == group or key.startswith(f"{group}.")
 
 
@@ -47,7 +47,7 @@ def sets_key(overrides: Iterable[str], key: str) -> bool:
 
 
 def is_set(key: str, flat: Mapping[str, Any]) -> bool:
-    """Whether a key names one of these values, a group of them, or an item of a list."""
+    """Whether ``key`` names a value in ``flat``, a group of values, or an item of a list."""
     return any(
         within(name, key) or (isinstance(value, list) and within(key, name)) for name, value in flat.items()
     )

@@ -1,4 +1,4 @@
-"""How much of this machine a process may use, and how work on several cores is kept within bounds."""
+"""The cores and memory that a process may use, and a bounded queue for parallel work."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def in_order(work: Iterable[Future[T]], ahead: int) -> Iterator[T]:
-    """The results of work that starts as it is asked for. ``Executor.map`` would start all of it at once."""
+    """Yield results in order, starting ``ahead`` futures in advance. ``Executor.map`` would start all."""
     started: deque[Future[T]] = deque()
     for future in work:
         started.append(future)
@@ -24,7 +24,7 @@ def in_order(work: Iterable[Future[T]], ahead: int) -> Iterator[T]:
 
 
 def usable_cores() -> int:
-    """Within the process's affinity and its container's quota."""
+    """The number of cores within the process's affinity and its container's quota."""
     import joblib
 
     return joblib.cpu_count()

@@ -1,4 +1,4 @@
-"""The one rule for ``--out``: replace only what the same command wrote and nobody has changed since.
+"""Writing to ``--out``: replace only what the same command wrote and nobody has changed since.
 
 A hidden record holds the digest of each file as it was written: beside a file, or inside a folder.
 """
@@ -57,7 +57,7 @@ def output_folder(
     def check() -> None:
         if force or not target.exists():
             return
-        if not record.digests() and any(not own.name.startswith(_STAGING) for own in target.iterdir()):
+        if not record.digests() and any(not entry.name.startswith(_STAGING) for entry in target.iterdir()):
             raise IrmanetError(
                 f"{path} is not empty, and irmanet has no record of writing it. "
                 "Name a new folder, or add --force to write beside its files."
@@ -74,7 +74,7 @@ def output_folder(
         with _naming(path):
             sync(partial)
             check()
-            files = {own.relative_to(partial).as_posix(): own for own in partial.rglob("*") if own.is_file()}
+            files = {new.relative_to(partial).as_posix(): new for new in partial.rglob("*") if new.is_file()}
             if not target.exists():
                 digests = {name: [recorded_digest(file)] for name, file in files.items()}
                 Record(partial / RECORD).write(digests, command=command)
@@ -108,7 +108,7 @@ class _Record(Record):
         raise IrmanetError(f"{shown} {cause}. Name another {kind}, or add --force to replace it.")
 
     def replace(self, files: Mapping[str, Path], old: dict[str, list[str]]) -> None:
-        """Move these files into place, and delete the ``old`` ones that they do not replace."""
+        """Move ``files`` into place, and delete the ``old`` files that they do not replace."""
         home = self.path.parent
         new = {name: [recorded_digest(file)] for name, file in files.items()}
         # Both versions count until the moves are done, so that a kill among them blocks no rerun.
@@ -121,7 +121,7 @@ class _Record(Record):
                 (home / name).unlink(missing_ok=True)
         for name in sorted(
             files, key=lambda name: -name.count("/")
-        ):  # What marks a folder as done is on top.
+        ):  # Deepest first: the file that marks a folder as done is at the top.
             (home / name).parent.mkdir(parents=True, exist_ok=True)
             files[name].replace(home / name)
         for folder in {(home / name).parent for name in old} - {home}:
@@ -139,7 +139,7 @@ def _keep_access(old: Path, new: Path) -> None:
 
 
 def _resolved(path: Path, inputs: Iterable[Path | None]) -> Path:
-    """Where a link leads is written to, and the link stays."""
+    """The real path to write to, so that a symlink stays. Raise if it is or holds an input."""
     target = Path(os.path.realpath(path))
     if target.exists():
         for source in (source for source in inputs if source and source.exists()):
@@ -151,26 +151,26 @@ def _resolved(path: Path, inputs: Iterable[Path | None]) -> Path:
 
 @contextmanager
 def _staging(shown: Path, folder: Path, name: str) -> Iterator[Path]:
-    """A path in a private folder, which also keeps other commands away from this output while it lasts.
+    """Yield a path in a private staging folder, whose lock keeps other commands from this output.
 
-    Each command locks its own folder before it looks for others, so two never both go on.
+    Each command locks its staging folder before it looks for others, so two commands never both go on.
     """
     prefix = f"{_STAGING}{digest(os.fsencode(name))[:8]}-"
     with _naming(shown):
         folder.mkdir(parents=True, exist_ok=True)
-        own = Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
-    partial = own / f"new{shown.suffix}"
+        staging = Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
+    partial = staging / f"new{shown.suffix}"
     try:
-        with FileLock(own / ".lock"):
-            (own / ".started").touch()
-            for other in set(folder.glob(f"{prefix}*")) - {own}:
+        with FileLock(staging / ".lock"):
+            (staging / ".started").touch()
+            for other in set(folder.glob(f"{prefix}*")) - {staging}:
                 _clear_if_abandoned(other, shown)
             yield partial
     except IrmanetError as error:
         error.args = (str(error).replace(str(partial), str(shown)),)
         raise
     finally:
-        shutil.rmtree(own, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _clear_if_abandoned(staging: Path, shown: Path) -> None:

@@ -1,4 +1,4 @@
-"""Self-contained HTML pages: no link to anywhere, no script but their own, and every text escaped."""
+"""Self-contained HTML pages: no external links or scripts, and all text is escaped."""
 
 import base64
 import hashlib
@@ -9,13 +9,13 @@ from jinja2 import Environment, FileSystemLoader
 from irmanet.core.files import replacing
 
 _PACKAGE = Path(__file__).parents[1]
-# Each package keeps the templates of its pages, which extend the page.html of this one.
+# Each package keeps the templates of its pages, which extend core's page.html.
 _LOADER = FileSystemLoader([*_PACKAGE.glob("*/templates"), *_PACKAGE.glob("*/*/templates")])
 _TEMPLATES = Environment(loader=_LOADER, autoescape=True, trim_blocks=True, lstrip_blocks=True)
 
 
 def write_page(path: Path, template: str, script: str | None = None, **values: object) -> None:
-    """Fill a template. ``script`` names a file beside it, which is all that a browser will run."""
+    """Render a template. ``script`` names a file beside it, the only script that a browser will run."""
     if script:
         source = _LOADER.get_source(_TEMPLATES, script)[0]
         digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()

@@ -7,7 +7,7 @@ import torch
 
 
 def seed_generators(seed: int) -> None:
-    """A user's part may draw from any of them."""
+    """Seed torch, NumPy and ``random``, since a user's plugin may draw from any of them."""
     torch.manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)

@@ -11,6 +11,6 @@ Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve
 
 
 class Settings(BaseModel):
-    """Immutable, and strict about unknown keys."""
+    """The base class of settings: immutable, and refuses unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)

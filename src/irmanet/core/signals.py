@@ -1,4 +1,4 @@
-"""Stopping on request: at once where nothing is lost, and after a checkpoint in training."""
+"""Handling stop signals: exit at once if nothing is lost, and after a checkpoint during training."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ class Interrupted(SystemExit):
 
 
 class _StopRequest:
-    """Signals belong to the process, so there is one of these."""
+    """The stop signals received so far. A singleton, since signal handlers belong to the process."""
 
     def __init__(self) -> None:
         self.received: list[int] = []
@@ -52,7 +52,7 @@ class _StopRequest:
 
     @contextmanager
     def undisguised(self) -> Iterator[None]:
-        """Native code that is interrupted while it calls Python reports an error of its own instead."""
+        """Raise ``Interrupted`` in place of the error that native code reports when it is interrupted."""
         try:
             yield
         except Exception:
@@ -62,7 +62,7 @@ class _StopRequest:
 
     @contextmanager
     def deferred(self, on_signal: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Only take note of a signal, and call ``on_signal``. A second Ctrl-C still stops at once."""
+        """Record a signal and call ``on_signal`` instead of stopping. A second Ctrl-C stops at once."""
         before, self._when_deferred = self._when_deferred, on_signal
         try:
             yield
@@ -70,7 +70,7 @@ class _StopRequest:
             self._when_deferred = before
 
     def defer_for_good(self) -> None:
-        """For DDP's processes, which do nothing but train."""
+        """Defer signals until the process ends. For DDP's processes, which do nothing but train."""
         self._when_deferred = self._when_deferred or (lambda: None)
         self.listen()
 
@@ -90,7 +90,7 @@ stop_request = _StopRequest()
 
 
 def stop_with_parent() -> None:
-    """For a process whose standard input is a pipe from its parent: SIGTERM, once the other end closes."""
+    """Send this process SIGTERM once its standard input, a pipe from its parent, closes."""
 
     def watch() -> None:
         os.read(0, 1)

@@ -1,7 +1,7 @@
-"""Tensors on disk, as safetensors: reading one runs no code. Large files are mapped.
+"""Tensors on disk as safetensors, which load without running code. Large files are memory-mapped.
 
-The library writes only whole tensors, and maps a file as writable, which the system refuses beyond its
-memory. The format is the length of a header, the header in JSON, and the tensors' bytes end to end.
+Large files bypass the library, which writes only whole tensors, and maps files as writable, which fails for
+a file larger than memory. The format is the header's length, the JSON header, and the tensors' bytes.
 """
 
 import hashlib
@@ -48,7 +48,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: object = Non
 
 
 def read_tensors(path: Path) -> tuple[Tensors, Any]:
-    """The tensors and the notes."""
+    """Read a file's tensors and notes into memory."""
     require_readable(path)
     try:
         with safe_open(path, framework="pt") as file:
@@ -68,7 +68,7 @@ def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 class TensorWriter:
-    """Add the tensors of wider types first, so that each is aligned."""
+    """Streams tensors into a safetensors file. Add wider dtypes first, so that each tensor is aligned."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -76,7 +76,7 @@ class TensorWriter:
         file.seek(_DATA_START)
 
     def add(self, name: str, parts: Iterable[np.ndarray]) -> None:
-        """One tensor, from at least one part along its first dimension."""
+        """Write one tensor from one or more chunks along its first dimension."""
         start, rows = self._file.tell(), 0
         for part in parts:
             self._file.write(np.ascontiguousarray(part).data)
@@ -98,7 +98,7 @@ class TensorWriter:
 
 
 def map_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
-    """The tensors and the notes. The tensors are read as they are used, and must not be written to."""
+    """Memory-map a file, and return its tensors and notes. The tensors must not be written to."""
     try:
         content = np.memmap(path, mode="r")
         start = _LENGTH.size + min(_LENGTH.unpack_from(content.data)[0], _MOST_HEADER_BYTES)

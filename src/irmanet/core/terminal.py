@@ -15,12 +15,12 @@ _SECONDS_PER_LINE = 30
 
 
 def tell(message: str) -> None:
-    """Write a line without tearing a progress bar."""
+    """Log a line to standard error without tearing a progress bar."""
     _write(_printable(message), sys.stderr)
 
 
 def progress(description: str, total: int | None, unit: str = "image", done: int = 0) -> tqdm:
-    """Shows only for long work: as a bar on a terminal, and elsewhere as a plain line now and then."""
+    """A progress display for long work: a bar on a terminal, and elsewhere an occasional plain line."""
     counts: dict[str, Any] = {"desc": description, "total": total, "initial": done, "unit": unit}
     if sys.stderr.isatty():
         return tqdm(**counts, delay=1, mininterval=0.2, leave=False)
@@ -31,11 +31,11 @@ def progress(description: str, total: int | None, unit: str = "image", done: int
 
 class _ProgressLines(tqdm):
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if msg is None:  # tqdm passes an empty one to wipe its bar.
+        if msg is None:  # tqdm passes an empty message to wipe its bar.
             tell(str(self))
 
     def clear(self, nolock: bool = False) -> None:
-        """A line that is written stays."""
+        """Do nothing, since a logged line cannot be erased."""
 
 
 def show(heading: str, *details: str) -> None:
@@ -64,7 +64,7 @@ def print_metrics(metrics: Mapping[str, float]) -> None:
 
 
 def as_typed(folder: Path) -> str:
-    """A folder as a word of a command."""
+    """A folder as a user would type it: shell-quoted, and relative if it is below the working folder."""
     return shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
 
 
@@ -75,5 +75,5 @@ def _write(text: str, stream: TextIO) -> None:
 
 
 def _printable(text: str) -> str:
-    """A label or a file name must not steer the terminal."""
+    """Escape control characters, so that a label or a file name cannot control the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)

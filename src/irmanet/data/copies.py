@@ -1,4 +1,4 @@
-"""The one detector of copies: files that show the same radiograph, however each was altered."""
+"""Near-duplicate detection: finding copies, which are files that show the same radiograph, even altered."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,16 +13,16 @@ from irmanet.data.hashing import altered_hashes, near_hashes
 from irmanet.data.polar import candidates
 from irmanet.data.records import Signature
 
-# Alignments in vain, which similar images would otherwise cause without end.
+# Limits on failed alignments, which similar images would otherwise cause without end.
 _FAILURES_OF_AN_IMAGE, _FAILURES_IN_ALL, _MORE_FAILURES_AN_IMAGE = 2, 2000, 0.125
 
 
 class Link(NamedTuple):
-    """The positions of two copies.
+    """The positions of two images that are copies of each other.
 
     Attributes:
         agreement: The share of their DCT coefficients that have the same sign.
-        in_place: Whether their pixels or their perceptual hashes agree as they are.
+        in_place: Whether their pixels or perceptual hashes match without any transform.
     """
 
     one: int
@@ -32,7 +32,7 @@ class Link(NamedTuple):
 
 
 def find_copies(images: Sequence[Signature], known: int = 0) -> Sequence[Link]:
-    """Links from each image to its copies, directly or through other copies. The order has no say.
+    """Link each image to its copies, directly or through other copies, whatever the images' order.
 
     Args:
         known: How many of the first images need no links among themselves.
@@ -41,7 +41,7 @@ def find_copies(images: Sequence[Signature], known: int = 0) -> Sequence[Link]:
 
 
 def copy_groups(links: Iterable[Link]) -> list[list[int]]:
-    """The sorted positions of the files of each image that has several."""
+    """Group linked positions: one sorted list for each radiograph that has several files."""
     groups = DisjointSet()
     for link in links:
         groups.add(link.one)
@@ -51,7 +51,7 @@ def copy_groups(links: Iterable[Link]) -> list[list[int]]:
 
 
 def alignment(one: Signature, other: Signature) -> Alignment | None:
-    """How two images lie on each other, if their detail shows that they are copies."""
+    """The alignment of two images, or None unless their detail maps show that they are copies."""
     if not (one.detail and other.detail):
         return None
     maps = [one.detail, other.detail]
@@ -59,7 +59,7 @@ def alignment(one: Signature, other: Signature) -> Alignment | None:
     return next(filter(None, found), None)
 
 
-@lru_cache(maxsize=1)  # A launch asks about one data set for its leaks, and again for each split.
+@lru_cache(maxsize=1)  # A launch searches the same data set for leaks, and again for each split.
 def _links(images: tuple[Signature, ...], known: int) -> tuple[Link, ...]:
     groups = DisjointSet(range(len(images)))
     links = (*_in_place(images), *_by_altered_hashes(images, known))
@@ -77,12 +77,12 @@ def _in_place(images: Sequence[Signature]) -> Iterator[Link]:
 
 
 def _by_altered_hashes(images: Sequence[Signature], known: int) -> Iterator[Link]:
-    """Quarter turns, mirror images and negatives of the images that have a hash but no detail map."""
+    """Link copies that are rotated by quarters, mirrored or inverted, for images without a detail map."""
     hashes = {at: image.perceptual_hash for at, image in enumerate(images) if image.perceptual_hash}
     unmapped = [at for at in hashes if not images[at].detail]
     if not unmapped:
         return
-    # A link has a new image at one end, so it is enough to alter those if they are fewer.
+    # Every link has a new image at one end, so it is enough to alter the new images if they are fewer.
     altered = min(unmapped, [at for at in hashes if at >= known], key=len)
     rows = [*hashes.items(), *((at, bits) for at in altered for bits in altered_hashes(hashes[at]))]
     for one, other, agreement in near_hashes([bits for _, bits in rows]):
@@ -90,7 +90,7 @@ def _by_altered_hashes(images: Sequence[Signature], known: int) -> Iterator[Link
 
 
 def _by_alignment(images: Sequence[Signature], known: int, groups: DisjointSet) -> Iterator[Link]:
-    """Further links, each of which merges two of ``groups``."""
+    """Link copies by aligning their detail maps. Each link merges two of ``groups``."""
     first = {image.detail: at for at, image in reversed(list(enumerate(images))) if image.detail}
     maps = sorted(first, key=lambda detail: (first[detail] >= known, detail))
     if len(maps) < 2:

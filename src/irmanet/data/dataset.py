@@ -29,7 +29,7 @@ class DataSet:
     """Records in the order of their names, with a row of ``features`` each if those were precomputed.
 
     Attributes:
-        is_benchmark: Whether it is IRMA, whose split its user cannot mend and whose folds stay comparable.
+        is_benchmark: Whether it is IRMA, whose split a user cannot fix and whose folds must stay comparable.
     """
 
     records: Sequence[Record]
@@ -39,14 +39,14 @@ class DataSet:
 
     @cached_property
     def content(self) -> str:
-        """Identifies the images or the features, in order, however they are read."""
+        """A digest of the images or the features, in order, which reduced decoding does not change."""
         if self.features is not None:
             return digest(self.features.tobytes())
         return fingerprint([record.content for record in self.records])
 
     @cached_property
     def as_read(self) -> str:
-        """Identifies what a method sees of them."""
+        """A digest of the working copies or the features that a method gets, which may be reduced."""
         if self.features is not None:
             return self.content
         return fingerprint([record.working_copy for record in self.records])
@@ -70,7 +70,7 @@ class DataSet:
         label_checks.require_clear_labels(self.records, scheme)
 
     def require_learnable_labels(self, scheme: Scheme) -> None:
-        """What a new run asks of its labels. A trained model has its classes already."""
+        """Check the labels for a new run. A trained model has its classes already, and needs fewer checks."""
         self.require_clear_labels(scheme)
         self.labels(scheme)
         label_checks.refuse_lists_as_classes(self.records, scheme)
@@ -81,14 +81,14 @@ class DataSet:
         return make_splits(self.records, settings, scheme)
 
     def without_leaks(self) -> "DataSet":
-        """Without the images that share a patient or a picture with one that is held out from them."""
+        """Leave out the images that share a patient or a picture with an image in a held-out split."""
         leaks = find_leaks(self.records)
         leaking = {leak.record.id for leak in leaks}
         records = [record for record in self.records if record.id not in leaking]
         return replace(self, records=records, left_out=[*self.left_out, *leaks])
 
     def only(self, names: Container[str], reason: str) -> "DataSet":
-        """With these images alone, and the others left out for this reason."""
+        """Keep only the named images, and record the rest as left out for ``reason``."""
         others = [LeftOut(record, reason) for record in self.records if record.id not in names]
         records = [record for record in self.records if record.id in names]
         return replace(self, records=records, left_out=[*self.left_out, *others])
@@ -100,7 +100,7 @@ class DataSet:
 def read_source(
     source: Source, cache_root: Path, with_images: bool = True, reduced: bool = False, format2: bool = False
 ) -> DataSet:
-    """All of a source that can be read, with its images stored in the cache. Nothing is refused yet.
+    """Read a source, and store its readable images in the cache. Unreadable images are not refused yet.
 
     Args:
         format2: Whether to list it as the releases up to format 2 did, for one of their runs.
@@ -122,7 +122,7 @@ def read_dataset(source: Source, listed: Sequence[Record], identify: Identify) -
 
 
 def require_sound(dataset: DataSet, skip_unreadable: bool) -> DataSet:
-    """The data set that a new run may train on."""
+    """Return the data set for a new run. Refuse unreadable images unless skipped, and leaks outside IRMA."""
     if not skip_unreadable:
         total = len(dataset.records) + len(dataset.left_out)
         refuse_unreadable(dataset.left_out, total, "data.skip_unreadable=true")
@@ -136,7 +136,7 @@ def require_sound(dataset: DataSet, skip_unreadable: bool) -> DataSet:
 
 
 def read_images(records: Sequence[Record], identify: Identify) -> tuple[list[Record], list[LeftOut]]:
-    """The readable records with their hashes filled in, and the others with the reason."""
+    """The readable records with their hashes filled in, and the unreadable records with the reason."""
     readable, unreadable = [], []
     with progress("reading images", len(records)) as bar:
         for record, result in zip(records, identify(record.path for record in records), strict=True):

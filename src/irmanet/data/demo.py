@@ -1,4 +1,4 @@
-"""Synthetic radiographs, drawn from soft shapes. They try the tool out and say nothing about real ones."""
+"""Synthetic radiographs drawn from soft shapes, for trying irmanet. They say nothing about real images."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Detail maps: small high-pass images, by which a copy is aligned with its original and compared with it."""
+"""Detail maps: small high-pass images, used to align a copy with its original and to compare the two."""
 
 import struct
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ SIDE = 64
 _SHAPE = struct.Struct("<HH")
 BYTES = _SHAPE.size + SIDE**2 // 2
 _NOISE = 0.6  # In grey levels. Fainter detail is mostly rounding, and is not raised to full contrast.
-_LEAST_AREA = 0.15  # The share of a map that must have detail. In less, strangers agree by chance.
-_LEAST_OVERLAP = 0.6  # Of the smaller of two maps' areas with detail, so that a shared marker is no copy.
+_LEAST_AREA = 0.15  # The share of a map that must have detail. With less, unrelated maps agree by chance.
+_LEAST_OVERLAP = 0.6  # A share of the smaller of two detailed areas, so that a shared marker is no copy.
 _BLUR, _WIDER_BLUR = (
     gaussian_filter1d(np.eye(SIDE, dtype=np.float32), sigma, axis=0) for sigma in (0.8, 1.7)
 )
@@ -22,23 +22,23 @@ _HALVE = (_BLUR @ _BLUR).reshape(-1, 2, SIDE).mean(1)
 _COARSE_STEPS, _FINE_STEPS = 6, 2
 _SETTLED = 0.003  # A step of a tenth of a pixel.
 _FREQUENCY = np.hypot(*np.mgrid[:SIDE, :SIDE]) / SIDE
-# Lower frequencies hold the anatomy that strangers share, and higher ones do not outlast resampling.
+# Lower frequencies hold anatomy that unrelated images share, and higher ones do not survive resampling.
 _BAND = (_FREQUENCY > 0.25) & (_FREQUENCY < 0.8)
 _LEAST_AGREEMENT = 0.78
-# A small picture in a wide frame has so few pixels in the map that strangers agree better.
+# A small picture in a wide frame has so few pixels in the map that unrelated images agree better.
 _SMALL_EXTENT, _LEAST_AGREEMENT_IF_SMALL = 0.65, 0.88
-# Rotating a small or blurred image ruins that band. So coarser detail counts too, if it agrees everywhere
-# in a large share of the map, and the images have at least so many pixels on their longer side.
+# Rotating a small or blurred image ruins `_BAND`. So coarser detail counts too, if it agrees everywhere
+# in a large share of the map, and both images are at least `_LEAST_SIDE` pixels long.
 _LEAST_LOCAL_CORRELATION, _LARGE_AREA, _LEAST_SIDE = 0.68, 0.65, 48
 
 
 class Alignment(NamedTuple):
-    """How two copies lie on each other.
+    """The affine registration of two copies.
 
     Attributes:
         agreement: The share of their DCT coefficients that have the same sign. Chance gives 0.5.
         transform: ``(2, 3)``, from ``(x, y, 1)`` in the first to ``(x, y)`` in the second, each in [-1, 1].
-        inverted: Whether one is the negative of the other.
+        inverted: Whether one copy is the other with black and white swapped.
     """
 
     agreement: float
@@ -74,10 +74,10 @@ def shape_of(packed: bytes) -> tuple[int, int]:
 
 
 def align(first: bytes, second: bytes, transform: np.ndarray) -> Alignment | None:
-    """Lay two maps on each other, starting from a transform that may be wrong by a few pixels.
+    """Register two detail maps, starting from a transform that may be wrong by a few pixels.
 
     Returns:
-        None unless they then show the same image.
+        The alignment, or None unless the registered maps show the same image.
     """
     one, other = unpack([first, second])
     transform = _refine(_HALVE @ one @ _HALVE.T, _HALVE @ other @ _HALVE.T, transform, _COARSE_STEPS)
@@ -134,7 +134,7 @@ def _refine(one: np.ndarray, other: np.ndarray, transform: np.ndarray, steps: in
 
 
 def _local_correlation(one: np.ndarray, other: np.ndarray, shared: np.ndarray) -> float:
-    """The correlation of coarser detail that 95% of the 9 x 9 neighbourhoods reach."""
+    """The 5th percentile of the correlation of coarser detail in 9 x 9 neighbourhoods."""
     both = np.stack([one, other])
     one, other = _BLUR @ both @ _BLUR.T - _WIDER_BLUR @ both @ _WIDER_BLUR.T
     sums = uniform_filter(np.stack([one * other, one**2, other**2]), (1, 9, 9))[:, shared]

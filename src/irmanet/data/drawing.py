@@ -1,4 +1,4 @@
-"""Contact sheets. Pillow draws one in a few milliseconds, and takes every caption as plain text."""
+"""Contact sheets, drawn with Pillow, which needs a few milliseconds and treats captions as plain text."""
 
 import io
 import os
@@ -24,7 +24,7 @@ _GAP, _LINE, _CAPTION_LINES = 12, 15, 5
 
 @dataclass(frozen=True)
 class Tile:
-    """A picture in bytes, grey or RGB, with lines of text below it."""
+    """A uint8 picture, grey or RGB, with lines of text below it."""
 
     pixels: np.ndarray
     caption: Sequence[str]
@@ -65,7 +65,7 @@ def as_picture(values: np.ndarray, low: float, high: float, side: int = 200) -> 
 
 
 def pixels_or_blank(path: Path) -> np.ndarray:
-    """An archive may have moved since it was indexed; a pale tile then says so, as black would mislead."""
+    """An image's working copy, or a pale tile that says it is missing or unreadable. Black would mislead."""
     try:
         return read_working_copy(path)
     except UnreadableImageError:
@@ -85,7 +85,7 @@ def _wrapped(caption: Sequence[str], side: int) -> list[str]:
 
 
 def thumbnail(path: Path, side: int = 220) -> str:
-    """An image file as the source of an ``img``."""
+    """A thumbnail of an image file, as a data URI for an ``img`` element."""
     picture, buffer = Image.fromarray(pixels_or_blank(path)), io.BytesIO()
     picture.thumbnail((side, side))
     picture.save(buffer, "JPEG", quality=85)

@@ -33,9 +33,9 @@ def read_folder(
     """Every image below ``root``.
 
     Args:
-        columns: The labels to read: ``label`` is the class folder's name, and any other a DICOM keyword.
-        need_labels: Whether to refuse a folder in which no image has one.
-        exclude: Globs of files to leave out. Masks are left out too, unless it is empty.
+        columns: The labels to read: ``label`` is the class folder's name, any other is a DICOM keyword.
+        need_labels: Whether to refuse a folder in which no image has a label.
+        exclude: Globs of files to leave out. Masks are left out too, unless this is an empty list.
         class_folders: Whether the folders are classes even if they look like patients.
         format2: Whether to read it as the releases up to format 2 did, for one of their runs. They kept
             masks, took patients' folders for classes, and passed over more folders.
@@ -82,7 +82,7 @@ def read_folder(
 
 
 def users_files(root: Path, format2: bool = False) -> list[Path]:
-    """The files to read below a folder. With ``data.root=.``, irmanet's results lie among the classes."""
+    """The files to read below a folder, without irmanet's results, which ``data.root=.`` would include."""
     results = {path.name for path in root.iterdir() if path.is_dir() and _holds_results(path, format2)}
     return [file for file in files_to_read([root]) if file.relative_to(root).parts[0] not in results]
 
@@ -109,7 +109,7 @@ def _has_keys(file: Path, *keys: str) -> bool:
 
 
 def _without_excluded(root: Path, files: list[Path], globs: Sequence[str]) -> list[Path]:
-    """A glob may stand for a file or a folder, at any depth."""
+    """Drop the files that match a glob. A glob may name a file or a folder, at any depth."""
     excluded: set[Path] = set()
     for glob in globs:
         pattern = glob.replace("\\", "/").removeprefix("./").strip("/").casefold()
@@ -121,7 +121,7 @@ def _without_excluded(root: Path, files: list[Path], globs: Sequence[str]) -> li
 
 
 def _wrapping_folders(files: Sequence[tuple[str, ...]]) -> int:
-    """How many folders an unpacked archive has put around everything. The last may be a lone class."""
+    """Count the folders that an unpacked archive has put around everything, sparing a lone class folder."""
     depth = 0
     while all(len(parts) > depth + 2 and parts[depth] == files[0][depth] for parts in files):
         if side_named(files[0][depth]):
@@ -145,7 +145,7 @@ def _sides(root: Path, files: Sequence[tuple[str, ...]], depth: int) -> dict[str
 
 
 def _spelt_alike(records: Sequence[Record]) -> list[Record]:
-    """``CHEST`` and ``Chest`` are one class, named as it is most often written."""
+    """Merge spellings of a class, such as ``CHEST`` and ``Chest``, into the most frequent spelling."""
     usual: dict[tuple[str, str], str] = {}
     for (column, label), _ in Counter(item for r in records for item in r.labels.items()).most_common():
         usual.setdefault((column, folded(label)), label)
@@ -153,7 +153,7 @@ def _spelt_alike(records: Sequence[Record]) -> list[Record]:
 
 
 def _with_codes(records: list[Record]) -> list[Record]:
-    """Class folders may be named by IRMA codes."""
+    """Add an IRMA code to each record if all class folders are named by IRMA codes."""
     with suppress(InvalidCodeError):
         return [
             replace(r, labels={**r.labels, CODE_COLUMN: parse_code(r.labels[FOLDER_COLUMN])})

@@ -1,4 +1,4 @@
-"""A perceptual hash, which finds copies whose pixels lie where the original's do."""
+"""A DCT perceptual hash, which finds copies that were not shifted or cropped."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,7 +15,7 @@ _BANDS, _NEIGHBOURS = 128, 16
 
 
 def perceptual_hash(pixels: np.ndarray) -> bytes | None:
-    """1,024 bits that follow a working copy's fine detail. None if it has too little to be told by.
+    """Hash a working copy's fine detail into 1,024 bits. None if it has too little detail to identify it.
 
     The usual hashes follow the coarse shape, in which all chests agree, as do all images in one frame.
     Here every local difference counts about the same, however faint or strong it is.
@@ -43,7 +43,7 @@ def near_hashes(hashes: Sequence[bytes | None]) -> Iterator[tuple[int, int, floa
         if bits is not None and first.setdefault(bits, position) != position:
             yield first[bits], position, 1.0
     if len(first) > 1:
-        distinct = sorted(first)  # So that the order of the rows has no say.
+        distinct = sorted(first)  # So that the result does not depend on the order of the rows.
         rows = np.frombuffer(b"".join(distinct), np.uint8).reshape(len(distinct), -1)
         for one, other in sorted(_near_rows(rows)):
             differing = int(np.bitwise_count(rows[one] ^ rows[other]).sum())
@@ -52,7 +52,7 @@ def near_hashes(hashes: Sequence[bytes | None]) -> Iterator[tuple[int, int, floa
 
 def _near_rows(rows: np.ndarray) -> set[tuple[int, int]]:
     """Locality-sensitive hashing: only rows that agree in a whole band of bits are compared."""
-    # With about as many values of a band as there are rows, the work grows no faster than the rows do.
+    # With about as many buckets per band as there are rows, the work grows linearly with the rows.
     dropped_bits = 24 - int(np.clip(len(rows).bit_length(), 8, 24))
     rng, words = np.random.default_rng(0), rows.view(np.uint64)
     pairs: set[tuple[int, int]] = set()

@@ -1,4 +1,4 @@
-"""Each image's layers on disk, keyed by its pixels and by what shaped the layer."""
+"""The disk cache of each image's layers, keyed by the image's pixels and by the layer's settings."""
 
 import io
 from base64 import b64decode, b64encode
@@ -33,7 +33,7 @@ class Hashes(NamedTuple):
 
 
 def pixel_digest(pixels: np.ndarray) -> str:
-    """Equal for one picture saved in two lossless formats."""
+    """A digest of the pixels, which is equal for one picture saved in two lossless formats."""
     return digest(repr(pixels.shape).encode() + pixels.tobytes())
 
 
@@ -51,7 +51,7 @@ def _hashes(path: Path, whole: np.ndarray) -> Hashes:
 
 
 class ImageStore:
-    """Writers hold ``exclusive(store.root)``."""
+    """A content-addressed cache of working copies and layers. Writers hold ``exclusive(store.root)``."""
 
     def __init__(self, cache_root: Path) -> None:
         self.root = cache_root.absolute() / f"images-v{VERSION}"
@@ -73,8 +73,8 @@ class ImageStore:
             yield hashes
 
     def _read(self, path: Path, reduced: bool) -> tuple[Hashes, np.ndarray | None]:
-        """In a worker, which writes nothing. The working copy comes only if it is not stored yet."""
-        with suppress(OSError):  # It is new, or cannot be opened, in which case the reader says why.
+        """Hash a file in a worker, which writes nothing. The working copy is None if it is already stored."""
+        with suppress(OSError):  # The file is new, or cannot be opened, in which case the reader says why.
             note = self._note(file := file_digest(path), reduced).read_text()
             content, bits, detail, smaller = note.split(" ")
             hashes = Hashes(
@@ -103,5 +103,5 @@ class ImageStore:
         return self.root / layer / content[:2] / f"{content}.npy"
 
     def _note(self, file: str, reduced: bool) -> Path:
-        """Where the other hashes of a file with these bytes are noted."""
+        """The path of the note that holds the image hashes for a file's digest."""
         return self.root / ("files-reduced" if reduced else "files") / file[:2] / file

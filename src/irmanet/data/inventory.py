@@ -1,4 +1,4 @@
-"""What a data set holds: its images by split, scheme and label."""
+"""Printing a data set's image counts by split, scheme and label."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -55,9 +55,9 @@ def _schemes(records: Sequence[Record]) -> Iterator[tuple[str, Scheme]]:
 
 
 def print_label_counts(labels: Sequence[LabelSet | None], split: Split) -> None:
-    sides = [[own for at in side if (own := labels[at])] for side in (split.train, split.val, split.test)]
-    positives = [Counter(label for own in side for label in own.positive) for side in sides]
-    unknown = Counter(label for side in sides for own in side for label in own.unknown)
+    sides = [[image for at in side if (image := labels[at])] for side in (split.train, split.val, split.test)]
+    positives = [Counter(label for image in side for label in image.positive) for side in sides]
+    unknown = Counter(label for side in sides for image in side for label in image.unknown)
     rows = [
         [
             label,

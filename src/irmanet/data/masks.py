@@ -32,7 +32,7 @@ def without_masks(root: Path, files: Sequence[Path], advice: str = "") -> list[P
 
 
 def _masks(names: dict[Path, str]) -> set[Path]:
-    """Find masks by two of three signs: few grey levels, a word for masks, and an image of a like name."""
+    """Find masks by two of three signs: few grey levels, a word such as "mask", a similarly named image."""
     kinds = _kinds(names)
     suspects = [
         (kind, by_pixels)
@@ -65,7 +65,7 @@ def _kinds(names: dict[Path, str]) -> list[list[Path]]:
 
 
 def _keys(file: Path) -> set[str]:
-    """What a mask's name shares with its image's: the first number, or all but a word such as ``mask``."""
+    """Keys that pair a mask with its image: the name's first number, and the name without a mask word."""
     name = loose_name(file.name)
     return {
         MASK_WORD.sub("", name).strip("_- "),

@@ -1,4 +1,4 @@
-"""Noticing patients that nobody named, by ids that a few images share. Only the user can confirm them."""
+"""Detecting undeclared patient ids: values that a few images share. Only the user can confirm them."""
 
 import re
 import shlex
@@ -53,7 +53,7 @@ def ask_about_patients(records: Sequence[Record], scheme: Scheme | None) -> None
     """Refuse to split images whose patient is unknown while a column or their paths may name it.
 
     Args:
-        scheme: The labels in use, whose columns are no patients.
+        scheme: The labels in use, whose columns are not taken for patient ids.
     """
     _tell_of_parted_exports(records)
     unnamed = [record for record in records if record.patient == record.case]
@@ -76,7 +76,7 @@ def ask_about_patients(records: Sequence[Record], scheme: Scheme | None) -> None
     )
     if not any(record.side for record in records):
         raise IrmanetError(message)
-    tell(message)  # A publisher knows more about its split than its files' names tell.
+    tell(message)  # Only a warning: a publisher knows more about its split than file names show.
 
 
 def _tell_of_parted_exports(records: Sequence[Record]) -> None:
@@ -150,7 +150,7 @@ class _Clues:
         return (has_numbers or few_each) and self._stand_together(cells)
 
     def _stand_together(self, cells: Values) -> bool:
-        """Whether the rows of each value follow each other in the table, as a patient's usually do."""
+        """Whether the rows of each value are consecutive in the table, as a patient's rows usually are."""
         in_order = sorted(zip(self._records, cells, strict=True), key=lambda p: (len(p[0].place), p[0].place))
         filled = [cell for _, cell in in_order if cell]
         repeats = len(filled) - len({*filled})
@@ -166,16 +166,16 @@ class _Clues:
         return len({*pairs}) == len(pairs)
 
     def _may_agree_by_chance(self, counts: Counter[str]) -> bool:
-        """Hashes and times of day hold numbers that some other name has too."""
+        """Whether shared numbers may be coincidences, as in hashes and times of day."""
         names = (record.path.name.casefold() for record in spread(self._records, 20))
         return _share_in_groups(counts) < 0.3 or any(map(UNIQUE_NAME.search, names))
 
     def _sharing(self, values: Values, in_names: bool = False) -> list[str] | None:
-        """Two images that share a value, if a tenth of all do so with one that could land on another side.
+        """Two images that share a value, if shared values could leak a tenth of all images across splits.
 
         Args:
-            in_names: Whether the values are parts of names, which ``hand/img1.png`` and ``knee/img1.png``
-                share for no reason.
+            in_names: Whether the values are parts of file names. Equal names, as in ``hand/img1.png``
+                and ``knee/img1.png``, then do not count.
         """
         members = defaultdict(list)
         for position, value in enumerate(values):

@@ -23,7 +23,7 @@ _MASKED = (
 _RECORD = rf"(?:mrn{_ID}?|(?:medicalrecord|medrec|chart|nhs)(?:n[or]|num|number)|medicalrecordid)"
 _EXAM = r"(?:study|exam|examination|accession|acc|visit|encounter|admission|hadm|series|record)"
 
-# These are matched against a name's letters and digits alone, as `PatientID` has no separator to go by.
+# Matched against a column name's letters and digits alone, as `PatientID` has no separator to go by.
 _PATIENT_ID = re.compile(
     rf"{_MASKED}?(?:{_PERSON}s?{_ID}|{_ID}(?:of|d[eou]|del)?{_PERSON}|(?:pat|pt|sub){_NUMBER}|pid|{_RECORD}"
     rf"|patient|pa[cz]iente|subject|subj|participant|proband|pseudonym){_MASKED}?|{_MASKED}id"
@@ -34,12 +34,12 @@ _PERHAPS_PATIENT = re.compile(
     rf".*{_PERSON}(?:{_NUMBER}|name)s?(?:[xy]|\d+|orig|original|old|new)?|mrn.*|.*mrn"
     rf"|(?:{_PERSON}s?)?(?:(?:first|given|last|family|sur|nach|vor)name|initials)|{_PERSON}{_EXAM}{_ID}"
 )
-# These may as well be labels, such as case and control, or the names of classes.
+# These columns may also hold labels, such as case and control, or the names of classes.
 _PERHAPS_LABEL = re.compile(
     rf"{_MASKED}?{_EXAM}(?:instance)?{_NUMBER}{_MASKED}?|{_PERSON}s?|accession|case|pat|pt|name|u?id|[es]id"
     r"|hospital(?:n[or]|num|number)"
 )
-# These are matched against the name with its separators: `patient_covid` does not end in the word `id`.
+# Matched against the column name with its separators: `patient_covid` does not end in the word `id`.
 _PLAIN = re.compile(r"(patient|subject)_?(id|no\.?|nr\.?|number)?")
 _PATIENT_AND_ID = re.compile(rf"(?=(.*[\W_])?{_PERSON}([\W_]|id))(.*[\W_]|{_PERSON}){_NUMBER}([\W_].*)?")
 
@@ -69,7 +69,7 @@ def find_patient_column(file: Path, columns: Mapping[str, Sequence[str]], choice
             raise _ask(file, found, "each could name the patient")
         if found:
             return found[0]
-    # A column that is different for each image keeps none together, so that it does not matter what it is.
+    # A column whose value differs for each image groups no images, so its meaning does not matter.
     repeating = [name for name in varied if distinct[name] < len(columns[name]) and _is_candidate(name)]
     cases = _matching(_CASE_ID, varied)
     if len(cases) == 1 and not any(names_patients(name) for name in repeating if name not in cases):
@@ -88,13 +88,13 @@ def names_patients(column: str) -> bool:
 
 
 def names_cases(column: str) -> bool:
-    """One patient may have several cases."""
+    """Whether a column holds case ids. One patient may have several cases."""
     return bool(_CASE_ID.fullmatch(_letters(column)))
 
 
 def patient_in(cell: str) -> str:
-    """Equal for the spellings of one patient."""
-    # Spreadsheets drop leading zeros. Joining two patients by mistake is safe; parting one is not.
+    """Normalise a patient id, so that its different spellings are equal."""
+    # Spreadsheets drop leading zeros. Merging two patients by mistake is safe; splitting a patient is not.
     return folded(cell).lstrip("0") or "0"
 
 

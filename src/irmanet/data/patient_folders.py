@@ -34,7 +34,7 @@ def are_patients_folders(records: Sequence[Record], column: str) -> bool:
     }
     if sum(_is_named_after(name, found) for name, found in headers.items()) > len(headers) / 2:
         return True
-    for key in _HEADER_IDS:  # The patient's id knows best, and the study least.
+    for key in _HEADER_IDS:  # From the most reliable id to the least.
         values = [{header.get(key) for header in found} - {None} for found in headers.values()]
         if len(set().union(*values)) > 1:  # One value for all is what anonymisers leave behind.
             one_each = sum(len(found) == 1 for found in values) > len(values) / 2

@@ -21,15 +21,15 @@ def lack_patients(records: Sequence[Record]) -> bool:
 
 
 def with_dicom_patients(records: Sequence[Record], unless_all_alike: bool = False) -> list[Record]:
-    """Headers are read each time, since the cache must hold no patient's id.
+    """Add patients from DICOM headers. They are read each time, since the cache must hold no patient id.
 
     Args:
-        unless_all_alike: Pass over one id for all, as anonymisers leave it.
+        unless_all_alike: Ignore the headers if all have the same id, as anonymisers leave it.
     """
     patients = [(name := patient_id(record.path)) and patient_in(name) for record in records]
     if unless_all_alike and len(set(patients) - {None}) < 2:
         patients = [None] * len(records)
-    patients = [own or r.patient or _by_folder(r) for r, own in zip(records, patients, strict=True)]
+    patients = [header or r.patient or _by_folder(r) for r, header in zip(records, patients, strict=True)]
     return [replace(r, patient=patient) for r, patient in zip(records, patients, strict=True)]
 
 
@@ -47,7 +47,7 @@ def with_patients_from_paths(records: Sequence[Record], pattern: str) -> list[Re
 
 
 def found_in_paths(pattern: str, paths: Sequence[tuple[str, str]]) -> list[str | None]:
-    """The pattern's first group in either of each image's two ``paths_of``."""
+    """Each image's patient: the pattern's first group in the image's id, or else in its path."""
     search = re.compile(pattern).search
     matches = (search(name) or search(path) for name, path in paths)
     return [patient_in(match[1]) if match and match[1] else None for match in matches]

@@ -1,8 +1,8 @@
-"""Choosing which detail maps are worth aligning, by their spectra on rings around the centre.
+"""Finding candidate pairs of detail maps to align, by their log-polar Fourier spectra.
 
 Rotating, mirroring or inverting an image changes the phases of a ring's Fourier coefficients, but not their
 magnitudes. So the magnitudes find an image's nearest neighbours, and the phases then give the angle.
-The radii grow by a constant factor, so that zooming only moves the rings along.
+The radii grow by a constant factor, so that zooming only shifts the spectra from ring to ring.
 """
 
 from collections import defaultdict
@@ -19,8 +19,8 @@ from irmanet.data.detail import SIDE, shape_of, unpack
 _RINGS, _RING_FACTOR, _ZOOMS = 16, 1.08, 4
 _SAMPLES, _FIRST_HARMONIC, _HARMONICS, _ANGLES = 96, 2, 32, 256
 _BITS = _RINGS * _HARMONICS
-# A view is the first of 16 consecutive rings. An image that was stretched to a square matches in view 0,
-# whose rings are circles in the map. Those of the other views are circles in the image, at each zoom.
+# A view is 16 consecutive rings, named by its first ring. View 0 has circles in the map, and matches an
+# image that was stretched to a square. The other views have circles in the image, one view for each zoom.
 _STRETCHED, _UNSTRETCHED = 0, _RINGS
 _VIEWS = (_STRETCHED, *range(_UNSTRETCHED, _UNSTRETCHED + _ZOOMS))
 _RADII = 0.47 * SIDE * _RING_FACTOR ** -np.concatenate([np.arange(_RINGS), np.arange(_RINGS + _ZOOMS - 1)])
@@ -40,7 +40,7 @@ class Candidate(NamedTuple):
 
 
 def candidates(maps: Sequence[bytes], known: int = 0) -> Iterator[Candidate]:
-    """Pairs of maps that may be copies, the likeliest first. The first ``known`` are not paired together."""
+    """Pairs of maps that may be copies, likeliest first. No pair has two of the first ``known`` maps."""
     aspects = np.array([width / height for height, width in map(shape_of, maps)])
     aspects = 1.02 ** np.rint(np.log(aspects) / np.log(1.02))  # Images of one aspect are sampled together.
     spectra, codes = _describe(maps, aspects)
@@ -65,7 +65,7 @@ def _candidate(pair: np.ndarray, peak: np.ndarray, aspects: np.ndarray) -> Candi
 
 
 def _likeliest_first(pairs: np.ndarray, correlations: np.ndarray) -> np.ndarray:
-    """The rows worth aligning. A correlation says less of images that resemble all their neighbours."""
+    """The rows worth aligning, best first. Images that resemble all their neighbours are ranked lower."""
     one, _, other, _ = _views_of(pairs)
     ends = np.concatenate([one, other])
     usual = np.bincount(ends, np.tile(correlations, 2)) / np.bincount(ends).clip(min=1)
@@ -119,10 +119,10 @@ def _sample_rings(images: np.ndarray, aspect: float) -> np.ndarray:
 
 
 def _neighbours(codes: np.ndarray, known: int) -> np.ndarray:
-    """Sorted pairs of views that are near neighbours, in the numbers that ``_views_of`` reads."""
+    """Sorted pairs of views that are near neighbours, packed into integers that ``_views_of`` unpacks."""
     count, found = codes.shape[1], [np.empty(0, np.int64)]
     numbers = np.arange(count) * len(_RADII) + np.array(_VIEWS)[:, None]
-    # The zoomed views only ask. Each image asks, so a pair is found whichever of the two is zoomed.
+    # Zoomed views are only queries. Every image queries, so a pair is found whichever image is zoomed.
     for asking, answering in ((slice(known, None), slice(None)), (slice(known), slice(known, None))):
         for views, view in ((slice(1), 0), (slice(1, None), 1)):
             queries, targets = numbers[views, asking].ravel(), numbers[view, answering]
@@ -136,12 +136,12 @@ def _neighbours(codes: np.ndarray, known: int) -> np.ndarray:
 
 
 def _views_of(pairs: np.ndarray) -> tuple[np.ndarray, ...]:
-    """One map's position and view, and the other's."""
+    """Unpack pairs into the first map's position and view, and the second map's position and view."""
     return (*np.divmod(pairs >> 32, len(_RADII)), *np.divmod(pairs & 0xFFFFFFFF, len(_RADII)))
 
 
 def _nearest(queries: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of queries and of their nearest codes. Many codes are searched in an inverted file."""
+    """Matching rows of ``queries`` and ``codes``, by Hamming distance. Many codes get a FAISS IVF index."""
     import faiss  # The processes that read images do not need it.
 
     index: faiss.IndexBinary = faiss.IndexBinaryFlat(_BITS)
@@ -168,7 +168,7 @@ def _rings(spectra: np.ndarray, positions: np.ndarray, views: np.ndarray) -> np.
 
 
 def _peaks(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Each pair's highest circular cross-correlation, its angle, and whether one is mirrored for it."""
+    """Each pair's peak circular cross-correlation, the peak's angle, and whether it needs mirroring."""
     products = np.stack([(one.conj() * other).sum(1), (one * other).sum(1)], axis=1)
     padded = np.pad(products, ((0, 0), (0, 0), (_FIRST_HARMONIC, 0)))
     correlations = abs(irfft(padded, _ANGLES)).reshape(len(one), -1) * (_ANGLES / 2)

@@ -23,7 +23,7 @@ _SIDES: dict[str, Side] = {
 
 
 class Signature(NamedTuple):
-    """What an image's copies are recognised by. ``Record`` has the same fields, and explains them."""
+    """The hashes that identify an image's copies. ``Record`` has the same fields, and explains them."""
 
     content: str | None
     perceptual_hash: bytes | None
@@ -36,14 +36,14 @@ class Record:
 
     Attributes:
         place: The file and line that it comes from, for messages.
-        side: Where its source puts it, if anywhere.
-        case: Its case, if a column of cases is all that names patients. It is the patient too, unless
-            a DICOM header names one.
+        side: The split that its source puts it in, if any.
+        case: Its case id, if the table names cases but no patients. The case also serves as the patient,
+            unless a DICOM header names a patient.
         content: The digest of its working copy, decoded in full, once it was read.
-        reduced: The digest of the working copy that a model gets instead, if its codec gave a reduced one.
+        reduced: The digest of the working copy that a model gets instead, if its codec reduced the image.
         file: The digest of its file's bytes, once they were read.
         perceptual_hash: Nearly equal for copies of one image, once its pixels were read.
-        detail: Its detail map, by which a rotated or cropped copy is aligned with it.
+        detail: Its detail map, used to align it with a rotated or cropped copy.
         doubts: By column, the error to raise if that column is the label in use.
         placeholders: By column, a word such as ``NA`` that was read as an empty cell.
         guessed_encoding: The encoding that was taken for its table, if that is not Unicode.
@@ -103,7 +103,7 @@ class LeftOut:
 
 
 def by_name(records: Iterable[Record]) -> list[Record]:
-    """In an order that does not depend on that of the table's rows."""
+    """Sort records by id, so that their order does not depend on the table's rows."""
     return sorted(records, key=lambda record: (len(record.id), record.id))
 
 
@@ -113,7 +113,7 @@ def spread(items: Sequence[_Item], count: int) -> Sequence[_Item]:
 
 
 def side_named(text: str) -> Side | None:
-    """The side that a cell or a folder's name stands for."""
+    """The split (train, val or test) that a cell or a folder's name stands for."""
     return _SIDES.get(re.sub(r"_?(set|data|split|images)$", "", column_name(text)))
 
 

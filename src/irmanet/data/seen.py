@@ -1,4 +1,4 @@
-"""What a model was trained on, as hashes by which its images and patients are recognised elsewhere."""
+"""Hashes of a model's training images and patients, used to recognise them in other data sets."""
 
 import hmac
 import secrets
@@ -22,13 +22,13 @@ KNOWN_PATIENT = "the model was trained on this patient"
 
 @dataclass(frozen=True)
 class SeenImages:
-    """Kept beside a run's index, and so never in its model or in MLflow.
+    """A run's training images and patients. Stored beside its index, never in its model or in MLflow.
 
     Attributes:
         salt: Random for each run, so that two runs' files do not show who is in both.
-        images: By name, what each is recognised by.
-        patients: Their salted hashes.
-        inherited: The same of the runs whose weights it started from.
+        images: Each image's signature, by name.
+        patients: The salted hashes of the patient ids.
+        inherited: The ``SeenImages`` of the runs whose weights this run started from.
     """
 
     salt: bytes
@@ -76,7 +76,7 @@ class SeenImages:
         return cls(bytes.fromhex(stored["salt"]), images, frozenset(stored["patients"]), inherited)
 
     def among(self, records: Sequence[Record], by_patient: bool = True) -> list[LeftOut]:
-        """Those of these records that the model has seen, or whose patient it has."""
+        """The records whose image, or whose patient, the model was trained on."""
         found: dict[str, LeftOut] = {}
         for seen in (*self.inherited, self):
             for record, twin in zip(records, seen._twins(records), strict=True):
@@ -98,7 +98,7 @@ class SeenImages:
 
 
 def _stored_maps(path: Path) -> Generator[bytes, None, None]:
-    """Raises if more maps are asked for than the file holds."""
+    """Yield the stored detail maps. Raise if more maps are asked for than the file holds."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         while len(packed := file.read(detail.BYTES)) == detail.BYTES:
             yield packed
@@ -109,6 +109,6 @@ def _stored_maps(path: Path) -> Generator[bytes, None, None]:
 
 
 def _salted_ids(salt: bytes, record: Record) -> list[str]:
-    """Case 3 need not be patient 3."""
+    """Salted hashes of a record's patient and case, kept apart since case 3 need not be patient 3."""
     ids = (record.patient, record.case and f"case {record.case}")
     return [hmac.digest(salt, name.encode(), "sha256").hex()[:32] for name in ids if name]

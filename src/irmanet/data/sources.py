@@ -137,9 +137,9 @@ class FolderSource(_WithPatients):
     """A folder for each class, or DICOM files with their labels in their headers.
 
     Attributes:
-        exclude: Globs of files to leave out besides masks. An empty one keeps the masks too.
+        exclude: Globs of files to leave out besides masks. An empty list keeps the masks too.
         class_folders: Whether the folders are classes even if they look like patients.
-        columns: The labels to read. They follow from the scheme, so that no other value leaves a header.
+        columns: The labels to read. They follow from the scheme, so that no other header value is read.
     """
 
     name: Literal["folder"]
@@ -170,9 +170,9 @@ _AnySource = TypeVar("_AnySource", bound=_Source)
 
 
 def matched(source: _AnySource, scheme: Scheme, also: Scheme | None = None) -> tuple[_AnySource, Scheme]:
-    """A source that reads what these schemes need, and the scheme as it applies to that source's records.
+    """Adapt a source to read the columns that the schemes need, and ``scheme`` to the source's records.
 
-    IRMA codes become the records' ``irma_code`` wherever they stood, so a model does not depend on that.
+    IRMA codes from any column become the records' ``irma_code``, so no model depends on the column's name.
     """
     changes: dict[str, object] = {}
     if isinstance(source, FolderSource):

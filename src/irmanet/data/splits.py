@@ -1,4 +1,4 @@
-"""Seeded splits that keep related images together, and the leaks in a split that data comes with."""
+"""Seeded splits that keep related images together, and finding the leaks in a data set's given split."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,10 +19,10 @@ _ORDER = (None, "train", "val", "test")
 
 
 class SplitSettings(Settings):
-    """Shares of the images. A source that names its own validation or test images overrules them.
+    """How to split the images. Validation or test images that a source names override these shares.
 
     Attributes:
-        balance_on: The first scheme of a sweep over several, whose runs must share one split.
+        balance_on: The scheme to stratify by in a sweep over several: the first, so all runs share a split.
     """
 
     validation: Fraction
@@ -36,14 +36,14 @@ class SplitSettings(Settings):
 
 @dataclass(frozen=True)
 class Split:
-    """Positions in the data set's records. Those on no side are unused."""
+    """The positions of the train, val and test records. Any other record is unused."""
 
     train: np.ndarray
     val: np.ndarray
     test: np.ndarray
 
     def sides(self, records: int) -> list[str]:
-        """The side of each record."""
+        """The name of each record's split."""
         sides = np.full(records, "unused", dtype=object)
         sides[self.train], sides[self.val], sides[self.test] = "train", "val", "test"
         return sides.tolist()
@@ -53,7 +53,7 @@ def related_groups(records: Sequence[Record], near_copies: bool = True) -> list[
     """Images that share a patient or a picture, directly or through other images.
 
     Args:
-        near_copies: Whether a picture also counts as the same if not all its pixels are.
+        near_copies: Whether altered copies count as the same picture, besides identical pixels.
     """
     return linked_groups(
         records, find_copies([record.signature for record in records]) if near_copies else ()
@@ -79,10 +79,10 @@ def linked_groups(records: Sequence[Record], links: Iterable[Link]) -> list[Grou
 def make_splits(
     records: Sequence[Record], settings: SplitSettings, scheme: Scheme | None = None, near_copies: bool = True
 ) -> list[Split]:
-    """One split, or one for each fold. The order of the rows has no say.
+    """Make one stratified split, or one for each fold. The order of the rows does not matter.
 
     Args:
-        scheme: The labels to balance, unless the records have IRMA codes or ``settings`` name others.
+        scheme: The labels to stratify by, unless the records have IRMA codes or ``balance_on`` is set.
     """
     groups = sorted(
         related_groups(records, near_copies),
@@ -123,10 +123,10 @@ def make_benchmark_splits(
     settings: SplitSettings,
     scheme: Scheme | None = None,
 ) -> list[Split]:
-    """IRMA's splits, which stay comparable however well copies are recognised.
+    """Make IRMA's splits, which stay comparable however well copies are recognised.
 
-    Only images with the same pixels are kept together. An altered copy of a test image is dealt out with the
-    other images and then dropped, so that none of them moves.
+    Only images with the same pixels are kept together. An altered copy of a test image is assigned to a
+    split like any image and then dropped, so that no other image moves.
 
     Args:
         records: In the order of their names.
@@ -162,12 +162,12 @@ def _positions(groups: list[Group]) -> np.ndarray:
 
 
 def find_leaks(records: Sequence[Record]) -> list[LeftOut]:
-    """The images that share a patient or a picture with one that is held out from them."""
+    """The images that share a patient or a picture with an image in a more held-out split."""
     if len({record.side for record in records}) < 2:
         return []
     links = find_copies([record.signature for record in records])
     in_place = {at for at, _ in _leaking(records, [link for link in links if link.in_place])}
-    twins: dict[int, dict[Side | None, Record]] = {}  # By position, the first copy on each side.
+    twins: dict[int, dict[Side | None, Record]] = {}  # By position, the first copy in each split.
     for group in copy_groups(links):
         by_side = {records[at].side: records[at] for at in reversed(group)}
         twins.update(dict.fromkeys(group, by_side))
@@ -182,7 +182,7 @@ def find_leaks(records: Sequence[Record]) -> list[LeftOut]:
 
 
 def _leaking(records: Sequence[Record], links: Iterable[Link]) -> Iterator[tuple[int, Record]]:
-    """Each leaking position, with an image of its group that is held out from it."""
+    """Each leaking position, with an image from the most held-out split of its group."""
     for group in linked_groups(records, links):
         held_out = max((records[at] for at in group), key=lambda record: _ORDER.index(record.side))
         yield from ((at, held_out) for at in group if records[at].side != held_out.side)

@@ -1,7 +1,7 @@
-"""Drawing validation, test and folds so that each IRMA code or label keeps its share.
+"""Stratified group sampling of validation, test and folds, so that each IRMA code or label keeps its share.
 
-Dealing groups out by their labels, as scikit-learn's StratifiedGroupKFold does, misses by far where patients
-are large and mixed. So a deal is only the start, and groups are then moved and swapped while that helps.
+Assigning groups greedily by label, as scikit-learn's StratifiedGroupKFold does, misses by far if patients
+have many images of mixed labels. So a local search then moves and swaps groups while that helps.
 """
 
 import math
@@ -18,10 +18,10 @@ from irmanet.irma import LabelSet
 
 TOLERANCE = 0.05  # Of a label's share in a part.
 _SIZE_TOLERANCE = 0.25  # How much larger or smaller than asked a part may become to reach it.
-_BALANCED_LABELS = 64  # The commonest. Rarer ones are spread by the deal alone.
+_BALANCED_LABELS = 64  # The commonest labels. Rarer labels are spread by the greedy assignment alone.
 _CANDIDATES = 32  # The groups of each part that one step compares.
 _PATIENCE, _MOST_STEPS, _DEALS = 3, 1500, 24
-# What outweighs evenness: the two tolerances, and that no part is empty or holds out a whole label.
+# Penalties that outweigh evenness: for exceeding each tolerance, and for an empty part or untrained label.
 _OFF_BALANCE, _OFF_SIZE, _FORBIDDEN = 1e2, 1e4, 1e7
 
 Tally = Counter[str]
@@ -33,11 +33,11 @@ Group = list[int]
 def share_out(
     tallies: Sequence[Tally], shares: Sequence[float], mix: Tally, rng: np.random.Generator
 ) -> np.ndarray:
-    """The part of each group. Part 0 is for training, and gets nothing if its share is 0.
+    """Assign each group to a part. Part 0 is for training, and gets nothing if its share is 0.
 
     Args:
         tallies: For each group, its labelled images and how many of them have each label.
-        shares: Of the labelled images, for each part.
+        shares: Each part's share of the labelled images.
         mix: The tally whose proportions every part should have.
     """
     total = added(tallies)
@@ -71,7 +71,7 @@ def rarest_label(tally: Tally, total: Tally) -> str:
 
 
 def _deal(sizes: np.ndarray, order: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Each group in turn goes to the part that is owed the most."""
+    """Assign greedily: each group in turn goes to the part that is furthest below its share."""
     parts, owed = np.empty(len(sizes), dtype=np.int64), np.where(shares > 0, 0.0, -np.inf)
     for group in order:
         owed += shares * sizes[group]
@@ -123,7 +123,7 @@ class _Search:
         return True
 
     def _candidates(self, parts: np.ndarray, part: int) -> tuple[np.ndarray, np.ndarray]:
-        """Some groups, and their counts after a row of zeros, which stands for no group."""
+        """A sample of a part's groups, and their counts after a row of zeros that stands for no group."""
         groups = np.flatnonzero((parts == part) & self._movable)
         groups = self._rng.choice(groups, min(len(groups), _CANDIDATES), replace=False)
         return groups, np.vstack([np.zeros_like(self._total), self._counts[groups]])
@@ -147,7 +147,7 @@ class _Search:
 
 
 class ByCode:
-    """For groups in the order of their codes. Most of IRMA's codes are too rare for a share to be met."""
+    """Stratifies groups sorted by IRMA code by systematic sampling: most codes are too rare to balance."""
 
     def __init__(self, records: Sequence[Record]) -> None:
         self._records = records
@@ -182,10 +182,10 @@ class ByCode:
 
 
 class ByLabel:
-    """Gives each side the mix of labels that ``groups`` have. Groups without a label are trained on.
+    """Stratifies so that each split has the label mix of ``groups``. Unlabelled groups are trained on.
 
     Args:
-        all_count: Share those out too, since other runs on this split learn labels that they may have.
+        all_count: Split unlabelled groups too, since other runs on this split may have labels for them.
     """
 
     def __init__(
@@ -198,7 +198,7 @@ class ByLabel:
     def tally(self, group: Group) -> Tally:
         if group[0] not in self._tallies:
             labelled = filter(None, map(self._labels.__getitem__, group))
-            self._tallies[group[0]] = Counter(label for own in labelled for label in (IMAGES, *own.positive))
+            self._tallies[group[0]] = Counter(label for row in labelled for label in (IMAGES, *row.positive))
         return self._tallies[group[0]]
 
     def sample(self, groups: list[Group], share: float) -> list[Group]:
@@ -222,7 +222,7 @@ class ByLabel:
         return [group for group in groups if self.tally(group)], others
 
     def _shared_out(self, groups: list[Group], shares: list[float]) -> list[list[Group]]:
-        """Each held-out part. If it has all groups with some label, the first goes back to training."""
+        """The held-out parts. If a part has all groups with some label, the first group goes to training."""
         tallies = [self.tally(group) for group in groups]
         rng = np.random.default_rng(derive_seed(self._seed, len(groups)))
         parts = share_out(tallies, shares, self._mix, rng)
@@ -233,14 +233,14 @@ class ByLabel:
 
 
 def nested_share(groups: list[Group], tally: Callable[[Group], Tally], share: float) -> list[Group]:
-    """The start of an order that has one group of each class first, and then all in proportion."""
+    """A ``share`` of the groups, nested in every larger share: one group per class, then in proportion."""
     if share == 1:
         return groups
     total = added([tally(group) for group in groups])
     classes = defaultdict(list)
     for group in groups:
         classes[rarest_label(tally(group), total), bool(tally(group))].append(group)
-    places = {group[0]: at / len(own) for own in classes.values() for at, group in enumerate(own)}
+    places = {group[0]: at / len(members) for members in classes.values() for at, group in enumerate(members)}
     return sorted(groups, key=lambda group: places[group[0]])[: math.ceil(round(share * len(groups), 6))]
 
 
@@ -263,8 +263,8 @@ def _holders(tallies: Sequence[Tally]) -> dict[str, list[int]]:
 
 
 def _without_sole_holders(groups: list[Group], tally: Callable[[Group], Tally]) -> list[Group]:
-    """A group that holds all images of a class is always trained on."""
-    sole = {own[0] for own in _holders([tally(group) for group in groups]).values() if len(own) == 1}
+    """Drop each group that holds all images of a class, since such a group is always trained on."""
+    sole = {found[0] for found in _holders([tally(group) for group in groups]).values() if len(found) == 1}
     return [group for at, group in enumerate(groups) if at not in sole]
 
 

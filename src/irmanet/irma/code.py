@@ -26,7 +26,7 @@ class InvalidCodeError(IrmanetError, ValueError):
 
 @dataclass(frozen=True)
 class Axis:
-    """One of the four trees. A node is named by the path to it; its children are 0, 1, ... 9, a, b, ..."""
+    """One of the code's four trees. A node is named by its path; its children are 0, 1, ... 9, a, b, ..."""
 
     name: str
     length: int

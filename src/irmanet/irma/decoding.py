@@ -1,4 +1,4 @@
-"""From class probabilities to the answer that is given."""
+"""Decoding class probabilities into a predicted class or code."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -16,13 +16,13 @@ class Decoder:
     """Chooses the most likely class, or the code with the least expected IRMA error.
 
     The error is a sum over the axes, so each axis is decided alone, and the result may be a code that
-    no class has. Only the classes' own paths need trying, since any other path leaves every class's
-    at least as early as one of these does. With wildcards, so do their beginnings.
+    no class has. Only the classes' paths are tried, and with wildcards their prefixes: for any other
+    path, some class's path agrees with every class at least as far.
     """
 
     def __init__(self, scheme: Scheme, classes: Sequence[str], rule: Decoding) -> None:
         self._classes = np.array(classes)
-        # Classes without a hierarchy are all equally wrong, so there the likeliest has the least error.
+        # Without a hierarchy all mistakes cost the same, so the likeliest class has the least error.
         axes = () if rule == "most_likely" else scheme.axes
         self._axes = [
             _AxisChoices(axis, [label.split("-")[at] for label in classes], rule == "wildcards")
@@ -48,6 +48,6 @@ class _AxisChoices:
         self._agrees = np.array([[path.startswith(stem) for path in paths] for stem in stems])
 
     def choose(self, probabilities: np.ndarray) -> tuple[list[str], np.ndarray]:
-        """Each row's best answer, and which classes it fits."""
+        """Each row's answer with the least expected error, and a mask of the classes that agree with it."""
         best = (probabilities @ self._errors).round(12).argmin(1)
         return self._answers[best].tolist(), self._agrees[best]

@@ -1,4 +1,4 @@
-"""The error by which ImageCLEF ranked annotations of IRMA images."""
+"""The hierarchical IRMA error, by which ImageCLEF ranked annotations."""
 
 from functools import lru_cache
 
@@ -31,7 +31,7 @@ def irma_error(true: str, predicted: str) -> float:
     """The error of one image, from 0 to 1: the mean over the four axes.
 
     Args:
-        true: A code such as ``1121-127-700-500``. An axis that starts with ``C`` is clutter and free.
+        true: A code such as ``1121-127-700-500``. An axis that starts with ``C`` is clutter and costs 0.
         predicted: A code, in which ``*`` stands for "don't know".
     """
     return sum(map(axis_error, AXES, split_code(true), split_code(predicted))) / len(AXES)

@@ -37,7 +37,7 @@ def _twin(path: str, twins: str) -> str:
 
 
 def lineages(scheme: Scheme, classes: Sequence[str]) -> np.ndarray:
-    """``(levels, classes)``: for each level of each axis, a number for the node that a class lies below."""
+    """``(levels, classes)``: an id for each class's ancestor at each level of each axis."""
     levels = [
         np.unique([label.split("-")[at][:depth] for label in classes], return_inverse=True)[1]
         for at, axis in enumerate(scheme.axes)

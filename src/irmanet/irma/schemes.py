@@ -1,4 +1,4 @@
-"""What a model is asked to predict: the whole code, one axis, a historic class, or any columns."""
+"""Label schemes: whether a model predicts the whole code, one axis, a historic class, or any columns."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -33,8 +33,8 @@ class Scheme(Settings):
     """A way to get an image's class, or its labels, from its row of the label table.
 
     Attributes:
-        columns: For ``multilabel``, a yes-or-no column for each label, which is named as it is typed here.
-        separator: For ``multilabel``, what parts the labels in a cell of ``column``.
+        columns: For ``multilabel``, a yes-or-no column for each label. Labels take these exact names.
+        separator: For ``multilabel``, what separates the labels in a cell of ``column``.
         empty: For ``multilabel``, what an empty cell means. None means unknown, if the table shows it.
         whole_cells: Whether a cell is one class even if it looks like a list.
         positive: In a task of two classes, the class that is the finding.
@@ -61,7 +61,7 @@ class Scheme(Settings):
     @field_validator("positive", mode="before")
     @classmethod
     def _as_text(cls, label: Any) -> Any:
-        """Hydra reads ``true`` as a truth value."""
+        """Convert a boolean back to text, since Hydra parses ``true`` as a boolean."""
         return str(label) if isinstance(label, bool) else label
 
     @field_validator("column", mode="before")
@@ -98,7 +98,7 @@ class Scheme(Settings):
 
     @model_serializer(mode="wrap")
     def _without_idle_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Models and jobs are identified by this, so a scheme has only the keys that it reads."""
+        """Serialise only the keys that this scheme uses, since models and jobs are identified by them."""
         keys = [
             "name",
             "column",
@@ -113,12 +113,12 @@ class Scheme(Settings):
 
     @property
     def table_columns(self) -> tuple[str, ...]:
-        """The columns that it reads, as records name them."""
+        """The columns that the scheme reads, by their normalised names."""
         return tuple(map(column_name, self.columns)) or (self.column,)
 
     @property
     def axis(self) -> Axis | None:
-        """The axis whose paths are the classes, if it is a single one."""
+        """The axis whose paths are the classes, or None unless the scheme has exactly one axis."""
         return AXIS_SCHEMES.get(self.name)
 
     @property
@@ -129,7 +129,7 @@ class Scheme(Settings):
         return (self.axis,) if self.axis else ()
 
     def without_wildcards(self, answer: str) -> str:
-        """An answer as a class: what it leaves open is ``0``, which means "not specified further"."""
+        """Turn an answer into a class: each wildcard becomes ``0``, meaning "not specified further"."""
         return answer.replace(WILDCARD, "0") if self.axes else answer
 
     def label(self, row: Mapping[str, str]) -> str | None:
@@ -156,14 +156,14 @@ class Scheme(Settings):
         marks = {
             name: marks_in(row.get(column_name(name), "0" if empty_is_no else "")) for name in self.columns
         }
-        positive = frozenset(name for name, own in marks.items() if own & POSITIVE)
-        unknown = frozenset(name for name, own in marks.items() if not own <= NEGATIVE) - positive
+        positive = frozenset(name for name, values in marks.items() if values & POSITIVE)
+        unknown = frozenset(name for name, values in marks.items() if not values <= NEGATIVE) - positive
         return None if len(unknown) == len(marks) else LabelSet(positive, unknown)
 
 
 @lru_cache(maxsize=1024)
 def marks_in(cell: str) -> frozenset[str]:
-    """What an image's rows say in a yes-or-no column, with ``1,00`` and ``1E+00`` as ``1``."""
+    """The normalised values of an image's rows in a yes-or-no column. ``1,00`` and ``1E+00`` are ``1``."""
     return frozenset(
         re.sub(r"^(-?[01])([.,]0*)?(e\+?0+)?$", r"\1", folded(m)) for m in cell.split(ROW_SEPARATOR)
     )
@@ -183,7 +183,7 @@ def listed_labels(cell: str, separator: str) -> list[str]:
 
 
 def positive_class(scheme: Scheme, classes: Sequence[str]) -> str | None:
-    """The finding among a model's two classes: the one that the scheme names, or else 1, yes or true."""
+    """The positive class of a binary task: the class that the scheme names, or else 1, yes or true."""
     if scheme.is_multilabel or len(classes) != 2:
         return None
     if scheme.positive is not None:
@@ -196,6 +196,6 @@ def positive_class(scheme: Scheme, classes: Sequence[str]) -> str | None:
 
 
 def class_named(name: str, classes: Sequence[str]) -> str | None:
-    """The class of this name, or else the only one that differs from it just in case or by a ``.0``."""
+    """The class with this name, or else the only class that differs from it just in case or a ``.0``."""
     alike = [name] if name in classes else [label for label in classes if folded(label) == folded(name)]
     return alike[0] if len(alike) == 1 else None

@@ -44,7 +44,7 @@ class Terms:
         words = {
             axis.name: self.along(axis, path) for axis, path in zip(axes, label.split("-"), strict=False)
         }
-        if "direction" in words:  # Its last level is a posture, which says little without the view above it.
+        if "direction" in words:  # The last level is a posture, which says little without the view.
             view = words["direction"][1:] or words["direction"]
             words["direction"] = [", ".join(term.partition(" (")[0] for term in view)]
         return "; ".join(words[name][-1] for name in (["anatomy", "direction"] if len(axes) > 1 else words))

@@ -1,4 +1,4 @@
-"""Checking and building what a ``_target_`` names. Nothing but a class of the expected kind is called."""
+"""Checking and instantiating the class that a ``_target_`` names. Only expected kinds of class are called."""
 
 import difflib
 import inspect
@@ -22,7 +22,7 @@ _import_folders: list[str] = []
 
 
 def class_of(spec: object, base: type[T], key: str) -> type[T]:
-    """Like ``check``, without a look at the arguments."""
+    """The subclass of ``base`` that a mapping names. Unlike ``check``, this ignores the arguments."""
     if not isinstance(spec, Mapping) or TARGET not in spec:
         raise IrmanetError(f"{key} names no class. Add {key}.{TARGET}=MODULE.CLASS.")
     if "${" in str(spec):  # Hydra would resolve it after this check, perhaps to another target.
@@ -50,8 +50,8 @@ def check(
         key: Where the mapping stands in the config, for messages.
         positional: How many arguments the caller of ``build`` puts first.
         supplied: The names of the arguments that the caller of ``build`` adds.
-        nested: Further bases for a ``_target_`` among the arguments, which can otherwise be only a
-            ``base``, or a class from the outer one's own module.
+        nested: Further base classes for a ``_target_`` among the arguments. By default it must be a
+            ``base``, or a class from the same module as the outer class.
     """
     found = class_of(spec, base, key)
     assert isinstance(spec, Mapping)
@@ -93,7 +93,7 @@ def specs_in(values: object) -> list[Mapping[str, Any]]:
 
 
 def packages_named(values: object) -> set[str]:
-    """The top-level package of each ``_target_`` but a built-in option's name. Nothing is imported."""
+    """The top-level package of each ``_target_`` that is not a built-in option. Nothing is imported."""
     return {module.partition(".")[0] for module in modules_named(values)}
 
 
@@ -103,7 +103,7 @@ def modules_named(values: object) -> set[str]:
 
 
 def literal(values: Any) -> Any:
-    """Resolved values, escaped so that OmegaConf finds no interpolation in them."""
+    """Escape resolved values, so that OmegaConf finds no interpolation in them."""
     if isinstance(values, Mapping):
         return {key: literal(value) for key, value in values.items()}
     if isinstance(values, list | tuple):
@@ -128,7 +128,7 @@ def importing_from(folders: Iterable[str | Path]) -> Iterator[None]:
 
 
 def import_folders() -> list[str]:
-    """Those that ``importing_from`` has open, for a job in another process."""
+    """The folders that ``importing_from`` has made importable, for a job in another process."""
     return list(dict.fromkeys(_import_folders))
 
 

@@ -1,4 +1,4 @@
-"""The places in a config that take a built-in option's name, or a ``_target_`` of the user's."""
+"""The registry of plugins: config keys that take a built-in option's name, or a user's ``_target_``."""
 
 import inspect
 import io
@@ -19,15 +19,15 @@ T = TypeVar("T")
 
 
 def _shortest(choice: str | dict[str, Any]) -> str | dict[str, Any]:
-    """One spelling for one choice, so that jobs which compute the same have one fingerprint."""
+    """Normalise a choice to its shortest spelling, so that equal jobs have the same fingerprint."""
     name = name_of(choice)
     if "." in name and isinstance(choice, str):
-        # Only a `_target_` names code, so that what a stored config would run can be seen from outside.
+        # Only a `_target_` names code, so that a stored config plainly shows what it would run.
         raise ValueError(f"a class is given as a mapping, such as {{{TARGET}: {name}}}")
     return name if choice == {TARGET: name} and "." not in name else choice
 
 
-# An option's name, or a mapping whose `_target_` is such a name or a class. Reading one imports nothing.
+# An option's name, or a mapping whose `_target_` is an option's name or a class. Parsing imports nothing.
 Choice = Annotated[str | dict[str, Any], AfterValidator(_shortest)]
 
 
@@ -41,10 +41,10 @@ def arguments_of(choice: Choice) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Slot(Generic[T]):
-    """A config key, the kind of class that it takes, and its built-in options.
+    """A config key that takes a plugin, with the plugin's base class and the built-in options.
 
     Attributes:
-        nested: Further kinds that a ``_target_`` among the arguments may be.
+        nested: Further base classes that a ``_target_`` among the arguments may have.
     """
 
     key: str
@@ -59,18 +59,18 @@ class Slot(Generic[T]):
         return instantiate.class_of(self._spec(choice), self.base, self.key)
 
     def check(self, choice: Choice, **offered: object) -> None:
-        """Like ``build``, where building would leave traces."""
+        """Validate a choice without building it, for classes whose constructors have side effects."""
         taken = self._taken(choice, offered)
         instantiate.check(self._spec(choice), self.base, self.key, supplied=taken, nested=self.nested)
 
     def build(self, choice: Choice, *arguments: object, **offered: object) -> T:
-        """The part, which gets those of ``offered`` that its class names and its mapping does not set."""
+        """Build the plugin, passing the ``offered`` arguments that its class names and the config omits."""
         spec, taken = self._spec(choice), self._taken(choice, offered)
         return instantiate.build(spec, self.base, self.key, *arguments, defaults=taken, nested=self.nested)
 
     @contextmanager
     def trying(self, choice: Choice, task: str) -> Iterator[None]:
-        """Around a dry run of a user's code, which may raise anything."""
+        """Turn any exception from a dry run of a user's code into an error that names the config key."""
         try:
             yield
         except IrmanetError:
@@ -79,7 +79,7 @@ class Slot(Generic[T]):
             raise self.error(choice, f"failed {task} ({instantiate.told(error)}).") from error
 
     def require_tensors(self, choice: Choice, module: torch.nn.Module) -> None:
-        """A module's state is stored as safetensors."""
+        """Raise unless the module's state is all tensors, since it is stored as safetensors."""
         if not all(isinstance(value, torch.Tensor) for value in module.state_dict().values()):
             raise self.error(choice, "has a state that is not all tensors. Keep it in buffers.")
 
@@ -105,7 +105,7 @@ def option(kind: type, **arguments: object) -> dict[str, Any]:
 
 
 def require_plain_state(owner: str, state: object) -> None:
-    """A checkpoint is loaded with ``weights_only``, so that resuming runs no code from it."""
+    """Raise unless ``state`` loads with ``weights_only``, which keeps checkpoints from running code."""
     try:
         torch.save(state, buffer := io.BytesIO())
         torch.load(io.BytesIO(buffer.getvalue()), map_location="cpu", weights_only=True)
@@ -117,7 +117,7 @@ def require_plain_state(owner: str, state: object) -> None:
 
 
 def shape_of(output: object) -> str:
-    """What a part returned, for a message."""
+    """Describe a plugin's output for a message: its shape, or else its type."""
     return (
         f"shape {tuple(output.shape)}" if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
     )

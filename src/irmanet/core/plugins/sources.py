@@ -1,4 +1,4 @@
-"""The source of a user's own parts, so that editing one is noticed."""
+"""Digests of the source code of a user's plugins, so that an edit is noticed."""
 
 import ast
 import sys
@@ -16,7 +16,7 @@ from irmanet.core.fingerprints import digest
 from irmanet.core.plugins.instantiate import TARGET, class_of, modules_named, specs_in, told
 from irmanet.errors import IrmanetError
 
-# What the built-in choices are made of. Upgrading these strands no run.
+# The libraries behind the built-in options. They are not hashed, so an upgrade invalidates no run.
 _LIBRARIES = {"irmanet", "kornia", "pytorch_lightning", "timm", "torch", "torchvision"}
 _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
 
@@ -34,8 +34,8 @@ _read: dict[str, _Source] = {}
 def source_digests(values: object) -> dict[str, str]:
     """By module, the digest of each ``_target_``'s source and of the user's modules that it imports.
 
-    Those are the modules of the same package, and any that are not installed. Nothing is imported.
-    A class in a notebook's cell has no module with a source, and stands under its own name.
+    The user's modules are those in the target's package, and any that are not installed. Nothing is
+    imported. A class defined in a notebook's cell has no source file, so its key is the class's name.
     """
     pending = [name for name in modules_named(values) if _package(name) not in _LIBRARIES]
     packages, digests = set(map(_package, pending)), {}
@@ -60,9 +60,9 @@ def source_digests(values: object) -> dict[str, str]:
 
 
 def forget_edited() -> None:
-    """Have the user's modules imported afresh if one was edited since, as between a notebook's launches."""
+    """Unload the user's modules if any was edited since it was read, as between a notebook's launches."""
     _cell_digest.cache_clear()
-    edited = [own for name, own in _read.items() if name != "__main__" and own.digest != _digest(own.file)]
+    edited = [old for name, old in _read.items() if name != "__main__" and old.digest != _digest(old.file)]
     for source in edited:  # Python misses an edit that keeps the size, within the same second.
         Path(cache_from_source(str(source.file))).unlink(missing_ok=True)
     for name in [name for name in _read if edited and name != "__main__"]:
@@ -70,12 +70,12 @@ def forget_edited() -> None:
         del _read[name]
 
 
-@cache  # For one launch, during which a part may well append to a list of the notebook's.
+@cache  # Cached for one launch, during which a plugin may change the notebook's variables.
 def _cell_digest(kind: type) -> str:
-    """Of the class's code, and of the functions and variables of the notebook that it refers to."""
+    """Hash a notebook's class, with the notebook's functions and variables that the class refers to."""
     try:
         return digest(cloudpickle.dumps(kind))
-    except Exception as error:  # Each object has its own way to refuse.
+    except Exception as error:  # Unpicklable objects raise many kinds of error.
         raise IrmanetError(
             f"{kind.__name__} refers to something in which a change would go unnoticed ({told(error)}). Put "
             f"it with its imports below %%writefile my_parts.py, and name my_parts.{kind.__name__}."
@@ -89,7 +89,7 @@ def _imported_by_cells() -> list[str]:
 
 
 def _source(name: str, file: Path) -> _Source:
-    """A module that is loaded counts as it was then, since that is the code that runs."""
+    """A module's digest and imports. A loaded module keeps its first digest, since that code runs."""
     loaded_as = getattr(sys.modules.get(name), "__spec__", None)
     known = _read.get(name)
     if not (known and name in sys.modules and known.loaded_as is loaded_as):
@@ -104,11 +104,11 @@ def _digest(file: Path) -> str:
 
 
 def _imports(name: str, file: Path) -> Iterator[str]:
-    """Also those inside functions. What follows ``from x import`` may be a module too."""
+    """The modules that a file imports, also inside functions. In ``from x import y``, y may be a module."""
     package = name if file.stem == "__init__" else name.rpartition(".")[0]
     try:
         tree = ast.parse(decode_source(file.read_bytes()))
-    except (SyntaxError, ValueError):  # Python says so itself, if the module is ever imported.
+    except (SyntaxError, ValueError):  # Python reports it, if the module is ever imported.
         return
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

@@ -1,1 +1,1 @@
-"""Files to pixels and rows."""
+"""Readers that turn image files into pixels, and tables into rows."""

@@ -1,4 +1,4 @@
-"""What the decoders of all formats share: the limits, and the way from stored values to grey in [0, 1]."""
+"""What all image decoders share: size limits, and the conversion of stored values to grey in [0, 1]."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -25,19 +25,19 @@ class UnsupportedImageError(Exception):
 
 
 class Decoded(NamedTuple):
-    """``(H, W)`` pixels and, if their codec has reduced them, the shape that they would have had."""
+    """``(H, W)`` pixels and, if the codec decoded them at a reduced size, the full shape."""
 
     pixels: np.ndarray
     full_shape: tuple[int, int] | None = None
 
 
 def require_readable_size(frames: int, height: int, width: int) -> None:
-    """Refuse by the header, before anything is decoded."""
+    """Refuse several frames or too many pixels, going by the header, before anything is decoded."""
     if frames > 1:
         raise UnsupportedImageError("the file has several frames; save each as a file of its own")
     if height * width > MAX_PIXELS:
         raise UnsupportedImageError(f"more than {MAX_PIXELS:,} pixels")
-    # Codecs report a failed allocation as a broken stream. This one raises MemoryError, and touches no page.
+    # Codecs report a failed allocation as a broken stream. This probe raises MemoryError; it touches no page.
     np.empty(height * width * BYTES_PER_PIXEL, np.uint8)
 
 
@@ -47,7 +47,7 @@ def halvings(shape: tuple[int, int]) -> int:
 
 
 def bands(shape: tuple[int, ...]) -> list[slice]:
-    """An image's rows, a few at a time."""
+    """Slices that cover an image's rows, a few rows at a time."""
     height, step = shape[0], max(1, _BAND_PIXELS // shape[1])
     return [slice(top, min(top + step, height)) for top in range(0, height, step)]
 
@@ -61,11 +61,11 @@ def in_bands(shape: tuple[int, ...], compute: Callable[[slice], np.ndarray]) -> 
 
 
 def each_value(values: np.ndarray, transform: Transform) -> np.ndarray:
-    """``(H, W)`` values after a transform of each on its own, which is tabled if that is less work."""
+    """Apply an elementwise transform to ``(H, W)`` values, through a lookup table if that is less work."""
     levels = 2 ** (8 * values.itemsize)
     if values.dtype.kind not in "iu" or values.size < levels:
         return in_bands(values.shape, lambda rows: transform(values[rows]))
-    # Negative values wrap around to the table's end, which is where they look themselves up.
+    # Negative values wrap around to the table's end, which is also where negative indices point.
     table = transform(np.arange(levels).astype(values.dtype)).astype(np.float32)
     return in_bands(values.shape, lambda rows: table.take(values[rows]))
 
@@ -79,7 +79,7 @@ def grey(channels: np.ndarray) -> np.ndarray:
 def flattened(colour: np.ndarray, alpha: np.ndarray | None = None) -> np.ndarray:
     """``(H, W)`` grey or ``(H, W, 3)`` RGB of any depth, as grey in [0, 1] over black.
 
-    An alpha of 0 throughout is ignored: its writer left the channel unused.
+    An alpha channel that is 0 everywhere is ignored, since the file's writer left it unused.
     """
     colour_range = _stored_range(colour)
     if (
@@ -128,7 +128,7 @@ def data_range(values: np.ndarray) -> tuple[float, float]:
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """Undo an EXIF or TIFF orientation."""
+    """Rotate or mirror pixels as their EXIF or TIFF orientation says."""
     if orientation in (5, 6, 7, 8):
         pixels = pixels.T
     if orientation in (2, 3, 6, 7):
@@ -139,7 +139,7 @@ def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
 
 
 def _stored_range(values: np.ndarray) -> tuple[float, float]:
-    """A 16-bit file does not say how many bits its data has, so take the fewest that hold nearly all."""
+    """Black and white values. A 16-bit file names no depth, so take the least that holds nearly all."""
     if values.dtype == np.uint8:
         return 0, 255
     lowest, highest = _extremes(values)
@@ -155,7 +155,7 @@ def _extremes(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     pixels = values.size // channels
     few = channels * min(pixels // 200, 20 + pixels // 10_000)
     ordered = values.flatten()
-    ordered.partition(few)  # One place at a time, for which numpy has vector instructions.
+    ordered.partition(few)  # One index per call, for which numpy has vector instructions.
     lowest = np.sort(ordered[: few + 1]).astype(np.float64)
     ordered.partition(values.size - 1 - few)
     highest = np.sort(ordered[-few - 1 :]).astype(np.float64)

@@ -9,7 +9,7 @@ from irmanet.data.readers.dicom.files import is_dicom_without_image
 from irmanet.data.readers.images import AnyImage
 from irmanet.data.readers.in_memory import is_loaded_image
 
-# What lies beside images in an archive, and is never one. Any other file is tried, since DICOM files
+# Files that lie beside images in an archive and are never images. Any other file is tried, since DICOM files
 # have any extension or none, and a file that cannot be read must be reported rather than passed over.
 _COMPANION_SUFFIXES = {
     ".csv",
@@ -31,7 +31,7 @@ _PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".pgm"}
 
 
 def files_to_read(paths: Sequence[Path]) -> Iterator[Path]:
-    """Named files as they are, missing or not, and the files below named folders in order of their names."""
+    """Yield each named file, even if it is missing, and the files below each named folder, by name."""
     seen: set[object] = set()
     return (file for path in paths for file in (_below(path, seen) if path.is_dir() else [path]))
 
@@ -60,7 +60,7 @@ def _below(root: Path, seen: set[object]) -> Iterator[Path]:
 
 def _unseen_contents(folder: Path, seen: set[object]) -> list[Path]:
     status = folder.stat()
-    # Links may lead in a circle. Some network drives number no files.
+    # Links may form a cycle. Some network drives give no inode numbers.
     identity = (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(folder)
     if identity in seen:
         return []

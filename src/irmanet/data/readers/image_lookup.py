@@ -1,6 +1,6 @@
-"""Finding the files that a table's cells name, though they were written for another machine."""
+"""Finding the files that a table's cells name, even if the paths were written for another machine."""
 
-# Making a Path would take longer than all else that is done for a file here.
+# os.path is used because making a Path would take longer than all other work on a file here.
 # ruff: noqa: PTH112, PTH113, PTH118, PTH119, PTH120, PTH121
 
 import os
@@ -41,10 +41,10 @@ class AmbiguousNameError(IrmanetError):
 
 
 class Found(NamedTuple):
-    """Files by the names that were looked for.
+    """The file found for each name.
 
     Attributes:
-        namesakes: For a name without a file, a file of that name that may be another picture.
+        namesakes: For a name without a file, a rejected file of the same name that may be another image.
     """
 
     files: dict[str, str]
@@ -54,17 +54,17 @@ class Found(NamedTuple):
 def find_images(
     names: Collection[str], root: Path, other_starts: Iterable[Path] = (), format2: bool = False
 ) -> Found:
-    """The file of each name that has one.
+    """Find the file for each name. Names without a file are left out.
 
     Args:
         names: Paths with slashes, or ids.
         root: Where relative paths start, and below which other names are looked up.
-        other_starts: Where else relative paths may start, if none starts at ``root``.
+        other_starts: Other folders to resolve relative paths from, if no path is found from ``root``.
         format2: Whether to take masks and namesakes too, as the releases up to format 2 did.
     """
     found = _as_they_stand(names, root)
     starts = [] if found else list(dict.fromkeys(other_starts))
-    # A bare name says too little to be looked for outside the root before it was looked for inside.
+    # A bare file name is ambiguous, so it is searched for inside the root before it is tried outside.
     found = found or _from_elsewhere([name for name in names if "/" in name], starts)
     looked_up = _looked_up(names, found, root, format2) if len(found) < len(names) else {}
     if not found and not looked_up:
@@ -79,7 +79,7 @@ def names_below(root: Path) -> set[str]:
 
 
 def loose_name(name: str) -> str:
-    """Equal for ``0042.DCM``, ``42.png`` and a spreadsheet's ``42.0``. Other dots are part of an id."""
+    """Normalise a file name, so that ``0042.DCM``, ``42.png`` and ``42.0`` are equal. Other dots are kept."""
     stem = _caseless(name)
     while IMAGE_SUFFIX.search(stem):  # Converters leave names such as 42.dcm.png.
         stem = stem.rpartition(".")[0]
@@ -102,9 +102,9 @@ def _from_elsewhere(names: Collection[str], starts: Iterable[Path]) -> dict[str,
 
 
 def _looked_up(names: Collection[str], found: dict[str, str], root: Path, format2: bool) -> dict[str, str]:
-    """For each name that is not found yet, the file that shares the most last parts with it."""
+    """For each name that is not found yet, the file whose path shares the most trailing parts with it."""
     wanted = {name: _parts(name) for name in names if name not in found}
-    # Where a name's neighbours are as the table says, or its folder is, it can only be there too.
+    # If a name's folder exists, or other names in that folder were found, only that folder is searched.
     homes = {posixpath.dirname(name): os.path.dirname(path) for name, path in found.items()}
     for folder in {posixpath.dirname(name) for name in wanted} - {"", *homes}:
         if os.path.isdir(home := os.path.join(root, folder)):
@@ -138,10 +138,10 @@ def _looked_up(names: Collection[str], found: dict[str, str], root: Path, format
 
 
 def _namesakes(looked_up: dict[str, str], found: dict[str, str], root: Path) -> dict[str, str]:
-    """The files that were looked up, but lie in a folder of masks or in another folder than their name says.
+    """The looked-up files to reject: those in a folder of masks, or in another folder than their name says.
 
-    Another folder is no obstacle where the name is unique by itself. Nor is it where the table was written
-    on another machine and names one folder, whose files all lie in one folder here.
+    Another folder is accepted if the file name is unique (a UID or a hash), or if the table was written on
+    another machine and names one folder, whose files all lie in one folder here.
     """
     homes = {(posixpath.dirname(name), os.path.dirname(path)) for name, path in found.items()}
     keeps_folders = any("/" in name for name in found)
@@ -170,12 +170,12 @@ def is_among_masks(file: str, name: str, root: Path) -> bool:
 
 
 def _likest(name: str, files: list[str]) -> tuple[int, str]:
-    """The same name beats the same but for its suffix, which beats the same but for case and zeros."""
-    own = posixpath.basename(name)
+    """The best match and its score: an exact name wins, then another suffix, then other case or zeros."""
+    wanted = posixpath.basename(name)
 
     def likeness(file: str) -> int:
         other = os.path.basename(file)
-        return (own == other) + (IMAGE_SUFFIX.sub("", own) == IMAGE_SUFFIX.sub("", other))
+        return (wanted == other) + (IMAGE_SUFFIX.sub("", wanted) == IMAGE_SUFFIX.sub("", other))
 
     best = max(map(likeness, files))
     first, *others = (file for file in files if likeness(file) == best)
@@ -202,7 +202,7 @@ def _parts(name: str) -> Ending:
 
 
 def _endings(parts: Ending) -> Iterator[Ending]:
-    """The longest first."""
+    """Every trailing run of a path's parts, the longest first."""
     return (parts[start:] for start in range(len(parts)))
 
 
@@ -217,7 +217,7 @@ def _listing(folder: str) -> list[tuple[str, list[str]]]:
 def _walk(root: Path) -> Iterator[tuple[str, list[str]]]:
     seen, count = set(), 0
     for folder, folders, names in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:  # Links may lead in a circle.
+        if (real := os.path.realpath(folder)) in seen:  # Links may form a cycle.
             folders.clear()
             continue
         seen.add(real)

@@ -1,4 +1,4 @@
-"""The one reader of radiographs, for training and for use."""
+"""Reading a radiograph in any supported format. Training and prediction share this reader."""
 
 import errno
 import warnings
@@ -21,7 +21,7 @@ from irmanet.errors import IrmanetError
 
 AnyImage: TypeAlias = "str | PathLike[str] | LoadedImage"
 
-# Kept with journals and index entries: raise it, and the image cache's, when a file would give other pixels.
+# Stored in journals and indexes. Raise it and the image store's VERSION when a file would give other pixels.
 VERSION = 3
 MIN_SIDE = 16
 _MISSING, _CANNOT_BE_OPENED = "there is no such file", "it cannot be opened"
@@ -30,7 +30,7 @@ _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 class UnreadableImageError(IrmanetError):
-    """A file that gives no radiograph."""
+    """A file that cannot be read as a radiograph."""
 
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"{path}: {reason}.")
@@ -42,7 +42,7 @@ class UnreadableImageError(IrmanetError):
 
     @property
     def is_unreachable(self) -> bool:
-        """Whether the system gave no bytes to judge."""
+        """Whether the file is missing or could not be opened, so that its content is unknown."""
         return self.is_missing or self.reason.startswith(_CANNOT_BE_OPENED)
 
     def __reduce__(self) -> tuple[type, tuple[Path, str]]:
@@ -63,7 +63,7 @@ def read_radiograph(path: AnyImage) -> np.ndarray:
 
 
 def read_working_copy(image: AnyImage, reduced: bool = False) -> np.ndarray:
-    """What every method starts from: the radiograph in bytes, at most ``WORKING_SIDE`` pixels long.
+    """Read the working copy that every method starts from: uint8, at most ``WORKING_SIDE`` pixels long.
 
     Args:
         reduced: Whether a JPEG or JPEG 2000 codec may leave out detail that the working copy cannot hold.
@@ -73,12 +73,12 @@ def read_working_copy(image: AnyImage, reduced: bool = False) -> np.ndarray:
 
 
 def working_copies(image: AnyImage, reduced: Sequence[bool]) -> np.ndarray:
-    """``(C, H, W)``, with a channel for each way of reading. Only some ensembles need both."""
-    return np.stack([read_working_copy(image, own) for own in reduced])
+    """``(C, H, W)``: a working copy for each flag in ``reduced``. Only some ensembles need both kinds."""
+    return np.stack([read_working_copy(image, flag) for flag in reduced])
 
 
 def with_file_digest(read: Callable[[Path], np.ndarray], wanted: bool, path: Path) -> tuple[np.ndarray, str]:
-    """Hashed where it is read, so that the file crosses a network only once."""
+    """Read a file and, if ``wanted``, hash it in the same process, so that it crosses a network once."""
     pixels = read(path)
     try:
         return pixels, file_digest(path) if wanted else ""
@@ -87,7 +87,7 @@ def with_file_digest(read: Callable[[Path], np.ndarray], wanted: bool, path: Pat
 
 
 def working_copy(image: AnyImage, reduced: bool) -> Decoded:
-    """Like ``read_working_copy``, and tells whether the codec did reduce."""
+    """Like ``read_working_copy``, and also returns the full shape if the codec reduced the image."""
     path, (pixels, full_shape) = name_of(image), _decoded(image, reduced)
     shape = full_shape or pixels.shape
     scale = min(1.0, WORKING_SIDE / max(shape))
@@ -132,7 +132,7 @@ def _reason(error: OSError) -> str:
 
 
 def is_read_as_in_format1(path: Path) -> bool:
-    """JPEG, BMP and 8-bit PNG files give the pixels that they always gave, unless wholly transparent."""
+    """Whether format 1 read the same pixels: true of JPEG, BMP and 8-bit PNG, unless wholly transparent."""
     with path.open("rb") as file:
         start = file.read(25)
     if not (start.startswith(b"BM") or (start.startswith(b"\x89PNG") and start[24:] <= b"\x08")):
@@ -145,16 +145,16 @@ def is_read_as_in_format1(path: Path) -> bool:
 
 
 def is_read_as_in_version_2(path: Path) -> bool:
-    """Whether a file's kind rules out that ``VERSION`` 2 of the reader gave other pixels."""
+    """Whether ``VERSION`` 2 of the reader is sure to have read the same pixels from this kind of file."""
     try:
         if not is_dicom(path):
             return is_read_as_in_format1(path)
         from irmanet.data.readers.dicom.greyscale import has_window
 
-        with warnings.catch_warnings(action="ignore"):  # They quote header values.
+        with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values.
             header = open_dicom(path, stop_before_pixels=True)
             return header.SamplesPerPixel == 1 and has_window(header) and "PixelPaddingValue" not in header
-    except Exception:  # The reader of the pixels reports a damaged file.
+    except Exception:  # The pixel reader reports a damaged file.
         return False
 
 
@@ -164,7 +164,7 @@ def name_of(image: AnyImage) -> Path:
 
 @contextmanager
 def _within_memory(path: Path) -> Iterator[None]:
-    """Not an ``UnreadableImageError``: which images are left out must not depend on the machine's load."""
+    """Report a lack of memory as fatal: which images are skipped must not depend on the machine's load."""
     try:
         yield
     except MemoryError:
@@ -174,7 +174,7 @@ def _within_memory(path: Path) -> Iterator[None]:
 
 
 def _decoder(path: Path, reduced: bool) -> Callable[[], Decoded]:
-    """Chosen by the first bytes. pydicom and tifffile load only when a file needs them."""
+    """Choose a decoder by the file's first bytes. pydicom and tifffile load only when a file needs them."""
     try:
         if not path.is_file():
             raise UnreadableImageError(path, _MISSING)

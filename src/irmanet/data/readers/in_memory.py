@@ -17,7 +17,7 @@ LoadedImage: TypeAlias = "np.ndarray | Tensor | Image.Image | Dataset"
 
 
 def is_loaded_image(value: object) -> bool:
-    """Arrays and data sets can be iterated over, so they must be told from a list of images."""
+    """Whether a value is one image in memory. Arrays and data sets are iterable, like a list of images."""
     from pydicom import Dataset
 
     is_array = hasattr(value, "__array__") and np.asarray(value).dtype.kind in "biuf"
@@ -25,7 +25,7 @@ def is_loaded_image(value: object) -> bool:
 
 
 def loaded_pixels(image: LoadedImage, reduced: bool = False) -> Decoded:
-    """Grey in [0, 1]. The caller's object stays as it is."""
+    """Convert an image in memory to grey in [0, 1], without changing the caller's object."""
     from pydicom import Dataset, FileMetaDataset
 
     from irmanet.data.readers.dicom.pixels import dicom_pixels
@@ -34,9 +34,9 @@ def loaded_pixels(image: LoadedImage, reduced: bool = False) -> Decoded:
         require_readable_size(1, image.height, image.width)
         return Decoded(picture_pixels(ImageOps.exif_transpose(image)))
     if isinstance(image, Dataset):
-        own = copy.deepcopy(image)
-        own.file_meta = getattr(own, "file_meta", FileMetaDataset())
-        return dicom_pixels(own, reduced)
+        dataset = copy.deepcopy(image)
+        dataset.file_meta = getattr(dataset, "file_meta", FileMetaDataset())
+        return dicom_pixels(dataset, reduced)
     if not is_loaded_image(image):
         raise UnsupportedImageError("it is no path, array of numbers, PIL image or pydicom data set")
     return Decoded(_array_pixels(np.asarray(image)))

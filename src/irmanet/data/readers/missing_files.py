@@ -15,8 +15,8 @@ def deleted_files(missing: Sequence[Path], images: Iterable[Path], searched: set
     """Return the ``missing`` files whose disk is evidently there. All paths are absolute.
 
     The evidence is an image below the nearest folder that still exists, since a mount point is empty
-    without its disk. If the file's own folder is gone too, that may have been the mount point. So it counts
-    as deleted only inside a folder that was ``searched``.
+    without its disk. If the file's folder is gone too, that folder may have been the mount point, so the
+    file counts as deleted only inside a folder that was ``searched``.
 
     Args:
         images: Files that were found a moment ago.
@@ -37,5 +37,5 @@ def deleted_files(missing: Sequence[Path], images: Iterable[Path], searched: set
         # The disk may have gone since the image was found.
         return nearest in witnesses and is_reachable(witnesses[nearest])
 
-    # A file that is back was away, and so is the target of a link that is still there.
+    # A file that has reappeared, or a link whose target is missing, was only unreachable for a while.
     return {path for path in missing if is_mounted(path.parent) and not os.path.lexists(path)}

@@ -1,7 +1,7 @@
 """Finding hot or dead lines, clusters and markers whose values would leave a picture nearly black or white.
 
-They are small, lie far from all other values, and hold no picture. The last tells them from a small
-exposed field, which has the first two in common with them.
+Such outliers are small, lie far from all other values, and show no structure. A small exposed field is also
+small and far from the other values, so only the lack of structure tells the two apart.
 """
 
 from typing import NamedTuple
@@ -13,14 +13,14 @@ _MOST_OUTLIERS = 0.05  # Of the pixels, at either end of the range.
 _MOST_CONTRAST = 0.25  # A picture that takes more of the grey scale is left as it is.
 _MOST_CONTRAST_BESIDE_LINES = 0.5  # Unlike a marker, a line across the image is never metal.
 _GAP = 1.5  # Outliers lie at least this many of the picture's ranges from its other end.
-_DISTANCES = 2 ** -np.arange(16, 0, -0.5)  # Those that are tried, as shares of the grey scale.
+_DISTANCES = 2 ** -np.arange(16, 0, -0.5)  # The distances to try, as shares of the grey scale.
 _EDGE = 7  # The side, in cells, of the neighbourhood in which an outlier's soft edge lies.
 _LINE = 0.25  # A row or column with this share of outliers is defective as a whole.
 _LEAST_REST = 0.25  # The share of the cells that must be left once soft edges are taken out.
 
 
 class _Grid(NamedTuple):
-    """Of each cell of an image: its first, its lowest and its highest value, and whether it counts."""
+    """An image pooled into cells: each cell's first, lowest and highest value, and whether it counts."""
 
     first: np.ndarray
     lowest: np.ndarray
@@ -29,7 +29,7 @@ class _Grid(NamedTuple):
 
 
 def without_outliers(values: np.ndarray, span: float, counted: np.ndarray | None = None) -> np.ndarray | None:
-    """Return the picture's values, flattened, or None if no outliers take its contrast away.
+    """Return the values without outliers, flattened, or None if no outliers spoil the contrast.
 
     Args:
         values: ``(H, W)`` or ``(H, W, 3)``.
@@ -102,7 +102,7 @@ def _are_thin_lines(far: np.ndarray) -> bool:
 
 
 def _holds_no_picture(grid: _Grid, far: np.ndarray, rest: np.ndarray, bulk: np.ndarray) -> bool:
-    """Whether the ``far`` cells show less than the others do."""
+    """Whether the ``far`` cells show less structure than the rest of the image."""
     from scipy import ndimage
 
     inner = ndimage.minimum_filter(far, _EDGE, mode="constant")
@@ -113,14 +113,14 @@ def _holds_no_picture(grid: _Grid, far: np.ndarray, rest: np.ndarray, bulk: np.n
 
 
 def _structure(values: np.ndarray, area: np.ndarray) -> float:
-    """The standard deviation in an area, less what neighbours do not share. Noise has none."""
+    """The standard deviation in an area, without the part that neighbours do not share. Noise gives 0."""
     pairs = area[1:, 1:] & area[:-1, :-1]
     cells, neighbours = values[1:, 1:][pairs], values[:-1, :-1][pairs]
     return float(np.sqrt(max(0, cells.var() - np.square(cells - neighbours).mean()))) if pairs.any() else 0
 
 
 def _unevenness(values: np.ndarray, area: np.ndarray) -> float:
-    """How far nine in ten values of an area lie from the mean of their connected region, at most."""
+    """The 90th percentile of the distance between an area's values and their connected region's mean."""
     from scipy import ndimage
 
     regions = ndimage.label(area)[0][area] - 1

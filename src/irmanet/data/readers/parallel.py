@@ -1,4 +1,4 @@
-"""The one way through many files: on every core, in order, and only a little ahead of their use."""
+"""Reading many files in worker processes: on every core, in order, and with bounded prefetching."""
 
 import atexit
 import os
@@ -20,20 +20,20 @@ from irmanet.errors import IrmanetError
 
 T = TypeVar("T")
 
-_SECONDS_FOR_A_FILE = 60  # The largest image that is allowed takes a quarter of that as JPEG 2000.
-_AHEAD = 32  # Working copies, beyond two for each worker. They keep the workers busy during a batch.
+_SECONDS_FOR_A_FILE = 60  # The largest allowed image takes a quarter of that as JPEG 2000.
+_AHEAD = 32  # Images to prefetch beyond two per worker, which keeps the workers busy during a batch.
 
-# By the process that started them, since a fork must not share them.
+# Unused workers by the id of the process that started them, since a fork must not share them.
 _idle: defaultdict[int, list[Worker]] = defaultdict(list)
 
 
 def read_each(
     read: Callable[[Any], T], images: Iterable[AnyImage]
 ) -> Generator[T | UnreadableImageError, None, None]:
-    """What ``read`` makes of each image, or why it cannot be read.
+    """Yield, in order, the result of ``read`` for each image, or the error if the image is unreadable.
 
     Args:
-        read: A module's function or a ``partial`` of one, which a worker must be able to import quickly.
+        read: A module-level function, or a ``partial`` of it, that a worker can import quickly.
     """
     count = whole_number(READERS, most_workers(), least=0)
     if not count:
@@ -47,7 +47,7 @@ def read_each(
 
 
 def most_workers() -> int:
-    """One for each core, as long as half of the memory holds the largest image for each."""
+    """One worker per core, but no more than can each decode the largest image in half of the memory."""
     return max(1, min(usable_cores(), usable_memory() // 2 // (MAX_PIXELS * BYTES_PER_PIXEL)))
 
 
@@ -59,7 +59,7 @@ def _read_here(read: Callable[[Any], T], image: AnyImage) -> T | UnreadableImage
 
 
 class _Reading(Generic[T]):
-    """Each thread hands a file to a worker, and waits for the answer."""
+    """A thread pool in which each thread hands a file to a worker process and waits for the answer."""
 
     def __init__(self, read: Callable[[Any], T], count: int) -> None:
         self._read, self._seconds = read, whole_number(READ_SECONDS, _SECONDS_FOR_A_FILE, least=1)
@@ -70,7 +70,7 @@ class _Reading(Generic[T]):
     def start(self, image: AnyImage) -> Future[T | UnreadableImageError]:
         if isinstance(image, str | os.PathLike):
             with suppress(ValueError):  # No file can have this name, which the reader will say.
-                # The worker has its own working folder and its own /dev/stdin.
+                # Resolved here, since the worker has another working folder and another /dev/stdin.
                 return self._threads.submit(self._answer, Path(image), Path(os.path.realpath(image)))
         done: Future[T | UnreadableImageError] = Future()
         done.set_result(_read_here(self._read, image))
@@ -84,8 +84,8 @@ class _Reading(Generic[T]):
         self._threads.shutdown(cancel_futures=True)
 
     def _answer(self, named: Path, path: Path) -> T | UnreadableImageError:
-        # A file is blamed only after a new worker has failed too. The first may have been idle for too
-        # long, been killed, or slept with its machine.
+        # A file is blamed only after a new worker has failed too. The first worker may have timed out while
+        # unused, been killed, or been suspended with its machine.
         for must_be_new in (False, True):
             worker, began = self._take(must_be_new), time.monotonic()
             try:

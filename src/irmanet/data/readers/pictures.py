@@ -1,4 +1,4 @@
-"""PNG, JPEG, BMP and PGM, and the TIFF colour spaces that only Pillow converts."""
+"""Reading PNG, JPEG, BMP and PGM with Pillow, and the TIFF colour spaces that only Pillow converts."""
 
 from pathlib import Path
 
@@ -20,8 +20,8 @@ _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "PPM")
 
 
 def read_picture(path: Path, reduced: bool = False, tiff_page: int = 0) -> Decoded:
-    """Grey in [0, 1], upright."""
-    # Given a path, Pillow maps a plain TIFF into memory, and scrambles one that its tags say is turned.
+    """Read a file with Pillow as grey in [0, 1], upright."""
+    # Given a path, Pillow memory-maps a plain TIFF, and scrambles it if its tags say that it is rotated.
     with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
         if tiff_page:
             image.seek(tiff_page)
@@ -38,7 +38,7 @@ def read_picture(path: Path, reduced: bool = False, tiff_page: int = 0) -> Decod
 
 
 def reduce_jpeg(image: Image.Image) -> bool:
-    """Have a JPEG that is not loaded yet decoded as small as its working copy allows. Says if it will be."""
+    """Set an unloaded JPEG to decode as small as its working copy allows. Return whether it shrinks."""
     size, factor = image.size, 2 ** halvings(image.size)
     image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
     return image.size != size
@@ -69,7 +69,7 @@ def _rgba(image: Image.Image, rows: slice) -> Image.Image:
 
 
 def _has_deep_colour(image: Image.Image) -> bool:
-    """Pillow keeps only the high byte of 16-bit colour or alpha, which leaves 12-bit data nearly black."""
+    """Whether a PNG has 16-bit colour or alpha. Pillow keeps the high byte, so 12 bits are near black."""
     deep = any(";16" in str(tile.args) for tile in getattr(image, "tile", []))
     return image.format == "PNG" and len(image.getbands()) > 1 and deep
 

@@ -1,4 +1,4 @@
-"""TIFF in any byte order, sample type and layout."""
+"""Reading TIFF in any byte order, sample type and layout."""
 
 import logging
 from itertools import islice
@@ -49,13 +49,13 @@ def _main_page(tiff: TiffFile) -> TiffPage:
 
 
 def _is_thumbnail(page: TiffPage, main: TiffPage) -> bool:
-    """Not every writer marks one: it has the image's proportions, at half its size or less."""
+    """Whether a page has the main page's proportions at half its size or less. Not all are marked."""
     scale = page.imagewidth / main.imagewidth
     return 2 * page.imagewidth <= main.imagewidth + 1 and abs(page.imagelength - scale * main.imagelength) < 2
 
 
 def _needs_pillow(page: TiffPage) -> bool:
-    """tifffile leaves CMYK, YCbCr, Lab and samples of less than a byte as they are stored."""
+    """Whether Pillow must convert a page: tifffile leaves CMYK, YCbCr, Lab and sub-byte samples as stored."""
     if isinstance(page.bitspersample, tuple) or page.bitspersample < 8:
         return True
     plain = page.photometric in (*_GREY, PHOTOMETRIC.RGB) and "PhotometricInterpretation" in page.tags
@@ -68,7 +68,7 @@ def _samples(page: TiffPage, file_size: int) -> np.ndarray:
         raise UnsupportedImageError(f"more than {MAX_PIXELS:,} pixels")
     if page.compression not in TIFF.DECOMPRESSORS:
         raise UnsupportedImageError("its TIFF compression is unknown; save it with another")
-    # Some codecs fill in what is missing without a word.
+    # Some codecs silently fill in a truncated file.
     ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))
     if page.compression != COMPRESSION.NONE and max(ends) > file_size:
         raise EOFError

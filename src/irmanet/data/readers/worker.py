@@ -1,6 +1,6 @@
-"""A process that reads one file at a time for another, which so outlives a decoder that crashes or hangs.
+"""A subprocess that reads one file at a time, so that a decoder's crash or hang spares the main process.
 
-It is no process of ``multiprocessing``'s. Those import a user's script again or inherit its threads, cannot
+``multiprocessing`` is not used: its processes import a user's script again or inherit its threads, cannot
 be started from a DataLoader's worker, and take their whole pool with them when they crash.
 """
 
@@ -24,15 +24,15 @@ class WorkerLostError(Exception):
 
 
 class Worker:
-    """The asking side. The process ends with this one, or when it has been idle for a while.
+    """The parent's handle on a worker process, which ends with its parent or after a while without work.
 
     Attributes:
-        is_ready: Whether it got as far as waiting for a file.
+        is_ready: Whether the process has started up far enough to wait for a file.
     """
 
     def __init__(self) -> None:
         variables = {
-            "PYTHONPATH": os.pathsep.join(os.path.realpath(own) for own in sys.path if own),
+            "PYTHONPATH": os.pathsep.join(os.path.realpath(entry) for entry in sys.path if entry),
             **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
         }
         self._process = subprocess.Popen(
@@ -47,16 +47,16 @@ class Worker:
         self.is_ready = False
 
     def ask(self, read: Callable[[Path], Any], path: Path, seconds: float) -> Any:
-        """What ``read`` returns, or the error that it raises."""
+        """Call ``read(path)`` in the worker, and return its result or the error that it raised."""
         try:
             self.is_ready = self.is_ready or pickle.load(self._answers)
-            _send(self._requests, pickle.dumps((read, path, seconds)))  # So that a failed import is answered.
+            _send(self._requests, pickle.dumps((read, path, seconds)))  # So a failed import is reported.
             return pickle.load(self._answers)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise WorkerLostError from None
 
     def kill(self) -> None:
-        """Safe while another thread waits for an answer, which then fails."""
+        """Kill the process. This is safe while another thread waits in ``ask``, which then fails."""
         self._process.kill()
 
     def close(self) -> None:
@@ -73,7 +73,7 @@ def _send(pipe: IO[bytes], message: object) -> None:
 
 
 def _serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the asking process to answer.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent process handles Ctrl-C.
     answers, nowhere = os.fdopen(os.dup(sys.stdout.fileno()), "wb"), os.open(os.devnull, os.O_WRONLY)
     for stream in (1, 2):  # What decoders print may quote a header.
         os.dup2(nowhere, stream)

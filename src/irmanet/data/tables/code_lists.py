@@ -101,7 +101,7 @@ def _read_codes(file: Path, code_columns: Sequence[str], parse: Callable[[str], 
 
 
 def _require_predictions(predictions: _CodeList, all_right: bool) -> None:
-    """Refuse a column with a name that the truth goes by, where another one may be meant."""
+    """Refuse a predictions column named like a truth column, if another column may hold the predictions."""
     if predictions.column not in _CODE_COLUMNS:
         return
     others = {name: cells for name, cells in predictions.others.items() if name != "truth"}

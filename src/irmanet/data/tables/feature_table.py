@@ -39,7 +39,7 @@ def read_features(file: Path, records: Sequence[Record]) -> np.ndarray:
             columns, remarks = numeric, sorted(set(columns).difference(numeric))
         for column in remarks:
             if _is_numeric(row, column):
-                _number(first, column)  # It is a feature after all, which the first row lacks.
+                _number(first, column)  # Raises: the column is a feature, but the first row lacks it.
         vectors[name] = np.array([_number(row, column) for column in columns], dtype=np.float32)
         marks.note(row, columns)
     marks.require_clear()
@@ -51,7 +51,7 @@ def read_features(file: Path, records: Sequence[Record]) -> np.ndarray:
 
 
 class _DecimalMarks:
-    """``1,234`` is a fraction only beside the likes of ``0,5``, and there ``1.234`` may not be one."""
+    """Refuses ambiguous numbers: ``1,234`` unless the table has decimal commas, and ``1.234`` if it has."""
 
     def __init__(self) -> None:
         self._has_decimal_commas = False

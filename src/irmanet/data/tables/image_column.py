@@ -102,7 +102,7 @@ def _likely_columns(
         if column != passed_over
     }
     on_disk = names_below(root or file.parent)
-    # Labels such as 0 and 1 may be files' names too, but repeat far more often.
+    # Labels such as 0 and 1 may match file names too, but repeat far more often than image names.
     least = min(len(rows) / 2, _FEW_VALUES)
     varied = [column for column in names if len({row.cells.get(column) for row in rows}) > least]
     present = [c for c in varied if sum(loose_name(name) in on_disk for name in names[c]) > len(names[c]) / 2]

@@ -42,9 +42,9 @@ def read_irma(root: Path, with_images: bool = True) -> list[Record]:
         images = _images(root, listing, folder_name)
         if with_images and not images:
             raise IrmanetError(f"{root} has the labels but no images in a folder {folder_name}.")
-        if not (own := [(side, row, images, root / folder_name) for row in table.rows]):
+        if not (listed := [(side, row, images, root / folder_name) for row in table.rows]):
             raise IrmanetError(f"{label_files[0]} has a header but no rows.")
-        rows += own
+        rows += listed
     named = once_each((image_id(row["image_id"]), row) for _, row, _, _ in rows)
     return [
         Record(

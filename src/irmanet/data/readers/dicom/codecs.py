@@ -1,4 +1,4 @@
-"""Faster ways through compressed grey images than pydicom's own. What they cannot decode is left to those.
+"""Faster decoders for compressed grey DICOM images. What they cannot decode falls back to pydicom's.
 
 As a decoding plugin of pydicom's, this module has ``is_available`` and ``DECODER_DEPENDENCIES``.
 """
@@ -19,7 +19,7 @@ from pydicom.pixels.utils import get_j2k_parameters
 from irmanet.data.readers.decoding import halvings
 from irmanet.data.readers.pictures import reduce_jpeg
 
-# The standard fixes every bit that these give, so the choice of a decoder changes no pixel.
+# The standard fixes every bit of these codecs' output, so the choice of a decoder changes no pixel.
 _EXACT = {
     uid.JPEGLSLossless: imagecodecs.jpegls_decode,
     uid.JPEGLSNearLossless: imagecodecs.jpegls_decode,
@@ -39,7 +39,7 @@ def is_available(syntax: str) -> bool:
 def decoded(dataset: Dataset) -> np.ndarray:
     """All stored values, as ``pixel_array`` gives them."""
     syntax = dataset.file_meta.TransferSyntaxUID
-    # Their decoders would make up what is missing, and say nothing.
+    # JPEG decoders would silently fill in a truncated frame.
     if syntax in _JPEG_SYNTAXES and _END_OF_IMAGE not in _frame(dataset):
         raise ValueError("the frame is cut short")
     if is_available(syntax) and dataset.SamplesPerPixel == 1:
@@ -49,7 +49,7 @@ def decoded(dataset: Dataset) -> np.ndarray:
 
 
 def reduced(dataset: Dataset) -> np.ndarray | None:
-    """The stored values at a half, a quarter or an eighth of their size, if the codec can give them so."""
+    """Decode the stored values at a half, a quarter or an eighth of their size. None if the codec cannot."""
     syntax, shape = dataset.file_meta.get("TransferSyntaxUID"), (dataset.Rows, dataset.Columns)
     if not halvings(shape) or dataset.PixelRepresentation or syntax not in _REDUCING:
         return None
@@ -87,7 +87,7 @@ def _of_jpeg_2000(image: Image.Image, frame: bytes) -> np.ndarray | None:
     parameters = get_j2k_parameters(frame)
     if parameters.get("is_signed", True) or parameters["precision"] > 16:
         return None
-    # Pillow rounds a reduced size to the nearest, where the codec rounds up, and fails if the two differ.
+    # Pillow rounds a reduced size to the nearest and the codec rounds up. Pillow fails if the two differ.
     levels = range(1, halvings(image.size) + 1)
     image.reduce = max(  # type: ignore[method-assign, assignment]
         level for level in levels if all(-side % 2**level <= 2**level // 2 for side in image.size)

@@ -24,7 +24,7 @@ logging.getLogger("pydicom").propagate = False
 PIXEL_KEYWORDS = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 _PREAMBLE, _PREFIX = 128, b"DICM"
 _IMAGE_GROUP = 0x0028
-# Elements are sorted, so a file without a preamble starts with one of the lowest.
+# Elements are sorted by tag, so a file without a preamble starts with a low tag.
 _BARE_STARTS = (
     rb"[\x02\x04\x08]\0.[\0\x11]([A-Z]{2}|..\0\0)",  # Little-endian, with its VR or a short length.
     rb"\0\x08\0.[A-Z]{2}",  # Big-endian.
@@ -68,7 +68,7 @@ def is_dicom_without_image(path: Path) -> bool:
             return not _announces_image(path) and is_other_object(open_dicom(path))
     except MemoryError:
         raise
-    except Exception:  # The reader of the pixels reports a damaged file.
+    except Exception:  # The pixel reader reports a damaged file.
         return False
 
 
@@ -81,7 +81,7 @@ def is_other_object(dataset: "Dataset") -> bool:
     kind = UID(dataset.file_meta.get("MediaStorageSOPClassUID") or dataset.get("SOPClassUID") or "")
     if "Storage" in kind.name:
         return "Image Storage" not in kind.name
-    # A vendor's own class: the file goes on past the place where it would describe its pixels.
+    # A vendor's private class has no image if the file goes on past the group that would describe pixels.
     groups = {tag.group for tag in dataset.keys()}  # noqa: SIM118 (iterating a Dataset parses its values)
     return bool(kind) and _IMAGE_GROUP not in groups and max(groups) > _IMAGE_GROUP
 
@@ -110,7 +110,7 @@ def _start(path: Path) -> bytes:
 
 
 def _announces_image(path: Path) -> bool:
-    """Settles most files by their first few hundred bytes."""
+    """Whether the file meta header names an image class. This settles most files in a few hundred bytes."""
     from pydicom.filereader import read_file_meta_info
 
     if _start(path)[_PREAMBLE:] != _PREFIX:
@@ -120,7 +120,7 @@ def _announces_image(path: Path) -> bool:
 
 
 def label_keyword(column: str) -> str:
-    """The keyword as DICOM spells it, unless there is none or its values could identify a person."""
+    """The DICOM keyword for a column. Raise if there is none, or if its values could identify a person."""
     from pydicom.datadict import dictionary_VR, keyword_dict
 
     keywords, letters = {keyword.lower(): keyword for keyword in keyword_dict}, column.replace("_", "")
@@ -143,18 +143,18 @@ def label_keyword(column: str) -> str:
 
 
 def header_labels(path: Path, keywords: Mapping[str, str]) -> dict[str, str]:
-    """By column, the value of its keyword, with ``|`` between several. No other element is parsed."""
+    """Read each column's keyword from the header, with ``|`` between values. No other element is parsed."""
     from pydicom.multival import MultiValue
 
     try:
         if not (path.is_file() and is_dicom(path)):
             return {}
-        with warnings.catch_warnings(action="ignore"):  # They quote header values.
+        with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values.
             header = open_dicom(path, stop_before_pixels=True, specific_tags=list(keywords.values()))
             values = {column: header.get(keyword) for column, keyword in keywords.items()}
     except MemoryError:
         raise
-    except Exception:  # The reader of the pixels reports a damaged file.
+    except Exception:  # The pixel reader reports a damaged file.
         return {}
     texts = {
         column: "|".join(map(str, value if isinstance(value, MultiValue) else [value])).strip(" \0|")

@@ -9,7 +9,7 @@ from pydicom import Dataset
 from irmanet.data.readers.decoding import MAX_PIXELS
 from irmanet.data.readers.dicom.files import number, numbers
 
-# Each gives the height of a pixel, then its width.
+# Each element gives the height of a pixel, then its width.
 _PIXEL_SIZES = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio")
 _FUNCTIONAL_GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")
 _PIXEL_GROUPS = ("PixelMeasuresSequence", "FramePixelDataPropertiesSequence")
@@ -18,7 +18,7 @@ _NEARLY_SQUARE = 0.01
 
 
 def behind_shutters(dataset: Dataset) -> np.ndarray:
-    """``(H, W)``, true where hidden. A shutter that is malformed or leaves nothing is ignored."""
+    """``(H, W)``, true where a display shutter hides. Malformed or all-hiding shutters are ignored."""
     visible = np.ones((dataset.Rows, dataset.Columns), bool)
     shapes = str(dataset.get("ShutterShape")).upper()
     openings = {"RECTANGULAR": _rectangle, "CIRCULAR": _circle, "POLYGONAL": _polygon, "BITMAP": _bitmap}
@@ -31,7 +31,7 @@ def behind_shutters(dataset: Dataset) -> np.ndarray:
 
 
 def with_square_pixels(pixels: np.ndarray, dataset: Dataset) -> np.ndarray:
-    """Add rows or columns, or take some away where the image would pass the limit on pixels."""
+    """Resample to square pixels by upsampling, or by downsampling if that would exceed ``MAX_PIXELS``."""
     aspect = pixel_aspect(dataset)
     if aspect == 1:
         return pixels
@@ -90,7 +90,7 @@ def _polygon(dataset: Dataset) -> np.ndarray | None:
 
 
 def _bitmap(dataset: Dataset) -> np.ndarray | None:
-    """An overlay of the image's size, whose set bits hide."""
+    """The opening of a bitmap shutter: an overlay of the image's size, whose set bits hide pixels."""
     group = int(number(dataset, "ShutterOverlayGroup", 0))
     try:
         hidden = dataset.overlay_array(group)

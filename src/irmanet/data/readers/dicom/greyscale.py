@@ -1,4 +1,4 @@
-"""From a DICOM file's stored values to grey: padding, modality transform, VOI transform and polarity.
+"""The DICOM greyscale pipeline: padding, modality transform, VOI transform and polarity.
 
 Section numbers are those of part 3 of the standard. A malformed step is left out.
 """
@@ -11,8 +11,8 @@ from irmanet.data.readers.decoding import Transform, each_value, picture_range, 
 from irmanet.data.readers.dicom.files import number, numbers
 
 _WORD = 2**16
-_NEAR_THE_DATA = 0.01  # Of its range.
-# Their modality LUT leads back to X-ray intensity, and is not for display (C.8.7.1.1.2).
+_NEAR_THE_DATA = 0.01  # A share of the data's range.
+# In these classes the modality LUT leads back to X-ray intensity, and is not for display (C.8.7.1.1.2).
 _STORED_FOR_DISPLAY = (uid.XRayAngiographicImageStorage, uid.XRayRadiofluoroscopicImageStorage)
 
 
@@ -29,7 +29,7 @@ def displayed(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.n
 
 
 def windowed(stored: np.ndarray, dataset: Dataset, counted: np.ndarray) -> np.ndarray | None:
-    """After the file's VOI transform. None if it has none, or one that misses the data and shows nothing."""
+    """Apply the modality and VOI transforms. None without a VOI transform, or if the result is flat."""
     modality = _modality_transform(dataset, signed=stored.dtype.kind != "u")
     if not (voi := _voi_table(dataset, modality, stored) or _window(dataset)):
         return None
@@ -43,7 +43,7 @@ def has_window(dataset: Dataset) -> bool:
 
 
 def with_bone_white(shown: np.ndarray, dataset: Dataset) -> np.ndarray:
-    """After the presentation LUT or the inversion, which overwrites ``shown``."""
+    """Apply the presentation LUT, or else invert ``shown`` in place if the header asks for that."""
     if table := _table(dataset, "PresentationLUTSequence", signed=False):
         return _presented(shown, table[0])
     if dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE":
@@ -56,13 +56,13 @@ def _among(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
 
 
 def _presented(shown: np.ndarray, entries: np.ndarray) -> np.ndarray:
-    """A presentation LUT spans the whole range of grey, and its output is black at 0 (C.11.6.1)."""
+    """Apply a presentation LUT, which spans the whole range of grey and outputs 0 for black (C.11.6.1)."""
     lookup = _lookup(stretched(entries, entries.min(), entries.max()), 0)
     return each_value(shown, lambda values: lookup(values * (len(entries) - 1)))
 
 
 def _padding(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels that are padding (C.7.5.1.1.2), and those that count towards the range of the image."""
+    """Masks of the padding (C.7.5.1.1.2), and of the pixels that count towards the image's range."""
     limits = numbers(dataset, "PixelPaddingValue")
     if not limits:
         return np.zeros(stored.shape, bool), visible
@@ -111,7 +111,7 @@ def _voi_table(dataset: Dataset, modality: Transform, stored: np.ndarray) -> Tra
 def _table(dataset: Dataset, keyword: str, signed: bool) -> tuple[np.ndarray, int] | None:
     """The entries of the first whole LUT in a sequence, and the value that its first entry stands for.
 
-    pydicom's own lookup wraps around in narrow types, and takes neither 12-bit nor packed 8-bit entries.
+    pydicom's lookup overflows in narrow types, and takes neither 12-bit nor packed 8-bit entries.
     """
     for item in dataset.get(keyword) or ():
         descriptor = numbers(item, "LUTDescriptor")
@@ -145,7 +145,7 @@ def _window(dataset: Dataset) -> Transform | None:
         return None
     function = str(dataset.get("VOILUTFunction")).upper()
     if function not in ("SIGMOID", "LINEAR_EXACT"):
-        # LINEAR takes 1 off the width, which leaves nothing of a window over fractions.
+        # LINEAR subtracts 1 from the width, which leaves nothing of a window over fractional values.
         function = "LINEAR" if width > 1 else "LINEAR_EXACT"
     window = Dataset()
     window.WindowCenter, window.WindowWidth, window.VOILUTFunction = centre, width, function

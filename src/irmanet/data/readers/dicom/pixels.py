@@ -27,12 +27,12 @@ _SCAN_HEADER = re.compile(rb"(\xff\xda\0(?:\x08\x01.{2}|\x0c\x03.{6}))...", re.D
 
 
 def read_dicom(path: Path, reduced: bool = False) -> Decoded:
-    """Grey in [0, 1], with square pixels."""
+    """Read a DICOM file as grey in [0, 1], with square pixels."""
     return dicom_pixels(open_dicom(path), reduced)
 
 
 def dicom_pixels(dataset: Dataset, reduced: bool = False) -> Decoded:
-    """The same of a data set that is open already, and that may be changed."""
+    """Like ``read_dicom``, for an open data set, which this function may modify."""
     if not any(keyword in dataset for keyword in PIXEL_KEYWORDS):
         if is_other_object(dataset):
             raise UnsupportedImageError("this DICOM file is a report or another object without an image")
@@ -51,11 +51,11 @@ def patient_id(path: Path) -> str | None:
     try:
         if not (path.is_file() and is_dicom(path)):
             return None
-        with warnings.catch_warnings(action="ignore"):  # They quote header values.
+        with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values.
             value = open_dicom(path, stop_before_pixels=True, specific_tags=["PatientID"]).get("PatientID")
     except MemoryError:
         raise
-    except Exception:  # The reader of the pixels reports a damaged file.
+    except Exception:  # The pixel reader reports a damaged file.
         return None
     # pydicom takes a backslash for a separator of several values.
     text = "\\".join(value) if isinstance(value, MultiValue) else str(value or "")
@@ -63,7 +63,7 @@ def patient_id(path: Path) -> str | None:
 
 
 def _reduced(dataset: Dataset) -> np.ndarray | None:
-    """Reducing blends neighbours, which spoils a palette, padding, and the extremes of a stretch."""
+    """Decode at a reduced size. None where blending would spoil a palette, padding or min-max range."""
     is_grey = dataset.PhotometricInterpretation in ("MONOCHROME1", "MONOCHROME2")
     if not (is_grey and has_window(dataset)) or "PixelPaddingValue" in dataset or pixel_aspect(dataset) != 1:
         return None
@@ -90,7 +90,7 @@ def _stored_values(dataset: Dataset) -> np.ndarray:
     if syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless) and "PixelData" in dataset:
         return _below_high_bit(dataset)
     if syntax.is_transfer_syntax and syntax.is_compressed:
-        # A codec's stream says how its samples lie, and the header is void (part 5, 8.2). pydicom obeys it.
+        # The codec's stream gives the sample layout. The header is void (part 5, 8.2), yet pydicom obeys it.
         dataset.PlanarConfiguration = 0
     try:
         return codecs.decoded(dataset)
@@ -105,7 +105,7 @@ def _stored_values(dataset: Dataset) -> np.ndarray:
 
 
 def _evident_syntax(dataset: Dataset) -> uid.UID:
-    """What pydicom found when it parsed a file that names no transfer syntax."""
+    """Infer a missing transfer syntax from the encoding that pydicom found while parsing."""
     if "PixelData" in dataset and dataset["PixelData"].is_undefined_length:
         raise UnsupportedImageError("the DICOM file does not say how it is compressed; export it again")
     _, little_endian = dataset.original_encoding
@@ -113,13 +113,13 @@ def _evident_syntax(dataset: Dataset) -> uid.UID:
 
 
 def _below_high_bit(dataset: Dataset) -> np.ndarray:
-    """Old editions of the standard let the stored bits lie anywhere in the word; pydicom takes the lowest."""
+    """Read the bits that end at HighBit. Old editions allow any position, but pydicom takes the lowest."""
     bits = dataset.BitsStored
     shift = int(number(dataset, "HighBit", 0)) + 1 - bits
     if not 0 < shift <= dataset.BitsAllocated - bits:
         return pixel_array(dataset)
     words = pixel_array(dataset, bits_stored=bits + shift)
-    # Data that fits the lowest bits and uses them is there, whatever the header says.
+    # If the data fits the lowest bits and uses them, the header is wrong.
     if int(words.max()) - int(words.min()) < 2**bits and (words % 2**shift).any():
         return pixel_array(dataset)
     return words >> shift
