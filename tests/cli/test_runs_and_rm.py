@@ -213,3 +213,9 @@ def test_reporting_and_checking_load_no_torch(trained, demo_table, command):
     target = trained("autoencoder") if command == "report" else demo_table
     code = "import sys; from irmanet.cli import main; assert main() == 0; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, command, target], check=True)
+
+
+def test_a_report_finds_the_runs_that_are_listed_at_any_depth(work, irmanet, trained):
+    shutil.copytree(trained("autoencoder"), work / "outputs/runs/march/first")
+    assert "first" in irmanet("runs", "outputs").out
+    assert "autoencoder" in irmanet("report", "outputs").out

@@ -1,7 +1,7 @@
 """What ``irmanet runs`` says of each run, from its folder alone."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -41,14 +41,18 @@ def list_runs(folder: Path) -> list[Entry]:
     """The runs and ensembles at or below a folder, each with only the settings that tell it from others."""
     entries = [_entry(place) for place in folders_below(folder)]
     differing = differences([entry.settings for entry in entries])
-    return [replace(entry, settings=own) for entry, own in zip(entries, differing, strict=True)]
+    return [replace(entry, settings=settings) for entry, settings in zip(entries, differing, strict=True)]
 
 
-def folders_below(root: Path, deepest: int = 12) -> Iterator[Path]:
-    """Every run and ensemble at or below a folder, in the order of their paths."""
+def folders_below(root: Path, deepest: int = 12, also: Collection[str] = ()) -> Iterator[Path]:
+    """Find every run and ensemble at or below a folder, in the order of their paths.
+
+    Args:
+        also: The names of files that mark further folders to find.
+    """
     for name, subfolders, files in os.walk(root):
         folder = Path(name)
-        if "run.json" in files or ENSEMBLE_FILE in files:
+        if not {"run.json", ENSEMBLE_FILE, *also}.isdisjoint(files):
             yield folder
         is_output_root = "mlflow.db" in files or ".server-runs" in subfolders
         skipped = ("cache", "artifacts") if is_output_root else ()

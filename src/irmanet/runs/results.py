@@ -13,7 +13,8 @@ from irmanet.errors import IrmanetError
 from irmanet.irma import Scheme
 from irmanet.runs.comparison.results import RunResult
 from irmanet.runs.evaluations import EVALUATION_FILE, Evaluation
-from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, RunFolder, RunState, runs_in
+from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, RunFolder, RunState
+from irmanet.runs.listing import folders_below
 from irmanet.runs.migration import migrated
 
 _NOT_FACTORS = (
@@ -48,16 +49,19 @@ class _Trained(NamedTuple):
 
 
 def read_results(folders: Sequence[Path]) -> list[RunResult]:
-    """Each folder is a run, a sweep, an ensemble, an evaluation, or a folder of them."""
+    """Read the runs, ensembles and evaluations at or below these folders."""
     found: dict[str, RunFolder] = {}
     ensembles: dict[Path, RunResult] = {}
     evaluations: dict[Path, Evaluation] = {}
     for folder in folders:
-        nested = [run for sweep in sorted(folder.glob("*/sweep.json")) for run in runs_in(sweep.parent)]
-        runs = [*runs_in(folder.resolve()), *nested]
-        finished = [own.resolve() for own in (folder, *sorted(folder.glob("*"))) if RunFolder(own).finished]
+        roots = [folder, *(link for link in sorted(folder.glob("*")) if link.is_symlink())]
+        places = [place for root in roots for place in folders_below(root.resolve(), also=[EVALUATION_FILE])]
+        runs = [run for run in map(RunFolder, places) if run.exists]
+        finished = [place for place in places if RunFolder(place).finished]
         scored = {place: _ensemble(place) for place in finished if (place / ENSEMBLE_FILE).is_file()}
-        evaluated = {own: Evaluation.load(own) for own in finished if (own / EVALUATION_FILE).is_file()}
+        evaluated = {
+            place: Evaluation.load(place) for place in finished if (place / EVALUATION_FILE).is_file()
+        }
         if (folder / ENSEMBLE_FILE).is_file() and not scored:
             raise IrmanetError(f"{folder} is an ensemble that was not scored, so it has no figures.")
         if not (runs or scored or evaluated):
@@ -70,11 +74,11 @@ def read_results(folders: Sequence[Path]) -> list[RunResult]:
     for run in found.values():
         _require_unedited_predictions(run)
     runs_found = [_Trained(run.path, run.state, run.config(), run.metrics()) for run in found.values()]
-    trained = {folder: _evaluated_run(folder, own) for folder, own in evaluations.items()}
+    trained = {folder: _evaluated_run(folder, evaluation) for folder, evaluation in evaluations.items()}
     return [
         *_runs([*runs_found, *filter(None, trained.values())]),
         *ensembles.values(),
-        *(_evaluated_model(folder, evaluations[folder]) for folder, own in trained.items() if not own),
+        *(_evaluated_model(folder, evaluations[folder]) for folder, run in trained.items() if not run),
     ]
 
 

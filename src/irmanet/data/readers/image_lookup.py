@@ -9,6 +9,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -145,16 +146,21 @@ def _namesakes(looked_up: dict[str, str], found: dict[str, str], root: Path) -> 
     """
     homes = {(posixpath.dirname(name), os.path.dirname(path)) for name, path in found.items()}
     keeps_folders = any("/" in name for name in found)
+
+    @cache  # Many images share their two folders.
+    def compared(named_folder: str, folder: str) -> tuple[bool, bool]:
+        named, actual = _folders(named_folder), _folders(os.path.relpath(folder, root))
+        differs = any(one != other for one, other in zip(named[::-1], actual[::-1], strict=False))
+        return _hold_masks(actual, named), differs or (bool(named) and not actual and keeps_folders)
+
     masks, elsewhere = {}, {}
     for name, file in looked_up.items():
-        if (posixpath.dirname(name), os.path.dirname(file)) in homes:
+        if (folders := (posixpath.dirname(name), os.path.dirname(file))) in homes:
             continue
-        *named, stem = _parts(name)
-        *actual, _ = _parts(Path(os.path.relpath(file, root)).as_posix())
-        differs = any(one != other for one, other in zip(named[::-1], actual[::-1], strict=False))
-        if is_among_masks(file, name, root):
+        among_masks, differs = compared(*folders)
+        if among_masks:
             masks[name] = file
-        elif (differs or (named and not actual and keeps_folders)) and not UNIQUE_NAME.search(stem):
+        elif differs and not UNIQUE_NAME.search(_parts(name)[-1]):
             elsewhere[name] = file
     moves = {(posixpath.dirname(name), os.path.dirname(file)) for name, file in (found | looked_up).items()}
     is_moved_whole = len(moves) == 1 and all(map(_ABSOLUTE.match, elsewhere))
@@ -163,10 +169,18 @@ def _namesakes(looked_up: dict[str, str], found: dict[str, str], root: Path) -> 
 
 def is_among_masks(file: str, name: str, root: Path) -> bool:
     """Whether a file lies in a folder of masks that its name in the table does not mention."""
-    *folders, _ = _parts(Path(os.path.relpath(file, root)).as_posix())
+    actual = _folders(os.path.relpath(os.path.dirname(file), root))
+    return _hold_masks(actual, _folders(posixpath.dirname(name)))
+
+
+def _hold_masks(folders: Ending, named: Ending) -> bool:
     # Further up, a word such as "segmentation" is more often the data set's title.
-    telling = {*folders[-1:], *(folder for folder in folders if re.search("mask|label", folder))}
-    return any(map(MASK_WORD.search, telling - {*_parts(name)}))
+    telling = {*folders[-1:], *(folder for folder in folders if "mask" in folder or "label" in folder)}
+    return any(map(MASK_WORD.search, telling - {*named}))
+
+
+def _folders(path: str) -> Ending:
+    return tuple(_caseless(folder) for folder in re.split(r"[/\\]", path) if folder not in ("", "."))
 
 
 def _likest(name: str, files: list[str]) -> tuple[int, str]:

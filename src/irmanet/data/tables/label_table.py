@@ -125,7 +125,7 @@ def _choices_in(cell: str) -> list[str] | None:
 def _split_column(file: Path, cells: Mapping[str, Sequence[str]], choice: str | None) -> str | None:
     column = column_name(choice or "split")
     if choice and column != NO_COLUMN and not cells.get(column):
-        likely = [name for name, own in cells.items() if own and all(map(side_named, set(own)))]
+        likely = [name for name, values in cells.items() if values and all(map(side_named, set(values)))]
         raise IrmanetError(
             f"{file} has no column '{choice}' that says train, val or test. Give data.split=COLUMN with one "
             f"of {first_few(likely or list(cells))}."
@@ -193,13 +193,13 @@ def _record(
 ) -> Record:
     labels, doubts = {}, {}
     for column, classes in columns.items():
-        if not (filled := _filled(rows, own := classes.name)):
+        if not (filled := _filled(rows, source := classes.name)):
             continue
         first, label = filled[0], classes.label(filled[0])
         if others := [row for row in filled[1:] if classes.label(row) != label]:
             doubts[column] = (
-                f"{others[0].place}: image {name} has {others[0][own]!r} in the column '{own}', "
-                f"but {first[own]!r} in line {first.line}. An image has one label, so keep one of them, "
+                f"{others[0].place}: image {name} has {others[0][source]!r} in the column '{source}', "
+                f"but {first[source]!r} in line {first.line}. An image has one label, so keep one of them, "
                 "or give scheme=multilabel."
             )
             labels[column] = ROW_SEPARATOR.join(sorted({classes.label(row) for row in filled}))

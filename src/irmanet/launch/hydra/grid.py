@@ -183,7 +183,7 @@ def _one_at_a_time(axes: Sequence[Sequence[Override]]) -> list[Sequence[Override
     first = [axis[0] for axis in axes]
     return [
         first,
-        *([*first[:at], own, *first[at + 1 :]] for at, axis in enumerate(axes) for own in axis[1:]),
+        *([*first[:at], value, *first[at + 1 :]] for at, axis in enumerate(axes) for value in axis[1:]),
     ]
 
 
