@@ -21,7 +21,7 @@ GROUPS = {
     },
     ("Three whole views", WHOLE): {
         "No mirror images": ("model.mirror=false",),
-        "No learned metric": ("model.rank=0",),
+        "No whitening": ("model.rank=0",),
         "No hierarchy": ("model.hierarchy=0",),
         "No declared prior": ("prior=null",),
         "The most likely code": ("decode=most_likely",),

@@ -15,7 +15,7 @@ from rich.filesize import decimal
 
 from irmanet.launch import job
 from irmanet.runs.differences import differences
-from irmanet.runs.folder import RunFolder, holding
+from irmanet.runs.folder import RunFolder, locked
 from irmanet.runs.mlflow.store import open_store
 from tests.harness import AUTOENCODER, METHODS, finish, query, start, state_of, wait_until
 
@@ -135,7 +135,7 @@ def test_rm_asks_and_one_refusal_keeps_everything(sweep, irmanet, monkeypatch):
     for folder in (".", "outputs", "outputs/runs", FIRST / "model", FIRST / "run.json", "nowhere"):
         assert "is no run" in irmanet("rm", SECOND, folder, "--yes", expect=1).err
     assert "not written by irmanet" in irmanet("rm", SECOND, "other", "--yes", expect=1).err
-    with holding(SWEEP):
+    with locked(SWEEP):
         assert "in use" in irmanet("rm", FIRST, "--yes", expect=1).err
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})
     monkeypatch.setattr(sys, "stdin", terminal("\ny\n"))

@@ -14,7 +14,7 @@ from irmanet.launch.hydra.composing import compose_launch
 from irmanet.launch.launchers import share_out
 from irmanet.launch.launching import _new_folder
 from irmanet.methods.forest import KeypointForest
-from irmanet.runs.folder import holding
+from irmanet.runs.folder import locked
 from irmanet.runs.mlflow.store import configured_server, open_store
 from tests.harness import FOREST, IRMANET, NETWORK, assert_mirrored, metrics_of, mlflow_statuses, state_of
 
@@ -216,7 +216,7 @@ def test_a_named_folder_takes_a_wider_grid_but_no_other_config(work, irmanet):
     assert mlflow_statuses(work / "outputs/mlflow.db") == ["FINISHED"] * 2
     assert "seed is 0, not 1" in irmanet(*sweep, "scheme=irma,technical", "seed=1", expect=1).err
     assert "holds a sweep" in irmanet("train", *FOREST, "hydra.run.dir=sweep", expect=1).err
-    with holding(work / "sweep"):
+    with locked(work / "sweep"):
         assert "in use" in irmanet(*sweep, "scheme=technical", expect=1).err
         assert "in use" in irmanet("resume", "sweep", expect=1).err
 

@@ -33,7 +33,7 @@ def test_slim_trains_the_auxiliary_head_and_through_it_the_early_layers(work, ir
             for share in (0.0, module.auxiliary.weight):
                 module.auxiliary.weight = share
                 torch.manual_seed(0)
-                gradients[share] = torch.autograd.grad(module.figures(*batch)["loss"], weights)
+                gradients[share] = torch.autograd.grad(module.shared_step(*batch)["loss"], weights)
 
     on_train_batch_start = Classifier.on_train_batch_start
     monkeypatch.setattr(Classifier, "on_train_batch_start", look)

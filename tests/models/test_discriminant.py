@@ -4,13 +4,13 @@ from torch.nn import functional as F
 
 from irmanet.errors import IrmanetError
 from irmanet.models.backbone import Backbone
-from irmanet.models.discriminant.prototypes import Metric, prototypes
+from irmanet.models.discriminant.prototypes import Whitening, prototypes
 
 
 def test_the_metric_is_whitening_by_the_shrunk_covariance_within_classes():
     torch.manual_seed(0)
     classes = torch.arange(60) % 3
-    features, metric = torch.randn(60, 6) @ torch.randn(6, 6) + torch.randn(3, 6)[classes], Metric(6, 6)
+    features, metric = torch.randn(60, 6) @ torch.randn(6, 6) + torch.randn(3, 6)[classes], Whitening(6, 6)
     metric.fit(features, classes, shrinkage=0.3)
     scaled = metric.scale(features)
     means = torch.stack([scaled[classes == number].mean(0) for number in range(3)])
@@ -24,7 +24,7 @@ def test_the_metric_is_whitening_by_the_shrunk_covariance_within_classes():
 
 
 def test_classes_of_one_image_each_still_give_a_finite_metric():
-    features, metric = torch.eye(3), Metric(3, 3)
+    features, metric = torch.eye(3), Whitening(3, 3)
     assert metric.fit(features, torch.arange(3), shrinkage=0.3).isfinite().all()
 
 

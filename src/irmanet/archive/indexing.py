@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from irmanet.archive.progress import Annotated, Delegate, Progress
+from irmanet.archive.progress import Annotated, Delegate, PredictionCache
 from irmanet.archive.reading import Reading
 from irmanet.core.files import FileState
 from irmanet.core.terminal import progress
@@ -49,7 +49,7 @@ def write_grown_index(
     file: Path,
     before: Index | None,
     reading: Reading,
-    kept: Progress,
+    kept: PredictionCache,
     delegate: Delegate | None,
     force: bool,
 ) -> Growth:
@@ -83,7 +83,7 @@ def write_grown_index(
 
 
 def _named_rows(
-    earlier: list[_Row], reading: Reading, kept: Progress, delegate: Delegate | None
+    earlier: list[_Row], reading: Reading, kept: PredictionCache, delegate: Delegate | None
 ) -> list[_Row]:
     files = {os.path.realpath(path): path for path in reading.files}
     known, rows = [row for row in earlier if row.entry.path in files], {}

@@ -29,7 +29,7 @@ from irmanet.models.annotator import Annotator, Outputs
 from irmanet.models.annotator.predictions import Read, side_by_side
 
 # A function that makes other processes annotate these files into the journal.
-Delegate = Callable[["Progress", Sequence[Path]], None]
+Delegate = Callable[["PredictionCache", Sequence[Path]], None]
 _DIGEST_BYTES = 16
 
 
@@ -48,7 +48,7 @@ class Annotated(NamedTuple):
     outputs: Outputs
 
 
-class Progress:
+class PredictionCache:
     """The prediction cache: a model's outputs for each file, valid until the file changes.
 
     Args:

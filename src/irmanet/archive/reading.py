@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from irmanet.archive.progress import Delegate, Progress
+from irmanet.archive.progress import Delegate, PredictionCache
 from irmanet.core.files import unguarded
 from irmanet.core.terminal import progress, tell
 from irmanet.data.readers.files_to_read import files_to_read
@@ -82,7 +82,7 @@ class Reading:
     def results(self) -> Iterator[Result]:
         return self.watched(self._annotator.stream(self.files), len(self.files))
 
-    def kept_results(self, kept: Progress, delegate: Delegate | None) -> Iterator[Result]:
+    def kept_results(self, kept: PredictionCache, delegate: Delegate | None) -> Iterator[Result]:
         """Like ``results``, but reuse the results in the prediction cache."""
         results = self.watched(kept.annotate(self.files, delegate), len(self.files))
         for path, result in zip(self.files, results, strict=True):

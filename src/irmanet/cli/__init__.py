@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from irmanet import errors
 from irmanet.cli.commands import SUMMARIES, command_module
-from irmanet.errors import explain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        if (message := explain(error)) is None:
+        if (message := errors.explain(error)) is None:
             raise
         print(f"irmanet: {message}", file=sys.stderr)
         return 1

@@ -16,7 +16,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     arguments = parse_with_shards(parser, argv)
 
     from irmanet.archive.indexing import write_grown_index
-    from irmanet.archive.progress import Needs, Progress
+    from irmanet.archive.progress import Needs, PredictionCache
     from irmanet.archive.reading import Reading
     from irmanet.archive.searching import keeps_own_index
     from irmanet.core.journal import discarded_when_done, journal_folder
@@ -40,7 +40,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
             if not arguments.force:
                 raise IrmanetError(f"{error} With --force, a new index replaces it.") from error
             before = None
-        kept = Progress(annotator, Needs(embeddings=True, digests=True), journal)
+        kept = PredictionCache(annotator, Needs(embeddings=True, digests=True), journal)
         reading.writes(arguments.out / INDEX_FILE)
         if not arguments.force:
             reading.expect(kept.done_before())

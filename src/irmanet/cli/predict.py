@@ -25,7 +25,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         parser.error("--shards needs --out, beside which the shards keep their work")
 
     from irmanet.archive.predictions import report_predictions, saving_embeddings
-    from irmanet.archive.progress import Needs, Progress
+    from irmanet.archive.progress import Needs, PredictionCache
     from irmanet.archive.reading import Reading, predicted_images
     from irmanet.core.files import require_suffix
     from irmanet.core.journal import discarded_when_done, journal_folder
@@ -49,7 +49,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         terms, reading = Terms(arguments.code_table), Reading(annotator, arguments.paths)
         for out in outs.values():
             reading.protect(out, arguments.force)
-        kept = journal and Progress(annotator, Needs(embeddings=bool(arguments.embeddings)), journal)
+        kept = journal and PredictionCache(annotator, Needs(embeddings=bool(arguments.embeddings)), journal)
         if kept and not arguments.force:
             reading.expect(chain(kept.done_before(), *map(predicted_images, outs.values())))
         results = reading.kept_results(kept, shards) if kept else reading.results()

@@ -57,7 +57,7 @@ class _StopRequest:
             yield
         except Exception:
             if self._raised:
-                self.honour()
+                self.raise_if_stopped()
             raise
 
     @contextmanager
@@ -74,7 +74,7 @@ class _StopRequest:
         self._when_deferred = self._when_deferred or (lambda: None)
         self.listen()
 
-    def honour(self) -> None:
+    def raise_if_stopped(self) -> None:
         if self.received:
             raise Interrupted(self.received[0])
 

@@ -22,7 +22,7 @@ from irmanet.methods.method import Fitted
 from irmanet.models.annotator import Annotator
 from irmanet.models.inputs.cache import InputCache
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import RunFolder, Status, holding
+from irmanet.runs.folder import RunFolder, Status, locked
 from irmanet.runs.mlflow.tracker import Tracker
 from irmanet.runs.products import write_model, write_scores, write_seen, write_split
 from irmanet.runs.provenance import versions
@@ -103,7 +103,7 @@ def _train(folder: RunFolder, config: RunConfig, data: RunData, tracker: Tracker
         fitted, scores = plan.run_fold(splits[config.continues.fold], cache, runner, start)
     else:
         fitted, scores = plan.run(splits, cache, runner)
-    stop_request.honour()  # Python drops an exception that is raised in a finaliser.
+    stop_request.raise_if_stopped()  # Python drops an exception that is raised in a finaliser.
     write_split(folder.path, dataset, scores.split)
     write_seen(folder.path, dataset, scores.split, seen_before(config.method.network))
     _write_results(folder, config, fitted, scores)
@@ -141,7 +141,7 @@ def _now() -> int:
 
 if __name__ == "__main__":  # A job in a process of its own, as worker.py starts it.
     job, held = RunFolder(Path(sys.argv[1])), sys.argv[2] == "held"
-    with stop_request.listening(), importing_from(sys.argv[3:]), nullcontext() if held else holding(job.path):
+    with stop_request.listening(), importing_from(sys.argv[3:]), nullcontext() if held else locked(job.path):
         if held:  # The parent has locked the folder for this job, so the job must not outlive it.
             stop_with_parent()
         run_job(job, Preflight(), Callbacks())

@@ -42,7 +42,7 @@ from irmanet.launch.job import close
 from irmanet.launch.trust import check_launcher
 from irmanet.launch.worker import RunTask, Task
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import FolderInUseError, RunFolder, holding
+from irmanet.runs.folder import FolderInUseError, RunFolder, locked
 
 _ON_A_CLUSTER = 4
 
@@ -111,18 +111,18 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
     hardware = RunConfig.parse(folders[0].config()).trainer
     tell(f"Launching {len(folders)} jobs. Each writes its progress to job.log in its folder.")
     for folder in folders:  # A job that runs already, or whose disk is full, says so itself.
-        with suppress(IrmanetError), holding(folder.path):
+        with suppress(IrmanetError), locked(folder.path):
             folder.open_log()
     try:
         task = RunTask(home, [folder.path for folder in folders])
         hand_over(task, config, settings, hardware.on_gpu, hardware.processes)
     finally:
         for folder in (folder for folder in folders if folder.state.status != "SCHEDULED"):
-            with suppress(FolderInUseError), holding(folder.path):
+            with suppress(FolderInUseError), locked(folder.path):
                 close_if_abandoned(folder)
                 with suppress(IrmanetError):
                     folder.close_log()
-    stop_request.honour()
+    stop_request.raise_if_stopped()
 
 
 def hand_over(

@@ -21,7 +21,7 @@ from irmanet.launch.launchers import runs_here
 from irmanet.launch.preflight import Preflight
 from irmanet.launch.sweep import Sweep, run_all
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import OWN_NAMES, RunFolder, RunState, holding, runs_in
+from irmanet.runs.folder import OWN_NAMES, RunFolder, RunState, locked, runs_in
 from irmanet.runs.mlflow.store import configured_server
 from irmanet.runs.provenance import summarise
 from irmanet.runs.run_data import RunData
@@ -54,7 +54,7 @@ def launch(request: Launch) -> Launched:
         known = _present_runs(request.folder, request) if request.folder else {}
         checked = [check_job(job, preflight, known.get(job.config.fingerprint())) for job in request.jobs]
         home = home_of(request)
-        with holding(home):
+        with locked(home):
             present = _present_runs(home, request)  # Another launch may have come and gone meanwhile.
             folders = [
                 take_up(run, job, home)

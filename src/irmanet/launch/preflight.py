@@ -174,7 +174,7 @@ class Preflight:
             self._datasets[key] = read_source(
                 config.data, config.cache_root, with_images, config.read_reduced, format2
             )
-            stop_request.honour()  # An interrupted decoder looks like an unreadable image.
+            stop_request.raise_if_stopped()  # An interrupted decoder looks like an unreadable image.
         return self._datasets[key]
 
 

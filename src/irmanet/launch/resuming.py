@@ -34,7 +34,7 @@ from irmanet.launch.trust import require_launcher, trusted_folders
 from irmanet.launch.tuning.checks import reopen_search, sizes
 from irmanet.launch.tuning.running import run_search
 from irmanet.runs.config import Continuation, RunConfig
-from irmanet.runs.folder import RunFolder, RunState, holding, runs_in
+from irmanet.runs.folder import RunFolder, RunState, locked, runs_in
 from irmanet.runs.mlflow.finding import find_run
 from irmanet.runs.run_data import RunData
 from irmanet.training.checkpoints import Checkpoints
@@ -63,7 +63,7 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
     is_only_read = RunFolder(home).finished and not is_writable(home)
     if not is_only_read:
         _require_writable(home, "Make it writable, or resume a copy of it.")
-    with nullcontext() if is_only_read else holding(home), importing_from(imports):
+    with nullcontext() if is_only_read else locked(home), importing_from(imports):
         plans = _plan(runs_in(home), changes) if active or not search else {}
         for run, config in plans.items():
             if config and run.finished:
@@ -83,7 +83,7 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
         folders = list(applied)
         if sweep or folders[0].path == home:
             return run_all(home, folders, sweep, preflight)
-        with holding(folders[0].path):
+        with locked(folders[0].path):
             return run_all(folders[0].path, folders, None, preflight)
 
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from irmanet.archive.progress import Needs, Progress
+from irmanet.archive.progress import Needs, PredictionCache
 from irmanet.core.files import read_json
 from irmanet.core.signals import stop_with_parent
 from irmanet.core.terminal import progress, tell
@@ -32,7 +32,7 @@ class Order(NamedTuple):
 
 def run_shard(folder: Path, order: Order) -> None:
     annotator = Annotator.load(order.model, trust=order.trust)
-    kept = Progress(annotator, order.needs, folder)
+    kept = PredictionCache(annotator, order.needs, folder)
     if kept.journal.work != order.work:
         raise IrmanetError(f"The model in {order.model} has changed since the command began.")
     files = list(map(Path, read_json(folder / SHARD_FILES)))

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from irmanet.archive.progress import Progress
+from irmanet.archive.progress import PredictionCache
 from irmanet.core.files import write_text
 from irmanet.core.plugins.instantiate import literal
 from irmanet.core.signals import stop_request
@@ -48,7 +48,7 @@ class Shards:
                 )
         check_launcher(self._launcher(Path())[1])
 
-    def __call__(self, kept: Progress, files: Sequence[Path]) -> None:
+    def __call__(self, kept: PredictionCache, files: Sequence[Path]) -> None:
         kept.journal.create()
         # A new folder each time, since jobs of a command that was killed may still be running on a cluster.
         home = Path(tempfile.mkdtemp(prefix="shards-", dir=kept.journal.folder))
@@ -66,7 +66,7 @@ class Shards:
                 config, launcher = self._launcher(home)
                 task = ShardTask(home, folders, order=json.dumps(order))
                 hand_over(task, config, [launcher] * len(folders), on_gpu=True, devices=1)
-                stop_request.honour()
+                stop_request.raise_if_stopped()
                 if not (folders := [folder for folder in folders if not task.has_finished(folder)]):
                     return
                 if not any(home.glob("*/job.log")):

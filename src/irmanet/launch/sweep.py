@@ -20,7 +20,7 @@ from irmanet.launch.launchers import close_if_abandoned, is_sequential, run_with
 from irmanet.launch.preflight import Preflight
 from irmanet.launch.trust import remember_launcher
 from irmanet.launch.worker import needs_own_process, run_in_own_process
-from irmanet.runs.folder import FolderInUseError, RunFolder, RunState, holding
+from irmanet.runs.folder import FolderInUseError, RunFolder, RunState, locked
 
 _METRICS = {
     "val accuracy": ("val/accuracy", "{:.1%}"),
@@ -136,17 +136,17 @@ def run_batch(
         run_with_launcher(sweep.path, sweep.launcher, [folder for folder in folders if not folder.finished])
         folders = [folder for folder in folders if folder.finished]
     for number, folder in enumerate(folders, start=1):
-        stop_request.honour()
+        stop_request.raise_if_stopped()
         if folder.state.published == "FINISHED":
             continue
         if not folder.finished:
             tell(f"[{number}/{len(folders)}] {folder.state.name}" if folders[1:] else folder.state.name)
         try:
-            with nullcontext() if folder.path == home else holding(folder.path):
+            with nullcontext() if folder.path == home else locked(folder.path):
                 if not folder.finished and needs_own_process(folder):
                     run_in_own_process(folder)
                     close_if_abandoned(folder)
-                    stop_request.honour()
+                    stop_request.raise_if_stopped()
                 elif reason := run_job(folder, preflight, callbacks):
                     failures[folder] = reason
         except FolderInUseError as error:

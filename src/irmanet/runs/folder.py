@@ -124,7 +124,7 @@ class RunState(Settings):
 
 
 @contextmanager
-def holding(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """Lock a folder against other processes. The system releases the lock when this process ends."""
     lock = FileLock(folder / ".lock")
     try:
@@ -301,7 +301,7 @@ class RunFolder:
         way = self.way_to(Path(config["output_root"]))
         changed = (config, way) != (self.config(), self.state.to_output_root)
         if changed or not self.record.read():
-            with nullcontext() if held else holding(self.path):
+            with nullcontext() if held else locked(self.path):
                 self._keep_record()
                 if changed:
                     self._write_config(config)

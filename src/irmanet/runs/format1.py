@@ -121,7 +121,7 @@ def _splits(records: Sequence[Record], groups: list[Group], settings: SplitSetti
         for group in rest:
             for code in set(codes[group[0]]) - {""}:
                 holders[code].append(group)
-        dealt = without(rest, [holding[0] for holding in holders.values() if len(holding) == 1])
+        dealt = without(rest, [found[0] for found in holders.values() if len(found) == 1])
         held_out = [dealt[fold :: settings.folds] for fold in range(settings.folds)]
     return [
         Split(*(np.array(sorted(at for g in side for at in g), np.int64) for side in sides))

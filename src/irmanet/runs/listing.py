@@ -10,7 +10,7 @@ from irmanet.core.files import read_json
 from irmanet.core.keys import flatten
 from irmanet.errors import IrmanetError, explain
 from irmanet.runs.differences import differences
-from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, FolderInUseError, RunFolder, holding
+from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, FolderInUseError, RunFolder, locked
 from irmanet.runs.own_files import TRAINING_FILES, files_of_ensemble, matching
 
 _MAIN_RESULTS = {
@@ -101,7 +101,7 @@ def _files_of(run: RunFolder) -> list[Path]:
 
 def _is_held(folder: Path) -> bool:
     try:
-        with holding(folder):
+        with locked(folder):
             return False
     except (FolderInUseError, OSError):  # Of another user's run, only its own word is known.
         return True

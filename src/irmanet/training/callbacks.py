@@ -158,11 +158,11 @@ class EpochLines(Checkpoint):
             self._steps.update()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        figures = trainer.callback_metrics
-        if trainer.is_global_zero and "train_loss" in figures:
+        metrics = trainer.callback_metrics
+        if trainer.is_global_zero and "train_loss" in metrics:
             steps_per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
             epoch, epochs = (
                 math.ceil(steps / steps_per_epoch) for steps in (trainer.global_step, trainer.max_steps)
             )
-            shown = ", ".join(f"{name}={float(figures[name]):.4g}" for name in sorted(figures))
+            shown = ", ".join(f"{name}={float(metrics[name]):.4g}" for name in sorted(metrics))
             tell(f"{self._stage}: epoch {epoch}/{epochs}, {shown}")

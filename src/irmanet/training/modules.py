@@ -58,7 +58,7 @@ class TrainingModule(LightningModule):
         self.compile_mode: str | None = None
         self._step: Callable[..., Tensors]
 
-    def figures(self, inputs: Tensor, targets: Tensor) -> Tensors:
+    def shared_step(self, inputs: Tensor, targets: Tensor) -> Tensors:
         """Return the batch's mean ``loss`` and any other metrics to log."""
         raise NotImplementedError
 
@@ -74,9 +74,9 @@ class TrainingModule(LightningModule):
 
     def on_fit_start(self) -> None:
         # Only the step is compiled, so the modules stay plain. Batches come in at most two sizes.
-        self._step = self.figures
+        self._step = self.shared_step
         if self.compile_mode:
-            self._step = torch.compile(self.figures, mode=self.compile_mode, dynamic=False)
+            self._step = torch.compile(self.shared_step, mode=self.compile_mode, dynamic=False)
 
     def on_train_start(self) -> None:
         if isinstance(schedule := self.lr_schedulers(), Constant):
@@ -88,17 +88,17 @@ class TrainingModule(LightningModule):
         self.trainer.optimizers[0].state.clear()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        figures, count = self._step(*batch), len(batch[0])
-        for name, value in figures.items():
+        metrics, count = self._step(*batch), len(batch[0])
+        for name, value in metrics.items():
             self._sums[name] = self._sums.get(name, 0.0) + value.detach() * count
         self._sums["images"] = self._sums.get("images", 0) + count
-        return figures["loss"]
+        return metrics["loss"]
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         # In float32, like the saved model. bfloat16's rounding adds up over the layers, and changes answers.
         with true_float32():
-            figures = {f"val_{name}": value for name, value in self.figures(*batch).items()}
-        self.log_dict(figures, prog_bar=True, batch_size=len(batch[0]), sync_dist=True)
+            metrics = {f"val_{name}": value for name, value in self.shared_step(*batch).items()}
+        self.log_dict(metrics, prog_bar=True, batch_size=len(batch[0]), sync_dist=True)
 
     def on_train_epoch_end(self) -> None:
         sums, self._sums = self._sums, {}
@@ -142,7 +142,7 @@ class Classifier(TrainingModule):
         self.loss, self.augmentation = loss, augmentation
         self.register_buffer("val_weights", val_weights, persistent=False)
 
-    def figures(self, inputs: Tensor, targets: Tensor) -> Tensors:
+    def shared_step(self, inputs: Tensor, targets: Tensor) -> Tensors:
         if self.auxiliary is not None and self.training:
             embeddings, early_logits = self.auxiliary.tap(self.body, inputs)
             extra = self.auxiliary.weight * self.loss(early_logits.float(), targets)
@@ -154,8 +154,8 @@ class Classifier(TrainingModule):
             right, weights = (((logits > 0) == (targets > 0)) | (targets < 0)).all(1), 1.0
         else:
             right, weights = logits.argmax(-1) == targets, 1.0 if self.training else self.val_weights[targets]
-        figures = {"loss": self.loss(logits.float(), targets) + extra, "accuracy": right}
-        return {name: (values * weights).mean() for name, values in figures.items()}
+        metrics = {"loss": self.loss(logits.float(), targets) + extra, "accuracy": right}
+        return {name: (values * weights).mean() for name, values in metrics.items()}
 
     def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.head(self.body(inputs))
@@ -184,7 +184,7 @@ class Reconstructor(TrainingModule):
         super().__init__(optimisation, patience, keep)
         self.scale, self.encoder, self.decoder = scale, encoder, decoder
 
-    def figures(self, inputs: Tensor, targets: Tensor) -> Tensors:
+    def shared_step(self, inputs: Tensor, targets: Tensor) -> Tensors:
         scaled = self.scale(inputs)
         return {"loss": F.mse_loss(self.decoder(self.encoder(scaled)), scaled)}
 
@@ -192,4 +192,4 @@ class Reconstructor(TrainingModule):
         # The guess is 0. However small the features are, an untrained decoder's outputs can reach 1.
         guess = self.scale(inputs).square().mean().clamp(min=1)
         # Square roots grow in proportion to the outputs, as a cross-entropy does.
-        return self.figures(inputs, targets)["loss"].sqrt(), guess.sqrt()
+        return self.shared_step(inputs, targets)["loss"].sqrt(), guess.sqrt()

@@ -112,7 +112,7 @@ class StageCheckpoint(Checkpoint):
         trainer.save_checkpoint(self.checkpoints.last, weights_only=False)
         self._saved_at = time.monotonic()
         if trainer.strategy.reduce_boolean_decision(bool(stop_request.received), all=False):
-            stop_request.honour()
+            stop_request.raise_if_stopped()
             raise Interrupted(0)  # Another of DDP's processes got the signal.
 
     def _note_logged(self, trainer: Trainer, prefix: str) -> None:
@@ -120,11 +120,11 @@ class StageCheckpoint(Checkpoint):
             trainer, {k: value for k, value in trainer.callback_metrics.items() if k.startswith(prefix)}
         )
 
-    def _note(self, trainer: Trainer, figures: dict[str, Any]) -> None:
+    def _note(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         # Tensors stay on their device until they are written, so that a step never waits for a GPU.
         now = time.time_ns() // 1_000_000
         self._pending += [
-            (f"{self.name}/{k}", trainer.global_step, value, now) for k, value in figures.items()
+            (f"{self.name}/{k}", trainer.global_step, value, now) for k, value in metrics.items()
         ]
 
     def _write_curves(self, trainer: Trainer) -> None:

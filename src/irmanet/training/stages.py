@@ -121,7 +121,7 @@ class StageRunner:
         return key
 
     def _result(self, stage: Stage, file: Path, shared_key: str, work: Callable[[], Tensors]) -> Tensors:
-        stop_request.honour()
+        stop_request.raise_if_stopped()
         curve_prefix = f"{self.prefix}{stage.name}/"
 
         def store(path: Path) -> None:
@@ -141,7 +141,7 @@ class StageRunner:
             duplicate(shared, file)  # So that clearing the cache cannot change a run that is under way.
         elif not file.exists():
             store(file)
-        stop_request.honour()
+        stop_request.raise_if_stopped()
         tensors, points = read_tensors(file)
         extend_curves(self.paths.curves, [Point(curve_prefix + name, *rest) for name, *rest in points])
         return tensors

@@ -80,7 +80,7 @@ def train(
         try:
             trainer.fit(module.train(), datamodule=batches, ckpt_path=start)
         except ProcessExitedException:
-            stop_request.honour()
+            stop_request.raise_if_stopped()
             raise
 
 

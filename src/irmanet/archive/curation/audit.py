@@ -25,7 +25,7 @@ from irmanet.data.copies import Link, find_copies
 from irmanet.data.records import Record
 from irmanet.data.splits import linked_groups
 from irmanet.irma import Scheme
-from irmanet.models.discriminant.prototypes import Metric
+from irmanet.models.discriminant.prototypes import Whitening
 from irmanet.models.discriminant.upright import ALTERATIONS, Upright
 from irmanet.models.novelty import Novelty
 
@@ -77,7 +77,7 @@ def alterations(archive: Archive, folds: np.ndarray) -> tuple[Tensor, Tensor, Te
 def _as_negatives(examples: Tensor, overviews: Tensor) -> Tensor:
     """Score inversion with one linear discriminant for all body parts, so that rare parts work too."""
     is_negative = (torch.arange(len(ALTERATIONS)) // 4).repeat(len(examples))
-    metric, (_, mean) = Metric.of(examples.flatten(0, 1), is_negative, _RANK, _SHRINKAGE)
+    metric, (_, mean) = Whitening.of(examples.flatten(0, 1), is_negative, _RANK, _SHRINKAGE)
     direction = mean / mean.square().sum().clamp(min=1e-12)
     return in_batches(lambda rows: metric.whiten(metric.scale(rows)) @ direction, overviews)
 
@@ -205,6 +205,16 @@ def _blank(record: Record, score: float) -> Finding:
     return Finding(record, "outlier", score, note="no detail")
 
 
+def _most_typical_per_class(classes: Sequence[int], fits: Tensor, suspects: Tensor) -> dict[int, int]:
+    """Return the position of the image that fits each class best, preferring images that are not suspect."""
+    ranks = list(zip((~suspects).tolist(), fits.tolist(), strict=True))
+    best: dict[int, int] = {}
+    for position, number in enumerate(classes):
+        if number not in best or ranks[position] >= ranks[best[number]]:
+            best[number] = position
+    return best
+
+
 def _wrong_labels(
     records: Sequence[Record], scheme: Scheme, overviews: Tensor, folds: np.ndarray
 ) -> Iterator[Finding]:
@@ -213,12 +223,12 @@ def _wrong_labels(
     )
     fits, numbers = Fits.of(overviews, classes, folds), classes.numbers.tolist()
     suspects = fits.contradicted(classes)
-    typical = {numbers[at]: records[at] for at in fits.own.where(~suspects, fits.own - 2).argsort().tolist()}
+    typical = _most_typical_per_class(numbers, fits.own, suspects)
     counts = classes.numbers.bincount().tolist()
     for at in np.flatnonzero(suspects).tolist():
         given, likelier = numbers[at], int(fits.nearest[at])
         beside = [
-            (f"typical of {classes.names[number] or 'no label'}", typical[number])
+            (f"typical of {classes.names[number] or 'no label'}", records[typical[number]])
             for number in (given, likelier)
         ]
         note = f"labelled {classes.names[given] or 'with nothing'}"

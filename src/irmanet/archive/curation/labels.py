@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from irmanet.archive.curation.embeddings import in_batches, sample
 from irmanet.irma import LabelSet
-from irmanet.models.discriminant.prototypes import Metric, commonest_sets, set_prototypes
+from irmanet.models.discriminant.prototypes import Whitening, commonest_sets, set_prototypes
 
 _RANK, _SHRINKAGE = 256, 0.3
 _MOST_TO_FIT = 8192  # The whitening converges with far fewer images. The class means use all images.
@@ -57,7 +57,7 @@ class Prototypes:
         answers: The classes that an image can be given.
     """
 
-    metric: Metric
+    metric: Whitening
     directions: Tensor
     answers: Tensor
 
@@ -66,7 +66,7 @@ class Prototypes:
         """Fit the whitening and the prototypes to these rows."""
         few = sample(rows, _MOST_TO_FIT)
         _, numbers = classes.numbers[few].unique(return_inverse=True)
-        metric, _ = Metric.of(overviews[few].float(), numbers, _RANK, _SHRINKAGE)
+        metric, _ = Whitening.of(overviews[few].float(), numbers, _RANK, _SHRINKAGE)
         counts = classes.numbers[rows].bincount(minlength=len(classes.names))
         sums = torch.zeros(len(counts), overviews.shape[1])
         for batch in torch.from_numpy(rows).split(_ROWS_AT_ONCE):

@@ -26,7 +26,7 @@ _HEADINGS = {
     ),
     "label": ("Likely wrong labels", "A model that never saw the patient finds another label nearer."),
     "inverted": ("Negatives", "Their grey scale runs the other way than in most similar images."),
-    "turned": ("Turned images", "They lie otherwise than most similar images."),
+    "turned": ("Turned images", "They are rotated relative to most similar images."),
     "outlier": ("Outliers", "They are like nothing else in the archive."),
     "unreadable": ("Unreadable files", "Training and annotating cannot use them."),
 }

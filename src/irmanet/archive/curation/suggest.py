@@ -140,7 +140,7 @@ class Round:
         if self.outlook is None:
             return (
                 f"With {labels}, irmanet cannot tell yet how accurate a model would be. "
-                f"That takes {LEAST_LABELS} labels, most of them of classes with several."
+                f"Label at least {LEAST_LABELS} images, with several for most classes, to get an estimate."
             )
         accuracy, low, high = self.outlook
         return (

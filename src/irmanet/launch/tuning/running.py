@@ -23,7 +23,7 @@ from irmanet.launch.tuning.record import Command, Point, Search, Trial
 from irmanet.launch.tuning.sampling import proposals
 from irmanet.launch.tuning.summary import summarise
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import holding, runs_in
+from irmanet.runs.folder import locked, runs_in
 
 # So many invalid points in a row have a common cause, such as data that has changed.
 _MOST_INVALID = 20
@@ -47,7 +47,7 @@ def launch_search(request: Launch, space: Space, config_dir: Path | None, like: 
         checked = [check_job(job, preflight) for job in request.jobs]
         validation = checks.require_one_validation(request.jobs, checked)
         metric = checks.choose_metric(space.sweeper, request.jobs, checked)
-        with holding(home := home_of(request)):
+        with locked(home := home_of(request)):
             search = Search(
                 home=home,
                 output_root=request.jobs[0].config.output_root,
@@ -158,7 +158,7 @@ class _TrialMaker:
         if not self._made:
             _follow_first_trial(search, search.corner().config, self._preflight)
         for point in proposals(search, trials, number):
-            stop_request.honour()
+            stop_request.raise_if_stopped()
             if any(
                 known.items() <= point.items() for known in [*(t.point for t in trials), *self._passed_over]
             ):

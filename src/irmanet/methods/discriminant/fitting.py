@@ -17,7 +17,7 @@ from irmanet.methods.network import Network
 from irmanet.models.discriminant.embedding import WholeAndField
 from irmanet.models.discriminant.prototypes import (
     LabelSetHead,
-    Metric,
+    Whitening,
     commonest_sets,
     prototypes,
     set_prototypes,
@@ -197,8 +197,8 @@ class WithField:
         cosines = (metric(of_views[held_out]) @ F.normalize(means).T).amax(1)
         return cosines.quantile(0.1).clamp(min=COSINE_FLOOR.value)
 
-    def _metric(self, features: Tensor, classes: Tensor) -> tuple[Metric, Tensor]:
-        return Metric.of(features, classes, self.model.rank, self.model.shrinkage)
+    def _metric(self, features: Tensor, classes: Tensor) -> tuple[Whitening, Tensor]:
+        return Whitening.of(features, classes, self.model.rank, self.model.shrinkage)
 
     @property
     def _known(self) -> np.ndarray:

@@ -13,7 +13,7 @@ from irmanet.methods.method import Fitted, Method, TrainingTask
 from irmanet.methods.network import BACKBONE_SEED, Network
 from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant.embedding import Views
-from irmanet.models.discriminant.prototypes import Metric
+from irmanet.models.discriminant.prototypes import Whitening
 from irmanet.models.inference import infer
 from irmanet.models.inputs.prepare import InputSettings, SquareImages
 from irmanet.training.settings import Length
@@ -58,7 +58,7 @@ class Discriminant(Method):
             overviews = Overviews(task.cache, runner, backbone, key)
             return WithField(model, self.input, examples, overviews).fit(features, mirrored)
         task.seed_weights("metric")
-        metric, means = Metric.of(
+        metric, means = Whitening.of(
             examples.among(features, mirrored), examples.classes, model.rank, model.shrinkage
         )
         views = len(self.input.layers)

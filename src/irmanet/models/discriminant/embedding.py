@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from irmanet.models.backbone import Architecture, Backbone
 from irmanet.models.discriminant.packing import can_pack, packed_features
-from irmanet.models.discriminant.prototypes import Metric
+from irmanet.models.discriminant.prototypes import Whitening
 from irmanet.models.discriminant.upright import COSINE_FLOOR, Undoing, Upright, undone
 from irmanet.ops.constants import Constants
 
@@ -35,7 +35,7 @@ class Views(nn.Module):
             "rank": rank,
         }
         self.use(Backbone(architecture, size, grid, taps=taps))
-        self.metric = Metric(views * self.backbone.width, rank)
+        self.metric = Whitening(views * self.backbone.width, rank)
 
     def use(self, backbone: Backbone) -> None:
         self.add_module(_STORED_NAME, backbone)
@@ -125,7 +125,7 @@ class WholeAndField(Undoing):
         self.backbone = pretrained or Backbone(architecture, size, grid, taps=taps, overviews=True)
         self._views, self._sizes, self._whole_weight = views, sizes, whole_weight
         self._widths = [views * self.backbone.width, self.backbone.overview_width]
-        self.whole, self.field = map(Metric, self._widths, ranks)
+        self.whole, self.field = map(Whitening, self._widths, ranks)
         self.upright = Upright(**upright) if upright else None
         self.register_buffer("prototypes", torch.zeros(classes, sum(self._widths)))
         self.register_buffer("familiar_cosine", torch.ones(()))

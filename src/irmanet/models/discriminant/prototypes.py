@@ -10,7 +10,7 @@ _MOST_SETS = 512
 _DOUBT = 0.3  # The number of images at which a set's mean weighs as much as the sum of its labels' vectors.
 
 
-class Metric(nn.Module):
+class Whitening(nn.Module):
     """A low-rank within-class whitening, followed by scaling each embedding to length one.
 
     Attributes:
@@ -30,7 +30,7 @@ class Metric(nn.Module):
         self.register_buffer("centre", torch.zeros(width))
 
     @classmethod
-    def of(cls, features: Tensor, classes: Tensor, rank: int, shrinkage: float) -> tuple["Metric", Tensor]:
+    def of(cls, features: Tensor, classes: Tensor, rank: int, shrinkage: float) -> tuple["Whitening", Tensor]:
         """Return a fitted whitening of at most this rank, and the class means that ``fit`` returns."""
         metric = cls(features.shape[1], min(rank, *features.shape))
         return metric, metric.fit(features, classes, shrinkage)

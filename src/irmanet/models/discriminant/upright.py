@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from irmanet.models.discriminant.prototypes import Metric
+from irmanet.models.discriminant.prototypes import Whitening
 from irmanet.ops.constants import Floor
 
 _TURNS = (None, "turned left", "upside down", "turned right")
@@ -58,7 +58,7 @@ class Upright(nn.Module):
     def __init__(self, width: int, rank: int, classes: int) -> None:
         super().__init__()
         self.arguments = {"width": width, "rank": rank, "classes": classes}
-        self.metric = Metric(width, rank)
+        self.metric = Whitening(width, rank)
         self.register_buffer("prototypes", torch.zeros(classes * len(ALTERATIONS), width))
         self.register_buffer("allowed", torch.ones(len(ALTERATIONS), dtype=torch.bool))
 
@@ -87,7 +87,7 @@ class Upright(nn.Module):
         """Like ``of``, with every alteration allowed."""
         present, numbers = classes.unique(return_inverse=True)
         pairs = numbers[:, None] * len(ALTERATIONS) + torch.arange(len(ALTERATIONS))
-        metric, means = Metric.of(features.flatten(0, 1), pairs.flatten(), _RANK, _SHRINKAGE)
+        metric, means = Whitening.of(features.flatten(0, 1), pairs.flatten(), _RANK, _SHRINKAGE)
         upright = cls(features.shape[2], len(metric.basis), len(present))
         upright.metric, upright.prototypes = metric, F.normalize(means)
         return upright

@@ -1,7 +1,6 @@
-"""Finds a run's folder, even after a move, from its MLflow run id or a path that MLflow shows."""
+"""Finds a run's folder, even after a move, from its MLflow run id."""
 
 import os
-import re
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
@@ -13,16 +12,10 @@ from irmanet.core.files import read_json, write_json
 from irmanet.errors import IrmanetError, first_few
 from irmanet.runs.folder import RunFolder
 from irmanet.runs.mlflow.description import FOLDER_TAG
-from irmanet.runs.mlflow.moves import local_path
 from irmanet.runs.mlflow.store import DATABASE, ID_TAG
 
 _DEEPEST = 12
 _SERVER_RUNS = ".server-runs"
-
-_RUN_ID = "[0-9a-f]{32}"
-_ARTIFACTS = re.compile(
-    rf"(?P<root>.*)/artifacts/(?:(?P<run>{_RUN_ID})|models/(?P<model>m-{_RUN_ID}))/artifacts(?P<inner>/model)?"
-)
 
 
 def remember(mlflow_run_id: str, run: RunFolder, output_root: Path) -> None:
@@ -111,34 +104,3 @@ def _tags_on_server(mlflow_run_id: str) -> dict[str, str]:
         with suppress(MlflowException):
             return MlflowClient(uri).get_run(mlflow_run_id).data.tags
     return {}
-
-
-def shown_folder(text: str) -> tuple[Path, bool]:
-    """The folder that a path, a ``file://`` URI or a run id stands for, and whether its model/ was named."""
-    path = local_path(text) if text.startswith("file:/") else Path(text)
-    if re.fullmatch(_RUN_ID, text) and not path.exists():
-        if folder := _find(text, None):
-            return folder, False
-        raise IrmanetError(f"No run with the MLflow id {text} is known here. Name the run's folder.")
-    if shown := _ARTIFACTS.fullmatch(path.absolute().as_posix()):
-        root = Path(shown["root"]).resolve()
-        if (run_id := shown["run"] or _source_run(shown["model"], root)) and (folder := _find(run_id, root)):
-            return folder, bool(shown["model"] or shown["inner"])
-    return path, False
-
-
-def _find(run_id: str, output_root: Path | None) -> Path | None:
-
-    with suppress(IrmanetError):
-        return find_run(run_id, output_root)
-    return None
-
-
-def _source_run(model_id: str, root: Path) -> str | None:
-    database = f"{(root / 'mlflow.db').as_uri()}?mode=ro"
-    with suppress(sqlite3.Error), closing(sqlite3.connect(database, timeout=60, uri=True)) as store:
-        for (run_id,) in store.execute(
-            "SELECT source_run_id FROM logged_models WHERE model_id = ?", [model_id]
-        ):
-            return run_id
-    return None

@@ -9,7 +9,7 @@ from pathlib import Path
 from irmanet.core.files import RUN_RECORD, files_at, read_json
 from irmanet.core.outputs import RECORD
 from irmanet.errors import IrmanetError
-from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, OWN_NAMES, RunFolder, holding, runs_in
+from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, OWN_NAMES, RunFolder, locked, runs_in
 from irmanet.runs.listing import DAMAGE, folders_below
 from irmanet.runs.mlflow.mirror import Mirror, mirror_of
 from irmanet.runs.own_files import (
@@ -107,7 +107,7 @@ def removal_of(paths: Sequence[Path]) -> Iterator[Removal]:
         with ExitStack() as held:
             # A sweep reads even its finished runs until it ends.
             for folder in dict.fromkeys([*sweeps, *(run.path for run in runs)]):
-                held.enter_context(holding(folder))
+                held.enter_context(locked(folder))
             whole = [sweep for sweep in sweeps if set(runs_in(sweep)) <= set(runs)]
             removal = Removal([*_run_items(runs), *map(_ensemble_item, ensembles), *map(_sweep_item, whole)])
             yield removal
