@@ -59,11 +59,11 @@ def test_the_readme_links_to_the_index():
     assert INDEX in {file for file, _ in links_of(README)}
 
 
-def test_the_readme_shows_only_output_that_the_tutorial_checks():
-    tutorial = (ROOT / "docs/tutorial.md").read_text("utf-8")
-    outputs = [token.content for token in tokens_of(README) if token.info == "text"]
-    assert outputs
-    assert all(output in tutorial for output in outputs)
+def test_the_readmes_table_has_the_tutorials_columns_and_the_demos_schemes():
+    ((header, *rows),) = [token.content.splitlines() for token in tokens_of(README) if token.info == "text"]
+    assert " ".join(header.split()) in " ".join((ROOT / "docs/tutorial.md").read_text("utf-8").split())
+    schemes = ",".join(row.split()[0].removeprefix("scheme=") for row in rows)
+    assert f"SCHEMES := {schemes}\n" in (ROOT / "Makefile").read_text("utf-8")
 
 
 def test_pages_that_configs_name_exist():
