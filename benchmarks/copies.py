@@ -12,9 +12,8 @@ import numpy as np
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 
-from irmanet.data.copies import copy_groups, find_copies
+from irmanet.data.copies import copy_groups, find_copies, perceptual_hash
 from irmanet.data.detail import SIDE, detail_map, unpack
-from irmanet.data.hashing import perceptual_hash
 from irmanet.data.readers.images import read_working_copy
 from irmanet.data.records import Signature
 

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from irmanet.data.tables.label_table import read_label_table
+from irmanet.data.label_table import read_label_table
 
 HALVES = ("tuning", "reported")
 # UNIFESP's parts by the first digit of IRMA's anatomical axis. Clavicles, hips and "others" fit no one digit.

@@ -10,8 +10,8 @@ from benchmarks.measuring import irmanet
 from benchmarks.transfer import no_radiographs
 from irmanet.archive.curation.archive import LARGE, Archive, open_cache
 from irmanet.core.files import read_csv, write_csv
+from irmanet.data.label_table import read_label_table
 from irmanet.data.readers.images import read_working_copy
-from irmanet.data.tables.label_table import read_label_table
 
 SHARE = 0.05  # Of the images, for each of wrong labels, copies and negatives.
 TURNED = OUTLIERS = 12

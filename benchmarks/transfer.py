@@ -14,8 +14,8 @@ from benchmarks.measuring import irmanet
 from benchmarks.other_hospitals import HALVES, fracatlas, unifesp
 from irmanet import Annotator
 from irmanet.core.files import read_json
+from irmanet.data.irma_files import read_irma
 from irmanet.data.readers.images import read_working_copy
-from irmanet.data.tables.irma_layouts import read_irma
 from irmanet.launch.hydra.overrides import quoted
 
 SHARES = (1.0, 0.9, 0.75, 0.5)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from irmanet.core.files import read_csv
-from irmanet.data.readers import files_to_read
+from irmanet.data.readers import files
 from irmanet.data.readers import images as reader
 from irmanet.launch import shard_job, worker
 from irmanet.models.annotator import Annotator
@@ -89,7 +89,7 @@ def test_running_again_before_the_disk_is_back_keeps_the_work(command, passes, a
 
 
 def test_unmounting_during_the_listing_writes_nothing(command, monkeypatch):
-    contents = files_to_read._unseen_contents
+    contents = files._unseen_contents
 
     def then_unmount(folder, seen):
         listed = contents(folder, seen)
@@ -97,7 +97,7 @@ def test_unmounting_during_the_listing_writes_nothing(command, monkeypatch):
             unmount()
         return listed
 
-    monkeypatch.setattr(files_to_read, "_unseen_contents", then_unmount)
+    monkeypatch.setattr(files, "_unseen_contents", then_unmount)
     assert "vanished from disk/mount" in command(PREDICT, expect=1).err
     assert not outputs()
 

@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from scipy.ndimage import gaussian_filter
 
-from irmanet.data import copies, polar
-from irmanet.data.copies import copy_groups, find_copies
+from irmanet.data import copies, detail
+from irmanet.data.copies import altered_hashes, copy_groups, find_copies, near_hashes, perceptual_hash
 from irmanet.data.detail import detail_map
-from irmanet.data.hashing import altered_hashes, near_hashes, perceptual_hash
 from irmanet.data.image_store import ImageStore, identify, pixel_digest
 from irmanet.data.records import Record, by_name
 from irmanet.data.seen import SeenImages
@@ -125,8 +124,8 @@ def test_all_of_many_copies_of_an_image_are_linked():
 
 
 def test_copies_are_found_through_the_inverted_file_of_a_large_data_set(monkeypatch):
-    monkeypatch.setattr(polar, "_LIST_SIZE", 40)
-    monkeypatch.setattr(polar, "_LISTS_SEARCHED", 3)
+    monkeypatch.setattr(detail, "_LIST_SIZE", 40)
+    monkeypatch.setattr(detail, "_LISTS_SEARCHED", 3)
     images = [texture(seed, (64, 64), grain=1.2) for seed in range(200)]
     assert groups_of([*images, *map(ImageOps.mirror, images[:5])]) == [[at, at + 200] for at in range(5)]
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from irmanet.data.dataset import read_source, require_sound
+from irmanet.data.irma_files import read_irma
 from irmanet.data.records import Record
 from irmanet.data.sources import DemoSource, IrmaSource
 from irmanet.data.splits import SplitSettings, make_splits
-from irmanet.data.tables.irma_layouts import read_irma
 from irmanet.errors import IrmanetError
 
 TRAIN, TEST = "ImageCLEFmed2009_train.02", "ImageCLEFmed2009_test.03"

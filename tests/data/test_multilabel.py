@@ -5,8 +5,8 @@ from pydantic import ValidationError
 
 from irmanet.core.files import write_csv
 from irmanet.data.dataset import DataSet
+from irmanet.data.label_table import read_label_table
 from irmanet.data.records import Record
-from irmanet.data.tables.label_table import read_label_table
 from irmanet.errors import IrmanetError
 from irmanet.irma import LabelSet, Scheme
 from irmanet.launch.hydra.composing import compose_launch

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from irmanet.data.patient_column import UnknownPatientColumnError
-from irmanet.data.tables.label_table import read_label_table
+from irmanet.data.label_table import read_label_table
+from irmanet.data.patients import UnknownPatientColumnError
 from irmanet.errors import IrmanetError
 
 PATIENTS = ["a", "a", "b", "c"]

@@ -9,10 +9,9 @@ from sklearn import metrics as sk
 
 from irmanet.core.files import read_csv
 from irmanet.data.records import Record
-from irmanet.evaluation.one_vs_rest import MACRO_MEANS
-from irmanet.evaluation.probabilities import Probabilities
-from irmanet.evaluation.report import Findings
-from irmanet.evaluation.retrieval import RetrievalScorer
+from irmanet.evaluation.one_vs_rest import MACRO_MEANS, Probabilities
+from irmanet.evaluation.reporting import Findings
+from irmanet.evaluation.scores import RetrievalScorer
 from irmanet.irma import Scheme, Terms
 from irmanet.models.annotator import Outputs
 from irmanet.models.retrieval import NO_CLASS, Entry, Index, Ranking

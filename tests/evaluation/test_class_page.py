@@ -3,9 +3,9 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from irmanet.evaluation.report import Findings
-from irmanet.evaluation.report.class_page import MOST_TABLE_ROWS, ClassPage
-from irmanet.evaluation.report.plots import MOST_CLASSES
+from irmanet.evaluation.class_page import MOST_TABLE_ROWS, ClassPage
+from irmanet.evaluation.plots import MOST_CLASSES
+from irmanet.evaluation.reporting import Findings
 from irmanet.irma import Scheme, Terms
 from irmanet.runs.mlflow.privacy import shared_files
 from tests.runs.comparison.synthetic import PATIENT, answers, codes, scores_of

@@ -4,8 +4,8 @@ import pytest
 
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError
+from irmanet.evaluation.estimates import require_subgroups
 from irmanet.evaluation.label_map import LabelMap, read_rules
-from irmanet.evaluation.subgroups import require_subgroups
 from irmanet.irma import LabelSet, Scheme
 
 LISTS = Scheme(name="multilabel", column="findings")

@@ -8,8 +8,7 @@ from scipy.special import expit
 from sklearn import metrics as sk
 
 from irmanet.evaluation.intervals import share_interval
-from irmanet.evaluation.one_vs_rest import Answers
-from irmanet.evaluation.probabilities import Probabilities
+from irmanet.evaluation.one_vs_rest import Answers, Probabilities
 from irmanet.evaluation.statistics import statistics_of
 from irmanet.irma import LabelSet
 

@@ -5,7 +5,7 @@ import pytest
 
 from irmanet import Annotator
 from irmanet.core.files import read_csv
-from irmanet.data.tables.label_table import read_label_table
+from irmanet.data.label_table import read_label_table
 from irmanet.evaluation.scores import score
 from irmanet.irma import irma_error
 from irmanet.models.annotator import Outputs

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from irmanet.errors import IrmanetError
 from irmanet.irma import AXES, InvalidCodeError, Scheme, Terms, irma_error, parse_code, parse_truth
-from irmanet.irma.terms import read_code_table
+from irmanet.irma.code import read_code_table
 
 DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
 

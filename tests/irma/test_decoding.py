@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from irmanet.data.tables.irma_layouts import read_irma
+from irmanet.data.irma_files import read_irma
 from irmanet.evaluation.metrics import agrees
 from irmanet.irma import AXES, Scheme, Terms, axis_error, irma_error, parse_code
-from irmanet.irma.decoding import Decoder
-from irmanet.irma.relatives import lineages, mirrored
-from irmanet.irma.terms import read_code_table
+from irmanet.irma.code import mirrored, read_code_table
+from irmanet.irma.error import Decoder
+from irmanet.irma.schemes import lineages
 
 IRMA = Scheme(name="irma")
 PATHS = (

@@ -15,7 +15,7 @@ from hydra.core.hydra_config import HydraConfig
 from pytorch_lightning import Callback
 
 from irmanet import train
-from irmanet.core.keys import flatten
+from irmanet.core.settings import flatten
 from irmanet.core.signals import STOP_SIGNALS, stop_request
 from irmanet.errors import IrmanetError
 from irmanet.launch.api import read_like

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from irmanet.core.environment import cgroup_limits
 from irmanet.core.hardware import Hardware
-from irmanet.core.machine import cgroup_limits
 from tests.harness import NETWORK
 
 V1, V2 = "memory.limit_in_bytes", "memory.max"
@@ -31,7 +31,7 @@ def test_memory_is_the_tightest_limit_of_the_enclosing_cgroups(tmp_path, monkeyp
     for name, content in contents.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    monkeypatch.setattr("irmanet.core.machine.cgroup_limits", lambda: cgroup_limits(tmp_path))
+    monkeypatch.setattr("irmanet.core.environment.cgroup_limits", lambda: cgroup_limits(tmp_path))
     assert Hardware(accelerator="cpu", devices=1, precision="auto", compile=None).memory == 4096
 
 

@@ -13,9 +13,8 @@ import numpy as np
 from irmanet.archive.progress import Delegate, PredictionCache
 from irmanet.core.files import unguarded
 from irmanet.core.terminal import progress, tell
-from irmanet.data.readers.files_to_read import files_to_read
+from irmanet.data.readers.files import deleted_files, files_to_read, is_reachable
 from irmanet.data.readers.images import UnreadableImageError
-from irmanet.data.readers.missing_files import deleted_files, is_reachable
 from irmanet.errors import IrmanetError, first_few
 from irmanet.models.annotator import Annotator, Outputs, Prediction
 

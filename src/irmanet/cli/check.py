@@ -10,9 +10,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
 
     from irmanet.core.terminal import show
-    from irmanet.data.dataset import DataSet, read_dataset
+    from irmanet.data.dataset import DataSet, print_inventory, print_label_counts, read_dataset
     from irmanet.data.image_store import identify
-    from irmanet.data.inventory import print_inventory, print_label_counts
     from irmanet.data.label_checks import tell_how_labels_were_read
     from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
     from irmanet.data.splits import SplitSettings

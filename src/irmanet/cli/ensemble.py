@@ -25,7 +25,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.core.outputs import output_folder
     from irmanet.core.terminal import print_metrics
-    from irmanet.evaluation.positive_class import describe_figures
+    from irmanet.evaluation.one_vs_rest import describe_figures
     from irmanet.launch.ensembling import build_ensemble
 
     with output_folder(arguments.out, "ensemble", arguments.force, arguments.runs) as partial:

@@ -42,9 +42,9 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.core.spelling import column_name
     from irmanet.data.dataset import write_left_out
     from irmanet.data.seen import SeenImages
+    from irmanet.evaluation.estimates import EstimateTables
     from irmanet.evaluation.label_map import read_rules
-    from irmanet.evaluation.report import Findings
-    from irmanet.evaluation.report.estimates import EstimateTables
+    from irmanet.evaluation.reporting import Findings
     from irmanet.irma import Terms
     from irmanet.launch.hydra.data_overrides import data_at
     from irmanet.models.annotator import Annotator

@@ -20,7 +20,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.core.files import write_csv
     from irmanet.core.outputs import output_file
-    from irmanet.data.tables.code_lists import pair_files
+    from irmanet.data.irma_files import pair_files
     from irmanet.irma import irma_error
     from irmanet.irma.code import WILDCARD
 

@@ -40,7 +40,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.core.outputs import output_file
     from irmanet.core.spelling import column_name
     from irmanet.core.terminal import tell
-    from irmanet.data.patient_column import names_patients
+    from irmanet.data.patients import names_patients
     from irmanet.errors import IrmanetError
 
     out, page = arguments.out, arguments.out.with_suffix(".html")

@@ -1,8 +1,14 @@
-"""Environment variables: irmanet's settings, and defaults for libraries that a user's values override."""
+"""What a process gets from its machine: environment variables, cores and memory."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+import psutil
 
 from irmanet.errors import IrmanetError
 
@@ -20,6 +26,8 @@ MLFLOW = {
     "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # MLflow logs pages of SQL with errors that it also raises.
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
+
+T = TypeVar("T")
 
 
 def whole_number(name: str, default: int, least: int) -> int:
@@ -46,3 +54,40 @@ def restored(changes: Mapping[str, str] | None = None) -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
+
+
+def in_order(work: Iterable[Future[T]], ahead: int) -> Iterator[T]:
+    """Yield results in order, starting ``ahead`` futures in advance. ``Executor.map`` would start all."""
+    started: deque[Future[T]] = deque()
+    for future in work:
+        started.append(future)
+        if len(started) > ahead:
+            yield started.popleft().result()
+    while started:
+        yield started.popleft().result()
+
+
+def usable_cores() -> int:
+    """The number of cores within the process's affinity and its container's quota."""
+    import joblib
+
+    return joblib.cpu_count()
+
+
+def usable_memory() -> int:
+    return min([psutil.virtual_memory().total, *cgroup_limits()])
+
+
+def cgroup_limits(system: Path = Path("/")) -> list[int]:
+    """The memory limits of this process's control groups and their parents, as Slurm and Docker set them."""
+    membership, limits = system / "proc/self/cgroup", []
+    for line in membership.read_text(errors="surrogateescape").splitlines() if membership.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 2 names no controller.
+        group = PurePosixPath(path.lstrip("/"))
+        for level in (group, *group.parents):
+            with suppress(OSError, ValueError):  # A container sees only its own level, and "max" is no limit.
+                limits.append(int((system / "sys/fs/cgroup" / controllers / level / name).read_text()))
+    return limits

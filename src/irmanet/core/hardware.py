@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import torch
 from pydantic import BeforeValidator, PositiveInt
 
-from irmanet.core.machine import usable_memory
+from irmanet.core.environment import usable_memory
 from irmanet.core.settings import Settings
 from irmanet.errors import IrmanetError
 

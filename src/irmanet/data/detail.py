@@ -1,13 +1,20 @@
-"""Detail maps: small high-pass images, used to align a copy with its original and to compare the two."""
+"""Detail maps: small high-pass images by which a copy is found, aligned with its original and compared.
+
+Rotating, mirroring or inverting an image changes the phases of a ring's Fourier coefficients, but not their
+magnitudes. So the magnitudes find an image's nearest neighbours, and the phases then give the angle.
+The radii grow by a constant factor, so that zooming only shifts the spectra from ring to ring.
+"""
 
 import struct
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
-from scipy.fft import dctn
+from scipy.fft import dctn, irfft, rfft
 from scipy.ndimage import gaussian_filter, gaussian_filter1d, minimum_filter, uniform_filter
+from scipy.sparse import csr_array
 
 SIDE = 64
 _SHAPE = struct.Struct("<HH")
@@ -30,6 +37,14 @@ _SMALL_EXTENT, _LEAST_AGREEMENT_IF_SMALL = 0.65, 0.88
 # Rotating a small or blurred image ruins `_BAND`. So coarser detail counts too, if it agrees everywhere
 # in a large share of the map, and both images are at least `_LEAST_SIDE` pixels long.
 _LEAST_LOCAL_CORRELATION, _LARGE_AREA, _LEAST_SIDE = 0.68, 0.65, 48
+
+_RINGS, _RING_FACTOR, _ZOOMS = 16, 1.08, 4
+_SAMPLES, _FIRST_HARMONIC, _HARMONICS, _ANGLES = 96, 2, 32, 256
+_BITS = _RINGS * _HARMONICS
+# A view is 16 consecutive rings, named by its first ring. View 0 has circles in the map, and matches an
+# image that was stretched to a square. The other views have circles in the image, one view for each zoom.
+_STRETCHED, _UNSTRETCHED = 0, _RINGS
+_VIEWS = (_STRETCHED, *range(_UNSTRETCHED, _UNSTRETCHED + _ZOOMS))
 
 
 class Alignment(NamedTuple):
@@ -149,3 +164,158 @@ def _extent(mask: np.ndarray) -> float:
 
 def _inside_detail(levels: np.ndarray) -> np.ndarray:
     return minimum_filter(uniform_filter(abs(levels), 3) > 0.3, 5, mode="constant")
+
+
+_RADII = 0.47 * SIDE * _RING_FACTOR ** -np.concatenate([np.arange(_RINGS), np.arange(_RINGS + _ZOOMS - 1)])
+_RING_BLUR = gaussian_filter1d(
+    np.eye(SIDE, dtype=np.float32), 1.0, axis=0
+)  # Allows for a centre that has moved.
+_NEIGHBOURS, _MOST_DIFFERING = 8, round(0.39 * _BITS)
+_LEAST_CORRELATION = 0.6
+_LIST_SIZE, _LISTS_SEARCHED = 256, 64
+_AT_ONCE = 512
+
+
+class Candidate(NamedTuple):
+    """Two positions, and the transform between their maps as ``align`` takes it."""
+
+    one: int
+    other: int
+    transform: np.ndarray
+
+
+def candidates(maps: Sequence[bytes], known: int = 0) -> Iterator[Candidate]:
+    """Pairs of maps that may be copies, likeliest first. No pair has two of the first ``known`` maps."""
+    aspects = np.array([width / height for height, width in map(shape_of, maps)])
+    aspects = 1.02 ** np.rint(np.log(aspects) / np.log(1.02))  # Images of one aspect are sampled together.
+    spectra, codes = _describe(maps, aspects)
+    pairs = _neighbours(codes, known)
+    peaks = np.empty((len(pairs), 3), np.float32)
+    for start in range(0, len(pairs), _AT_ONCE):
+        one, view, other, other_view = _views_of(pairs[start : start + _AT_ONCE])
+        peaks[start : start + _AT_ONCE] = _peaks(
+            _rings(spectra, one, view), _rings(spectra, other, other_view)
+        )
+    del spectra, codes
+    for at in _likeliest_first(pairs, peaks[:, 0]):
+        yield _candidate(pairs[at], peaks[at], aspects)
+
+
+def _candidate(pair: np.ndarray, peak: np.ndarray, aspects: np.ndarray) -> Candidate:
+    (one, view, other, other_view), (_, angle, mirrored) = map(int, _views_of(pair)), peak
+    cos, sin = np.cos(angle), np.sin(angle)
+    rotation = np.array([[cos, -sin], [sin, cos]]) * (1, -1 if mirrored else 1)
+    linear = _radii(aspects[other])[other_view, :, None] * rotation / _radii(aspects[one])[view]
+    return Candidate(one, other, np.column_stack([linear, (0, 0)]))
+
+
+def _likeliest_first(pairs: np.ndarray, correlations: np.ndarray) -> np.ndarray:
+    """The rows worth aligning, best first. Images that resemble all their neighbours are ranked lower."""
+    one, _, other, _ = _views_of(pairs)
+    ends = np.concatenate([one, other])
+    usual = np.bincount(ends, np.tile(correlations, 2)) / np.bincount(ends).clip(min=1)
+    order = np.argsort((usual[one] + usual[other]) / 4 - correlations, kind="stable")
+    return order[correlations[order] >= _LEAST_CORRELATION]
+
+
+def _radii(aspect: float) -> np.ndarray:
+    """Each ring's half width and half height in the map of an image with this width over height."""
+    radii = np.column_stack([_RADII, _RADII])
+    radii[_UNSTRETCHED:] *= (min(1, 1 / aspect), min(1, aspect))
+    return radii
+
+
+def _describe(maps: Sequence[bytes], aspects: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each map's spectra as int8 ``(rings, harmonics, 2)``, and a binary code for each view of them."""
+    spectra = np.empty((len(maps), len(_RADII), _HARMONICS, 2), np.int8)
+    codes = np.empty((len(_VIEWS), len(maps), _BITS // 8), np.uint8)
+    by_aspect = defaultdict(list)
+    for at, aspect in enumerate(aspects.tolist()):
+        by_aspect[aspect].append(at)
+    for aspect, positions in by_aspect.items():
+        for start in range(0, len(positions), _AT_ONCE):
+            batch = positions[start : start + _AT_ONCE]
+            rings = _sample_rings(_RING_BLUR @ unpack([maps[at] for at in batch]) @ _RING_BLUR.T, aspect)
+            spectrum = rfft(rings)[..., _FIRST_HARMONIC : _FIRST_HARMONIC + _HARMONICS]
+            roots = np.sqrt(abs(spectrum)) + 1e-6  # So that a few strong edges do not decide alone.
+            spectra[batch] = np.rint(5 * spectrum / roots)[..., None].view(np.float32)
+            roots /= roots.mean(-1, keepdims=True)
+            for view, first in enumerate(_VIEWS):
+                part = roots[:, first : first + _RINGS]
+                bits = part > uniform_filter(part.mean(1, keepdims=True), (1, 1, 7))
+                codes[view, batch] = np.packbits(bits.reshape(len(batch), -1), axis=1)
+    return spectra, codes
+
+
+def _sample_rings(images: np.ndarray, aspect: float) -> np.ndarray:
+    """``(images, rings, samples)``, interpolated linearly."""
+    angles, radii = np.arange(_SAMPLES) * 2 * np.pi / _SAMPLES, _radii(aspect)
+    left, across = np.divmod((SIDE - 1) / 2 + np.outer(radii[:, 0], np.cos(angles)), 1)
+    top, down = np.divmod((SIDE - 1) / 2 + np.outer(radii[:, 1], np.sin(angles)), 1)
+    corners = (top * SIDE + left).astype(int).reshape(-1, 1) + np.array([0, 1, SIDE, SIDE + 1])
+    weights = np.stack(
+        [(1 - down) * (1 - across), (1 - down) * across, down * (1 - across), down * across], -1
+    )
+    sampler = csr_array(
+        (weights.ravel().astype(np.float32), corners.ravel(), np.arange(0, corners.size + 1, 4)),
+        shape=(len(corners), SIDE**2),
+    )
+    return (sampler @ images.reshape(len(images), -1).T).T.reshape(len(images), len(radii), _SAMPLES)
+
+
+def _neighbours(codes: np.ndarray, known: int) -> np.ndarray:
+    """Sorted pairs of views that are near neighbours, packed into integers that ``_views_of`` unpacks."""
+    count, found = codes.shape[1], [np.empty(0, np.int64)]
+    numbers = np.arange(count) * len(_RADII) + np.array(_VIEWS)[:, None]
+    # Zoomed views are only queries. Every image queries, so a pair is found whichever image is zoomed.
+    for asking, answering in ((slice(known, None), slice(None)), (slice(known), slice(known, None))):
+        for views, view in ((slice(1), 0), (slice(1, None), 1)):
+            queries, targets = numbers[views, asking].ravel(), numbers[view, answering]
+            if len(queries) and len(targets):
+                rows, nearest = _nearest(
+                    codes[views, asking].reshape(len(queries), -1), codes[view, answering]
+                )
+                low, high = np.sort([queries[rows], targets[nearest]], axis=0)
+                found.append((low << 32 | high)[low // len(_RADII) != high // len(_RADII)])
+    return np.unique(np.concatenate(found))
+
+
+def _views_of(pairs: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Unpack pairs into the first map's position and view, and the second map's position and view."""
+    return (*np.divmod(pairs >> 32, len(_RADII)), *np.divmod(pairs & 0xFFFFFFFF, len(_RADII)))
+
+
+def _nearest(queries: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Matching rows of ``queries`` and ``codes``, by Hamming distance. Many codes get a FAISS IVF index."""
+    import faiss  # The processes that read images do not need it.
+
+    index: faiss.IndexBinary = faiss.IndexBinaryFlat(_BITS)
+    if (lists := len(codes) // _LIST_SIZE) > _LISTS_SEARCHED:
+        inverted = faiss.IndexBinaryIVF(index, _BITS, lists)
+        inverted.nprobe, inverted.cp.max_points_per_centroid = _LISTS_SEARCHED, 40
+        inverted.train(codes)
+        index = inverted
+    index.add(codes)
+    rows, nearest = [], []
+    for start in range(0, len(queries), 8 * _AT_ONCE):
+        differing, found = index.search(queries[start : start + 8 * _AT_ONCE], _NEIGHBOURS)
+        near = (found >= 0) & (differing <= _MOST_DIFFERING)
+        rows.append(near.nonzero()[0] + start)
+        nearest.append(found[near])
+    return np.concatenate(rows), np.concatenate(nearest)
+
+
+def _rings(spectra: np.ndarray, positions: np.ndarray, views: np.ndarray) -> np.ndarray:
+    """Complex ``(positions, rings, harmonics)``, each of unit length."""
+    rings = spectra[positions[:, None], views[:, None] + np.arange(_RINGS)].astype(np.float32)
+    lengths = np.sqrt(np.einsum("nrhc,nrhc->n", rings, rings)).clip(min=1)
+    return (rings / lengths[:, None, None, None]).view(np.complex64)[..., 0]
+
+
+def _peaks(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Each pair's peak circular cross-correlation, the peak's angle, and whether it needs mirroring."""
+    products = np.stack([(one.conj() * other).sum(1), (one * other).sum(1)], axis=1)
+    padded = np.pad(products, ((0, 0), (0, 0), (_FIRST_HARMONIC, 0)))
+    correlations = abs(irfft(padded, _ANGLES)).reshape(len(one), -1) * (_ANGLES / 2)
+    mirrored, step = np.divmod(correlations.argmax(1), _ANGLES)
+    return np.column_stack([correlations.max(1), step * 2 * np.pi / _ANGLES, mirrored])

@@ -12,8 +12,8 @@ import numpy as np
 
 from irmanet.core.files import file_digest, replacing, write_text
 from irmanet.core.fingerprints import digest
+from irmanet.data.copies import perceptual_hash
 from irmanet.data.detail import detail_map
-from irmanet.data.hashing import perceptual_hash
 from irmanet.data.readers.images import UnreadableImageError, read_working_copy, working_copy
 from irmanet.data.readers.parallel import read_each
 

@@ -10,12 +10,11 @@ from irmanet.core.files import exclusive, replacing
 from irmanet.core.settings import Location, Settings
 from irmanet.data.demo import draw_demo
 from irmanet.data.folders import FOLDER_COLUMN, read_folder
-from irmanet.data.patient_column import NO_COLUMN
-from irmanet.data.patients import with_patients_from_paths
+from irmanet.data.image_column import DEFAULT_COLUMN
+from irmanet.data.irma_files import read_irma
+from irmanet.data.label_table import read_label_table
+from irmanet.data.patients import NO_COLUMN, with_patients_from_paths
 from irmanet.data.records import Record
-from irmanet.data.tables.image_column import DEFAULT_COLUMN
-from irmanet.data.tables.irma_layouts import read_irma
-from irmanet.data.tables.label_table import read_label_table
 from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN, Scheme
 

@@ -15,9 +15,9 @@ from irmanet.data.splits import Split
 from irmanet.evaluation.scores import Scores, score
 from irmanet.irma import Scheme
 from irmanet.models.annotator import Annotator, Outputs
-from irmanet.models.annotator.flags import Limits
 from irmanet.models.annotator.thresholds import Thresholds
 from irmanet.models.discriminant.prototypes import LabelSetHead
+from irmanet.models.flags import Limits
 from irmanet.models.heads import LabelCalibration
 from irmanet.models.inference import infer
 from irmanet.models.losses import log_odds

@@ -1,19 +1,60 @@
-"""One-vs-rest metrics: each class's counts, ROC and precision-recall curves, and the macro means."""
+"""One-vs-rest metrics: the counts and curves of each class, their macro means, and the positive class."""
 
+import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from statistics import fmean
+from tempfile import SpooledTemporaryFile, gettempdir
 from typing import NamedTuple
 
 import numpy as np
 
-from irmanet.evaluation.probabilities import Probabilities
+from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import LabelSet, Scheme
-from irmanet.irma.schemes import LABEL_SEPARATOR
+from irmanet.irma.schemes import LABEL_SEPARATOR, positive_class
+
+_BYTES_IN_MEMORY, _VALUE_BYTES = 2**22, 4
 
 MACRO_MEANS = ("auroc", "average_precision", "f1", "sensitivity", "specificity")
 _CURVE_POINTS = 300
+
+# Only a split scored for a positive class has this metric. Earlier releases stored only macro means.
+PREVALENCE = "prevalence"
+_MACRO = "macro_"
+
+
+class Probabilities:
+    """Takes one batch of rows at a time, and gives back rows or one class's column, in float32."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self.classes = list(classes)
+        self._file = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._batches: list[tuple[int, int]] = []  # Each batch's offset in the file, and its row count.
+
+    def append(self, rows: np.ndarray) -> None:
+        try:
+            self._batches.append((self._file.seek(0, 2), len(rows)))
+            self._file.write(rows.astype(np.float32).T.tobytes())  # A column is then one read in each batch.
+            self._file.flush()
+        except OSError as error:
+            raise IrmanetError(
+                f"The probabilities cannot be kept in {gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a folder with room."
+            ) from error
+
+    def column(self, number: int) -> np.ndarray:
+        parts = [self._read(start + number * rows * _VALUE_BYTES, rows) for start, rows in self._batches]
+        return np.concatenate(parts)
+
+    def rows(self) -> Iterator[np.ndarray]:
+        for start, rows in self._batches:
+            yield from self._read(start, rows * len(self.classes)).reshape(-1, rows).T
+
+    def _read(self, start: int, values: int) -> np.ndarray:
+        self._file.seek(start)
+        return np.frombuffer(self._file.read(values * _VALUE_BYTES), np.float32)
 
 
 class Curves(NamedTuple):
@@ -169,3 +210,49 @@ def _thinned(curves: Curves) -> Curves:
     steps = np.searchsorted(curves.sensitivity, np.linspace(0, 1, _CURVE_POINTS))
     kept = np.unique(np.r_[steps, (steps - 1).clip(min=0), len(curves.sensitivity) - 1])
     return Curves(*(values[kept].astype(np.float32) for values in curves))
+
+
+def require_positive_class(scheme: Scheme, classes: Sequence[str]) -> None:
+    """Refuse a ``scheme.positive`` that is not one of exactly two classes."""
+    if scheme.positive is None or positive_class(scheme, classes):
+        return
+    if scheme.is_multilabel:
+        problem = "with scheme=multilabel, every label is a finding. Leave it out."
+    elif len(classes) == 2:
+        problem = f"the model's classes are {classes[0]!r} and {classes[1]!r}. Name one of them."
+    else:
+        problem = (
+            f"a finding is one of two classes, and the model has {len(classes)} ({first_few(classes)}). "
+            "Leave it out; classes.csv has the figures of each class."
+        )
+    raise IrmanetError(f"scheme.positive={scheme.positive}: {problem}")
+
+
+def finding_metrics(finding: ClassFigures, classes: Sequence[ClassFigures]) -> dict[str, float]:
+    """Return the positive class's metrics under the plain names, and the macro means as ``macro_*``."""
+    figures = {name: getattr(finding, name) for name in MACRO_MEANS if finding.images or name != "f1"}
+    return {
+        **{name: value for name, value in figures.items() if value is not None},
+        PREVALENCE: finding.images / (finding.images + finding.negatives),
+        **{f"{_MACRO}{name}": value for name, value in macro_means(classes).items()},
+    }
+
+
+def is_of_finding(metrics: Mapping[str, float], name: str) -> bool:
+    """Whether the split of the metric ``name``, such as ``test/f1``, was scored for a positive class."""
+    return f"{name.rpartition('/')[0]}/{PREVALENCE}" in metrics
+
+
+def as_macro_means(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Return a run's metrics as they would be without a positive class."""
+    return {
+        name.replace(f"/{_MACRO}", "/"): value
+        for name, value in metrics.items()
+        if not (is_of_finding(metrics, name) and name.rpartition("/")[2] in (*MACRO_MEANS, PREVALENCE))
+    }
+
+
+def describe_figures(positive: str | None) -> str:
+    """Return a sentence that says whether the metrics are macro means or the positive class's."""
+    whose = "macro means over the classes" if positive is None else f"those of the finding {positive!r}"
+    return f"AUROC, average precision, F1, sensitivity and specificity are {whose}."

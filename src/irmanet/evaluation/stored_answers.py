@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from irmanet.core.files import read_csv, read_json
-from irmanet.evaluation.one_vs_rest import Answers, label_set
-from irmanet.evaluation.probabilities import Probabilities
+from irmanet.evaluation.one_vs_rest import Answers, Probabilities, label_set
 from irmanet.irma import LabelSet, Scheme
 
 PATIENT_GROUPS, PREDICTIONS, VALIDATION = "patient_groups.csv", "predictions.csv", "validation.csv"

@@ -1,12 +1,13 @@
-"""The four axes of the IRMA code, and reading codes as people write them."""
+"""The IRMA code: its four axes, its terms, and how codes are related by ancestry and by mirroring."""
 
 import json
 import re
 import string
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
 from itertools import accumulate
+from pathlib import Path
 
 from irmanet.errors import IrmanetError
 
@@ -87,3 +88,74 @@ def _parse(text: str, clutter: bool) -> str:
         else:
             raise InvalidCodeError(text, f"the {axis.name} axis has no {written!r}")
     return "-".join(paths)
+
+
+def read_code_table(path: Path) -> dict[str, dict[str, str]]:
+    """Every node's term by axis, from the official table (``code-2008-04-14.txt``)."""
+    # The table is ASCII. Any other file only has to decode far enough to be refused.
+    _, *sections = re.split(r"(?m)^\W*\*+ *(\w+) *\*+\s*$", path.read_text("utf-8", errors="replace"))
+    table = {
+        name.lower(): dict(re.findall(r"(?m)^\s*\[(\w+)\] *(.*?)\s*$", body))
+        for name, body in zip(sections[::2], sections[1::2], strict=True)
+    }
+    if missing := [axis.name for axis in AXES if not table.get(axis.name)]:
+        raise IrmanetError(f"{path} is not the IRMA code table: it has no section '*** {missing[0]} ***'.")
+    return table
+
+
+class Terms:
+    """The words for the codes in the ImageCLEF labels or, given the official table, for every code."""
+
+    def __init__(self, code_table: Path | None = None) -> None:
+        self._terms: Mapping[str, Mapping[str, str]] = (
+            read_code_table(code_table) if code_table else {axis.name: axis.terms for axis in AXES}
+        )
+
+    def along(self, axis: Axis, path: str) -> list[str]:
+        """The terms from the root down to where the path stops being specific; ``[93z]`` if unknown."""
+        specific = path.split(WILDCARD)[0].rstrip("0")
+        nodes = [specific[:depth] for depth in range(1, len(specific) + 1)]
+        return [self._terms[axis.name].get(node, f"[{node}]") for node in nodes] or ["unspecified"]
+
+    def describe(self, label: str, axes: Sequence[Axis] = AXES) -> str:
+        """A label in words, such as ``chest, bones, left ribs``, with ``;`` between axes."""
+        return "; ".join(", ".join(words) for words in map(self.along, axes, label.split("-")))
+
+    def brief(self, label: str, axes: Sequence[Axis] = AXES) -> str:
+        """A label in few words; of a whole code, the body part and view: ``left hand; posteroanterior``."""
+        words = {
+            axis.name: self.along(axis, path) for axis, path in zip(axes, label.split("-"), strict=False)
+        }
+        if "direction" in words:  # The last level is a posture, which says little without the view.
+            view = words["direction"][1:] or words["direction"]
+            words["direction"] = [", ".join(term.partition(" (")[0] for term in view)]
+        return "; ".join(words[name][-1] for name in (["anatomy", "direction"] if len(axes) > 1 else words))
+
+
+_DIRECTION, _ANATOMY = AXES[1:3]
+# Nodes that differ only in left and right.
+_TWIN_DIRECTIONS = "21/22 49/4a 11a/11b 11g/11h 12a/12b 12g/12h 311/312 321/322 4c1/4c2"
+_TWIN_PARTS = (
+    "414/415 416/417 421/422 433/434 435/436 437/438 441/442 451/452 453/454 455/456 462/463 464/465 "
+    "466/467 514/515 516/517 61/62 914/915 918/919 91a/91b 921/922 933/934 935/936 942/943 953/954 "
+    "955/956 961/962"
+)
+# Skull, spine, arm, ribs and clavicles, breast, pelvis and leg. Heart, liver and stomach lie on one side.
+_SYMMETRICAL = ("2", "3", "4", "514", "515", "516", "517", "6", "8", "9")
+
+
+def mirrored(code: str) -> str | None:
+    """The code of a radiograph's mirror image, or None where no such body exists."""
+    technique, direction, anatomy, biosystem = code.split("-")
+    direction, anatomy = _twin(direction, _TWIN_DIRECTIONS), _twin(anatomy, _TWIN_PARTS)
+    if anatomy.startswith(_SYMMETRICAL) and direction in _DIRECTION and anatomy in _ANATOMY:
+        return f"{technique}-{direction}-{anatomy}-{biosystem}"
+    return None
+
+
+def _twin(path: str, twins: str) -> str:
+    for left, right in (pair.split("/") for pair in twins.split()):
+        for node, other in ((left, right), (right, left)):
+            if path.startswith(node):
+                return other + path.removeprefix(node)
+    return path

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
 from pydantic import SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
 
 from irmanet.core.settings import Settings
@@ -199,3 +200,13 @@ def class_named(name: str, classes: Sequence[str]) -> str | None:
     """The class with this name, or else the only class that differs from it just in case or a ``.0``."""
     alike = [name] if name in classes else [label for label in classes if folded(label) == folded(name)]
     return alike[0] if len(alike) == 1 else None
+
+
+def lineages(scheme: Scheme, classes: Sequence[str]) -> np.ndarray:
+    """``(levels, classes)``: an id for each class's ancestor at each level of each axis."""
+    levels = [
+        np.unique([label.split("-")[at][:depth] for label in classes], return_inverse=True)[1]
+        for at, axis in enumerate(scheme.axes)
+        for depth in range(1, axis.length + 1)
+    ]
+    return np.array(levels, dtype=np.int64).reshape(-1, len(classes))

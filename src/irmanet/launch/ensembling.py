@@ -16,7 +16,7 @@ from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
 from irmanet.evaluation.evaluator import Evaluator
 from irmanet.irma import Terms
-from irmanet.irma.decoding import Decoding
+from irmanet.irma.error import Decoding
 from irmanet.irma.schemes import positive_class
 from irmanet.launch.preflight import Preflight
 from irmanet.models.annotator import Annotator

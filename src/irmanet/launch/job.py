@@ -13,7 +13,7 @@ from irmanet.core.signals import Interrupted, stop_request, stop_with_parent
 from irmanet.core.terminal import tell
 from irmanet.errors import NO_USE_RESUMING, IrmanetError, explain, out_of_memory
 from irmanet.evaluation.evaluator import SplitScores
-from irmanet.evaluation.report import draw_reconstructions
+from irmanet.evaluation.reporting import draw_reconstructions
 from irmanet.irma import Terms
 from irmanet.launch.checks import require_same_sources, seen_before
 from irmanet.launch.hydra.job import Callbacks, run_as_hydra_would
@@ -25,8 +25,7 @@ from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder, Status, locked
 from irmanet.runs.mlflow.tracker import Tracker
 from irmanet.runs.products import write_model, write_scores, write_seen, write_split
-from irmanet.runs.provenance import versions
-from irmanet.runs.run_data import RunData
+from irmanet.runs.run_data import RunData, versions
 from irmanet.training.checkpoints import Checkpoints
 from irmanet.training.stages import StageRunner
 

@@ -27,8 +27,7 @@ from hydra_plugins.hydra_submitit_launcher.config import BaseQueueConf
 from joblib.externals.loky import get_reusable_executor
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from irmanet.core.environment import READERS
-from irmanet.core.machine import usable_cores
+from irmanet.core.environment import READERS, usable_cores
 from irmanet.core.plugins.instantiate import check
 from irmanet.core.signals import stop_request
 from irmanet.core.terminal import tell

@@ -8,8 +8,8 @@ from itertools import count
 from pathlib import Path
 
 from irmanet.core import environment
-from irmanet.core.keys import CIRCUMSTANCES, READ_REDUCED, sets_key
 from irmanet.core.plugins.instantiate import importing_from, packages_named
+from irmanet.core.settings import CIRCUMSTANCES, READ_REDUCED, sets_key
 from irmanet.data.dataset import write_left_out
 from irmanet.errors import IrmanetError, first_few, would_repeat
 from irmanet.launch import trust
@@ -23,8 +23,7 @@ from irmanet.launch.sweep import Sweep, run_all
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import OWN_NAMES, RunFolder, RunState, locked, runs_in
 from irmanet.runs.mlflow.store import configured_server
-from irmanet.runs.provenance import summarise
-from irmanet.runs.run_data import RunData
+from irmanet.runs.run_data import RunData, summarise
 
 _LONGEST_NAME = 120
 

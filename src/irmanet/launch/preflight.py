@@ -12,7 +12,7 @@ from irmanet.core.signals import stop_request
 from irmanet.core.terminal import tell
 from irmanet.data.dataset import DataSet, read_source, require_sound
 from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
-from irmanet.data.patient_column import NO_COLUMN, UnknownPatientColumnError
+from irmanet.data.patients import NO_COLUMN, UnknownPatientColumnError
 from irmanet.data.splits import related_groups
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.evaluator import targets_of
@@ -22,7 +22,6 @@ from irmanet.runs import run_data
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import FORMAT, RunFolder
 from irmanet.runs.format1 import migrate_stages, recall_format1
-from irmanet.runs.provenance import summarise
 from irmanet.runs.run_data import (
     Listing,
     RunData,
@@ -31,6 +30,7 @@ from irmanet.runs.run_data import (
     listings,
     recall,
     refuse_differences,
+    summarise,
 )
 
 

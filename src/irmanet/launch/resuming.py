@@ -10,7 +10,9 @@ from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 
 from irmanet.core.files import duplicate, is_writable
-from irmanet.core.keys import (
+from irmanet.core.plugins.instantiate import TARGET, importing_from
+from irmanet.core.plugins.sources import forget_edited
+from irmanet.core.settings import (
     CIRCUMSTANCES,
     HARDWARE_KEYS,
     LENGTH_KEYS,
@@ -19,8 +21,6 @@ from irmanet.core.keys import (
     flatten,
     within,
 )
-from irmanet.core.plugins.instantiate import TARGET, importing_from
-from irmanet.core.plugins.sources import forget_edited
 from irmanet.core.terminal import tell
 from irmanet.errors import IrmanetError, would_repeat
 from irmanet.launch.hydra.job import read_record, write_record

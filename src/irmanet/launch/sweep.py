@@ -10,7 +10,7 @@ from irmanet.core.files import read_json, write_json
 from irmanet.core.signals import stop_request
 from irmanet.core.terminal import as_typed, print_table, tell
 from irmanet.errors import would_repeat
-from irmanet.evaluation.positive_class import is_of_finding
+from irmanet.evaluation.one_vs_rest import is_of_finding
 from irmanet.evaluation.stored_answers import read_classes
 from irmanet.irma import Scheme
 from irmanet.irma.schemes import positive_class

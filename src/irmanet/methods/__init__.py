@@ -1,7 +1,7 @@
 """The training methods. Each is a short sequence of stages that turns a data set into an Annotator."""
 
 from irmanet.methods.autoencoder import Autoencoding
-from irmanet.methods.discriminant.method import Discriminant
+from irmanet.methods.discriminant import Discriminant
 from irmanet.methods.finetuning import FineTuning
 from irmanet.methods.forest import KeypointForest
 from irmanet.methods.method import Method

@@ -21,7 +21,7 @@ from irmanet.models.forest import Forest, Projection, grow
 from irmanet.models.inference import infer
 from irmanet.models.inputs.keypoints import BagOfKeypoints
 from irmanet.models.inputs.prepare import InputSettings
-from irmanet.ops.sift import DESCRIPTOR_WIDTH
+from irmanet.ops.descriptors import DESCRIPTOR_WIDTH
 from irmanet.training.settings import Length
 from irmanet.training.stages import Stage, StageRunner
 

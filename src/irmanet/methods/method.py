@@ -18,14 +18,14 @@ from irmanet.data.dataset import DataSet
 from irmanet.errors import IrmanetError
 from irmanet.evaluation.metrics import image_error
 from irmanet.irma import Scheme
-from irmanet.irma.relatives import lineages
+from irmanet.irma.schemes import lineages
 from irmanet.methods.network import Network
 from irmanet.models.annotator import Annotator
+from irmanet.models.flags import Novelty
 from irmanet.models.heads import Head
 from irmanet.models.inputs.cache import InputCache
 from irmanet.models.inputs.prepare import Prepare
 from irmanet.models.losses import build_label_loss, build_loss, log_odds
-from irmanet.models.novelty import Novelty
 from irmanet.models.retrieval import NO_CLASS, Ranking
 from irmanet.training.datamodule import RowsDataModule
 from irmanet.training.settings import Length

@@ -14,16 +14,15 @@ from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
 from irmanet.evaluation.evaluator import Evaluator, HeldOut, Prior, SplitScores, class_numbers, targets_of
-from irmanet.evaluation.one_vs_rest import label_set
-from irmanet.evaluation.positive_class import as_macro_means, require_positive_class
+from irmanet.evaluation.one_vs_rest import as_macro_means, label_set, require_positive_class
 from irmanet.irma import CODE_COLUMN, Scheme
-from irmanet.irma.decoding import Decoding
-from irmanet.irma.relatives import mirrored
+from irmanet.irma.code import mirrored
+from irmanet.irma.error import Decoding
 from irmanet.irma.schemes import positive_class
 from irmanet.methods.method import Fitted, Method, TrainingTask
+from irmanet.models.flags import Novelty
 from irmanet.models.inference import infer
 from irmanet.models.inputs.cache import InputCache
-from irmanet.models.novelty import Novelty
 from irmanet.models.retrieval import Ranking
 from irmanet.training.settings import Length
 from irmanet.training.stages import Stage, StageRunner

@@ -7,8 +7,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from irmanet.ops.batching import in_parts
 from irmanet.ops.levels import require_grey
+from irmanet.ops.numerics import in_parts
 
 
 def radon(images: Tensor, angles: int = 16) -> Tensor:

@@ -8,10 +8,9 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeInt, SerializeAsAny, ValidationError, field_validator
 
 from irmanet.core.fingerprints import fingerprint
-from irmanet.core.keys import CIRCUMSTANCES, flatten, is_set, within
 from irmanet.core.plugins.instantiate import TARGET
 from irmanet.core.plugins.sources import source_digests
-from irmanet.core.settings import Location, Settings
+from irmanet.core.settings import CIRCUMSTANCES, Location, Settings, flatten, is_set, within
 from irmanet.data.dataset import DataSet
 from irmanet.data.readers.tables import column_name
 from irmanet.data.sources import Source, matched
@@ -19,7 +18,7 @@ from irmanet.data.splits import SplitSettings
 from irmanet.errors import IrmanetError
 from irmanet.evaluation.evaluator import Prior
 from irmanet.irma import Scheme
-from irmanet.irma.decoding import Decoding
+from irmanet.irma.error import Decoding
 from irmanet.methods import METHODS, Method
 from irmanet.methods.training_plan import TrainingPlan
 from irmanet.models.retrieval import Ranking

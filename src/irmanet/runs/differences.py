@@ -4,8 +4,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import product
 
-from irmanet.core.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS, TRAINER_FLAGS, within
 from irmanet.core.plugins.instantiate import TARGET
+from irmanet.core.settings import (
+    CIRCUMSTANCES,
+    HARDWARE_KEYS,
+    LENGTH_KEYS,
+    LOCATION_KEYS,
+    TRAINER_FLAGS,
+    within,
+)
 
 _GROUPS = ("scheme", "input", "features", "model", "recipe", "experiment")
 _LEFT_OUT = (*CIRCUMSTANCES, *HARDWARE_KEYS, *LOCATION_KEYS, "tracking", "continues")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 from irmanet.core.files import read_json, write_json
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.settings import Settings
-from irmanet.evaluation.positive_class import as_macro_means
+from irmanet.evaluation.one_vs_rest import as_macro_means
 from irmanet.irma import Scheme
 from irmanet.irma.schemes import positive_class
 from irmanet.runs.folder import RunFolder, RunState

@@ -15,10 +15,10 @@ from irmanet.data.records import LeftOut, Record, by_name
 from irmanet.data.seen import KNOWN_PATIENT, SeenImages
 from irmanet.data.sources import FolderSource, UserSource
 from irmanet.errors import IrmanetError, first_few
+from irmanet.evaluation.estimates import refuse_patient_column, require_subgroups
 from irmanet.evaluation.label_map import LabelMap, Rule, columns_in
-from irmanet.evaluation.positive_class import require_positive_class
+from irmanet.evaluation.one_vs_rest import require_positive_class
 from irmanet.evaluation.scores import Scores, score
-from irmanet.evaluation.subgroups import refuse_patient_column, require_subgroups
 from irmanet.irma import LabelSet, Scheme
 from irmanet.irma.schemes import positive_class
 from irmanet.models.annotator import Annotator, Outputs

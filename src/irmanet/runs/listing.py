@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from irmanet.core.files import read_json
-from irmanet.core.keys import flatten
+from irmanet.core.settings import flatten
 from irmanet.errors import IrmanetError, explain
 from irmanet.runs.differences import differences
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, FolderInUseError, RunFolder, locked

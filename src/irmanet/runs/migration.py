@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
-from irmanet.core.keys import flatten
+from irmanet.core.settings import flatten
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ from irmanet.data.dataset import DataSet
 from irmanet.data.seen import SeenImages
 from irmanet.data.splits import Split
 from irmanet.evaluation.evaluator import SplitScores
-from irmanet.evaluation.report import Findings
-from irmanet.evaluation.report.score_files import write_predictions
+from irmanet.evaluation.reporting import Findings, write_predictions
 from irmanet.irma import Scheme, Terms
 from irmanet.models.annotator import Annotator
 from irmanet.runs.serving import declare_mlflow_model

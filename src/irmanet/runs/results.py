@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from irmanet.core.files import has_digest, read_json
 from irmanet.core.fingerprints import fingerprint
-from irmanet.core.keys import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, flatten, within
+from irmanet.core.settings import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, flatten, within
 from irmanet.errors import IrmanetError
 from irmanet.irma import Scheme
 from irmanet.runs.comparison.results import RunResult

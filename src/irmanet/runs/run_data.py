@@ -1,8 +1,10 @@
-"""The images and folds that a run began with. They are stored, so no later release changes them."""
+"""The images and folds that a run began with, and its provenance. No later release changes them."""
 
+import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +18,24 @@ from irmanet.data.sources import Source
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import Scheme
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.config import RunConfig
+from irmanet.runs.folder import DataSummary, RunFolder
 
 FORMAT = 3
 _SIDES = ("train", "val", "test")
+
+_PACKAGES = (
+    "irmanet",
+    "torch",
+    "torchvision",
+    "pytorch-lightning",
+    "timm",
+    "kornia",
+    "scikit-learn",
+    "mlflow",
+)
+# The fingerprint of the 14,410 names, codes and splits in ImageCLEF 2009's two label files.
+_OFFICIAL_SPLIT = "a2c7e7c4553dc38477d768c44de011e3"
 
 
 class ImagePrint(NamedTuple):
@@ -162,3 +178,27 @@ def described(differences: Mapping[str, Sequence[str]]) -> str:
     """Name a few images of each kind of difference. Empty if there is none."""
     named = [f"{kind}: {first_few(names, limit=5)}" for kind, names in differences.items() if names]
     return f"images or labels {'; '.join(named)}" if named else ""
+
+
+def versions() -> dict[str, str]:
+    return {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
+
+
+def summarise(config: RunConfig, dataset: DataSet, split: Split) -> DataSummary:
+    records, source = dataset.records, config.data
+    listed = [*records, *(item.record for item in dataset.left_out if item.leaks)]
+    if source.name == "demo":
+        name = "synthetic demo"
+    elif source.name == "table":
+        name = f"{source.file.parent.name}/{source.file.name}"
+    else:
+        name = source.root.name
+    test = [(r.id, dict(r.labels), r.content) for r in map(records.__getitem__, split.test)]
+    return DataSummary(
+        name=name,
+        fingerprint=fingerprint(dataset.content, [(r.id, dict(r.labels), r.side) for r in records]),
+        test_set=fingerprint(test or dataset.content),  # Without one, runs on other data must still differ.
+        official=fingerprint(sorted((r.id, r.code or "", r.side or "") for r in listed)) == _OFFICIAL_SPLIT,
+        images=len(records),
+        left_out=len(dataset.left_out),
+    )

@@ -1,4 +1,4 @@
-"""Building Lightning's Trainer for one stage, and calling ``fit``."""
+"""Building the Lightning Trainer for one stage, and calling ``fit``."""
 
 import math
 import sys

@@ -8,7 +8,7 @@ from pydicom.encaps import encapsulate, generate_frames
 from pydicom.pixels import pixel_array
 
 from irmanet.data.readers.decoding import each_value
-from irmanet.data.readers.dicom import codecs
+from irmanet.data.readers.dicom import pixels
 from irmanet.data.readers.images import UnreadableImageError, read_working_copy, working_copy
 from tests.data.readers.image_files import FULL_WINDOW, compressed, smooth
 
@@ -26,7 +26,7 @@ def test_the_faster_lossless_decoders_change_no_value(syntax, bits, signed):
     values = np.random.default_rng(bits).integers(2**bits, size=(33, 20))
     dataset = compressed(values, syntax, bits, PixelRepresentation=int(signed))
     expected = pixel_array(dataset, decoding_plugin="pylibjpeg")
-    assert np.array_equal(codecs.decoded(dataset), expected)
+    assert np.array_equal(pixels.decoded(dataset), expected)
     assert np.array_equal(pixel_array(dataset, decoding_plugin="irmanet"), expected)
 
 

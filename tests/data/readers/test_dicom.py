@@ -237,7 +237,7 @@ def test_oblong_pixels_are_made_square(tmp_path, tags, shape):
 
 
 def test_square_pixels_stay_within_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("irmanet.data.readers.dicom.geometry.MAX_PIXELS", 1000)
+    monkeypatch.setattr("irmanet.data.readers.dicom.display.MAX_PIXELS", 1000)
     save_dicom(tmp_path / "a", GREY, PixelAspectRatio=[2, 1])
     assert read_radiograph(tmp_path / "a").shape == (40, 12)
 

@@ -2,7 +2,7 @@ import pytest
 from pydicom import uid
 
 from irmanet.data import UnreadableImageError, read_radiograph
-from irmanet.data.readers.files_to_read import files_to_read
+from irmanet.data.readers.files import files_to_read
 from tests.data.readers.image_files import GREY, dicom, save_dicom, save_without_image
 
 WITHOUT_IMAGE = [

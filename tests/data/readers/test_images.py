@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from irmanet.data import UnreadableImageError, read_radiograph
 from irmanet.data.readers.decoding import data_range
-from irmanet.data.readers.files_to_read import files_to_read
+from irmanet.data.readers.files import files_to_read
 from irmanet.data.readers.images import read_working_copy
 from irmanet.errors import explain
 from tests.data.readers.image_files import GREY, TWELVE_BITS, WIDE, save_dicom

@@ -12,9 +12,9 @@ from irmanet.archive.curation.worklist import Worklist
 from irmanet.cli import main
 from irmanet.core.files import read_csv, write_csv
 from irmanet.data.dataset import DataSet
+from irmanet.data.feature_table import read_features
+from irmanet.data.label_table import read_label_table
 from irmanet.data.records import Record
-from irmanet.data.tables.feature_table import read_features
-from irmanet.data.tables.label_table import read_label_table
 from irmanet.errors import IrmanetError
 from irmanet.irma import Scheme
 from irmanet.launch.hydra.data_overrides import data_at

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from pytorch_lightning import Trainer
 
-from irmanet.core.keys import TRAINER_FLAGS
+from irmanet.core.settings import TRAINER_FLAGS
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composer import values_of
 from irmanet.launch.hydra.composing import compose_job, compose_launch

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from irmanet.core.files import read_csv
-from irmanet.models.annotator.flags import Limits
+from irmanet.models.flags import Limits
 from tests.harness import FOREST
 
 

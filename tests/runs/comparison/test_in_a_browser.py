@@ -15,7 +15,7 @@ from irmanet.archive.curation.pages import write_audit
 from irmanet.archive.matches import report_matches
 from irmanet.archive.searching import Match
 from irmanet.data.records import Record
-from irmanet.evaluation.report.class_page import ClassPage
+from irmanet.evaluation.class_page import ClassPage
 from irmanet.irma import Scheme, Terms
 from irmanet.models.annotator import Prediction
 from irmanet.models.retrieval import Entry

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from irmanet.core.files import read_csv
-from irmanet.evaluation.report.score_files import write_tables
+from irmanet.evaluation.reporting import write_tables
 from irmanet.irma import Terms
 from irmanet.runs.comparison import formats
 from irmanet.runs.comparison.layout import compare

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from irmanet.core.files import read_csv, write_csv
-from irmanet.evaluation.report.plots import confusion_matrix
+from irmanet.evaluation.plots import confusion_matrix
 from irmanet.irma import Scheme
 from irmanet.runs.comparison import formats
 from irmanet.runs.comparison.formats import axis_limits

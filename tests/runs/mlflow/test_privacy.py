@@ -15,7 +15,7 @@ from torch import nn
 
 from irmanet.core.files import read_csv, write_csv
 from irmanet.errors import IrmanetError
-from irmanet.evaluation.report import writer
+from irmanet.evaluation import reporting
 from irmanet.launch import job
 from irmanet.launch.hydra.composing import compose_launch
 from irmanet.runs.folder import RunFolder
@@ -64,9 +64,9 @@ def test_a_server_learns_no_name_unless_asked(mlflow_server, work, archive, irma
     first, second = (named_table(archive, work / f"{NAME}{number}") for number in (1, 2))
     root = work / f"{NAME}-outputs"
     common = (*TABLE, f"output_root={root}", "tracking.upload_pictures=true")
-    draw, write_model, named_sheets = writer.save_picture, job.write_model, set()
+    draw, write_model, named_sheets = reporting.save_picture, job.write_model, set()
 
-    def sheet(title, rows, original=writer.contact_sheet, **layout):
+    def sheet(title, rows, original=reporting.contact_sheet, **layout):
         picture = original(title, rows, **layout)
         picture.info["named"] = NAME in str([tile.caption for row in rows for tile in row])
         return picture
@@ -83,8 +83,8 @@ def test_a_server_learns_no_name_unless_asked(mlflow_server, work, archive, irma
     def fail(*_):
         raise IrmanetError(f"{first} is gone.")
 
-    monkeypatch.setattr(writer, "contact_sheet", sheet)
-    monkeypatch.setattr(writer, "save_picture", save)
+    monkeypatch.setattr(reporting, "contact_sheet", sheet)
+    monkeypatch.setattr(reporting, "save_picture", save)
     monkeypatch.setattr(privacy, "RESULTS", (*privacy.RESULTS, "later.csv"))
     monkeypatch.setattr(job, "write_model", fail)
     irmanet("train", "-m", *common, f"data.file={first},{second}", f"hydra.sweep.dir={NAME}", expect=1)

@@ -27,7 +27,7 @@ from irmanet.data.splits import linked_groups
 from irmanet.irma import Scheme
 from irmanet.models.discriminant.prototypes import Whitening
 from irmanet.models.discriminant.upright import ALTERATIONS, Upright
-from irmanet.models.novelty import Novelty
+from irmanet.models.flags import Novelty
 
 _MOST_ALTERED = 384  # Images to learn from. Each costs seven more forward passes.
 _IMAGES_A_CLUSTER = 12

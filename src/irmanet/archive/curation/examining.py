@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from irmanet.data.copies import perceptual_hash
 from irmanet.data.detail import detail_map
-from irmanet.data.hashing import perceptual_hash
 from irmanet.data.image_store import pixel_digest
 from irmanet.data.readers.images import read_radiograph, read_working_copy
 

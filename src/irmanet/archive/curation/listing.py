@@ -9,8 +9,7 @@ from pathlib import Path
 from irmanet.core.spelling import column_name
 from irmanet.core.terminal import tell
 from irmanet.data.dataset import DataSet
-from irmanet.data.folders import FOLDER_COLUMN, users_files
-from irmanet.data.masks import without_masks
+from irmanet.data.folders import FOLDER_COLUMN, users_files, without_masks
 from irmanet.data.readers.dicom.files import is_dicom
 from irmanet.data.readers.tables import read_table
 from irmanet.data.records import Record, by_name, spread

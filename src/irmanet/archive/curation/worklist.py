@@ -8,9 +8,9 @@ from pathlib import Path
 from irmanet.core.files import write_csv
 from irmanet.core.spelling import column_name
 from irmanet.data.label_checks import doubts, tell_how_labels_were_read
+from irmanet.data.label_table import read_label_table
 from irmanet.data.readers.tables import Table, image_path, read_table
 from irmanet.data.records import Record
-from irmanet.data.tables.label_table import read_label_table
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import Scheme
 

@@ -1,5 +1,6 @@
-"""Reading a radiograph in any supported format. Training and prediction share this reader."""
+"""Reading a radiograph from any supported file, array or PIL image, for training and prediction alike."""
 
+import copy
 import errno
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -7,17 +8,27 @@ from contextlib import contextmanager
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from irmanet.core.files import file_digest
-from irmanet.data.readers.decoding import MAX_PIXELS, WORKING_SIDE, Decoded, UnsupportedImageError
+from irmanet.data.readers.decoding import (
+    MAX_PIXELS,
+    WORKING_SIDE,
+    Decoded,
+    UnsupportedImageError,
+    flattened,
+    require_readable_size,
+)
 from irmanet.data.readers.dicom.files import is_dicom, open_dicom
-from irmanet.data.readers.in_memory import LoadedImage, loaded_pixels
-from irmanet.data.readers.pictures import is_wholly_transparent, read_picture
+from irmanet.data.readers.pictures import is_wholly_transparent, picture_pixels, read_picture
 from irmanet.errors import IrmanetError
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+    from torch import Tensor
 
 AnyImage: TypeAlias = "str | PathLike[str] | LoadedImage"
 
@@ -27,6 +38,8 @@ MIN_SIDE = 16
 _MISSING, _CANNOT_BE_OPENED = "there is no such file", "it cannot be opened"
 _DISK_ERRORS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ENODEV, errno.EHOSTDOWN, errno.ETIMEDOUT)
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+
+LoadedImage: TypeAlias = "np.ndarray | Tensor | Image.Image | Dataset"
 
 
 class UnreadableImageError(IrmanetError):
@@ -149,7 +162,7 @@ def is_read_as_in_version_2(path: Path) -> bool:
     try:
         if not is_dicom(path):
             return is_read_as_in_format1(path)
-        from irmanet.data.readers.dicom.greyscale import has_window
+        from irmanet.data.readers.dicom.display import has_window
 
         with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values.
             header = open_dicom(path, stop_before_pixels=True)
@@ -192,7 +205,49 @@ def _decoder(path: Path, reduced: bool) -> Callable[[], Decoded]:
 
         return partial(read_dicom, path, reduced)
     if start in _TIFF_STARTS:
-        from irmanet.data.readers.tiff import read_tiff
+        from irmanet.data.readers.pictures import read_tiff
 
         return partial(read_tiff, path)
     return partial(read_picture, path, reduced)
+
+
+def is_loaded_image(value: object) -> bool:
+    """Whether a value is one image in memory. Arrays and data sets are iterable, like a list of images."""
+    from pydicom import Dataset
+
+    is_array = hasattr(value, "__array__") and np.asarray(value).dtype.kind in "biuf"
+    return is_array or isinstance(value, Image.Image | Dataset)
+
+
+def loaded_pixels(image: LoadedImage, reduced: bool = False) -> Decoded:
+    """Convert an image in memory to grey in [0, 1], without changing the caller's object."""
+    from pydicom import Dataset, FileMetaDataset
+
+    from irmanet.data.readers.dicom.pixels import dicom_pixels
+
+    if isinstance(image, Image.Image):
+        require_readable_size(1, image.height, image.width)
+        return Decoded(picture_pixels(ImageOps.exif_transpose(image)))
+    if isinstance(image, Dataset):
+        dataset = copy.deepcopy(image)
+        dataset.file_meta = getattr(dataset, "file_meta", FileMetaDataset())
+        return dicom_pixels(dataset, reduced)
+    if not is_loaded_image(image):
+        raise UnsupportedImageError("it is no path, array of numbers, PIL image or pydicom data set")
+    return Decoded(_array_pixels(np.asarray(image)))
+
+
+def _array_pixels(values: np.ndarray) -> np.ndarray:
+    if values.ndim == 3 and 1 in (values.shape[0], values.shape[2]):
+        values = values[0] if values.shape[0] == 1 else values[..., 0]
+    if not values.size or not (values.ndim == 2 or (values.ndim == 3 and values.shape[2] in (3, 4))):
+        raise UnsupportedImageError(
+            f"an array has the shape (H, W), (H, W, 3) or (H, W, 4), and not {values.shape}; "
+            "give several images as a list"
+        )
+    require_readable_size(1, *values.shape[:2])
+    if values.dtype.kind == "b":
+        values = values.astype(np.float32)
+    if values.ndim == 2:
+        return flattened(values)
+    return flattened(values[..., :3], values[..., 3] if values.shape[2] == 4 else None)

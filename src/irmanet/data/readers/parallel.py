@@ -11,8 +11,14 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, Generic, TypeVar
 
-from irmanet.core.environment import READ_SECONDS, READERS, whole_number
-from irmanet.core.machine import in_order, usable_cores, usable_memory
+from irmanet.core.environment import (
+    READ_SECONDS,
+    READERS,
+    in_order,
+    usable_cores,
+    usable_memory,
+    whole_number,
+)
 from irmanet.data.readers.decoding import BYTES_PER_PIXEL, MAX_PIXELS
 from irmanet.data.readers.images import AnyImage, UnreadableImageError
 from irmanet.data.readers.worker import Worker, WorkerLostError

@@ -7,7 +7,7 @@ from pathlib import Path
 from hydra.core.object_type import ObjectType
 from omegaconf import OmegaConf
 
-from irmanet.core.keys import LOCATION_KEYS, flatten
+from irmanet.core.settings import LOCATION_KEYS, flatten
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composer import Composer
 from irmanet.launch.hydra.overrides import parse_overrides, quoted

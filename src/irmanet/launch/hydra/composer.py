@@ -13,8 +13,8 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from irmanet.core.keys import TRAINER_FLAGS, flatten, is_set, within
 from irmanet.core.plugins.instantiate import TARGET
+from irmanet.core.settings import TRAINER_FLAGS, flatten, is_set, within
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.overrides import quoted
 from irmanet.launch.hydra.state import CONF, load

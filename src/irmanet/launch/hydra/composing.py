@@ -12,8 +12,8 @@ from hydra.core.override_parser.types import Override
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from irmanet.core.keys import flatten
 from irmanet.core.plugins import instantiate
+from irmanet.core.settings import flatten
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composer import Composed, resolved, values_of
 from irmanet.launch.hydra.grid import Grid, is_read, own_keys, unused

@@ -8,9 +8,9 @@ from pydantic import ValidationError
 
 from irmanet.core.settings import Settings
 from irmanet.core.spelling import column_name
-from irmanet.data.patient_column import NO_COLUMN
+from irmanet.data.irma_files import holds_irma
+from irmanet.data.patients import NO_COLUMN
 from irmanet.data.sources import FolderSource, IrmaSource, TableSource, UserSource, matched
-from irmanet.data.tables.irma_layouts import holds_irma
 from irmanet.errors import IrmanetError
 from irmanet.irma import Scheme
 from irmanet.launch.hydra.overrides import packaged, parse_overrides, with_quoted_paths

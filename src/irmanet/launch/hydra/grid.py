@@ -16,7 +16,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from irmanet.core.keys import TRAINER_FLAGS, flatten
+from irmanet.core.settings import TRAINER_FLAGS, flatten
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composer import Composed, Composer, resolved, values_of
 from irmanet.launch.hydra.overrides import config_dir_entries, parse_overrides, with_quoted_paths

@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
-from irmanet.core.keys import LOCATION_KEYS
+from irmanet.core.settings import LOCATION_KEYS
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.state import hydra_loader, load
 

@@ -12,9 +12,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from pydantic import Field
 
-from irmanet.core.keys import within
 from irmanet.core.plugins.instantiate import literal
-from irmanet.core.settings import Settings
+from irmanet.core.settings import Settings, within
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.search_space import is_search
 from irmanet.launch.hydra.state import as_current

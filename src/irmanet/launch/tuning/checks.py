@@ -8,7 +8,7 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 
 from irmanet.core.fingerprints import fingerprint
-from irmanet.core.keys import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, READ_REDUCED, sets_key
+from irmanet.core.settings import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, READ_REDUCED, sets_key
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.metrics import PRECISION_RANKS, annotation_metrics, error_name
 from irmanet.evaluation.one_vs_rest import MACRO_MEANS

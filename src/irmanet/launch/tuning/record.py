@@ -10,7 +10,7 @@ from irmanet.core.files import read_json, write_json
 from irmanet.core.plugins.instantiate import importing_from
 from irmanet.core.settings import Settings
 from irmanet.errors import IrmanetError
-from irmanet.evaluation.positive_class import as_macro_means
+from irmanet.evaluation.one_vs_rest import as_macro_means
 from irmanet.launch.hydra.composing import Job, compose_job
 from irmanet.launch.hydra.job import read_record
 from irmanet.launch.hydra.overrides import quoted

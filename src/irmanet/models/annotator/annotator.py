@@ -16,16 +16,22 @@ from torch import Tensor, nn
 
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.tensor_files import tensors_digest
-from irmanet.data.readers.files_to_read import each_image
+from irmanet.data.readers.files import each_image
 from irmanet.data.readers.images import AnyImage, UnreadableImageError, name_of, working_copies
 from irmanet.data.readers.parallel import read_each
 from irmanet.errors import IrmanetError, explain
 from irmanet.irma import Scheme
-from irmanet.irma.decoding import Decoder, Decoding
+from irmanet.irma.error import Decoder, Decoding
 from irmanet.irma.schemes import LABEL_SEPARATOR
 from irmanet.models.annotator.ensemble import Ensemble
-from irmanet.models.annotator.flags import NEVER_UNSURE, UNCHECKED, Limits
-from irmanet.models.annotator.parts import build_part, describe_part
+from irmanet.models.annotator.parts import (
+    build_part,
+    describe_part,
+    own_backbones,
+    require_same_outputs,
+    samples_of,
+    trusting,
+)
 from irmanet.models.annotator.predictions import Outputs, Prediction, in_turn, runners_up, side_by_side
 from irmanet.models.annotator.saliency import Explanation, explanation_of, require_explainable
 from irmanet.models.annotator.storage import (
@@ -36,12 +42,11 @@ from irmanet.models.annotator.storage import (
     write_folder,
 )
 from irmanet.models.annotator.thresholds import Thresholds
-from irmanet.models.annotator.trust import own_backbones, require_same_outputs, samples_of, trusting
 from irmanet.models.discriminant.upright import ALTERATIONS, embed_upright
+from irmanet.models.flags import NEVER_UNSURE, UNCHECKED, Limits, Novelty
 from irmanet.models.heads import Calibration, LabelCalibration
 from irmanet.models.inputs.features import GivenVectors
 from irmanet.models.inputs.prepare import Prepare
-from irmanet.models.novelty import Novelty
 from irmanet.models.retrieval import Ranking
 from irmanet.ops import to_unit, true_float32
 from irmanet.ops.constants import constants_of, restore_constants, retuned_constants

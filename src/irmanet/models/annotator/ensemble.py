@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from irmanet.errors import IrmanetError
 from irmanet.irma import AXES, CODE_COLUMN, Scheme
 from irmanet.irma.schemes import positive_class
-from irmanet.models.annotator.flags import Limits
 from irmanet.models.annotator.thresholds import Thresholds
 from irmanet.models.discriminant.upright import Undoing, embed_upright
+from irmanet.models.flags import Limits, Novelty
 from irmanet.models.heads import Calibration, logits_of, sigmoid
 from irmanet.models.inputs.prepare import Prepare
-from irmanet.models.novelty import Novelty
 from irmanet.models.retrieval import Ranking
 from irmanet.ops import to_unit
 

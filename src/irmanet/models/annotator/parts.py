@@ -1,21 +1,28 @@
-"""The registry of modules that a saved model may name. Loading builds these and nothing else."""
+"""The modules that a saved model may name. Loading builds these, and only code that the user trusts."""
 
 import inspect
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from irmanet.core.plugins.instantiate import importing_from, packages_named
+from irmanet.core.plugins.sources import source_digests
 from irmanet.errors import IrmanetError
 from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant.embedding import Views, WholeAndField
 from irmanet.models.discriminant.prototypes import LabelSetHead
+from irmanet.models.flags import Novelty
 from irmanet.models.forest import Forest, Projection
 from irmanet.models.heads import EncodedHead, LinearHead, Standardise
 from irmanet.models.inputs.features import FeatureVectors, GivenVectors
 from irmanet.models.inputs.field import ViewsAndField
 from irmanet.models.inputs.keypoints import BagOfKeypoints
 from irmanet.models.inputs.prepare import SquareImages
-from irmanet.models.novelty import Novelty
+from irmanet.ops import true_float32
 
 # The keys are part of the stored format.
 _KINDS: dict[str, type[nn.Module]] = {
@@ -37,6 +44,11 @@ _KINDS: dict[str, type[nn.Module]] = {
 }
 _NAMES = {part: kind for kind, part in _KINDS.items()}
 
+TRUST_VARIABLE = "IRMANET_TRUST"
+_VALUES = 16
+_TOLERANCE = 1e-3  # Of the largest value. Devices differ by far less.
+_UNSAVED = ". See that all its tensors are parameters or buffers, and that its libraries are the same."
+
 
 def is_part(module: nn.Module) -> bool:
     return type(module) in _NAMES
@@ -55,3 +67,56 @@ def build_part(kind: str, arguments: dict[str, Any]) -> Any:
     if any(parameters[name].kind is inspect.Parameter.KEYWORD_ONLY for name in arguments):
         raise ValueError(f"a stored {kind} cannot have the arguments {sorted(arguments)}")
     return part(**arguments)
+
+
+@contextmanager
+def trusting(folder: Path, description: dict[str, Any], trust: Collection[str]) -> Iterator[None]:
+    """Refuse a model that names a package outside ``trust``, before any package is imported."""
+    named = packages_named(description)
+    if untrusted := sorted(named - ({trust} if isinstance(trust, str) else set(trust))):
+        raise IrmanetError(
+            f"The model in {folder} would run code of {', '.join(untrusted)}. If you trust that, add "
+            f"{' '.join(f'--trust {name}' for name in untrusted)}; in Python, trust={sorted(named)}; "
+            f"and for MLflow's server, set {TRUST_VARIABLE}={','.join(sorted(named))}."
+        )
+    with importing_from([Path.cwd()] if named else []):
+        yield
+
+
+def samples_of(model: nn.Module) -> list[list[float]]:
+    """Return a few output values of each of the user's backbones for a fixed random image."""
+    return [_sample(backbone).tolist() for backbone, _ in own_backbones(model)]
+
+
+def require_same_outputs(folder: Path, model: nn.Module, samples: list[list[float]]) -> None:
+    """Raise if a user's backbone no longer reproduces ``samples``. Edits that keep its outputs are fine."""
+    for (backbone, architecture), stored in zip(own_backbones(model), samples, strict=True):
+        sample = _sample(backbone)
+        # A backbone that draws random numbers even in evaluation cannot be compared.
+        if _agree(sample, torch.tensor(stored)) or not _agree(sample, _sample(backbone)):
+            continue
+        then, now = architecture["sources"], source_digests(architecture["module"])
+        edited = ", ".join(name for name in then | now if then.get(name) != now.get(name))
+        raise IrmanetError(
+            f"The backbone of the model in {folder} no longer computes what it did in training"
+            + (f", and {edited} has been edited. Restore the code, or train again." if edited else _UNSAVED)
+        )
+
+
+def _agree(values: Tensor, expected: Tensor) -> bool:
+    return bool((values - expected).abs().max() <= _TOLERANCE * expected.abs().max())
+
+
+def own_backbones(model: nn.Module) -> list[tuple[Backbone, Any]]:
+    return [
+        (part, part.architecture) for part in model.modules() if isinstance(part, Backbone) and part.is_own
+    ]
+
+
+@torch.no_grad()
+@true_float32()
+def _sample(backbone: Backbone) -> Tensor:
+    random = torch.Generator().manual_seed(0)
+    picture = torch.rand(1, 3, backbone.size, backbone.size, generator=random)
+    embedding = backbone.eval()(picture.to(backbone.mean.device)).cpu()
+    return (embedding @ torch.randn(backbone.width, _VALUES, generator=random))[0]

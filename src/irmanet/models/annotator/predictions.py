@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from irmanet.core.machine import in_order
+from irmanet.core.environment import in_order
 from irmanet.data.readers.images import UnreadableImageError
 
 _RUNNERS_UP = 4

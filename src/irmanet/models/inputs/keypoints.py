@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from irmanet import ops
 from irmanet.models.inputs.prepare import Layer, Prepare
 from irmanet.ops.constants import Constants
+from irmanet.ops.descriptors import DESCRIPTOR_WIDTH
 from irmanet.ops.geometry import Padding
-from irmanet.ops.sift import DESCRIPTOR_WIDTH
 
 _CHUNK = 512  # Descriptors whose distances to all words fit a core's cache.
 

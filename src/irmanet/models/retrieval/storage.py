@@ -15,6 +15,7 @@ from irmanet.core.files import file_digest, replacing, require_format, state_of
 from irmanet.core.tensor_files import TensorWriter, map_tensors
 from irmanet.core.terminal import progress
 from irmanet.data.image_store import pixel_digest
+from irmanet.data.readers.files import deleted_files
 from irmanet.data.readers.images import (
     VERSION,
     UnreadableImageError,
@@ -22,7 +23,6 @@ from irmanet.data.readers.images import (
     is_read_as_in_version_2,
     read_working_copy,
 )
-from irmanet.data.readers.missing_files import deleted_files
 from irmanet.models.retrieval import clusters
 from irmanet.models.retrieval.ranking import Ranking
 

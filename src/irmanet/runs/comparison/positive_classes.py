@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from irmanet.errors import IrmanetError, first_few
-from irmanet.evaluation.one_vs_rest import MACRO_MEANS
-from irmanet.evaluation.positive_class import as_macro_means, is_of_finding
+from irmanet.evaluation.one_vs_rest import MACRO_MEANS, as_macro_means, is_of_finding
 from irmanet.evaluation.statistics import statistics_of
 from irmanet.evaluation.stored_answers import PREDICTIONS, VALIDATION, read_answers
 from irmanet.irma.schemes import class_named, positive_class

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from irmanet.core.fingerprints import fingerprint
-from irmanet.core.keys import LOCATION_KEYS, flatten, within
 from irmanet.core.plugins.instantiate import TARGET
-from irmanet.evaluation.report import PICTURES, UNNAMED
+from irmanet.core.settings import LOCATION_KEYS, flatten, within
+from irmanet.evaluation.reporting import PICTURES, UNNAMED
 from irmanet.models.pretrained import LOCAL_DIR
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RESULTS, RunFolder, RunState

@@ -23,7 +23,7 @@ from mlflow.utils.validation import (
 )
 
 from irmanet.core.fingerprints import digest
-from irmanet.core.keys import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
+from irmanet.core.settings import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
 from irmanet.core.terminal import tell
 from irmanet.errors import IrmanetError, first_few
 from irmanet.runs.config import RunConfig

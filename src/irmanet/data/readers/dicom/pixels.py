@@ -1,29 +1,60 @@
-"""DICOM pixels as a viewer would show them. No header value reaches a message or a log."""
+"""DICOM pixels as a viewer would show them. No header value reaches a message or a log.
 
+As a decoding plugin of pydicom's, this module has ``is_available`` and ``DECODER_DEPENDENCIES``.
+"""
+
+import io
 import re
 import warnings
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
+from PIL import Image
 from pydicom import Dataset, uid
+from pydicom.encaps import generate_frames
 from pydicom.multival import MultiValue
-from pydicom.pixels import apply_color_lut, pixel_array
+from pydicom.pixels import apply_color_lut, get_decoder, pixel_array
+from pydicom.pixels.decoders.base import DecodeRunner
+from pydicom.pixels.utils import get_j2k_parameters
 
 from irmanet.data.readers.decoding import (
     Decoded,
     UnsupportedImageError,
     grey,
+    halvings,
     in_bands,
     require_readable_size,
     stretched,
 )
-from irmanet.data.readers.dicom import codecs
+from irmanet.data.readers.dicom.display import (
+    behind_shutters,
+    displayed,
+    has_window,
+    pixel_aspect,
+    windowed,
+    with_bone_white,
+    with_square_pixels,
+)
 from irmanet.data.readers.dicom.files import PIXEL_KEYWORDS, is_dicom, is_other_object, number, open_dicom
-from irmanet.data.readers.dicom.geometry import behind_shutters, pixel_aspect, with_square_pixels
-from irmanet.data.readers.dicom.greyscale import displayed, has_window, windowed, with_bone_white
+from irmanet.data.readers.pictures import reduce_jpeg
 
 # The header of a JPEG scan of one or three components, up to the range of coefficients that it holds.
 _SCAN_HEADER = re.compile(rb"(\xff\xda\0(?:\x08\x01.{2}|\x0c\x03.{6}))...", re.DOTALL)
+
+# The standard fixes every bit of these codecs' output, so the choice of a decoder changes no pixel.
+_EXACT = {
+    uid.JPEGLSLossless: imagecodecs.jpegls_decode,
+    uid.JPEGLSNearLossless: imagecodecs.jpegls_decode,
+    uid.JPEGLossless: imagecodecs.jpeg8_decode,
+    uid.JPEGLosslessSV1: imagecodecs.jpeg8_decode,
+}
+_JPEG_SYNTAXES = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes)
+_END_OF_IMAGE = b"\xff\xd9"
+_PLUGIN = "irmanet"
+DECODER_DEPENDENCIES = dict.fromkeys(_EXACT, ("imagecodecs",))
 
 
 def read_dicom(path: Path, reduced: bool = False) -> Decoded:
@@ -67,7 +98,7 @@ def _reduced(dataset: Dataset) -> np.ndarray | None:
     is_grey = dataset.PhotometricInterpretation in ("MONOCHROME1", "MONOCHROME2")
     if not (is_grey and has_window(dataset)) or "PixelPaddingValue" in dataset or pixel_aspect(dataset) != 1:
         return None
-    stored = codecs.reduced(dataset)
+    stored = reduced(dataset)
     shown = None if stored is None else windowed(stored, dataset, np.ones(stored.shape, bool))
     return None if shown is None else with_bone_white(shown, dataset)
 
@@ -93,7 +124,7 @@ def _stored_values(dataset: Dataset) -> np.ndarray:
         # The codec's stream gives the sample layout. The header is void (part 5, 8.2), yet pydicom obeys it.
         dataset.PlanarConfiguration = 0
     try:
-        return codecs.decoded(dataset)
+        return decoded(dataset)
     except NotImplementedError:
         raise UnsupportedImageError("its DICOM compression is not supported; save it uncompressed") from None
     except RuntimeError:
@@ -123,3 +154,71 @@ def _below_high_bit(dataset: Dataset) -> np.ndarray:
     if int(words.max()) - int(words.min()) < 2**bits and (words % 2**shift).any():
         return pixel_array(dataset)
     return words >> shift
+
+
+def is_available(syntax: str) -> bool:
+    return syntax in _EXACT
+
+
+def decoded(dataset: Dataset) -> np.ndarray:
+    """All stored values, as ``pixel_array`` gives them."""
+    syntax = dataset.file_meta.TransferSyntaxUID
+    # JPEG decoders would silently fill in a truncated frame.
+    if syntax in _JPEG_SYNTAXES and _END_OF_IMAGE not in _frame(dataset):
+        raise ValueError("the frame is cut short")
+    if is_available(syntax) and dataset.SamplesPerPixel == 1:
+        with suppress(RuntimeError, ValueError):
+            return pixel_array(dataset, decoding_plugin=_plugin_for(syntax))
+    return pixel_array(dataset, decoding_plugin="pylibjpeg" if is_available(syntax) else "")
+
+
+def reduced(dataset: Dataset) -> np.ndarray | None:
+    """Decode the stored values at a half, a quarter or an eighth of their size. None if the codec cannot."""
+    syntax, shape = dataset.file_meta.get("TransferSyntaxUID"), (dataset.Rows, dataset.Columns)
+    if not halvings(shape) or dataset.PixelRepresentation or syntax not in _REDUCING:
+        return None
+    with suppress(OSError, ValueError, SyntaxError):
+        frame = _frame(dataset)
+        with Image.open(io.BytesIO(frame), formats=("JPEG", "JPEG2000")) as image:
+            if image.size == shape[::-1] and image.mode in ("L", "I;16"):
+                return _REDUCING[syntax](image, frame)
+    return None
+
+
+def _frame(dataset: Dataset) -> bytes:
+    return next(generate_frames(dataset.PixelData, number_of_frames=1))
+
+
+@cache
+def _plugin_for(syntax: str) -> str:
+    get_decoder(syntax).add_plugin(_PLUGIN, (__name__, _decode_frame.__name__))
+    return _PLUGIN
+
+
+def _decode_frame(frame: bytes, runner: DecodeRunner) -> bytes:
+    values = _EXACT[runner.transfer_syntax](frame)
+    if values.shape != (runner.rows, runner.columns) or 8 * values.itemsize != runner.bits_allocated:
+        raise ValueError("the frame is not what the header says")
+    return values.tobytes()
+
+
+def _of_jpeg(image: Image.Image, frame: bytes) -> np.ndarray:
+    reduce_jpeg(image)
+    return np.asarray(image)
+
+
+def _of_jpeg_2000(image: Image.Image, frame: bytes) -> np.ndarray | None:
+    parameters = get_j2k_parameters(frame)
+    if parameters.get("is_signed", True) or parameters["precision"] > 16:
+        return None
+    # Pillow rounds a reduced size to the nearest and the codec rounds up. Pillow fails if the two differ.
+    levels = range(1, halvings(image.size) + 1)
+    image.reduce = max(  # type: ignore[method-assign, assignment]
+        level for level in levels if all(-side % 2**level <= 2**level // 2 for side in image.size)
+    )
+    image.load()
+    values = np.asarray(image)
+    return values >> 8 * values.itemsize - parameters["precision"]  # Pillow moves them to the high bits.
+
+
+_REDUCING = {uid.JPEG2000: _of_jpeg_2000, uid.JPEG2000Lossless: _of_jpeg_2000, uid.JPEGBaseline8Bit: _of_jpeg}

@@ -1,11 +1,12 @@
-"""Full float32 precision, for results that are stored or must agree between devices."""
+"""How ops compute: in full float32 precision, and in parts that fit the cache of a CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import Lock
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _BACKENDS: Any = torch.backends
 _OPERATIONS = (_BACKENDS.cudnn.conv, _BACKENDS.cuda.matmul, _BACKENDS.mkldnn.conv, _BACKENDS.mkldnn.matmul)
@@ -29,3 +30,10 @@ def true_float32() -> Iterator[None]:
         with _lock:
             for operation, precision in zip(_OPERATIONS, _found.pop(), strict=True):
                 operation.fp32_precision = precision
+
+
+def in_parts(op: Callable[[Tensor], Tensor], images: Tensor, pixels: int) -> Tensor:
+    """Apply an op to about ``pixels`` at a time on a CPU, where more would fall out of its cache."""
+    if not images.is_cpu:
+        return op(images)
+    return torch.cat([op(part) for part in images.split(max(1, pixels // images.shape[-2:].numel()))])

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from irmanet.core.spelling import column_name, folded
-from irmanet.data.patient_column import (
+from irmanet.data.image_column import DEFAULT_COLUMN, image_files, read_with_images
+from irmanet.data.patients import (
     NO_COLUMN,
     UnknownPatientColumnError,
     find_patient_column,
@@ -21,7 +22,6 @@ from irmanet.data.patient_column import (
 )
 from irmanet.data.readers.tables import Row, image_path
 from irmanet.data.records import Record, Side, code_in, side_named
-from irmanet.data.tables.image_column import DEFAULT_COLUMN, image_files, read_with_images
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma.schemes import CODE_COLUMN, ROW_SEPARATOR
 

@@ -1,19 +1,23 @@
-"""A test's metrics with confidence intervals, for all images and for each subgroup (a column's value)."""
+"""The metrics of a test with confidence intervals, overall and by subgroup, as CSV and in the terminal."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 
+from irmanet.core.files import write_csv
 from irmanet.core.spelling import column_name
-from irmanet.data.patient_column import names_patients
+from irmanet.core.terminal import print_table
+from irmanet.data.patients import names_patients
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.intervals import Estimate
 from irmanet.evaluation.label_map import columns_in
 from irmanet.evaluation.metrics import error_name, image_error
-from irmanet.evaluation.one_vs_rest import OneClass
+from irmanet.evaluation.one_vs_rest import OneClass, describe_figures
 from irmanet.evaluation.scores import Scores
 from irmanet.evaluation.statistics import ImageMean, Jackknife, renumbered, statistics_of
 from irmanet.irma import Scheme
@@ -21,6 +25,9 @@ from irmanet.irma.schemes import ROW_SEPARATOR
 
 MOST_SUBGROUPS = 200
 _FEW = 5  # In a small test, up to this many subgroups may well have one patient each.
+
+_HEADER = ("class", "images", "patients", "positives", "metric", "value", "low", "high")
+_MOST_CLASSES_PRINTED = 30
 
 
 @dataclass(frozen=True)
@@ -113,3 +120,80 @@ def _by_value(records: Sequence[Record], column: str) -> dict[str, list[int]]:
     for at, record in enumerate(records):
         positions[record.labels.get(column, "").replace(ROW_SEPARATOR, "|")].append(at)
     return positions
+
+
+@dataclass(frozen=True)
+class EstimateTables:
+    """Metrics with intervals, overall and by subgroup. Each list has the summary first, then each class.
+
+    Attributes:
+        by: The subgroups' estimates, by column and then by value.
+        positive: The positive class, whose metrics then replace the macro means in the summary.
+    """
+
+    overall: Sequence[Estimates]
+    by: Mapping[str, Mapping[str, Sequence[Estimates]]]
+    by_patient: bool
+    positive: str | None
+
+    @classmethod
+    def of(cls, scores: Scores, scheme: Scheme, columns: Sequence[str]) -> Self:
+        by = {column: dict(subgroups(scores, scheme, column)) for column in columns}
+        return cls(estimates(scores, scheme), by, scores.patient_groups is not None, scores.positive)
+
+    def write(self, folder: Path) -> None:
+        write_csv(folder / "intervals.csv", _HEADER, _rows(self.overall))
+        if self.by:
+            parts = ((column, *part) for column, values in self.by.items() for part in values.items())
+            rows = ((column, value, *row) for column, value, subgroup in parts for row in _rows(subgroup))
+            write_csv(folder / "subgroups.csv", ("column", "subgroup", *_HEADER), rows)
+
+    def print(self, metrics: Mapping[str, float]) -> None:
+        """Print the tables. ``metrics`` holds every metric, with or without an interval."""
+        figures = {
+            f"test/{name}": estimate for part in self.overall[:1] for name, estimate in part.figures.items()
+        }
+        rows = (
+            [name, str(value) if isinstance(value, int) else f"{value:.4g}", _range(figures.get(name))]
+            for name, value in metrics.items()
+        )
+        note = f"Intervals resample {'patients' if self.by_patient else 'images'}."
+        note += f" {describe_figures(self.positive)}" if self.overall else ""
+        print_table(["metric", "value", "95% interval"], rows, note=note)
+        if 0 < len(classes := self.overall[1:]) <= _MOST_CLASSES_PRINTED:
+            counts = [[str(part.label), f"{part.positives} of {part.images}"] for part in classes]
+            _print(["class", "images"], counts, classes, "Each class against the others")
+        for column, values in self.by.items():
+            parts = [subgroup[0] for subgroup in values.values()]
+            counts = [
+                [value or "(empty)", str(part.images), str(part.patients or "-")]
+                for value, part in zip(values, parts, strict=True)
+            ]
+            note = "Macro means are over the classes that a subgroup has."
+            note = (
+                f"{describe_figures(self.positive) if self.positive else note} subgroups.csv has each class."
+            )
+            _print([column, "images", "patients"], counts, parts, f"By {column}", note)
+
+
+def _rows(parts: Sequence[Estimates]) -> Iterator[tuple[object, ...]]:
+    for part in parts:
+        for name, estimate in part.figures.items():
+            yield part.label, part.images, part.patients, part.positives, name, *astuple(estimate)
+
+
+def _print(
+    header: list[str], counts: list[list[str]], parts: Sequence[Estimates], title: str, note: str = ""
+) -> None:
+    names = list(
+        dict.fromkeys(name for p in sorted(parts, key=lambda p: -len(p.figures)) for name in p.figures)
+    )
+    rows = (
+        [*cells, *(f"{e.mean:.3f} {_range(e)}" if (e := part.figures.get(name)) else "-" for name in names)]
+        for cells, part in zip(counts, parts, strict=True)
+    )
+    print_table([*header, *names], rows, title, note)
+
+
+def _range(estimate: Estimate | None) -> str:
+    return f"[{estimate.low:.3f}, {estimate.high:.3f}]" if estimate else ""

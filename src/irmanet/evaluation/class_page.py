@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 from irmanet.core.pages import write_page
 from irmanet.data.drawing import thumbnail
 from irmanet.evaluation.one_vs_rest import ClassFigures, label_set
-from irmanet.evaluation.report.plots import MOST_CLASSES
+from irmanet.evaluation.plots import MOST_CLASSES
 from irmanet.evaluation.scores import ScoredImage, Scores
 from irmanet.irma import Scheme, Terms
 

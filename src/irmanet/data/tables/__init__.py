@@ -1,1 +1,0 @@
-"""The tables that list images, labels, codes and features."""

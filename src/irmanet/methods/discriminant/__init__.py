@@ -1,1 +1,0 @@
-"""``model=discriminant``, the method of ``experiment=best``."""
