@@ -53,7 +53,7 @@ def test_a_file_replaced_at_the_same_size_and_time_is_noticed(index, released):
     if released:
         rewrite_in_format_3()
     replace_at_same_size_and_time("disk/a.bmp")
-    assert list(map(storage.presence, entries())) == ["changed"] + ["in place"] * 4
+    assert list(map(storage.staleness, entries())) == ["changed"] + ["in place"] * 4
     index()
     assert entries()[0].file == file_digest(Path("disk/a.bmp"))
 

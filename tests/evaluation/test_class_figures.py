@@ -10,7 +10,7 @@ from sklearn import metrics as sk
 from irmanet.core.files import read_csv
 from irmanet.data.records import Record
 from irmanet.evaluation.one_vs_rest import MACRO_MEANS, Probabilities
-from irmanet.evaluation.reporting import Findings
+from irmanet.evaluation.reporting import EvaluationReport
 from irmanet.evaluation.scores import RetrievalScorer
 from irmanet.irma import Scheme, Terms
 from irmanet.models.annotator import Outputs
@@ -51,7 +51,7 @@ def assert_equal_to_scikit_learns(folder, metrics, prefix=""):
 @pytest.mark.parametrize(("classes", "multilabel"), [(2, False), (40, False), (3, True)])
 def test_every_figure_is_scikit_learns_on_the_written_probabilities(tmp_path, classes, multilabel):
     scheme, scores = scored(tmp_path, classes, images=90, multilabel=multilabel)
-    Findings(scores, scheme, Terms()).write(tmp_path / "run")
+    EvaluationReport(scores, scheme, Terms()).write(tmp_path / "run")
     assert_equal_to_scikit_learns(tmp_path / "run", scores.metrics)
     pictures = {path.name for path in (tmp_path / "run").glob("*.png")}
     assert pictures == {
@@ -82,14 +82,14 @@ def test_sample_f1_and_accuracy_leave_unknown_labels_out(tmp_path):
 def test_a_test_of_one_class_has_no_means_and_no_nan(tmp_path):
     scheme = Scheme(name="column", column="part")
     scores = scores_of([("a", "a"), ("a", "b")], tmp_path, scheme)
-    Findings(scores, scheme, Terms()).write(tmp_path / "run")
+    EvaluationReport(scores, scheme, Terms()).write(tmp_path / "run")
     assert not scores.metrics.keys() & MACRO_MEANS
     assert "NaN" not in json.dumps(scores.metrics)
 
 
 def test_patients_are_stored_as_numbers_that_no_server_gets(tmp_path):
     scheme, scores = scored(tmp_path, 2, images=7)
-    Findings(scores, scheme, Terms()).write(tmp_path / "run", with_images=False)
+    EvaluationReport(scores, scheme, Terms()).write(tmp_path / "run", with_images=False)
     assert "".join(row["group"] for row in read_csv(tmp_path / "run/patient_groups.csv")) == "0001112"
     assert not any(PATIENT.encode() in path.read_bytes() for path in (tmp_path / "run").iterdir())
     assert "patient_groups.csv" not in shared_files(names=True, pictures=True)

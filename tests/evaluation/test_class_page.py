@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from irmanet.evaluation.class_page import MOST_TABLE_ROWS, ClassPage
 from irmanet.evaluation.plots import MOST_CLASSES
-from irmanet.evaluation.reporting import Findings
+from irmanet.evaluation.reporting import EvaluationReport
 from irmanet.irma import Scheme, Terms
 from irmanet.runs.mlflow.privacy import shared_files
 from tests.runs.comparison.synthetic import PATIENT, answers, codes, scores_of
@@ -28,7 +28,7 @@ def test_the_page_accounts_for_every_image(tmp_path_factory, pairs):
 
 def test_a_server_gets_pictures_and_names_only_as_allowed(tmp_path):
     run = tmp_path / "run"
-    Findings(scores_of(answers(codes(8)), tmp_path), IRMA, Terms()).write(run)
+    EvaluationReport(scores_of(answers(codes(8)), tmp_path), IRMA, Terms()).write(run)
 
     def sent(names, pictures):
         paths = [run / name for name in shared_files(names, pictures)]

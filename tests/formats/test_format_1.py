@@ -15,7 +15,7 @@ from irmanet.core.fingerprints import fingerprint
 from irmanet.launch.hydra.composing import compose_launch
 from irmanet.launch.preflight import Preflight
 from irmanet.models.retrieval import Index
-from irmanet.models.retrieval.storage import presence
+from irmanet.models.retrieval.storage import staleness
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder
 from tests.formats.comparing import assert_ends_as_it_would_have, assert_same_rows
@@ -48,7 +48,7 @@ def test_a_runs_own_index_notices_changed_files_but_not_new_readings(images):
     shutil.copy(same.path, changed.path)
     Path(cut.path).write_bytes(Path(cut.path).read_bytes()[:20])
     Image.fromarray(np.asarray(Image.open(deep.path)).astype(np.uint16) * 9).save(deep.path)
-    assert list(map(presence, (same, changed, cut, deep))) == ["in place", "changed", "changed", "in place"]
+    assert list(map(staleness, (same, changed, cut, deep))) == ["in place", "changed", "changed", "in place"]
 
 
 def test_finished_runs_are_reported_evaluated_and_combined_without_being_changed(irmanet, images):

@@ -13,7 +13,7 @@ from irmanet.data.drawing import thumbnail
 from irmanet.irma import Scheme, Terms
 from irmanet.models.annotator import Prediction
 from irmanet.models.retrieval import Entry
-from irmanet.models.retrieval.storage import Presence
+from irmanet.models.retrieval.storage import Staleness
 
 COLUMNS = ("query", "rank", "match", "distance", "label")
 FLAGS = {
@@ -38,7 +38,7 @@ class Shown:
     terms: str
     origin: str
     distance: float = 0.0
-    presence: Presence = "in place"
+    staleness: Staleness = "in place"
     flag: str | None = None
 
 
@@ -94,9 +94,9 @@ def _shown(query: Prediction, matches: Sequence[Match], scheme: Scheme, terms: T
                 words(entry.label),
                 _origin(entry),
                 round(distance, 6),
-                presence,
+                staleness,
             )
-            for path, name, (entry, distance, presence) in zip(paths, names, matches, strict=True)
+            for path, name, (entry, distance, staleness) in zip(paths, names, matches, strict=True)
         ),
     ]
 

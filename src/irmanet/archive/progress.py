@@ -16,7 +16,7 @@ import torch
 from irmanet.core.files import FileState, state_of
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.journal import Journal
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.readers.images import VERSION as READER_VERSION
 from irmanet.data.readers.images import (
     UnreadableImageError,
@@ -76,14 +76,14 @@ class PredictionCache:
                 self._keep(path, key, self._of_version_2[key])
         left = [state.key not in self.journal for state in states]
         if not all(left):
-            tell(f"{left.count(False)} of {len(files)} files were done before.")
+            log(f"{left.count(False)} of {len(files)} files were done before.")
         present = [is_left and state.size is not None for is_left, state in zip(left, states, strict=True)]
         if delegate and any(present):
             delegate(self, [Path(os.path.realpath(path)) for path in compress(files, present)])
             self.journal.refresh()
             left = [state.key not in self.journal for state in states]
             if any(left):
-                tell(f"The shards could not read {sum(left)} files, which are now tried here.")
+                log(f"The shards could not read {sum(left)} files, which are now tried here.")
         return self._results(files, states, left)
 
     def recall(self, state: FileState) -> Annotated:

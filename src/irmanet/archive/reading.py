@@ -12,7 +12,7 @@ import numpy as np
 
 from irmanet.archive.progress import Delegate, PredictionCache
 from irmanet.core.files import unguarded
-from irmanet.core.terminal import progress, tell
+from irmanet.core.terminal import log, progress
 from irmanet.data.readers.files import deleted_files, files_to_read, is_reachable
 from irmanet.data.readers.images import UnreadableImageError
 from irmanet.errors import IrmanetError, first_few
@@ -102,7 +102,7 @@ class Reading:
                     if self._out and self._has_vanished(result):
                         self._vanished.append(result.path)
                     else:
-                        tell(str(result))
+                        log(str(result))
                 bar.update()
                 yield result
         self._refuse_if_files_vanished()
@@ -134,7 +134,7 @@ class Reading:
                 "are back, or at once if you deleted them."
             )
         for path in vanished:
-            tell(f"{path}: it was deleted while the command ran.")
+            log(f"{path}: it was deleted while the command ran.")
 
     def _expected_but_away(self) -> list[Path]:
         if not (expected := set(map(os.path.abspath, self._expected))):
@@ -159,7 +159,7 @@ class Reading:
 
     def exit_code(self) -> int:
         if self._unreadable:
-            tell(f"{len(self._unreadable)} of {len(self.files)} files could not be read.")
+            log(f"{len(self._unreadable)} of {len(self.files)} files could not be read.")
         return int(bool(self._unreadable))
 
 

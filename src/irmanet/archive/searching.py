@@ -6,22 +6,22 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.models.annotator.predictions import Outputs, Prediction
 from irmanet.models.annotator.storage import model_folder
 from irmanet.models.retrieval import Entry, Index, clusters
-from irmanet.models.retrieval.storage import Presence, presence
+from irmanet.models.retrieval.storage import Staleness, staleness
 
 _QUERIES_AT_ONCE = 32
 
 
-def own_index(run: Path) -> Path | None:
+def run_index(run: Path) -> Path | None:
     """The index of a model's training images, if the model is still in its run."""
     home = model_folder(run).resolve().parent
-    return home / "index" if keeps_own_index(home) and Index.exists(home / "index") else None
+    return home / "index" if keeps_run_index(home) and Index.exists(home / "index") else None
 
 
-def keeps_own_index(folder: Path) -> bool:
+def keeps_run_index(folder: Path) -> bool:
     """Whether a folder is a run or an ensemble, whose ``index/`` holds the training images."""
     return any((folder / name).is_file() for name in ("run.json", "ensemble.json"))
 
@@ -31,7 +31,7 @@ class Match(NamedTuple):
 
     entry: Entry
     distance: float
-    presence: Presence
+    staleness: Staleness
 
 
 def search(
@@ -39,17 +39,15 @@ def search(
 ) -> Iterator[tuple[Prediction, Sequence[Match]]]:
     """Yield each query's prediction and best matches. Stale files are skipped, unless all are stale."""
     if not (exact or index.clusters) and len(index.entries) >= clusters.LEAST_ENTRIES:
-        tell(
-            "This index is of an earlier release, so every image is compared. `irmanet index` makes it fast."
-        )
+        log("This index is of an earlier release, so every image is compared. `irmanet index` makes it fast.")
     finder, remaining = _Finder(index, top, exact), iter(queries)
     while batch := list(islice(remaining, _QUERIES_AT_ONCE)):
         predictions, rows = zip(*batch, strict=True)
         yield from zip(predictions, finder.best(Outputs.cat(rows)), strict=True)
     if finder.stale and finder.any_in_place:
-        tell(f"Passed over {len(finder.stale)} indexed images whose files are missing or changed.")
+        log(f"Passed over {len(finder.stale)} indexed images whose files are missing or changed.")
     elif finder.stale:
-        tell(
+        log(
             f"None of the indexed files, such as {index.entries[0].path}, is in place. "
             "The matches are ranked as they were indexed."
         )
@@ -60,7 +58,7 @@ class _Finder:
 
     def __init__(self, index: Index, top: int, exact: bool) -> None:
         self._index, self._top, self._depth, self._exact = index, top, top, exact
-        self._presence = cache(lambda at: presence(index.entries[at]))
+        self._presence = cache(lambda at: staleness(index.entries[at]))
         self.stale: set[int] = set()
 
     @cached_property

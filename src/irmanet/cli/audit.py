@@ -19,14 +19,14 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.archive.curation.listing import labelled_images
     from irmanet.archive.curation.pages import print_audit, write_audit
     from irmanet.core.outputs import output_folder
-    from irmanet.core.terminal import tell
+    from irmanet.core.terminal import log
     from irmanet.data.patients import lack_patients, with_dicom_patients
     from irmanet.launch.hydra.data_overrides import data_at
 
     source, scheme = data_at(arguments.dataset, arguments.overrides)
     listed, scheme = labelled_images(source, scheme, not arguments.no_labels)
     if scheme:
-        tell(f"The labels are those in {', '.join(map(repr, scheme.table_columns))}.")
+        log(f"The labels are those in {', '.join(map(repr, scheme.table_columns))}.")
     with (
         output_folder(arguments.out, "audit", arguments.force, [arguments.dataset]) as folder,
         open_cache(arguments.output_root / "cache") as cache,

@@ -12,7 +12,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.core.terminal import show
     from irmanet.data.dataset import DataSet, print_inventory, print_label_counts, read_dataset
     from irmanet.data.image_store import identify
-    from irmanet.data.label_checks import tell_how_labels_were_read
+    from irmanet.data.label_checks import log_how_labels_were_read
     from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
     from irmanet.data.splits import SplitSettings
     from irmanet.irma import Scheme
@@ -26,7 +26,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     if scheme:
         DataSet(listed).require_learnable_labels(scheme)
     for possible in [] if scheme else each_column:
-        tell_how_labels_were_read(listed, possible)
+        log_how_labels_were_read(listed, possible)
     readable = read_dataset(source, listed, identify)
     dataset = readable.without_leaks()
     for problem in dataset.left_out:

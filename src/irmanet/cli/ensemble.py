@@ -25,7 +25,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.core.outputs import output_folder
     from irmanet.core.terminal import print_metrics
-    from irmanet.evaluation.one_vs_rest import describe_figures
+    from irmanet.evaluation.one_vs_rest import describe_metrics
     from irmanet.launch.ensembling import build_ensemble
 
     with output_folder(arguments.out, "ensemble", arguments.force, arguments.runs) as partial:
@@ -37,7 +37,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     if metrics:
         print_metrics({name: value for name, value in metrics.items() if name.startswith("test/")})
     if "test/f1" in metrics or "test/specificity" in metrics:
-        print(describe_figures(positive))
+        print(describe_metrics(positive))
     print(f"Results: {arguments.out}")
     return 0
 

@@ -36,7 +36,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_code_table(parser)
     arguments = parser.parse_intermixed_args(argv)
 
-    from irmanet.archive.searching import own_index
+    from irmanet.archive.searching import run_index
     from irmanet.core.files import write_json
     from irmanet.core.outputs import output_folder
     from irmanet.core.spelling import column_name
@@ -44,7 +44,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.data.seen import SeenImages
     from irmanet.evaluation.estimates import EstimateTables
     from irmanet.evaluation.label_map import read_rules
-    from irmanet.evaluation.reporting import Findings
+    from irmanet.evaluation.reporting import EvaluationReport
     from irmanet.irma import Terms
     from irmanet.launch.hydra.data_overrides import data_at
     from irmanet.models.annotator import Annotator
@@ -64,11 +64,11 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         source, scheme = data_at(arguments.dataset, arguments.overrides, annotator.scheme)
         data = ExternalData(source, scheme, rules, by, arguments.skip_unreadable, arguments.other_site)
         index = seen = None
-        if home := own_index(arguments.run):
+        if home := run_index(arguments.run):
             index = Index.load(home, annotator.fingerprint())
             seen = SeenImages.load(home) or seen_images(RunFolder(home.parent), index)
         scores, left_out = evaluate(annotator, data, index, seen)
-        Findings(scores, annotator.scheme, terms).write(folder)
+        EvaluationReport(scores, annotator.scheme, terms).write(folder)
         tables = EstimateTables.of(scores, annotator.scheme, by)
         tables.write(folder)
         write_left_out(folder, left_out)

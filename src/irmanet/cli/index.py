@@ -18,7 +18,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.archive.indexing import write_grown_index
     from irmanet.archive.progress import Needs, PredictionCache
     from irmanet.archive.reading import Reading
-    from irmanet.archive.searching import keeps_own_index
+    from irmanet.archive.searching import keeps_run_index
     from irmanet.core.journal import discarded_when_done, journal_folder
     from irmanet.core.outputs import output_file
     from irmanet.models.annotator import Annotator
@@ -26,7 +26,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.models.retrieval.storage import INDEX_FILE
 
     shards, out = shards_of(arguments), arguments.out.resolve()
-    if keeps_own_index(out.parent) and out.name == "index":
+    if keeps_run_index(out.parent) and out.name == "index":
         raise IrmanetError(f"{out} is a run's own index, which stays as it is. Name another folder.")
     if out.is_file():
         raise IrmanetError(f"{arguments.out} is a file. Name a folder.")

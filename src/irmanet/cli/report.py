@@ -43,7 +43,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.core.files import require_suffix, write_text
     from irmanet.core.outputs import output_file
-    from irmanet.core.terminal import tell
+    from irmanet.core.terminal import log
     from irmanet.launch.tuning.summary import with_best_trials
     from irmanet.runs.comparison import formats
     from irmanet.runs.comparison.layout import compare, why_uncompared
@@ -81,5 +81,5 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     for out in outputs:
         print(f"Wrote {out}")
     if baseline and (reason := why_uncompared(comparisons, baseline)):
-        tell(f"Nothing was compared with the baseline {arguments.baseline}: {reason}.")
+        log(f"Nothing was compared with the baseline {arguments.baseline}: {reason}.")
     return 0

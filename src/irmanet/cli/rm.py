@@ -16,25 +16,25 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from rich.filesize import decimal
 
-    from irmanet.core.terminal import show, tell
+    from irmanet.core.terminal import log, show
     from irmanet.runs.mlflow.removal import removal_of
 
     with removal_of(arguments.runs) as removal:
         for item in removal.items:
-            tell(f"{item.folder}{f' ({item.remark})' if item.remark else ''}")
+            log(f"{item.folder}{f' ({item.remark})' if item.remark else ''}")
         freed = decimal(removal.freed)
         if not arguments.yes:
             print(f"Remove for good, which frees {freed}? [y/N] ", end="", file=sys.stderr, flush=True)
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-                tell("Nothing was removed.")
+                log("Nothing was removed.")
                 return 1
         removal.carry_out()
     for item in removal.items:
         if kept := item.kept():
-            tell(f"Kept in {item.folder}, as changed or not written by irmanet: {first_few(kept, limit=50)}.")
+            log(f"Kept in {item.folder}, as changed or not written by irmanet: {first_few(kept, limit=50)}.")
         for folder in (folder for folder in item.artifacts if folder.exists()):
-            tell(f"{folder} stays, since it holds other artifacts.")
+            log(f"{folder} stays, since it holds other artifacts.")
         if left := sorted(path.name for path in item.folder.glob("*")):
-            tell(f"{item.folder} stays, since it holds other files: {first_few(left)}.")
+            log(f"{item.folder} stays, since it holds other files: {first_few(left)}.")
     show(f"Freed {freed}.")
     return 0

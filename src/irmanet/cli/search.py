@@ -25,7 +25,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     from irmanet.archive.matches import report_matches
     from irmanet.archive.reading import Reading
-    from irmanet.archive.searching import own_index, search
+    from irmanet.archive.searching import run_index, search
     from irmanet.core.files import require_suffix
     from irmanet.core.outputs import output_file
     from irmanet.irma import Terms
@@ -37,7 +37,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         require_suffix(out, ".csv", ".html")
     with output_file(out, "search", arguments.force, inputs) if out else nullcontext() as partial:
         annotator, terms = Annotator.load(arguments.run, trust=arguments.trust), Terms(arguments.code_table)
-        folder = arguments.index or own_index(arguments.run)
+        folder = arguments.index or run_index(arguments.run)
         if folder is None:
             raise IrmanetError(
                 "This model came without its run's index. Build one, and name it with --index."

@@ -39,7 +39,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.core.files import require_suffix
     from irmanet.core.outputs import output_file
     from irmanet.core.spelling import column_name
-    from irmanet.core.terminal import tell
+    from irmanet.core.terminal import log
     from irmanet.data.patients import names_patients
     from irmanet.errors import IrmanetError
 
@@ -54,7 +54,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     ):
         archive = Archive(listed, cache, [LARGE])
         for item in archive.unreadable:
-            tell(f"{item.record.path}: {item.reason}.")
+            log(f"{item.record.path}: {item.reason}.")
         if not (records := archive.records):
             raise IrmanetError(f"None of the files in {arguments.path} could be read.")
         labels = {real_name(file): label for file, label in worklist.labels}

@@ -5,7 +5,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from irmanet.core.signals import stop_request
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -21,7 +21,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     if uri.startswith(("http:", "https:")):
         print(f"{str(configured_server()).rstrip('/')}{shared_page(uri)}")
         return 0
-    tell("Starting MLflow...")
+    log("Starting MLflow...")
     with stop_request.listening():
         serve(uri, arguments.port, _announce)
     return 0
@@ -29,4 +29,4 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
 def _announce(link: str) -> None:
     print(link, flush=True)
-    tell("Open this link in a browser. Ctrl-C stops the server.")
+    log("Open this link in a browser. Ctrl-C stops the server.")

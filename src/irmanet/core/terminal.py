@@ -14,7 +14,7 @@ from tqdm import tqdm
 _SECONDS_PER_LINE = 30
 
 
-def tell(message: str) -> None:
+def log(message: str) -> None:
     """Log a line to standard error without tearing a progress bar."""
     _write(_printable(message), sys.stderr)
 
@@ -32,7 +32,7 @@ def progress(description: str, total: int | None, unit: str = "image", done: int
 class _ProgressLines(tqdm):
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None:  # tqdm passes an empty message to wipe its bar.
-            tell(str(self))
+            log(str(self))
 
     def clear(self, nolock: bool = False) -> None:
         """Do nothing, since a logged line cannot be erased."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.readers.tables import Row, image_id, once_each, read_table
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError, first_few
@@ -44,7 +44,7 @@ def read_features(file: Path, records: Sequence[Record]) -> np.ndarray:
         marks.note(row, columns)
     marks.require_clear()
     if remarks:
-        tell(f"{file}: there are no numbers in {first_few([repr(name) for name in remarks])}; left out.")
+        log(f"{file}: there are no numbers in {first_few([repr(name) for name in remarks])}; left out.")
     if missing := [f"{r.id} ({r.place})" for r in records if image_id(r.id) not in vectors]:
         raise IrmanetError(f"{file} has no row for image {first_few(missing, limit=3)}.")
     return np.stack([vectors[image_id(record.id)] for record in records])

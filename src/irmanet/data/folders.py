@@ -12,7 +12,7 @@ import numpy as np
 
 from irmanet.core.files import read_json
 from irmanet.core.spelling import folded
-from irmanet.core.terminal import progress, tell
+from irmanet.core.terminal import log, progress
 from irmanet.data.patient_clues import are_patients_folders
 from irmanet.data.readers.dicom.files import header_labels, label_keyword
 from irmanet.data.readers.files import files_to_read
@@ -38,7 +38,7 @@ def without_masks(root: Path, files: Sequence[Path], advice: str = "") -> list[P
     masks = _masks({file: name.casefold() for file, name in names.items()})
     if masks:
         listed = first_few([names[file] for file in files if file in masks], limit=3)
-        tell(f"Leaving out {len(masks)} masks: {listed}.{advice}")
+        log(f"Leaving out {len(masks)} masks: {listed}.{advice}")
     return [file for file in files if file not in masks]
 
 
@@ -189,7 +189,7 @@ def _without_excluded(root: Path, files: list[Path], globs: Sequence[str]) -> li
         pattern = glob.replace("\\", "/").removeprefix("./").strip("/").casefold()
         matches = re.compile("|".join(translate(f"*/{pattern}{rest}") for rest in ("", "/*"))).match
         found = [file for file in files if matches(f"/{file.relative_to(root).as_posix().casefold()}")]
-        tell(f"Leaving out {len(found)} files that match {glob!r}.")
+        log(f"Leaving out {len(found)} files that match {glob!r}.")
         excluded.update(found)
     return [file for file in files if file not in excluded]
 

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from irmanet.core.spelling import column_name
-from irmanet.core.terminal import as_typed, tell
+from irmanet.core.terminal import as_typed, log
 from irmanet.data.readers.image_lookup import (
     IMAGE_SUFFIX,
     AmbiguousNameError,
@@ -62,7 +62,7 @@ def image_files(
         message = f"{file}: {len(rows) - len(found)} missing: {reason}"
         if not found:
             raise IrmanetError(message)
-        tell(message)
+        log(message)
     if not found:
         others = _likely_columns(file, root, encoding, passed_over=column, only_sure=True)
         raise IrmanetError(

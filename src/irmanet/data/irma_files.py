@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.readers.tables import NoHeaderError, Row, image_id, once_each, read_table, read_text
 from irmanet.data.records import Record, Side, code_in
 from irmanet.errors import IrmanetError, first_few
@@ -169,7 +169,7 @@ def _read_codes(file: Path, code_columns: Sequence[str], parse: Callable[[str], 
     if code_column is None:
         raise IrmanetError(f"{file} has no column named {' or '.join(code_columns)}.")
     if len(columns) > 2:
-        tell(f"{file}: reading the column '{code_column}'.")
+        log(f"{file}: reading the column '{code_column}'.")
     named = once_each((image_id(row[id_column]), row) for row in rows)
     codes = {name: code_in(row, code_column, parse) for name, row in named if code_column in row.cells}
     if not codes:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from irmanet.core.spelling import folded
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma.schemes import NEGATIVE, POSITIVE, ROW_SEPARATOR, UNKNOWN, Scheme, listed_labels, marks_in
@@ -22,7 +22,7 @@ _LEAST_FOR_A_YES, _LEAST_FOR_AN_EMPTY_CELL = 0.1, 0.05
 
 def require_clear_labels(records: Sequence[Record], scheme: Scheme) -> None:
     """Refuse labels that are ambiguous, and say how the others were read where that could surprise."""
-    tell_how_labels_were_read(records, scheme)
+    log_how_labels_were_read(records, scheme)
     if scheme.columns:
         problems = list(_bad_marks(records, scheme))
     elif scheme.is_multilabel:
@@ -35,20 +35,20 @@ def require_clear_labels(records: Sequence[Record], scheme: Scheme) -> None:
         _ask_about_empty_cells(records, scheme)
 
 
-def tell_how_labels_were_read(records: Sequence[Record], scheme: Scheme) -> None:
+def log_how_labels_were_read(records: Sequence[Record], scheme: Scheme) -> None:
     """Name the labels that depend on a guessed encoding, and the words that were read as an empty cell."""
     meaning = "negative" if scheme.empty == "negative" else "unlabelled"
     for column in scheme.table_columns:
         words = Counter(record.placeholders[column] for record in records if column in record.placeholders)
         for word, count in words.most_common(3):
-            tell(
+            log(
                 f"{count} images with {word!r} in the column '{column}' count as {meaning}, as with an empty "
                 "cell. If that is a label, give it another name."
             )
         if records and (encoding := records[0].guessed_encoding):
             labels = [cell for cell in _first_with_each_cell(records, column) if not cell.isascii()]
             if labels:
-                tell(f"In {encoding}, the column '{column}' has {first_few(labels)}.")
+                log(f"In {encoding}, the column '{column}' has {first_few(labels)}.")
 
 
 def doubts(records: Sequence[Record], column: str) -> list[str]:

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import pairwise
 from statistics import median
 
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.patients import NO_COLUMN, found_in_paths, paths_of, patient_in
 from irmanet.data.readers.dicom.files import header_labels
 from irmanet.data.readers.image_lookup import IMAGE_SUFFIX, MASK_WORD, UNIQUE_NAME
@@ -81,7 +81,7 @@ def ask_about_patients(records: Sequence[Record], scheme: Scheme | None) -> None
     )
     if not any(record.side for record in records):
         raise IrmanetError(message)
-    tell(message)  # Only a warning: a publisher knows more about its split than file names show.
+    log(message)  # Only a warning: a publisher knows more about its split than file names show.
 
 
 def _tell_of_parted_exports(records: Sequence[Record]) -> None:
@@ -90,7 +90,7 @@ def _tell_of_parted_exports(records: Sequence[Record]) -> None:
         if record.side and record.export_source:
             sides[record.export_source].add(record.side)
     if parted := [f"{source}.rf.*" for source, found in sides.items() if len(found) > 1]:
-        tell(
+        log(
             f"Files that are named after one source image lie on two sides of the split: "
             f"{first_few(parted, limit=3)}. If they are copies, that flatters the results. Move them to one "
             "side, or for a table add data.split=none."

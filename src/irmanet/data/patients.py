@@ -8,7 +8,7 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.readers.dicom.pixels import patient_id
 from irmanet.data.readers.tables import column_name, folded
 from irmanet.data.records import Record
@@ -165,7 +165,7 @@ def with_patients_from_paths(records: Sequence[Record], pattern: str) -> list[Re
     if unmatched := [r.id for r, patient in zip(records, patients, strict=True) if patient is None]:
         if len(unmatched) == len(records):
             raise IrmanetError(f"data.patient_pattern={pattern} matches no path, such as {unmatched[0]}.")
-        tell(
+        log(
             f"data.patient_pattern finds no patient in {len(unmatched)} paths, such as {unmatched[0]}. "
             "Each of these images counts as a patient of its own."
         )

@@ -17,7 +17,7 @@ from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.intervals import Estimate
 from irmanet.evaluation.label_map import columns_in
 from irmanet.evaluation.metrics import error_name, image_error
-from irmanet.evaluation.one_vs_rest import OneClass, describe_figures
+from irmanet.evaluation.one_vs_rest import OneClass, describe_metrics
 from irmanet.evaluation.scores import Scores
 from irmanet.evaluation.statistics import ImageMean, Jackknife, renumbered, statistics_of
 from irmanet.irma import Scheme
@@ -158,7 +158,7 @@ class EstimateTables:
             for name, value in metrics.items()
         )
         note = f"Intervals resample {'patients' if self.by_patient else 'images'}."
-        note += f" {describe_figures(self.positive)}" if self.overall else ""
+        note += f" {describe_metrics(self.positive)}" if self.overall else ""
         print_table(["metric", "value", "95% interval"], rows, note=note)
         if 0 < len(classes := self.overall[1:]) <= _MOST_CLASSES_PRINTED:
             counts = [[str(part.label), f"{part.positives} of {part.images}"] for part in classes]
@@ -171,7 +171,7 @@ class EstimateTables:
             ]
             note = "Macro means are over the classes that a subgroup has."
             note = (
-                f"{describe_figures(self.positive) if self.positive else note} subgroups.csv has each class."
+                f"{describe_metrics(self.positive) if self.positive else note} subgroups.csv has each class."
             )
             _print([column, "images", "patients"], counts, parts, f"By {column}", note)
 

@@ -8,7 +8,7 @@ from shlex import quote
 from typing import NamedTuple
 
 from irmanet.core.spelling import column_name, folded
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.readers.tables import read_table
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError, first_few
@@ -86,9 +86,9 @@ class LabelMap:
         absent = [name for name in self.classes if name not in named.values()]
         unknown = [name for name in absent if self.data.columns or self._targets.get(self._key(name)) == ""]
         if unknown:
-            tell(f"These labels of the model's are not scored: {first_few(unknown, limit=_LISTED)}.")
+            log(f"These labels of the model's are not scored: {first_few(unknown, limit=_LISTED)}.")
         if negative := [name for name in absent if name not in unknown]:
-            tell(
+            log(
                 f"No image has {first_few(negative)}, so predicting them counts as wrong. "
                 f"If the data was not labelled for one, add {Rule(negative[0], '')}."
             )
@@ -102,7 +102,7 @@ class LabelMap:
         if not (new := sorted(set(named.values()) - {"", *self.classes})):
             return
         if self.data.axes and self.model.axes:
-            tell(f"The model was not trained on these classes, so they count as wrong: {first_few(new)}.")
+            log(f"The model was not trained on these classes, so they count as wrong: {first_few(new)}.")
             return
         advice = (
             f"Map each onto one of its classes ({first_few(self.classes, limit=_LISTED)}) as in "
@@ -110,9 +110,7 @@ class LabelMap:
         )
         if self.model.axes or not {*self.classes} & {*named.values()}:
             raise IrmanetError(f"The model does not know {first_few(new, limit=_LISTED)}. {advice}")
-        tell(
-            f"The model was not trained on these classes, so they count as wrong: {first_few(new)}. {advice}"
-        )
+        log(f"The model was not trained on these classes, so they count as wrong: {first_few(new)}. {advice}")
 
     @cached_property
     def _targets(self) -> dict[str, str]:

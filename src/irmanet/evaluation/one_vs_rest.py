@@ -252,7 +252,7 @@ def as_macro_means(metrics: Mapping[str, float]) -> dict[str, float]:
     }
 
 
-def describe_figures(positive: str | None) -> str:
+def describe_metrics(positive: str | None) -> str:
     """Return a sentence that says whether the metrics are macro means or the positive class's."""
     whose = "macro means over the classes" if positive is None else f"those of the finding {positive!r}"
     return f"AUROC, average precision, F1, sensitivity and specificity are {whose}."

@@ -67,7 +67,7 @@ def _match_row(image: ScoredImage) -> tuple[object, ...]:
 
 
 @dataclass(frozen=True)
-class Findings:
+class EvaluationReport:
     """The test report, which writes a test's scores into a folder."""
 
     scores: Scores

@@ -76,9 +76,9 @@ def start(
         raise IrmanetError(f"A run that is like {like} cannot go into that folder. Name another one.")
 
     if request.space:
-        from irmanet.launch.tuning.running import launch_search
+        from irmanet.launch.tuning.running import launch_tuning
 
-        return launch_search(request, request.space, config_dir, base)
+        return launch_tuning(request, request.space, config_dir, base)
 
     from irmanet.launch.launching import launch
 

@@ -8,9 +8,9 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from irmanet.archive.searching import keeps_own_index
+from irmanet.archive.searching import keeps_run_index
 from irmanet.core.files import read_csv
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.dataset import DataSet
 from irmanet.data.records import Record
 from irmanet.data.seen import SeenImages
@@ -73,7 +73,7 @@ def _tell_unchecked(weights: Path, dataset: DataSet) -> None:
     if _told.get(weights) is dataset:
         return
     _told[weights] = dataset
-    tell(
+    log(
         f"irmanet cannot check whether the weights in {weights} were trained on this run's test or "
         "validation images, which would flatter the figures. Only a run's folder with its index/ records "
         "that, so give model.init such a folder if there is one."
@@ -96,14 +96,14 @@ def _ancestor(weights: Path) -> _Ancestor:
     if not weights.exists():
         return _Ancestor(weights)
     folder = weights if weights.is_dir() else weights.parent
-    is_fold = folder.parent.name == "folds" and not keeps_own_index(folder)
+    is_fold = folder.parent.name == "folds" and not keeps_run_index(folder)
     if is_fold:
         folder = folder.parents[1]
-    elif folder.name == "model" and not keeps_own_index(folder):
+    elif folder.name == "model" and not keeps_run_index(folder):
         folder = folder.parent
     elif not weights.is_dir():
         return _Ancestor(weights)
-    if not keeps_own_index(folder):  # An index/ beside a copied model may hold any images.
+    if not keeps_run_index(folder):  # An index/ beside a copied model may hold any images.
         return _Ancestor(weights)
     run, index = RunFolder(folder), folder / "index"
     seen = SeenImages.load(index) or (seen_images(run, Index.load(index)) if Index.exists(index) else None)

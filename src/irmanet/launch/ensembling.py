@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from irmanet.archive.searching import own_index
+from irmanet.archive.searching import run_index
 from irmanet.core.files import read_csv, write_json
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.seen import SeenImages
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
@@ -66,7 +66,7 @@ def build_ensemble(
     if combine == "mean" and len(decodings) == 1:
         ensemble.decode = decodings.pop()
     ensemble.choose_decoding(decode)
-    tell(f"{len(members)} members, combined by their {combine}, with decode={ensemble.decode}.")
+    log(f"{len(members)} members, combined by their {combine}, with decode={ensemble.decode}.")
     record: dict[str, object] = {
         "format": ENSEMBLE_FORMAT,
         "members": [member.name for member in members],
@@ -78,13 +78,13 @@ def build_ensemble(
     try:
         evaluator, configs = _evaluator(ensemble, members)
     except IrmanetError as reason:
-        tell(f"The ensemble is not scored, and has no index of training images. {reason}")
+        log(f"The ensemble is not scored, and has no index of training images. {reason}")
     else:
         uniform = all(config.prior == "uniform" for config in configs.values())
         if len(evaluator.split.val):
             evaluator.calibrate(evaluator.held_out(), "uniform" if uniform else None, prior_power=0.0)
         else:
-            tell("No image was held out from all members, so their own calibration and limits stand.")
+            log("No image was held out from all members, so their own calibration and limits stand.")
         scores, (run, config) = evaluator.scores(), next(iter(configs.items()))
         write_split(out, evaluator.dataset, evaluator.split)
         seen = filter(None, (SeenImages.load(member.path / "index") for member in configs))
@@ -113,7 +113,7 @@ def _members(path: Path, trust: Collection[str]) -> list[_Member]:
 
 def _training_codes(members: Sequence[_Member]) -> list[str]:
     folders = {member.run.path for member in members if member.run and member.annotator.scheme.axis}
-    indexes = [Index.load(index) for folder in folders if (index := own_index(folder))]
+    indexes = [Index.load(index) for folder in folders if (index := run_index(folder))]
     return list({entry.code for index in indexes for entry in index.entries if entry.code})
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from irmanet.core.files import write_csv, write_json, write_text
 from irmanet.core.plugins.instantiate import importing_from, packages_named
 from irmanet.core.signals import Interrupted, stop_request, stop_with_parent
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.errors import NO_USE_RESUMING, IrmanetError, explain, out_of_memory
 from irmanet.evaluation.evaluator import SplitScores
 from irmanet.evaluation.reporting import draw_reconstructions
@@ -56,11 +56,11 @@ def run_job(folder: RunFolder, preflight: Preflight, callbacks: Callbacks) -> st
                 run_as_hydra_would(folder, lambda *_: _train(folder, config, data, tracker), callbacks)
     except Interrupted:
         close(folder, "KILLED")
-        tell(f"{folder.state.name} was stopped.")
+        log(f"{folder.state.name} was stopped.")
         raise
     except Exception as error:
         message = _lack_of_memory(error, config) or explain(error)
-        tell(message or traceback.format_exc())
+        log(message or traceback.format_exc())
         reason = message or f"{type(error).__name__}: {error}"
         if isinstance(error, _MISTAKES_IN_CODE) and not message:
             reason = f"{reason.rstrip('.')}. {NO_USE_RESUMING}"
@@ -81,7 +81,7 @@ def close(folder: RunFolder, status: Status, error: str | None = None, details: 
             if details:
                 write_text(folder.traceback, details)
         except IrmanetError as failure:  # The disk may be why the run failed, and other jobs must go on.
-            tell(str(failure))
+            log(str(failure))
         if folder.finished:
             folder.tidy()
         Tracker(folder, RunConfig.parse(folder.config())).publish()

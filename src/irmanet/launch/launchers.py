@@ -30,7 +30,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from irmanet.core.environment import READERS, usable_cores
 from irmanet.core.plugins.instantiate import check
 from irmanet.core.signals import stop_request
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.readers.parallel import most_workers
 from irmanet.errors import IrmanetError, explain
 from irmanet.launch.hydra.job import read_record
@@ -71,10 +71,10 @@ def submit_and_wait(task: Task, settings: Sequence[Mapping[str, Any]]) -> None:
             submitted = _executor(settings[numbers[0]]).map_array(_Requeued(task), numbers)
             jobs |= zip(numbers, submitted, strict=True)
     except Exception as error:  # The arrays that were accepted run all the same.
-        tell(f"The launcher failed: {error}")
+        log(f"The launcher failed: {error}")
     for number, job in jobs.items():
         if cause := "The job ended without a result." if job.exception() else job.result():
-            tell(f"{task.name(task.folders[number])}: {cause} See {job.paths.stderr}")
+            log(f"{task.name(task.folders[number])}: {cause} See {job.paths.stderr}")
 
 
 def _executor(settings: Mapping[str, Any]) -> submitit.AutoExecutor:
@@ -108,7 +108,7 @@ def run_with_launcher(home: Path, launcher: Mapping[str, Any], folders: Sequence
         )
     check_launcher(settings[0])
     hardware = RunConfig.parse(folders[0].config()).trainer
-    tell(f"Launching {len(folders)} jobs. Each writes its progress to job.log in its folder.")
+    log(f"Launching {len(folders)} jobs. Each writes its progress to job.log in its folder.")
     for folder in folders:  # A job that runs already, or whose disk is full, says so itself.
         with suppress(IrmanetError), locked(folder.path):
             folder.open_log()
@@ -141,7 +141,7 @@ def hand_over(
             else:
                 _launch_with_plugin(loader, config, launcher, task)
     except Exception as error:
-        tell(f"The launcher failed: {error}")
+        log(f"The launcher failed: {error}")
     finally:
         if is_joblib:  # It would keep its idle workers for minutes.
             get_reusable_executor(reuse=True).shutdown()
@@ -203,5 +203,5 @@ def close_if_abandoned(folder: RunFolder) -> None:
     if stop_request.received:
         close(folder, "KILLED")
     else:
-        log = " See job.log." if (folder.path / "job.log").exists() else ""
-        close(folder, "FAILED", f"Its process was killed, perhaps for lack of memory.{log}")
+        hint = " See job.log." if (folder.path / "job.log").exists() else ""
+        close(folder, "FAILED", f"Its process was killed, perhaps for lack of memory.{hint}")

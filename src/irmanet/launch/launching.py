@@ -16,12 +16,12 @@ from irmanet.launch import trust
 from irmanet.launch.checks import check_new_job
 from irmanet.launch.hydra.composing import Job, Launch
 from irmanet.launch.hydra.job import env_set, setting, write_record
-from irmanet.launch.hydra.search_space import SEARCH_FILE
+from irmanet.launch.hydra.search_space import TUNING_FILE
 from irmanet.launch.launchers import runs_here
 from irmanet.launch.preflight import Preflight
 from irmanet.launch.sweep import Sweep, run_all
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import OWN_NAMES, RunFolder, RunState, locked, runs_in
+from irmanet.runs.folder import RESERVED_NAMES, RunFolder, RunState, locked, runs_in
 from irmanet.runs.mlflow.store import configured_server
 from irmanet.runs.run_data import RunData, summarise
 
@@ -81,7 +81,7 @@ def _reading_as_it_began(request: Launch) -> Launch:
 def check_job(job: Job, preflight: Preflight, run: RunFolder | None = None) -> RunData:
     """Check a new job, or one that has this folder already."""
     subdir = setting(job.hydra.config(job.config.as_dict(), Path()), "hydra.output_subdir")
-    if subdir is not None and (subdir in ("", "..", *OWN_NAMES) or Path(subdir).name != subdir):
+    if subdir is not None and (subdir in ("", "..", *RESERVED_NAMES) or Path(subdir).name != subdir):
         raise IrmanetError(f"hydra.output_subdir={subdir} is not a free name in a run's folder. Use .hydra.")
     if run and packages_named(run.config()) - packages_named(job.config.as_dict()):
         raise IrmanetError(f"{run.path} names other code than this command does. Name another folder.")
@@ -133,7 +133,7 @@ def _new_folder(parent: Path) -> Path:
 
 def _present_runs(home: Path, request: Launch) -> dict[str, RunFolder]:
     """Return the folder's runs by job fingerprint. Refuse a launch that shares no job with them."""
-    if (home / SEARCH_FILE).exists():
+    if (home / TUNING_FILE).exists():
         raise IrmanetError(f"{home} holds a search. Name another folder.")
     runs = runs_in(home)
     if runs and RunFolder(home).exists == request.multirun:

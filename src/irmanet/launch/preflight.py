@@ -9,7 +9,7 @@ import numpy as np
 from irmanet.core.files import read_json, require_format
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.signals import stop_request
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.dataset import DataSet, read_source, require_sound
 from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
 from irmanet.data.patients import NO_COLUMN, UnknownPatientColumnError
@@ -98,7 +98,7 @@ class Preflight:
         if not changes and same_labels and before.split == config.split and now.test_set != then.test_set:
             changes = "the test images or their other columns differ"
         if changes:
-            tell(
+            log(
                 f"The data has changed since {like.path} was trained ({changes}). The new run takes it as it "
                 "is now, so the two runs' figures may not be comparable."
             )
@@ -106,7 +106,7 @@ class Preflight:
     def bring_up_to_date(self, run: RunFolder, config: RunConfig) -> RunData:
         """Like ``data_of``, but also migrate the run if need be. It must be unfinished and locked."""
         data, outdated = self.data_of(run, config), run.state.format < FORMAT
-        data.tell_of_new_readings()
+        data.log_new_readings()
         if outdated:
             _tell_of_leaks(data)
             migrate_stages(run, config, len(data.dataset.records))
@@ -132,9 +132,9 @@ class Preflight:
             sound = require_sound(self._read(config), config.data.skip_unreadable)
             self._datasets[key] = sound.with_features(config.method.feature_file)
             if left_out := first_few([str(item) for item in sound.left_out], "\n  "):
-                tell(f"Going on without these images, which skipped.csv records:\n  {left_out}")
+                log(f"Going on without these images, which skipped.csv records:\n  {left_out}")
             if config.data.name != "demo" and not any(record.patient for record in sound.records):
-                tell(NO_PATIENTS)
+                log(NO_PATIENTS)
         return self._datasets[key]
 
     def _recall(self, run: RunFolder, config: RunConfig, stored: dict[str, Any], listing: Listing) -> RunData:
@@ -204,9 +204,7 @@ def _check_classes(config: RunConfig, data: RunData) -> None:
         return
     known = {None, *first}
     if unseen := sum(labels[at] not in known for at in data.splits[0].test):
-        tell(
-            f"scheme={config.scheme.name}: {unseen} test images have an untrained class, and count as wrong."
-        )
+        log(f"scheme={config.scheme.name}: {unseen} test images have an untrained class, and count as wrong.")
 
 
 def _tell_of_unlearnable_labels(data: RunData, classes: list[str]) -> None:
@@ -219,10 +217,10 @@ def _tell_of_unlearnable_labels(data: RunData, classes: list[str]) -> None:
     named = {*data.scheme.columns}.union(*(labels.positive for labels in label_sets if labels))
     learnt = sorted({*classes}.union(*(labels.positive for at in train if (labels := label_sets[at]))))
     if missing := sorted(named - {*learnt}):
-        tell(f"No training image has these labels, so the model will never give them: {first_few(missing)}.")
+        log(f"No training image has these labels, so the model will never give them: {first_few(missing)}.")
     has_negatives = (targets_of(data.dataset, data.scheme, learnt, split.test)[train] == 0).any(0)
     if constant := [label for label, varies in zip(learnt, has_negatives, strict=True) if not varies]:
-        tell(
+        log(
             f"No training image is known to lack these labels, so the model will always give them: "
             f"{first_few(constant)}. If an empty cell means no, add scheme.empty=negative."
         )
@@ -231,7 +229,7 @@ def _tell_of_unlearnable_labels(data: RunData, classes: list[str]) -> None:
 def _tell_of_leaks(data: RunData) -> None:
     test, groups = set(data.splits[0].test.tolist()), related_groups(data.dataset.records)
     if leaking := sum(len(test.intersection(group)) for group in groups if not test.issuperset(group)):
-        tell(
+        log(
             f"The run keeps the split that it had, in which {leaking} test images share a patient or a "
             "picture with training. That flatters its figures; a new run would keep them together."
         )

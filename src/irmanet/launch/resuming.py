@@ -21,7 +21,7 @@ from irmanet.core.settings import (
     flatten,
     within,
 )
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError, would_repeat
 from irmanet.launch.hydra.job import read_record, write_record
 from irmanet.launch.hydra.overrides import is_for_launcher, parse_overrides, with_quoted_paths
@@ -31,8 +31,8 @@ from irmanet.launch.launchers import runs_here
 from irmanet.launch.preflight import Preflight
 from irmanet.launch.sweep import Sweep, run_all
 from irmanet.launch.trust import require_launcher, trusted_folders
-from irmanet.launch.tuning.checks import reopen_search, sizes
-from irmanet.launch.tuning.running import run_search
+from irmanet.launch.tuning.checks import reopen_tuning, sizes
+from irmanet.launch.tuning.running import run_tuning
 from irmanet.runs.config import Continuation, RunConfig
 from irmanet.runs.folder import RunFolder, RunState, locked, runs_in
 from irmanet.runs.mlflow.finding import find_run
@@ -54,7 +54,7 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
     stored = Sweep.at(home)
     if stored and not any(override.key_or_group == "hydra/launcher" for override in overrides):
         require_launcher(home, stored.launcher, trust)
-    search = reopen_search(home, overrides, trust)
+    search = reopen_tuning(home, overrides, trust)
     sweep = _relaunched(stored, [o for o in overrides if o.is_hydra_override() and not (search and sizes(o))])
     # A finished run runs no callback, unless it is trained further.
     active = [run for run in runs_in(home) if not run.finished or not changes.keys().isdisjoint(LENGTH_KEYS)]
@@ -79,7 +79,7 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
         if sweep:
             sweep.save()
         if search and sweep:
-            return run_search(search, sweep, preflight).succeeded
+            return run_tuning(search, sweep, preflight).succeeded
         folders = list(applied)
         if sweep or folders[0].path == home:
             return run_all(home, folders, sweep, preflight)
@@ -156,7 +156,7 @@ def _plan(runs: Sequence[RunFolder], changes: dict[str, Any]) -> dict[RunFolder,
     hopeless = [run for run in runs if would_repeat(run.state.error)]
     if not changes.keys().isdisjoint(LENGTH_KEYS) and len(hopeless) < len(runs):
         for run in hopeless:
-            tell(f"{run.state.name} is not trained further, since it would fail again.")
+            log(f"{run.state.name} is not trained further, since it would fail again.")
             del stored[run]
     for run, old in stored.items():
         known = {key: value for key, value in changes.items() if _would_change(key, old)}
@@ -258,7 +258,7 @@ def _continuation(parent: RunFolder, config: RunConfig, data: RunData) -> RunFol
     folder.claim()
     duplicate(parent.path / "model", folder.start / "model")
     duplicate(Checkpoints(parent.checkpoints).last, Checkpoints(folder.start).last)
-    data.tell_of_new_readings()
+    data.log_new_readings()
     data.save(folder)
     write_record(folder, record := read_record(parent))
     folder.create(state, config.changed(placed(record.in_folder, folder.path)).as_dict())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from irmanet.archive.progress import Needs, PredictionCache
 from irmanet.core.files import read_json
 from irmanet.core.signals import stop_with_parent
-from irmanet.core.terminal import progress, tell
+from irmanet.core.terminal import log, progress
 from irmanet.data.readers.images import UnreadableImageError
 from irmanet.errors import IrmanetError, explain
 from irmanet.launch.worker import SHARD_FILES, SHARD_FINISHED
@@ -41,7 +41,7 @@ def run_shard(folder: Path, order: Order) -> None:
     with progress("annotating", len(files)) as bar:
         for result in kept.annotate(files):
             if isinstance(result, UnreadableImageError):
-                tell(str(result))
+                log(str(result))
             bar.update()
     (folder / SHARD_FINISHED).touch()
 

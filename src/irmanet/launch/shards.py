@@ -13,7 +13,7 @@ from irmanet.archive.progress import PredictionCache
 from irmanet.core.files import write_text
 from irmanet.core.plugins.instantiate import literal
 from irmanet.core.signals import stop_request
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError, first_few
 from irmanet.launch.hydra.overrides import config_dir_entries, is_for_launcher, parse_overrides, quoted
 from irmanet.launch.hydra.state import as_current, hydra_loader, load
@@ -58,11 +58,11 @@ class Shards:
             # Round-robin, since neighbouring files are of one kind, and some kinds take longer.
             write_text(folder / SHARD_FILES, json.dumps(list(map(str, files[number::count]))))
         order = Order(str(self.model.resolve()), list(self.trust), kept.needs, kept.journal.work)
-        tell(f"Launching {count} shards. Each writes its progress to job.log in its folder below {home}.")
+        log(f"Launching {count} shards. Each writes its progress to job.log in its folder below {home}.")
         with stop_request.listening():
             for attempt in range(_LAUNCHES):
                 if attempt:
-                    tell(f"Trying again with {len(folders)} of {count} shards.")
+                    log(f"Trying again with {len(folders)} of {count} shards.")
                 config, launcher = self._launcher(home)
                 task = ShardTask(home, folders, order=json.dumps(order))
                 hand_over(task, config, [launcher] * len(folders), on_gpu=True, devices=1)

@@ -8,7 +8,7 @@ from typing import Any
 
 from irmanet.core.files import read_json, write_json
 from irmanet.core.signals import stop_request
-from irmanet.core.terminal import as_typed, print_table, tell
+from irmanet.core.terminal import as_typed, log, print_table
 from irmanet.errors import would_repeat
 from irmanet.evaluation.one_vs_rest import is_of_finding
 from irmanet.evaluation.stored_answers import read_classes
@@ -140,7 +140,7 @@ def run_batch(
         if folder.state.published == "FINISHED":
             continue
         if not folder.finished:
-            tell(f"[{number}/{len(folders)}] {folder.state.name}" if folders[1:] else folder.state.name)
+            log(f"[{number}/{len(folders)}] {folder.state.name}" if folders[1:] else folder.state.name)
         try:
             with nullcontext() if folder.path == home else locked(folder.path):
                 if not folder.finished and needs_own_process(folder):
@@ -150,7 +150,7 @@ def run_batch(
                 elif reason := run_job(folder, preflight, callbacks):
                     failures[folder] = reason
         except FolderInUseError as error:
-            tell(str(error))
+            log(str(error))
     return failures
 
 
@@ -169,13 +169,13 @@ def _print_results(home: Path, folders: Sequence[RunFolder], failures: Mapping[R
 
 
 def print_next_step(
-    home: Path, folders: Sequence[RunFolder], complete: bool, is_search: bool = False
+    home: Path, folders: Sequence[RunFolder], complete: bool, is_tuning: bool = False
 ) -> None:
     """Print what to do next. An incomplete tuning can always be resumed, since it has trials to come."""
     place = as_typed(home)
     print(f"Results: {place}")
     left = [folder for folder in folders if not folder.finished]
-    if not complete and left and all(would_repeat(folder.state.error) for folder in left) and not is_search:
+    if not complete and left and all(would_repeat(folder.state.error) for folder in left) and not is_tuning:
         print(f"Train anew, with other settings, by: irmanet train --like {as_typed(left[0].path)} KEY=VALUE")
     elif not complete:
         print(f"Continue with: irmanet resume {place}")

@@ -83,11 +83,11 @@ def require_launcher(sweep: Path, launcher: Mapping[str, Any], trust: Collection
         require(sweep, ["hydra"], trust)
 
 
-def remember_search(command: Mapping[str, Any]) -> None:
+def remember_tuning(command: Mapping[str, Any]) -> None:
     _leave(_mark(command))
 
 
-def require_search(home: Path, command: Mapping[str, Any], trust: Collection[str]) -> None:
+def require_tuning(home: Path, command: Mapping[str, Any], trust: Collection[str]) -> None:
     """Require trust in a tuning's stored command, since its overrides can name any code for new trials."""
     if not _mark(command).exists():
         require(home, ["hydra"], trust)

@@ -22,7 +22,7 @@ from hydra.core.hydra_config import HydraConfig
 
 from irmanet.core.plugins.instantiate import import_folders
 from irmanet.core.signals import TIME_IS_UP, stop_request
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.launch.hydra.job import config_of, env_set
 from irmanet.runs.folder import RunFolder
 
@@ -44,12 +44,12 @@ def run_in_own_process(folder: RunFolder) -> None:
 
 
 def _start(
-    folder: Path, held: bool, imports: Sequence[str], share: Mapping[str, str], log: IO[bytes] | None
+    folder: Path, held: bool, imports: Sequence[str], share: Mapping[str, str], output: IO[bytes] | None
 ) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", "irmanet.launch.job", str(folder), "held" if held else "free"]
     job_env = env_set(config_of(RunFolder(folder))) if RunFolder(folder).hydra.exists() else {}
     pipe, variables = subprocess.PIPE if held else None, {**os.environ, **share, **job_env}
-    return subprocess.Popen([*command, *imports], env=variables, stdin=pipe, stdout=log, stderr=log)
+    return subprocess.Popen([*command, *imports], env=variables, stdin=pipe, stdout=output, stderr=output)
 
 
 def _takes_signals() -> bool:
@@ -72,7 +72,7 @@ class Task(ABC):
     launcher: int | None = None
 
     @abstractmethod
-    def start(self, folder: Path, share: Mapping[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]: ...
+    def start(self, folder: Path, share: Mapping[str, str], output: IO[bytes]) -> subprocess.Popen[bytes]: ...
 
     @abstractmethod
     def name(self, folder: Path) -> str: ...
@@ -94,14 +94,14 @@ class Task(ABC):
         requeue = signal.getsignal(TIME_IS_UP) if TIME_IS_UP else None
         if _takes_signals():
             stop_request.defer_for_good()
-        with self._share() as share, (folder / "job.log").open("ab") as log:
-            job = self.start(folder, share, log)
+        with self._share() as share, (folder / "job.log").open("ab") as output:
+            job = self.start(folder, share, output)
             with stop_request.deferred(job.terminate):
                 while job.poll() is None and not self._orphaned:
                     time.sleep(0.1)
                 job.terminate()  # Does nothing to a job that has ended.
                 job.communicate()
-        tell(f"{self.name(folder)}: {self.outcome(folder)}")
+        log(f"{self.name(folder)}: {self.outcome(folder)}")
         # submitit's handler requeues the job. It comes last, so that the checkpoint is written by then.
         if TIME_IS_UP in stop_request.received and callable(requeue) and not self.has_finished(folder):
             requeue(TIME_IS_UP, None)
@@ -134,8 +134,8 @@ class RunTask(Task):
 
     imports: Sequence[str] = field(default_factory=import_folders)
 
-    def start(self, folder: Path, share: Mapping[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
-        return _start(folder, False, self.imports, share, log)
+    def start(self, folder: Path, share: Mapping[str, str], output: IO[bytes]) -> subprocess.Popen[bytes]:
+        return _start(folder, False, self.imports, share, output)
 
     def name(self, folder: Path) -> str:
         return RunFolder(folder).state.name
@@ -151,10 +151,10 @@ class ShardTask(Task):
 
     order: str = field(kw_only=True)
 
-    def start(self, folder: Path, share: Mapping[str, str], log: IO[bytes]) -> subprocess.Popen[bytes]:
+    def start(self, folder: Path, share: Mapping[str, str], output: IO[bytes]) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-P", "-m", "irmanet.launch.shard_job", str(folder), self.order]
         return subprocess.Popen(
-            command, env={**os.environ, **share}, stdin=subprocess.PIPE, stdout=log, stderr=log
+            command, env={**os.environ, **share}, stdin=subprocess.PIPE, stdout=output, stderr=output
         )
 
     def name(self, folder: Path) -> str:

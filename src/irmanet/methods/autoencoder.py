@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from irmanet.core.fingerprints import derive_seed
 from irmanet.core.settings import Fraction, Settings
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.dataset import DataSet
 from irmanet.errors import IrmanetError
 from irmanet.irma import Scheme
@@ -94,7 +94,7 @@ class Autoencoding(Method):
     def feature_file(self) -> Path | None:
         return self.features.file if isinstance(self.features, PrecomputedFeatures) else None
 
-    def idle_keys(self, length: Length) -> Sequence[str]:
+    def unused_keys(self, length: Length) -> Sequence[str]:
         switches = {"augment": self.model.augmented_copies, "model.joint": self.model.fine_tune}
         switches |= dict.fromkeys(("model.autoencoder", "model.max_width"), self.model.reduction)
         return ["trainer.patience", "trainer.keep", *(key for key, used in switches.items() if not used)]
@@ -137,7 +137,7 @@ class Autoencoding(Method):
     def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
         model = self.model
         if model.mlp.patience and not len(task.val):
-            tell("There are no validation images, so no stage stops early.")
+            log("There are no validation images, so no stage stops early.")
         prepare = self._prepare()
         rows, rows_key = self._rows(task, prepare)
         annotator, decoder = self._networks(task, prepare, rows)

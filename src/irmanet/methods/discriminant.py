@@ -251,13 +251,13 @@ class Discriminant(Method):
     def mirrors(self, length: Length) -> bool:
         return self.model.mirror
 
-    def idle_keys(self, length: Length) -> Sequence[str]:
+    def unused_keys(self, length: Length) -> Sequence[str]:
         switches = {"model.shrinkage": self.model.rank, "model.doubt": self.model.hierarchy}
         switches["model.taps"] = self.model.own is None or self.model.taps is None
         switches |= dict.fromkeys(("model.variants", "model.upright"), self.model.field or 0)
         return [
-            *self.input.idle_keys(),
-            *self.model.idle_keys(),
+            *self.input.unused_keys(),
+            *self.model.unused_keys(),
             *(key for key, used in switches.items() if not used),
         ]
 

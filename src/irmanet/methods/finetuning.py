@@ -93,8 +93,8 @@ class FineTuning(Method):
     def batches(self, images: int, length: Length) -> int:
         return length.batches(images, self.recipe.batch_size)
 
-    def idle_keys(self, length: Length) -> Sequence[str]:
-        recipe, idle = self.recipe, [*self.input.idle_keys(), *self.model.idle_keys()]
+    def unused_keys(self, length: Length) -> Sequence[str]:
+        recipe, idle = self.recipe, [*self.input.unused_keys(), *self.model.unused_keys()]
         idle += [f"recipe.{key}" for key in ("lr", "weight_decay") if key in arguments_of(recipe.optimiser)]
         if self.sampling == "balanced" or name_of(recipe.loss) == "weighted":
             idle += ["recipe.balance"]

@@ -49,8 +49,8 @@ class KeypointForest(Method):
     model: ForestSettings
     input: InputSettings
 
-    def idle_keys(self, length: Length) -> Sequence[str]:
-        return ["input.size", *self.input.idle_keys()]
+    def unused_keys(self, length: Length) -> Sequence[str]:
+        return ["input.size", *self.input.unused_keys()]
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
         self.input.require_one_picture()

@@ -211,7 +211,7 @@ class Method(Settings):
         """Return the number of batches in an epoch of a main stage, given this many training images."""
         return 0
 
-    def idle_keys(self, length: Length) -> Sequence[str]:
+    def unused_keys(self, length: Length) -> Sequence[str]:
         """Return the config keys that are unused, given the other settings."""
         return ()
 

@@ -55,7 +55,7 @@ class Network(Settings):
             return LOCAL_DIR.rstrip(":")
         return self.timm_name.rpartition("/")[2].partition(".")[0]
 
-    def idle_keys(self) -> list[str]:
+    def unused_keys(self) -> list[str]:
         idle = [] if self.init else ["model.allow_overlap"]
         return idle if self.backbone is None else [*idle, "model.name"]
 

@@ -13,11 +13,11 @@ from torch.nn import functional as F
 
 from irmanet import ops
 from irmanet.core.plugins.instantiate import TARGET, class_of, specs_in
-from irmanet.core.plugins.registry import Slot, shape_of
+from irmanet.core.plugins.registry import Registry, shape_of
 from irmanet.errors import IrmanetError
 from irmanet.models.pretrained import cached_weights, nearest, read_state_dict, transfer
 
-BACKBONE = Slot("model.backbone", nn.Module)
+BACKBONE = Registry("model.backbone", nn.Module)
 
 # One of: timm's name without a weights tag; {"timm": that name, "options": its arguments}; or for a user's
 # class {"module": its config mapping, "sources": the digests of its code}.
@@ -94,9 +94,9 @@ class Backbone(nn.Module):
         self.architecture = architecture
         self.size, self.grid, self.centre, self.taps = size, grid, centre, taps
         described: dict[str, Any] = {"timm": architecture} if isinstance(architecture, str) else architecture
-        self.is_own, fetch = "module" in described, bool(weights) and not init
+        self.is_custom, fetch = "module" in described, bool(weights) and not init
         self.network: Any
-        if self.is_own:
+        if self.is_custom:
             self.network, shape = own_network(described["module"], size, fetch)
             self.width = shape[0] * (grid**2 if len(shape) > 1 else 1)
             statistics = {"mean": 0.0, "std": 1.0}
@@ -107,12 +107,12 @@ class Backbone(nn.Module):
             options = options | ({"dynamic_img_size": True, "dynamic_img_pad": True} if interpolates else {})
             self.network = _timm_network(described["timm"], options, size, weights, fetch)
             statistics = self.network.pretrained_cfg
-        self._takes_any_size = not self.is_own and (interpolates or not statistics.get("fixed_input_size"))
+        self._takes_any_size = not self.is_custom and (interpolates or not statistics.get("fixed_input_size"))
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(statistics[name]).expand(3).reshape(3, 1, 1).clone())
         if init:
             self._start_from(init)
-        if not self.is_own:
+        if not self.is_custom:
             self.width = (
                 _tapped_channels(self.network, taps) if taps else _last_channels(self.network)
             ) * grid**2
@@ -123,7 +123,7 @@ class Backbone(nn.Module):
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Set ``requires_grad``, except on the parameters that a user's network has frozen itself."""
         super().requires_grad_(requires_grad)
-        for name in self._fixed if self.is_own else ():
+        for name in self._fixed if self.is_custom else ():
             self.get_parameter(name).requires_grad_(False)
         return self
 
@@ -177,11 +177,11 @@ class Backbone(nn.Module):
         if images.shape[-1] != size:
             images = F.interpolate(images, size, mode="bilinear")
         # A user's network may call `view`, which channels-last tensors refuse.
-        layout = torch.contiguous_format if self.is_own else torch.channels_last
+        layout = torch.contiguous_format if self.is_custom else torch.channels_last
         return (images - self.mean).div_(self.std).contiguous(memory_format=layout)
 
     def _pooled_maps(self, normalised: Tensor) -> Tensor:
-        if self.is_own:
+        if self.is_custom:
             maps = [self.network(normalised)]
             if maps[0].ndim == 2:
                 return maps[0]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from irmanet.core.plugins.registry import Choice, Slot, option, shape_of
+from irmanet.core.plugins.registry import Choice, Registry, option, shape_of
 
 # A class this much IRMA error further from the true one gets 1/e as much of the smoothing.
 _KINSHIP = 0.1
@@ -110,7 +110,7 @@ class WeightedLoss(ClassLoss):
         return self.weights[classes] * super().forward(logits, classes)
 
 
-LOSS = Slot(
+LOSS = Registry(
     "recipe.loss",
     nn.Module,
     {
@@ -221,7 +221,7 @@ class KnownLabels(nn.Module):
         return value.masked_fill(unknown, 0.0).sum(1) if by_label else value
 
 
-_LOSS = Slot(
+_LOSS = Registry(
     LOSS.key,
     nn.Module,
     {

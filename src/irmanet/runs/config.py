@@ -22,7 +22,7 @@ from irmanet.irma.error import Decoding
 from irmanet.methods import METHODS, Method
 from irmanet.methods.training_plan import TrainingPlan
 from irmanet.models.retrieval import Ranking
-from irmanet.runs.migration import migrated, without_idle_additions
+from irmanet.runs.migration import migrated, without_unused_additions
 from irmanet.training.settings import Length, TrainerSettings
 
 _METHOD_KEYS = {key for method in METHODS.values() for key in method.model_fields}
@@ -115,7 +115,7 @@ class RunConfig(Settings):
 
     def effective(self) -> dict[str, Any]:
         """The values that have an effect on this job, given the others."""
-        idle = list(self.method.idle_keys(self.trainer))
+        idle = list(self.method.unused_keys(self.trainer))
         if not self.method.main_stages:
             idle += [f"trainer.{key}" for key, _ in self.trainer if key not in _WITHOUT_TRAINING]
         idle += ["trainer.limit_train_batches"] if self.trainer.overfit_batches else []
@@ -149,7 +149,7 @@ class RunConfig(Settings):
 
     def fingerprint(self) -> str:
         """Hash the settings that affect the result, which identifies the job."""
-        shaping = without_idle_additions(self.effective())
+        shaping = without_unused_additions(self.effective())
         return fingerprint({key: value for key, value in shaping.items() if key not in CIRCUMSTANCES})
 
     @property

@@ -6,7 +6,7 @@ from itertools import islice
 from shlex import quote
 
 from irmanet.archive.reading import Reading
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.dataset import DataSet, read_images, refuse_unreadable
 from irmanet.data.image_store import identify
 from irmanet.data.patients import lack_patients, with_dicom_patients
@@ -131,7 +131,7 @@ def _require_labels(records: Sequence[Record], scheme: Scheme) -> None:
 def _seen_among(records: Sequence[Record], seen: SeenImages, other_site: bool) -> list[LeftOut]:
     known = seen.among(records, by_patient=not other_site)
     if by_patient := sum(item.reason == KNOWN_PATIENT for item in known):
-        tell(
+        log(
             f"{by_patient} images are of patients that the model was trained on. "
             "If this is another site, whose ids only happen to be the same, add --other-site."
         )

@@ -60,7 +60,7 @@ RESULTS = (
     "traceback.txt",
     "model",
 )
-OWN_NAMES = (
+RESERVED_NAMES = (
     *RESULTS,
     "index",
     "pictures",
@@ -240,7 +240,7 @@ class RunFolder:
             home = self.path.resolve()
             files = {path.relative_to(home).as_posix(): path for path in unrecorded.files()}
             digests = {name: [recorded_digest(path)] for name, path in files.items()}
-            self.record.write(digests, names=OWN_NAMES)
+            self.record.write(digests, names=RESERVED_NAMES)
 
     def open_log(self) -> None:
         """Note that a job is about to write to ``job.log``, unless that holds a user's text."""
@@ -256,7 +256,7 @@ class RunFolder:
 
     def _record_log(self, digest: str) -> None:
         if recorded := self.record.read():
-            self.record.write(recorded["files"] | {JOB_LOG: [digest]}, names=OWN_NAMES)
+            self.record.write(recorded["files"] | {JOB_LOG: [digest]}, names=RESERVED_NAMES)
 
     @property
     def state(self) -> RunState:
@@ -270,11 +270,11 @@ class RunFolder:
     def claim(self) -> None:
         """Mark the folder as a run being created. Refuse it if it holds files that a run would overwrite."""
         mark = self.path / ".claimed"
-        if not mark.exists() and (taken := [name for name in OWN_NAMES if (self.path / name).exists()]):
+        if not mark.exists() and (taken := [name for name in RESERVED_NAMES if (self.path / name).exists()]):
             raise IrmanetError(f"{self.path} is no run, but holds {taken[0]}, which a run would overwrite.")
         written = self.record.digests() if mark.exists() else {}
         write_text(mark, "")
-        self.record.write(written, names=OWN_NAMES)
+        self.record.write(written, names=RESERVED_NAMES)
 
     def create(self, state: RunState, config: Mapping[str, Any]) -> None:
         """Write the config and then ``run.json``, which makes the claimed folder a run."""

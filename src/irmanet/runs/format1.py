@@ -18,7 +18,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from irmanet.core.files import read_csv
 from irmanet.core.fingerprints import digest, fingerprint
 from irmanet.core.tensor_files import read_tensors
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.dataset import DataSet, read_images
 from irmanet.data.image_store import identify
 from irmanet.data.patients import lack_patients, with_dicom_patients
@@ -202,9 +202,9 @@ def seen_images(run: RunFolder, index: Index) -> SeenImages:
         indexed.append(replace(record, patient=row.patient, case=row.case))
     readable, gone = read_images(indexed, identify)
     if listed is None:
-        tell("This model's table of labels cannot be read, so the patients that it names are not recognised.")
+        log("This model's table of labels cannot be read, so the patients that it names are not recognised.")
     if gone:
-        tell(f"{len(gone)} of its training files are gone, so only exact copies of those are recognised.")
+        log(f"{len(gone)} of its training files are gone, so only exact copies of those are recognised.")
     if lack_patients(indexed):
         readable = with_dicom_patients(readable, unless_all_alike=True)
     contents = {record.id: record.content for record in indexed}

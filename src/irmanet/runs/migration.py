@@ -82,6 +82,6 @@ def migrated(values: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def without_idle_additions(flat: Mapping[str, Any]) -> dict[str, Any]:
+def without_unused_additions(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Drop the added keys that still have their migration value, so that old fingerprints still hold."""
     return {key: value for key, value in flat.items() if key not in _ADDED or value != _ADDED[key].value}

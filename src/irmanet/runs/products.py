@@ -8,7 +8,7 @@ from irmanet.data.dataset import DataSet
 from irmanet.data.seen import SeenImages
 from irmanet.data.splits import Split
 from irmanet.evaluation.evaluator import SplitScores
-from irmanet.evaluation.reporting import Findings, write_predictions
+from irmanet.evaluation.reporting import EvaluationReport, write_predictions
 from irmanet.irma import Scheme, Terms
 from irmanet.models.annotator import Annotator
 from irmanet.runs.serving import declare_mlflow_model
@@ -34,4 +34,4 @@ def write_scores(folder: Path, scores: SplitScores, scheme: Scheme, terms: Terms
     if scores.val:
         write_predictions(folder / "validation.csv", scores.val, scheme)
     if scores.test:
-        Findings(scores.test, scheme, terms).write(folder, with_images)
+        EvaluationReport(scores.test, scheme, terms).write(folder, with_images)

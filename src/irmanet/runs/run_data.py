@@ -11,7 +11,7 @@ import numpy as np
 
 from irmanet.core.files import read_csv, write_csv, write_json
 from irmanet.core.fingerprints import digest, fingerprint
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.dataset import DataSet
 from irmanet.data.readers.tables import is_workbook, read_text
 from irmanet.data.sources import Source
@@ -84,9 +84,9 @@ class RunData:
     def prints(self) -> dict[str, ImagePrint]:
         return image_prints(self.dataset, self.scheme)
 
-    def tell_of_new_readings(self) -> None:
+    def log_new_readings(self) -> None:
         if self.read_differently:
-            tell(
+            log(
                 "These images now read differently than when the run began, and it goes on with them as they "
                 f"read now: {first_few(self.read_differently, limit=50)}."
             )

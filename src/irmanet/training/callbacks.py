@@ -12,7 +12,7 @@ from pytorch_lightning.callbacks import Checkpoint, EarlyStopping, TQDMProgressB
 from tqdm import tqdm
 
 from irmanet.core.tensor_files import Tensors
-from irmanet.core.terminal import progress, tell
+from irmanet.core.terminal import log, progress
 
 
 class RestoreUnaveraged(Callback):
@@ -165,4 +165,4 @@ class EpochLines(Checkpoint):
                 math.ceil(steps / steps_per_epoch) for steps in (trainer.global_step, trainer.max_steps)
             )
             shown = ", ".join(f"{name}={float(metrics[name]):.4g}" for name in sorted(metrics))
-            tell(f"{self._stage}: epoch {epoch}/{epochs}, {shown}")
+            log(f"{self._stage}: epoch {epoch}/{epochs}, {shown}")

@@ -10,7 +10,7 @@ from pytorch_lightning.plugins import CheckpointIO
 
 from irmanet.core.files import replacing, require_format
 from irmanet.core.tensor_files import Tensors
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 
 FORMAT = 3
 _FINISHED = "finished"
@@ -33,7 +33,7 @@ class Checkpoints(CheckpointIO):
         """The checkpoints that are not damaged, newest first."""
         for path in filter(Path.exists, (self.last, self._previous)):
             if _is_damaged(path):
-                tell(f"{path} is damaged, so training goes on from what was saved before it.")
+                log(f"{path} is damaged, so training goes on from what was saved before it.")
                 # Moved aside, or the next save would rotate it over the good checkpoint.
                 path.replace(path.with_suffix(".damaged"))
             else:

@@ -3,7 +3,7 @@
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.errors import NO_USE_RESUMING, IrmanetError
 from irmanet.ops import true_float32
 from irmanet.training.datamodule import RowsDataModule
@@ -42,7 +42,7 @@ def require_not_diverged(module: TrainingModule, batches: RowsDataModule, device
     if module.optimisation.steps < _STEPS_TO_SETTLE:
         _measure_batch_norms(module, batches, device)
         if _losses(module, batches, device)[0] <= _SOUND * guessing:
-            tell(
+            log(
                 f"{module.stage} was too short for batch normalisation to settle: {sign}. Its statistics "
                 "were measured anew on training images."
             )

@@ -14,11 +14,11 @@ from pytorch_lightning.loggers import Logger
 from pytorch_lightning.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
 from pytorch_lightning.utilities import is_picklable
 
-from irmanet.core.plugins.registry import Choice, Slot, option, require_plain_state
+from irmanet.core.plugins.registry import Choice, Registry, option, require_plain_state
 from irmanet.errors import IrmanetError
 from irmanet.training.settings import TrainerSettings
 
-_PROFILER: Slot[Any] = Slot(
+_PROFILER: Registry[Any] = Registry(
     "trainer.profiler",
     Profiler,
     {
@@ -42,7 +42,7 @@ def build_callbacks(settings: TrainerSettings) -> dict[str, Callback]:
     return callbacks
 
 
-def _as_call_to_build(slot: Slot[Callback], choice: Choice, protocol: int) -> tuple[Any, ...]:
+def _as_call_to_build(slot: Registry[Callback], choice: Choice, protocol: int) -> tuple[Any, ...]:
     return slot.build, (choice,)
 
 
@@ -111,9 +111,11 @@ def restoring_determinism() -> Iterator[None]:
             os.environ.pop(_CUBLAS, None)
 
 
-def _slots(group: str, base: type, choices: Mapping[str, Choice | None]) -> list[tuple[Slot[Any], Choice]]:
+def _slots(
+    group: str, base: type, choices: Mapping[str, Choice | None]
+) -> list[tuple[Registry[Any], Choice]]:
     return [
-        (Slot(f"trainer.{group}.{name}", base), choice)
+        (Registry(f"trainer.{group}.{name}", base), choice)
         for name, choice in choices.items()
         if choice is not None
     ]

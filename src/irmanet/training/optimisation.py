@@ -12,9 +12,9 @@ from torch.optim import SGD, AdamW, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from irmanet.core.plugins.instantiate import TARGET
-from irmanet.core.plugins.registry import Choice, Slot, arguments_of, name_of, option, require_plain_state
+from irmanet.core.plugins.registry import Choice, Registry, arguments_of, name_of, option, require_plain_state
 
-OPTIMISER = Slot(
+OPTIMISER = Registry(
     "recipe.optimiser",
     Optimizer,
     {
@@ -70,7 +70,7 @@ class Exponential(Constant):
         return lr * self._factor ** (step // self._every)
 
 
-SCHEDULE = Slot(
+SCHEDULE = Registry(
     "recipe.schedule",
     LRScheduler,
     {
@@ -113,7 +113,7 @@ class Optimisation:
         offered = {"fused": fused} if name_of(choice) == "adamw" else {}
         return OPTIMISER.build(choice, groups, weight_decay=decay, **offered)
 
-    def scheduler(self, optimiser: Optimizer, slot: Slot[LRScheduler] = SCHEDULE) -> LRScheduler:
+    def scheduler(self, optimiser: Optimizer, slot: Registry[LRScheduler] = SCHEDULE) -> LRScheduler:
         """Build the scheduler, which must be stepped after each optimiser step."""
         lengths = {"total_steps": self.steps, "T_max": self.steps, "decay_every": self.decay_every}
         return slot.build(self.schedule, optimiser, **lengths)

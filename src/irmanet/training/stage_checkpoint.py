@@ -10,7 +10,7 @@ from pytorch_lightning.callbacks import Checkpoint
 
 from irmanet.core.plugins.registry import require_plain_state
 from irmanet.core.signals import Interrupted, stop_request
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.errors import NO_USE_RESUMING, IrmanetError
 from irmanet.training.callbacks import KeepBest
 from irmanet.training.checkpoints import Checkpoints
@@ -142,7 +142,7 @@ def _end_on_best_or_fail(trainer: Trainer, module: LightningModule) -> None:
     if not any(isinstance(kept, KeepBest) and kept.has_weights for kept in trainer.early_stopping_callbacks):
         raise DivergedError(module, "the loss is not finite")
     if trainer.is_global_zero and not trainer.should_stop:
-        tell(f"{module.stage}: the loss is no longer finite, so the stage ends on its best weights.")
+        log(f"{module.stage}: the loss is no longer finite, so the stage ends on its best weights.")
     trainer.should_stop = True
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from irmanet.core.spelling import column_name
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.data.dataset import DataSet
 from irmanet.data.folders import FOLDER_COLUMN, users_files, without_masks
 from irmanet.data.readers.dicom.files import is_dicom
@@ -67,7 +67,7 @@ def images_below(path: Path, also: Sequence[Path]) -> list[Record]:
     below = without_masks(path, users_files(path)) if path.is_dir() else [path]
     files = {real_name(file): file for file in (*also, *below)}
     for name in [name for name, file in files.items() if _UNDECODED.search(str(file.absolute()))]:
-        tell(f"{files.pop(name)}: its name is not UTF-8, so no table can name it. Rename it.")
+        log(f"{files.pop(name)}: its name is not UTF-8, so no table can name it. Rename it.")
     if not files:
         raise IrmanetError(f"There are no image files in {path}.")
     return [Record(name, str(path), files[name], {}) for name in sorted(files)]

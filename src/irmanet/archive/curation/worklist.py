@@ -7,7 +7,7 @@ from pathlib import Path
 
 from irmanet.core.files import write_csv
 from irmanet.core.spelling import column_name
-from irmanet.data.label_checks import doubts, tell_how_labels_were_read
+from irmanet.data.label_checks import doubts, log_how_labels_were_read
 from irmanet.data.label_table import read_label_table
 from irmanet.data.readers.tables import Table, image_path, read_table
 from irmanet.data.records import Record
@@ -40,7 +40,7 @@ class Worklist:
         if not (rows := list(read.rows)):
             return cls(headings, read.position("image"))
         found = [replace(r, guessed_encoding=read.guessed_encoding) for r in _found(table, archive, read)]
-        tell_how_labels_were_read(found, Scheme(name="column", column="label"))
+        log_how_labels_were_read(found, Scheme(name="column", column="label"))
         if problems := doubts(found, "label"):
             raise IrmanetError(first_few(problems, "\n", limit=5))
         if lost := [f"{record.place}: {record.id}" for record in found if not record.path.is_file()]:

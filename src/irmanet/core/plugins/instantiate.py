@@ -84,7 +84,7 @@ def build(
         return partial.func(*arguments, *partial.args, **added, **partial.keywords)
     except Exception as error:
         cause = error.__cause__ or error if isinstance(error, InstantiationException) else error
-        raise IrmanetError(f"{key}: {spec[TARGET]} could not be built ({told(cause)}).") from error
+        raise IrmanetError(f"{key}: {spec[TARGET]} could not be built ({describe_error(cause)}).") from error
 
 
 def specs_in(values: object) -> list[Mapping[str, Any]]:
@@ -141,7 +141,9 @@ def _class_of(spec: Mapping[str, Any], key: str) -> type:
         module, _, name = target.rpartition(".")
         found = getattr(import_module(module), name)
     except Exception as error:
-        raise IrmanetError(f"{key}: {target} cannot be imported ({told(error)}). {_hint(target)}") from error
+        raise IrmanetError(
+            f"{key}: {target} cannot be imported ({describe_error(error)}). {_hint(target)}"
+        ) from error
     if not inspect.isclass(found):
         raise IrmanetError(
             f"{key}: {target} is no class, and only classes are built. Call it in one of yours."
@@ -190,5 +192,5 @@ def _name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def told(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())}"

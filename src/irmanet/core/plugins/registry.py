@@ -40,7 +40,7 @@ def arguments_of(choice: Choice) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Slot(Generic[T]):
+class Registry(Generic[T]):
     """A config key that takes a plugin, with the plugin's base class and the built-in options.
 
     Attributes:
@@ -76,7 +76,7 @@ class Slot(Generic[T]):
         except IrmanetError:
             raise
         except Exception as error:
-            raise self.error(choice, f"failed {task} ({instantiate.told(error)}).") from error
+            raise self.error(choice, f"failed {task} ({instantiate.describe_error(error)}).") from error
 
     def require_tensors(self, choice: Choice, module: torch.nn.Module) -> None:
         """Raise unless the module's state is all tensors, since it is stored as safetensors."""

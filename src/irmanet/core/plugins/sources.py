@@ -13,7 +13,7 @@ from typing import NamedTuple
 import cloudpickle
 
 from irmanet.core.fingerprints import digest
-from irmanet.core.plugins.instantiate import TARGET, class_of, modules_named, specs_in, told
+from irmanet.core.plugins.instantiate import TARGET, class_of, describe_error, modules_named, specs_in
 from irmanet.errors import IrmanetError
 
 # The libraries behind the built-in options. They are not hashed, so an upgrade invalidates no run.
@@ -77,7 +77,8 @@ def _cell_digest(kind: type) -> str:
         return digest(cloudpickle.dumps(kind))
     except Exception as error:  # Unpicklable objects raise many kinds of error.
         raise IrmanetError(
-            f"{kind.__name__} refers to something in which a change would go unnoticed ({told(error)}). Put "
+            f"{kind.__name__} refers to something in which a change would go unnoticed "
+            f"({describe_error(error)}). Put "
             f"it with its imports below %%writefile my_parts.py, and name my_parts.{kind.__name__}."
         ) from error
 

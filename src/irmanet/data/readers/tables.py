@@ -18,7 +18,7 @@ import chardet
 from irmanet.core.files import unguarded
 from irmanet.core.spelling import column_name as column_name
 from irmanet.core.spelling import folded as folded
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError
 
 MAX_BYTES = 2**30
@@ -128,7 +128,7 @@ def read_table(path: Path, *keys: str, encoding: str | None = None, check_quotes
     else:
         text = read_text(path, encoding)
         if not (encoding or text.is_unicode):
-            tell(
+            log(
                 f"{path} is not Unicode, and is read as {text.encoding}. If its letters come out garbled, "
                 'save it as xlsx or "CSV UTF-8". For a data set, data.encoding=NAME works too.'
             )

@@ -20,7 +20,7 @@ from irmanet.core.settings import TRAINER_FLAGS, flatten
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composer import Composed, Composer, resolved, values_of
 from irmanet.launch.hydra.overrides import config_dir_entries, parse_overrides, with_quoted_paths
-from irmanet.launch.hydra.search_space import Dimension, Space, is_search
+from irmanet.launch.hydra.search_space import Dimension, Space, is_tuning
 from irmanet.launch.hydra.settings import describe_job, refuse_idle
 from irmanet.launch.hydra.state import CONF, as_current
 from irmanet.launch.like import Like
@@ -62,7 +62,7 @@ class Grid:
         params = hydra.sweeper.get("params") or {}
         preset = parse_overrides([f"{key}={values}" for key, values in params.items() if multirun], loader)
         overrides = _last_of_each([*preset, *typed])
-        space = Space.of(hydra.sweeper, overrides) if multirun and is_search(hydra) else None
+        space = Space.of(hydra.sweeper, overrides) if multirun and is_tuning(hydra) else None
         grid = cls(composer, typed, [_choices(o, multirun, bool(space)) for o in overrides], multirun, space)
         if checked:
             grid._check(params)

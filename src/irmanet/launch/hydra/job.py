@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from irmanet.core.files import read_json, write_json, write_text
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.plugins import instantiate
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composer import resolved
 from irmanet.launch.hydra.settings import HydraJob
@@ -59,7 +59,7 @@ class Callbacks:
             try:
                 getattr(self._built[key], event)(config=config, **arguments)
             except Exception as error:  # As in Hydra, a callback cannot fail a job.
-                tell(f"hydra.callbacks.{name}.{event} raised {type(error).__name__}: {error}")
+                log(f"hydra.callbacks.{name}.{event} raised {type(error).__name__}: {error}")
 
 
 @contextmanager
@@ -120,7 +120,9 @@ def _logging(config: DictConfig, kind: str) -> Iterator[None]:
     if wanted.get("root") is None and not (verbose and kind == "job_logging"):
         yield
         return
-    before = {log: (log.level, log.handlers[:], log.propagate, log.disabled) for log in _loggers()}
+    before = {
+        logger: (logger.level, logger.handlers[:], logger.propagate, logger.disabled) for logger in _loggers()
+    }
     configured: dict[logging.Logger, list[logging.Handler]] = {}
     try:
         try:
@@ -129,17 +131,19 @@ def _logging(config: DictConfig, kind: str) -> Iterator[None]:
         except ValueError as error:
             raise IrmanetError(f"hydra.{kind}: {error}: {error.__cause__}") from error
         finally:
-            configured = {log: log.handlers[:] for log in _loggers()}
+            configured = {logger: logger.handlers[:] for logger in _loggers()}
         yield
     finally:
-        for log, handlers in configured.items():
-            level, old, log.propagate, log.disabled = before.get(log, (logging.NOTSET, [], True, False))
+        for logger, handlers in configured.items():
+            level, old, logger.propagate, logger.disabled = before.get(
+                logger, (logging.NOTSET, [], True, False)
+            )
             for handler in set(handlers) - set(old):
                 handler.close()
-            log.handlers = old
-            log.setLevel(level)
+            logger.handlers = old
+            logger.setLevel(level)
 
 
 def _loggers() -> list[logging.Logger]:
     named = logging.root.manager.loggerDict.values()
-    return [logging.root, *(log for log in named if isinstance(log, logging.Logger))]
+    return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]

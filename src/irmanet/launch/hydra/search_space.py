@@ -12,7 +12,7 @@ from irmanet.core.settings import Settings
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.overrides import parse_overrides
 
-SEARCH_FILE = "search.json"
+TUNING_FILE = "search.json"
 VALIDATION_PREFIXES = ("val/", "cv_mean/val/")
 
 
@@ -135,7 +135,7 @@ class Space(Settings):
         )
 
 
-def is_search(hydra: DictConfig) -> bool:
+def is_tuning(hydra: DictConfig) -> bool:
     return hydra.sweeper._target_ == "optuna"
 
 

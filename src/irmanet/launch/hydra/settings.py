@@ -15,7 +15,7 @@ from pydantic import Field
 from irmanet.core.plugins.instantiate import literal
 from irmanet.core.settings import Settings, within
 from irmanet.errors import IrmanetError
-from irmanet.launch.hydra.search_space import is_search
+from irmanet.launch.hydra.search_space import is_tuning
 from irmanet.launch.hydra.state import as_current
 
 # Placeholders for the folders of a job and its sweep, which depend on the config and so are known later.
@@ -109,7 +109,7 @@ def refuse_idle(config: DictConfig, typed: Sequence[Override], multirun: bool) -
         known = {"env", *(field.name for field in fields(schema))}  # Hydra adds an empty group hydra/env.
         if unknown := set(OmegaConf.select(config, group)) - known:
             raise IrmanetError(f"{group}.{min(unknown)} is not one of Hydra's settings.")
-    if not hydra.sweeper._target_.endswith(".BasicSweeper") and not is_search(hydra):
+    if not hydra.sweeper._target_.endswith(".BasicSweeper") and not is_tuning(hydra):
         raise IrmanetError("irmanet checks every job itself, so it needs hydra/sweeper=basic or optuna.")
     if hydra.sweeper.get("max_batch_size") is not None:
         raise IrmanetError(

@@ -16,11 +16,11 @@ from irmanet.irma.schemes import positive_class
 from irmanet.launch.hydra.composing import Job
 from irmanet.launch.hydra.overrides import quoted
 from irmanet.launch.hydra.search_space import Sweeper
-from irmanet.launch.trust import require_search
+from irmanet.launch.trust import require_tuning
 from irmanet.launch.tuning import checks
 from irmanet.launch.tuning.record import Search
 from irmanet.runs.config import RunConfig
-from irmanet.runs.migration import without_idle_additions
+from irmanet.runs.migration import without_unused_additions
 from irmanet.runs.run_data import RunData
 
 _RETRIEVAL = ("accuracy", "map", *(f"precision_at_{rank}" for rank in PRECISION_RANKS))
@@ -97,7 +97,7 @@ def _metrics(config: RunConfig, data: RunData) -> list[str]:
 
 def settings_of(job: Job) -> dict[str, Any]:
     """Return the settings that affect a job's result."""
-    shaping = without_idle_additions(job.config.effective())
+    shaping = without_unused_additions(job.config.effective())
     return {key: value for key, value in shaping.items() if key not in CIRCUMSTANCES}
 
 
@@ -134,11 +134,11 @@ def sizes(override: Override) -> bool:
     return override.key_or_group in ("hydra.sweeper.n_trials", "hydra.sweeper.n_jobs")
 
 
-def reopen_search(home: Path, overrides: Sequence[Override], trust: Collection[str]) -> Search | None:
+def reopen_tuning(home: Path, overrides: Sequence[Override], trust: Collection[str]) -> Search | None:
     """Load the folder's tuning, if it has one, with the overrides applied to future trials."""
     if not (search := Search.at(home)):
         return None
-    require_search(home, search.command.model_dump(mode="json"), trust)
+    require_tuning(home, search.command.model_dump(mode="json"), trust)
     changes = {o.key_or_group: o for o in overrides if not o.is_hydra_override()}
     searched = {dimension.key for dimension in search.command.dimensions}
     if refused := changes.keys() - ({*HARDWARE_KEYS, *LOCATION_KEYS, *CIRCUMSTANCES} - searched):

@@ -14,7 +14,7 @@ from irmanet.evaluation.one_vs_rest import as_macro_means
 from irmanet.launch.hydra.composing import Job, compose_job
 from irmanet.launch.hydra.job import read_record
 from irmanet.launch.hydra.overrides import quoted
-from irmanet.launch.hydra.search_space import SEARCH_FILE, Dimension, Sweeper
+from irmanet.launch.hydra.search_space import TUNING_FILE, Dimension, Sweeper
 from irmanet.launch.like import Like
 from irmanet.runs.folder import RunFolder, runs_in
 
@@ -79,15 +79,15 @@ class Search(Settings):
 
     @classmethod
     def at(cls, home: Path) -> "Search | None":
-        if not (home / SEARCH_FILE).is_file():
+        if not (home / TUNING_FILE).is_file():
             return None
-        stored = read_json(home / SEARCH_FILE, FORMAT) | {"home": home}
+        stored = read_json(home / TUNING_FILE, FORMAT) | {"home": home}
         if runs := runs_in(home):  # A run knows where its output_root is, even if both were moved.
             stored["output_root"] = runs[0].config()["output_root"]
         return cls(**stored)
 
     def save(self) -> None:
-        write_json(self.home / SEARCH_FILE, self.model_dump(mode="json", exclude={"home"}))
+        write_json(self.home / TUNING_FILE, self.model_dump(mode="json", exclude={"home"}))
 
     @property
     def minimises(self) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from irmanet.core.plugins.instantiate import import_folders, importing_from, packages_named
 from irmanet.core.signals import stop_request
-from irmanet.core.terminal import print_table, tell
+from irmanet.core.terminal import log, print_table
 from irmanet.errors import IrmanetError
 from irmanet.launch import trust
 from irmanet.launch.hydra.composing import Launch
@@ -29,7 +29,7 @@ from irmanet.runs.folder import locked, runs_in
 _MOST_INVALID = 20
 
 
-def launch_search(request: Launch, space: Space, config_dir: Path | None, like: Like | None) -> Launched:
+def launch_tuning(request: Launch, space: Space, config_dir: Path | None, like: Like | None) -> Launched:
     """Check the extremes of the space, and then start a new tuning or continue the folder's tuning."""
     trust.check_launcher(request.launcher)
     command = Command(
@@ -61,7 +61,7 @@ def launch_search(request: Launch, space: Space, config_dir: Path | None, like: 
                 search = checks.reading_as_it_began(search, stored.reference)
             search = search.model_copy(update={"reference": checks.settings_of(search.corner())})
             _take_up_folder(search)
-            return run_search(search, Sweep(home, request.launcher), preflight)
+            return run_tuning(search, Sweep(home, request.launcher), preflight)
 
 
 def _follow_first_trial(search: Search, config: RunConfig, preflight: Preflight) -> None:
@@ -94,10 +94,10 @@ def _take_up_folder(search: Search) -> None:
         take_up(trial.run, job, home)
 
 
-def run_search(search: Search, sweep: Sweep, preflight: Preflight) -> Launched:
+def run_tuning(search: Search, sweep: Sweep, preflight: Preflight) -> Launched:
     """Resume interrupted and failed trials, and add new trials. The caller has locked the folder."""
     search.save()
-    trust.remember_search(search.command.model_dump(mode="json"))
+    trust.remember_tuning(search.command.model_dump(mode="json"))
     sweep.save()
     trials, callbacks, complete = {trial.number: trial for trial in search.trials()}, Callbacks(), False
     maker = _TrialMaker(search, sweep, preflight)
@@ -149,7 +149,7 @@ class _TrialMaker:
                 size = sweeper.n_jobs or jobs_at_once(self._sweep.launcher, sweeper.n_trials, config)
             else:
                 self._exhausted = True
-                tell(f"The search ends after {len(trials)} trials, since its space holds no other config.")
+                log(f"The search ends after {len(trials)} trials, since its space holds no other config.")
         return batch
 
     def _add(self, trials: Sequence[Trial], number: int) -> Trial | None:
@@ -172,7 +172,7 @@ class _TrialMaker:
             except IrmanetError as error:
                 if (invalid := invalid + 1) == _MOST_INVALID:
                     raise
-                tell(f"Passing over {','.join(f'{key}={value}' for key, value in point.items())}: {error}")
+                log(f"Passing over {','.join(f'{key}={value}' for key, value in point.items())}: {error}")
                 self._passed_over.append(point)
                 continue
             if any(trial.job == job.config.fingerprint() for trial in trials):
@@ -197,4 +197,4 @@ def _print_results(search: Search, trials: Sequence[Trial], complete: bool) -> N
             print(f"{table.note}\n")
     for trial in (trial for trial in trials if trial.status == "FAILED"):
         print(f"{trial.run.state.name} failed: {trial.run.state.error}")
-    print_next_step(search.home, [trial.run for trial in trials], complete, is_search=True)
+    print_next_step(search.home, [trial.run for trial in trials], complete, is_tuning=True)

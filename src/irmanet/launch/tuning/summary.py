@@ -7,12 +7,12 @@ from irmanet.core.terminal import as_typed
 from irmanet.launch.tuning.record import Search, Trial
 from irmanet.launch.tuning.sampling import importances
 from irmanet.runs.comparison.results import RunResult
-from irmanet.runs.comparison.tables import SearchSummary, TextTable
+from irmanet.runs.comparison.tables import TextTable, TuningSummary
 
 _SHOWN = 20
 
 
-def summarise(search: Search, trials: Sequence[Trial]) -> SearchSummary:
+def summarise(search: Search, trials: Sequence[Trial]) -> TuningSummary:
     """Build a tuning's tables. Only the best trial shows a test metric, so nobody selects on test images."""
     keys, ranked = [dimension.key for dimension in search.command.dimensions], search.ranked(trials)
     listed = [*ranked, *(trial for trial in trials if trial.value is None)]
@@ -35,7 +35,7 @@ def summarise(search: Search, trials: Sequence[Trial]) -> SearchSummary:
         rows = [[key, f"{share:.0%}"] for key, share in shares.items()]
         note = f"Optuna's PED-ANOVA on {len(ranked)} trials. It is rough with fewer than some dozens."
         tables.append(TextTable("Which settings mattered", ["setting", "importance"], rows, note))
-    return SearchSummary(tables, command, shares)
+    return TuningSummary(tables, command, shares)
 
 
 def _best(search: Search, best: Trial, command: str) -> TextTable:
@@ -51,7 +51,7 @@ def _best(search: Search, best: Trial, command: str) -> TextTable:
 
 def with_best_trials(
     runs: Sequence[RunResult], named: Collection[Path]
-) -> tuple[list[RunResult], dict[Path, SearchSummary]]:
+) -> tuple[list[RunResult], dict[Path, TuningSummary]]:
     """Drop each tuning's trials except the best and any ``named``. Also return the tunings' summaries."""
     kept = {run.folder.resolve(): run for run in runs}
     searches = {}

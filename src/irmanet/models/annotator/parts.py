@@ -109,7 +109,7 @@ def _agree(values: Tensor, expected: Tensor) -> bool:
 
 def own_backbones(model: nn.Module) -> list[tuple[Backbone, Any]]:
     return [
-        (part, part.architecture) for part in model.modules() if isinstance(part, Backbone) and part.is_own
+        (part, part.architecture) for part in model.modules() if isinstance(part, Backbone) and part.is_custom
     ]
 
 

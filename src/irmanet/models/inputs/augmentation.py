@@ -13,7 +13,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from irmanet.core.fingerprints import fingerprint
-from irmanet.core.plugins.registry import Choice, Slot, shape_of
+from irmanet.core.plugins.registry import Choice, Registry, shape_of
 from irmanet.core.plugins.sources import source_digests
 from irmanet.core.seeding import seed_generators
 from irmanet.core.settings import Fraction, Settings
@@ -180,8 +180,8 @@ class AugmentSettings(Settings):
                     )
             _probed.add(key)
 
-    def _slots(self) -> list[tuple[Slot[nn.Module], Choice]]:
-        return [(Slot(f"augment.extra.{at}", nn.Module), choice) for at, choice in enumerate(self.extra)]
+    def _slots(self) -> list[tuple[Registry[nn.Module], Choice]]:
+        return [(Registry(f"augment.extra.{at}", nn.Module), choice) for at, choice in enumerate(self.extra)]
 
     def build(self, size: int, channels: int = 1, extras: nn.Module | None = None) -> nn.Sequential:
         """Build the augmentation as one module on floats in [0, 1]. Crops come out ``size`` pixels wide."""

@@ -90,7 +90,7 @@ class InputSettings(Settings):
                 "input.padding: only model=discriminant takes layers that are padded differently."
             )
 
-    def idle_keys(self) -> list[str]:
+    def unused_keys(self) -> list[str]:
         """The config keys of the filters that this input does not use."""
         keys = {"clahe": "input.clahe_limit", "nlmeans": "input.nlmeans_strength"}
         return [key for layer, key in keys.items() if layer not in self.layers]

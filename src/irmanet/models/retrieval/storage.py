@@ -29,7 +29,7 @@ from irmanet.models.retrieval.ranking import Ranking
 FORMAT = 4
 INDEX_FILE = "index.safetensors"
 
-Presence = Literal["in place", "changed", "not found", "not readable"]
+Staleness = Literal["in place", "changed", "not found", "not readable"]
 
 
 class Entry(NamedTuple):
@@ -130,12 +130,12 @@ def still_indexed(entry: Entry) -> Entry | None:
     return entry._replace(reader=VERSION) if found == "in place" else None
 
 
-def presence(entry: Entry) -> Presence:
+def staleness(entry: Entry) -> Staleness:
     """Check an entry for staleness by its file's bytes, so that a touched or restored file is in place."""
     return _checked(entry)[0]
 
 
-def _checked(entry: Entry) -> tuple[Presence, Entry]:
+def _checked(entry: Entry) -> tuple[Staleness, Entry]:
     """Return an entry's staleness, and the entry with its file's present state if the bytes are the same."""
     path = Path(entry.path)
     state = state_of(path)  # Before the bytes are read, so that a change meanwhile shows next time.
@@ -177,7 +177,7 @@ def surviving(
     """
     paths, digests = {entry.path for entry in added}, {entry.file for entry in added}
     entries = {at: entry for at, entry in enumerate(earlier) if entry.path not in paths}
-    states: dict[int, Presence] = {}
+    states: dict[int, Staleness] = {}
     with progress("checking", len(entries), "file") as bar:
         for at, entry in entries.items():
             states[at], entries[at] = _checked(entry)

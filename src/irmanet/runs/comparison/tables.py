@@ -41,7 +41,7 @@ class TextTable:
 
 
 @dataclass(frozen=True)
-class SearchSummary:
+class TuningSummary:
     """A tuning's tables, the command that trains like its best trial, and each tuned key's importance."""
 
     tables: Sequence[TextTable]
@@ -54,7 +54,7 @@ class Section:
     """All tables of one test set. ``searches`` holds the tunings, by the folder of their best trial."""
 
     comparison: Comparison
-    searches: Mapping[Path, SearchSummary] = field(default_factory=dict)
+    searches: Mapping[Path, TuningSummary] = field(default_factory=dict)
 
     @property
     def title(self) -> str:

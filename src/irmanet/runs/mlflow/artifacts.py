@@ -12,7 +12,7 @@ from mlflow.entities import LoggedModelOutput, Run
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 
 from irmanet.core.files import duplicate, files_at, write_text
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.errors import first_few
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder
@@ -45,7 +45,7 @@ class Artifacts:
         if self._is_near(self.run.info.artifact_uri) or self.config.tracking.upload_names:
             return True
         if keys := Redaction(self.folder, self.config).keys_in_model:
-            tell(
+            log(
                 f"The model is not sent to MLflow, since it holds the text of {first_few(keys)}, which may "
                 "be a path or a password. Make that the class's default, or add tracking.upload_names=true."
             )

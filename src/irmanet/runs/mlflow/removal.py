@@ -9,7 +9,7 @@ from pathlib import Path
 from irmanet.core.files import RUN_RECORD, files_at, read_json
 from irmanet.core.outputs import RECORD
 from irmanet.errors import IrmanetError
-from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, OWN_NAMES, RunFolder, locked, runs_in
+from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, RESERVED_NAMES, RunFolder, locked, runs_in
 from irmanet.runs.listing import DAMAGE, folders_below
 from irmanet.runs.mlflow.mirror import Mirror, mirror_of
 from irmanet.runs.own_files import (
@@ -47,7 +47,7 @@ class Item:
 
     def kept(self) -> list[str]:
         """After the removal, the files that are left under the names that a run uses."""
-        paths = [path for name in (*OWN_NAMES, JOB_LOG) for path in files_at(self.folder / name)]
+        paths = [path for name in (*RESERVED_NAMES, JOB_LOG) for path in files_at(self.folder / name)]
         return sorted(path.relative_to(self.folder).as_posix() for path in paths)
 
 

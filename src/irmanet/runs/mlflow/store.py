@@ -21,7 +21,7 @@ from mlflow.entities import Run
 from mlflow.store.entities import PagedList
 
 from irmanet.core.files import exclusive, replacing
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError
 from irmanet.runs.folder import RunState
 from irmanet.runs.mlflow.moves import relocate
@@ -66,7 +66,7 @@ def upgrade(store: sqlite3.Connection, database: Path) -> None:
     # Until the connection closes, no other process can write what the copy would lack.
     store.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT;")
     backup = database.with_name(f"{database.stem}-backup-{_revision(store)}{database.suffix}")
-    tell(f"Upgrading {database} for MLflow {mlflow.__version__}. The old store is kept as {backup.name}.")
+    log(f"Upgrading {database} for MLflow {mlflow.__version__}. The old store is kept as {backup.name}.")
     with replacing(backup) as partial, closing(sqlite3.connect(partial)) as old:
         shutil.copymode(database, partial)
         store.backup(old)

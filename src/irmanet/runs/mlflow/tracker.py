@@ -24,7 +24,7 @@ from mlflow.utils.validation import (
 
 from irmanet.core.fingerprints import digest
 from irmanet.core.settings import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
-from irmanet.core.terminal import tell
+from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError, first_few
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder, RunState, runs_in
@@ -153,7 +153,7 @@ class Tracker:
         except Exception as error:  # Whatever is wrong with MLflow, the run's folder has everything.
             self._next_update = time.monotonic() + _SECONDS_AFTER_OUTAGE
             if not self._warned:
-                tell(f"MLflow could not be updated ({_root_cause(error)}). The run's folder has it all.")
+                log(f"MLflow could not be updated ({_root_cause(error)}). The run's folder has it all.")
             self._warned = True
         else:
             self._next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
@@ -219,7 +219,7 @@ class Tracker:
             name for (kind, name), entries in by_name.items() if _is_refused(client, run_id, {kind: entries})
         }
         if untold := sorted(refused - self._refused):
-            tell(f"MLflow refuses {first_few(untold)}. The run's folder has it all.")
+            log(f"MLflow refuses {first_few(untold)}. The run's folder has it all.")
         self._refused |= refused
 
     def _params(self, state: RunState, with_names: bool) -> dict[str, str]:
