@@ -77,7 +77,7 @@ def pixels_or_blank(path: Path) -> np.ndarray:
 
 def save_picture(picture: Image.Image, path: Path) -> None:
     with replacing(path) as partial:
-        picture.save(partial, format="PNG", compress_level=3)
+        picture.save(partial, format="PNG", compress_level=1)
 
 
 def _wrapped(caption: Sequence[str], side: int) -> list[str]:

@@ -7,12 +7,13 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from PIL import Image, ImageColor, ImageDraw
 
-from irmanet.core.files import replacing
-from irmanet.data.drawing import COLOURS, INK, RIGHT, WRONG, font
+from irmanet.data.drawing import COLOURS, INK, RIGHT, WRONG, font, save_picture
 from irmanet.evaluation.metrics import Band, calibration_error
 from irmanet.evaluation.one_vs_rest import ClassFigures, macro_means
 
@@ -20,7 +21,15 @@ MOST_CLASSES = 250
 _MARGIN, _TITLE = 12, 44
 _LONGEST_CAPTION = 70
 
-_STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE: Any = {
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titley": 1,  # A title without a fixed place costs a layout pass.
+    "legend.frameon": False,
+}
+_GREY = "#9aa5b1"
 _WEAKEST, _MOST_BARS, _LONGEST_NAME = 5, 100, 44
 
 
@@ -67,10 +76,7 @@ def confusion_matrix(pairs: Sequence[tuple[str, str]], names: Mapping[str, str])
     return picture
 
 
-def _one_line(text: str) -> str:
-    return " ".join(text.split())
-
-
+@matplotlib.rc_context(_STYLE)
 def draw_curves(
     classes: Sequence[ClassFigures], name: Callable[[str], str], path: Path, positive: str | None = None
 ) -> None:
@@ -85,86 +91,98 @@ def draw_curves(
     many = len(curves) > len(COLOURS)
     named = sorted(curves, key=lambda figures: figures.auroc or 0)[:_WEAKEST] if many else list(curves)
     means, whose = macro_means(classes), "the finding's" if positive else "mean"
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure((12.4, 4.6))
-        roc, precision = (figure.add_axes((left, 0.12, 0.29, 0.78)) for left in (0.05, 0.4))
-        roc.plot((0, 1), (0, 1), color=INK, linewidth=0.7, linestyle=":")
-        lines = []
-        for figures, colour in zip(named, COLOURS, strict=False):
-            false_rate, recall, precisions = curves[figures]
-            areas = f"AUROC {figures.auroc:.3f}, AP {figures.average_precision:.3f}, n = {figures.images}"
-            lines += roc.plot(false_rate, recall, color=colour)
-            lines[-1].set_label(f" {_short(name(figures.label))}\n {areas}")  # A leading _ would hide it.
-            precision.plot(recall, precisions, color=colour, drawstyle="steps-pre")
-        if many:
-            grey: dict[str, Any] = {"colors": "#9aa5b1", "linewidths": 0.6, "alpha": 0.4, "zorder": 1}
-            rest = [curve for figures, curve in curves.items() if figures not in named]
-            roc.add_collection(LineCollection([np.c_[curve[0], curve[1]] for curve in rest], **grey))
-            steps = [np.c_[curve[1].repeat(2)[:-1], curve[2].repeat(2)[1:]] for curve in rest]
-            precision.add_collection(LineCollection(steps, **grey))
-            grid = np.linspace(0, 1, 501)
-            mean_roc = np.mean([np.interp(grid, curve[0], curve[1]) for curve in curves.values()], axis=0)
-            lines += roc.plot(grid, mean_roc, color=INK, linewidth=2.2, label=f" Mean of all {len(curves)}")
-            at_recall = [curve[2][np.searchsorted(curve[1], grid[1:])] for curve in curves.values()]
-            precision.plot(grid[1:], np.mean(at_recall, axis=0), color=INK, linewidth=2.2)
-        limits = {"xlim": (-0.02, 1.02), "ylim": (-0.02, 1.02)}
-        roc.set(**limits, xlabel="1 - specificity", ylabel="Sensitivity")
-        precision.set(**limits, xlabel="Recall (sensitivity)", ylabel="Precision")
-        roc.set_title(f"ROC: {whose} AUROC {means['auroc']:.3f}", y=1)
-        precision.set_title(f"Precision and recall: {whose} AP {means['average_precision']:.3f}", y=1)
-        title = f"The {_WEAKEST} lowest AUROCs; other classes in grey" if many else None
-        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0.7, 0.92)}
-        figure.legend(handles=lines, title=title, frameon=False, alignment="left", labelspacing=0.9, **place)
-        _save(figure, path)
+    figure = Figure((12.4, 4.6), dpi=130)
+    roc = _unit_axes(figure, (0.05, 0.12, 0.29, 0.78), "1 - specificity", "Sensitivity", margin=0.02)
+    precision = _unit_axes(figure, (0.4, 0.12, 0.29, 0.78), "Recall (sensitivity)", "Precision", margin=0.02)
+    roc.plot((0, 1), (0, 1), color=INK, linewidth=0.7, linestyle=":")
+    lines = []
+    for figures, colour in zip(named, COLOURS, strict=False):
+        false_rate, recall, precisions = curves[figures]
+        areas = f"AUROC {figures.auroc:.3f}, AP {figures.average_precision:.3f}, n = {figures.images}"
+        legend = f" {_short(name(figures.label))}\n {areas}"  # A leading _ would hide it.
+        lines += roc.plot(false_rate, recall, color=colour, label=legend)
+        precision.plot(recall, precisions, color=colour, drawstyle="steps-pre")
+    if many:
+        grey: dict[str, Any] = {"colors": _GREY, "linewidths": 0.6, "alpha": 0.4, "zorder": 1}
+        rest = [curve for figures, curve in curves.items() if figures not in named]
+        roc.add_collection(LineCollection([np.c_[curve[0], curve[1]] for curve in rest], **grey))
+        steps = [np.c_[curve[1].repeat(2)[:-1], curve[2].repeat(2)[1:]] for curve in rest]
+        precision.add_collection(LineCollection(steps, **grey))
+        grid = np.linspace(0, 1, 501)
+        mean_roc = np.mean([np.interp(grid, curve[0], curve[1]) for curve in curves.values()], axis=0)
+        lines += roc.plot(grid, mean_roc, color=INK, linewidth=2.2, label=f" Mean of all {len(curves)}")
+        at_recall = [curve[2][np.searchsorted(curve[1], grid[1:])] for curve in curves.values()]
+        precision.plot(grid[1:], np.mean(at_recall, axis=0), color=INK, linewidth=2.2)
+    roc.set_title(f"ROC: {whose} AUROC {means['auroc']:.3f}")
+    precision.set_title(f"Precision and recall: {whose} AP {means['average_precision']:.3f}")
+    title = f"The {_WEAKEST} lowest AUROCs; other classes in grey" if many else None
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (0.7, 0.92)}
+    figure.legend(handles=lines, title=title, alignment="left", labelspacing=0.9, **place)
+    _save(figure, path)
 
 
+@matplotlib.rc_context(_STYLE)
 def draw_label_errors(classes: Sequence[ClassFigures], path: Path) -> None:
     """Draw each label's hits, misses and false alarms, the multi-label stand-in for a confusion matrix."""
     shown = sorted(classes, key=lambda figures: -figures.images)[:_MOST_BARS]
-    found = np.array([figures.correct for figures in shown])
-    missed = np.array([figures.images for figures in shown]) - found
-    false_alarms = np.array([figures.predicted for figures in shown]) - found
+    counts = np.array([(c.correct, c.images - c.correct, c.predicted - c.correct) for c in shown])
+    found, missed, false_alarms = counts.T
     height, rows = 1.2 + 0.24 * len(shown), range(len(shown))
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure((9, height))
-        panel = figure.add_axes((0.36, 0.5 / height, 0.5, 1 - 1.1 / height))
-        panel.barh(rows, found, color=RIGHT, label="Found")
-        panel.barh(rows, missed, left=found, color=WRONG, label="Missed")
-        last = panel.barh(rows, false_alarms, left=found + missed, color="#9aa5b1", label="False alarms")
-        counts = [" / ".join(map(str, triple)) for triple in zip(found, missed, false_alarms, strict=True)]
-        for row, bar, text in zip(rows, last, counts, strict=True):
-            panel.text(bar.get_x() + bar.get_width(), row, f" {text}", va="center", fontsize=8)
-        panel.set_yticks(rows, [_short(figures.label) for figures in shown])
-        some = f", for the {len(shown)} commonest of {len(classes)} labels" if classes[len(shown) :] else ""
-        panel.set(ylim=(len(shown) - 0.5, -0.5), xlabel=f"Test images{some}")
-        panel.locator_params("x", integer=True)
-        panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
-        _save(figure, path)
+    figure = Figure((9, height), dpi=130)
+    panel = figure.add_axes((0.36, 0.5 / height, 0.5, 1 - 1.1 / height))
+    panel.barh(rows, found, color=RIGHT, label="Found")
+    panel.barh(rows, missed, left=found, color=WRONG, label="Missed")
+    panel.barh(rows, false_alarms, left=found + missed, color=_GREY, label="False alarms")
+    for row, three in enumerate(counts):
+        panel.text(three.sum(), row, " " + " / ".join(map(str, three)), va="center", fontsize=8)
+    panel.set_yticks(rows, [_short(figures.label) for figures in shown])
+    panel.yaxis.set_label_coords(0, 0)  # It has no label, but would measure every tick to place one.
+    some = f", for the {len(shown)} commonest of {len(classes)} labels" if classes[len(shown) :] else ""
+    panel.set(ylim=(len(shown) - 0.5, -0.5), xlabel=f"Test images{some}")
+    panel.locator_params("x", integer=True)
+    panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
+    _save(figure, path)
 
 
-def _short(name: str) -> str:
-    line = " ".join(name.split())
-    return line if len(line) <= _LONGEST_NAME else f"{line[: _LONGEST_NAME - 1]}…"
-
-
-def _save(figure: Figure, path: Path) -> None:
-    with replacing(path) as partial:
-        figure.savefig(partial, format="png", dpi=130, metadata={"Software": None})
-
-
+@matplotlib.rc_context(_STYLE | {"font.size": 10})
 def draw_reliability(bands: Sequence[Band], path: Path) -> None:
     """Draw a reliability diagram: accuracy against confidence, with the number of images at each dot."""
-    figure = Figure((4.6, 4.6))
-    panel = figure.add_axes((0.14, 0.11, 0.8, 0.8))
+    figure = Figure((4.6, 4.6), dpi=110)
+    panel = _unit_axes(figure, (0.14, 0.11, 0.8, 0.8), "Confidence", "Share of right answers")
     panel.plot((0, 1), (0, 1), color=INK, linewidth=0.7, linestyle=":")
     most = max(band.images for band in bands)
     for band in bands:
         place = (band.confidence, band.accuracy)
         panel.plot(*place, "o", color=RIGHT, markersize=4 + 8 * (band.images / most) ** 0.5, clip_on=False)
         panel.annotate(str(band.images), place, (-8, 3), textcoords="offset points", ha="right", fontsize=8)
-    panel.set(xlim=(0, 1), ylim=(0, 1), xlabel="Confidence", ylabel="Share of right answers")
     title = f"Calibration error {calibration_error(bands):.3f}; numbers count test images"
     panel.set_title(title, fontsize=10, pad=16)
-    panel.spines[["top", "right"]].set_visible(False)
-    with replacing(path) as partial:
-        figure.savefig(partial, format="png", dpi=110, metadata={"Software": None})
+    _save(figure, path)
+
+
+def _unit_axes(
+    figure: Figure, box: tuple[float, float, float, float], across: str, up: str, margin: float = 0
+) -> Axes:
+    """Add axes from 0 to 1. Their ticks and labels have fixed places, since finding places is slow."""
+    limits, ticks = (-margin, 1 + margin), np.linspace(0, 1, 6)
+    axes = figure.add_axes(
+        box, xticks=ticks, yticks=ticks, xlim=limits, ylim=limits, xlabel=across, ylabel=up
+    )
+    axes.xaxis.set_label_coords(0.5, -0.08)
+    axes.yaxis.set_label_coords(-0.1, 0.5)
+    return axes
+
+
+def _save(figure: Figure, path: Path) -> None:
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    save_picture(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"), path)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _short(name: str) -> str:
+    line = _one_line(name)
+    return line if len(line) <= _LONGEST_NAME else f"{line[: _LONGEST_NAME - 1]}…"

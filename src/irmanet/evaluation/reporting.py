@@ -76,8 +76,13 @@ class EvaluationReport:
 
     def write(self, folder: Path, with_images: bool = True) -> None:
         write_tables(folder, self.scores, self.scheme, self.terms)
-        if classes := self.scores.classes:
+        if self.scores.classes:
             self._write_pages(folder, with_images)
+        self.draw(folder, with_images)
+
+    def draw(self, folder: Path, with_images: bool) -> None:
+        """Draw every PNG file of the report: the plots and, ``with_images``, the contact sheets."""
+        if classes := self.scores.classes:
             draw_curves(classes, self._in_legend, folder / "roc_pr.png", self.scores.positive)
             if self.scheme.is_multilabel:
                 draw_label_errors(classes, folder / "label_errors.png")
