@@ -85,7 +85,7 @@ def test_of_a_released_journal_only_files_that_may_read_differently_are_annotate
 ):
     shutil.copy("disk/b.png", "disk/z.png")
     with monkeypatch.context() as released:
-        released.setattr("irmanet.archive.progress.READER_VERSION", 2)
+        released.setattr("irmanet.archive.prediction_cache.READER_VERSION", 2)
         passes.start(stop_after=5)
         index(expect=130)
     passes.start()

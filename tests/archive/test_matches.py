@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from irmanet.archive.matches import distinct_endings
+from irmanet.archive.searching import distinct_endings
 from irmanet.models.annotator import Annotator
 
 

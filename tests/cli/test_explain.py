@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from irmanet import Annotator
-from irmanet.archive.heat_maps import overlay
+from irmanet.archive.predictions import overlay
 from tests.marks import marked_images
 
 

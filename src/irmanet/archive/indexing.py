@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from irmanet.archive.progress import Annotated, Delegate, PredictionCache
+from irmanet.archive.prediction_cache import Annotated, Delegate, PredictionCache
 from irmanet.archive.reading import Reading
 from irmanet.core.files import FileState
 from irmanet.core.terminal import progress

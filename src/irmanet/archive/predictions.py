@@ -1,5 +1,6 @@
-"""The output of ``irmanet predict`` for each file: a table row, lines in the terminal, or an embedding."""
+"""Predicting."""
 
+import io
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,15 +8,22 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import numpy as np
+from PIL import Image
 
 from irmanet.archive.reading import Result
+from irmanet.archive.searching import FLAGS
 from irmanet.core.files import replacing, write_csv
+from irmanet.core.pages import image_uri, write_page
 from irmanet.core.terminal import show
 from irmanet.data.readers.images import UnreadableImageError
 from irmanet.irma import Scheme, Terms
+from irmanet.models.annotator import Explanation
 
 COLUMNS = ("image", "prediction", "confidence", "flag", "terms", "runners_up", "error", "undone")
 Row = tuple[str, str | None, float | None, str | None, str | None, str | None, str | None, str | None]
+
+_ORANGE = np.array([255, 90, 0])  # It shows on bone as well as on air.
+_MOST_COVER = 0.8  # The anatomy shows through even at the peak.
 
 
 def prediction_row(result: Result, scheme: Scheme, terms: Terms) -> Row:
@@ -82,3 +90,29 @@ def saving_embeddings(results: Iterable[Result], out: Path) -> Iterator[Result]:
             with arrays.open("embeddings.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array_header_1_0(file, header)
                 shutil.copyfileobj(values, file)
+
+
+def write_heat_maps(path: Path, explanations: Iterable[Explanation], scheme: Scheme, terms: Terms) -> None:
+    legend = overlay(np.full((1, 201), 128, np.uint8), np.linspace(0, 1, 201)[None])
+    write_page(
+        path,
+        "explain.html",
+        explanations=explanations,
+        legend=legend,
+        overlay=overlay,
+        source=_source,
+        words=lambda label: terms.brief(label, scheme.axes),
+        flags=FLAGS,
+    )
+
+
+def overlay(pixels: np.ndarray, heat: np.ndarray) -> np.ndarray:
+    """A radiograph tinted by its heat map: ``(H, W, 3)`` bytes, grey where the heat is zero."""
+    cover = _MOST_COVER * heat[..., None] ** 1.5  # The power keeps faint noise from tinting everything.
+    return ((1 - cover) * pixels[..., None] + cover * _ORANGE).round().astype(np.uint8)
+
+
+def _source(pixels: np.ndarray) -> str:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "JPEG", quality=92, subsampling=0)
+    return image_uri(buffer.getvalue(), "jpeg")

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from irmanet.archive.progress import Delegate, PredictionCache
+from irmanet.archive.prediction_cache import Delegate, PredictionCache
 from irmanet.core.files import unguarded
 from irmanet.core.terminal import log, progress
 from irmanet.data.readers.files import deleted_files, files_to_read, is_reachable

@@ -17,7 +17,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_code_table(parser)
     arguments = parser.parse_intermixed_args(argv)
 
-    from irmanet.archive.heat_maps import write_heat_maps
+    from irmanet.archive.predictions import write_heat_maps
     from irmanet.archive.reading import Reading
     from irmanet.core.files import require_suffix
     from irmanet.core.outputs import output_file

@@ -16,7 +16,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     arguments = parse_with_shards(parser, argv)
 
     from irmanet.archive.indexing import write_grown_index
-    from irmanet.archive.progress import Needs, PredictionCache
+    from irmanet.archive.prediction_cache import Needs, PredictionCache
     from irmanet.archive.reading import Reading
     from irmanet.archive.searching import keeps_run_index
     from irmanet.core.journal import discarded_when_done, journal_folder

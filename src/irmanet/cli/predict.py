@@ -24,8 +24,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     if arguments.shards and not (arguments.out or arguments.embeddings):
         parser.error("--shards needs --out, beside which the shards keep their work")
 
+    from irmanet.archive.prediction_cache import Needs, PredictionCache
     from irmanet.archive.predictions import report_predictions, saving_embeddings
-    from irmanet.archive.progress import Needs, PredictionCache
     from irmanet.archive.reading import Reading, predicted_images
     from irmanet.core.files import require_suffix
     from irmanet.core.journal import discarded_when_done, journal_folder

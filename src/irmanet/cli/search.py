@@ -23,9 +23,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_code_table(parser)
     arguments = parser.parse_intermixed_args(argv)
 
-    from irmanet.archive.matches import report_matches
     from irmanet.archive.reading import Reading
-    from irmanet.archive.searching import run_index, search
+    from irmanet.archive.searching import report_matches, run_index, search
     from irmanet.core.files import require_suffix
     from irmanet.core.outputs import output_file
     from irmanet.irma import Terms

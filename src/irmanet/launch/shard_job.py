@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from irmanet.archive.progress import Needs, PredictionCache
+from irmanet.archive.prediction_cache import Needs, PredictionCache
 from irmanet.core.files import read_json
 from irmanet.core.signals import stop_with_parent
 from irmanet.core.terminal import log, progress

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
 
-from irmanet.archive.progress import PredictionCache
+from irmanet.archive.prediction_cache import PredictionCache
 from irmanet.core.files import write_text
 from irmanet.core.plugins.instantiate import literal
 from irmanet.core.signals import stop_request

@@ -2,12 +2,10 @@
 
 from irmanet.ops.contrast import clahe, clahe_of_each
 from irmanet.ops.denoising import nl_means, nl_means_of_each
-from irmanet.ops.descriptors import dense_sift, hog
+from irmanet.ops.descriptors import dense_sift, hog, radon
 from irmanet.ops.field import exposed_field
 from irmanet.ops.geometry import pad_to_square, resize
-from irmanet.ops.levels import to_bytes, to_unit
-from irmanet.ops.numerics import true_float32
-from irmanet.ops.projections import radon
+from irmanet.ops.numerics import to_bytes, to_unit, true_float32
 
 __all__ = [
     "clahe",

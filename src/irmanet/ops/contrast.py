@@ -7,7 +7,7 @@ import torch
 from kornia.enhance import equalize_clahe
 from torch import Tensor
 
-from irmanet.ops.levels import require_grey
+from irmanet.ops.numerics import require_grey
 
 _LEVELS = 256
 

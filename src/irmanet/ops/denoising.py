@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from irmanet.ops.levels import require_grey
+from irmanet.ops.numerics import require_grey
 
 Offsets = list[tuple[int, int]]
 

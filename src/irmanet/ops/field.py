@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from irmanet.ops.constants import Constants
 from irmanet.ops.geometry import resize
-from irmanet.ops.levels import require_grey
+from irmanet.ops.numerics import require_grey
 
 
 class FieldSearch(Constants):

@@ -1,4 +1,4 @@
-"""How ops compute: in full float32 precision, and in parts that fit the cache of a CPU."""
+"""Numerics."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +14,25 @@ _OPERATIONS = (_BACKENDS.cudnn.conv, _BACKENDS.cuda.matmul, _BACKENDS.mkldnn.con
 # The settings belong to the process, so only the last thread to leave may put them back.
 _lock = Lock()
 _found: list[list[str]] = []
+
+
+def to_unit(images: Tensor) -> Tensor:
+    """Scale bytes to [0, 1]. Floats pass unchanged."""
+    if images.dtype != torch.uint8:
+        return images
+    # Given a plain number, a GPU multiplies by its reciprocal, which leaves many levels a last bit off.
+    return images.float().div_(images.new_full((), 255))
+
+
+def to_bytes(images: Tensor) -> Tensor:
+    """Round floats in [0, 1] to the nearest of 256 levels."""
+    return (images * 255).round().clamp(0, 255).to(torch.uint8)
+
+
+def require_grey(images: Tensor) -> None:
+    """Refuse anything but a float batch with one channel."""
+    if images.ndim != 4 or images.shape[1] != 1 or not images.is_floating_point():
+        raise ValueError(f"Expected floats of shape (B, 1, H, W), got {images.dtype} {tuple(images.shape)}.")
 
 
 @contextmanager

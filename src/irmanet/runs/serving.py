@@ -12,7 +12,7 @@ from irmanet.archive.predictions import COLUMNS, prediction_row
 from irmanet.core.files import write_text
 from irmanet.irma import Terms
 from irmanet.models.annotator import Annotator
-from irmanet.models.annotator.parts import TRUST_VARIABLE
+from irmanet.models.annotator.storage import TRUST_VARIABLE
 
 
 def declare_mlflow_model(folder: Path) -> None:

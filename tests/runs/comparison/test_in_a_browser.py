@@ -12,8 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from irmanet.archive.curation.findings import KINDS, Audit, Finding
 from irmanet.archive.curation.pages import write_audit
-from irmanet.archive.matches import report_matches
-from irmanet.archive.searching import Match
+from irmanet.archive.searching import Match, report_matches
 from irmanet.data.records import Record
 from irmanet.evaluation.class_page import ClassPage
 from irmanet.irma import Scheme, Terms

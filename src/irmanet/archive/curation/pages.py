@@ -8,7 +8,7 @@ from PIL import Image
 
 from irmanet.archive.curation.findings import KINDS, Audit
 from irmanet.archive.curation.suggest import Round
-from irmanet.archive.matches import distinct_endings
+from irmanet.archive.searching import distinct_endings
 from irmanet.core.files import write_csv
 from irmanet.core.pages import image_uri, write_page
 from irmanet.core.terminal import print_table

@@ -24,27 +24,25 @@ from irmanet.irma import Scheme
 from irmanet.irma.error import Decoder, Decoding
 from irmanet.irma.schemes import LABEL_SEPARATOR
 from irmanet.models.annotator.ensemble import Ensemble
-from irmanet.models.annotator.parts import (
-    build_part,
-    describe_part,
-    own_backbones,
-    require_same_outputs,
-    samples_of,
-    trusting,
-)
-from irmanet.models.annotator.predictions import Outputs, Prediction, in_turn, runners_up, side_by_side
 from irmanet.models.annotator.saliency import Explanation, explanation_of, require_explainable
 from irmanet.models.annotator.storage import (
+    build_part,
+    describe_part,
     model_folder,
+    own_backbones,
     read_description,
     read_weights,
+    require_same_outputs,
+    samples_of,
     stored_constants,
+    trusting,
     write_folder,
 )
 from irmanet.models.annotator.thresholds import Thresholds
 from irmanet.models.discriminant.upright import ALTERATIONS, embed_upright
 from irmanet.models.flags import NEVER_UNSURE, UNCHECKED, Limits, Novelty
 from irmanet.models.heads import Calibration, LabelCalibration
+from irmanet.models.inference import Outputs, Prediction, in_turn, runners_up, side_by_side
 from irmanet.models.inputs.features import GivenVectors
 from irmanet.models.inputs.prepare import Prepare
 from irmanet.models.retrieval import Ranking

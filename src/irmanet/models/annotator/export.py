@@ -17,7 +17,7 @@ from irmanet.core.outputs import output_file
 from irmanet.data.readers.decoding import WORKING_SIDE
 from irmanet.errors import IrmanetError
 from irmanet.models.annotator.annotator import Annotator
-from irmanet.models.annotator.parts import describe_part, is_part
+from irmanet.models.annotator.storage import describe_part, is_part
 from irmanet.models.forest import Forest
 from irmanet.ops.constants import constants_of
 

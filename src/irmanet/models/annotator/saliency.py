@@ -19,9 +19,9 @@ from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import CODE_COLUMN
 from irmanet.irma.schemes import LABEL_SEPARATOR
 from irmanet.models.annotator.ensemble import Member
-from irmanet.models.annotator.predictions import Prediction
 from irmanet.models.discriminant.embedding import WholeAndField
 from irmanet.models.heads import Head
+from irmanet.models.inference import Prediction
 from irmanet.models.inputs.features import FeatureVectors, HogFeatures
 
 _STEPS = 8

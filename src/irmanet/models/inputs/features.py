@@ -12,7 +12,7 @@ from irmanet.core.settings import Location, Settings
 from irmanet.errors import IrmanetError
 from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.prepare import Prepare, by_shape
-from irmanet.ops.projections import projection_length
+from irmanet.ops.descriptors import projection_length
 
 
 class _ImageFeatures(Settings):

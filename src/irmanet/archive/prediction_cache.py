@@ -1,4 +1,4 @@
-"""The prediction cache: a journal of a model's outputs, so that a resumed command reads no file twice."""
+"""The prediction cache."""
 
 import hashlib
 import os
@@ -26,7 +26,7 @@ from irmanet.data.readers.images import (
 )
 from irmanet.data.readers.parallel import read_each
 from irmanet.models.annotator import Annotator, Outputs
-from irmanet.models.annotator.predictions import Read, side_by_side
+from irmanet.models.inference import Read, side_by_side
 
 # A function that makes other processes annotate these files into the journal.
 Delegate = Callable[["PredictionCache", Sequence[Path]], None]
