@@ -1,6 +1,8 @@
 """What a process gets from its machine: environment variables, cores and memory."""
 
+import gc
 import os
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
@@ -54,6 +56,24 @@ def restored(changes: Mapping[str, str] | None = None) -> Iterator[None]:
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update(before)
+
+
+@contextmanager
+def paused_gc() -> Iterator[None]:
+    """Pause the garbage collector while large libraries load, and then exempt their objects from it.
+
+    torch and timm make a million objects that live until the process ends. Collections would go through
+    them again and again, and once more on exit, which takes a quarter of a short command's time.
+    """
+    was_enabled, modules = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > modules:
+            gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 def in_order(work: Iterable[Future[T]], ahead: int) -> Iterator[T]:

@@ -10,9 +10,6 @@ from importlib import import_module, invalidate_caches
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
-
 from irmanet.errors import IrmanetError
 
 T = TypeVar("T")
@@ -76,6 +73,9 @@ def build(
     nested: Sequence[type] = (),
 ) -> T:
     """Check a mapping and build its class, with ``arguments`` first and the ``defaults`` that it lacks."""
+    from hydra.errors import InstantiationException  # Slow to load, and most saved models name no class.
+    from hydra.utils import instantiate
+
     added = {name: value for name, value in (defaults or {}).items() if name not in spec}
     check(spec, base, key, positional=len(arguments), supplied=added, nested=nested)
     try:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -51,6 +50,8 @@ def packed_features(backbone: Backbone, whole: Sequence[Tensor], field: Tensor, 
 
 def _tokens(network: Any, pictures: Tensor) -> Tensor:
     """The class token and then the patches, each with its position."""
+    from timm.layers import resample_abs_pos_embed  # A model without a backbone need not load timm.
+
     patches = network.patch_embed(pictures)
     positions = resample_abs_pos_embed(network.pos_embed, patches.shape[1:3], network.patch_embed.grid_size)
     return torch.cat([network.cls_token.expand(len(patches), -1, -1), patches.flatten(1, 2)], 1) + positions

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from irmanet import ops
 from irmanet.core.settings import Settings
-from irmanet.data.image_store import ORIGINAL
 from irmanet.errors import IrmanetError
 from irmanet.ops.constants import Constants
 from irmanet.ops.geometry import Padding, to_square
@@ -37,11 +36,11 @@ class Layer(Settings):
 
     @property
     def key(self) -> str:
-        return self.name if self.name == ORIGINAL else f"{self.name}-{self.strength!r}"
+        return self.name if self.name == "original" else f"{self.name}-{self.strength!r}"
 
     def apply(self, originals: Tensor, filters: Filters = _FILTERS) -> Tensor:
         """Filter ``(B, 1, H, W)`` bytes, and return bytes of the same shape."""
-        if self.name == ORIGINAL:
+        if self.name == "original":
             return originals
         images = ops.to_unit(originals)
         if self.name == "clahe":
@@ -50,7 +49,7 @@ class Layer(Settings):
 
     def apply_to_each(self, originals: Sequence[Tensor], filters: Filters = _FILTERS) -> list[Tensor]:
         """Like ``apply``, for ``(1, H, W)`` images of mixed sizes."""
-        if self.name == ORIGINAL:
+        if self.name == "original":
             return list(originals)
         if all(image.is_cpu for image in originals):
             return by_shape(lambda batch: self.apply(batch, filters), originals)
