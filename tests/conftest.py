@@ -4,7 +4,6 @@ import os
 import shutil
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 # Before torch and the hub's client load. Tests run side by side, and must download nothing.
@@ -17,11 +16,15 @@ if not os.environ.get("IRMANET_TEST_GPU"):  # Results are bit-identical only on 
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 from irmanet.cli import main
 from irmanet.core.signals import stop_request
-from tests.harness import METHODS
+from irmanet.data.image_store import ImageStore
+from tests.harness import METHODS, NETWORK, drawing
+
+IMAGE_STORE = ImageStore(Path()).root.name
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -69,40 +72,103 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory):
-    """A finished run of a method, trained once for all tests that only read it."""
-    home = tmp_path_factory.mktemp("trained")
+def shared(tmp_path_factory, worker_id):
+    """``shared(name, build)`` is a folder that ``build(folder)`` fills once, for all workers to read."""
+    base = tmp_path_factory.getbasetemp()
+    home = (base if worker_id == "master" else base.parent) / "shared"
+    home.mkdir(exist_ok=True)
 
-    @cache
+    def folder_of(name, build):
+        folder, done = home / name, home / f"{name}.done"
+        with FileLock(home / f"{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                with chdir(folder):
+                    build(folder)
+                done.touch()
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture(scope="session")
+def warm_root(shared):
+    """An ``output_root`` with an empty MLflow store, and the demo's images with their layers in its cache."""
+
+    def build(folder):
+        from irmanet.runs.mlflow.store import open_store
+
+        _irmanet("train", *NETWORK, "trainer.max_epochs=1", "output_root=first")
+        (folder / "outputs/cache").mkdir(parents=True)
+        for cached in ("demo", IMAGE_STORE):
+            shutil.move(folder / "first/cache" / cached, folder / "outputs/cache" / cached)
+        open_store(folder / "outputs")
+
+    return shared("warm", build) / "outputs"
+
+
+@pytest.fixture(scope="session")
+def warm(warm_root):
+    """``warm(folder)`` gives a working folder such an ``outputs``, which saves each run a second or two."""
+
+    def fill(folder):
+        root = folder / "outputs"
+        shutil.copytree(warm_root / "cache/demo", root / "cache/demo")
+        # The store's entries are replaced, never changed, so hard links are safe.
+        shutil.copytree(
+            warm_root / "cache" / IMAGE_STORE, root / "cache" / IMAGE_STORE, copy_function=os.link
+        )
+        shutil.copy(warm_root / "mlflow.db", root)
+        return folder
+
+    return fill
+
+
+@pytest.fixture(scope="session")
+def trained(shared, warm):
+    """A finished run of a method, with its pictures, trained once for all tests that only read it."""
+    home = shared("trained", warm)
+
     def run_of(method):
-        with chdir(home):
-            _irmanet("train", *METHODS[method], f"hydra.run.dir=outputs/runs/{method}")
+        def train(_):
+            with chdir(home), drawing(True):
+                _irmanet("train", *METHODS[method], f"hydra.run.dir=outputs/runs/{method}")
+
+        shared(f"trained-{method}", train)
         return home / "outputs" / "runs" / method
 
     return run_of
 
 
 @pytest.fixture(scope="session")
-def demo_table(trained):
-    return next(trained("network").parents[1].glob("cache/demo/*/labels.csv"))
+def demo_table(warm_root):
+    return next(warm_root.glob("cache/demo/*/labels.csv"))
 
 
 @pytest.fixture(scope="session")
-def empty_store(tmp_path_factory):
-    from irmanet.runs.mlflow.store import open_store
-
-    root = tmp_path_factory.mktemp("store")
-    open_store(root)
-    return root / "mlflow.db"
+def empty_store(warm_root):
+    return warm_root / "mlflow.db"
 
 
 @pytest.fixture
-def work(tmp_path, monkeypatch, empty_store):
-    """An empty working folder, but for an MLflow store, whose creation would take every test seconds."""
-    (tmp_path / "outputs").mkdir()
-    shutil.copy(empty_store, tmp_path / "outputs")
+def work(tmp_path, monkeypatch, warm):
+    """The working folder. It is empty but for a warm ``outputs``, without runs, inputs or stages."""
     monkeypatch.chdir(tmp_path)
-    return tmp_path
+    return warm(tmp_path)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _blank_pictures():
+    with drawing(False):
+        yield
+
+
+@pytest.fixture
+def pictures():
+    """Draw a test report's plots and contact sheets. Without this fixture, their files are blank."""
+    with drawing(True):
+        yield
 
 
 @pytest.fixture

@@ -11,16 +11,19 @@ import time
 from collections import Counter
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
+from PIL import Image
 
 from irmanet.core.files import read_csv
+from irmanet.evaluation import reporting
 
 IRMANET = str(Path(sys.executable).with_name("irmanet"))
 SCHEMES = "technical,directional,anatomical,biological,irma"
 
-_EXACT = "trainer.precision=32-true"  # Or figures would depend on whether the CPU has bfloat16.
+_EXACT = "trainer.precision=32-true"  # Or metrics would depend on whether the CPU has bfloat16.
 # Each method on a few synthetic images, with nothing to download. Augmentation and dropout are on.
 NETWORK = (
     *("data.images=48", "model=timm", "model.name=test_resnet", "model.pretrained=false", "input.size=48"),
@@ -59,8 +62,31 @@ METHODS = {
     "best": BEST,
 }
 
+
+def _blank_picture(*_, **__):
+    return Image.new("RGB", (1, 1))
+
+
+def _blank_plot(*arguments, **_):
+    _blank_picture().save(next(path for path in arguments if isinstance(path, Path)))
+
+
+_BLANK = {
+    **dict.fromkeys(("draw_curves", "draw_label_errors", "draw_reliability"), _blank_plot),
+    **dict.fromkeys(("confusion_matrix", "contact_sheet"), _blank_picture),
+}
+_DRAWN = {name: getattr(reporting, name) for name in _BLANK}
+
+
+def drawing(real):
+    """A context in which a test report's pictures are drawn, or left blank. They take a quarter of a run."""
+    return mock.patch.multiple(reporting, **(_DRAWN if real else _BLANK))
+
+
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["irmanet.launch.launching", "irmanet.launch.resuming", "torch._dynamo"])
+_forks.set_forkserver_preload(
+    ["irmanet.launch.launching", "irmanet.launch.resuming", "torch._dynamo", __name__]
+)
 
 
 def _command(arguments, folder, log, environment):
@@ -71,7 +97,8 @@ def _command(arguments, folder, log, environment):
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
-    sys.exit(main(arguments))
+    with drawing(False):
+        sys.exit(main(arguments))
 
 
 def start(*arguments, cwd, **environment):
@@ -110,9 +137,9 @@ def shard_process(folder):
 
     def found():
         time.sleep(0.05)
-        lines = ((own, own.info["cmdline"] or []) for own in psutil.process_iter(["cmdline"]))
-        shards = [(own, words[-2]) for own, words in lines if "irmanet.launch.shard_job" in words]
-        processes.extend(own for own, place in shards if place.startswith(str(folder)))
+        lines = ((process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
+        shards = [(process, words[-2]) for process, words in lines if "irmanet.launch.shard_job" in words]
+        processes.extend(process for process, place in shards if place.startswith(str(folder)))
         return processes
 
     processes = []
