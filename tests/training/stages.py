@@ -35,7 +35,7 @@ def train_stage(folder, body=None, *, lr=0.02, epochs=8, rows=ROWS, targets=CLAS
     batches = RowsDataModule(rows, targets, TRAIN, val, batch_size=8, seed=0)
     with stop_request.listening():
         runner = StageRunner(RunFolder(folder).stage_paths, folder / "cache", settings, publish_nothing)
-        runner.train(Stage("stage", 0), module, batches)
+        runner.train_stage(Stage("stage", 0), module, batches)
     return module
 
 

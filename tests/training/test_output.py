@@ -13,8 +13,8 @@ from pytorch_lightning.utilities import rank_zero_info
 from irmanet.cli import main
 from irmanet.core import terminal
 from irmanet.core.signals import Interrupted
+from irmanet.training.checkpoints import StageCheckpoint
 from irmanet.training.modules import Reconstructor
-from irmanet.training.stage_checkpoint import StageCheckpoint
 from tests.harness import AUTOENCODER, NETWORK, curves_of, finish, start, state_of, wait_until
 
 DDP = ("trainer.accelerator=cpu", "trainer.devices=2")

@@ -153,7 +153,9 @@ class Autoencoding(Method):
             module = Classifier(
                 body, top, loss, plan, task.val_weights(), patience=phase.patience, keep=phase.keep
             )
-            return runner.train(Stage(name, [after, task.labels_key, model, self.sampling]), module, batches)
+            return runner.train_stage(
+                Stage(name, [after, task.labels_key, model, self.sampling]), module, batches
+            )
 
         trained: object = [rows_key, self.features.standardised, task.split_key, task.seed]
         pictures: dict[str, Tensor] = {}
@@ -166,7 +168,7 @@ class Autoencoding(Method):
             module = Reconstructor(
                 scale, head.encoder, decoder, plan, model.autoencoder.patience, model.autoencoder.keep
             )
-            trained = runner.train(stage, module, batches)
+            trained = runner.train_stage(stage, module, batches)
             pictures = self._reconstructions(task, rows, nn.Sequential(scale, head.encoder, decoder), runner)
         codes = infer(nn.Sequential(scale, head.encoder), rows, runner.device, "encoding").numpy()
         trained = classify("mlp", model.mlp, nn.Identity(), head.mlp, codes, after=trained)

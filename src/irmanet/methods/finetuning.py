@@ -206,7 +206,7 @@ class FineTuning(Method):
             )
             if plan.steps:
                 shaped_by = [backbone_key, task.labels_key, task.seed, recipe, self.augment, self.sampling]
-                runner.train(Stage(name, shaped_by), module, batches)
+                runner.train_stage(Stage(name, shaped_by), module, batches)
 
         features: Tensor | None = None
         if recipe.head.cached and not task.start:

@@ -101,11 +101,11 @@ class TrainingPlan:
         pooled: HeldOut | None = None,
     ) -> tuple[Fitted, SplitScores]:
         """Train, calibrate and test on one split."""
-        fitted, evaluator = self._train(split, cache, runner, start)
+        fitted, evaluator = self._fit_method(split, cache, runner, start)
         evaluator.calibrate(pooled or evaluator.held_out(), self.prior, fitted.prior_power)
         return fitted, evaluator.scores(pooled)
 
-    def _train(
+    def _fit_method(
         self,
         split: Split,
         cache: InputCache,
@@ -142,7 +142,7 @@ class TrainingPlan:
 
     def _fold(self, split: Split, cache: InputCache, runner: StageRunner) -> tuple[dict[str, float], HeldOut]:
         def work() -> Tensors:
-            fitted, evaluator = self._train(split, cache, runner, tested=not self.refit)
+            fitted, evaluator = self._fit_method(split, cache, runner, tested=not self.refit)
             held_out = evaluator.held_out()
             evaluator.calibrate(held_out, self.prior, fitted.prior_power)
             if self.refit:  # Only the last model is scored on the test images.
@@ -158,7 +158,8 @@ class TrainingPlan:
         if positive := positive_class(self.scheme, self.classes(split)):
             shaped_by.append(positive)  # A fold whose stored metrics are macro means is scored again.
         stored = runner.compute(Stage("metrics", shaped_by), work)
-        gc.collect()  # Lightning's reference cycles still hold the fold's networks.
+        if self.method.main_stages:
+            gc.collect()  # Lightning's reference cycles still hold the fold's networks.
         held_out = HeldOut(*map(stored.pop, HeldOut._fields))
         return {name: value.item() for name, value in sorted(stored.items())}, held_out
 

@@ -1,58 +1,16 @@
-"""Callbacks for early stopping, the best epoch, weight averaging and progress."""
+"""Callbacks for early stopping, the best epoch and progress."""
 
 import math
 import sys
-from contextlib import suppress
-from itertools import chain
 from typing import Any
 
-import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import Checkpoint, EarlyStopping, TQDMProgressBar, WeightAveraging
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import EarlyStopping, TQDMProgressBar
 from tqdm import tqdm
 
 from irmanet.core.tensor_files import Tensors
 from irmanet.core.terminal import log, progress
-
-
-class RestoreUnaveraged(Callback):
-    """Restores the tensors that ``averaging``, an earlier callback, should not have replaced.
-
-    - All tensors before the average's first update, when it still holds the untrained weights.
-    - Integer buffers. torch averages and truncates them, so one of Swin's indices can go from 5 to 4.
-    - Non-persistent buffers, which a saved model does not store and so has unaveraged.
-    """
-
-    def __init__(self, averaging: WeightAveraging) -> None:
-        self._averaging = averaging
-        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._copy(trainer, pl_module)
-
-    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._restore()
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._copy(trainer, pl_module)
-
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._restore()
-
-    def _copy(self, trainer: Trainer, module: LightningModule) -> None:
-        saved: dict[str, Any] = {"state_dict": {}}
-        self._averaging.on_save_checkpoint(trainer, module, saved)  # The only public way to n_averaged.
-        averaged = module.state_dict().keys() if saved["averaging_state"]["n_averaged"] else ()
-        self._copies = [
-            (tensor.detach(), tensor.detach().clone())
-            for name, tensor in chain(module.named_parameters(), module.named_buffers())
-            if name not in averaged or not tensor.is_floating_point()
-        ]
-
-    def _restore(self) -> None:
-        for tensor, copy in self._copies:
-            tensor.copy_(copy)
-        self._copies = []
+from irmanet.training.lightning_internals import LateCallback, holds_average
 
 
 class KeepBest(EarlyStopping):
@@ -71,13 +29,10 @@ class KeepBest(EarlyStopping):
     def has_weights(self) -> bool:
         return self._best is not None
 
-    def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
-    ) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any) -> None:
         # A weight-averaging callback has its average swapped in now, but no longer in on_validation_end.
         if self._restore and self._validated is None and not trainer.sanity_checking:
-            weights = pl_module.state_dict()
-            self._validated = {name: value.to("cpu", copy=True) for name, value in weights.items()}
+            self._validated = {key: value.to("cpu", copy=True) for key, value in module.state_dict().items()}
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
@@ -90,11 +45,9 @@ class KeepBest(EarlyStopping):
             pl_module.load_state_dict(self._best)
             self._best = None
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
         # Before format 3, checkpoints held unaveraged best weights. The validated average is lost.
-        if self._restore and checkpoint["irmanet"]["format"] < 3 and "averaging_state" in checkpoint:
+        if self._restore and checkpoint["irmanet"]["format"] < 3 and holds_average(checkpoint):
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
@@ -108,12 +61,14 @@ class KeepBest(EarlyStopping):
 class StageProgressBar(TQDMProgressBar):
     """Lightning's bar, over the whole stage instead of one epoch, and on standard error."""
 
+    _bar: tqdm | None = None
+
     def __init__(self, stage: str) -> None:
         super().__init__()
         self._stage = stage
 
     def init_train_tqdm(self) -> Any:
-        return tqdm(
+        self._bar = tqdm(
             desc=self._stage,
             total=self.trainer.max_steps,
             initial=self.trainer.global_step,
@@ -123,6 +78,7 @@ class StageProgressBar(TQDMProgressBar):
             # Short enough for the validation metrics to fit in 80 columns.
             bar_format="{desc} |{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}",
         )
+        return self._bar
 
     def init_validation_tqdm(self) -> Any:
         return tqdm(disable=True)
@@ -134,15 +90,12 @@ class StageProgressBar(TQDMProgressBar):
         self.train_progress_bar.update(self.trainer.global_step - self.train_progress_bar.n)
 
     def on_exception(self, *_: Any) -> None:
-        with suppress(TypeError):  # Lightning raises this while there is no bar yet.
-            self.train_progress_bar.close()
+        if self._bar is not None:
+            self._bar.close()
 
 
-class EpochLines(Checkpoint):
-    """Logs a line with each epoch's metrics, and now and then a line with the number of steps done.
-
-    It saves nothing. It is a ``Checkpoint`` because only these are called after the module logs the epoch.
-    """
+class EpochLines(LateCallback):
+    """Logs a line with each epoch's metrics, and now and then a line with the number of steps done."""
 
     def __init__(self, stage: str) -> None:
         self._stage = stage

@@ -1,19 +1,29 @@
-"""A run's two newest checkpoints, written atomically."""
+"""A run's two newest checkpoints, and the callback that decides when they and the curves are written."""
 
+import time
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.plugins import CheckpointIO
 
 from irmanet.core.files import replacing, require_format
+from irmanet.core.plugins.registry import require_plain_state
+from irmanet.core.signals import Interrupted, stop_request
 from irmanet.core.tensor_files import Tensors
 from irmanet.core.terminal import log
+from irmanet.errors import NO_USE_RESUMING, IrmanetError
+from irmanet.training.callbacks import KeepBest
+from irmanet.training.curves import Point, extend_curves
+from irmanet.training.ddp import ErrorPipe
+from irmanet.training.lightning_internals import LateCallback, has_finished, validates_after
+from irmanet.training.modules import DivergedError, TrainingModule
 
 FORMAT = 3
-_FINISHED = "finished"
+_STEPS_PER_POINT = 10
 
 
 class Checkpoints(CheckpointIO):
@@ -25,9 +35,9 @@ class Checkpoints(CheckpointIO):
         stage: The name of the stage that new checkpoints belong to, prefixed with its fold's name.
     """
 
-    def __init__(self, folder: Path, stage: str = _FINISHED) -> None:
+    def __init__(self, folder: Path, stage: str = "finished") -> None:
         super().__init__()
-        self.last, self._previous, self._stage = folder / "last.ckpt", folder / "previous.ckpt", stage
+        self.last, self._previous, self.stage = folder / "last.ckpt", folder / "previous.ckpt", stage
 
     def whole(self) -> Iterator[Path]:
         """The checkpoints that are not damaged, newest first."""
@@ -49,7 +59,7 @@ class Checkpoints(CheckpointIO):
         for path in self.whole():
             label = self.load_checkpoint(path).get("irmanet", {})
             require_format(path, label, FORMAT)
-            return path if label["stage"] == self._stage else None
+            return path if label["stage"] == self.stage else None
         return None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
@@ -59,7 +69,7 @@ class Checkpoints(CheckpointIO):
     def write(self, checkpoint: dict[str, Any], path: Path, rotate: bool = False) -> None:
         """Write a checkpoint. With ``rotate``, the file that it replaces becomes ``previous.ckpt``."""
         if path in (self.last, self._previous):
-            checkpoint = {**checkpoint, "irmanet": {"format": FORMAT, "stage": self._stage}}
+            checkpoint = {**checkpoint, "irmanet": {"format": FORMAT, "stage": self.stage}}
         with replacing(path) as partial:
             with partial.open("wb") as file:
                 try:
@@ -70,9 +80,7 @@ class Checkpoints(CheckpointIO):
             if rotate and path.exists():
                 path.replace(self._previous)
 
-    def load_checkpoint(
-        self, path: Any, map_location: Any = None, weights_only: Any = None
-    ) -> dict[str, Any]:
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> Any:
         return torch.load(path, map_location="cpu", weights_only=True)
 
     def remove_checkpoint(self, path: Any) -> None:
@@ -93,3 +101,107 @@ def _is_damaged(path: Path) -> bool:
             return zipfile.ZipFile(file).testzip() is not None
         except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError):
             return True
+
+
+class StageCheckpoint(LateCallback):
+    """Saves curves and a checkpoint after each epoch, every so often within one, and when asked to stop.
+
+    Args:
+        on_curves: Called when there are new points in the file ``curves``.
+
+    Attributes:
+        users_callbacks: The user's callbacks by config key. Their state is checked in each checkpoint.
+    """
+
+    def __init__(
+        self, checkpoints: Checkpoints, seconds: float, curves: Path, on_curves: Callable[[], None]
+    ) -> None:
+        self.checkpoints, self.errors = checkpoints, ErrorPipe()
+        self._seconds, self._curves, self._on_curves = seconds, curves, on_curves
+        self.users_callbacks: dict[str, Callback] = {}
+        self._save_after_validation = False
+        self._pending: list[Point] = []
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_at = time.monotonic()
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        # By the batch's end, the schedule has moved on.
+        self._step, self._lr = trainer.global_step, trainer.optimizers[0].param_groups[0]["lr"]
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.global_step == self._step:
+            return  # A checkpoint holds no gradients, so wait until the accumulated gradients are applied.
+        if trainer.global_step % _STEPS_PER_POINT == 0:
+            loss, shares = outputs["loss"], trainer.accumulate_grad_batches
+            self._note(trainer, {"batch_loss": loss if shares == 1 else loss * shares, "lr": self._lr})
+        if batch_idx + 1 < trainer.num_training_batches and trainer.global_step < trainer.max_steps:
+            # Resumed from here, Lightning would leave out a validation that comes next.
+            self._save_after_validation = validates_after(trainer, batch_idx)
+            if not self._save_after_validation:
+                self._save_if_due(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._note(trainer, trainer.callback_metrics, "val_")
+        if self._save_after_validation:
+            self._save_after_validation = False
+            self._save_if_due(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._note(trainer, trainer.callback_metrics, "train_")
+        with self.errors.sending():
+            loss = trainer.callback_metrics.get("train_loss")
+            if loss is not None and not loss.isfinite():
+                _end_on_best_or_fail(trainer, pl_module)
+            if has_finished(trainer):
+                # The stage's result is stored next, and is all that resuming needs.
+                self._write_curves(trainer)
+            else:
+                self._save(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
+        for key, callback in self.users_callbacks.items():
+            try:
+                require_plain_state(key, checkpoint["callbacks"].get(callback.state_key))
+            except IrmanetError as error:
+                raise IrmanetError(f"{error} {NO_USE_RESUMING}") from error
+
+    def _save_if_due(self, trainer: Trainer) -> None:
+        due = bool(stop_request.received) or time.monotonic() - self._saved_at >= self._seconds
+        if trainer.strategy.reduce_boolean_decision(due, all=False) and not trainer.should_stop:
+            with self.errors.sending():
+                self._save(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        self._write_curves(trainer)
+        trainer.save_checkpoint(self.checkpoints.last, weights_only=False)
+        self._saved_at = time.monotonic()
+        if trainer.strategy.reduce_boolean_decision(bool(stop_request.received), all=False):
+            stop_request.raise_if_stopped()
+            raise Interrupted(0)  # Another of DDP's processes got the signal.
+
+    def _note(self, trainer: Trainer, metrics: Mapping[str, Any], prefix: str = "") -> None:
+        # Tensors stay on their device until they are written, so that a step never waits for a GPU.
+        stage, now = self.checkpoints.stage, time.time_ns() // 1_000_000
+        for name, value in metrics.items():
+            if name.startswith(prefix):
+                self._pending.append(Point(f"{stage}/{name}", trainer.global_step, value, now))
+
+    def _write_curves(self, trainer: Trainer) -> None:
+        pending, self._pending = self._pending, []
+        if trainer.is_global_zero:
+            extend_curves(self._curves, [point._replace(value=float(point.value)) for point in pending])
+            self._on_curves()
+
+
+def _end_on_best_or_fail(trainer: Trainer, module: LightningModule) -> None:
+    """After a non-finite loss, which is beyond recovery, stop on the best weights if any, or else raise."""
+    assert isinstance(module, TrainingModule)
+    if not any(isinstance(kept, KeepBest) and kept.has_weights for kept in trainer.early_stopping_callbacks):
+        raise DivergedError(module)
+    if trainer.is_global_zero and not trainer.should_stop:
+        log(f"{module.stage}: the loss is no longer finite, so the stage ends on its best weights.")
+    trainer.should_stop = True

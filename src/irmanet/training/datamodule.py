@@ -94,9 +94,8 @@ class RowsDataModule(LightningDataModule):
             order = rng.choice(self.train, len(self.train), p=chances / chances.sum())
         else:
             order = rng.permutation(self.train)
-        for step, batch in list(enumerate(np.array_split(order, self._parts)))[
-            start : self.batches_per_epoch
-        ]:
+        batches = np.array_split(order, self._parts)[start : self.batches_per_epoch]
+        for step, batch in enumerate(batches, start):
             share = np.resize(batch, max(len(batch), 2 * ranks))[rank::ranks]
             yield Draw(share, derive_seed(self._seed, epoch, step, rank))
 
@@ -116,7 +115,7 @@ class RowsDataModule(LightningDataModule):
         return _Loader(len(draws), draws.__iter__)
 
     def transfer_batch_to_device(self, batch: Draw, device: torch.device, dataloader_idx: int) -> Any:
-        if self._resident is None and device.type == "cuda" and self._fits(device):
+        if self._resident is None and self._fits_on_gpu(device):
             self._resident = torch.tensor(self.rows, device=device)
         if self._resident is None:
             inputs = _send(self.rows[batch.positions], device)
@@ -143,8 +142,10 @@ class RowsDataModule(LightningDataModule):
     def teardown(self, stage: str) -> None:
         self._resident = None
 
-    def _fits(self, device: torch.device) -> bool:
-        return self.rows.nbytes < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+    def _fits_on_gpu(self, device: torch.device) -> bool:
+        return (
+            device.type == "cuda" and self.rows.nbytes < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+        )
 
     def _remaining_draws(self) -> Iterator[Draw]:
         trainer = self.trainer

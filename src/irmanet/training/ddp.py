@@ -11,7 +11,7 @@ from torch import nn
 from torch.multiprocessing import ProcessRaisedException
 
 from irmanet.errors import IrmanetError, explain
-from irmanet.training.lightning_messages import silence_known_messages
+from irmanet.training.lightning_internals import silence_known_messages
 
 
 class WholeBatchNorm(LayerSync):

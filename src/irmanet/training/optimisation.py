@@ -113,18 +113,20 @@ class Optimisation:
         offered = {"fused": fused} if name_of(choice) == "adamw" else {}
         return OPTIMISER.build(choice, groups, weight_decay=decay, **offered)
 
-    def scheduler(self, optimiser: Optimizer, slot: Registry[LRScheduler] = SCHEDULE) -> LRScheduler:
+    def scheduler(self, optimiser: Optimizer, registry: Registry[LRScheduler] = SCHEDULE) -> LRScheduler:
         """Build the scheduler, which must be stepped after each optimiser step."""
         lengths = {"total_steps": self.steps, "T_max": self.steps, "decay_every": self.decay_every}
-        return slot.build(self.schedule, optimiser, **lengths)
+        return registry.build(self.schedule, optimiser, **lengths)
 
     def check(self, schedule_key: str) -> None:
         """Check the optimiser and the schedule by taking one step on a tiny network."""
-        slot, layer = replace(SCHEDULE, key=schedule_key), nn.Linear(2, 2)
-        if issubclass(slot.class_of(self.schedule), ReduceLROnPlateau):
-            raise slot.error(self.schedule, "needs a metric, but a schedule is stepped without one.")
+        if self.optimiser in list(OPTIMISER.options) and self.schedule in list(SCHEDULE.options):
+            return  # Built-in options without arguments work.
+        registry, layer = replace(SCHEDULE, key=schedule_key), nn.Linear(2, 2)
+        if issubclass(registry.class_of(self.schedule), ReduceLROnPlateau):
+            raise registry.error(self.schedule, "needs a metric, but a schedule is stepped without one.")
         optimiser = self.build(layer.parameters())
-        scheduler = self.scheduler(optimiser, slot)
+        scheduler = self.scheduler(optimiser, registry)
 
         def closure() -> torch.Tensor:
             (loss := layer(torch.ones(2)).sum()).backward()
@@ -133,6 +135,6 @@ class Optimisation:
         with OPTIMISER.trying(self.optimiser, "to take a step"):
             optimiser.step(closure)  # type: ignore[arg-type]
         require_plain_state(OPTIMISER.key, optimiser.state_dict())
-        with slot.trying(self.schedule, "to take a step"):
+        with registry.trying(self.schedule, "to take a step"):
             scheduler.step()
-        require_plain_state(slot.key, [scheduler.state_dict(), optimiser.state_dict()])
+        require_plain_state(registry.key, [scheduler.state_dict(), optimiser.state_dict()])

@@ -12,19 +12,18 @@ from irmanet.core.plugins.sources import source_digests
 from irmanet.core.signals import stop_request
 from irmanet.core.tensor_files import Tensors, read_tensors, write_tensors
 from irmanet.models.annotator import Annotator
-from irmanet.training.checkpoints import Checkpoints
+from irmanet.training.checkpoints import Checkpoints, StageCheckpoint
 from irmanet.training.curves import Point, extend_curves, read_curves
 from irmanet.training.datamodule import RowsDataModule
-from irmanet.training.divergence import require_not_diverged
-from irmanet.training.modules import TrainingModule
+from irmanet.training.modules import TrainingModule, require_not_diverged
 from irmanet.training.settings import TrainerSettings
-from irmanet.training.stage_checkpoint import StageCheckpoint
-from irmanet.training.trainer import train
+from irmanet.training.trainer import run_trainer
 
 # Part of the cache's path: raise it when a shared stage would come out differently.
 _VERSION = 2
 _TRAINING_VERSION = 2  # Like _VERSION, but for trained stages only, so frozen features stay cached.
 _SHAPING = ("accumulate_grad_batches", "overfit_batches", "callbacks")
+_DIVERGENCE_IMAGES = 64
 
 
 @dataclass(frozen=True)
@@ -93,42 +92,34 @@ class StageRunner:
         file = self.paths.stages / f"{self.prefix}{stage.name}-{stage.fingerprint}.safetensors"
         return self._result(stage, file, stage.fingerprint, work)
 
-    def train(self, stage: Stage, module: TrainingModule, batches: RowsDataModule) -> str:
+    def train_stage(self, stage: Stage, module: TrainingModule, batches: RowsDataModule) -> str:
         """Train the module or load its stored weights, and return the key that identifies them."""
-        settings, name = self.settings, self.prefix + stage.name
+        settings, paths = self.settings, self.paths
+        module.stage = name = self.prefix + stage.name
         key = fingerprint(stage.fingerprint, module.optimisation.steps, batches.steps_per_epoch)
-        module.stage = name
 
         def work() -> Tensors:
-            checkpoints = Checkpoints(self.paths.checkpoints, name)
-            checkpoint = StageCheckpoint(
-                name, checkpoints, settings.checkpoint_seconds, self.paths.curves, self.on_curves
-            )
-            train(module, batches, settings, checkpoint, self.paths.logs)
+            checkpoints = Checkpoints(paths.checkpoints, name)
+            saver = StageCheckpoint(checkpoints, settings.checkpoint_seconds, paths.curves, self.on_curves)
+            run_trainer(module, batches, settings, saver, paths.logs)
             return module.state_dict()
 
-        hardware = (
-            settings.chosen_precision,
-            settings.processes,
-            settings.gradient_clip_val,
-            settings.compile,
-        )
+        hardware = settings.chosen_precision, settings.processes, settings.gradient_clip_val, settings.compile
         changed = settings.model_dump(include={*settings.flags, *_SHAPING}, exclude_defaults=True)
         extensions = [changed, source_digests(changed)] if changed else []
         shared_key = fingerprint(key, _TRAINING_VERSION, *hardware, *extensions)
-        module.load_state_dict(self._result(stage, self.paths.trained(name), shared_key, work))
-        require_not_diverged(module, batches, self.device)  # Also a result that was stored earlier.
+        module.load_state_dict(self._result(stage, paths.trained(name), shared_key, work))
+        # A result that was stored earlier is checked too.
+        require_not_diverged(module, list(batches.sample(_DIVERGENCE_IMAGES, self.device)))
         return key
 
     def _result(self, stage: Stage, file: Path, shared_key: str, work: Callable[[], Tensors]) -> Tensors:
         stop_request.raise_if_stopped()
-        curve_prefix = f"{self.prefix}{stage.name}/"
+        curves, curve_prefix = self.paths.curves, f"{self.prefix}{stage.name}/"
 
         def store(path: Path) -> None:
             tensors = work()
-            points = [
-                point for point in read_curves(self.paths.curves) if point.name.startswith(curve_prefix)
-            ]
+            points = [point for point in read_curves(curves) if point.name.startswith(curve_prefix)]
             write_tensors(path, tensors, [(name.removeprefix(curve_prefix), *rest) for name, *rest in points])
 
         if not file.exists() and stage.shared:
@@ -143,5 +134,5 @@ class StageRunner:
             store(file)
         stop_request.raise_if_stopped()
         tensors, points = read_tensors(file)
-        extend_curves(self.paths.curves, [Point(curve_prefix + name, *rest) for name, *rest in points])
+        extend_curves(curves, [Point(curve_prefix + name, *rest) for name, *rest in points])
         return tensors
