@@ -3,10 +3,10 @@ from pathlib import Path
 
 import psutil
 import pytest
+from tests.archive.test_progress import INDEX, PREDICT, written
 
 from irmanet.errors import IrmanetError
 from irmanet.launch import shard_job, worker
-from tests.archive.test_progress import INDEX, PREDICT, written
 from tests.harness import finish, shard_process, start, wait_until
 from tests.slurm import private_slurm
 

@@ -22,7 +22,7 @@ from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder
 from irmanet.runs.format1 import seen_images
 from irmanet.runs.run_data import RunData
-from irmanet.training.extensions import check_extensions
+from irmanet.training.trainer import check_extensions
 
 # For unchecked weights, the data set last warned about. A sweep's jobs share it, so they warn only once.
 _told: WeakValueDictionary[Path, DataSet] = WeakValueDictionary()

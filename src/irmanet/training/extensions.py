@@ -1,3 +1,0 @@
-from irmanet.training.trainer import check_extensions
-
-__all__ = ["check_extensions"]
