@@ -22,6 +22,11 @@ def first_few(items: Sequence[str], separator: str = ", ", limit: int = 10) -> s
     return separator.join([*items[:limit], *rest])
 
 
+def first_line(error: BaseException) -> str:
+    """Return the first line of an error, since a library's message may go on for pages."""
+    return str(error).strip().partition("\n")[0]
+
+
 def would_repeat(failure: str | None) -> bool:
     """Whether a run's stored reason for failing says that resuming cannot help."""
     return (failure or "").endswith(NO_USE_RESUMING)
