@@ -15,7 +15,7 @@ from irmanet.errors import IrmanetError, first_few, would_repeat
 from irmanet.launch import trust
 from irmanet.launch.checks import check_new_job
 from irmanet.launch.hydra.composing import Job, Launch
-from irmanet.launch.hydra.job import env_set, setting, write_record
+from irmanet.launch.hydra.job import JobConfig, write_record
 from irmanet.launch.hydra.search_space import TUNING_FILE
 from irmanet.launch.launchers import runs_here
 from irmanet.launch.preflight import Preflight
@@ -80,7 +80,7 @@ def _reading_as_it_began(request: Launch) -> Launch:
 
 def check_job(job: Job, preflight: Preflight, run: RunFolder | None = None) -> RunData:
     """Check a new job, or one that has this folder already."""
-    subdir = setting(job.hydra.config(job.config.as_dict(), Path()), "hydra.output_subdir")
+    subdir = JobConfig(job.hydra, job.config.as_dict(), Path()).setting("output_subdir")
     if subdir is not None and (subdir in ("", "..", *RESERVED_NAMES) or Path(subdir).name != subdir):
         raise IrmanetError(f"hydra.output_subdir={subdir} is not a free name in a run's folder. Use .hydra.")
     if run and packages_named(run.config()) - packages_named(job.config.as_dict()):
@@ -171,7 +171,7 @@ def create_run(home: Path, job: Job, data: RunData, multirun: bool) -> RunFolder
         folder = RunFolder(home / (job.subdir or folder_name(job.label)))
         if folder.exists:
             folder = RunFolder(home / f"{folder.path.name}-{config.fingerprint()[:8]}")
-    with environment.restored(env_set(job.hydra.config(config.as_dict(), folder.path))):
+    with environment.restored(JobConfig(job.hydra, config.as_dict(), folder.path).env_set):
         server = configured_server()
     state = RunState(
         name=job.name,

@@ -16,7 +16,7 @@ from hydra.plugins.launcher import Launcher
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.plugins import instantiate
 from irmanet.errors import IrmanetError
-from irmanet.launch.hydra.job import config_of, read_record, setting
+from irmanet.launch.hydra.job import JobConfig, read_record
 from irmanet.launch.hydra.settings import POWERFUL
 from irmanet.runs.folder import RunFolder
 
@@ -94,9 +94,9 @@ def require_tuning(home: Path, command: Mapping[str, Any], trust: Collection[str
 
 
 def _packages(run: RunFolder) -> set[str]:
-    config = config_of(run)
-    named = instantiate.packages_named([run.config(), setting(config, "hydra.callbacks")])
-    return named | ({"hydra"} if any(setting(config, key) for key in POWERFUL) else set())
+    job = JobConfig.of(run)
+    named = instantiate.packages_named([job.values, job.setting("callbacks")])
+    return named | ({"hydra"} if any(map(job.setting, POWERFUL)) else set())
 
 
 def _mark(*stored: object) -> Path:

@@ -23,7 +23,7 @@ from hydra.core.hydra_config import HydraConfig
 from irmanet.core.plugins.instantiate import import_folders
 from irmanet.core.signals import TIME_IS_UP, stop_request
 from irmanet.core.terminal import log
-from irmanet.launch.hydra.job import config_of, env_set
+from irmanet.launch.hydra.job import JobConfig
 from irmanet.runs.folder import RunFolder
 
 SHARD_FILES, SHARD_FINISHED = "files.json", "finished"
@@ -34,7 +34,7 @@ def needs_own_process(folder: RunFolder) -> bool:
 
     Libraries read many variables only as they load, and only the main thread can take signals.
     """
-    return not _takes_signals() or not env_set(config_of(folder)).items() <= os.environ.items()
+    return not _takes_signals() or not JobConfig.of(folder).env_set.items() <= os.environ.items()
 
 
 def run_in_own_process(folder: RunFolder) -> None:
@@ -47,7 +47,7 @@ def _start(
     folder: Path, held: bool, imports: Sequence[str], share: Mapping[str, str], output: IO[bytes] | None
 ) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", "irmanet.launch.job", str(folder), "held" if held else "free"]
-    job_env = env_set(config_of(RunFolder(folder))) if RunFolder(folder).hydra.exists() else {}
+    job_env = JobConfig.of(RunFolder(folder)).env_set if RunFolder(folder).hydra.exists() else {}
     pipe, variables = subprocess.PIPE if held else None, {**os.environ, **share, **job_env}
     return subprocess.Popen([*command, *imports], env=variables, stdin=pipe, stdout=output, stderr=output)
 

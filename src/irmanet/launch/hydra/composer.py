@@ -3,11 +3,11 @@
 That way a key that only some jobs of a sweep have is not an error, and a mapping can replace a name.
 """
 
-import copy
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.types import Override
@@ -21,7 +21,9 @@ from irmanet.launch.hydra.state import CONF, load
 from irmanet.launch.like import Like
 from irmanet.runs.migration import missing_keys
 
-_ABSENT = object()
+ABSENT = object()
+# Configs that only packaged files went into, by their overrides and those files' times of change.
+_packaged_configs: dict[object, bytes] = {}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ class Composer:
             _refuse_hidden_files(entry)
         self._loader, self._like = loader, like
         self._search = [f"hydra.searchpath=[{','.join(map(quoted, search_path))}]"] if search_path else []
-        self._loaded: dict[tuple[str, ...], DictConfig] = {}
+        self._loaded: dict[object, bytes] = {}
+        self._stamps = {file: file.stat().st_mtime_ns for file in CONF.rglob("*.yaml")}
+        self._composed: dict[object, Composed] = {}
         self._options: dict[str, list[str]] = {}
 
     def options(self, group: str) -> list[str]:
@@ -49,9 +53,17 @@ class Composer:
 
     def is_group(self, override: Override) -> bool:
         key = override.key_or_group
-        return "." not in key and not isinstance(override.value(), dict) and bool(self.options(key))
+        if "." in key or isinstance(override.value(), dict):
+            return False
+        return any((CONF / key).glob("*.yaml")) or bool(self.options(key))
 
     def compose(self, overrides: Sequence[Override]) -> Composed:
+        """Return the overrides' config. Equal overrides give one object, which must not be changed."""
+        if (lines := tuple(override.input_line for override in overrides)) not in self._composed:
+            self._composed[lines] = self._compose(overrides)
+        return self._composed[lines]
+
+    def _compose(self, overrides: Sequence[Override]) -> Composed:
         hydras = [o for o in overrides if o.is_hydra_override() or self.is_group(o)]
         config = self._like_the_run(self._like, hydras) if self._like else self._files(hydras)
         applied = {override.key_or_group for override in hydras}
@@ -75,14 +87,24 @@ class Composer:
 
     def _files(self, overrides: Sequence[Override], before: Sequence[str] = ()) -> DictConfig:
         lines = (*before, *filter(None, map(self._line, overrides)))
-        if lines not in self._loaded:
-            try:
-                self._loaded[lines] = load(self._loader, [*self._search, *lines])
+        loaded = (
+            _packaged_configs if not self._search and all(map(self._is_packaged, lines)) else self._loaded
+        )
+        if (key := (lines, *self._stamps.values())) not in loaded:
+            try:  # Unpickling copies a config several times as fast as deepcopy does.
+                loaded[key] = pickle.dumps(load(self._loader, [*self._search, *lines]))
             except KeyError as error:
                 if type(error) is not KeyError:  # OmegaConf has subclasses of its own.
                     raise
                 raise IrmanetError(f"hydra.job.env_copy names {error.args[0]}, which is not set.") from None
-        return copy.deepcopy(self._loaded[lines])
+        config = pickle.loads(loaded[key])
+        config.hydra.runtime.cwd = str(Path.cwd())
+        return config
+
+    def _is_packaged(self, line: str) -> bool:
+        """Whether Hydra needs nothing but packaged files for an override."""
+        key, _, value = line.partition("=")
+        return key in ("hydra.run.dir", "hydra.sweep.dir") or CONF / key / f"{value}.yaml" in self._stamps
 
     def _line(self, override: Override) -> str | None:
         line, key, value = str(override.input_line), override.key_or_group, override.value()
@@ -119,13 +141,17 @@ class Composer:
         return self._files([], [model_line]).hydra.runtime.choices["recipe"]
 
 
+def copied(config: DictConfig) -> DictConfig:
+    return pickle.loads(pickle.dumps(config))
+
+
 def values_of(config: DictConfig, resolve: bool = False, without: Sequence[str] = ()) -> dict[str, Any]:
     """Return the config as plain containers, without the ``hydra`` node."""
     keys = [str(key) for key in config if key not in ("hydra", *without)]
     if resolve:
         return {key: resolved(config, key) for key in keys}
-    whole = cast(dict[str, Any], OmegaConf.to_container(config))
-    return {key: whole[key] for key in keys}
+    nodes = dict(config.items_ex(resolve=False, keys=keys))
+    return {key: OmegaConf.to_container(n) if OmegaConf.is_config(n) else n for key, n in nodes.items()}
 
 
 def resolved(config: DictConfig, key: str) -> Any:
@@ -138,11 +164,11 @@ def _outermost_first(override: Override) -> tuple[int, bool]:
     return override.key_or_group.count("."), not override.key_or_group.endswith(TARGET)
 
 
-def _at(values: Any, parts: Sequence[str]) -> Any:
+def value_at(values: Any, parts: Sequence[str]) -> Any:
     for part in parts:
         if isinstance(values, list):
             values = {str(number): item for number, item in enumerate(values)}
-        values = values.get(part, _ABSENT) if isinstance(values, Mapping) else _ABSENT
+        values = values.get(part, ABSENT) if isinstance(values, Mapping) else ABSENT
     return values
 
 
@@ -153,9 +179,9 @@ def _assign(config: DictConfig, override: Override, is_name: Callable[[str], boo
         return False
     for end in range(1, len(parts)):
         # A plugin given by name gets arguments, so its name becomes the `_target_`.
-        if isinstance(name := _at(values, parts[:end]), str) and is_name(name):
+        if isinstance(name := value_at(values, parts[:end]), str) and is_name(name):
             OmegaConf.update(config, ".".join(parts[:end]), {TARGET: name}, merge=False)
-    before, value = _at(values, parts), override.value()
+    before, value = value_at(values, parts), override.value()
     if isinstance(value, dict) and isinstance(before, str) and is_name(before) and override.is_add():
         value = {TARGET: before, **value}
     OmegaConf.update(
@@ -166,20 +192,22 @@ def _assign(config: DictConfig, override: Override, is_name: Callable[[str], boo
 
 def _has_place(parts: Sequence[str], values: Mapping[str, Any]) -> bool:
     """Whether a key needs no plus: it is there, is a flag of the Trainer, or belongs to a ``_target_``."""
-    key, parent = ".".join(parts), _at(values, parts[:-1])
+    key, parent = ".".join(parts), value_at(values, parts[:-1])
     return (
-        _at(values, parts) is not _ABSENT
+        value_at(values, parts) is not ABSENT
         or is_set(key, dict(flatten(values)))
         or any(within(key, f"trainer.{flag}") for flag in TRAINER_FLAGS)
-        or (parts[-1] == TARGET and parent is not _ABSENT)
-        or any(isinstance(o := _at(values, parts[:end]), dict) and TARGET in o for end in range(len(parts)))
+        or (parts[-1] == TARGET and parent is not ABSENT)
+        or any(
+            isinstance(o := value_at(values, parts[:end]), dict) and TARGET in o for end in range(len(parts))
+        )
     )
 
 
 def _delete(config: DictConfig, override: Override) -> bool:
     group, _, name = override.key_or_group.rpartition(".")
-    present = _at(values_of(config), override.key_or_group.split("."))
-    if present is _ABSENT or override.value() not in (None, present):
+    present = value_at(values_of(config), override.key_or_group.split("."))
+    if present is ABSENT or override.value() not in (None, present):
         return False
     parent = OmegaConf.select(config, group)
     del parent[name if isinstance(parent, DictConfig) else int(name)]

@@ -1,9 +1,8 @@
 """A command line to each job's values, and the mistakes that can be found without loading torch."""
 
-import copy
 import difflib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -18,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from irmanet.core.settings import TRAINER_FLAGS, flatten
 from irmanet.errors import IrmanetError
-from irmanet.launch.hydra.composer import Composed, Composer, resolved, values_of
+from irmanet.launch.hydra.composer import Composed, Composer, copied, resolved, value_at, values_of
 from irmanet.launch.hydra.overrides import config_dir_entries, parse_overrides, with_quoted_paths
 from irmanet.launch.hydra.search_space import Dimension, Space, is_tuning
 from irmanet.launch.hydra.settings import describe_job, refuse_idle
@@ -82,11 +81,12 @@ class Grid:
 
     def _require_numbers(self) -> None:
         """The commonest wrong type. The schemas find the others."""
-        usual = dict(flatten(values_of(self.composer.compose([]).config)))
         for override in (override for axis in self.axes for override in axis):
             key, value = override.key_or_group, override.value()
             is_word = isinstance(value, str) and value.isalpha() and key != "trainer.devices"
-            if is_word and type(usual.get(key)) in (int, float):
+            if not is_word or self.composer.is_group(override):
+                continue
+            if type(value_at(values_of(self.composer.compose([]).config), key.split("."))) in (int, float):
                 raise IrmanetError(f"{key}={value} is not a number.")
 
     @property
@@ -102,6 +102,7 @@ class Grid:
 
     def compose(self, cell: Sequence[Override], number: int) -> Composed:
         composed = self.composer.compose(cell)
+        composed = replace(composed, config=copied(composed.config))
         describe_job(composed.config.hydra, cell, number if self.multirun else None)
         return composed
 
@@ -113,7 +114,7 @@ def own_keys(config: DictConfig) -> list[str]:
 
 def is_read(config: DictConfig, key: str) -> bool:
     """Whether any setting depends on one of the user's own keys."""
-    before, without = _all_read(config), copy.deepcopy(config)
+    before, without = _all_read(config), copied(config)
     OmegaConf.copy_cache(config, without)
     with open_dict(without):
         OmegaConf.update(without, key, "${irmanet_removed_this}", merge=False, force_add=True)

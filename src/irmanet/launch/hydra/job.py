@@ -1,9 +1,12 @@
 """Reproduces what Hydra does around a launch and each job: callbacks, logging and the working folder."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import chdir, contextmanager, nullcontext
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
 
 from hydra.core.utils import JobReturn, JobStatus, configure_log
 from hydra.experimental.callback import Callback
@@ -14,8 +17,8 @@ from irmanet.core.fingerprints import fingerprint
 from irmanet.core.plugins import instantiate
 from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError
-from irmanet.launch.hydra.composer import resolved
-from irmanet.launch.hydra.settings import HydraJob
+from irmanet.launch.hydra.composer import ABSENT, resolved, value_at
+from irmanet.launch.hydra.settings import HydraJob, placed
 from irmanet.launch.hydra.state import as_current, plain_errors
 from irmanet.runs.folder import RunFolder
 
@@ -28,19 +31,35 @@ def write_record(folder: RunFolder, record: HydraJob) -> None:
     write_json(folder.hydra, record.model_dump())
 
 
-def config_of(folder: RunFolder) -> DictConfig:
-    """A run's config with Hydra's part, as callbacks get it."""
-    with plain_errors():
-        return read_record(folder).config(folder.config(), folder.path)
+@dataclass(frozen=True)
+class JobConfig:
+    """A job's whole config: its values, and Hydra's part from its record."""
 
+    record: HydraJob
+    values: Mapping[str, Any]
+    folder: Path
 
-def setting(config: DictConfig, key: str) -> Any:
-    with plain_errors(), as_current(config):
-        return resolved(config, key)
+    @classmethod
+    def of(cls, run: RunFolder) -> Self:
+        return cls(read_record(run), run.config(), run.path)
 
+    @cached_property
+    def whole(self) -> DictConfig:
+        """The config as Hydra would give it to the job and its callbacks."""
+        with plain_errors():
+            return self.record.config(self.values, self.folder)
 
-def env_set(config: DictConfig) -> dict[str, str]:
-    return setting(config, "hydra.job.env_set")
+    def setting(self, key: str) -> Any:
+        """Return the value of ``hydra.KEY``. Building ``whole`` is slow, so a plain value is just read."""
+        stored = value_at(self.record.hydra, key.split("."))
+        if stored is not ABSENT and "${" not in str(stored):
+            return placed(stored, self.folder)
+        with plain_errors(), as_current(self.whole):
+            return resolved(self.whole, f"hydra.{key}")
+
+    @property
+    def env_set(self) -> dict[str, str]:
+        return self.setting("job.env_set")
 
 
 class Callbacks:
@@ -49,15 +68,15 @@ class Callbacks:
     def __init__(self) -> None:
         self._built: dict[str, Callback] = {}
 
-    def notify(self, event: str, config: DictConfig, **arguments: object) -> None:
-        specs = [
-            (name, spec) for name, spec in setting(config, "hydra.callbacks").items() if spec is not None
-        ]
+    def notify(self, event: str, job: JobConfig, arguments: Callable[[], Mapping[str, object]]) -> None:
+        """Call each callback's method for the event. ``arguments`` is called only if there is a callback."""
+        specs = [(name, spec) for name, spec in job.setting("callbacks").items() if spec is not None]
+        given = arguments() if specs else {}
         for name, spec in reversed(specs) if event.endswith("_end") else specs:
             if (key := fingerprint(name, spec)) not in self._built:
                 self._built[key] = instantiate.build(spec, Callback, f"hydra.callbacks.{name}")
             try:
-                getattr(self._built[key], event)(config=config, **arguments)
+                getattr(self._built[key], event)(config=job.whole, **given)
             except Exception as error:  # As in Hydra, a callback cannot fail a job.
                 log(f"hydra.callbacks.{name}.{event} raised {type(error).__name__}: {error}")
 
@@ -65,34 +84,38 @@ class Callbacks:
 @contextmanager
 def around_launch(first: RunFolder, multirun: bool, callbacks: Callbacks) -> Iterator[None]:
     """Call the callbacks at a launch's start and end, with the config of the first job left to run."""
-    config, kind = config_of(first), "multirun" if multirun else "run"
-    with as_current(config), _logging(config, "hydra_logging"):
-        callbacks.notify(f"on_{kind}_start", config, config_name="config")
+    job, kind = JobConfig.of(first), "multirun" if multirun else "run"
+    if not job.setting("callbacks") and job.setting("hydra_logging.root") is None:
         yield
-        result = {} if multirun else {"job_return": _job_return(first, config, None)}
-        callbacks.notify(f"on_{kind}_end", config, config_name="config", **result)
+        return
+    with as_current(job.whole), _logging(job.whole, "hydra_logging"):
+        callbacks.notify(f"on_{kind}_start", job, lambda: {"config_name": "config"})
+        yield
+        result = {} if multirun else {"job_return": _job_return(first, job.whole, None)}
+        callbacks.notify(f"on_{kind}_end", job, lambda: {"config_name": "config", **result})
 
 
 def run_as_hydra_would(folder: RunFolder, task: Callable[[], None], callbacks: Callbacks) -> None:
     """Run a job's task, in a process that has the job's ``env_set`` already."""
-    config = config_of(folder)
-    inside = chdir(folder.path) if setting(config, "hydra.job.chdir") else nullcontext()
+    job = JobConfig.of(folder)
+    config, inside = job.whole, chdir(folder.path) if job.setting("job.chdir") else nullcontext()
     with as_current(config), inside, _logging(config, "job_logging"):
         if subdir := config.hydra.output_subdir:
             task_config, hydra = _parts(config)
-            for name, part in {
-                "config": task_config,
-                "hydra": hydra,
-                "overrides": hydra.hydra.overrides.task,
-            }.items():
+            parts = {"config": task_config, "hydra": hydra, "overrides": hydra.hydra.overrides.task}
+            for name, part in parts.items():
                 write_text(folder.path / subdir / f"{name}.yaml", OmegaConf.to_yaml(part))
-        callbacks.notify("on_job_start", config, task_function=task)
+
+        def end(error: Exception | None) -> None:
+            callbacks.notify("on_job_end", job, lambda: {"job_return": _job_return(folder, config, error)})
+
+        callbacks.notify("on_job_start", job, lambda: {"task_function": task})
         try:
             task()
         except Exception as error:
-            callbacks.notify("on_job_end", config, job_return=_job_return(folder, config, error))
+            end(error)
             raise
-        callbacks.notify("on_job_end", config, job_return=_job_return(folder, config, None))
+        end(None)
 
 
 def _parts(config: DictConfig) -> tuple[DictConfig, DictConfig]:

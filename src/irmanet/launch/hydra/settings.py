@@ -21,7 +21,7 @@ from irmanet.launch.hydra.state import as_current
 # Placeholders for the folders of a job and its sweep, which depend on the config and so are known later.
 OUTPUT_DIR, SWEEP_DIR = "/irmanet-output-dir", "/irmanet-sweep-dir"
 # The settings that can start a program or write a file, apart from callbacks, which name their package.
-POWERFUL = ("hydra.job.env_set", "hydra.job_logging.root", "hydra.hydra_logging.root", "hydra.output_subdir")
+POWERFUL = ("job.env_set", "job_logging.root", "hydra_logging.root", "output_subdir")
 
 _FILLED_IN = ("runtime", "overrides", "job.id", "job.num", "job.override_dirname", "job.config_name")
 _REFUSED = {
@@ -63,8 +63,9 @@ class HydraJob(Settings):
             **_WITHOUT_A_RECORD,
             "runtime": {"cwd": literal(str(Path.cwd()))},
         }
-        hydra = OmegaConf.merge(HydraConf, stored, here)
-        return OmegaConf.create({**self.context, **literal(values), "hydra": hydra})
+        config = OmegaConf.create({**self.context, **literal(values), "hydra": HydraConf})
+        config.hydra.merge_with(stored, here)
+        return config
 
 
 def placed(value: Any, folder: Path) -> Any:
