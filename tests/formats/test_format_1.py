@@ -13,11 +13,11 @@ from irmanet import Annotator
 from irmanet.core.files import read_csv, write_csv
 from irmanet.core.fingerprints import fingerprint
 from irmanet.launch.hydra.composing import compose_launch
-from irmanet.launch.preflight import Preflight
 from irmanet.models.retrieval import Index
 from irmanet.models.retrieval.storage import staleness
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder
+from irmanet.runs.run_data import DataReader
 from tests.formats.comparing import assert_ends_as_it_would_have, assert_same_rows
 from tests.formats.write_fixtures import AUTOENCODER, DEMO, NETWORK
 from tests.harness import metrics_of, state_of
@@ -138,12 +138,12 @@ def test_a_run_keeps_the_class_names_that_it_made_of_windows_1251(irmanet, store
     irmanet("train", *settings, "hydra.run.dir=run")
     run = RunFolder(stored / "run")
     config = RunConfig.parse(run.config())
-    records = Preflight().data_of(run, config).dataset.records
+    records = DataReader().data_of(run, config).dataset.records
     table.write_bytes(content)
-    assert Preflight().data_of(run, config).dataset.records == records
+    assert DataReader().data_of(run, config).dataset.records == records
     hashes = {r.id: fingerprint(r.content, r.labels["part"], None, None, None)[:12] for r in records}
     run.image_fingerprints.write_text(json.dumps(hashes))
-    assert Preflight().data_of(run, config).dataset.records == records
+    assert DataReader().data_of(run, config).dataset.records == records
 
 
 def test_a_two_class_model_of_format_1_can_be_unsure(stored):

@@ -1,10 +1,12 @@
 """Runs one job: trains whatever is left of a run, and records how it ended."""
 
 import gc
+import platform
 import sys
 import time
 import traceback
 from contextlib import nullcontext
+from importlib.metadata import version
 from pathlib import Path
 
 from irmanet.core.files import write_csv, write_json, write_text
@@ -15,17 +17,19 @@ from irmanet.errors import NO_USE_RESUMING, IrmanetError, explain, out_of_memory
 from irmanet.evaluation.evaluator import SplitScores
 from irmanet.evaluation.reporting import draw_reconstructions
 from irmanet.irma import Terms
-from irmanet.launch.checks import require_same_sources, seen_before
 from irmanet.launch.hydra.job import Callbacks, run_as_hydra_would
-from irmanet.launch.preflight import Preflight
+from irmanet.launch.initial_weights import seen_before
+from irmanet.launch.preflight import Preflight, require_same_sources
 from irmanet.methods.method import Fitted
 from irmanet.models.annotator import Annotator
 from irmanet.models.inputs.cache import InputCache
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import RunFolder, Status, locked
+from irmanet.runs.evaluation import write_scores
+from irmanet.runs.folder import Run, locked
+from irmanet.runs.layout import File, Status
 from irmanet.runs.mlflow.tracker import Tracker
-from irmanet.runs.products import write_model, write_scores, write_seen, write_split
-from irmanet.runs.run_data import RunData, versions
+from irmanet.runs.run_data import RunData, write_seen, write_split
+from irmanet.runs.serving import write_model
 from irmanet.training.checkpoints import Checkpoints
 from irmanet.training.stages import StageRunner
 
@@ -39,24 +43,25 @@ _MISTAKES_IN_CODE = (
     TypeError,
     ValueError,
 )
+_PACKAGES = "irmanet torch torchvision pytorch-lightning timm kornia scikit-learn mlflow"
 _SIZE_KEYS = ("recipe.batch_size", "model.batch_size", "input.size", "features.size", "model.max_width")
 
 
-def run_job(folder: RunFolder, preflight: Preflight, callbacks: Callbacks) -> str | None:
+def run_job(run: Run, preflight: Preflight, callbacks: Callbacks) -> str | None:
     """Train what is left to train, in a folder that the caller has locked. Return any failure's reason."""
-    config = RunConfig.parse(folder.config())
-    tracker = Tracker(folder, config)
+    config = run.typed_config
+    tracker = Tracker(run, config)
     try:
-        if not folder.finished:
-            started = folder.state.started or _now()
-            folder.update(status="RUNNING", error=None, started=started, ended=None, versions=versions())
+        if not run.finished:
+            started = run.state.started or _now()
+            run.update(status="RUNNING", error=None, started=started, ended=None, versions=_versions())
             tracker.publish()
             with stop_request.undisguised():
-                data = preflight.bring_up_to_date(folder, config)
-                run_as_hydra_would(folder, lambda *_: _train(folder, config, data, tracker), callbacks)
+                data = preflight.reader.bring_up_to_date(run, config)
+                run_as_hydra_would(run, lambda *_: _train(run, config, data, tracker), callbacks)
     except Interrupted:
-        close(folder, "KILLED")
-        log(f"{folder.state.name} was stopped.")
+        close(run, "KILLED")
+        log(f"{run.state.name} was stopped.")
         raise
     except Exception as error:
         message = _lack_of_memory(error, config) or explain(error)
@@ -64,52 +69,53 @@ def run_job(folder: RunFolder, preflight: Preflight, callbacks: Callbacks) -> st
         reason = message or f"{type(error).__name__}: {error}"
         if isinstance(error, _MISTAKES_IN_CODE) and not message:
             reason = f"{reason.rstrip('.')}. {NO_USE_RESUMING}"
-        close(folder, "FAILED", reason, traceback.format_exc())
+        close(run, "FAILED", reason, traceback.format_exc())
     else:
-        close(folder, "FINISHED")
+        close(run, "FINISHED")
         return None
     gc.collect()  # Lightning's cycles still hold the failed job's memory, which the next job needs.
     return reason
 
 
-def close(folder: RunFolder, status: Status, error: str | None = None, details: str | None = None) -> None:
+def close(run: Run, status: Status, error: str | None = None, details: str | None = None) -> None:
     """Record how a run ended, in its folder and in MLflow."""
-    status = "FINISHED" if folder.finished else status
+    status = "FINISHED" if run.finished else status
     with stop_request.deferred():
         try:
-            folder.update(status=status, error=error, ended=folder.state.ended or _now())
+            run.update(status=status, error=error, ended=run.state.ended or _now())
             if details:
-                write_text(folder.traceback, details)
+                write_text(run.path / File.TRACEBACK, details)
         except IrmanetError as failure:  # The disk may be why the run failed, and other jobs must go on.
             log(str(failure))
-        if folder.finished:
-            folder.tidy()
-        Tracker(folder, RunConfig.parse(folder.config())).publish()
+        if run.finished:
+            run.tidy()
+        Tracker(run, run.typed_config).publish()
 
 
-def _train(folder: RunFolder, config: RunConfig, data: RunData, tracker: Tracker) -> None:
+def _train(run: Run, config: RunConfig, data: RunData, tracker: Tracker) -> None:
     dataset, splits = data.dataset, data.splits
     config.trainer.require()
     config.method.check(dataset, config.trainer, config.trainer.memory)
     require_same_sources(config, has_model=bool(config.continues))
-    write_split(folder.path, dataset, splits[0])
+    write_split(run.path, dataset, splits[0])
     cache = InputCache(config.cache_root, dataset, config.trainer.device)
-    runner = StageRunner(folder.stage_paths, config.cache_root, config.trainer, tracker.publish_curves)
+    runner = StageRunner(run.stage_paths, config.cache_root, config.trainer, tracker.publish_curves)
     plan = config.training_plan(dataset)
     if config.continues:
-        trained = Annotator.load(folder.start, "cpu", trust=packages_named(config.as_dict()))
-        start = Fitted(trained, spare=Checkpoints(folder.start).spare())
+        earlier = run.path / File.START
+        trained = Annotator.load(earlier, "cpu", trust=packages_named(config.as_dict()))
+        start = Fitted(trained, spare=Checkpoints(earlier).spare())
         fitted, scores = plan.run_fold(splits[config.continues.fold], cache, runner, start)
     else:
         fitted, scores = plan.run(splits, cache, runner)
     stop_request.raise_if_stopped()  # Python drops an exception that is raised in a finaliser.
-    write_split(folder.path, dataset, scores.split)
-    write_seen(folder.path, dataset, scores.split, seen_before(config.method.network))
-    _write_results(folder, config, fitted, scores)
+    write_split(run.path, dataset, scores.split)
+    write_seen(run.path, dataset, scores.split, seen_before(config.method.network))
+    _write_results(run, config, fitted, scores)
 
 
-def _write_results(folder: RunFolder, config: RunConfig, fitted: Fitted, scores: SplitScores) -> None:
-    path = folder.path
+def _write_results(run: Run, config: RunConfig, fitted: Fitted, scores: SplitScores) -> None:
+    path = run.path
     with_images = config.method.feature_file is None
     write_model(path, fitted.annotator)
     write_scores(path, scores, config.scheme, Terms(config.code_table), with_images)
@@ -118,9 +124,9 @@ def _write_results(folder: RunFolder, config: RunConfig, fitted: Fitted, scores:
     if scores.folds:
         names = list(scores.folds[0])
         rows = ((number, *map(fold.get, names)) for number, fold in enumerate(scores.folds, start=1))
-        write_csv(path / "folds.csv", ("fold", *names), rows)
-    Checkpoints(folder.checkpoints).keep_only(fitted.spare)
-    write_json(path / "metrics.json", scores.metrics)
+        write_csv(path / File.FOLD_METRICS, ("fold", *names), rows)
+    Checkpoints(path / File.CHECKPOINTS).keep_only(fitted.spare)
+    write_json(path / File.METRICS, scores.metrics)
 
 
 def _lack_of_memory(error: Exception, config: RunConfig) -> str | None:
@@ -134,12 +140,16 @@ def _lack_of_memory(error: Exception, config: RunConfig) -> str | None:
     return f"{start}. Free some and resume{smaller}."
 
 
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES.split()}}
+
+
 def _now() -> int:
     return time.time_ns() // 1_000_000
 
 
 if __name__ == "__main__":  # A job in a process of its own, as worker.py starts it.
-    job, held = RunFolder(Path(sys.argv[1])), sys.argv[2] == "held"
+    job, held = Run(Path(sys.argv[1])), sys.argv[2] == "held"
     with stop_request.listening(), importing_from(sys.argv[3:]), nullcontext() if held else locked(job.path):
         if held:  # The parent has locked the folder for this job, so the job must not outlive it.
             stop_with_parent()

@@ -1,37 +1,22 @@
-"""Checks every job's data, weights and hardware before the first job starts."""
-
-from collections.abc import Collection
-from dataclasses import replace
-from typing import Any
+"""Checks every job's hardware, plugins, data and initial weights before the first job starts."""
 
 import numpy as np
+import torch
 
-from irmanet.core.files import read_json, require_format
+from irmanet.core.files import read_json
 from irmanet.core.fingerprints import fingerprint
-from irmanet.core.signals import stop_request
 from irmanet.core.terminal import log
-from irmanet.data.dataset import DataSet, read_source, require_sound
+from irmanet.data.dataset import DataSet, require_sound
 from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
-from irmanet.data.patients import NO_COLUMN, UnknownPatientColumnError
-from irmanet.data.splits import related_groups
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.evaluator import targets_of
 from irmanet.irma import Terms
-from irmanet.launch.checks import check_against_data, check_parts, require_same_sources
-from irmanet.runs import run_data
+from irmanet.launch.initial_weights import require_unseen
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import FORMAT, RunFolder
-from irmanet.runs.format1 import migrate_stages, recall_format1
-from irmanet.runs.run_data import (
-    Listing,
-    RunData,
-    described,
-    differences,
-    listings,
-    recall,
-    refuse_differences,
-    summarise,
-)
+from irmanet.runs.folder import Run
+from irmanet.runs.layout import File
+from irmanet.runs.run_data import DataReader, Listing, RunData, source_key, summarise
+from irmanet.training.trainer import check_extensions
 
 
 class Preflight:
@@ -42,45 +27,43 @@ class Preflight:
     """
 
     def __init__(self, runs_here: bool = True) -> None:
+        self.reader = DataReader()
         self._runs_here = runs_here
         self._datasets: dict[str, DataSet] = {}
         self._new: dict[str, RunData] = {}
         self._compared: set[str] = set()
 
-    def check(self, config: RunConfig, run: RunFolder | None = None) -> RunData:
+    def check(self, config: RunConfig, run: Run | None = None) -> RunData:
         """Check a new job, or one that has this folder already."""
         if self._runs_here:
             config.trainer.require()
         Terms(config.code_table)
+        # A job that goes on from a trained model needs no initial weights.
         has_model = bool(config.continues or (run and run.finished))
-        check_parts(config, has_model)
-        data = self.data_of(run, config) if run else self._new_data(config)
+        with torch.random.fork_rng(devices=[]):
+            if not has_model:
+                config.method.check_network()
+            if config.method.main_stages:
+                check_extensions(config.trainer)
+        data = self.reader.data_of(run, config) if run else self._new_data(config)
         config.method.check(data.dataset, config.trainer, config.trainer.memory if self._runs_here else None)
         _check_labels(config, data)
-        check_against_data(config, data, is_new=not (has_model or run))
+        _check_trainer(config, data)
+        if (network := config.method.network) and not (has_model or run):
+            require_unseen(network, data)
         require_same_sources(config, has_model)
         return data
 
-    def data_of(self, run: RunFolder, config: RunConfig) -> RunData:
-        """The data that a run began with. Its split was accepted then, and is not judged again."""
-        stored, refusals = read_json(run.image_fingerprints), []
-        for listing in listings(stored, config.data):
-            try:
-                return replace(self._recall(run, config, stored, listing), listing=listing)
-            except IrmanetError as refusal:
-                refusals.append(refusal)
-        raise refusals[0]
-
-    def follow(self, run: RunFolder, config: RunConfig) -> None:
+    def follow(self, run: Run, config: RunConfig) -> None:
         """Give new jobs with this config's data the images, labels and split that the run has.
 
         A tuning's trials stay comparable that way, however a later release reads or splits the data.
         """
-        self._new[_data_key(config)] = self.data_of(run, config)
+        self._new[_data_key(config)] = self.reader.data_of(run, config)
 
-    def tell_of_changes_since(self, like: RunFolder, config: RunConfig) -> None:
+    def tell_of_changes_since(self, like: Run, config: RunConfig) -> None:
         """Warn if a new job uses the data of an earlier run, but that data or its split has changed."""
-        before, data = RunConfig.parse(like.config()), self._new_data(config)
+        before, data = like.typed_config, self._new_data(config)
         places = [
             [one.flat().get(key) for key in ("data.name", "data.root", "data.file")]
             for one in (before, config)
@@ -90,9 +73,9 @@ class Preflight:
         self._compared.add(key)
         now, then = summarise(config, data.dataset, data.splits[0]), like.state.data
         same_labels = (before.data, before.scheme) == (config.data, config.scheme)
-        stored = read_json(like.image_fingerprints) if like.image_fingerprints.exists() else {}
+        stored = read_json(file) if (file := like.path / File.FINGERPRINTS).exists() else {}
         if isinstance(images := stored.get("images"), dict):
-            changes = described(differences(images, data, same_labels))
+            changes = data.changes_since(images, same_labels)
         else:
             changes = "images or labels differ" if now.fingerprint != then.fingerprint else ""
         if not changes and same_labels and before.split == config.split and now.test_set != then.test_set:
@@ -100,20 +83,8 @@ class Preflight:
         if changes:
             log(
                 f"The data has changed since {like.path} was trained ({changes}). The new run takes it as it "
-                "is now, so the two runs' figures may not be comparable."
+                "is now, so the two runs' metrics may not be comparable."
             )
-
-    def bring_up_to_date(self, run: RunFolder, config: RunConfig) -> RunData:
-        """Like ``data_of``, but also migrate the run if need be. It must be unfinished and locked."""
-        data, outdated = self.data_of(run, config), run.state.format < FORMAT
-        data.log_new_readings()
-        if outdated:
-            _tell_of_leaks(data)
-            migrate_stages(run, config, len(data.dataset.records))
-        if outdated or data.read_differently:
-            data.save(run)
-            run.update(format=FORMAT)
-        return data
 
     def _new_data(self, config: RunConfig) -> RunData:
         if (key := _data_key(config)) not in self._new:
@@ -128,8 +99,8 @@ class Preflight:
         return self._new[key]
 
     def _sound(self, config: RunConfig) -> DataSet:
-        if (key := _source_key(config)) not in self._datasets:
-            sound = require_sound(self._read(config), config.data.skip_unreadable)
+        if (key := source_key(config)) not in self._datasets:
+            sound = require_sound(self.reader.read(config), config.data.skip_unreadable)
             self._datasets[key] = sound.with_features(config.method.feature_file)
             if left_out := first_few([str(item) for item in sound.left_out], "\n  "):
                 log(f"Going on without these images, which skipped.csv records:\n  {left_out}")
@@ -137,53 +108,36 @@ class Preflight:
                 log(NO_PATIENTS)
         return self._datasets[key]
 
-    def _recall(self, run: RunFolder, config: RunConfig, stored: dict[str, Any], listing: Listing) -> RunData:
-        if listing.encoding:
-            config = config.changed({"data.encoding": listing.encoding})
-        if not isinstance(images := stored.get("images"), dict):
-            return recall_format1(run, stored, self._same_images(run, config, stored, True), config)
-        require_format(run.image_fingerprints, stored, run_data.FORMAT)
-        return recall(run, images, self._same_images(run, config, images, listing.format2), config.scheme)
 
-    def _same_images(
-        self, run: RunFolder, config: RunConfig, names: Collection[str], format2: bool
-    ) -> DataSet:
-        try:
-            readable = self._read(config, format2)
-        except UnknownPatientColumnError:  # The folds are stored, so they do not depend on the answer.
-            readable = self._read(config.changed({"data.patient": NO_COLUMN}), format2)
-        dataset = readable.only(names, "left out when the run began")
-        present = {record.id for record in dataset.records}
-        extra = [item.record.id for item in dataset.left_out if item.record.id not in names]
-        refuse_differences(
-            run,
-            added=extra if len(extra) > run.state.data.left_out else [],
-            removed=[name for name in names if name not in present],
+def check_new_job(config: RunConfig) -> None:
+    """Refuse augmentation that an earlier release accepted. A run that began with it can still resume."""
+    with torch.random.fork_rng(devices=[]):
+        config.method.check_augmentation(config.scheme, config.trainer)
+
+
+def require_same_sources(config: RunConfig, has_model: bool) -> None:
+    """Refuse user code or initial weights that changed since the launch: the run would not reproduce."""
+    changed = [
+        f"{module}, which {key} uses"
+        for key, digests in config.code_digests().items()
+        for module, digest in digests.items()
+        if config.sources.get(module) != digest
+    ]
+    if (network := config.method.network) and not has_model:
+        changed += [
+            f"the weights of {key}"
+            for key, now in network.weight_digests().items()
+            if config.sources.get(key) != now
+        ]
+    if changed:
+        raise IrmanetError(
+            f"Changed since the run was launched: {first_few(changed, '; ', limit=3)}. "
+            "Undo the change, or train a new run."
         )
-        key = fingerprint(_source_key(config), extra, format2)
-        if key not in self._datasets:
-            self._datasets[key] = dataset.with_features(config.method.feature_file)
-        return self._datasets[key]
-
-    def _read(self, config: RunConfig, format2: bool = False) -> DataSet:
-        with_images = config.method.feature_file is None
-        key = fingerprint(
-            "as read", config.data, with_images, config.cache_root, config.read_reduced, format2
-        )
-        if key not in self._datasets:
-            self._datasets[key] = read_source(
-                config.data, config.cache_root, with_images, config.read_reduced, format2
-            )
-            stop_request.raise_if_stopped()  # An interrupted decoder looks like an unreadable image.
-        return self._datasets[key]
-
-
-def _source_key(config: RunConfig) -> str:
-    return fingerprint(config.data, config.method.feature_file, config.cache_root, config.read_reduced)
 
 
 def _data_key(config: RunConfig) -> str:
-    return fingerprint(_source_key(config), config.scheme, config.split)
+    return fingerprint(source_key(config), config.scheme, config.split)
 
 
 def _check_labels(config: RunConfig, data: RunData) -> None:
@@ -196,18 +150,34 @@ def _check_labels(config: RunConfig, data: RunData) -> None:
     config.method.check_labels(config.scheme, len(classes))
 
 
+def _check_trainer(config: RunConfig, data: RunData) -> None:
+    trainer, first = config.trainer, data.splits[0]
+    config.method.check_mirroring(config.scheme, trainer)
+    refits = config.split.folds > 1 and config.split.refit
+    for key, is_set in {"patience": trainer.patience, "keep": trainer.keep == "best"}.items():
+        if is_set and config.uses(f"trainer.{key}") and (not len(first.val) or refits):
+            remedy = "Set split.refit=false" if refits else "Raise split.validation"
+            raise IrmanetError(f"trainer.{key} needs validation images, and this model has none. {remedy}.")
+    interval = trainer.flags.get("val_check_interval")
+    batches = config.method.batches(min(len(split.train) for split in data.splits), trainer)
+    if isinstance(interval, int) and 0 < batches < interval:
+        raise IrmanetError(
+            f"trainer.val_check_interval={interval} is more than an epoch's {batches} batches."
+        )
+
+
 def _check_classes(config: RunConfig, data: RunData) -> None:
     plan, labels = config.training_plan(data.dataset), data.dataset.labels(config.scheme)
     first, *_ = [plan.classes(split) for split in data.splits]
     if config.scheme.is_multilabel:
-        _tell_of_unlearnable_labels(data, first)
+        _log_unlearnable_labels(data, first)
         return
     known = {None, *first}
     if unseen := sum(labels[at] not in known for at in data.splits[0].test):
         log(f"scheme={config.scheme.name}: {unseen} test images have an untrained class, and count as wrong.")
 
 
-def _tell_of_unlearnable_labels(data: RunData, classes: list[str]) -> None:
+def _log_unlearnable_labels(data: RunData, classes: list[str]) -> None:
     """Warn of labels with no positive or no negative training image.
 
     The first fold's validation images count too, since a refitted model and most folds learn from them.
@@ -223,13 +193,4 @@ def _tell_of_unlearnable_labels(data: RunData, classes: list[str]) -> None:
         log(
             f"No training image is known to lack these labels, so the model will always give them: "
             f"{first_few(constant)}. If an empty cell means no, add scheme.empty=negative."
-        )
-
-
-def _tell_of_leaks(data: RunData) -> None:
-    test, groups = set(data.splits[0].test.tolist()), related_groups(data.dataset.records)
-    if leaking := sum(len(test.intersection(group)) for group in groups if not test.issuperset(group)):
-        log(
-            f"The run keeps the split that it had, in which {leaking} test images share a patient or a "
-            "picture with training. That flatters its figures; a new run would keep them together."
         )

@@ -34,7 +34,8 @@ from irmanet.launch.trust import require_launcher, trusted_folders
 from irmanet.launch.tuning.checks import reopen_tuning, sizes
 from irmanet.launch.tuning.running import run_tuning
 from irmanet.runs.config import Continuation, RunConfig
-from irmanet.runs.folder import RunFolder, RunState, locked, runs_in
+from irmanet.runs.folder import Run, locked, runs_in
+from irmanet.runs.layout import File, RunState
 from irmanet.runs.mlflow.finding import find_run
 from irmanet.runs.run_data import RunData
 from irmanet.training.checkpoints import Checkpoints
@@ -54,17 +55,17 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
     stored = Sweep.at(home)
     if stored and not any(override.key_or_group == "hydra/launcher" for override in overrides):
         require_launcher(home, stored.launcher, trust)
-    search = reopen_tuning(home, overrides, trust)
-    sweep = _relaunched(stored, [o for o in overrides if o.is_hydra_override() and not (search and sizes(o))])
+    tuning = reopen_tuning(home, overrides, trust)
+    sweep = _relaunched(stored, [o for o in overrides if o.is_hydra_override() and not (tuning and sizes(o))])
     # A finished run runs no callback, unless it is trained further.
     active = [run for run in runs_in(home) if not run.finished or not changes.keys().isdisjoint(LENGTH_KEYS)]
     imports = trusted_folders(active, trust) + trusted_folders(runs_in(home), trust, with_hydra=False)
     # A finished run is only read, also when a longer run is made beside it.
-    is_only_read = RunFolder(home).finished and not is_writable(home)
+    is_only_read = Run(home).finished and not is_writable(home)
     if not is_only_read:
         _require_writable(home, "Make it writable, or resume a copy of it.")
     with nullcontext() if is_only_read else locked(home), importing_from(imports):
-        plans = _plan(runs_in(home), changes) if active or not search else {}
+        plans = _plan(runs_in(home), changes) if active or not tuning else {}
         for run, config in plans.items():
             if config and run.finished:
                 _require_writable(
@@ -78,8 +79,8 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
         applied = {_apply(run, *checked[run], home) if run in checked else run: None for run in plans}
         if sweep:
             sweep.save()
-        if search and sweep:
-            return run_tuning(search, sweep, preflight).succeeded
+        if tuning and sweep:
+            return run_tuning(tuning, sweep, preflight).succeeded
         folders = list(applied)
         if sweep or folders[0].path == home:
             return run_all(home, folders, sweep, preflight)
@@ -105,7 +106,7 @@ def _find(target: str, output_root: Path | None) -> Path:
         path = find_run(target, output_root)
     if path.suffix.lower() == ".ckpt" and not path.is_dir():
         path = _run_of_checkpoint(path)
-    if not (RunFolder(path).exists or Sweep.at(path)):
+    if not (Run(path).exists or Sweep.at(path)):
         raise IrmanetError(f"{path} is neither a run nor a sweep. They are below outputs/runs by default.")
     return path
 
@@ -114,10 +115,10 @@ def _run_of_checkpoint(path: Path) -> Path:
     """Return a checkpoint's run. Only its newest checkpoint is accepted, which matches curves and stages."""
     if not path.is_file():
         raise IrmanetError(f"{path} does not exist. Name the run's folder, or its newest checkpoint.")
-    run = RunFolder(path.parent.parent)
+    run = Run(path.parent.parent)
     if not run.exists:
         raise IrmanetError(f"{path} lies in no run. A checkpoint can be resumed only in its run's folder.")
-    if not Checkpoints(run.checkpoints).is_newest(path):
+    if not Checkpoints(run.path / File.CHECKPOINTS).is_newest(path):
         raise IrmanetError(
             f"{path} is not the newest checkpoint of its run, which is the only one that it can go on from. "
             f"For that, name the folder {run.path}."
@@ -147,11 +148,11 @@ def _relaunched(sweep: Sweep | None, overrides: Sequence[Override]) -> Sweep | N
     return Sweep(sweep.path, settings)
 
 
-def _plan(runs: Sequence[RunFolder], changes: dict[str, Any]) -> dict[RunFolder, RunConfig | None]:
+def _plan(runs: Sequence[Run], changes: dict[str, Any]) -> dict[Run, RunConfig | None]:
     """Each run's config from now on, or None where there is nothing left to train."""
-    stored = {run: RunConfig.parse(run.config()) for run in runs}
+    stored = {run: run.typed_config for run in runs}
     superseded = {config.continues.run for config in stored.values() if config.continues}
-    plans: dict[RunFolder, RunConfig | None] = {}
+    plans: dict[Run, RunConfig | None] = {}
     accepted = {"output_root"}  # It also says where to look for an MLflow id.
     hopeless = [run for run in runs if would_repeat(run.state.error)]
     if not changes.keys().isdisjoint(LENGTH_KEYS) and len(hopeless) < len(runs):
@@ -164,15 +165,15 @@ def _plan(runs: Sequence[RunFolder], changes: dict[str, Any]) -> dict[RunFolder,
             _require_same_value(run, key, known[key], old)
         new = old.changed({key: value for key, value in known.items() if key in _CHANGEABLE})
         differing = {key for key in known if new.flat().get(key) != old.flat().get(key)}
-        for key in sorted(differing):
-            _require_changeable(run, key, old, new)
+        for key in sorted(differing.intersection(LENGTH_KEYS)):
+            _require_extensible(run, key, old, new)
         extended = not differing.isdisjoint(LENGTH_KEYS) and run.state.id not in superseded
         plans[run] = new if extended or not run.finished else None
         # Retyping a value that a run has anyway does no harm.
         accepted |= known.keys() if plans[run] else known.keys() - differing
-    if idle := changes.keys() - accepted:
+    if unused := changes.keys() - accepted:
         reason = "no unfinished run here uses it" if any(plans.values()) else "there is nothing left to train"
-        raise IrmanetError(f"{min(idle)} would have no effect: {reason}.")
+        raise IrmanetError(f"{min(unused)} would have no effect: {reason}.")
     return plans
 
 
@@ -185,7 +186,7 @@ def _would_change(key: str, config: RunConfig) -> bool:
     return below_setting or (trains and key not in config.flat())
 
 
-def _require_same_value(run: RunFolder, key: str, value: Any, old: RunConfig) -> None:
+def _require_same_value(run: Run, key: str, value: Any, old: RunConfig) -> None:
     before = dict(_dotted(old.flat())).get(key)
     if value == before:
         return
@@ -199,41 +200,37 @@ def _require_same_value(run: RunFolder, key: str, value: Any, old: RunConfig) ->
     )
 
 
-def _require_changeable(run: RunFolder, key: str, old: RunConfig, new: RunConfig) -> None:
-    before, after = old.flat()[key], new.flat()[key]
-    if key in LENGTH_KEYS and would_repeat(run.state.error):
-        raise IrmanetError(f"{run.state.name} cannot be trained further. {run.state.error}")
-    if key in LENGTH_KEYS and (before is None or after is None or after < before):
-        raise IrmanetError(f"{key} can only grow, and {run.state.name} has {before}.")
-    if key in LENGTH_KEYS and run.finished and old.effective().get("split.refit"):
+def _require_extensible(run: Run, key: str, old: RunConfig, new: RunConfig) -> None:
+    """Refuse a new value for a key that sets the length of training, unless the run can train that long."""
+    name, before, after = run.state.name, old.flat()[key], new.flat()[key]
+    if would_repeat(run.state.error):
+        raise IrmanetError(f"{name} cannot be trained further. {run.state.error}")
+    if before is None or after is None or after < before:
+        raise IrmanetError(f"{key} can only grow, and {name} has {before}.")
+    if run.finished:
+        if old.effective().get("split.refit"):
+            raise IrmanetError(f"{key}: {name} has no validation images left to calibrate a longer run on.")
+    elif "." in old.effective().get(f"recipe.schedule.{TARGET}", ""):
         raise IrmanetError(
-            f"{key}: {run.state.name} has no validation images left to calibrate a longer run on."
-        )
-    if (
-        key in LENGTH_KEYS
-        and not run.finished
-        and "." in old.effective().get(f"recipe.schedule.{TARGET}", "")
-    ):
-        raise IrmanetError(
-            f"{key} would not reach the schedule of {run.state.name}, which keeps a state of its own. "
+            f"{key} would not reach the schedule of {name}, since a custom schedule keeps its length. "
             "Resume it to its end first."
         )
-    if key in LENGTH_KEYS and not run.finished and any(map(run.has_stage, old.method.main_stages)):
+    elif any(map(run.has_stage, old.method.main_stages)):
         raise IrmanetError(
-            f"{key} would undo the stages that {run.state.name} has finished. Resume it to its end first."
+            f"{key} would undo the stages that {name} has finished. Resume it to its end first."
         )
 
 
-def _apply(run: RunFolder, config: RunConfig, data: RunData, inside: Path) -> RunFolder:
+def _apply(run: Run, config: RunConfig, data: RunData, inside: Path) -> Run:
     if run.finished:
         return _continuation(run, config, data)
     run.reconfigure(config.as_dict(), held=run.path == inside)
     return run
 
 
-def _continuation(parent: RunFolder, config: RunConfig, data: RunData) -> RunFolder:
+def _continuation(parent: Run, config: RunConfig, data: RunData) -> Run:
     """Create the run that extends a finished run, in a folder beside it. Asking twice gives the same run."""
-    old, before = parent.state, RunConfig.parse(parent.config())
+    old, before = parent.state, parent.typed_config
     fold = before.continues.fold if before.continues else int(parent.metrics().get("cv/chosen_fold", 1)) - 1
     so_far = before.trainer
     continues = Continuation(
@@ -242,10 +239,9 @@ def _continuation(parent: RunFolder, config: RunConfig, data: RunData) -> RunFol
     config = config.model_copy(update={"continues": continues})
     key = "max_steps" if config.trainer.max_steps else "max_epochs"
     length = str(getattr(config.trainer, key))
-    folder = RunFolder(parent.path.with_name(f"{parent.path.name},{key}={length}"))
+    folder = Run(parent.path.with_name(f"{parent.path.name},{key}={length}"))
     if folder.exists:
-        found = RunConfig.parse(folder.config()).continues
-        if found != continues:
+        if folder.typed_config.continues != continues:
             raise IrmanetError(f"{folder.path} is in the way of the longer run. Move it.")
         return folder
     state = RunState(
@@ -256,8 +252,9 @@ def _continuation(parent: RunFolder, config: RunConfig, data: RunData) -> RunFol
         to_output_root=folder.way_to(config.output_root),
     )
     folder.claim()
-    duplicate(parent.path / "model", folder.start / "model")
-    duplicate(Checkpoints(parent.checkpoints).last, Checkpoints(folder.start).last)
+    start = folder.path / File.START
+    duplicate(parent.path / File.MODEL, start / File.MODEL)
+    duplicate(Checkpoints(parent.path / File.CHECKPOINTS).last, Checkpoints(start).last)
     data.log_new_readings()
     data.save(folder)
     write_record(folder, record := read_record(parent))

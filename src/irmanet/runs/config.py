@@ -1,7 +1,6 @@
 """One job's settings, checked and typed."""
 
 from collections.abc import Mapping
-from functools import reduce
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +21,7 @@ from irmanet.irma.error import Decoding
 from irmanet.methods import METHODS, Method
 from irmanet.methods.training_plan import TrainingPlan
 from irmanet.models.retrieval import Ranking
-from irmanet.runs.migration import migrated, without_unused_additions
+from irmanet.runs.migration import migrated, set_key, without_unused_additions
 from irmanet.training.settings import Length, TrainerSettings
 
 _METHOD_KEYS = {key for method in METHODS.values() for key in method.model_fields}
@@ -84,7 +83,7 @@ class RunConfig(Settings):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Check a resolved config. The groups that its model does not read are dropped."""
-        values, kind = migrated(values), method_of(values)
+        values, kind = migrated(values), _method_of(values)
         try:
             method = kind.model_validate({key: values[key] for key in kind.model_fields if key in values})
             common = {key: value for key, value in values.items() if key not in _METHOD_KEYS}
@@ -105,8 +104,7 @@ class RunConfig(Settings):
         """This config with other values for some dotted keys."""
         values = self.as_dict()
         for key, value in changes.items():
-            *groups, name = key.split(".")
-            reduce(dict.__getitem__, groups, values)[name] = value
+            set_key(values, key, value)
         return self.parse(values)
 
     def flat(self) -> dict[str, Any]:
@@ -115,18 +113,20 @@ class RunConfig(Settings):
 
     def effective(self) -> dict[str, Any]:
         """The values that have an effect on this job, given the others."""
-        idle = list(self.method.unused_keys(self.trainer))
+        unused = list(self.method.unused_keys(self.trainer))
         if not self.method.main_stages:
-            idle += [f"trainer.{key}" for key, _ in self.trainer if key not in _WITHOUT_TRAINING]
-        idle += ["trainer.limit_train_batches"] if self.trainer.overfit_batches else []
-        idle += ["trainer.max_epochs"] if self.trainer.max_steps else []
-        idle += ["split.validation"] if self.split.folds > 1 else ["split.refit"]
-        idle += ["recipe.balance"] if self.scheme.is_multilabel else []
-        idle += [] if self.scheme.axes else _HIERARCHY_KEYS
+            unused += [f"trainer.{key}" for key, _ in self.trainer if key not in _WITHOUT_TRAINING]
+        unused += ["trainer.limit_train_batches"] if self.trainer.overfit_batches else []
+        unused += ["trainer.max_epochs"] if self.trainer.max_steps else []
+        unused += ["split.validation"] if self.split.folds > 1 else ["split.refit"]
+        unused += ["recipe.balance"] if self.scheme.is_multilabel else []
+        unused += [] if self.scheme.axes else _HIERARCHY_KEYS
         names_column = self.scheme.name in ("column", "multilabel") or getattr(self.data, "code_column", None)
-        idle += ["split.balance_on", "data.columns", *([] if names_column else ["scheme.column"])]
-        idle += ["split.test"] if self.data.name in ("demo", "irma") and self.split.test else []
-        return {key: value for key, value in self.flat().items() if not any(within(key, i) for i in idle)}
+        unused += ["split.balance_on", "data.columns", *([] if names_column else ["scheme.column"])]
+        unused += ["split.test"] if self.data.name in ("demo", "irma") and self.split.test else []
+        return {
+            key: value for key, value in self.flat().items() if not any(within(key, name) for name in unused)
+        }
 
     def uses(self, key: str) -> bool:
         """Whether this key, or any below it, has an effect."""
@@ -181,7 +181,7 @@ class RunConfig(Settings):
         )
 
 
-def method_of(values: Mapping[str, Any]) -> type[Method]:
+def _method_of(values: Mapping[str, Any]) -> type[Method]:
     name = (values.get("model") or {}).get("method")
     if name not in METHODS:
         raise IrmanetError(f"model.method={name} is none of {', '.join(METHODS)}.")
@@ -190,7 +190,7 @@ def method_of(values: Mapping[str, Any]) -> type[Method]:
 
 def unread_groups(values: Mapping[str, Any]) -> set[str]:
     """The top-level keys that only other methods read."""
-    return _METHOD_KEYS - set(method_of(values).model_fields)
+    return _METHOD_KEYS - set(_method_of(values).model_fields)
 
 
 def _explain(error: ValidationError, values: Mapping[str, Any]) -> str:

@@ -1,16 +1,20 @@
-"""A run's folder, which is the whole truth about the run. MLflow only mirrors it."""
+"""``Run``: a run's folder, which is the whole truth about the run. MLflow only mirrors it.
+
+A user's files may lie among the run's files. The run's record of digests tells them apart.
+"""
 
 import os
-import uuid
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Self
 
 import yaml
 from filelock import FileLock, Timeout
-from pydantic import Field
 
 from irmanet.core.files import (
     RUN_RECORD,
@@ -21,186 +25,138 @@ from irmanet.core.files import (
     write_json,
     write_text,
 )
-from irmanet.core.settings import Settings
+from irmanet.core.outputs import RECORD
 from irmanet.errors import IrmanetError
-from irmanet.runs.migration import migrated
-from irmanet.runs.own_files import (
-    GROWING,
-    JOB_LOG,
+from irmanet.runs.layout import (
+    CLAIM_FILE,
+    DAMAGED_CHECKPOINTS,
+    FORMAT,
+    LOCK_FILE,
+    RESERVED_NAMES,
+    RUN_FILE,
     RUN_FILES,
-    UnrecordedRun,
-    delete,
+    File,
+    Phase,
+    RunState,
     leftovers,
-    recorded_files,
+    matching,
+    patterns,
 )
+from irmanet.runs.migration import UnrecordedRun, migrated
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These load torch, which listing and comparing runs must not.
+    from irmanet.runs.config import RunConfig
     from irmanet.training.stages import StagePaths
 
-FORMAT = 2
-ENSEMBLE_FILE, ENSEMBLE_FORMAT = "ensemble.json", 1
-Status = Literal["SCHEDULED", "RUNNING", "KILLED", "FAILED", "FINISHED"]
-# What a finished or failed run has to show, apart from pictures of radiographs.
-RESULTS = (
-    "config.yaml",
-    "metrics.json",
-    "predictions.csv",
-    "probabilities.csv",
-    "validation.csv",
-    "matches.csv",
-    "split.csv",
-    "classes.csv",
-    "classes.html",
-    "confusion.png",
-    "label_errors.png",
-    "roc_pr.png",
-    "reliability.png",
-    "folds.csv",
-    "skipped.csv",
-    "traceback.txt",
-    "model",
-)
-RESERVED_NAMES = (
-    *RESULTS,
-    "index",
-    "pictures",
-    "checkpoints",
-    "stages",
-    "folds",
-    "start",
-    "curves.csv",
-    "fingerprints.json",
-    "splits.csv",
-    "patient_groups.csv",
-    "hydra.json",
-)
-
-
-class DataSummary(Settings):
-    """What a run was trained and tested on.
-
-    Attributes:
-        test_set: Equal for runs that are scored on the same images and labels.
-        official: Whether the split is all of ImageCLEF 2009's, so that published figures compare.
-    """
-
-    name: str
-    fingerprint: str
-    test_set: str
-    official: bool
-    images: int
-    left_out: int
-
-
-class RunState(Settings):
-    """``run.json``.
-
-    Attributes:
-        job: The fingerprint of the config that the run was launched with.
-        choices: The option of each config group that the run uses.
-        swept: The run's value of each key that its sweep varied.
-        to_output_root: The relative path from the run's folder, in case both are moved together.
-        server: The MLflow tracking URI, unless the embedded store is used.
-        published: The status that MLflow is known to show.
-    """
-
-    format: int = FORMAT
-    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
-    name: str
-    job: str
-    choices: dict[str, str]
-    swept: dict[str, str] = Field(default_factory=dict)
-    sweep: str | None = None
-    to_output_root: str
-    data: DataSummary
-    status: Status = "SCHEDULED"
-    error: str | None = None
-    started: int | None = None
-    ended: int | None = None
-    versions: dict[str, str] = Field(default_factory=dict)
-    server: str | None = None
-    mlflow_run_id: str | None = None
-    published: Status | None = None
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Lock a folder against other processes. The system releases the lock when this process ends."""
-    lock = FileLock(folder / ".lock")
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise FolderInUseError(f"{folder} is in use by a running irmanet. Wait for it, or stop it.") from None
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-class FolderInUseError(IrmanetError):
-    """A live process has locked the folder."""
+# Placeholder in a record for the digest of a log that a job is still writing.
+_GROWING = "growing"
+_LAST_CHECKPOINT, _PREVIOUS_CHECKPOINT = patterns([File.CHECKPOINTS])
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class Run:
+    """A run's folder. ``layout.File`` names what it holds, and every property reads what is there now."""
+
     path: Path
 
-    @property
-    def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def stages(self) -> Path:
-        return self.path / "stages"
-
-    @property
-    def folds(self) -> Path:
-        """Each fold's model."""
-        return self.path / "folds"
-
-    @property
-    def start(self) -> Path:
-        """A copy of the finished run that this run extends."""
-        return self.path / "start"
-
-    @property
-    def curves(self) -> Path:
-        return self.path / "curves.csv"
-
-    @property
-    def hydra(self) -> Path:
-        """Hydra's part of the config, which format 1 did not keep."""
-        return self.path / "hydra.json"
-
-    @property
-    def traceback(self) -> Path:
-        return self.path / "traceback.txt"
-
-    @property
-    def image_fingerprints(self) -> Path:
-        return self.path / "fingerprints.json"
-
-    @property
-    def splits(self) -> Path:
-        """Each image's split in each fold."""
-        return self.path / "splits.csv"
-
-    @property
-    def stage_paths(self) -> "StagePaths":
-        from irmanet.training.stages import StagePaths  # It loads torch, which listing runs must not.
-
-        return StagePaths(self.stages, self.checkpoints, self.folds, self.curves, self.path / "logs")
+    @classmethod
+    def of_model(cls, model: Path) -> tuple[Self, int | None]:
+        """Return the run that a model's folder would belong to, and the fold (from 0) if it is a fold's."""
+        if model.parent.name == File.FOLD_MODELS and (run := cls(model.parents[1])).exists:
+            return run, int(model.name.removeprefix("fold")) - 1
+        return cls(model.parent), None
 
     @property
     def exists(self) -> bool:
-        return (self.path / "run.json").is_file()
+        return (self.path / RUN_FILE).is_file()
 
     @property
     def finished(self) -> bool:
         """Whether the run has written its metrics. A user's file of that name does not finish it."""
-        if not (self.path / "metrics.json").is_file():
+        if not (self.path / File.METRICS).is_file():
             return False
-        return not (recorded := self.record.read()) or "metrics.json" in recorded["files"]
+        return not (recorded := self.record.read()) or File.METRICS in recorded["files"]
+
+    @property
+    def state(self) -> RunState:
+        state = RunState(**read_json(self.path / RUN_FILE, FORMAT))
+        return state.model_copy(update={"status": "FINISHED"}) if self.finished else state
+
+    @property
+    def typed_config(self) -> "RunConfig":
+        """The run's config, checked and typed. This loads torch, and ``stored_config`` does not."""
+        return _typed_config(*self._read_config())
+
+    @property
+    def stored_config(self) -> dict[str, Any]:
+        """The run's config as nested dicts, migrated but not checked."""
+        text, output_root = self._read_config()
+        return deepcopy(_migrated_config(text)) | {"output_root": output_root}
+
+    def _read_config(self) -> tuple[str, str]:
+        """Return the config's text, and its ``output_root``, followed if that moved along with the run."""
+        text = (self.path / File.CONFIG).read_text(encoding="utf-8")
+        try:
+            recorded = _migrated_config(text)["output_root"]
+            is_there = Path(recorded).exists()
+        except (yaml.YAMLError, TypeError, ValueError, KeyError, AttributeError) as error:
+            raise IrmanetError(f"{self.path / File.CONFIG} is damaged.") from error
+        nearby = (self.path / self.state.to_output_root).resolve()
+        if (nearby / "mlflow.db").exists() or (not is_there and (nearby / "cache").is_dir()):
+            return text, str(nearby)
+        return text, recorded if is_there else str(Path("outputs").resolve())
+
+    def metrics(self) -> dict[str, float]:
+        return read_json(self.path / File.METRICS) if self.finished else {}
+
+    @property
+    def stage_paths(self) -> "StagePaths":
+        from irmanet.training.stages import StagePaths
+
+        names = (File.STAGES, File.CHECKPOINTS, File.FOLD_MODELS, File.CURVES, "logs")
+        return StagePaths(*(self.path / name for name in names))
+
+    def has_stage(self, name: str) -> bool:
+        """Whether a stage of this name has finished, in any fold."""
+        return any((self.path / File.STAGES).rglob(f"{name}-*"))
+
+    def way_to(self, output_root: Path) -> str:
+        return os.path.relpath(output_root, self.path)
+
+    def claim(self) -> None:
+        """Mark the folder as a run being created. Refuse it if it holds files that a run would overwrite."""
+        mark = self.path / CLAIM_FILE
+        if not mark.exists() and (taken := [name for name in RESERVED_NAMES if (self.path / name).exists()]):
+            raise IrmanetError(f"{self.path} is no run, but holds {taken[0]}, which a run would overwrite.")
+        written = self.record.digests() if mark.exists() else {}
+        write_text(mark, "")
+        self.record.write(written, names=RESERVED_NAMES)
+
+    def create(self, state: RunState, config: Mapping[str, Any]) -> None:
+        """Write the config and then ``run.json``, which makes the claimed folder a run."""
+        self._write_config(config)
+        write_json(self.path / RUN_FILE, state.model_dump())
+        (self.path / CLAIM_FILE).unlink()
+
+    def update(self, **changes: object) -> None:
+        self._keep_record()
+        write_json(self.path / RUN_FILE, self.state.model_copy(update=changes).model_dump())
+
+    def reconfigure(self, config: Mapping[str, Any], held: bool) -> None:
+        """Store a changed config. ``held`` says whether the caller has locked this folder already."""
+        way = self.way_to(Path(config["output_root"]))
+        changed = (config, way) != (self.stored_config, self.state.to_output_root)
+        if changed or not self.record.read():
+            with nullcontext() if held else locked(self.path):
+                self._keep_record()
+                if changed:
+                    self._write_config(config)
+                    self.update(to_output_root=way)
+
+    def _write_config(self, config: Mapping[str, Any]) -> None:
+        # An output root that does not exist would be taken to have moved.
+        Path(config["output_root"]).mkdir(parents=True, exist_ok=True)
+        write_text(self.path / File.CONFIG, yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True))
 
     @property
     def record(self) -> Record:
@@ -211,28 +167,37 @@ class RunFolder:
         """Return the fallback that identifies the files of a run without a record, or else None."""
         if self.record.read():
             return None
-        state, has_folds = self.state, self.folds.exists()
+        has_folds = (self.path / File.FOLD_MODELS).exists()
         with suppress(IrmanetError, OSError, KeyError, TypeError):
-            config = self.config()
+            config = self.stored_config
             has_folds = config["split"]["folds"] > 1 and not config.get("continues")
-        used = {
-            "folds.csv": has_folds,
-            "skipped.csv": state.data.left_out,
-            "traceback.txt": state.status != "FINISHED" or not state.ended,
-            JOB_LOG: state.sweep,
-        }
-        unused = [name for name, is_used in used.items() if not is_used]
-        return UnrecordedRun(self.path, state.format, state.started, state.ended, unused)
+        return UnrecordedRun(self.path, self.state, has_folds)
 
-    def own_files(self, within: tuple[str, ...] = ("",)) -> list[Path]:
+    def written_files(self, within: tuple[str, ...] = ("",)) -> list[Path]:
         """List the unchanged files that the run wrote, if their names start with a prefix in ``within``.
 
         ``run.json`` and the record are not among them.
         """
         home, unrecorded = self.path.resolve(), self.unrecorded()
-        files = unrecorded.files() if unrecorded else recorded_files(self.record, within)
-        files += leftovers(home, [*RUN_FILES, "run.json", RUN_RECORD])
+        files = unrecorded.files() if unrecorded else self._recorded_files(within)
+        files += leftovers(home, [*RUN_FILES, RUN_FILE, RUN_RECORD])
         return [path for path in files if path.relative_to(home).as_posix().startswith(within)]
+
+    def _recorded_files(self, within: tuple[str, ...]) -> list[Path]:
+        """List the files that match their recorded digests, even if the run has renamed them since."""
+        home, digests = self.path.resolve(), self.record.digests()
+        digests.setdefault(_PREVIOUS_CHECKPOINT, []).extend(digests.get(_LAST_CHECKPOINT, []))
+        for name in [name for name in digests if name.startswith(f"{File.STAGES}/")]:
+            # Migration renames format 1's stages.
+            digests.setdefault(f"{name.rpartition('-')[0]}-trained.safetensors", []).extend(digests[name])
+        return [
+            path
+            for name, known in digests.items()
+            if name.startswith(within)
+            and (path := home / name).resolve() == path
+            and path.is_file()
+            and (_GROWING in known or has_digest(path, known))
+        ]
 
     def _keep_record(self) -> None:
         """Write a record for a run of an earlier release before it resumes, while its end time is known."""
@@ -245,96 +210,120 @@ class RunFolder:
     def open_log(self) -> None:
         """Note that a job is about to write to ``job.log``, unless that holds a user's text."""
         self._keep_record()
-        log, known = self.path / JOB_LOG, self.record.digests().get(JOB_LOG, [])
+        log, known = self.path / File.LOG, self.record.digests().get(File.LOG, [])
         if not log.exists() or has_digest(log, known):
-            self._record_log(GROWING)
+            self._record_log(_GROWING)
 
     def close_log(self) -> None:
         """Record ``job.log`` as its job left it."""
-        if self.record.digests().get(JOB_LOG) == [GROWING] and (self.path / JOB_LOG).is_file():
-            self._record_log(recorded_digest(self.path / JOB_LOG))
+        if self.record.digests().get(File.LOG) == [_GROWING] and (self.path / File.LOG).is_file():
+            self._record_log(recorded_digest(self.path / File.LOG))
 
     def _record_log(self, digest: str) -> None:
         if recorded := self.record.read():
-            self.record.write(recorded["files"] | {JOB_LOG: [digest]}, names=RESERVED_NAMES)
-
-    @property
-    def state(self) -> RunState:
-        state = RunState(**read_json(self.path / "run.json", FORMAT))
-        return state.model_copy(update={"status": "FINISHED"}) if self.finished else state
-
-    def update(self, **changes: object) -> None:
-        self._keep_record()
-        write_json(self.path / "run.json", self.state.model_copy(update=changes).model_dump())
-
-    def claim(self) -> None:
-        """Mark the folder as a run being created. Refuse it if it holds files that a run would overwrite."""
-        mark = self.path / ".claimed"
-        if not mark.exists() and (taken := [name for name in RESERVED_NAMES if (self.path / name).exists()]):
-            raise IrmanetError(f"{self.path} is no run, but holds {taken[0]}, which a run would overwrite.")
-        written = self.record.digests() if mark.exists() else {}
-        write_text(mark, "")
-        self.record.write(written, names=RESERVED_NAMES)
-
-    def create(self, state: RunState, config: Mapping[str, Any]) -> None:
-        """Write the config and then ``run.json``, which makes the claimed folder a run."""
-        self._write_config(config)
-        write_json(self.path / "run.json", state.model_dump())
-        (self.path / ".claimed").unlink()
-
-    def config(self) -> dict[str, Any]:
-        """The stored config, migrated, with ``output_root`` followed if it was moved along with the run."""
-        try:
-            config = yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8"))
-            recorded = Path(config["output_root"])
-        except (yaml.YAMLError, TypeError, KeyError) as error:
-            raise IrmanetError(f"{self.path / 'config.yaml'} is damaged.") from error
-        nearby = (self.path / self.state.to_output_root).resolve()
-        if (nearby / "mlflow.db").exists():
-            config["output_root"] = str(nearby)
-        elif not recorded.exists():
-            config["output_root"] = str(nearby if (nearby / "cache").is_dir() else Path("outputs").resolve())
-        return migrated(config)
-
-    def reconfigure(self, config: Mapping[str, Any], held: bool) -> None:
-        """Store a changed config. ``held`` says whether the caller has locked this folder already."""
-        way = self.way_to(Path(config["output_root"]))
-        changed = (config, way) != (self.config(), self.state.to_output_root)
-        if changed or not self.record.read():
-            with nullcontext() if held else locked(self.path):
-                self._keep_record()
-                if changed:
-                    self._write_config(config)
-                    self.update(to_output_root=way)
-
-    def has_stage(self, name: str) -> bool:
-        """Whether a stage of this name has finished, in any fold."""
-        return any(self.stages.rglob(f"{name}-*"))
-
-    def _write_config(self, config: Mapping[str, Any]) -> None:
-        Path(config["output_root"]).mkdir(
-            parents=True, exist_ok=True
-        )  # A missing one is taken to have moved.
-        write_text(
-            self.path / "config.yaml", yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
-        )
-
-    def way_to(self, output_root: Path) -> str:
-        return os.path.relpath(output_root, self.path)
-
-    def metrics(self) -> dict[str, float]:
-        return read_json(self.path / "metrics.json") if self.finished else {}
+            self.record.write(recorded["files"] | {File.LOG: [digest]}, names=RESERVED_NAMES)
 
     def tidy(self) -> None:
         """Delete what only an unfinished run needs."""
+        folders = (f"{File.STAGES}/", f"{File.START}/")
         with suppress(OSError):
-            older_checkpoints = ("checkpoints/previous.", "checkpoints/last.damaged")
-            files = self.own_files(within=("stages/", "start/", "traceback.txt", *older_checkpoints))
-            delete(self.path, files, ("stages", "stages/*", "start", "start/*"))
+            files = self.written_files((*folders, File.TRACEBACK, _PREVIOUS_CHECKPOINT, *DAMAGED_CHECKPOINTS))
+            delete(self.path, files, [*folders, *(f"{folder}*" for folder in folders)])
+
+    # BEGIN TRANSITION
+    def config(self) -> dict[str, Any]:
+        return self.stored_config
+
+    own_files = written_files
+    curves = property(lambda self: self.path / File.CURVES)
+    hydra = property(lambda self: self.path / File.HYDRA)
+    traceback = property(lambda self: self.path / File.TRACEBACK)
+    image_fingerprints = property(lambda self: self.path / File.FINGERPRINTS)
+    # END TRANSITION
 
 
-def runs_in(folder: Path) -> list[RunFolder]:
+# A launch asks for a run's config dozens of times, and parsing YAML is slow. Another process may change
+# the file, so the text is the key.
+@lru_cache(maxsize=256)
+def _migrated_config(text: str) -> dict[str, Any]:
+    return migrated(yaml.safe_load(text))
+
+
+@lru_cache(maxsize=256)
+def _typed_config(text: str, output_root: str) -> "RunConfig":
+    from irmanet.runs.config import RunConfig
+
+    return RunConfig.parse(_migrated_config(text) | {"output_root": output_root})
+
+
+def runs_in(folder: Path) -> list[Run]:
     """Return the folder itself if it is a run, and otherwise the runs that are its direct subfolders."""
-    if RunFolder(folder).exists:
-        return [RunFolder(folder)]
-    return [RunFolder(path.parent) for path in sorted(folder.glob("*/run.json"))]
+    if Run(folder).exists:
+        return [Run(folder)]
+    return [Run(path.parent) for path in sorted(folder.glob(f"*/{RUN_FILE}"))]
+
+
+class FolderInUseError(IrmanetError):
+    """A live process has locked the folder."""
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Lock a folder against other processes. The system releases the lock when this process ends."""
+    lock = FileLock(folder / LOCK_FILE)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise FolderInUseError(f"{folder} is in use by a running irmanet. Wait for it, or stop it.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def files_of_ensemble(description: Path, verified: bool = True) -> list[Path]:
+    """An ensemble's files beside its ``ensemble.json``. With ``verified``, only the unchanged ones."""
+    folder = description.parent
+    record = Record(folder / RECORD)
+    if record.read().get("command") == "ensemble":
+        files = record.unchanged() if verified else matching(folder, record.digests())
+        return [path for path in files if path.name != description.name]
+    # Format 1 kept no record, and wrote the description last.
+    end = description.stat().st_mtime_ns
+    results = [file for file in File if file.phase is Phase.RESULT and file is not File.FOLD_METRICS]
+    return [
+        path for path in matching(folder, patterns([*results, File.SPLIT])) if path.stat().st_mtime_ns <= end
+    ]
+
+
+def freed_by(files: Iterable[Path]) -> int:
+    """The bytes that deleting these frees. A file with a hard link elsewhere stays on the disk."""
+    statuses = [path.stat() for path in set(files)]
+    links = Counter((status.st_dev, status.st_ino) for status in statuses)
+    sizes = {(s.st_dev, s.st_ino): s.st_size for s in statuses if links[s.st_dev, s.st_ino] >= s.st_nlink}
+    return sum(sizes.values())
+
+
+def delete(folder: Path, files: Iterable[Path], subfolders: Iterable[str] = ()) -> None:
+    """Delete files below a folder, and then their folders and these ``subfolders``, if they are empty."""
+    folder, below = folder.resolve(), set()
+    for path in files:
+        path.unlink(missing_ok=True)
+        below |= {parent for parent in path.parents if folder in parent.parents}
+    below |= {path for pattern in subfolders for path in folder.glob(pattern)}
+    for subfolder in sorted(below, reverse=True):
+        remove_if_empty(subfolder)
+
+
+def remove_if_empty(folder: Path) -> None:
+    """Remove an empty folder, unless it is the working folder, which the user's shell is in."""
+    with suppress(OSError):
+        if folder != Path.cwd():
+            folder.rmdir()
+
+
+# BEGIN TRANSITION
+from irmanet.runs.layout import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, Status, uploads  # noqa
+
+RunFolder, RESULTS = Run, tuple(uploads(True, False))
+# END TRANSITION

@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from irmanet.core.files import read_csv
 from irmanet.core.fingerprints import digest, fingerprint
 from irmanet.core.tensor_files import read_tensors
 from irmanet.core.terminal import log
@@ -30,51 +30,46 @@ from irmanet.data.splits import Split, SplitSettings
 from irmanet.errors import IrmanetError
 from irmanet.models.retrieval import Index
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import RunFolder
-from irmanet.runs.run_data import RunData, refuse_differences, split_of
+from irmanet.runs.folder import Run
+from irmanet.runs.layout import File
 from irmanet.training.checkpoints import Checkpoints
 
 Group = list[int]
 _PATIENT_COLUMN = re.compile(r"(patient|subject)_?(id|no\.?|nr\.?|number)?")
 
 
-def recall_format1(
-    folder: RunFolder, stored: Mapping[str, str], dataset: DataSet, config: RunConfig
-) -> RunData:
-    """A run's data with the folds that it had, unless an image or its labels have changed."""
-    patients = _patients(config, dataset.records)
-    records = dataset.records
-    unchanged = [  # One hash covered the pixels and the labels.
-        stored[r.id]
-        == fingerprint(_content(dataset, at), config.scheme.label(r.labels), r.code, r.side, patient)[:12]
-        for at, (r, patient) in enumerate(zip(records, patients, strict=True))
-    ]
+class Comparison(NamedTuple):
+    """A data set as it is now, compared with the hashes that a run stored.
+
+    Attributes:
+        links: For each unchanged image, the values that put it into one group with other images.
+    """
+
+    changed: list[str]
+    read_differently: list[str]
+    links: list[tuple[str | None, ...]]
+
+
+def compare(stored: Mapping[str, str], dataset: DataSet, config: RunConfig) -> Comparison:
+    """Find the images that have changed. Format 1 stored one hash for an image's pixels and labels."""
+    records, found = dataset.records, Comparison([], [], [])
     labels = [(config.scheme.label(record.labels), record.code) for record in records]
     other_labels = list(product({*labels, (None, None)}, {record.side for record in records}))
-    changed, read_differently, links = [], [], []
-    for at, (record, patient) in enumerate(zip(records, patients, strict=True)):
-        content, before = _content(dataset, at), stored[record.id]
-        if unchanged[at]:
-            links.append((patient, record.content, record.content and before))
+    for at, (record, patient) in enumerate(zip(records, _patients(config, records), strict=True)):
+        content = record.content if dataset.features is None else digest(dataset.features[at].tobytes())
+        before = stored[record.id]
+        if before == fingerprint(content, *labels[at], record.side, patient)[:12]:
+            found.links.append((patient, record.content, record.content and before))
         elif (
             dataset.features is not None
             or is_read_as_in_format1(record.path)
             or any(before == fingerprint(content, *pair, side, patient)[:12] for pair, side in other_labels)
         ):
-            changed.append(record.id)
+            found.changed.append(record.id)
         else:
-            read_differently.append(record.id)
-            links.append((patient, None, before))
-    refuse_differences(folder, changed=changed)
-    if config.split.folds == 1 and (written := folder.path / "split.csv").exists():
-        splits = [split_of([row["split"] for row in read_csv(written)])]
-    else:
-        splits = _splits(records, _groups(links), config.split)
-    return RunData(dataset, config.scheme, splits, read_differently)
-
-
-def _content(dataset: DataSet, at: int) -> str | None:
-    return dataset.records[at].content if dataset.features is None else digest(dataset.features[at].tobytes())
+            found.read_differently.append(record.id)
+            found.links.append((patient, None, before))
+    return found
 
 
 def _patients(config: RunConfig, records: Sequence[Record]) -> list[str | None]:
@@ -100,13 +95,14 @@ def _groups(links: Sequence[Sequence[str | None]]) -> list[Group]:
     return [sorted(group) for group in groups.subsets()]
 
 
-def _splits(records: Sequence[Record], groups: list[Group], settings: SplitSettings) -> list[Split]:
+def splits(records: Sequence[Record], comparison: Comparison, settings: SplitSettings) -> list[Split]:
     """Format 1's splitter. It must never change, and so shares no code with today's."""
+    groups = _groups(comparison.links)
     codes = {group[0]: [records[at].code or "" for at in group] for group in groups}
     groups.sort(key=lambda g: (min(codes[g[0]]), fingerprint(settings.seed, min(records[at].id for at in g))))
 
-    def named(side: str) -> list[Group]:
-        return [group for group in groups if records[group[0]].side == side]
+    def named(split: str) -> list[Group]:
+        return [group for group in groups if records[group[0]].side == split]
 
     def without(some: list[Group], others: list[Group]) -> list[Group]:
         taken = {group[0] for group in others}
@@ -121,11 +117,11 @@ def _splits(records: Sequence[Record], groups: list[Group], settings: SplitSetti
         for group in rest:
             for code in set(codes[group[0]]) - {""}:
                 holders[code].append(group)
-        dealt = without(rest, [found[0] for found in holders.values() if len(found) == 1])
-        held_out = [dealt[fold :: settings.folds] for fold in range(settings.folds)]
+        shared_out = without(rest, [found[0] for found in holders.values() if len(found) == 1])
+        held_out = [shared_out[fold :: settings.folds] for fold in range(settings.folds)]
     return [
-        Split(*(np.array(sorted(at for g in side for at in g), np.int64) for side in sides))
-        for sides in ((without(rest, val), val, test) for val in held_out)
+        Split(*(np.array(sorted(at for g in part for at in g), np.int64) for part in parts))
+        for parts in ((without(rest, val), val, test) for val in held_out)
     ]
 
 
@@ -146,11 +142,13 @@ def _sample(groups: list[Group], codes: Mapping[int, list[str]], share: float) -
             owed -= len(group)
 
 
-def migrate_stages(folder: RunFolder, config: RunConfig, images: int) -> None:
+def migrate_stages(run: Run, config: RunConfig, images: int) -> None:
     """Give format 1's stages and checkpoints the current format. It is safe to repeat after a kill."""
-    stored = {name: list(folder.stages.glob(f"{name}-*.safetensors")) for name in _trained_stages(config)}
+    stages = run.path / File.STAGES
+    stored = {name: list(stages.glob(f"{name}-*.safetensors")) for name in _trained_stages(config)}
     finished = {name: max(files, key=lambda f: f.stat().st_mtime) for name, files in stored.items() if files}
-    checkpoints = Checkpoints(folder.checkpoints, next((name for name in stored if name not in finished), ""))
+    current = next((name for name in stored if name not in finished), "")
+    checkpoints = Checkpoints(run.path / File.CHECKPOINTS, current)
     for path in checkpoints.whole():
         checkpoint = checkpoints.load_checkpoint(path)
         if (label := checkpoint["irmanet"])["format"] > 1:
@@ -161,9 +159,9 @@ def migrate_stages(folder: RunFolder, config: RunConfig, images: int) -> None:
         else:
             checkpoints.write(checkpoint, path)
     for name, file in finished.items():
-        file.replace(folder.stage_paths.trained(name))
-    for figures in folder.stages.glob("fold*/metrics-*"):  # Scored again, so that all folds are scored alike.
-        figures.unlink()
+        file.replace(run.stage_paths.trained(name))
+    for metrics in stages.glob("fold*/metrics-*"):  # Scored again, so that all folds are scored alike.
+        metrics.unlink()
 
 
 def _trained_stages(config: RunConfig) -> Iterator[str]:
@@ -192,8 +190,8 @@ def _is_result_of(stage: str, file: Path, config: RunConfig, images: int) -> boo
     return any(file.stem.endswith(fingerprint(stage, *plan)) for plan in plans)
 
 
-def seen_images(run: RunFolder, index: Index) -> SeenImages:
-    """Hash the training files and look their patients up, as far as both are still in place."""
+def seen_images(run: Run, index: Index) -> SeenImages:
+    """Hash a run's training files and look up their patients, as far as both are still in place."""
     listed = _listed(run)
     indexed = []
     for entry in index.entries:
@@ -211,10 +209,10 @@ def seen_images(run: RunFolder, index: Index) -> SeenImages:
     return SeenImages.of([*(replace(r, content=contents[r.id]) for r in readable), *(x.record for x in gone)])
 
 
-def _listed(run: RunFolder) -> dict[str, Record] | None:
+def _listed(run: Run) -> dict[str, Record] | None:
     with suppress(IrmanetError):
         if run.exists:
-            config = RunConfig.parse(run.config())
-            listed = config.data.listed(format2=True) if config.data.name == "table" else []
+            source = run.typed_config.data
+            listed = source.listed(format2=True) if source.name == "table" else []
             return {record.id: record for record in listed}
     return None

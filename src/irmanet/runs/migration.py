@@ -1,16 +1,19 @@
-"""Migrates a config that was written for an earlier release. Every config migration goes through here.
+"""Migrates what earlier releases stored: their configs, and runs without a record of their files.
 
-A new key gets a line here, with the value under which irmanet behaves as it did without the key. Stored
-runs and users' own config files then keep working, and a job keeps its fingerprint.
+A new config key gets a line here, with the value under which irmanet behaves as it did without the key.
+Stored runs and users' own config files then keep working, and a job keeps its fingerprint.
+The migrations that need torch are in ``format1``.
 """
 
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 from irmanet.core.settings import flatten
+from irmanet.runs.layout import RUN_FILE, TRAINING_FILES, File, Phase, RunState, matching, patterns
 
 
 @dataclass(frozen=True)
@@ -75,13 +78,82 @@ def missing_keys(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def migrated(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a copy of a config that has every key which was added since it was written."""
     result = deepcopy(dict(values))
     for key, value in missing_keys(values).items():
-        *groups, name = key.split(".")
-        reduce(dict.__getitem__, groups, result)[name] = value
+        set_key(result, key, value)
     return result
+
+
+def set_key(values: dict[str, Any], key: str, value: Any) -> None:
+    """Set a dotted key in nested dicts."""
+    *groups, name = key.split(".")
+    reduce(dict.__getitem__, groups, values)[name] = value
 
 
 def without_unused_additions(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Drop the added keys that still have their migration value, so that old fingerprints still hold."""
     return {key: value for key, value in flat.items() if key not in _ADDED or value != _ADDED[key].value}
+
+
+_NOT_IN_FORMAT_1 = (
+    *(File.HYDRA, File.SPLITS, File.PROBABILITIES, File.PATIENT_GROUPS),
+    *(File.CLASS_PAGE, File.LABEL_ERRORS, File.ROC_PR),
+)
+# A run writes these just after it has noted its end.
+_LATER_MILLISECONDS: dict[str, int] = {File.TRACEBACK: 2000, File.LOG: 2000}
+
+
+@dataclass(frozen=True)
+class UnrecordedRun:
+    """Tells the files of a run without a record from a user's files.
+
+    A file counts as the run's if the run had a use for its name, and it is no newer than the run's end.
+    Times are in milliseconds since 1970.
+    """
+
+    path: Path
+    state: RunState
+    has_folds: bool
+
+    def candidates(self) -> list[Path]:
+        """List the files with names that the run had a use for."""
+        state = self.state
+        used = {
+            File.FOLD_METRICS: self.has_folds,
+            File.SKIPPED: state.data.left_out,
+            File.TRACEBACK: state.status != "FINISHED" or not state.ended,
+            File.LOG: state.sweep,
+        } | dict.fromkeys(_NOT_IN_FORMAT_1, state.format > 1)
+        # Of its results, a run writes these two first.
+        if not any((self.path / first).exists() for first in (File.INDEX, File.MODEL)):
+            used |= {file: False for file in File if file.phase is Phase.RESULT}
+        return matching(self.path, patterns(file for file in File if used.get(file, True)))
+
+    @property
+    def lost_its_times(self) -> bool:
+        """Whether even the files from its beginning are too new, as in a copy by ``cp -r``."""
+        times, noted = [_modified(path) for path in self.candidates()], self.state.ended or self.state.started
+        return bool(times and noted and min(times) > noted)
+
+    @property
+    def end(self) -> int:
+        """When the run ended. If it could not record that, the time of the last file that training wrote."""
+        signs_of_life = [*TRAINING_FILES, f"{File.INDEX}/seen.json", RUN_FILE]
+        return self.state.ended or max(map(_modified, matching(self.path, signs_of_life)))
+
+    def files(self) -> list[Path]:
+        """List the run's files. If their times are lost, list only what resuming reads and deletes."""
+        if self.lost_its_times:
+            return matching(self.path, TRAINING_FILES)
+        end = self.end
+        return [path for path in self.candidates() if is_older(path, end)]
+
+
+def is_older(path: Path, end: int) -> bool:
+    """Whether a run that ended at ``end`` can have written this file."""
+    return _modified(path) <= end + _LATER_MILLISECONDS.get(path.name, 0)
+
+
+def _modified(path: Path) -> int:
+    return path.stat().st_mtime_ns // 1_000_000

@@ -1,4 +1,4 @@
-"""Makes a model's folder an MLflow pyfunc model by adding an ``MLmodel`` file. Nothing is pickled."""
+"""Saves a run's model as an MLflow pyfunc model, and serves it. Nothing is pickled."""
 
 import os
 import tempfile
@@ -13,15 +13,17 @@ from irmanet.core.files import write_text
 from irmanet.irma import Terms
 from irmanet.models.annotator import Annotator
 from irmanet.models.annotator.storage import TRUST_VARIABLE
+from irmanet.runs.layout import File
 
 
-def declare_mlflow_model(folder: Path) -> None:
+def write_model(folder: Path, annotator: Annotator) -> None:
+    """Save the model of a run or an ensemble, with the ``MLmodel`` file that MLflow loads it by."""
+    annotator.save(folder / File.MODEL)
     # No environment is declared: MLflow would install whatever an index calls `irmanet`.
     flavour = {"loader_module": __name__, "data": "."}
     signature = {"inputs": '[{"type": "binary", "name": "image", "required": true}]', "outputs": None}
-    write_text(
-        folder / "MLmodel", yaml.safe_dump({"flavors": {"python_function": flavour}, "signature": signature})
-    )
+    declaration = {"flavors": {"python_function": flavour}, "signature": signature}
+    write_text(folder / File.MODEL / "MLmodel", yaml.safe_dump(declaration))
 
 
 class _Service:

@@ -80,7 +80,7 @@ def test_a_run_with_folds_stands_for_all_of_them(work, irmanet):
     assert len(json.loads((work / "folds/ensemble.json").read_text())["members"]) == 3
     metrics = metrics_of(work / "folds")
     assert (metrics["train/images"], metrics["test/images"], "val/images" in metrics) == (36, 12, False)
-    assert "own calibration" in irmanet("ensemble", "run", "--combine", "vote", "--out", "vote").err
+    assert "keeps its calibration" in irmanet("ensemble", "run", "--combine", "vote", "--out", "vote").err
     voted, averaged = (read_csv(work / name / "predictions.csv") for name in ("vote", "folds"))
     assert [float(row["confidence"]) for row in voted] == pytest.approx(
         [float(row["confidence"]) for row in averaged], abs=1e-5
