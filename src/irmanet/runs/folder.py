@@ -325,5 +325,6 @@ def remove_if_empty(folder: Path) -> None:
 # BEGIN TRANSITION
 from irmanet.runs.layout import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, Status, uploads  # noqa
 
-RunFolder, RESULTS = Run, tuple(uploads(True, False))
+RunFolder = Run
+RESULTS = tuple(uploads(True, False))
 # END TRANSITION
