@@ -24,14 +24,14 @@ def train_stage(folder, body=None, *, lr=0.02, epochs=8, rows=ROWS, targets=CLAS
     torch.manual_seed(0)
     head = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 2))
     loss = options.pop("loss", nn.CrossEntropyLoss())
-    plan = Optimisation(lr, epochs * STEPS_PER_EPOCH, schedule=options.pop("schedule", "constant"))
+    schedule = options.pop("schedule", "constant")
     hardware = {"accelerator": "cpu", "devices": 1, "precision": "32-true", "compile": None}
     settings = TrainerSettings(
         **hardware | options, max_epochs=epochs, gradient_clip_val=None, checkpoint_seconds=120
     )
-    module = Classifier(
-        body or nn.Identity(), head, loss, plan, torch.ones(2), patience=settings.patience, keep=settings.keep
-    )
+    steps = epochs * STEPS_PER_EPOCH
+    optimisation = Optimisation(lr, steps, schedule=schedule, patience=settings.patience, keep=settings.keep)
+    module = Classifier(body or nn.Identity(), head, loss, optimisation, torch.ones(2))
     batches = RowsDataModule(rows, targets, TRAIN, val, batch_size=8, seed=0)
     with stop_request.listening():
         runner = StageRunner(RunFolder(folder).stage_paths, folder / "cache", settings, publish_nothing)

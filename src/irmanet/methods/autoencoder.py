@@ -30,8 +30,8 @@ from irmanet.models.inputs.features import (
     PrecomputedFeatures,
 )
 from irmanet.models.inputs.prepare import Prepare
-from irmanet.training.modules import Classifier, Keep, Reconstructor
-from irmanet.training.optimisation import Optimisation
+from irmanet.training.modules import Classifier, Reconstructor
+from irmanet.training.optimisation import Keep, Optimisation
 from irmanet.training.settings import Length
 from irmanet.training.stages import Stage, StageRunner
 
@@ -49,13 +49,9 @@ class Phase(Settings):
     weight_decay: NonNegativeFloat
     patience: PositiveInt | None
 
-    @property
-    def keep(self) -> Keep:
-        return "best" if self.patience else "last"
-
-    def plan(self, name: str, steps: int) -> Optimisation:
-        key = f"model.{name}.lr"
-        return Optimisation(self.lr, steps, self.weight_decay, schedule=self.schedule, lr_key=key)
+    def optimisation(self, stage: str, steps: int) -> Optimisation:
+        keep: Keep = "best" if self.patience else "last"
+        return Optimisation(steps=steps, lr_key=f"model.{stage}.lr", keep=keep, **self.model_dump())
 
 
 class AutoencoderSettings(Settings):
@@ -138,24 +134,19 @@ class Autoencoding(Method):
         model = self.model
         if model.mlp.patience and not len(task.val):
             log("There are no validation images, so no stage stops early.")
-        prepare = self._prepare()
+        prepare = GivenVectors() if self.feature_file else FeatureVectors(self.features.model_dump())
         rows, rows_key = self._rows(task, prepare)
         annotator, decoder = self._networks(task, prepare, rows)
         scale, head = annotator.embed, annotator.head
         assert isinstance(head, EncodedHead)
 
-        def classify(
-            name: str, phase: Phase, body: nn.Module, top: nn.Module, rows: np.ndarray, after: object
-        ) -> str:
+        def classify(name: str, body: nn.Module, top: nn.Module, rows: np.ndarray, after: object) -> str:
             noise = Noise(model.noise) if model.noise and name == "mlp" else None
             batches = task.batches(rows, model.batch_size, name, noise, sampling=self.sampling)
-            loss, plan = task.loss(model.label_smoothing), phase.plan(name, task.length.steps(batches))
-            module = Classifier(
-                body, top, loss, plan, task.val_weights(), patience=phase.patience, keep=phase.keep
-            )
-            return runner.train_stage(
-                Stage(name, [after, task.labels_key, model, self.sampling]), module, batches
-            )
+            optimisation = getattr(model, name).optimisation(name, task.length.steps(batches))
+            module = Classifier(body, top, task.loss(model.label_smoothing), optimisation, task.val_weights())
+            stage = Stage(name, [after, task.labels_key, model, self.sampling])
+            return runner.train_stage(stage, module, batches)
 
         trained: object = [rows_key, self.features.standardised, task.split_key, task.seed]
         pictures: dict[str, Tensor] = {}
@@ -164,36 +155,28 @@ class Autoencoding(Method):
             settings = model.model_dump(include={"activation", "dropout", "batch_size", "autoencoder"})
             stage = Stage("autoencoder", [trained, settings, head.arguments["encoder"]], not task.start)
             batches = task.batches(rows, model.batch_size, "autoencoder", labelled=False)
-            plan = model.autoencoder.plan("autoencoder", task.length.steps(batches))
-            module = Reconstructor(
-                scale, head.encoder, decoder, plan, model.autoencoder.patience, model.autoencoder.keep
-            )
+            optimisation = model.autoencoder.optimisation("autoencoder", task.length.steps(batches))
+            module = Reconstructor(scale, head.encoder, decoder, optimisation)
             trained = runner.train_stage(stage, module, batches)
             pictures = self._reconstructions(task, rows, nn.Sequential(scale, head.encoder, decoder), runner)
         codes = infer(nn.Sequential(scale, head.encoder), rows, runner.device, "encoding").numpy()
-        trained = classify("mlp", model.mlp, nn.Identity(), head.mlp, codes, after=trained)
+        trained = classify("mlp", nn.Identity(), head.mlp, codes, after=trained)
         if model.fine_tune:
-            classify("joint", model.joint, scale, head.layers, rows, after=trained)
+            classify("joint", scale, head.layers, rows, after=trained)
         prior_power = float(self.sampling == "shuffled")
         return Fitted(annotator, spare=decoder.state_dict(), pictures=pictures, prior_power=prior_power)
 
-    def _prepare(self) -> Prepare:
-        return GivenVectors() if self.feature_file else FeatureVectors(self.features.model_dump())
-
     def _rows(self, task: TrainingTask, prepare: Prepare) -> tuple[np.ndarray, list[str]]:
         """Return the feature vectors of the data set and of its augmented copies, and their cache keys."""
-        copies = [
-            AugmentedVectors(self.features.model_dump(), self.augment, derive_seed(task.seed, copy))
-            for copy in range(self.model.augmented_copies)
-        ]
-        blocks = [task.cache.rows(part) for part in (prepare, *copies)]
-        return np.concatenate(blocks) if copies else blocks[0], [
-            task.cache.key(p) for p in (prepare, *copies)
-        ]
+        seeds = [derive_seed(task.seed, copy) for copy in range(self.model.augmented_copies)]
+        parts = [prepare, *(AugmentedVectors(self.features.model_dump(), self.augment, s) for s in seeds)]
+        blocks = list(map(task.cache.rows, parts))
+        return np.concatenate(blocks) if seeds else blocks[0], list(map(task.cache.key, parts))
 
     def _networks(
         self, task: TrainingTask, prepare: Prepare, rows: np.ndarray
     ) -> tuple[Annotator, nn.Module]:
+        """Return the model to train, and the decoder, which only training needs."""
         model = self.model
         widths = model.widths(rows.shape[1])
         task.seed_weights("decoder")
@@ -213,6 +196,7 @@ class Autoencoding(Method):
     def _reconstructions(
         self, task: TrainingTask, rows: np.ndarray, autoencoder: nn.Sequential, runner: StageRunner
     ) -> dict[str, Tensor]:
+        """Return a few held-out inputs and their reconstructions, as pictures."""
         held_out = task.val if len(task.val) else task.train
         inputs = rows[np.unique(held_out[np.linspace(0, len(held_out) - 1, _SHOWN).astype(int)])]
         outputs = infer(autoencoder, inputs, runner.device, "reconstructing")

@@ -1,10 +1,9 @@
 """Fine-tuning a pretrained network in two phases: the new head, then everything."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar, Literal
 
-import numpy as np
-import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
@@ -23,7 +22,7 @@ from irmanet.models.backbone import Backbone
 from irmanet.models.heads import Head, LinearHead
 from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.prepare import InputSettings, SquareImages
-from irmanet.models.losses import LOSS, ClassLoss, KnownLabels, check_label_loss, check_loss
+from irmanet.models.losses import LOSS, ClassLoss, KnownLabels, check_loss
 from irmanet.training.datamodule import RowsDataModule
 from irmanet.training.modules import LEAST_SIZE, TAPS, AuxiliaryHead, Classifier
 from irmanet.training.optimisation import Optimisation
@@ -94,18 +93,18 @@ class FineTuning(Method):
         return length.batches(images, self.recipe.batch_size)
 
     def unused_keys(self, length: Length) -> Sequence[str]:
-        recipe, idle = self.recipe, [*self.input.unused_keys(), *self.model.unused_keys()]
-        idle += [f"recipe.{key}" for key in ("lr", "weight_decay") if key in arguments_of(recipe.optimiser)]
+        recipe, unused = self.recipe, [*self.input.unused_keys(), *self.model.unused_keys()]
+        unused += [f"recipe.{key}" for key in ("lr", "weight_decay") if key in arguments_of(recipe.optimiser)]
         if self.sampling == "balanced" or name_of(recipe.loss) == "weighted":
-            idle += ["recipe.balance"]
+            unused += ["recipe.balance"]
         if not LOSS.is_built_in(recipe.loss):
-            idle += ["recipe.balance", "recipe.label_smoothing", "recipe.hierarchy"]
+            unused += ["recipe.balance", "recipe.label_smoothing", "recipe.hierarchy"]
         if recipe.head_only:
-            idle += ["trainer.max_epochs", "trainer.max_steps"]
+            unused += ["trainer.max_epochs", "trainer.max_steps"]
         if not self._fine_tunes(length):
-            idle += ["recipe.lr", "recipe.schedule", "trainer.patience", "trainer.keep"]
-            idle += ["augment"] if self.recipe.head.cached else []
-        return idle
+            unused += ["recipe.lr", "recipe.schedule", "trainer.patience", "trainer.keep"]
+            unused += ["augment"] if self.recipe.head.cached else []
+        return unused
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
         if len(self.input.layers) == 2:
@@ -122,10 +121,7 @@ class FineTuning(Method):
 
     def check_labels(self, scheme: Scheme, classes: int) -> None:
         check_sampling(self.sampling, scheme)
-        if scheme.is_multilabel:
-            check_label_loss(self.recipe.loss, classes)
-        else:
-            check_loss(self.recipe.loss, torch.arange(3) % classes, classes)
+        check_loss(self.recipe.loss, classes, scheme.is_multilabel)
 
     def check_mirroring(self, scheme: Scheme, length: Length) -> None:
         if not (scheme.axes and self.mirrors(length)):  # Only an IRMA code says what its mirror image is.
@@ -153,7 +149,7 @@ class FineTuning(Method):
         if self.recipe.auxiliary_loss and (str(self.model.architecture()) not in TAPS or size < LEAST_SIZE):
             raise IrmanetError(
                 f"The auxiliary head needs {' or '.join(TAPS)} at {LEAST_SIZE} pixels or more. "
-                "Go without it by recipe.auxiliary_loss=0."
+                "To train without it, set recipe.auxiliary_loss=0."
             )
 
     def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
@@ -162,7 +158,10 @@ class FineTuning(Method):
         backbone, head = annotator.embed, annotator.head.get_submodule("layers")
         assert isinstance(backbone, Backbone)
         assert isinstance(annotator.head, Head)
-        auxiliary = self._auxiliary_head(task, backbone)
+        auxiliary = None
+        if recipe.auxiliary_loss:
+            task.seed_weights("auxiliary")
+            auxiliary = AuxiliaryHead(str(backbone.architecture), len(task.classes), recipe.auxiliary_loss)
         images = task.cache.rows(annotator.prepare)
         task.seed_weights("augment")
         extras = self.augment.extras()
@@ -174,49 +173,41 @@ class FineTuning(Method):
         task.start_at_prevalence(annotator.head, learnt_prior)
         # Modules that only training needs. The auxiliary head's weights are stored without a prefix.
         spare = nn.ModuleDict(
-            {**dict(auxiliary.named_children() if auxiliary else ()), "loss": loss, "augment": extras}
+            dict(auxiliary.named_children() if auxiliary else (), loss=loss, augment=extras)
         )
         if task.start:
             spare.load_state_dict(task.start.spare)
-        backbone_key = [
-            task.cache.key(annotator.prepare),
-            backbone.arguments,
-            tensors_digest(backbone.state_dict()),
-        ]
+        key = [task.cache.key(annotator.prepare), backbone.arguments, tensors_digest(backbone.state_dict())]
+        shaped_by = [key, task.labels_key, task.seed, recipe, self.augment, self.sampling]
 
-        def train(name: str, body: nn.Module, rows: np.ndarray) -> None:
-            on_images = body is backbone
+        def train_phase(name: str, features: Tensor | None = None) -> None:
+            """Train on the images, or on the frozen backbone's ``features`` if they are given."""
+            on_images, frozen = features is None, name == "head"
+            body, rows = (backbone, images) if features is None else (nn.Identity(), features.numpy())
             batches = task.batches(
                 rows, recipe.batch_size, name, augment if on_images else None, sampling=self.sampling
             )
-            plan = self.first_phase(batches) if name == "head" else self.second_phase(batches, task.length)
-            second_head = auxiliary if on_images else None
-            length = Length(max_epochs=0) if name == "head" else task.length
+            optimisation = self.first_phase(batches) if frozen else self.second_phase(batches, task.length)
             module = Classifier(
                 body,
                 head,
                 loss,
-                plan,
+                optimisation,
                 task.val_weights(),
-                frozen=name == "head",
-                auxiliary=second_head,
+                frozen=frozen,
+                auxiliary=auxiliary if on_images else None,
                 augmentation=extras,
-                patience=length.patience,
-                keep=length.keep,
             )
-            if plan.steps:
-                shaped_by = [backbone_key, task.labels_key, task.seed, recipe, self.augment, self.sampling]
+            if optimisation.steps:
                 runner.train_stage(Stage(name, shaped_by), module, batches)
 
-        features: Tensor | None = None
-        if recipe.head.cached and not task.start:
-            features = frozen_features(runner, backbone, images, backbone_key)
-            train("head", nn.Identity(), features.numpy())
-        elif not task.start:
-            train("head", backbone, images)
+        features = None
+        if not task.start:
+            features = frozen_features(runner, backbone, images, key) if recipe.head.cached else None
+            train_phase("head", features)
         if self._fine_tunes(task.length):
             features = None
-            train("finetune", backbone, images)
+            train_phase("finetune")
         prior_power = 0.0 if self.sampling == "balanced" else learnt_prior
         return Fitted(annotator, features, spare.state_dict(), prior_power=prior_power)
 
@@ -226,7 +217,8 @@ class FineTuning(Method):
         return self._optimisation(head, steps, self._decay_every(batches))
 
     def second_phase(self, batches: RowsDataModule, length: Length) -> Optimisation:
-        return self._optimisation(self.recipe, length.steps(batches), self._decay_every(batches))
+        optimisation = self._optimisation(self.recipe, length.steps(batches), self._decay_every(batches))
+        return replace(optimisation, patience=length.patience, keep=length.keep)
 
     def _decay_every(self, batches: RowsDataModule) -> int:
         return max(1, _EPOCHS_PER_DECAY * len(batches.train) // (self.recipe.batch_size * batches.accumulate))
@@ -256,19 +248,10 @@ class FineTuning(Method):
     def _untrained(self, task: TrainingTask) -> Annotator:
         recipe, size = self.recipe, self._size
         # Crops are cut from a larger picture, so that they keep their detail.
-        cached_size = (
-            max(size, min(2 * size, WORKING_SIDE)) if recipe.centre < 1 or self.augment.crop else size
-        )
-        prepare = SquareImages(self.input.channels(), self.input.paddings, cached_size)
+        side = max(size, min(2 * size, WORKING_SIDE)) if recipe.centre < 1 or self.augment.crop else size
+        prepare = SquareImages(self.input.channels(), self.input.paddings, side)
         task.seed_weights(BACKBONE_SEED)
         backbone = self.model.build(size, recipe.grid, recipe.centre)
-        head = LinearHead(
-            backbone.width, len(task.classes), recipe.dropout, recipe.batch_norm, task.scheme.is_multilabel
-        )
+        classes, multilabel = len(task.classes), task.scheme.is_multilabel
+        head = LinearHead(backbone.width, classes, recipe.dropout, recipe.batch_norm, multilabel)
         return task.annotator(prepare, backbone, head)
-
-    def _auxiliary_head(self, task: TrainingTask, backbone: Backbone) -> AuxiliaryHead | None:
-        if not self.recipe.auxiliary_loss:
-            return None
-        task.seed_weights("auxiliary")
-        return AuxiliaryHead(str(backbone.architecture), len(task.classes), self.recipe.auxiliary_loss)

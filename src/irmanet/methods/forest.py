@@ -96,13 +96,11 @@ class KeypointForest(Method):
         seed = derive_seed(task.seed, "vocabulary")
         rng = np.random.default_rng(seed)
         images = rng.permutation(task.train)[:_SAMPLED_IMAGES].tolist()
-        samples = []
+        samples, per_image = [], math.ceil(self.model.descriptors / len(images))
         for stacks in task.cache.stacks(bag.layers, images, "sampling descriptors"):
             for stack in stacks:
                 descriptors = bag.describe(stack).flatten(1, 3)
-                chosen = rng.permutation(descriptors.shape[1])[
-                    : math.ceil(self.model.descriptors / len(images))
-                ]
+                chosen = rng.permutation(descriptors.shape[1])[:per_image]
                 samples.append(descriptors[:, chosen].transpose(0, 1).flatten(1).cpu().numpy())
         sample = np.concatenate(samples)
         if len(sample) < max(self.model.words, bag.basis.shape[1]):
@@ -119,9 +117,8 @@ class KeypointForest(Method):
         from sklearn.decomposition import PCA
 
         count = min(self.model.components, *histograms.shape)
-        pca = PCA(count, svd_solver="randomized", random_state=derive_seed(seed, "components")).fit(
-            histograms
-        )
+        pca = PCA(count, svd_solver="randomized", random_state=derive_seed(seed, "components"))
+        pca.fit(histograms)
         return {"mean": torch.tensor(pca.mean_), "basis": torch.tensor(pca.components_.T.copy())}
 
     def _forest(
@@ -129,14 +126,12 @@ class KeypointForest(Method):
     ) -> Forest:
         train, trees = task.labelled(task.train), self.model.trees
         at_once = trees_at_once(len(train), len(task.classes))
-        groves = []
+        rows, classes, groves = embeddings[train], task.targets[train], []
         with progress("growing trees", trees, unit="tree") as bar:
             for first in range(0, trees, at_once):
                 count, seed = min(at_once, trees - first), derive_seed(task.seed, "trees", first)
                 stage = Stage("trees", [components.fingerprint, task.labels_key, count, seed])
-                groves.append(
-                    runner.compute(stage, partial(grow, embeddings[train], task.targets[train], count, seed))
-                )
+                groves.append(runner.compute(stage, partial(grow, rows, classes, count, seed)))
                 bar.update(count)
         return Forest.of(groves, len(task.classes))
 

@@ -128,31 +128,19 @@ class TrainingTask:
         hierarchy: float = 0.0,
         choice: Choice = "cross_entropy",
     ) -> nn.Module:
+        """Build the loss for the training images' labels. ``ClassLoss`` explains the settings."""
         train = self.labelled(self.train)
+        targets, twins = torch.from_numpy(self.targets[train]), torch.from_numpy(self.mirror_targets[train])
         if self.scheme.is_multilabel:
-            return build_label_loss(choice, torch.from_numpy(self.targets[train]), smoothing)
-        targets, twins = self.targets[train], self.mirror_targets[train]
-        counts = (
-            torch.from_numpy(
-                np.concatenate([targets, np.where(twins == NO_CLASS, targets, twins)])
-            ).bincount()
-            / 2
-        )
-        errors = None
-        if to_relatives and self.scheme.axes:
-            errors = torch.tensor(
-                [[image_error(self.scheme, a, b) for b in self.classes] for a in self.classes]
-            )
-        nodes = torch.from_numpy(lineages(self.scheme, self.classes))
-        return build_loss(
-            choice,
-            counts,
-            smoothing=smoothing,
-            errors=errors,
-            balance=balance,
-            lineages=nodes,
-            hierarchy=hierarchy,
-        )
+            return build_label_loss(choice, targets, smoothing)
+        # An image with a mirrored class is drawn as that class half of the time.
+        counts = torch.cat([targets, targets.where(twins == NO_CLASS, twins)]).bincount() / 2
+        scheme, classes, errors = self.scheme, self.classes, None
+        if to_relatives and scheme.axes:
+            errors = torch.tensor([[image_error(scheme, a, b) for b in classes] for a in classes])
+        recipe = {"smoothing": smoothing, "balance": balance, "hierarchy": hierarchy}
+        nodes = torch.from_numpy(lineages(scheme, classes))
+        return build_loss(choice, counts, errors=errors, lineages=nodes, **recipe)
 
     def batches(
         self,
@@ -231,6 +219,7 @@ class Method(Settings):
         """Refuse augmentations after which a label would be wrong."""
 
     def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
+        """Train on one fold, by handing stages to ``runner``."""
         raise NotImplementedError
 
 

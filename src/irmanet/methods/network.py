@@ -38,9 +38,11 @@ class Network(Settings):
         return f"{LOCAL_DIR}{folder.expanduser().resolve()}" if folder else name
 
     @property
-    def own(self) -> dict[str, Any] | None:
+    def custom(self) -> dict[str, Any] | None:
         """The config mapping of the user's own backbone class, if any."""
         return self.backbone if isinstance(self.backbone, dict) else None
+
+    own = custom
 
     @property
     def timm_name(self) -> str:
@@ -49,24 +51,24 @@ class Network(Settings):
     @property
     def label(self) -> str:
         """A short name for runs and tables, never a path."""
-        if self.own is not None:
-            return name_of(self.own).rpartition(".")[2]
+        if self.custom is not None:
+            return name_of(self.custom).rpartition(".")[2]
         if local_folder(self.timm_name):
             return LOCAL_DIR.rstrip(":")
         return self.timm_name.rpartition("/")[2].partition(".")[0]
 
     def unused_keys(self) -> list[str]:
-        idle = [] if self.init else ["model.allow_overlap"]
-        return idle if self.backbone is None else [*idle, "model.name"]
+        unused = [] if self.init else ["model.allow_overlap"]
+        return unused if self.backbone is None else [*unused, "model.name"]
 
     def native_size(self) -> int:
         """The side of the images that the network was pretrained on."""
-        return _USUAL_SIZE if self.own is not None else look_up(self.timm_name).size
+        return _USUAL_SIZE if self.custom is not None else look_up(self.timm_name).size
 
     def weight_digests(self) -> dict[str, str]:
         """Return the digests of the user's files that hold the initial weights, by config key."""
         digests = {"model.init": file_digest(self._init_file)} if self._init_file else {}
-        if self.own is None and (folder := local_folder(self.timm_name)):
+        if self.custom is None and (folder := local_folder(self.timm_name)):
             files = sorted(filter(Path.is_file, folder.glob("*")))
             digests["model.name"] = fingerprint([file_digest(file) for file in files])
         return digests
@@ -84,7 +86,7 @@ class Network(Settings):
             size,
             grid,
             centre,
-            list(taps) if taps and self.own is None else None,
+            list(taps) if taps and self.custom is None else None,
             overviews,
             weights=self.timm_name if self.pretrained else None,
             init=self._init_file,
@@ -92,7 +94,7 @@ class Network(Settings):
 
     def check(self, size: int, taps: tuple[int, ...] | None = None, overview: int | None = None) -> None:
         """Fetch the weights, and try the network on images of ``size`` and on fields of ``overview``."""
-        if self.own is not None or self.weight_digests():
+        if self.custom is not None or self.weight_digests():
             self._try(size, taps, overview)
         else:  # A sweep's jobs mostly share the network.
             _try_once(self, size, taps, overview)
@@ -104,9 +106,9 @@ class Network(Settings):
         return self.init and (weights_file(self.init) if self.init.is_dir() else self.init)
 
     def architecture(self) -> Architecture:
-        if self.own is not None:
-            BACKBONE.class_of(self.own)
-            return {"module": self.own, "sources": source_digests(self.own)}
+        if self.custom is not None:
+            BACKBONE.class_of(self.custom)
+            return {"module": self.custom, "sources": source_digests(self.custom)}
         found = look_up(self.timm_name)
         return {"timm": found.architecture, "options": found.options} if found.options else found.architecture
 
@@ -132,7 +134,7 @@ class Network(Settings):
 
     @property
     def _shown(self) -> str:
-        return self.timm_name if self.own is None else name_of(self.own)
+        return self.timm_name if self.custom is None else name_of(self.custom)
 
 
 _try_once = lru_cache(Network._try)

@@ -27,7 +27,7 @@ from irmanet.models.retrieval import Ranking
 from irmanet.training.settings import Length
 from irmanet.training.stages import Stage, StageRunner
 
-_NOBODY = np.empty(0, dtype=np.int64)
+_NO_IMAGES = np.empty(0, dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -51,22 +51,19 @@ class TrainingPlan:
 
     def classes(self, split: Split) -> list[str]:
         """The classes of a split's training images, and of their mirror images if those are trained on."""
-        classes = self._trained_classes(split)
-        require_positive_class(self.scheme, classes)
-        return classes
-
-    def _trained_classes(self, split: Split) -> list[str]:
+        labels = [label for at in split.train if (label := self._labels[at])]
         if self.scheme.is_multilabel:
-            labels = {label for at in split.train for label in label_set(self.scheme, self._labels[at] or "")}
-            if not labels:
+            classes = {label for joined in labels for label in label_set(self.scheme, joined)}
+            if not classes:
                 raise IrmanetError("scheme=multilabel finds no positive label among the training images.")
-            return sorted(labels)
-        classes = {label for at in split.train if (label := self._labels[at])}
-        if len(classes) < 2:
+        elif (count := len(set(labels))) < 2:
             raise IrmanetError(
-                f"scheme={self.scheme.name} gives the training images {len(classes)} class, and needs two."
+                f"scheme={self.scheme.name} gives the training images {count} class, and needs two."
             )
-        return sorted(classes | {label for at in split.train if (label := self._mirror_labels[at])})
+        else:
+            classes = {*labels, *(label for at in split.train if (label := self._mirror_labels[at]))}
+        require_positive_class(self.scheme, names := sorted(classes))
+        return names
 
     def run(
         self, splits: Sequence[Split], cache: InputCache, runner: StageRunner
@@ -81,7 +78,9 @@ class TrainingPlan:
             folds = list(map(as_macro_means, folds))  # A fold that lacks a rare third class is binary.
         summary = {**_across(folds), "cv/folds": len(folds)}
         if self.refit:
-            everything = Split(np.unique(np.concatenate([s.train for s in splits])), _NOBODY, splits[0].test)
+            everything = Split(
+                np.unique(np.concatenate([s.train for s in splits])), _NO_IMAGES, splits[0].test
+            )
             pooled = self._pooled(splits, [held_out for _, held_out in results], self.classes(everything))
             fitted, scores = self.run_fold(everything, cache, runner, pooled=pooled)
         else:
@@ -136,23 +135,22 @@ class TrainingPlan:
             embeddings = infer(annotator.embed, cache.rows(annotator.prepare), runner.device, "embedding")
         annotator.novelty = fitted.novelty or Novelty.of(embeddings, torch.from_numpy(split.train))
         annotator.decode, annotator.readings = self.decode, (self.read_reduced,)
-        return fitted, Evaluator(
-            annotator, self.dataset, split, embeddings, runner.device, task.mirror_targets
-        )
+        evaluator = Evaluator(annotator, self.dataset, split, embeddings, runner.device, task.mirror_targets)
+        return fitted, evaluator
 
     def _fold(self, split: Split, cache: InputCache, runner: StageRunner) -> tuple[dict[str, float], HeldOut]:
+        """Return a fold's metrics and held-out outputs. They are a stage, so a resumed run skips the fold."""
+
         def work() -> Tensors:
             fitted, evaluator = self._fit_method(split, cache, runner, tested=not self.refit)
             held_out = evaluator.held_out()
             evaluator.calibrate(held_out, self.prior, fitted.prior_power)
             if self.refit:  # Only the last model is scored on the test images.
-                evaluator = replace(evaluator, split=replace(split, test=_NOBODY))
+                evaluator = replace(evaluator, split=replace(split, test=_NO_IMAGES))
             else:
                 runner.keep(fitted.annotator)
-            metrics = evaluator.scores().metrics
-            return {
-                name: torch.from_numpy(np.array(value)) for name, value in metrics.items()
-            } | held_out._asdict()
+            metrics = evaluator.scores().metrics.items()
+            return {name: torch.from_numpy(np.array(value)) for name, value in metrics} | held_out._asdict()
 
         shaped_by = [split.val.tolist(), self.length, self.seed]
         if positive := positive_class(self.scheme, self.classes(split)):

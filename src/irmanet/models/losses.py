@@ -8,7 +8,6 @@ from irmanet.core.plugins.registry import Choice, Registry, option, shape_of
 
 # A class this much IRMA error further from the true one gets 1/e as much of the smoothing.
 _KINSHIP = 0.1
-
 _SURELY_NOT = -20.0  # A logit that costs a negative nothing.
 
 
@@ -110,42 +109,17 @@ class WeightedLoss(ClassLoss):
         return self.weights[classes] * super().forward(logits, classes)
 
 
-LOSS = Registry(
-    "recipe.loss",
-    nn.Module,
-    {
-        "cross_entropy": option(ClassLoss),
-        "focal": option(FocalLoss, gamma=2.0),
-        "weighted": option(WeightedLoss, power=1.0),
-    },
-)
+def _registry(plain: type, focal: type, weighted: type) -> Registry[nn.Module]:
+    variants = {"focal": option(focal, gamma=2.0), "weighted": option(weighted, power=1.0)}
+    return Registry("recipe.loss", nn.Module, {"cross_entropy": option(plain), **variants})
+
+
+LOSS = _registry(ClassLoss, FocalLoss, WeightedLoss)
 
 
 def build_loss(choice: Choice, counts: Tensor, **recipe: object) -> nn.Module:
     """Instantiate a loss. Any loss may ask for ``counts``; only built-in losses get the recipe's settings."""
     return LOSS.build(choice, counts=counts, **(recipe if LOSS.is_built_in(choice) else {}))
-
-
-def check_loss(choice: Choice, targets: Tensor, classes: int) -> None:
-    """Run the loss on a tiny batch with these targets."""
-    loss = build_loss(choice, torch.ones(classes))
-    require_trainable(choice, loss, targets, classes, f"targets of {shape_of(targets)}")
-
-
-def require_trainable(choice: Choice, loss: nn.Module, targets: Tensor, classes: int, described: str) -> None:
-    logits = torch.randn(len(targets), classes, generator=torch.Generator().manual_seed(0)).requires_grad_()
-    with LOSS.trying(choice, f"on logits of {shape_of(logits)} and {described}"):
-        value = loss(logits, targets)
-        if not isinstance(value, Tensor) or value.shape not in ((), (len(targets),)):
-            raise LOSS.error(
-                choice,
-                f"returned {shape_of(value)} for {len(targets)} images. A loss returns a scalar tensor, "
-                "or one value an image.",
-            )
-        if not value.requires_grad:
-            raise LOSS.error(choice, "returned a value without a gradient, so nothing would be learnt.")
-        value.mean().backward()
-    LOSS.require_tensors(choice, loss)
 
 
 class LabelLoss(nn.Module):
@@ -221,15 +195,7 @@ class KnownLabels(nn.Module):
         return value.masked_fill(unknown, 0.0).sum(1) if by_label else value
 
 
-_LOSS = Registry(
-    LOSS.key,
-    nn.Module,
-    {
-        "cross_entropy": option(LabelLoss),
-        "focal": option(FocalLabelLoss, gamma=2.0),
-        "weighted": option(WeightedLabelLoss, power=1.0),
-    },
-)
+_LABEL_LOSS = _registry(LabelLoss, FocalLabelLoss, WeightedLabelLoss)
 
 
 def log_odds(targets: Tensor) -> Tensor:
@@ -239,12 +205,26 @@ def log_odds(targets: Tensor) -> Tensor:
 
 def build_label_loss(choice: Choice, targets: Tensor, smoothing: float = 0.0) -> KnownLabels:
     """Instantiate a multi-label loss. Any loss may ask for ``counts``, each label's number of positives."""
-    recipe = {"log_odds": log_odds(targets), "smoothing": smoothing} if _LOSS.is_built_in(choice) else {}
-    return KnownLabels(_LOSS.build(choice, counts=(targets == 1).sum(0).float(), **recipe))
+    recipe = {"log_odds": log_odds(targets), "smoothing": smoothing} if LOSS.is_built_in(choice) else {}
+    return KnownLabels(_LABEL_LOSS.build(choice, counts=(targets == 1).sum(0).float(), **recipe))
 
 
-def check_label_loss(choice: Choice, labels: int) -> None:
-    """Run the loss on a tiny batch."""
-    targets = (torch.arange(3)[:, None] + torch.arange(labels)) % 2
-    loss = build_label_loss(choice, targets)
-    require_trainable(choice, loss, targets, labels, f"multi-hot targets of {shape_of(targets)}")
+def check_loss(choice: Choice, classes: int, multilabel: bool) -> None:
+    """Run the loss forwards and backwards on a tiny batch."""
+    images = torch.arange(3)
+    targets = (images[:, None] + torch.arange(classes)) % 2 if multilabel else images % classes
+    loss = build_label_loss(choice, targets) if multilabel else build_loss(choice, torch.ones(classes))
+    logits = torch.randn(len(images), classes, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    kind = "multi-hot targets" if multilabel else "targets"
+    with LOSS.trying(choice, f"on logits of {shape_of(logits)} and {kind} of {shape_of(targets)}"):
+        value = loss(logits, targets)
+        if not isinstance(value, Tensor) or value.shape not in ((), images.shape):
+            raise LOSS.error(
+                choice,
+                f"returned {shape_of(value)} for {len(images)} images. A loss returns a scalar tensor, "
+                "or one value an image.",
+            )
+        if not value.requires_grad:
+            raise LOSS.error(choice, "returned a value without a gradient, so nothing would be learnt.")
+        value.mean().backward()
+    LOSS.require_tensors(choice, loss)

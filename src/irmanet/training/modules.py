@@ -4,7 +4,7 @@ Whether a module has diverged is judged by its final weights alone, so a passing
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
@@ -24,7 +24,6 @@ TAPS = {"inception_v3": ("network.Mixed_6e", 768), "inception_resnet_v2": ("netw
 LEAST_SIZE = 299
 
 Batch = tuple[Tensor, Tensor]
-Keep = Literal["last", "best"]
 
 # As multiples of the loss of guessing. A network that has learnt nothing has about 1.
 _DIVERGED, _SOUND = 5, 2
@@ -53,17 +52,13 @@ class AuxiliaryHead(nn.Module):
 class TrainingModule(LightningModule):
     """The base LightningModule. Logs each epoch's loss and other metrics as ``train_*`` and ``val_*``.
 
-    Args:
-        patience: Stop after this many validations without a lower loss.
-        keep: Which weights to end on: the last step's, or those with the lowest validation loss.
-
     Attributes:
         stage: The name of the stage, for a user's callbacks.
     """
 
-    def __init__(self, optimisation: Optimisation, patience: int | None = None, keep: Keep = "last") -> None:
+    def __init__(self, optimisation: Optimisation) -> None:
         super().__init__()
-        self.optimisation, self.patience, self.keep, self.stage = optimisation, patience, keep, ""
+        self.optimisation, self.stage = optimisation, ""
         # Lightning's epoch means would forget the steps before a kill.
         self._sums: dict[str, Any] = {}
         self.compile_mode: str | None = None
@@ -145,10 +140,8 @@ class Classifier(TrainingModule):
         frozen: bool = False,
         auxiliary: AuxiliaryHead | None = None,
         augmentation: nn.Module | None = None,
-        patience: int | None = None,
-        keep: Keep = "last",
     ) -> None:
-        super().__init__(optimisation, patience, keep)
+        super().__init__(optimisation)
         self.body, self.head, self.auxiliary = body.requires_grad_(not frozen), head, auxiliary
         self.loss, self.augmentation = loss, augmentation
         self.register_buffer("val_weights", val_weights, persistent=False)
@@ -184,15 +177,9 @@ class Reconstructor(TrainingModule):
     """Trains an autoencoder to reconstruct the scaled inputs."""
 
     def __init__(
-        self,
-        scale: nn.Module,
-        encoder: nn.Module,
-        decoder: nn.Module,
-        optimisation: Optimisation,
-        patience: int | None = None,
-        keep: Keep = "last",
+        self, scale: nn.Module, encoder: nn.Module, decoder: nn.Module, optimisation: Optimisation
     ) -> None:
-        super().__init__(optimisation, patience, keep)
+        super().__init__(optimisation)
         self.scale, self.encoder, self.decoder = scale, encoder, decoder
 
     def shared_step(self, inputs: Tensor, targets: Tensor) -> Tensors:

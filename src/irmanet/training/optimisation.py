@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from timm.optim import RMSpropTF
@@ -13,6 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from irmanet.core.plugins.instantiate import TARGET
 from irmanet.core.plugins.registry import Choice, Registry, arguments_of, name_of, option, require_plain_state
+
+Keep = Literal["last", "best"]
 
 OPTIMISER = Registry(
     "recipe.optimiser",
@@ -84,12 +86,14 @@ SCHEDULE = Registry(
 
 @dataclass(frozen=True)
 class Optimisation:
-    """The settings of a stage's optimiser and learning-rate schedule.
+    """The settings of a stage's optimiser, learning-rate schedule and early stopping.
 
     Attributes:
         steps: The length of the stage.
         decay_every: Steps between two drops of the exponential schedule.
         lr_key: The config key that sets ``lr``, for messages.
+        patience: Stop after this many validations without a lower loss.
+        keep: Which weights to end on: the last step's, or those with the lowest validation loss.
     """
 
     lr: float
@@ -99,6 +103,8 @@ class Optimisation:
     schedule: Choice = "constant"
     decay_every: int = 1
     lr_key: str = "lr"
+    patience: int | None = None
+    keep: Keep = "last"
 
     def build(self, parameters: Iterable[nn.Parameter], fused: bool = True) -> Optimizer:
         """Build the optimiser of the unfrozen parameters. Biases and normalisation get no weight decay."""

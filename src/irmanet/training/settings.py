@@ -18,7 +18,7 @@ from irmanet.core.plugins.registry import Choice
 from irmanet.core.settings import Settings
 from irmanet.errors import IrmanetError
 from irmanet.training.datamodule import RowsDataModule, count_batches
-from irmanet.training.modules import Keep
+from irmanet.training.optimisation import Keep
 
 _Count = Annotated[int, Field(gt=0, strict=True)]
 _Share = Annotated[float, Field(gt=0, le=1)]
@@ -41,7 +41,7 @@ _PASSED_ON: dict[str, Any] = {
     "profiler": Choice,
     "val_check_interval": _Count | _Share,
 }
-_OWNED = {
+_REFUSED = {
     "barebones": "it turns off the checkpoints that resuming needs",
     "enable_checkpointing": "resuming needs the checkpoints. trainer.checkpoint_seconds says how often",
     "fast_dev_run": "it would finish a run that has learnt nothing. Use trainer.max_steps=1",
@@ -106,8 +106,8 @@ class TrainerSettings(Length, Hardware):
 
 
 def _flag(name: str, value: object) -> object:
-    if name in _OWNED:
-        raise IrmanetError(f"trainer.{name} cannot be set: {_OWNED[name]}.")
+    if name in _REFUSED:
+        raise IrmanetError(f"trainer.{name} cannot be set: {_REFUSED[name]}.")
     if name not in _PASSED_ON:
         raise IrmanetError(f"trainer.{name} is not a setting. `irmanet train --help` lists them.")
     try:

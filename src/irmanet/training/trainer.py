@@ -135,8 +135,9 @@ def _callbacks(module: TrainingModule, checkpoint: StageCheckpoint, wants_bar: b
         callbacks.append((StageProgressBar if wants_bar else EpochLines)(module.stage))
     callbacks += [*users, checkpoint]
     callbacks += [RestoreUnaveraged(callback) for callback in users if isinstance(callback, WeightAveraging)]
-    if module.patience or module.keep == "best":
-        callbacks.append(KeepBest(module.patience, restore=module.keep == "best"))
+    patience, restore = module.optimisation.patience, module.optimisation.keep == "best"
+    if patience or restore:
+        callbacks.append(KeepBest(patience, restore))
     return callbacks
 
 

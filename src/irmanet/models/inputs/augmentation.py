@@ -129,31 +129,29 @@ class AugmentSettings(Settings):
 
     @property
     def key(self) -> dict[str, Any]:
-        """The settings for a fingerprint, with the source digests of the user's own steps."""
+        """The settings for a fingerprint, with the source digests of the user's steps."""
         values = self.model_dump(exclude=None if self.extra else {"extra"})
         return values | ({"sources": source_digests(values)} if self.extra else {})
 
     def extras(self) -> nn.Sequential:
         """The user's own steps."""
-        return nn.Sequential(*(slot.build(choice) for slot, choice in self._slots()))
+        return nn.Sequential(*(registry.build(choice) for registry, choice in self._plugins()))
 
     def check(self, size: int, channels: int) -> None:
         """Run the user's steps on a tiny batch."""
         images = torch.rand(2, channels, size, size, generator=torch.Generator().manual_seed(0))
-        for slot, choice in self._slots():
-            step = slot.build(choice)
-            with slot.trying(choice, f"on images of {shape_of(images)}"):
+        for registry, choice in self._plugins():
+            step = registry.build(choice)
+            with registry.trying(choice, f"on images of {shape_of(images)}"):
                 changed = step(images.clone())
             is_batch = isinstance(changed, Tensor) and changed.ndim == 4 and changed.is_floating_point()
-            if not (
-                is_batch and changed.shape[:2] == images.shape[:2] and changed.shape[2] == changed.shape[3]
-            ):
-                raise slot.error(
+            if not (is_batch and changed.shape == (*images.shape[:2], changed.shape[3], changed.shape[3])):
+                raise registry.error(
                     choice,
                     f"returned {shape_of(changed)} for images of {shape_of(images)}. An augmentation returns "
                     "as many square images of floats, with as many channels.",
                 )
-            slot.require_tensors(choice, step)
+            registry.require_tensors(choice, step)
 
     def require_true_labels(self, size: int, channels: int, mirrors: bool = False) -> None:
         """Refuse a user's step that would make an image's label wrong.
@@ -161,26 +159,26 @@ class AugmentSettings(Settings):
         Args:
             mirrors: Whether mirror images are trained on with mirrored labels (``recipe.mirror``).
         """
-        for slot, choice in self._slots():
+        for registry, choice in self._plugins():
             if (key := fingerprint(choice, source_digests(choice), size, channels, mirrors)) in _probed:
                 continue
-            probe = AugmentationProbe(partial(slot.build, choice), size, channels)
-            with slot.trying(choice, "on a batch of made-up images"):
+            probe = AugmentationProbe(partial(registry.build, choice), size, channels)
+            with registry.trying(choice, "on a batch of made-up images"):
                 if probe.mixes_images():
-                    raise slot.error(
+                    raise registry.error(
                         choice,
                         "mixes the images of a batch, but their labels would not be mixed. Leave it out. "
                         "A step of augment.extra must change each image by itself.",
                     )
                 if mirrors and probe.mirrors_images():
-                    raise slot.error(
+                    raise registry.error(
                         choice,
                         "mirrors an image and keeps its code, and so would undo recipe.mirror. "
                         "Leave it out, or set recipe.mirror=false.",
                     )
             _probed.add(key)
 
-    def _slots(self) -> list[tuple[Registry[nn.Module], Choice]]:
+    def _plugins(self) -> list[tuple[Registry[nn.Module], Choice]]:
         return [(Registry(f"augment.extra.{at}", nn.Module), choice) for at, choice in enumerate(self.extra)]
 
     def build(self, size: int, channels: int = 1, extras: nn.Module | None = None) -> nn.Sequential:
@@ -191,10 +189,8 @@ class AugmentSettings(Settings):
         if self.flip:
             steps.append(K.RandomHorizontalFlip())
         if self.rotation or self.shift or self.zoom:
-            shift = (self.shift, self.shift)
-            steps.append(
-                K.RandomAffine(self.rotation, shift, _around_one(self.zoom), padding_mode="border", p=1)
-            )
+            shift, zoom = (self.shift, self.shift), _around_one(self.zoom)
+            steps.append(K.RandomAffine(self.rotation, shift, zoom, padding_mode="border", p=1))
         if self.brightness:
             steps.append(K.RandomBrightness(_around_one(self.brightness)))
         if self.contrast:
