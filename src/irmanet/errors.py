@@ -1,4 +1,4 @@
-"""The error that users can mend themselves."""
+"""The error that users can fix themselves."""
 
 import re
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ def out_of_memory(error: BaseException) -> str | None:
 
 
 def explain(error: BaseException) -> str | None:
-    """The message for an error that is the user's to mend. None for a bug, which needs its traceback."""
+    """The message for an error that is the user's to fix. None for a bug, which needs its traceback."""
     if (device := out_of_memory(error)) == "gpu":
         return (
             "The GPU's memory ran out. Stop other programs that use it (nvidia-smi lists them), "

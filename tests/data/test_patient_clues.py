@@ -158,7 +158,7 @@ def test_an_exports_files_of_one_source_stay_together_or_are_named(capsys):
     given = [*records_of(name, side="train")[:2], records_of(name, side="test")[2]]
     ask_about_patients(given, PART)
     assert not find_leaks(given)
-    assert "two sides of the split: scan0_png.rf.*" in capsys.readouterr().err
+    assert "are in two splits: scan0_png.rf.*" in capsys.readouterr().err
 
 
 def test_the_label_in_use_is_no_patient():

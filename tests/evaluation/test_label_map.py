@@ -60,8 +60,8 @@ def test_a_model_of_codes_needs_every_word_mapped():
         LabelMap(words, model, ["411", "500"], rules).truths(rows)
 
 
-def test_a_column_that_tells_patients_apart_is_refused_whatever_its_name():
+def test_a_column_that_identifies_patients_is_refused_whatever_its_name():
     rows = [row for at in range(8) for row in records({"bed": str(at), "site": "A"}, patient=str(at)) * 2]
     require_subgroups(rows, "site")
-    with pytest.raises(IrmanetError, match="tells patients apart"):
+    with pytest.raises(IrmanetError, match="identifies patients"):
         require_subgroups(rows, "bed")

@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 from sklearn.metrics import average_precision_score
 
 from irmanet.evaluation.intervals import holm, mean_interval, paired_p_value, share_interval
-from irmanet.evaluation.metrics import annotation_metrics, ranking_figures
+from irmanet.evaluation.metrics import annotation_metrics, ranking_metrics
 from irmanet.irma import Scheme
 
 
@@ -26,10 +26,10 @@ def test_an_axis_error_is_never_called_the_irma_error():
 
 @given(st.lists(st.booleans(), min_size=10, max_size=30))
 def test_precisions_follow_their_definitions(relevant):
-    figures = ranking_figures(np.array([relevant]))
-    assert figures["precision_at_5"] == pytest.approx(sum(relevant[:5]) / 5)
+    metrics = ranking_metrics(np.array([relevant]))
+    assert metrics["precision_at_5"] == pytest.approx(sum(relevant[:5]) / 5)
     expected = average_precision_score(relevant, -np.arange(len(relevant))) if any(relevant) else 0
-    assert figures["map"] == pytest.approx(expected)
+    assert metrics["map"] == pytest.approx(expected)
 
 
 def test_the_interval_of_a_share_is_near_the_normal_one():

@@ -10,8 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
-import psutil
-
 from irmanet.errors import IrmanetError
 
 READERS, READ_SECONDS = "IRMANET_READERS", "IRMANET_READ_SECONDS"
@@ -95,6 +93,8 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
+    import psutil
+
     return min([psutil.virtual_memory().total, *cgroup_limits()])
 
 

@@ -40,22 +40,34 @@ def replacing(target: Path, durable: bool = True) -> Iterator[Path]:
     """
     partial = target.with_name(f".partial-{target.name}")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        _remove(partial)
-        yield partial
-        if durable:
-            sync(partial)
-        if record := _record_for(target):
-            record.put(partial, target)
-        else:
-            if partial.is_dir():
-                _remove(target)
-            partial.replace(target)
-    except OSError as error:
-        raise IrmanetError(f"{target} cannot be written: {error.strerror or error}.") from error
+        with writing(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _remove(partial)
+            yield partial
+            if durable:
+                sync(partial)
+            if record := _record_for(target):
+                record.put(partial, target)
+            else:
+                if partial.is_dir():
+                    _remove(target)
+                partial.replace(target)
     finally:
         with suppress(OSError):
             _remove(partial)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn an ``OSError`` into a message that names ``path``, and not a temporary file."""
+    try:
+        yield
+    except OSError as error:
+        raise IrmanetError(f"{path} cannot be written: {error.strerror or error}.") from error
+
+
+def damaged(path: Path, cause: object) -> IrmanetError:
+    return IrmanetError(f"{path} is damaged, or was not written by irmanet ({cause}).")
 
 
 @dataclass(frozen=True)
@@ -259,7 +271,7 @@ def read_json(path: Path, version: int | None = None) -> Any:
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
-        raise IrmanetError(f"{path} is damaged, or was not written by irmanet ({error}).") from error
+        raise damaged(path, error) from error
     if version is not None:
         require_format(path, content, version)
     return content
@@ -268,7 +280,7 @@ def read_json(path: Path, version: int | None = None) -> Any:
 def require_format(path: Path, content: object, version: int) -> None:
     """Accept formats 1 to ``version``. Refuse what a later release stored, rather than misread it."""
     if not isinstance(content, dict) or "format" not in content:
-        raise IrmanetError(f"{path} is damaged, or was not written by irmanet (it names no format).")
+        raise damaged(path, "it names no format")
     if content["format"] not in range(1, version + 1):
         raise IrmanetError(
             f"{path} has format {content['format']}, but this irmanet reads up to {version}. Upgrade irmanet."

@@ -1,6 +1,6 @@
 """An append-only journal of what an unfinished command has computed, so that the command can resume.
 
-Each process writes a file of its own and takes no lock, so machines can share a journal on a network drive.
+Each process writes a separate file and takes no lock, so machines can share a journal on a network drive.
 """
 
 import os
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 from uuid import uuid4
 
+from irmanet.core.files import writing
 from irmanet.errors import IrmanetError
 
 _VERSION = 1  # Part of the files' names: raise it when a record would be laid out or computed differently.
@@ -31,7 +32,7 @@ class Journal:
     def __init__(self, folder: Path, work: str) -> None:
         self.folder, self.work = folder, work
         self._suffix = f".{work}.v{_VERSION}"
-        self._own, self._end = folder / f"{uuid4().hex}{self._suffix}", 0
+        self._file, self._end = folder / f"{uuid4().hex}{self._suffix}", 0
         self._places: dict[bytes, tuple[Path, int]] = {}
         self.refresh()
 
@@ -58,13 +59,11 @@ class Journal:
         return record[1]
 
     def __setitem__(self, key: bytes, value: bytes) -> None:
-        try:
+        with writing(self.folder):
             self.create()
-            with self._own.open("ab") as file:
+            with self._file.open("ab") as file:
                 file.write(_HEAD.pack(key, len(value), zlib.crc32(key + value)) + value)
-                self._places[key], self._end = (self._own, self._end), file.tell()
-        except OSError as error:
-            raise IrmanetError(f"{self.folder} cannot be written: {error.strerror or error}.") from error
+                self._places[key], self._end = (self._file, self._end), file.tell()
 
     def create(self) -> None:
         self.folder.mkdir(mode=0o700, exist_ok=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from irmanet.core.files import Record, has_digest, recorded_digest, sync
+from irmanet.core.files import Record, has_digest, recorded_digest, sync, writing
 from irmanet.core.fingerprints import digest
 from irmanet.errors import IrmanetError
 
@@ -38,7 +38,7 @@ def output_file(path: Path, command: str, force: bool, inputs: Iterable[Path | N
     with _staging(path, target.parent, target.name) as partial:
         check()
         yield partial
-        with _naming(path):
+        with writing(path):
             sync(partial)
             check()
             record.replace({target.name: partial}, {target.name: record.digests().get(target.name, [])})
@@ -71,7 +71,7 @@ def output_folder(
         check()
         partial.mkdir()
         yield partial
-        with _naming(path):
+        with writing(path):
             sync(partial)
             check()
             files = {new.relative_to(partial).as_posix(): new for new in partial.rglob("*") if new.is_file()}
@@ -119,9 +119,8 @@ class _Record(Record):
         if len(old | new) > 1:  # A kill may leave a part of one result, but never parts of two.
             for name in old:
                 (home / name).unlink(missing_ok=True)
-        for name in sorted(
-            files, key=lambda name: -name.count("/")
-        ):  # Deepest first: the file that marks a folder as done is at the top.
+        # Deepest first: the file that marks a folder as done is at the top.
+        for name in sorted(files, key=lambda name: -name.count("/")):
             (home / name).parent.mkdir(parents=True, exist_ok=True)
             files[name].replace(home / name)
         for folder in {(home / name).parent for name in old} - {home}:
@@ -156,7 +155,7 @@ def _staging(shown: Path, folder: Path, name: str) -> Iterator[Path]:
     Each command locks its staging folder before it looks for others, so two commands never both go on.
     """
     prefix = f"{_STAGING}{digest(os.fsencode(name))[:8]}-"
-    with _naming(shown):
+    with writing(shown):
         folder.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
     partial = staging / f"new{shown.suffix}"
@@ -188,11 +187,3 @@ def _clear_if_abandoned(staging: Path, shown: Path) -> None:
             f"Another user's irmanet is writing {shown}. If it was stopped, have {staging} deleted."
         ) from None
     shutil.rmtree(staging, ignore_errors=True)
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise IrmanetError(f"{path} cannot be written: {error.strerror or error}.") from error

@@ -19,8 +19,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from irmanet.core.files import replacing, require_readable
-from irmanet.errors import IrmanetError
+from irmanet.core.files import damaged, replacing, require_readable
 
 Tensors = dict[str, Tensor]
 
@@ -55,11 +54,11 @@ def read_tensors(path: Path) -> tuple[Tensors, Any]:
             names = file.keys()
             return {name: file.get_tensor(name) for name in names}, json.loads(file.metadata()["notes"])
     except (SafetensorError, KeyError, TypeError) as error:
-        raise IrmanetError(f"{path} is damaged, or was not written by irmanet ({error}).") from error
+        raise damaged(path, error) from error
 
 
 def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
-    """Identifies tensors by their names and values."""
+    """The digest of tensors' names and values."""
     summary = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         summary.update(name.encode())
@@ -106,7 +105,7 @@ def map_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
         notes = json.loads(header.pop("__metadata__")["notes"])
         return {name: _tensor(content[start:], described) for name, described in header.items()}, notes
     except (ValueError, KeyError, TypeError, AttributeError, struct.error) as error:
-        raise IrmanetError(f"{path} is damaged, or was not written by irmanet ({error}).") from error
+        raise damaged(path, error) from error
 
 
 def _tensor(content: np.ndarray, described: dict[str, Any]) -> Tensor:

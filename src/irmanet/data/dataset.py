@@ -16,16 +16,16 @@ from irmanet.data.feature_table import read_features
 from irmanet.data.image_store import Hashes, ImageStore
 from irmanet.data.patients import lack_patients, with_dicom_patients
 from irmanet.data.readers.images import UnreadableImageError
-from irmanet.data.records import LeftOut, Record, by_name
+from irmanet.data.records import LeftOut, Record, by_name, columns_in
 from irmanet.data.sources import Source
 from irmanet.data.splits import Split, SplitSettings, find_leaks, make_benchmark_splits, make_splits
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import CODE_COLUMN, LabelSet, Scheme
+from irmanet.irma.schemes import AXIS_SCHEMES
 
 Identify = Callable[[Iterable[Path]], Iterable[Hashes | UnreadableImageError]]
 
 _RARE_BELOW = 3
-_CODE_SCHEMES = ("technical", "directional", "anatomical", "biological", "irma")
 _IRMA_COLUMNS = {"05_class": "irma2005", "06_class": "irma2006"}
 
 
@@ -134,8 +134,8 @@ def require_sound(dataset: DataSet, skip_unreadable: bool) -> DataSet:
     sound = dataset.without_leaks()
     if (leaks := [item for item in sound.left_out if item.leaks]) and not dataset.is_benchmark:
         raise IrmanetError(
-            f"The split leaks, which would flatter every result:\n  {_listed(leaks)}\n"
-            "Move these to one side, or get a seeded split: for a table, add data.split=none."
+            f"The split leaks, which would make every result too good:\n  {_listed(leaks)}\n"
+            "Move related images into the same split. For a table, data.split=none draws a new split."
         )
     return sound
 
@@ -157,7 +157,7 @@ def refuse_unreadable(unreadable: Sequence[LeftOut], total: int, switch: str) ->
     if unreadable:
         raise IrmanetError(
             f"{len(unreadable)} of {total} images cannot be read:\n  {_listed(unreadable)}\n"
-            f"Mend them, or go on without them by adding {switch}."
+            f"Fix them, or add {switch} to go on without them."
         )
 
 
@@ -171,39 +171,35 @@ def _listed(problems: Sequence[LeftOut]) -> str:
 
 
 def print_inventory(records: Sequence[Record], split: Split) -> None:
-    """Counts for each scheme that the labels allow, and its rare and unseen classes."""
+    """Print the counts of each scheme that the labels allow, and its rare and unseen classes."""
     rows, notes = [], []
     for name, scheme in _schemes(records):
         train, val, test = (
-            Counter(label for at in side if (label := scheme.label(records[at].labels)))
-            for side in (split.train, split.val, split.test)
+            Counter(label for at in part if (label := scheme.label(records[at].labels)))
+            for part in split.parts
         )
         rare = sorted(label for label, count in train.items() if count < _RARE_BELOW)
         unseen = sorted((val | test).keys() - train.keys())
         unlabelled = len(records) - (train + val + test).total()
-        counts = [
-            *(f"{side.total()} in {len(side)}" for side in (train, val, test)),
-            unlabelled,
-            len(rare),
-            len(unseen),
-        ]
-        rows.append([name, *map(str, counts)])
+        sizes = [f"{part.total()} in {len(part)}" for part in (train, val, test)]
+        rows.append([name, *sizes, str(unlabelled), str(len(rare)), str(len(unseen))])
         for kind, labels in (("rare", rare), ("unseen", unseen)):
             notes += [f"{name}, {kind}: {first_few(labels, limit=4)}"] if labels else []
     print_table(
         ["scheme", "train", "val", "test", "no label", "rare", "unseen"],
         rows,
         title="Images in classes, under the default split",
-        note=f"Rare: fewer than {_RARE_BELOW} training images. Unseen: none, so its images count as wrong.",
+        note=f"A rare class has fewer than {_RARE_BELOW} training images. An unseen class has none, "
+        "so its images count as wrong.",
     )
     if notes:
-        show("Classes to look at:", *notes)
+        show("Rare and unseen classes:", *notes)
 
 
 def _schemes(records: Sequence[Record]) -> Iterator[tuple[str, Scheme]]:
-    columns = list(dict.fromkeys(column for record in records for column in record.labels))
+    columns = columns_in(records)
     if CODE_COLUMN in columns:
-        yield from ((name, Scheme.model_validate({"name": name})) for name in _CODE_SCHEMES)
+        yield from ((name, Scheme.model_validate({"name": name})) for name in (*AXIS_SCHEMES, "irma"))
     for column in columns:
         # IRMA's label files also hold each image's name, and its codes of earlier years.
         if column != "image_id" and CODE_COLUMN not in column:
@@ -211,23 +207,17 @@ def _schemes(records: Sequence[Record]) -> Iterator[tuple[str, Scheme]]:
 
 
 def print_label_counts(labels: Sequence[LabelSet | None], split: Split) -> None:
-    sides = [[image for at in side if (image := labels[at])] for side in (split.train, split.val, split.test)]
-    positives = [Counter(label for image in side for label in image.positive) for side in sides]
-    unknown = Counter(label for side in sides for image in side for label in image.unknown)
-    rows = [
-        [
-            label,
-            *(
-                f"{n[label]} ({n[label] / (len(side) or 1):.0%})"
-                for n, side in zip(positives, sides, strict=True)
-            ),
-            str(unknown[label]),
-        ]
-        for label in sorted(set(unknown).union(*positives))
-    ]
+    """Print how many images of each split have each label, and for how many the label is unknown."""
+    parts = [[image for at in part if (image := labels[at])] for part in split.parts]
+    positives = [Counter(label for image in part for label in image.positive) for part in parts]
+    unknown = Counter(label for part in parts for image in part for label in image.unknown)
+    rows = []
+    for label in sorted(set(unknown).union(*positives)):
+        counts = zip((found[label] for found in positives), map(len, parts), strict=True)
+        rows.append([label, *(f"{n} ({n / (total or 1):.0%})" for n, total in counts), str(unknown[label])])
     print_table(
         ["label", "train", "val", "test", "unknown"],
-        [*rows, ["labelled images", *(str(len(side)) for side in sides), ""]],
+        [*rows, ["labelled images", *(str(len(part)) for part in parts), ""]],
         title="Images with each label, under the default split",
         note=f"{labels.count(None)} images are not labelled.",
     )

@@ -16,10 +16,10 @@ class Film:
     def __init__(self, height: int, width: int, mirrored: bool, rng: np.random.Generator) -> None:
         self._rng = rng
         y, x = np.meshgrid(np.linspace(-1, 1, height), np.linspace(-1, 1, width), indexing="ij")
-        turn, zoom = rng.normal(0, 0.06), rng.uniform(0.92, 1.12)
+        angle, zoom = rng.normal(0, 0.06), rng.uniform(0.92, 1.12)
         across, down = rng.normal(0, 0.04, 2)
-        self._x = (x * math.cos(turn) - y * math.sin(turn) + across) * (-zoom if mirrored else zoom)
-        self._y = (x * math.sin(turn) + y * math.cos(turn) + down) * zoom
+        self._x = (x * math.cos(angle) - y * math.sin(angle) + across) * (-zoom if mirrored else zoom)
+        self._y = (x * math.sin(angle) + y * math.cos(angle) + down) * zoom
         self._density = np.zeros((height, width))
 
     def oval(self, x: float, y: float, width: float, height: float, density: float) -> None:

@@ -1,7 +1,8 @@
 """Detail maps: small high-pass images by which a copy is found, aligned with its original and compared.
 
-Rotating, mirroring or inverting an image changes the phases of a ring's Fourier coefficients, but not their
-magnitudes. So the magnitudes find an image's nearest neighbours, and the phases then give the angle.
+``candidates`` finds likely pairs from the Fourier spectra of rings around each map's centre, and ``align``
+confirms a pair. Rotating, mirroring or inverting an image changes the phases of a ring's spectrum, but not
+its magnitudes. So the magnitudes find an image's nearest neighbours, and the phases then give the angle.
 The radii grow by a constant factor, so that zooming only shifts the spectra from ring to ring.
 """
 
@@ -45,6 +46,13 @@ _BITS = _RINGS * _HARMONICS
 # image that was stretched to a square. The other views have circles in the image, one view for each zoom.
 _STRETCHED, _UNSTRETCHED = 0, _RINGS
 _VIEWS = (_STRETCHED, *range(_UNSTRETCHED, _UNSTRETCHED + _ZOOMS))
+_RADII = 0.47 * SIDE * _RING_FACTOR ** -np.concatenate([np.arange(_RINGS), np.arange(_RINGS + _ZOOMS - 1)])
+# Allows for a centre that has moved.
+_RING_BLUR = gaussian_filter1d(np.eye(SIDE, dtype=np.float32), 1.0, axis=0)
+_NEIGHBOURS, _MOST_DIFFERING = 8, round(0.39 * _BITS)
+_LEAST_CORRELATION = 0.6
+_LIST_SIZE, _LISTS_SEARCHED = 256, 64
+_AT_ONCE = 512
 
 
 class Alignment(NamedTuple):
@@ -59,6 +67,14 @@ class Alignment(NamedTuple):
     agreement: float
     transform: np.ndarray
     inverted: bool
+
+
+class Candidate(NamedTuple):
+    """Two positions, and the transform between their maps as ``align`` takes it."""
+
+    one: int
+    other: int
+    transform: np.ndarray
 
 
 def detail_map(pixels: np.ndarray) -> bytes | None:
@@ -78,7 +94,7 @@ def detail_map(pixels: np.ndarray) -> bytes | None:
 
 
 def unpack(maps: Sequence[bytes]) -> np.ndarray:
-    """``(len(maps), SIDE, SIDE)`` float32, which is 0 where an image is flat."""
+    """Unpack maps into ``(len(maps), SIDE, SIDE)`` float32, which is 0 where an image is flat."""
     packed = np.frombuffer(b"".join(maps), np.uint8).reshape(len(maps), BYTES)[:, _SHAPE.size :]
     return np.stack([packed >> 4, packed & 15], axis=-1).reshape(-1, SIDE, SIDE).astype(np.float32) - 8
 
@@ -124,9 +140,8 @@ def warp(
     linear = transform[:, :2]
     offset = (transform[:, 2] + 1 - linear.sum(1)) * len(square) / 2
     in_pixels = np.column_stack([linear, offset]).ravel().tolist()
-    return np.asarray(
-        Image.fromarray(square).transform(square.shape, Image.Transform.AFFINE, in_pixels, resample)
-    )
+    warped = Image.fromarray(square).transform(square.shape, Image.Transform.AFFINE, in_pixels, resample)
+    return np.asarray(warped)
 
 
 def _refine(one: np.ndarray, other: np.ndarray, transform: np.ndarray, steps: int) -> np.ndarray:
@@ -166,24 +181,6 @@ def _inside_detail(levels: np.ndarray) -> np.ndarray:
     return minimum_filter(uniform_filter(abs(levels), 3) > 0.3, 5, mode="constant")
 
 
-_RADII = 0.47 * SIDE * _RING_FACTOR ** -np.concatenate([np.arange(_RINGS), np.arange(_RINGS + _ZOOMS - 1)])
-_RING_BLUR = gaussian_filter1d(
-    np.eye(SIDE, dtype=np.float32), 1.0, axis=0
-)  # Allows for a centre that has moved.
-_NEIGHBOURS, _MOST_DIFFERING = 8, round(0.39 * _BITS)
-_LEAST_CORRELATION = 0.6
-_LIST_SIZE, _LISTS_SEARCHED = 256, 64
-_AT_ONCE = 512
-
-
-class Candidate(NamedTuple):
-    """Two positions, and the transform between their maps as ``align`` takes it."""
-
-    one: int
-    other: int
-    transform: np.ndarray
-
-
 def candidates(maps: Sequence[bytes], known: int = 0) -> Iterator[Candidate]:
     """Pairs of maps that may be copies, likeliest first. No pair has two of the first ``known`` maps."""
     aspects = np.array([width / height for height, width in map(shape_of, maps)])
@@ -193,9 +190,8 @@ def candidates(maps: Sequence[bytes], known: int = 0) -> Iterator[Candidate]:
     peaks = np.empty((len(pairs), 3), np.float32)
     for start in range(0, len(pairs), _AT_ONCE):
         one, view, other, other_view = _views_of(pairs[start : start + _AT_ONCE])
-        peaks[start : start + _AT_ONCE] = _peaks(
-            _rings(spectra, one, view), _rings(spectra, other, other_view)
-        )
+        rings = _rings(spectra, one, view), _rings(spectra, other, other_view)
+        peaks[start : start + _AT_ONCE] = _peaks(*rings)
     del spectra, codes
     for at in _likeliest_first(pairs, peaks[:, 0]):
         yield _candidate(pairs[at], peaks[at], aspects)
@@ -248,14 +244,13 @@ def _describe(maps: Sequence[bytes], aspects: np.ndarray) -> tuple[np.ndarray, n
 
 
 def _sample_rings(images: np.ndarray, aspect: float) -> np.ndarray:
-    """``(images, rings, samples)``, interpolated linearly."""
+    """Sample each image along its rings, by linear interpolation, into ``(images, rings, samples)``."""
     angles, radii = np.arange(_SAMPLES) * 2 * np.pi / _SAMPLES, _radii(aspect)
     left, across = np.divmod((SIDE - 1) / 2 + np.outer(radii[:, 0], np.cos(angles)), 1)
     top, down = np.divmod((SIDE - 1) / 2 + np.outer(radii[:, 1], np.sin(angles)), 1)
     corners = (top * SIDE + left).astype(int).reshape(-1, 1) + np.array([0, 1, SIDE, SIDE + 1])
-    weights = np.stack(
-        [(1 - down) * (1 - across), (1 - down) * across, down * (1 - across), down * across], -1
-    )
+    up, back = 1 - down, 1 - across
+    weights = np.stack([up * back, up * across, down * back, down * across], -1)
     sampler = csr_array(
         (weights.ravel().astype(np.float32), corners.ravel(), np.arange(0, corners.size + 1, 4)),
         shape=(len(corners), SIDE**2),
@@ -272,9 +267,8 @@ def _neighbours(codes: np.ndarray, known: int) -> np.ndarray:
         for views, view in ((slice(1), 0), (slice(1, None), 1)):
             queries, targets = numbers[views, asking].ravel(), numbers[view, answering]
             if len(queries) and len(targets):
-                rows, nearest = _nearest(
-                    codes[views, asking].reshape(len(queries), -1), codes[view, answering]
-                )
+                asked = codes[views, asking].reshape(len(queries), -1)
+                rows, nearest = _nearest(asked, codes[view, answering])
                 low, high = np.sort([queries[rows], targets[nearest]], axis=0)
                 found.append((low << 32 | high)[low // len(_RADII) != high // len(_RADII)])
     return np.unique(np.concatenate(found))
@@ -314,8 +308,8 @@ def _rings(spectra: np.ndarray, positions: np.ndarray, views: np.ndarray) -> np.
 
 def _peaks(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Each pair's peak circular cross-correlation, the peak's angle, and whether it needs mirroring."""
-    products = np.stack([(one.conj() * other).sum(1), (one * other).sum(1)], axis=1)
-    padded = np.pad(products, ((0, 0), (0, 0), (_FIRST_HARMONIC, 0)))
+    spectra = np.stack([(one.conj() * other).sum(1), (one * other).sum(1)], axis=1)
+    padded = np.pad(spectra, ((0, 0), (0, 0), (_FIRST_HARMONIC, 0)))
     correlations = abs(irfft(padded, _ANGLES)).reshape(len(one), -1) * (_ANGLES / 2)
     mirrored, step = np.divmod(correlations.argmax(1), _ANGLES)
     return np.column_stack([correlations.max(1), step * 2 * np.pi / _ANGLES, mirrored])

@@ -1,4 +1,4 @@
-"""Contact sheets, drawn with Pillow, which needs a few milliseconds and treats captions as plain text."""
+"""Contact sheets and thumbnails, drawn with Pillow, which is quick and treats captions as plain text."""
 
 import io
 import os
@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
@@ -17,7 +16,7 @@ from irmanet.core.pages import image_uri
 from irmanet.data.readers.images import UnreadableImageError, read_working_copy
 
 INK, RIGHT, WRONG = "#1f2933", "#1b6ca8", "#c8500a"  # Blue and orange stay apart for colour-blind readers.
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
+# So do Okabe and Ito's colours.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f", "#5d3a9b")
 _GAP, _LINE, _CAPTION_LINES = 12, 15, 5
 
@@ -33,12 +32,14 @@ class Tile:
 
 @cache
 def font(size: int) -> ImageFont.FreeTypeFont:
+    import matplotlib  # Only for its font, which thumbnails do not need.
+
     path = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
     return ImageFont.truetype(path, size, layout_engine=ImageFont.Layout.BASIC)
 
 
 def contact_sheet(title: str, rows: Sequence[Sequence[Tile]], side: int = 200) -> Image.Image:
-    """Tiles in rows, each fitted into a square."""
+    """Draw tiles in rows, each fitted into a square."""
     captions = [[_wrapped(tile.caption, side) for tile in row] for row in rows]
     heights = [side + _GAP + 4 + _LINE * max(map(len, row)) for row in captions]
     width = max(max(map(len, rows)) * (side + _GAP), round(font(16).getlength(title)) + _GAP) + _GAP

@@ -22,78 +22,14 @@ from irmanet.data.records import Record, Side, side_named, spread
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_code
 
+FOLDER_COLUMN = "label"
+
 _WORD, _NUMBER = re.compile(r"[^\W\d_]{2,}"), re.compile(r"\d+")
 _PLAINLY_MASKS = re.compile(r"(?:^|/)masks/[^/]+$|[ _.-]mask(?:[ _.-]*\d+)?\.\w+$")
 _LEAST_SHARE = 0.01  # Of the files, for a word to be part of the layout and not of one image's name.
 _MOST_KINDS, _SAMPLED_FILES = 400, 5
 # A mask has nearly all its pixels at a few grey levels, give or take what scaling and JPEG add.
 _LEVELS, _LEVEL_WIDTH, _SHARE_AT_LEVELS = 4, 8, 0.95
-
-FOLDER_COLUMN = "label"
-
-
-def without_masks(root: Path, files: Sequence[Path], advice: str = "") -> list[Path]:
-    """Return the files below ``root`` that are no masks, and name the masks to the user."""
-    names = {file: "/".join(file.parts[len(root.parts) :]) for file in files}
-    masks = _masks({file: name.casefold() for file, name in names.items()})
-    if masks:
-        listed = first_few([names[file] for file in files if file in masks], limit=3)
-        log(f"Leaving out {len(masks)} masks: {listed}.{advice}")
-    return [file for file in files if file not in masks]
-
-
-def _masks(names: dict[Path, str]) -> set[Path]:
-    """Find masks by two of three signs: few grey levels, a word such as "mask", a similarly named image."""
-    kinds = _kinds(names)
-    suspects = [
-        (kind, by_pixels)
-        for kind in kinds
-        if (by_pixels := _look_like_masks(kind)) or _PLAINLY_MASKS.search(names[kind[0]])
-    ]
-    images = names.keys() - {file for kind, _ in suspects for file in kind}
-    image_keys = {key for file in images for key in _keys(file)}
-    masks: set[Path] = set()
-    for kind, by_pixels in suspects if images else ():
-        by_images = sum(not image_keys.isdisjoint(_keys(file)) for file in kind) > len(kind) / 2
-        if by_pixels + by_images + bool(MASK_WORD.search(names[kind[0]])) >= 2:
-            masks.update(kind)
-    return masks
-
-
-def _kinds(names: dict[Path, str]) -> list[list[Path]]:
-    """Group the files whose paths differ only in numbers and rare words."""
-    words = {file: _WORD.findall(name) for file, name in names.items()}
-    counts = Counter(word for found in words.values() for word in {*found})
-    least = max(2, _LEAST_SHARE * len(names))
-    usual = {word for word, count in counts.items() if count >= least or MASK_WORD.search(word)}
-    kinds = defaultdict(list)
-    for file, found in words.items():
-        numbers = min(len(_NUMBER.findall(file.name)), 3)
-        kinds[numbers, *filter(usual.__contains__, found)].append(file)
-    # A lone file may be a blank radiograph, which is for `audit` to find.
-    judged = [kind for kind in kinds.values() if len(kind) > 2 or MASK_WORD.search(names[kind[0]])]
-    return sorted(judged, key=len, reverse=True)[:_MOST_KINDS] if len(kinds) > 1 else []
-
-
-def _keys(file: Path) -> set[str]:
-    """Keys that pair a mask with its image: the name's first number, and the name without a mask word."""
-    name = loose_name(file.name)
-    return {
-        MASK_WORD.sub("", name).strip("_- "),
-        *(number.lstrip("0") for number in _NUMBER.findall(name)[:1]),
-    }
-
-
-def _look_like_masks(files: Sequence[Path]) -> bool:
-    return all(map(_has_few_grey_levels, spread(files, _SAMPLED_FILES)))
-
-
-def _has_few_grey_levels(file: Path) -> bool:
-    try:
-        counts = np.bincount(read_working_copy(file, reduced=True).ravel() // _LEVEL_WIDTH)
-    except UnreadableImageError:
-        return False
-    return bool(np.sort(counts)[-_LEVELS:].sum() >= _SHARE_AT_LEVELS * counts.sum())
 
 
 def read_folder(
@@ -104,7 +40,7 @@ def read_folder(
     class_folders: bool = False,
     format2: bool = False,
 ) -> list[Record]:
-    """Every image below ``root``.
+    """List every image below ``root``, with its labels.
 
     Args:
         columns: The labels to read: ``label`` is the class folder's name, any other is a DICOM keyword.
@@ -123,17 +59,17 @@ def read_folder(
     if not (files := [path.relative_to(root).parts for path in paths]):
         raise IrmanetError(f"{root} holds no images, and is not an IRMA folder.")
     depth = _wrapping_folders(files)
-    sides = _sides(root, files, depth)
+    splits = _split_folders(root, files, depth)
     by_folder = len(keywords) < len(columns) or not columns
     records = []
     with progress("listing images", len(files)) as bar:
         for parts in files:
-            path, classes = root.joinpath(*parts), parts[depth + bool(sides) : -1]
+            path, classes = root.joinpath(*parts), parts[depth + bool(splits) : -1]
             # An export's folders are often named after patients, so they are labels only on request.
             labels = {FOLDER_COLUMN: classes[0]} if classes and by_folder else {}
             labels |= header_labels(path, keywords) if keywords else {}
-            side = sides.get(parts[depth], "train") if sides else None
-            records.append(Record("/".join(parts), str(root), path, labels, side))
+            split = splits.get(parts[depth], "train") if splits else None
+            records.append(Record("/".join(parts), str(root), path, labels, split))
             bar.update()
     if not (class_folders or format2) and are_patients_folders(records, FOLDER_COLUMN):
         if need_labels:
@@ -204,16 +140,16 @@ def _wrapping_folders(files: Sequence[tuple[str, ...]]) -> int:
     return depth
 
 
-def _sides(root: Path, files: Sequence[tuple[str, ...]], depth: int) -> dict[str, Side]:
+def _split_folders(root: Path, files: Sequence[tuple[str, ...]], depth: int) -> dict[str, Side]:
     folders = sorted({parts[depth] for parts in files if len(parts) > depth + 1})
-    sides = {name: side for name in folders if (side := side_named(name))}
-    if len(sides) == len(folders):
-        return sides
-    if "train" in sides.values():
+    splits = {name: split for name in folders if (split := side_named(name))}
+    if len(splits) == len(folders):
+        return splits
+    if "train" in splits.values():
         raise IrmanetError(
-            f"{root} has the folders {first_few(list(sides))}, but also "
-            f"{first_few([name for name in folders if name not in sides])}, which is none of train, val and "
-            "test. Move it away, or name the folder that holds only the split."
+            f"{root} has the folders {first_few(list(splits))}, but also "
+            f"{first_few([name for name in folders if name not in splits])}, which is none of train, val and "
+            "test. Move it away, or name a folder that holds only the splits' folders."
         )
     return {}
 
@@ -236,3 +172,61 @@ def _with_codes(records: list[Record]) -> list[Record]:
             for r in records
         ]
     return records
+
+
+def without_masks(root: Path, files: Sequence[Path], advice: str = "") -> list[Path]:
+    """Return the files below ``root`` that are no masks, and name the masks to the user."""
+    names = {file: "/".join(file.parts[len(root.parts) :]) for file in files}
+    masks = _masks({file: name.casefold() for file, name in names.items()})
+    if masks:
+        listed = first_few([names[file] for file in files if file in masks], limit=3)
+        log(f"Leaving out {len(masks)} masks: {listed}.{advice}")
+    return [file for file in files if file not in masks]
+
+
+def _masks(names: dict[Path, str]) -> set[Path]:
+    """Find masks by two of three signs: few grey levels, a word such as "mask", a similarly named image."""
+    kinds = _kinds(names)
+    suspects = [
+        (kind, by_pixels)
+        for kind in kinds
+        if (by_pixels := all(map(_has_few_grey_levels, spread(kind, _SAMPLED_FILES))))
+        or _PLAINLY_MASKS.search(names[kind[0]])
+    ]
+    images = names.keys() - {file for kind, _ in suspects for file in kind}
+    image_keys = {key for file in images for key in _keys(file)}
+    masks: set[Path] = set()
+    for kind, by_pixels in suspects if images else ():
+        by_images = sum(not image_keys.isdisjoint(_keys(file)) for file in kind) > len(kind) / 2
+        if by_pixels + by_images + bool(MASK_WORD.search(names[kind[0]])) >= 2:
+            masks.update(kind)
+    return masks
+
+
+def _kinds(names: dict[Path, str]) -> list[list[Path]]:
+    """Group the files whose paths differ only in numbers and rare words."""
+    words = {file: _WORD.findall(name) for file, name in names.items()}
+    counts = Counter(word for found in words.values() for word in {*found})
+    least = max(2, _LEAST_SHARE * len(names))
+    usual = {word for word, count in counts.items() if count >= least or MASK_WORD.search(word)}
+    kinds = defaultdict(list)
+    for file, found in words.items():
+        numbers = min(len(_NUMBER.findall(file.name)), 3)
+        kinds[numbers, *filter(usual.__contains__, found)].append(file)
+    # A lone file may be a blank radiograph, which is for `audit` to find.
+    judged = [kind for kind in kinds.values() if len(kind) > 2 or MASK_WORD.search(names[kind[0]])]
+    return sorted(judged, key=len, reverse=True)[:_MOST_KINDS] if len(kinds) > 1 else []
+
+
+def _keys(file: Path) -> set[str]:
+    """Keys that pair a mask with its image: the name's first number, and the name without a mask word."""
+    name = loose_name(file.name)
+    return {MASK_WORD.sub("", name).strip("_- "), *(n.lstrip("0") for n in _NUMBER.findall(name)[:1])}
+
+
+def _has_few_grey_levels(file: Path) -> bool:
+    try:
+        counts = np.bincount(read_working_copy(file, reduced=True).ravel() // _LEVEL_WIDTH)
+    except UnreadableImageError:
+        return False
+    return bool(np.sort(counts)[-_LEVELS:].sum() >= _SHARE_AT_LEVELS * counts.sum())

@@ -25,23 +25,20 @@ _MAX_FOLDERS = 20_000
 
 _ID_COLUMNS = ("image_id", "image", "id")
 _CODE_COLUMNS = (CODE_COLUMN, "code")
+_PREDICTION_COLUMNS = ("prediction", "predicted", "pred", *_CODE_COLUMNS)
 # IRMA's label files also give each image's label in the tasks of 2005 to 2008.
 _IRMA_LABELS = re.compile(r"0[5-8]_(class|irma_code(_submask)?)")
 
 
 def read_irma(root: Path, with_images: bool = True) -> list[Record]:
-    """The labelled training and test images below ``root``. Unlabelled images are left alone."""
+    """List the labelled training and test images below ``root``. Unlabelled images are left alone."""
     if not root.is_dir():
-        raise IrmanetError(f"{root} is not a folder. Name the one that holds the IRMA files.")
+        raise IrmanetError(f"{root} is not a folder. Name the folder that holds the IRMA files.")
     listing = list(_walk(root))
     rows = []
-    for side, (labels_name, folder_name) in _PARTS.items():
-        label_files = [
-            folder / name
-            for folder, names in listing
-            for name in names
-            if name.lower() == labels_name.lower()
-        ]
+    for split, (labels_name, folder_name) in _PARTS.items():
+        wanted = labels_name.lower()
+        label_files = [home / name for home, names in listing for name in names if name.lower() == wanted]
         if not label_files:
             raise IrmanetError(f"{root} is not an IRMA folder: there is no {labels_name} in or below it.")
         table = read_table(_only(label_files), "image_id")
@@ -50,7 +47,7 @@ def read_irma(root: Path, with_images: bool = True) -> list[Record]:
         images = _images(root, listing, folder_name)
         if with_images and not images:
             raise IrmanetError(f"{root} has the labels but no images in a folder {folder_name}.")
-        if not (listed := [(side, row, images, root / folder_name) for row in table.rows]):
+        if not (listed := [(split, row, images, root / folder_name) for row in table.rows]):
             raise IrmanetError(f"{label_files[0]} has a header but no rows.")
         rows += listed
     named = once_each((image_id(row["image_id"]), row) for _, row, _, _ in rows)
@@ -60,9 +57,9 @@ def read_irma(root: Path, with_images: bool = True) -> list[Record]:
             place=row.place,
             path=_only(images[name]) if name in images else usual_folder / f"{name}.png",
             labels={**row.cells, CODE_COLUMN: code_in(row)},
-            side=side,
+            side=split,
         )
-        for (name, row), (side, _, images, usual_folder) in zip(named, rows, strict=True)
+        for (name, row), (split, _, images, usual_folder) in zip(named, rows, strict=True)
     ]
 
 
@@ -95,6 +92,7 @@ def _images(root: Path, listing: list[tuple[Path, list[str]]], folder_name: str)
 
 
 def _only(copies: Sequence[Path]) -> Path:
+    """Return the first of several files of one name, and refuse them if their contents differ."""
     for other in copies[1:]:
         if not filecmp.cmp(copies[0], other, shallow=False):
             raise IrmanetError(f"{copies[0]} and {other} differ. Name a folder that holds only one of them.")
@@ -114,9 +112,7 @@ class _CodeList:
 def pair_files(truth_file: Path, predictions_file: Path) -> dict[str, tuple[str, str]]:
     """The true and the predicted code of each image in the truth file. Other predictions are ignored."""
     truth = _read_codes(truth_file, ("truth", *_CODE_COLUMNS), parse_truth)
-    predictions = _read_codes(
-        predictions_file, ("prediction", "predicted", "pred", *_CODE_COLUMNS), parse_prediction
-    )
+    predictions = _read_codes(predictions_file, _PREDICTION_COLUMNS, parse_prediction)
     pairs = _pair(truth, predictions)
     _require_predictions(predictions, all(true == given for true, given in pairs.values()))
     return pairs
@@ -210,9 +206,8 @@ def _id_code_lines(file: Path) -> Iterator[Row]:
         cells = [cell.strip('"') for cell in text.replace(",", " ").replace(";", " ").split()]
         if not cells or cells[0].startswith("#"):
             continue
-        if len(cells) == 2:
-            yield Row(file, line, {"id": cells[0], "code": cells[1]})
-        else:
+        if len(cells) != 2:
             raise IrmanetError(
                 f"{file}, line {line}: expected an image and a code, or a header with 'image_id'."
             )
+        yield Row(file, line, {"id": cells[0], "code": cells[1]})

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from irmanet.core.spelling import folded
 from irmanet.core.terminal import log
-from irmanet.data.records import Record
+from irmanet.data.records import Record, columns_in
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma.schemes import NEGATIVE, POSITIVE, ROW_SEPARATOR, UNKNOWN, Scheme, listed_labels, marks_in
 
@@ -16,7 +16,7 @@ _STRUCTURE = re.compile(
     re.DOTALL,
 )
 _NO_FINDING = re.compile(r"no[ _-]?findings?|normal|none|negative|healthy")
-# With fewer noes than this for each yes and each empty cell, they are slips where empty cells mean no.
+# With fewer "no" cells than this for each "yes" and each empty cell, empty cells may still mean no.
 _LEAST_FOR_A_YES, _LEAST_FOR_AN_EMPTY_CELL = 0.1, 0.05
 
 
@@ -52,12 +52,12 @@ def log_how_labels_were_read(records: Sequence[Record], scheme: Scheme) -> None:
 
 
 def doubts(records: Sequence[Record], column: str) -> list[str]:
-    """Why this column cannot be taken as the class as it stands."""
+    """The reasons why this column cannot be the class until the table is changed."""
     return list(dict.fromkeys(r.doubts[column] for r in records if column in r.doubts))
 
 
 def refuse_lists_as_classes(records: Sequence[Record], scheme: Scheme) -> None:
-    """``13 20`` beside ``13`` and ``20`` is hardly a third class."""
+    """Refuse a class that looks like a list of other classes, such as ``13 20`` beside ``13`` and ``20``."""
     if scheme.axes or scheme.columns or scheme.whole_cells:
         return
     cells = _first_with_each_cell(records, scheme.column)
@@ -66,7 +66,7 @@ def refuse_lists_as_classes(records: Sequence[Record], scheme: Scheme) -> None:
         if scheme.separator != "|" or any("|" in r.labels[scheme.column] for r in cells.values()):
             return
     for separator in "|;, ":
-        if cell := _a_list(list(cells), separator):
+        if cell := _first_list(list(cells), separator):
             raise IrmanetError(
                 f"{cells[cell].place}: {cell!r} in the column '{scheme.column}' looks like a list of labels. "
                 f"If it is, give scheme=multilabel scheme.column={scheme.column} "
@@ -76,7 +76,7 @@ def refuse_lists_as_classes(records: Sequence[Record], scheme: Scheme) -> None:
 
 
 def require_columns(records: Sequence[Record], scheme: Scheme) -> None:
-    present = {column for record in records for column in record.labels}
+    present = columns_in(records)
     if missing := [column for column in scheme.table_columns if column not in present]:
         advice = "" if scheme.is_multilabel else " Choose one with scheme=column scheme.column=NAME."
         raise IrmanetError(
@@ -96,7 +96,7 @@ def _structures(records: Sequence[Record], scheme: Scheme) -> Iterator[str]:
 
 
 def _ask_about_empty_cells(records: Sequence[Record], scheme: Scheme) -> None:
-    """An empty cell is plainly unknown only where the table has another way to say no."""
+    """Refuse empty cells, unless the table has another way to say no: then they plainly mean unknown."""
     require_columns(records, scheme)
     empty = {column: sum(column not in r.labels for r in records) for column in scheme.table_columns}
     if unclear := [
@@ -120,7 +120,8 @@ def _says_no(records: Sequence[Record], column: str, scheme: Scheme) -> bool:
     return no >= max(_LEAST_FOR_A_YES * yes, _LEAST_FOR_AN_EMPTY_CELL * (len(records) - cells.total()))
 
 
-def _a_list(cells: Sequence[str], separator: str) -> str | None:
+def _first_list(cells: Sequence[str], separator: str) -> str | None:
+    """The first cell that looks like several labels with this separator between them."""
     alone = {folded(cell) for cell in cells}
     orders: dict[frozenset[str], list[str]] = {}
     for cell in cells:
@@ -142,7 +143,7 @@ def _bad_marks(records: Sequence[Record], scheme: Scheme) -> Iterator[str]:
             if marks_in(cell) - POSITIVE - NEGATIVE - UNKNOWN:
                 yield (
                     f"{record.place}: {cell!r} in the column '{column}' is neither yes (1), no (0) nor "
-                    "unknown (-1). Mend it, or leave the column out of scheme.columns."
+                    "unknown (-1). Fix it, or leave the column out of scheme.columns."
                 )
                 break
 

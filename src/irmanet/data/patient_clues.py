@@ -12,12 +12,12 @@ from irmanet.core.terminal import log
 from irmanet.data.patients import NO_COLUMN, found_in_paths, paths_of, patient_in
 from irmanet.data.readers.dicom.files import header_labels
 from irmanet.data.readers.image_lookup import IMAGE_SUFFIX, MASK_WORD, UNIQUE_NAME
-from irmanet.data.records import Record, spread
+from irmanet.data.records import Record, columns_in, spread
 from irmanet.data.splits import related_groups
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import Scheme
 
-NO_PATIENTS = "No patient is named, so one could be on both sides."
+NO_PATIENTS = "No patient is named, so one patient's images could be in different splits."
 
 _LEAST_PATIENTS, _MOST_IMAGES_EACH, _USUAL_IMAGES_EACH = 5, 20, 5
 _SEPARATOR, _TOKEN = "[_. -]", "[^_. /-]"
@@ -46,12 +46,12 @@ _NO_ID = re.compile(
     r"|exposure|distance|spacing|instancenumber"
 )
 
-Values = Sequence[str | None]
-
 _HEADER_IDS = {"id": "PatientID", "name": "PatientName", "study": "StudyInstanceUID"}
 _PERSON_FOLDER = re.compile(r"(patient|person|subject)[ _-]?\d+|(case|pat|pt|p)[ _-]?\d{3,}", re.IGNORECASE)
 _SAMPLED_FOLDERS, _SAMPLED_FILES = 20, 8
 _MANY_FOLDERS, _FEW_IMAGES = 5, 8
+
+Values = Sequence[str | None]
 
 
 def ask_about_patients(records: Sequence[Record], scheme: Scheme | None) -> None:
@@ -60,7 +60,7 @@ def ask_about_patients(records: Sequence[Record], scheme: Scheme | None) -> None
     Args:
         scheme: The labels in use, whose columns are not taken for patient ids.
     """
-    _tell_of_parted_exports(records)
+    _warn_of_exports_in_two_splits(records)
     unnamed = [record for record in records if record.patient == record.case]
     if len(unnamed) <= len(records) / 2:
         return
@@ -69,14 +69,14 @@ def ask_about_patients(records: Sequence[Record], scheme: Scheme | None) -> None
         raise IrmanetError(
             f"A few images at a time share their value in {first_few([repr(name) for name in columns])}, as "
             f"the images of one patient would. Add {shlex.quote(f'data.patient={columns[0]}')} to keep them "
-            f"on one side of the split, or data.patient={NO_COLUMN} if no column names the patient."
+            f"in the same split, or data.patient={NO_COLUMN} if no column names the patient."
         )
     if not (clue := next(clues.patterns(), None)):
         return
     pattern, (one, other) = clue
     message = (
         f"The paths may name patients: a few images at a time have a part in common, as {one} and {other} "
-        f"do. Add {shlex.quote(f'data.patient_pattern={pattern}')} to keep such images on one side of the "
+        f"do. Add {shlex.quote(f'data.patient_pattern={pattern}')} to keep such images in the same "
         f"split, or data.patient={NO_COLUMN} if that part is no patient."
     )
     if not any(record.side for record in records):
@@ -84,16 +84,16 @@ def ask_about_patients(records: Sequence[Record], scheme: Scheme | None) -> None
     log(message)  # Only a warning: a publisher knows more about its split than file names show.
 
 
-def _tell_of_parted_exports(records: Sequence[Record]) -> None:
-    sides = defaultdict(set)
+def _warn_of_exports_in_two_splits(records: Sequence[Record]) -> None:
+    splits = defaultdict(set)
     for record in records:
         if record.side and record.export_source:
-            sides[record.export_source].add(record.side)
-    if parted := [f"{source}.rf.*" for source, found in sides.items() if len(found) > 1]:
+            splits[record.export_source].add(record.side)
+    if parted := [f"{source}.rf.*" for source, found in splits.items() if len(found) > 1]:
         log(
-            f"Files that are named after one source image lie on two sides of the split: "
-            f"{first_few(parted, limit=3)}. If they are copies, that flatters the results. Move them to one "
-            "side, or for a table add data.split=none."
+            f"Files that are named after one source image are in two splits: {first_few(parted, limit=3)}. "
+            "If they are copies, the results will be too good. Move them into one split, or for a table "
+            "add data.split=none."
         )
 
 
@@ -106,7 +106,7 @@ class _Clues:
 
     def __init__(self, records: Sequence[Record], in_use: Sequence[str]) -> None:
         self._records, self._in_use = records, in_use
-        self._columns = list(dict.fromkeys(column for record in records for column in record.labels))
+        self._columns = columns_in(records)
 
     def columns(self) -> Iterator[str]:
         for column in self._columns:
@@ -138,9 +138,7 @@ class _Clues:
     def _are_ids(self, cells: Values) -> bool:
         """Whether a column's cells look like ids or names, and not like measurements, dates or classes."""
         counts = Counter(filter(None, cells))
-        if not _few_share_each(counts) or any(
-            DATE.match(cell) or _FRACTION.fullmatch(cell) for cell in counts
-        ):
+        if not _few_share_each(counts) or any(DATE.match(c) or _FRACTION.fullmatch(c) for c in counts):
             return False
         has_numbers = sum(bool(_ID.fullmatch(cell)) for cell in counts) > 0.8 * len(counts)
         few_each = counts.total() / len(counts) <= _USUAL_IMAGES_EACH

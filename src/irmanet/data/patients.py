@@ -1,4 +1,4 @@
-"""Who the patient is: from a column of the table, from DICOM headers or from paths."""
+"""Finding each image's patient: from a column of the table, from DICOM headers or from paths."""
 
 import posixpath
 import re
@@ -8,9 +8,9 @@ from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
 
+from irmanet.core.spelling import column_name, folded
 from irmanet.core.terminal import log
-from irmanet.data.readers.dicom.pixels import patient_id
-from irmanet.data.readers.tables import column_name, folded
+from irmanet.data.readers.dicom.files import patient_id
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError, first_few
 
@@ -53,7 +53,7 @@ _PATIENT_FOLDER = re.compile(r"(?:^|/)((?:patient|subject|sub)[ _-]?\d+)/", re.I
 
 
 class UnknownPatientColumnError(IrmanetError):
-    """Only the user can tell which column names the patient, or that none does."""
+    """Only the user can say which column names the patient, or that none does."""
 
 
 def find_patient_column(file: Path, columns: Mapping[str, Sequence[str]], choice: str | None) -> str | None:
@@ -89,10 +89,8 @@ def find_patient_column(file: Path, columns: Mapping[str, Sequence[str]], choice
 
 def names_patients(column: str) -> bool:
     """Whether a column's values could identify people, and so must not be printed or stored."""
-    patterns = (_PATIENT_ID, _PATIENT_NAME, _CASE_ID, _PERHAPS_PATIENT)
-    return any(pattern.fullmatch(_letters(column)) for pattern in patterns) or bool(
-        _PATIENT_AND_ID.fullmatch(column)
-    )
+    letters, patterns = _letters(column), (_PATIENT_ID, _PATIENT_NAME, _CASE_ID, _PERHAPS_PATIENT)
+    return any(pattern.fullmatch(letters) for pattern in patterns) or bool(_PATIENT_AND_ID.fullmatch(column))
 
 
 def names_cases(column: str) -> bool:
@@ -133,7 +131,7 @@ def _chosen(file: Path, columns: Sequence[str], choice: str) -> str:
 def _ask(file: Path, columns: Sequence[str], reason: str) -> UnknownPatientColumnError:
     return UnknownPatientColumnError(
         f"{file} has {_listed(columns)}, and {reason}. Give data.patient=COLUMN to keep such images "
-        f"on one side of the split, or data.patient={NO_COLUMN} if no column names the patient."
+        f"in the same split, or data.patient={NO_COLUMN} if no column names the patient."
     )
 
 
@@ -142,7 +140,7 @@ def _listed(columns: Sequence[str]) -> str:
 
 
 def lack_patients(records: Sequence[Record]) -> bool:
-    """Whether their table names no patients, or only cases."""
+    """Whether the records' table names no patients, or only cases."""
     return all(record.patient == record.case for record in records)
 
 
@@ -160,14 +158,14 @@ def with_dicom_patients(records: Sequence[Record], unless_all_alike: bool = Fals
 
 
 def with_patients_from_paths(records: Sequence[Record], pattern: str) -> list[Record]:
-    """The records with the patients that ``data.patient_pattern`` finds."""
+    """Add the patients that ``data.patient_pattern`` finds."""
     patients = found_in_paths(pattern, paths_of(records))
     if unmatched := [r.id for r, patient in zip(records, patients, strict=True) if patient is None]:
         if len(unmatched) == len(records):
             raise IrmanetError(f"data.patient_pattern={pattern} matches no path, such as {unmatched[0]}.")
         log(
             f"data.patient_pattern finds no patient in {len(unmatched)} paths, such as {unmatched[0]}. "
-            "Each of these images counts as a patient of its own."
+            "Each of these images counts as a separate patient."
         )
     return [replace(record, patient=patient) for record, patient in zip(records, patients, strict=True)]
 

@@ -107,6 +107,11 @@ def by_name(records: Iterable[Record]) -> list[Record]:
     return sorted(records, key=lambda record: (len(record.id), record.id))
 
 
+def columns_in(records: Iterable[Record]) -> list[str]:
+    """The columns in which any record has a label, in the order of their first use."""
+    return list(dict.fromkeys(column for record in records for column in record.labels))
+
+
 def spread(items: Sequence[_Item], count: int) -> Sequence[_Item]:
     """At most ``count`` of the items, evenly spaced, as a sample that is the same each time."""
     return items[:: math.ceil(len(items) / count) or 1]

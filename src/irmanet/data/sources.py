@@ -10,9 +10,8 @@ from irmanet.core.files import exclusive, replacing
 from irmanet.core.settings import Location, Settings
 from irmanet.data.demo import draw_demo
 from irmanet.data.folders import FOLDER_COLUMN, read_folder
-from irmanet.data.image_column import DEFAULT_COLUMN
 from irmanet.data.irma_files import read_irma
-from irmanet.data.label_table import read_label_table
+from irmanet.data.label_table import DEFAULT_COLUMN, read_label_table
 from irmanet.data.patients import NO_COLUMN, with_patients_from_paths
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError

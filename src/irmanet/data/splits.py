@@ -42,26 +42,29 @@ class Split:
     val: np.ndarray
     test: np.ndarray
 
+    @property
+    def parts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.train, self.val, self.test
+
     def sides(self, records: int) -> list[str]:
         """The name of each record's split."""
-        sides = np.full(records, "unused", dtype=object)
-        sides[self.train], sides[self.val], sides[self.test] = "train", "val", "test"
-        return sides.tolist()
+        names = np.full(records, "unused", dtype=object)
+        names[self.train], names[self.val], names[self.test] = "train", "val", "test"
+        return names.tolist()
 
 
 def related_groups(records: Sequence[Record], near_copies: bool = True) -> list[Group]:
-    """Images that share a patient or a picture, directly or through other images.
+    """Group the images that share a patient or a picture, directly or through other images.
 
     Args:
         near_copies: Whether altered copies count as the same picture, besides identical pixels.
     """
-    return linked_groups(
-        records, find_copies([record.signature for record in records]) if near_copies else ()
-    )
+    links = find_copies([record.signature for record in records]) if near_copies else ()
+    return linked_groups(records, links)
 
 
 def linked_groups(records: Sequence[Record], links: Iterable[Link]) -> list[Group]:
-    """Images that share a patient, their pixels or the source of an export, or that these links join."""
+    """Group the images that share a patient, pixels or an export's source, or that ``links`` join."""
     groups = DisjointSet(range(len(records)))
     first: dict[tuple[str, str], int] = {}
     for position, record in enumerate(records):
@@ -92,16 +95,16 @@ def make_splits(
         ),
     )
     strata = _strata(records, groups, settings, scheme)
-    sides = {side: [group for group in groups if records[group[0]].side == side] for side in ("val", "test")}
-    test = sides["test"] or strata.sample(_without(groups, sides["val"]), settings.test)
+    given = {name: [group for group in groups if records[group[0]].side == name] for name in ("val", "test")}
+    test = given["test"] or strata.sample(_without(groups, given["val"]), settings.test)
     rest = _without(groups, test)
     test = test if settings.test else []  # Named test images are not trained on, even if none are wanted.
     if settings.folds > 1:
         # Folds that only calibrate a refitted model may be fewer than asked for, or none.
         folds = min(settings.folds, strata.most_folds(rest)) if settings.refit else settings.folds
-        held_out = strata.deal(rest, folds) if folds > 1 else [[]]
+        held_out = strata.folds(rest, folds) if folds > 1 else [[]]
     else:
-        held_out = [sides["val"] or strata.sample(rest, settings.validation)]
+        held_out = [given["val"] or strata.sample(rest, settings.validation)]
     trainable = rest if settings.folds > 1 else _without(rest, held_out[0])
     trained = nested_share(trainable, strata.tally, settings.train_fraction)
     splits = [Split(*map(_positions, (_without(trained, val), val, test))) for val in held_out]
@@ -132,12 +135,12 @@ def make_benchmark_splits(
         records: In the order of their names.
     """
     absent = [item.record for item in left_out if item.keeps_place]
-    dealt = by_name([*records, *absent]) if absent else records
+    everything = by_name([*records, *absent]) if absent else records
     positions = {record.id: at for at, record in enumerate(records)}
-    moved = np.array([positions.get(record.id, -1) for record in dealt])
+    moved = np.array([positions.get(record.id, -1) for record in everything])
     return [
-        Split(*(moved[side][moved[side] >= 0] for side in (split.train, split.val, split.test)))
-        for split in make_splits(dealt, settings, scheme, near_copies=False)
+        Split(*(moved[part][moved[part] >= 0] for part in split.parts))
+        for split in make_splits(everything, settings, scheme, near_copies=False)
     ]
 
 
@@ -169,8 +172,8 @@ def find_leaks(records: Sequence[Record]) -> list[LeftOut]:
     in_place = {at for at, _ in _leaking(records, [link for link in links if link.in_place])}
     twins: dict[int, dict[Side | None, Record]] = {}  # By position, the first copy in each split.
     for group in copy_groups(links):
-        by_side = {records[at].side: records[at] for at in reversed(group)}
-        twins.update(dict.fromkeys(group, by_side))
+        by_split = {records[at].side: records[at] for at in reversed(group)}
+        twins.update(dict.fromkeys(group, by_split))
     leaks = []
     for at, held_out in _leaking(records, links):
         record, twin = records[at], twins.get(at, {}).get(held_out.side)

@@ -1,7 +1,7 @@
 """The page that shows a test class by class, or label by label."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from irmanet.core.pages import write_page
 from irmanet.data.drawing import thumbnail
-from irmanet.evaluation.one_vs_rest import ClassFigures, label_set
+from irmanet.evaluation.one_vs_rest import ClassMetrics, label_set
 from irmanet.evaluation.plots import MOST_CLASSES
 from irmanet.evaluation.scores import ScoredImage, Scores
 from irmanet.irma import Scheme, Terms
@@ -28,7 +28,7 @@ class Confusion(NamedTuple):
         counterpart: An image that does have the predicted class.
     """
 
-    truth: ClassFigures
+    truth: ClassMetrics
     prediction: str
     images: int
     differences: Sequence[tuple[str, str, str]]
@@ -40,10 +40,10 @@ class MatrixRow(NamedTuple):
     """A row of the confusion matrix: a true class, with its non-zero counts by column."""
 
     label: str
-    words: str
-    region: str
     images: int
     counts: Mapping[int, int]
+    words: str = ""
+    region: str = ""
 
 
 @dataclass(frozen=True)
@@ -79,15 +79,13 @@ class ClassPage(ScoresPage):
     template: ClassVar[str] = "classes.html"
 
     @cached_property
-    def classes(self) -> dict[str, ClassFigures]:
-        return {figures.label: figures for figures in self.scores.classes}
+    def classes(self) -> dict[str, ClassMetrics]:
+        return {c.label: c for c in self.scores.classes}
 
     @cached_property
-    def table(self) -> list[ClassFigures]:
+    def table(self) -> list[ClassMetrics]:
         """The classes, sorted by their number of misclassified images, highest first."""
-        return sorted(self.classes.values(), key=lambda c: (c.correct - c.images, -c.images))[
-            :MOST_TABLE_ROWS
-        ]
+        return sorted(self.scores.classes, key=lambda c: (c.correct - c.images, -c.images))[:MOST_TABLE_ROWS]
 
     @cached_property
     def taken_for(self) -> dict[str, tuple[str, int]]:
@@ -103,7 +101,8 @@ class ClassPage(ScoresPage):
         """The confusion matrix of the commonest classes, sorted by anatomy to keep confusions together."""
         commonest = sorted(self.classes.values(), key=lambda c: -c.images - c.predicted)[:MOST_CLASSES]
         labels = sorted((c.label for c in commonest), key=lambda label: (self._anatomy(label), label))
-        return _rows(self._counts, labels, self.brief, self._region)
+        rows = _rows(self._counts, labels)
+        return [row._replace(words=self.brief(row.label), region=self._region(row.label)) for row in rows]
 
     @cached_property
     def region_matrix(self) -> list[MatrixRow]:
@@ -112,9 +111,7 @@ class ClassPage(ScoresPage):
         for (truth, said), count in self._counts.items():
             counts[self._region(truth), self._region(said)] += count
         regions = list(dict.fromkeys(map(self._region, sorted(self.classes, key=self._anatomy))))
-        return (
-            _rows(counts, regions, lambda _: "", lambda _: "") if 1 < len(regions) < len(self.classes) else []
-        )
+        return _rows(counts, regions) if 1 < len(regions) < len(self.classes) else []
 
     def brief(self, label: str) -> str:
         return self.terms.brief(label, self.scheme.axes)
@@ -154,12 +151,7 @@ class ClassPage(ScoresPage):
         return [(truth, said) for (truth, said), _ in self._counts.most_common() if truth != said]
 
 
-def _rows(
-    counts: Mapping[Pair, int],
-    labels: Sequence[str],
-    words: Callable[[str], str],
-    region: Callable[[str], str],
-) -> list[MatrixRow]:
+def _rows(counts: Mapping[Pair, int], labels: Sequence[str]) -> list[MatrixRow]:
     columns = {label: column for column, label in enumerate(labels)}
     images: Counter[str] = Counter()
     cells: dict[str, dict[int, int]] = defaultdict(dict)
@@ -167,13 +159,13 @@ def _rows(
         images[truth] += count
         if said in columns:
             cells[truth][columns[said]] = count
-    return [MatrixRow(label, words(label), region(label), images[label], cells[label]) for label in labels]
+    return [MatrixRow(label, images[label], cells[label]) for label in labels]
 
 
 class LabelErrors(NamedTuple):
     """A label, with its most confident misses and false alarms."""
 
-    figures: ClassFigures
+    metrics: ClassMetrics
     missed: Sequence[ScoredImage]
     false_alarms: Sequence[ScoredImage]
 
@@ -183,8 +175,8 @@ class LabelPage(ScoresPage):
     template: ClassVar[str] = "labels.html"
 
     @cached_property
-    def table(self) -> list[ClassFigures]:
-        """The labels with the most errors come first."""
+    def table(self) -> list[ClassMetrics]:
+        """The labels, sorted by their number of errors, highest first."""
         return sorted(self.scores.classes, key=lambda c: (-_errors(c), -c.images))[:MOST_TABLE_ROWS]
 
     @cached_property
@@ -192,15 +184,15 @@ class LabelPage(ScoresPage):
         images = sorted((image for _, image in self.scores.labelled), key=lambda image: -image.confidence)
         wrong = [(image, labels) for image in images if (labels := image.mistakes(self.scheme))]
         listed = []
-        for figures in filter(_errors, self.table[:LISTED]):
+        for metrics in filter(_errors, self.table[:LISTED]):
             missed: list[ScoredImage] = []
             false_alarms: list[ScoredImage] = []
-            for image in (image for image, labels in wrong if figures.label in labels):
-                said = figures.label in label_set(self.scheme, image.prediction)
+            for image in (image for image, labels in wrong if metrics.label in labels):
+                said = metrics.label in label_set(self.scheme, image.prediction)
                 (false_alarms if said else missed).append(image)
-            listed.append(LabelErrors(figures, missed[: EXAMPLES - 1], false_alarms[: EXAMPLES - 1]))
+            listed.append(LabelErrors(metrics, missed[: EXAMPLES - 1], false_alarms[: EXAMPLES - 1]))
         return listed
 
 
-def _errors(figures: ClassFigures) -> int:
-    return figures.images + figures.predicted - 2 * figures.correct
+def _errors(metrics: ClassMetrics) -> int:
+    return metrics.images + metrics.predicted - 2 * metrics.correct

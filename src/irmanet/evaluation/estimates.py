@@ -12,20 +12,18 @@ from irmanet.core.files import write_csv
 from irmanet.core.spelling import column_name
 from irmanet.core.terminal import print_table
 from irmanet.data.patients import names_patients
-from irmanet.data.records import Record
+from irmanet.data.records import Record, columns_in
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.intervals import Estimate
-from irmanet.evaluation.label_map import columns_in
 from irmanet.evaluation.metrics import error_name, image_error
 from irmanet.evaluation.one_vs_rest import OneClass, describe_metrics
 from irmanet.evaluation.scores import Scores
-from irmanet.evaluation.statistics import ImageMean, Jackknife, renumbered, statistics_of
+from irmanet.evaluation.statistics import ImageMean, Jackknife, Statistic, renumbered, statistics_of
 from irmanet.irma import Scheme
 from irmanet.irma.schemes import ROW_SEPARATOR
 
 MOST_SUBGROUPS = 200
 _FEW = 5  # In a small test, up to this many subgroups may well have one patient each.
-
 _HEADER = ("class", "images", "patients", "positives", "metric", "value", "low", "high")
 _MOST_CLASSES_PRINTED = 30
 
@@ -44,7 +42,7 @@ class Estimates:
     images: int
     patients: int | None
     positives: int | None
-    figures: dict[str, Estimate]
+    metrics: dict[str, Estimate]
 
 
 def estimates(scores: Scores, scheme: Scheme, among: Sequence[int] | None = None) -> list[Estimates]:
@@ -61,11 +59,9 @@ def estimates(scores: Scores, scheme: Scheme, among: Sequence[int] | None = None
     def patients(rows: np.ndarray) -> int | None:
         return len(rows if groups is None else np.unique(groups[rows])) if has_patients else None
 
-    def keep(one: OneClass, figures: dict[str, Jackknife]) -> None:
+    def keep(one: OneClass, metrics: dict[str, Jackknife]) -> None:
         counts = len(one.true), patients(one.positions), int(one.true.sum())
-        by_class.append(
-            Estimates(one.label, *counts, {name: metric.interval() for name, metric in figures.items()})
-        )
+        by_class.append(Estimates(one.label, *counts, _intervals(metrics)))
 
     overall = statistics_of(scores.answers(scheme, positions), groups, keep, scores.positive)
     if not scheme.is_multilabel:
@@ -73,16 +69,20 @@ def estimates(scores: Scores, scheme: Scheme, among: Sequence[int] | None = None
     for name in {f"{error_name(scheme, wildcards)}_mean" for wildcards in (False, True)} & {*scores.metrics}:
         errors = [image_error(scheme, truth, scores.images[at].prediction) for at, truth in labelled]
         overall[name] = ImageMean(np.array(errors), renumbered(groups), is_share=False)
-    figures = {name: metric.interval() for name, metric in overall.items()}
-    return [Estimates(None, len(positions), patients(np.arange(len(positions))), None, figures), *by_class]
+    summary = Estimates(None, len(positions), patients(np.arange(len(positions))), None, _intervals(overall))
+    return [summary, *by_class]
+
+
+def _intervals(statistics: Mapping[str, Statistic]) -> dict[str, Estimate]:
+    return {name: statistic.interval() for name, statistic in statistics.items()}
 
 
 def subgroups(scores: Scores, scheme: Scheme, column: str) -> Iterator[tuple[str, list[Estimates]]]:
     """Yield the estimates for each value of a column. Images with an empty cell come last, under ``""``."""
     positions = _by_value([image.record for image in scores.images], column)
     for value in sorted(positions, key=lambda text: (not text, text.zfill(12) if text.isdecimal() else text)):
-        if figures := estimates(scores, scheme, positions[value]):
-            yield value, figures
+        if found := estimates(scores, scheme, positions[value]):
+            yield value, found
 
 
 def refuse_patient_column(column: str, patient_column: str | None) -> None:
@@ -95,7 +95,7 @@ def require_subgroups(records: Sequence[Record], column: str) -> None:
     if not values:
         raise IrmanetError(
             f"--by {column}: the images to score have no values in such a column. "
-            f"They have {first_few(columns_in(records), limit=30)}."
+            f"They have {first_few(sorted(columns_in(records)), limit=30)}."
         )
     if len(values) > _FEW and all(
         len({records[at].patient or at for at in positions}) == 1 for positions in values
@@ -110,8 +110,8 @@ def require_subgroups(records: Sequence[Record], column: str) -> None:
 
 def _of_patients(column: str) -> IrmanetError:
     return IrmanetError(
-        f"--by {column}: that column tells patients apart, and the results would name them. "
-        "Take one that many share, such as sex or site."
+        f"--by {column}: that column identifies patients, and the results would name them. "
+        "Choose a column whose values many patients share, such as sex or site."
     )
 
 
@@ -150,11 +150,9 @@ class EstimateTables:
 
     def print(self, metrics: Mapping[str, float]) -> None:
         """Print the tables. ``metrics`` holds every metric, with or without an interval."""
-        figures = {
-            f"test/{name}": estimate for part in self.overall[:1] for name, estimate in part.figures.items()
-        }
+        summary = {f"test/{name}": e for part in self.overall[:1] for name, e in part.metrics.items()}
         rows = (
-            [name, str(value) if isinstance(value, int) else f"{value:.4g}", _range(figures.get(name))]
+            [name, str(value) if isinstance(value, int) else f"{value:.4g}", _range(summary.get(name))]
             for name, value in metrics.items()
         )
         note = f"Intervals resample {'patients' if self.by_patient else 'images'}."
@@ -163,33 +161,30 @@ class EstimateTables:
         if 0 < len(classes := self.overall[1:]) <= _MOST_CLASSES_PRINTED:
             counts = [[str(part.label), f"{part.positives} of {part.images}"] for part in classes]
             _print(["class", "images"], counts, classes, "Each class against the others")
+        note = "Macro means are over the classes that a subgroup has."
+        note = f"{describe_metrics(self.positive) if self.positive else note} subgroups.csv has each class."
         for column, values in self.by.items():
             parts = [subgroup[0] for subgroup in values.values()]
             counts = [
                 [value or "(empty)", str(part.images), str(part.patients or "-")]
                 for value, part in zip(values, parts, strict=True)
             ]
-            note = "Macro means are over the classes that a subgroup has."
-            note = (
-                f"{describe_metrics(self.positive) if self.positive else note} subgroups.csv has each class."
-            )
             _print([column, "images", "patients"], counts, parts, f"By {column}", note)
 
 
 def _rows(parts: Sequence[Estimates]) -> Iterator[tuple[object, ...]]:
     for part in parts:
-        for name, estimate in part.figures.items():
+        for name, estimate in part.metrics.items():
             yield part.label, part.images, part.patients, part.positives, name, *astuple(estimate)
 
 
 def _print(
     header: list[str], counts: list[list[str]], parts: Sequence[Estimates], title: str, note: str = ""
 ) -> None:
-    names = list(
-        dict.fromkeys(name for p in sorted(parts, key=lambda p: -len(p.figures)) for name in p.figures)
-    )
+    fullest_first = sorted(parts, key=lambda part: -len(part.metrics))
+    names = list(dict.fromkeys(name for part in fullest_first for name in part.metrics))
     rows = (
-        [*cells, *(f"{e.mean:.3f} {_range(e)}" if (e := part.figures.get(name)) else "-" for name in names)]
+        [*cells, *(f"{e.mean:.3f} {_range(e)}" if (e := part.metrics.get(name)) else "-" for name in names)]
         for cells, part in zip(counts, parts, strict=True)
     )
     print_table([*header, *names], rows, title, note)

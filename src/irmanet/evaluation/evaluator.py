@@ -133,7 +133,7 @@ class Evaluator:
         if len(split.test):
             parts["test"] = self._score(split.test, index)
         metrics = {
-            f"{side}/{name}": value for side, part in parts.items() for name, value in part.metrics.items()
+            f"{key}/{name}": value for key, part in parts.items() for name, value in part.metrics.items()
         }
         if "test" in parts and parts["test"].labelled:
             commonest = mode(truth for truth, _ in parts["train"].labelled)

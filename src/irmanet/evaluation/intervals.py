@@ -13,7 +13,6 @@ _FLIPS = 20_000
 _VALUES_AT_ONCE = 2**22
 TAIL = 0.025
 _Z = float(stats.norm.isf(TAIL))
-
 _LEAST_P = 1e-12
 
 
@@ -39,9 +38,8 @@ def wilson(share: float, count: float, z: float = _Z) -> Estimate:
     share = min(max(share, 0.0), 1.0)
     centre = (count * share + z**2 / 2) / (count + z**2)
     margin = z * np.sqrt(count * share * (1 - share) + z**2 / 4) / (count + z**2)
-    return Estimate(
-        share, float(np.clip(centre - margin, 0, share)), float(np.clip(centre + margin, share, 1))
-    )
+    low, high = np.clip(centre - margin, 0, share), np.clip(centre + margin, share, 1)
+    return Estimate(share, float(low), float(high))
 
 
 def mean_interval(values: np.ndarray, least: float = 0.0) -> Estimate:
@@ -85,10 +83,6 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return adjusted[np.argsort(order)].tolist()
 
 
-def _batch(values: np.ndarray) -> int:
-    return max(1, _VALUES_AT_ONCE // len(values))
-
-
 def with_seed_variation(
     change: Estimate, p: float, first: Sequence[float], second: Sequence[float]
 ) -> tuple[Estimate, float]:
@@ -109,7 +103,7 @@ def with_seed_variation(
     below, above = change.mean - change.low, change.high - change.mean
 
     def margin(of_images: float, tail: float) -> float:
-        scale = stats.norm.isf(tail) / stats.norm.isf(TAIL)
+        scale = stats.norm.isf(tail) / _Z
         return hypot(of_images * scale, error * stats.t.isf(tail, degrees))
 
     def beyond_zero(level: float) -> float:
@@ -139,3 +133,7 @@ def _welch(first: Sequence[float], second: Sequence[float]) -> tuple[float, floa
     if not (total := sum(part for part, _ in parts)):
         return 0.0, 0.0
     return sqrt(total), 1 / sum((part / total) ** 2 / degrees for part, degrees in parts)
+
+
+def _batch(values: np.ndarray) -> int:
+    return max(1, _VALUES_AT_ONCE // len(values))

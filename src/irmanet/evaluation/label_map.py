@@ -43,7 +43,7 @@ def read_rules(typed: Sequence[str], file: Path | None) -> list[Rule]:
     if file:
         table = read_table(file, "label")
         if "class" not in table.columns:
-            raise IrmanetError(f"{file} needs the columns 'label', for the data's, and 'class', the model's.")
+            raise IrmanetError(f"{file} needs the columns 'label' (in the data) and 'class' (of the model).")
         rules += [Rule(row["label"], row.cells.get("class", ""), row.place) for row in table.rows]
     return rules
 
@@ -101,16 +101,17 @@ class LabelMap:
                 raise IrmanetError(f"{rule}: the data's labels are {first_few([*named], limit=_LISTED)}.")
         if not (new := sorted(set(named.values()) - {"", *self.classes})):
             return
-        if self.data.axes and self.model.axes:
-            log(f"The model was not trained on these classes, so they count as wrong: {first_few(new)}.")
-            return
+        warning = f"The model was not trained on these classes, so they count as wrong: {first_few(new)}."
         advice = (
             f"Map each onto one of its classes ({first_few(self.classes, limit=_LISTED)}) as in "
             f"{Rule(new[0], self.classes[0])}, or leave it out with {Rule(new[0], '')}."
         )
-        if self.model.axes or not {*self.classes} & {*named.values()}:
+        if self.data.axes and self.model.axes:
+            log(warning)
+        elif self.model.axes or not {*self.classes} & {*named.values()}:
             raise IrmanetError(f"The model does not know {first_few(new, limit=_LISTED)}. {advice}")
-        log(f"The model was not trained on these classes, so they count as wrong: {first_few(new)}. {advice}")
+        else:
+            log(f"{warning} {advice}")
 
     @cached_property
     def _targets(self) -> dict[str, str]:
@@ -120,7 +121,7 @@ class LabelMap:
                 classes = first_few(self.classes, limit=_LISTED)
                 raise IrmanetError(f"{rule}: the model has no class {rule.target!r}. It has {classes}.")
             if targets.setdefault(self._key(rule.label), target) != target:
-                raise IrmanetError(f"{rule}: {rule.label!r} is mapped twice. Keep one of them.")
+                raise IrmanetError(f"{rule}: {rule.label!r} is mapped twice. Keep one rule for it.")
         return targets
 
     def _class(self, label: str) -> str | None:

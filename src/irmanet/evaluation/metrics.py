@@ -12,7 +12,6 @@ from irmanet.irma.code import WILDCARD
 from irmanet.irma.schemes import AXIS_SCHEMES
 
 PRECISION_RANKS = (1, 5, 10)
-
 BANDS = 10
 
 
@@ -62,14 +61,14 @@ def annotation_metrics(
     return metrics
 
 
-def ranking_figures(relevant: np.ndarray) -> dict[str, np.ndarray]:
+def ranking_metrics(relevant: np.ndarray) -> dict[str, np.ndarray]:
     """Each query's precisions, from ``(queries, archive)`` booleans in the order of its ranking.
 
     A query with nothing relevant in the archive has an average precision of 0.
     """
     precisions = relevant.cumsum(1) / np.arange(1, relevant.shape[1] + 1)
-    figures = {f"precision_at_{k}": precisions[:, min(k, relevant.shape[1]) - 1] for k in PRECISION_RANKS}
-    return {**figures, "map": (precisions * relevant).sum(1) / np.maximum(relevant.sum(1), 1)}
+    metrics = {f"precision_at_{k}": precisions[:, min(k, relevant.shape[1]) - 1] for k in PRECISION_RANKS}
+    return {**metrics, "map": (precisions * relevant).sum(1) / np.maximum(relevant.sum(1), 1)}
 
 
 @dataclass(frozen=True)

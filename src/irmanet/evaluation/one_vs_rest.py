@@ -25,7 +25,7 @@ _MACRO = "macro_"
 
 
 class Probabilities:
-    """Takes one batch of rows at a time, and gives back rows or one class's column, in float32."""
+    """A float32 matrix of images by classes that grows batch by batch, and spills to a temporary file."""
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes = list(classes)
@@ -66,7 +66,7 @@ class Curves(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ClassFigures:
+class ClassMetrics:
     """One class's metrics, over the images where it is known. A ratio with a zero denominator is None.
 
     Attributes:
@@ -115,11 +115,11 @@ class OneClass(NamedTuple):
         """Whether the class has positives and negatives, and so counts in a macro mean."""
         return bool(self.true.any() and not self.true.all())
 
-    def figures(self) -> ClassFigures:
+    def metrics(self) -> ClassMetrics:
         images, predicted = int(self.true.sum()), int(self.predicted.sum())
         counts = images, len(self.true) - images, predicted, int((self.true & self.predicted).sum())
         if self.probabilities is None or not self.has_both:
-            return ClassFigures(self.label, *counts)
+            return ClassMetrics(self.label, *counts)
         from sklearn.metrics import roc_curve  # Takes a second to load, which a report need not wait for.
 
         # One curve gives both areas, in a fifth of the time of a call for each.
@@ -128,7 +128,7 @@ class OneClass(NamedTuple):
         precision = found / (found + false_alarms)
         areas = float(np.trapezoid(recall, false_rate)), float(np.diff(recall) @ precision)
         curves = _thinned(Curves(false_rate, recall, np.r_[precision[0], precision]))
-        return ClassFigures(self.label, *counts, *areas, curves)
+        return ClassMetrics(self.label, *counts, *areas, curves)
 
 
 @dataclass(frozen=True)
@@ -190,9 +190,9 @@ def label_set(scheme: Scheme, label: str) -> frozenset[str]:
     return frozenset([scheme.without_wildcards(label)])
 
 
-def macro_means(classes: Sequence[ClassFigures]) -> dict[str, float]:
+def macro_means(classes: Sequence[ClassMetrics]) -> dict[str, float]:
     """Average each metric over the classes with both positives and negatives. Omit it if no class has it."""
-    counted = [figures for figures in classes if figures.images and figures.negatives]
+    counted = [c for c in classes if c.images and c.negatives]
     values = {name: [v for c in counted if (v := getattr(c, name)) is not None] for name in MACRO_MEANS}
     return {name: fmean(by_class) for name, by_class in values.items() if by_class}
 
@@ -223,16 +223,16 @@ def require_positive_class(scheme: Scheme, classes: Sequence[str]) -> None:
     else:
         problem = (
             f"a finding is one of two classes, and the model has {len(classes)} ({first_few(classes)}). "
-            "Leave it out; classes.csv has the figures of each class."
+            "Leave it out; classes.csv has the metrics of each class."
         )
     raise IrmanetError(f"scheme.positive={scheme.positive}: {problem}")
 
 
-def finding_metrics(finding: ClassFigures, classes: Sequence[ClassFigures]) -> dict[str, float]:
+def finding_metrics(finding: ClassMetrics, classes: Sequence[ClassMetrics]) -> dict[str, float]:
     """Return the positive class's metrics under the plain names, and the macro means as ``macro_*``."""
-    figures = {name: getattr(finding, name) for name in MACRO_MEANS if finding.images or name != "f1"}
+    values = {name: getattr(finding, name) for name in MACRO_MEANS if finding.images or name != "f1"}
     return {
-        **{name: value for name, value in figures.items() if value is not None},
+        **{name: value for name, value in values.items() if value is not None},
         PREVALENCE: finding.images / (finding.images + finding.negatives),
         **{f"{_MACRO}{name}": value for name, value in macro_means(classes).items()},
     }

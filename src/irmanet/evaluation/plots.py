@@ -15,7 +15,7 @@ from PIL import Image, ImageColor, ImageDraw
 
 from irmanet.data.drawing import COLOURS, INK, RIGHT, WRONG, font, save_picture
 from irmanet.evaluation.metrics import Band, calibration_error
-from irmanet.evaluation.one_vs_rest import ClassFigures, macro_means
+from irmanet.evaluation.one_vs_rest import ClassMetrics, macro_means
 
 MOST_CLASSES = 250
 _MARGIN, _TITLE = 12, 44
@@ -78,33 +78,33 @@ def confusion_matrix(pairs: Sequence[tuple[str, str]], names: Mapping[str, str])
 
 @matplotlib.rc_context(_STYLE)
 def draw_curves(
-    classes: Sequence[ClassFigures], name: Callable[[str], str], path: Path, positive: str | None = None
+    classes: Sequence[ClassMetrics], name: Callable[[str], str], path: Path, positive: str | None = None
 ) -> None:
     """Draw ROC and precision-recall curves: of the positive class if given, otherwise of every class.
 
     With more classes than colours, only the classes with the lowest AUROC get a colour.
     """
-    classes = [figures for figures in classes if positive in (None, figures.label)]
-    curves = {figures: figures.curves for figures in classes if figures.curves}
+    classes = [one for one in classes if positive in (None, one.label)]
+    curves = {one: one.curves for one in classes if one.curves}
     if not curves:
         return
     many = len(curves) > len(COLOURS)
-    named = sorted(curves, key=lambda figures: figures.auroc or 0)[:_WEAKEST] if many else list(curves)
+    named = sorted(curves, key=lambda one: one.auroc or 0)[:_WEAKEST] if many else list(curves)
     means, whose = macro_means(classes), "the finding's" if positive else "mean"
     figure = Figure((12.4, 4.6), dpi=130)
     roc = _unit_axes(figure, (0.05, 0.12, 0.29, 0.78), "1 - specificity", "Sensitivity", margin=0.02)
     precision = _unit_axes(figure, (0.4, 0.12, 0.29, 0.78), "Recall (sensitivity)", "Precision", margin=0.02)
     roc.plot((0, 1), (0, 1), color=INK, linewidth=0.7, linestyle=":")
     lines = []
-    for figures, colour in zip(named, COLOURS, strict=False):
-        false_rate, recall, precisions = curves[figures]
-        areas = f"AUROC {figures.auroc:.3f}, AP {figures.average_precision:.3f}, n = {figures.images}"
-        legend = f" {_short(name(figures.label))}\n {areas}"  # A leading _ would hide it.
+    for one, colour in zip(named, COLOURS, strict=False):
+        false_rate, recall, precisions = curves[one]
+        areas = f"AUROC {one.auroc:.3f}, AP {one.average_precision:.3f}, n = {one.images}"
+        legend = f" {_short(name(one.label))}\n {areas}"  # A leading _ would hide it.
         lines += roc.plot(false_rate, recall, color=colour, label=legend)
         precision.plot(recall, precisions, color=colour, drawstyle="steps-pre")
     if many:
         grey: dict[str, Any] = {"colors": _GREY, "linewidths": 0.6, "alpha": 0.4, "zorder": 1}
-        rest = [curve for figures, curve in curves.items() if figures not in named]
+        rest = [curve for one, curve in curves.items() if one not in named]
         roc.add_collection(LineCollection([np.c_[curve[0], curve[1]] for curve in rest], **grey))
         steps = [np.c_[curve[1].repeat(2)[:-1], curve[2].repeat(2)[1:]] for curve in rest]
         precision.add_collection(LineCollection(steps, **grey))
@@ -122,9 +122,9 @@ def draw_curves(
 
 
 @matplotlib.rc_context(_STYLE)
-def draw_label_errors(classes: Sequence[ClassFigures], path: Path) -> None:
+def draw_label_errors(classes: Sequence[ClassMetrics], path: Path) -> None:
     """Draw each label's hits, misses and false alarms, the multi-label stand-in for a confusion matrix."""
-    shown = sorted(classes, key=lambda figures: -figures.images)[:_MOST_BARS]
+    shown = sorted(classes, key=lambda one: -one.images)[:_MOST_BARS]
     counts = np.array([(c.correct, c.images - c.correct, c.predicted - c.correct) for c in shown])
     found, missed, false_alarms = counts.T
     height, rows = 1.2 + 0.24 * len(shown), range(len(shown))
@@ -135,7 +135,7 @@ def draw_label_errors(classes: Sequence[ClassFigures], path: Path) -> None:
     panel.barh(rows, false_alarms, left=found + missed, color=_GREY, label="False alarms")
     for row, three in enumerate(counts):
         panel.text(three.sum(), row, " " + " / ".join(map(str, three)), va="center", fontsize=8)
-    panel.set_yticks(rows, [_short(figures.label) for figures in shown])
+    panel.set_yticks(rows, [_short(one.label) for one in shown])
     panel.yaxis.set_label_coords(0, 0)  # It has no label, but would measure every tick to place one.
     some = f", for the {len(shown)} commonest of {len(classes)} labels" if classes[len(shown) :] else ""
     panel.set(ylim=(len(shown) - 0.5, -0.5), xlabel=f"Test images{some}")

@@ -11,7 +11,7 @@ from irmanet.core.files import write_csv
 from irmanet.data.drawing import RIGHT, WRONG, Tile, as_picture, contact_sheet, pixels_or_blank, save_picture
 from irmanet.evaluation.class_page import ClassPage, LabelPage
 from irmanet.evaluation.metrics import agrees, image_error
-from irmanet.evaluation.one_vs_rest import MACRO_MEANS
+from irmanet.evaluation.one_vs_rest import MACRO_MEANS, ClassMetrics
 from irmanet.evaluation.plots import confusion_matrix, draw_curves, draw_label_errors, draw_reliability
 from irmanet.evaluation.scores import ScoredImage, Scores
 from irmanet.evaluation.stored_answers import ALL_UNKNOWN, PATIENT_GROUPS, PREDICTIONS
@@ -21,49 +21,6 @@ from irmanet.irma.schemes import LABEL_SEPARATOR
 PICTURES = "pictures"  # Everything that shows a radiograph is in this folder, and nothing else is.
 UNNAMED = "unnamed"  # A folder within PICTURES: the same sheets without the images' ids.
 _QUERIES, _MISTAKES, _PER_ROW = 6, 12, 6
-
-
-def write_tables(folder: Path, scores: Scores, scheme: Scheme, terms: Terms) -> None:
-    images = scores.images
-    write_predictions(folder / PREDICTIONS, scores, scheme)
-    if stored := scores.probabilities:
-        # float32 is written with the fewest digits that read back exactly, so no curve changes.
-        rows = ((image.record.id, *row) for image, row in zip(images, stored.rows(), strict=True))
-        write_csv(folder / "probabilities.csv", ("image_id", *(f"p_{c}" for c in stored.classes)), rows)
-    if (groups := scores.patient_groups) is not None:
-        numbered = zip((image.record.id for image in images), groups.tolist(), strict=True)
-        write_csv(folder / PATIENT_GROUPS, ("image_id", "group"), numbered)
-    if retrieved := [image for image in images if image.matches]:
-        header = ("image_id", "truth", "match_id", "match", *(["right"] if scheme.is_multilabel else []))
-        write_csv(folder / "matches.csv", header, (_match_row(image)[: len(header)] for image in retrieved))
-    if scores.classes:
-        write_csv(
-            folder / "classes.csv",
-            ("class", "terms", "images", "predicted", "correct", "recall", "precision", *MACRO_MEANS),
-            (
-                [
-                    *(c.label, terms.describe(c.label, scheme.axes), c.images, c.predicted, c.correct),
-                    *(ratio and round(ratio, 4) for ratio in (c.sensitivity, c.precision)),
-                    *(getattr(c, name) for name in MACRO_MEANS),
-                ]
-                for c in scores.classes
-            ),
-        )
-
-
-def write_predictions(path: Path, scores: Scores, scheme: Scheme) -> None:
-    header = ("image_id", "truth", "prediction", "confidence", *(["unknown"] if scheme.is_multilabel else []))
-    write_csv(path, header, (_prediction_row(image)[: len(header)] for image in scores.images))
-
-
-def _prediction_row(image: ScoredImage) -> tuple[object, ...]:
-    unknown = ALL_UNKNOWN if image.truth is None else LABEL_SEPARATOR.join(sorted(image.unknown))
-    return image.record.id, image.truth, image.prediction, round(image.confidence, 6), unknown
-
-
-def _match_row(image: ScoredImage) -> tuple[object, ...]:
-    right = None if image.sought is None else int(image.right_matches[0])
-    return image.record.id, image.sought, image.matches[0].id, image.matches[0].label, right
 
 
 @dataclass(frozen=True)
@@ -96,7 +53,7 @@ class EvaluationReport:
 
     def _draw_confusions(self, path: Path) -> None:
         pairs = [(truth, self.scheme.without_wildcards(i.prediction)) for truth, i in self.scores.labelled]
-        labels = [figures.label for figures in self.scores.classes]
+        labels = [c.label for c in self.scores.classes]
         if self.scheme.name == "irma":  # By anatomy, so that likely confusions lie near the diagonal.
             labels.sort(key=lambda code: code.split("-")[2])
         names = {label: f"{self._brief(label)}  {label}".strip() for label in labels}
@@ -119,33 +76,20 @@ class EvaluationReport:
     def _draw_mistakes(self, path: Path) -> None:
         wrong = [pair for pair in self.scores.labelled if self._error(*pair) is not None]
         wrong.sort(key=lambda pair: (-(self._error(*pair) or 0), -pair[1].confidence))
-        tiles = [
-            Tile(
-                pixels_or_blank(image.record.path),
-                [
-                    image.record.id,
-                    f"true {_spaced(truth)}",
-                    self._brief(truth),
-                    f"said {_spaced(image.prediction)} ({image.confidence:.0%})",
-                    self._brief(image.prediction),
-                ],
-            )
-            for truth, image in wrong[:_MISTAKES]
-        ]
-        if tiles:
+        if tiles := [self._mistake_tile(*pair) for pair in wrong[:_MISTAKES]]:
             rows = [tiles[start : start + _PER_ROW] for start in range(0, len(tiles), _PER_ROW)]
             _save_sheets(path, f"The worst {len(tiles)} of {len(wrong)} test mistakes", rows)
 
+    def _mistake_tile(self, truth: str, image: ScoredImage) -> Tile:
+        true, said = f"true {_spaced(truth)}", f"said {_spaced(image.prediction)} ({image.confidence:.0%})"
+        caption = [image.record.id, true, self._brief(truth), said, self._brief(image.prediction)]
+        return Tile(pixels_or_blank(image.record.path), caption)
+
     def _draw_matches(self, path: Path) -> None:
-        queries = [image for image in self.scores.images if image.matches]
-        if queries:
+        if queries := [image for image in self.scores.images if image.matches]:
             chosen = np.random.default_rng(0).permutation(len(queries))[:_QUERIES]
-            rule = (
-                "shares a label, orange does not"
-                if self.scheme.is_multilabel
-                else "has the same label, orange another"
-            )
-            title = f"Test images (left) and their best matches: blue {rule}"
+            right = "shares a label" if self.scheme.is_multilabel else "has the same label"
+            title = f"Test images (left) and their best matches: blue {right}, orange does not"
             _save_sheets(path, title, [_match_tiles(queries[at]) for at in chosen], side=160)
 
     def _in_legend(self, label: str) -> str:
@@ -153,6 +97,45 @@ class EvaluationReport:
 
     def _brief(self, label: str) -> str:
         return self.terms.brief(label, self.scheme.axes)
+
+
+def write_tables(folder: Path, scores: Scores, scheme: Scheme, terms: Terms) -> None:
+    images = scores.images
+    write_predictions(folder / PREDICTIONS, scores, scheme)
+    if stored := scores.probabilities:
+        # float32 is written with the fewest digits that read back exactly, so no curve changes.
+        rows = ((image.record.id, *row) for image, row in zip(images, stored.rows(), strict=True))
+        write_csv(folder / "probabilities.csv", ("image_id", *(f"p_{c}" for c in stored.classes)), rows)
+    if (groups := scores.patient_groups) is not None:
+        numbered = zip((image.record.id for image in images), groups.tolist(), strict=True)
+        write_csv(folder / PATIENT_GROUPS, ("image_id", "group"), numbered)
+    if retrieved := [image for image in images if image.matches]:
+        header = ("image_id", "truth", "match_id", "match", *(["right"] if scheme.is_multilabel else []))
+        write_csv(folder / "matches.csv", header, (_match_row(image)[: len(header)] for image in retrieved))
+    if scores.classes:
+        header = ("class", "terms", "images", "predicted", "correct", "recall", "precision", *MACRO_MEANS)
+        described = (_class_row(c, terms.describe(c.label, scheme.axes)) for c in scores.classes)
+        write_csv(folder / "classes.csv", header, described)
+
+
+def write_predictions(path: Path, scores: Scores, scheme: Scheme) -> None:
+    header = ("image_id", "truth", "prediction", "confidence", *(["unknown"] if scheme.is_multilabel else []))
+    write_csv(path, header, (_prediction_row(image)[: len(header)] for image in scores.images))
+
+
+def _prediction_row(image: ScoredImage) -> tuple[object, ...]:
+    unknown = ALL_UNKNOWN if image.truth is None else LABEL_SEPARATOR.join(sorted(image.unknown))
+    return image.record.id, image.truth, image.prediction, round(image.confidence, 6), unknown
+
+
+def _class_row(c: ClassMetrics, words: str) -> tuple[object, ...]:
+    rounded = (ratio and round(ratio, 4) for ratio in (c.sensitivity, c.precision))
+    return c.label, words, c.images, c.predicted, c.correct, *rounded, *(getattr(c, n) for n in MACRO_MEANS)
+
+
+def _match_row(image: ScoredImage) -> tuple[object, ...]:
+    right = None if image.sought is None else int(image.right_matches[0])
+    return image.record.id, image.sought, image.matches[0].id, image.matches[0].label, right
 
 
 def draw_reconstructions(pictures: Mapping[str, Tensor], folder: Path) -> None:
@@ -165,10 +148,8 @@ def draw_reconstructions(pictures: Mapping[str, Tensor], folder: Path) -> None:
         ]
         for name, batch in pictures.items()
     ]
-    save_picture(
-        contact_sheet("Features, and what the autoencoder makes of them", rows),
-        folder / PICTURES / "reconstructions.png",
-    )
+    sheet = contact_sheet("Features, and the autoencoder's reconstructions", rows)
+    save_picture(sheet, folder / PICTURES / "reconstructions.png")
 
 
 def _save_sheets(path: Path, title: str, rows: Sequence[Sequence[Tile]], **layout: int) -> None:
@@ -179,17 +160,11 @@ def _save_sheets(path: Path, title: str, rows: Sequence[Sequence[Tile]], **layou
 
 
 def _match_tiles(query: ScoredImage) -> list[Tile]:
-    return [
-        Tile(pixels_or_blank(query.record.path), [query.record.id, _spaced(query.sought)]),
-        *(
-            Tile(
-                pixels_or_blank(Path(m.path)),
-                [m.id, _spaced(m.label)],
-                RIGHT if right else WRONG,
-            )
-            for m, right in zip(query.matches, query.right_matches, strict=True)
-        ),
-    ]
+    tiles = [Tile(pixels_or_blank(query.record.path), [query.record.id, _spaced(query.sought)])]
+    for match, is_right in zip(query.matches, query.right_matches, strict=True):
+        caption = [match.id, _spaced(match.label)]
+        tiles.append(Tile(pixels_or_blank(Path(match.path)), caption, RIGHT if is_right else WRONG))
+    return tiles
 
 
 def _spaced(label: str | None) -> str:

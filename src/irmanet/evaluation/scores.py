@@ -16,12 +16,12 @@ from irmanet.evaluation.metrics import (
     annotation_metrics,
     calibration_error,
     match_error,
-    ranking_figures,
+    ranking_metrics,
     reliability,
 )
 from irmanet.evaluation.one_vs_rest import (
     Answers,
-    ClassFigures,
+    ClassMetrics,
     Probabilities,
     finding_metrics,
     label_set,
@@ -78,7 +78,7 @@ class Scores:
 
     images: Sequence[ScoredImage]
     metrics: dict[str, float]
-    classes: Sequence[ClassFigures] = ()
+    classes: Sequence[ClassMetrics] = ()
     probabilities: Probabilities | None = None
     positive: str | None = None
 
@@ -103,9 +103,9 @@ class Scores:
         else:
             truths, said = [truth for truth, _ in labelled], [image.prediction for _, image in labelled]
             metrics = annotation_metrics(scheme, truths, said, wildcards)
-        classes = [one.figures() for one in answers.each_class()] if by_class else []
+        classes = [one.metrics() for one in answers.each_class()] if by_class else []
         if classes and positive is not None:
-            metrics |= finding_metrics(answers.of_class(positive).figures(), classes)
+            metrics |= finding_metrics(answers.of_class(positive).metrics(), classes)
         else:
             metrics |= macro_means(classes)
         if bands := scores.reliability(scheme):
@@ -167,10 +167,10 @@ def score(
     for outputs in batches:
         rows = range(len(images), len(images) + len(outputs.probabilities))
         predictions = annotator.predictions([records[at].path for at in rows], outputs)
-        for at, said in zip(rows, predictions, strict=True):
-            images.append(
-                ScoredImage(records[at], labels[at], said.label, said.confidence, said.flag, unknown[at])
-            )
+        images += [
+            ScoredImage(records[at], labels[at], said.label, said.confidence, said.flag, unknown[at])
+            for at, said in zip(rows, predictions, strict=True)
+        ]
         if probabilities:
             probabilities.append(outputs.probabilities.numpy())
         if retrieval:
@@ -211,7 +211,7 @@ class RetrievalScorer:
         self._known = np.array([label is not None for label in self.sought])
         sample = np.random.default_rng(0).permutation(np.flatnonzero(self._known))[:_WHOLE_RANKINGS]
         self._sampled = np.isin(np.arange(len(records)), sample)
-        self._figures: dict[str, list[float]] = defaultdict(list)
+        self._precisions: dict[str, list[float]] = defaultdict(list)
         self.matches: list[list[Entry]] = []
         self.right: list[list[bool]] = []
 
@@ -221,21 +221,21 @@ class RetrievalScorer:
         self.right += [[]] * len(outputs.embeddings)
         # Sort by likeliest class: such queries search the same few classes, so less of the index is read.
         rows = outputs.probabilities.argmax(1).numpy().argsort(kind="stable")
-        for queries, order, figures in self._ranked(outputs, rows, start, max(PRECISION_RANKS)):
+        for queries, order, precisions in self._ranked(outputs, rows, start, max(PRECISION_RANKS)):
             best = order[:, :_MATCHES_KEPT]
             right = self._relevant(queries, best).tolist()
-            for query, leaders, is_right in zip(queries, best.tolist(), right, strict=True):
+            for query, positions, is_right in zip(queries, best.tolist(), right, strict=True):
                 self.right[query] = is_right
-                self.matches[query] = [entries[at]._replace(label=self._held[at]) for at in leaders]
+                self.matches[query] = [entries[at]._replace(label=self._held[at]) for at in positions]
             for name in (f"precision_at_{rank}" for rank in PRECISION_RANKS):
-                self._figures[name] += figures[name][self._known[queries]].tolist()
-        for _, _, figures in self._ranked(outputs, rows[self._sampled[start + rows]], start, None):
-            self._figures["map"] += figures["map"].tolist()
+                self._precisions[name] += precisions[name][self._known[queries]].tolist()
+        for _, _, precisions in self._ranked(outputs, rows[self._sampled[start + rows]], start, None):
+            self._precisions["map"] += precisions["map"].tolist()
 
     def metrics(self) -> dict[str, float]:
         if not self._known.any():
             return {}
-        means = {name: fmean(values) for name, values in self._figures.items()}
+        means = {name: fmean(values) for name, values in self._precisions.items()}
         metrics = {"images": int(self._known.sum()), "accuracy": means["precision_at_1"], **means}
         if self._by_code:
             pairs = zip(self.sought, self.matches, strict=True)
@@ -252,14 +252,12 @@ class RetrievalScorer:
             part = rows[first : first + at_once]
             found = self._index.search(outputs.embeddings[part], outputs.probabilities[part], top, exact=True)
             order, queries = found.positions.numpy(), start + part
-            yield queries, order, ranking_figures(self._relevant(queries, order))
+            yield queries, order, ranking_metrics(self._relevant(queries, order))
 
 
 def _having_the_label(sought: Labels, held: Labels) -> Relevance:
     numbers = {label: number for number, label in enumerate({*sought, *held})}
-    sought_numbers, held_numbers = (
-        np.array([numbers[label] for label in labels]) for labels in (sought, held)
-    )
+    sought_numbers, held_numbers = (np.array([*map(numbers.get, labels)]) for labels in (sought, held))
     return lambda queries, order: held_numbers[order] == sought_numbers[queries, None]
 
 

@@ -13,13 +13,12 @@ from typing import Self
 import numpy as np
 from scipy import stats
 from scipy.special import expit, logit
-from scipy.stats import rankdata
 
 from irmanet.evaluation.intervals import TAIL, Estimate, mean_interval, paired_p_value, share_interval, wilson
 from irmanet.evaluation.one_vs_rest import Answers, OneClass
 
 _NO_VARIANCE = 1e-20
-_LEAST_DEGREES = 6  # Or one mistake would give a far wider interval than none.
+_LEAST_DEGREES = 6  # With fewer, one mistake would give a far wider interval than none.
 
 _ByPatient = Callable[[np.ndarray], np.ndarray]
 
@@ -146,7 +145,7 @@ def statistics_of(
     for_each_class: Callable[[OneClass, dict[str, Jackknife]], None] | None = None,
     positive: str | None = None,
 ) -> dict[str, Statistic]:
-    """Accuracy, sample F1 and the means over classes, under their names in ``metrics.json``.
+    """Return accuracy, sample F1 and the macro means, under their names in ``metrics.json``.
 
     Args:
         groups: A number for each image, equal for those of one patient.
@@ -160,24 +159,24 @@ def statistics_of(
     patients = np.arange(len(labelled)) if groups is None else groups
     means: dict[str, _MacroMean] = defaultdict(_MacroMean)
     for one in answers.each_class():
-        figures = class_statistics(one, patients)
+        metrics = class_statistics(one, patients)
         if for_each_class:
-            for_each_class(one, figures)
+            for_each_class(one, metrics)
         if one.has_both:
             # Leaving out a class's only positive or only negative patient drops it from every mean.
             kinds = (patients[one.positions[kind]] for kind in (one.true, ~one.true))
             indispensable = [of_kind[0] for of_kind in kinds if not np.ptp(of_kind)]
-            for name, figure in figures.items():
-                means[name].add(figure, indispensable)
+            for name, metric in metrics.items():
+                means[name].add(metric, indispensable)
     if positive is None:
-        figures = {name: mean.result() for name, mean in means.items()}
+        metrics = {name: mean.result() for name, mean in means.items()}
     else:
-        figures = class_statistics(answers.of_class(positive), patients)
+        metrics = class_statistics(answers.of_class(positive), patients)
     sample_f1 = answers.sample_f1()
     return {
         "accuracy": ImageMean((sample_f1 == 1).astype(float), groups, is_share=True),
         "sample_f1": ImageMean(sample_f1, groups, is_share=False),
-        **figures,
+        **metrics,
     }
 
 
@@ -189,24 +188,25 @@ def class_statistics(one: OneClass, patients: np.ndarray) -> dict[str, Jackknife
         return np.bincount(known_patients, values, count)
 
     positives, negatives, found = map(by_patient, (one.true, ~one.true, one.true & one.predicted))
-    figures = {}
+    metrics = {}
     if one.has_both and one.probabilities is not None:
-        figures["auroc"] = _auroc(one.true, one.probabilities, by_patient)
-        figures["average_precision"] = _average_precision(one.true, one.probabilities, by_patient)
+        metrics["auroc"] = _auroc(one.true, one.probabilities, by_patient)
+        metrics["average_precision"] = _average_precision(one.true, one.probabilities, by_patient)
     if one.true.any():
-        figures["f1"] = Jackknife.of_ratio(2 * found, positives + by_patient(one.predicted))
-        figures["sensitivity"] = Jackknife.of_ratio(found, positives, is_share=True)
+        metrics["f1"] = Jackknife.of_ratio(2 * found, positives + by_patient(one.predicted))
+        metrics["sensitivity"] = Jackknife.of_ratio(found, positives, is_share=True)
     if not one.true.all():
         rejected = by_patient(~one.true & ~one.predicted)
-        figures["specificity"] = Jackknife.of_ratio(rejected, negatives, is_share=True)
-    return figures
+        metrics["specificity"] = Jackknife.of_ratio(rejected, negatives, is_share=True)
+    return metrics
 
 
 def _auroc(true: np.ndarray, probabilities: np.ndarray, by_patient: _ByPatient) -> Jackknife:
     """AUROC is the mean share of negatives below a positive, and also of positives above a negative."""
-    below = rankdata(probabilities).astype(float)  # Minus the rank within its kind: the other kind below it.
+    # An image's rank, minus its rank within its kind, counts the images of the other kind below it.
+    below = stats.rankdata(probabilities).astype(float)
     for kind in (true, ~true):
-        below[kind] -= rankdata(probabilities[kind])
+        below[kind] -= stats.rankdata(probabilities[kind])
     first = Jackknife.of_ratio(by_patient(true * below / (~true).sum()), by_patient(true))
     second = Jackknife.of_ratio(by_patient(~true * (1 - below / true.sum())), by_patient(~true))
     without = first.without + second.without - first.value
@@ -234,6 +234,8 @@ def _average_precision(true: np.ndarray, probabilities: np.ndarray, by_patient: 
 
 @dataclass
 class _MacroMean:
+    """A running mean of the classes' jackknives, which would be too large to keep."""
+
     classes: int = 0
     total: float = 0.0
     totals_without: np.ndarray | float = 0.0
@@ -242,16 +244,16 @@ class _MacroMean:
     inverse_most: float = 0.0
     is_area: bool = False
 
-    def add(self, figure: Jackknife, indispensable: list[int]) -> None:
-        counts = np.isfinite(figure.without)
+    def add(self, metric: Jackknife, indispensable: list[int]) -> None:
+        counts = np.isfinite(metric.without)
         counts[indispensable] = False
-        self.is_area = figure.is_area
+        self.is_area = metric.is_area
         self.classes += 1
-        self.total += figure.value
-        self.totals_without += np.where(counts, figure.without, 0)
+        self.total += metric.value
+        self.totals_without += np.where(counts, metric.without, 0)
         self.classes_without += counts.astype(int)
-        self.inverse_patients += 1 / figure.patients
-        self.inverse_most += 1 / figure.most
+        self.inverse_patients += 1 / metric.patients
+        self.inverse_most += 1 / metric.most
 
     def result(self) -> Jackknife:
         """Return the mean with Kish's effective sample sizes, which the smallest classes dominate."""

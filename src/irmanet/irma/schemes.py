@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, get_args
 
 import numpy as np
 from pydantic import SerializerFunctionWrapHandler, field_validator, model_serializer, model_validator
@@ -13,7 +13,8 @@ from irmanet.core.spelling import column_name, folded
 from irmanet.irma.code import AXES, WILDCARD, Axis
 
 CODE_COLUMN = "irma_code"
-AXIS_SCHEMES = dict(zip(("technical", "directional", "anatomical", "biological"), AXES, strict=True))
+AxisScheme = Literal["technical", "directional", "anatomical", "biological"]
+AXIS_SCHEMES: dict[str, Axis] = dict(zip(get_args(AxisScheme), AXES, strict=True))
 LABEL_SEPARATOR = "|"
 ROW_SEPARATOR = "\x1e"  # Joins the cells of an image whose rows differ, as with a row for each box.
 
@@ -41,17 +42,7 @@ class Scheme(Settings):
         positive: In a task of two classes, the class that is the finding.
     """
 
-    name: Literal[
-        "technical",
-        "directional",
-        "anatomical",
-        "biological",
-        "irma",
-        "irma2005",
-        "irma2006",
-        "column",
-        "multilabel",
-    ]
+    name: Literal[AxisScheme, "irma", "irma2005", "irma2006", "column", "multilabel"]
     column: str = CODE_COLUMN
     columns: tuple[str, ...] = ()
     separator: str = LABEL_SEPARATOR
@@ -98,7 +89,7 @@ class Scheme(Settings):
         return self
 
     @model_serializer(mode="wrap")
-    def _without_idle_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+    def _without_unused_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Serialise only the keys that this scheme uses, since models and jobs are identified by them."""
         keys = [
             "name",

@@ -9,7 +9,7 @@ from pydicom import uid
 from pydicom.encaps import encapsulate
 
 from irmanet.data import UnreadableImageError, read_radiograph
-from irmanet.data.readers.dicom.pixels import patient_id
+from irmanet.data.readers.dicom.files import patient_id
 from irmanet.data.readers.images import read_working_copy
 from tests.data.readers.image_files import (
     FULL_WINDOW,
@@ -23,7 +23,7 @@ from tests.data.readers.image_files import (
 )
 
 SIGNED = TWELVE_BITS.astype(np.int16) - 2048
-NEGATIVE = 4095 - TWELVE_BITS
+INVERTED = 4095 - TWELVE_BITS
 HIGH_BITS = {"BitsStored": 12, "HighBit": 15}
 BEND = np.arange(4096) ** 2 / 4095
 TO_BYTES = (np.arange(2**16) * 255 / 4095).clip(0, 255)
@@ -31,9 +31,9 @@ TO_BYTES = (np.arange(2**16) * 255 / 4095).clip(0, 255)
 FORMS = {
     "plain": (TWELVE_BITS, {}),
     "compressed": (GREY, {"compress": True}),
-    "negative": (NEGATIVE, {"photometric": "MONOCHROME1", "PresentationLUTShape": "INVERSE"}),
-    "inverse shape": (NEGATIVE, {"PresentationLUTShape": "INVERSE"}),
-    "presentation table": (NEGATIVE, {"PresentationLUTSequence": lut(np.arange(4096)[::-1], 0, 12)}),
+    "negative": (INVERTED, {"photometric": "MONOCHROME1", "PresentationLUTShape": "INVERSE"}),
+    "inverse shape": (INVERTED, {"PresentationLUTShape": "INVERSE"}),
+    "presentation table": (INVERTED, {"PresentationLUTSequence": lut(np.arange(4096)[::-1], 0, 12)}),
     "bitmap shutter without its overlay": (GREY, {"ShutterShape": "BITMAP", "ShutterOverlayGroup": 0x6000}),
     "rgb": (np.dstack([GREY] * 3), {"photometric": "RGB"}),
     "window": (
@@ -60,7 +60,7 @@ FORMS = {
     ),
     "voi table empty": (TWELVE_BITS, {"VOILUTSequence": [pydicom.Dataset()], **FULL_WINDOW}),
     "modality table of bytes": (
-        NEGATIVE,
+        INVERTED,
         {"ModalityLUTSequence": lut(np.linspace(255, 0, 4096), 0, 8, "u1")},
     ),
     "modality table of 12 bits": (SIGNED, {"ModalityLUTSequence": ramp(-2048, 12), **FULL_WINDOW}),
@@ -144,10 +144,10 @@ PADDINGS = {
     "signed written as US": (SIGNED, -30000, {"PixelPaddingValue": 65536 - 30000}),
     "white under a window": (TWELVE_BITS, 65535, {"PixelPaddingValue": 65535, **FULL_WINDOW}),
     "range": (TWELVE_BITS + 900, 500, {"PixelPaddingValue": 899, "PixelPaddingRangeLimit": 0}),
-    "negative": (NEGATIVE + 9000, 0, {"PixelPaddingValue": 0, "photometric": "MONOCHROME1"}),
+    "negative": (INVERTED + 9000, 0, {"PixelPaddingValue": 0, "photometric": "MONOCHROME1"}),
     "rescaled": (TWELVE_BITS, 9999, {"PixelPaddingValue": 9999, "RescaleSlope": 3, "RescaleIntercept": -7}),
     "under a table": (TWELVE_BITS, 9999, {"PixelPaddingValue": 9999, "VOILUTSequence": ramp()}),
-    "white that metal has too": (NEGATIVE, 0, {"PixelPaddingValue": 0, "photometric": "MONOCHROME1"}),
+    "white that metal has too": (INVERTED, 0, {"PixelPaddingValue": 0, "photometric": "MONOCHROME1"}),
 }
 
 
@@ -187,7 +187,7 @@ SHUTTERS = {
 def test_a_shutter_hides_what_lies_outside_it(tmp_path, shape, value, grey):
     tags, inside = SHUTTERS[shape]
     tags = {**tags, **FULL_WINDOW, "ShutterShape": shape, "ShutterPresentationValue": value}
-    save_dicom(tmp_path / "a", NEGATIVE, "MONOCHROME1", **tags)
+    save_dicom(tmp_path / "a", INVERTED, "MONOCHROME1", **tags)
     np.testing.assert_array_equal(read_working_copy(tmp_path / "a"), np.where(inside, GREY, grey))
 
 

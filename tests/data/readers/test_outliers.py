@@ -10,7 +10,7 @@ from PIL import Image
 from scipy import ndimage
 
 from irmanet.data import read_radiograph
-from irmanet.data.readers.outliers import without_outliers
+from irmanet.data.readers.decoding import without_outliers
 from tests.data.readers.image_files import TWELVE_BITS, dicom, save_dicom
 
 

@@ -42,7 +42,7 @@ def test_a_crash_or_a_hang_costs_only_that_file(monkeypatch):
     assert [name for name, _ in results.values()] == list(results)
 
 
-def test_a_worker_that_died_while_idle_costs_nothing():
+def test_a_worker_that_died_while_unused_costs_nothing():
     psutil.Process(next(read_each(read_by_name, ["a"]))[1]).kill()
     assert next(read_each(read_by_name, ["b"]))[0] == "b"
 
@@ -74,10 +74,10 @@ def _worker_of_a_fork():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_daemon_such_as_a_dataloaders_worker_gets_workers_of_its_own():
-    own = _worker_of_a_fork()
+def test_a_forked_daemon_such_as_a_dataloaders_worker_starts_new_workers():
+    parents = _worker_of_a_fork()
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply(_worker_of_a_fork) != own
+        assert pool.apply(_worker_of_a_fork) != parents
 
 
 @pytest.mark.parametrize(("cores", "gigabytes", "workers"), [(2, 24, 2), (64, 16, 8), (8, 1, 1)])
@@ -94,7 +94,7 @@ def test_a_wrong_number_of_readers_is_named(monkeypatch):
 
 
 def test_odd_settings_are_not_blamed_on_a_file(monkeypatch):
-    parallel._close_idle_workers()
+    parallel._close_unused_workers()
     monkeypatch.setattr(sys, "path", [*sys.path, Path("notebooks")])
     monkeypatch.setenv("IRMANET_READ_SECONDS", "99999999999")
     assert next(read_each(read_by_name, ["a"]))[0] == "a"

@@ -12,18 +12,8 @@ from irmanet.data.readers.images import AnyImage, is_loaded_image
 # Files that lie beside images in an archive and are never images. Any other file is tried, since DICOM files
 # have any extension or none, and a file that cannot be read must be reported rather than passed over.
 _COMPANION_SUFFIXES = {
-    ".csv",
-    ".tsv",
-    ".xlsx",
-    ".xls",
-    ".txt",
-    ".md",
-    ".json",
-    ".xml",
-    ".yaml",
-    ".html",
-    ".pdf",
-    ".safetensors",
+    *(".csv", ".tsv", ".xlsx", ".xls", ".txt", ".md"),
+    *(".json", ".xml", ".yaml", ".html", ".pdf", ".safetensors"),
 }
 _COMPANION_NAMES = {"dicomdir", "thumbs.db", "desktop.ini", "__macosx"}
 # Not worth opening to see whether they are DICOM reports.
@@ -37,7 +27,7 @@ def files_to_read(paths: Sequence[Path]) -> Iterator[Path]:
 
 
 def each_image(images: "AnyImage | Iterable[AnyImage]") -> Iterator[AnyImage]:
-    """One image or several, in files or in memory. A folder stands for the files below it."""
+    """Yield each of one or several images, in files or in memory. A folder stands for the files below it."""
     is_one = isinstance(images, str | os.PathLike) or is_loaded_image(images)
     for image in cast("Iterable[AnyImage]", [images] if is_one else images):
         yield from files_to_read([Path(image)]) if isinstance(image, str | os.PathLike) else [image]

@@ -35,8 +35,8 @@ class AmbiguousNameError(IrmanetError):
 
     def __init__(self, name: str, one: str, other: str) -> None:
         super().__init__(
-            f"{name!r} could be {one} or {other}. Give data.root=DIR with the folder that holds only the "
-            "right ones, or data.image=COLUMN with a column that tells them apart."
+            f"{name!r} could be {one} or {other}. Give data.root=DIR with a folder that holds only the "
+            "right files, or data.image=COLUMN with a column that has their paths."
         )
         self.name = name
 
@@ -63,7 +63,7 @@ def find_images(
         other_starts: Other folders to resolve relative paths from, if no path is found from ``root``.
         format2: Whether to take masks and namesakes too, as the releases up to format 2 did.
     """
-    found = _as_they_stand(names, root)
+    found = _found_at(names, root)
     starts = [] if found else list(dict.fromkeys(other_starts))
     # A bare file name is ambiguous, so it is searched for inside the root before it is tried outside.
     found = found or _from_elsewhere([name for name in names if "/" in name], starts)
@@ -88,7 +88,7 @@ def loose_name(name: str) -> str:
     return number[1] if number else stem
 
 
-def _as_they_stand(names: Iterable[str], start: Path) -> dict[str, str]:
+def _found_at(names: Iterable[str], start: Path) -> dict[str, str]:
     paths = ((name, os.path.join(start, name)) for name in names)
     return {name: path for name, path in paths if os.path.isfile(path)}
 
@@ -96,7 +96,7 @@ def _as_they_stand(names: Iterable[str], start: Path) -> dict[str, str]:
 def _from_elsewhere(names: Collection[str], starts: Iterable[Path]) -> dict[str, str]:
     found: dict[str, str] = {}
     for start in starts:
-        for name, path in _as_they_stand(names, start).items():
+        for name, path in _found_at(names, start).items():
             if not os.path.samefile(found.setdefault(name, path), path):
                 raise AmbiguousNameError(name, found[name], path)
     return found
@@ -121,13 +121,12 @@ def _looked_up(names: Collection[str], found: dict[str, str], root: Path, format
         if (near := beside.get(posixpath.dirname(name))) is not None:
             files = near.get(parts[-1:])
         else:
-            telling = (ending for ending in _endings(parts) if ending == parts or users[ending] == 1)
-            files = next(filter(None, map(anywhere.get, telling)), None)
+            decisive = (ending for ending in _endings(parts) if ending == parts or users[ending] == 1)
+            files = next(filter(None, map(anywhere.get, decisive)), None)
         if files:
-            images = (
-                [] if format2 or len(files) == 1 else [f for f in files if not is_among_masks(f, name, root)]
-            )
-            likeness, file = _likest(name, images or files)
+            may_hold_masks = len(files) > 1 and not format2
+            images = [file for file in files if may_hold_masks and not is_among_masks(file, name, root)]
+            likeness, file = _best_match(name, images or files)
             claims[file].append((likeness, name))
     taken = {os.path.normpath(path) for path in found.values()}
     return {
@@ -175,15 +174,15 @@ def is_among_masks(file: str, name: str, root: Path) -> bool:
 
 def _hold_masks(folders: Ending, named: Ending) -> bool:
     # Further up, a word such as "segmentation" is more often the data set's title.
-    telling = {*folders[-1:], *(folder for folder in folders if "mask" in folder or "label" in folder)}
-    return any(map(MASK_WORD.search, telling - {*named}))
+    decisive = {*folders[-1:], *(folder for folder in folders if "mask" in folder or "label" in folder)}
+    return any(map(MASK_WORD.search, decisive - {*named}))
 
 
 def _folders(path: str) -> Ending:
     return tuple(_caseless(folder) for folder in re.split(r"[/\\]", path) if folder not in ("", "."))
 
 
-def _likest(name: str, files: list[str]) -> tuple[int, str]:
+def _best_match(name: str, files: list[str]) -> tuple[int, str]:
     """The best match and its score: an exact name wins, then another suffix, then other case or zeros."""
     wanted = posixpath.basename(name)
 

@@ -2,13 +2,14 @@
 
 import copy
 import errno
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -19,17 +20,18 @@ from irmanet.data.readers.decoding import (
     WORKING_SIDE,
     Decoded,
     UnsupportedImageError,
-    flattened,
     require_readable_size,
+    to_grey,
 )
-from irmanet.data.readers.dicom.files import is_dicom, open_dicom
-from irmanet.data.readers.pictures import is_wholly_transparent, picture_pixels, read_picture
+from irmanet.data.readers.dicom.files import if_dicom, is_dicom, open_dicom
+from irmanet.data.readers.pictures import is_wholly_transparent, picture_pixels, read_picture, read_tiff
 from irmanet.errors import IrmanetError
 
 if TYPE_CHECKING:
     from pydicom import Dataset
     from torch import Tensor
 
+LoadedImage: TypeAlias = "np.ndarray | Tensor | Image.Image | Dataset"
 AnyImage: TypeAlias = "str | PathLike[str] | LoadedImage"
 
 # Stored in journals and indexes. Raise it and the image store's VERSION when a file would give other pixels.
@@ -38,8 +40,6 @@ MIN_SIDE = 16
 _MISSING, _CANNOT_BE_OPENED = "there is no such file", "it cannot be opened"
 _DISK_ERRORS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ENODEV, errno.EHOSTDOWN, errno.ETIMEDOUT)
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-
-LoadedImage: TypeAlias = "np.ndarray | Tensor | Image.Image | Dataset"
 
 
 class UnreadableImageError(IrmanetError):
@@ -119,7 +119,7 @@ def _decoded(image: AnyImage, reduced: bool) -> Decoded:
         decode = (
             _decoder(path, reduced)
             if isinstance(image, str | PathLike)
-            else partial(loaded_pixels, image, reduced)
+            else partial(_loaded_pixels, image, reduced)
         )
         try:
             # Decoders' warnings quote header values, which may name a patient. So do their errors.
@@ -144,33 +144,6 @@ def _reason(error: OSError) -> str:
     return _MISSING if error.errno == errno.ENOENT else f"{_CANNOT_BE_OPENED} ({error.strerror})"
 
 
-def is_read_as_in_format1(path: Path) -> bool:
-    """Whether format 1 read the same pixels: true of JPEG, BMP and 8-bit PNG, unless wholly transparent."""
-    with path.open("rb") as file:
-        start = file.read(25)
-    if not (start.startswith(b"BM") or (start.startswith(b"\x89PNG") and start[24:] <= b"\x08")):
-        return start.startswith(b"\xff\xd8")
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
-            return not is_wholly_transparent(image)
-    except Exception:  # A damaged file, which no version reads.
-        return True
-
-
-def is_read_as_in_version_2(path: Path) -> bool:
-    """Whether ``VERSION`` 2 of the reader is sure to have read the same pixels from this kind of file."""
-    try:
-        if not is_dicom(path):
-            return is_read_as_in_format1(path)
-        from irmanet.data.readers.dicom.display import has_window
-
-        with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values.
-            header = open_dicom(path, stop_before_pixels=True)
-            return header.SamplesPerPixel == 1 and has_window(header) and "PixelPaddingValue" not in header
-    except Exception:  # The pixel reader reports a damaged file.
-        return False
-
-
 def name_of(image: AnyImage) -> Path:
     return Path(image if isinstance(image, str | PathLike) else f"<{type(image).__name__}>")
 
@@ -187,7 +160,7 @@ def _within_memory(path: Path) -> Iterator[None]:
 
 
 def _decoder(path: Path, reduced: bool) -> Callable[[], Decoded]:
-    """Choose a decoder by the file's first bytes. pydicom and tifffile load only when a file needs them."""
+    """Choose a decoder by the file's first bytes. pydicom loads only when a file needs it."""
     try:
         if not path.is_file():
             raise UnreadableImageError(path, _MISSING)
@@ -201,34 +174,33 @@ def _decoder(path: Path, reduced: bool) -> Callable[[], Decoded]:
     if not start:
         raise UnreadableImageError(path, "the file is empty")
     if dicom:
-        from irmanet.data.readers.dicom.pixels import read_dicom
+        from irmanet.data.readers.dicom.pixels import dicom_pixels
 
-        return partial(read_dicom, path, reduced)
-    if start in _TIFF_STARTS:
-        from irmanet.data.readers.pictures import read_tiff
-
-        return partial(read_tiff, path)
-    return partial(read_picture, path, reduced)
+        return lambda: dicom_pixels(open_dicom(path), reduced)
+    return partial(read_tiff, path) if start in _TIFF_STARTS else partial(read_picture, path, reduced)
 
 
 def is_loaded_image(value: object) -> bool:
     """Whether a value is one image in memory. Arrays and data sets are iterable, like a list of images."""
-    from pydicom import Dataset
-
     is_array = hasattr(value, "__array__") and np.asarray(value).dtype.kind in "biuf"
-    return is_array or isinstance(value, Image.Image | Dataset)
+    return is_array or isinstance(value, Image.Image) or _is_dicom_dataset(value)
 
 
-def loaded_pixels(image: LoadedImage, reduced: bool = False) -> Decoded:
+def _is_dicom_dataset(value: object) -> TypeGuard["Dataset"]:
+    pydicom = sys.modules.get("pydicom")  # Whoever has a data set has imported it, which takes a while.
+    return pydicom is not None and isinstance(value, pydicom.Dataset)
+
+
+def _loaded_pixels(image: LoadedImage, reduced: bool) -> Decoded:
     """Convert an image in memory to grey in [0, 1], without changing the caller's object."""
-    from pydicom import Dataset, FileMetaDataset
-
-    from irmanet.data.readers.dicom.pixels import dicom_pixels
-
     if isinstance(image, Image.Image):
         require_readable_size(1, image.height, image.width)
         return Decoded(picture_pixels(ImageOps.exif_transpose(image)))
-    if isinstance(image, Dataset):
+    if _is_dicom_dataset(image):
+        from pydicom import FileMetaDataset
+
+        from irmanet.data.readers.dicom.pixels import dicom_pixels
+
         dataset = copy.deepcopy(image)
         dataset.file_meta = getattr(dataset, "file_meta", FileMetaDataset())
         return dicom_pixels(dataset, reduced)
@@ -249,5 +221,33 @@ def _array_pixels(values: np.ndarray) -> np.ndarray:
     if values.dtype.kind == "b":
         values = values.astype(np.float32)
     if values.ndim == 2:
-        return flattened(values)
-    return flattened(values[..., :3], values[..., 3] if values.shape[2] == 4 else None)
+        return to_grey(values)
+    return to_grey(values[..., :3], values[..., 3] if values.shape[2] == 4 else None)
+
+
+def is_read_as_in_format1(path: Path) -> bool:
+    """Whether format 1 read the same pixels: true of JPEG, BMP and 8-bit PNG, unless wholly transparent."""
+    with path.open("rb") as file:
+        start = file.read(25)
+    if not (start.startswith(b"BM") or (start.startswith(b"\x89PNG") and start[24:] <= b"\x08")):
+        return start.startswith(b"\xff\xd8")
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            return not is_wholly_transparent(image)
+    except Exception:  # A damaged file, which no version reads.
+        return True
+
+
+def is_read_as_in_version_2(path: Path) -> bool:
+    """Whether ``VERSION`` 2 of the reader is sure to have read the same pixels from this kind of file."""
+
+    def is_windowed() -> bool:
+        from irmanet.data.readers.dicom.display import has_window
+
+        header = open_dicom(path, stop_before_pixels=True)
+        return header.SamplesPerPixel == 1 and has_window(header) and "PixelPaddingValue" not in header
+
+    try:
+        return bool(if_dicom(path, is_windowed)) if is_dicom(path) else is_read_as_in_format1(path)
+    except OSError:  # The pixel reader reports it.
+        return False

@@ -1,7 +1,17 @@
-"""Reading many files in worker processes: on every core, in order, and with bounded prefetching."""
+"""Reading many files in worker processes: on every core, in order, and with bounded prefetching.
+
+A worker reads one file at a time, so a decoder's crash or hang costs only that file. Workers run this module.
+``multiprocessing`` is not used: its processes import a user's script again or inherit its threads, cannot
+be started from a DataLoader's worker, and take their whole pool with them when they crash.
+"""
 
 import atexit
+import faulthandler
 import os
+import pickle
+import signal
+import subprocess
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable
@@ -9,28 +19,23 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from threading import Lock
-from typing import Any, Generic, TypeVar
+from typing import IO, Any, Generic, TypeVar, cast
 
-from irmanet.core.environment import (
-    READ_SECONDS,
-    READERS,
-    in_order,
-    usable_cores,
-    usable_memory,
-    whole_number,
-)
+from irmanet.core import environment
+from irmanet.core.environment import READ_SECONDS, READERS, usable_cores, usable_memory, whole_number
 from irmanet.data.readers.decoding import BYTES_PER_PIXEL, MAX_PIXELS
 from irmanet.data.readers.images import AnyImage, UnreadableImageError
-from irmanet.data.readers.worker import Worker, WorkerLostError
 from irmanet.errors import IrmanetError
 
 T = TypeVar("T")
 
 _SECONDS_FOR_A_FILE = 60  # The largest allowed image takes a quarter of that as JPEG 2000.
 _AHEAD = 32  # Images to prefetch beyond two per worker, which keeps the workers busy during a batch.
+_SECONDS_WITHOUT_WORK = 30  # After which a worker ends.
+_MOST_SECONDS = 10**6  # Within what every system's timer holds.
 
-# Unused workers by the id of the process that started them, since a fork must not share them.
-_idle: defaultdict[int, list[Worker]] = defaultdict(list)
+# By the id of the process that started them, since a fork must not share them.
+_unused_workers: defaultdict[int, list["_Worker"]] = defaultdict(list)
 
 
 def read_each(
@@ -45,11 +50,11 @@ def read_each(
     if not count:
         yield from (_read_here(read, image) for image in images)
         return
-    reading = _Reading(read, count)
+    pool = _Pool(read, count)
     try:
-        yield from in_order(map(reading.start, images), ahead=_AHEAD + 2 * count)
+        yield from environment.in_order(map(pool.start, images), ahead=_AHEAD + 2 * count)
     finally:
-        reading.stop()
+        pool.stop()
 
 
 def most_workers() -> int:
@@ -64,13 +69,60 @@ def _read_here(read: Callable[[Any], T], image: AnyImage) -> T | UnreadableImage
         return error
 
 
-class _Reading(Generic[T]):
-    """A thread pool in which each thread hands a file to a worker process and waits for the answer."""
+class _WorkerLostError(Exception):
+    """The process ended without an answer."""
+
+
+class _Worker:
+    """The parent's handle on a worker process, which ends with its parent or after a while without work.
+
+    Attributes:
+        is_ready: Whether the process has started up far enough to wait for a file.
+    """
+
+    def __init__(self) -> None:
+        variables = {
+            "PYTHONPATH": os.pathsep.join(os.path.realpath(entry) for entry in sys.path if entry),
+            **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+        }
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | variables,
+        )
+        self._requests = cast(IO[bytes], self._process.stdin)
+        self._answers = cast(IO[bytes], self._process.stdout)
+        self.is_ready = False
+
+    def ask(self, read: Callable[[Path], Any], path: Path, seconds: float) -> Any:
+        """Call ``read(path)`` in the worker, and return its result or the error that it raised."""
+        try:
+            self.is_ready = self.is_ready or pickle.load(self._answers)
+            _send(self._requests, pickle.dumps((read, path, seconds)))  # So a failed import is reported.
+            return pickle.load(self._answers)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            raise _WorkerLostError from None
+
+    def kill(self) -> None:
+        """Kill the process. This is safe while another thread waits in ``ask``, which then fails."""
+        self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        with suppress(OSError):  # A request may be left in the pipe's buffer.
+            self._requests.close()
+        self._answers.close()
+        self._process.wait()
+
+
+class _Pool(Generic[T]):
+    """A pool in which each thread hands a file to a worker process and waits for the answer."""
 
     def __init__(self, read: Callable[[Any], T], count: int) -> None:
         self._read, self._seconds = read, whole_number(READ_SECONDS, _SECONDS_FOR_A_FILE, least=1)
         self._threads, self._lock = ThreadPoolExecutor(count), Lock()
-        self._busy: set[Worker] = set()
+        self._busy: set[_Worker] = set()
         self._stopped = False
 
     def start(self, image: AnyImage) -> Future[T | UnreadableImageError]:
@@ -96,7 +148,7 @@ class _Reading(Generic[T]):
             worker, began = self._take(must_be_new), time.monotonic()
             try:
                 answer = worker.ask(self._read, path, self._seconds)
-            except WorkerLostError:
+            except _WorkerLostError:
                 self._release(worker, works=False)
                 continue
             self._release(worker, works=True)
@@ -113,27 +165,56 @@ class _Reading(Generic[T]):
             return UnreadableImageError(named, f"reading it took over {self._seconds} s ({READ_SECONDS})")
         return UnreadableImageError(named, "its decoder crashed, or was killed for lack of memory")
 
-    def _take(self, must_be_new: bool) -> Worker:
+    def _take(self, must_be_new: bool) -> _Worker:
         with self._lock:
             if self._stopped:
-                raise WorkerLostError
+                raise _WorkerLostError
             try:
-                worker = Worker() if must_be_new else _idle[os.getpid()].pop()
+                worker = _Worker() if must_be_new else _unused_workers[os.getpid()].pop()
             except IndexError:
-                worker = Worker()
+                worker = _Worker()
             self._busy.add(worker)
         return worker
 
-    def _release(self, worker: Worker, works: bool) -> None:
+    def _release(self, worker: _Worker, works: bool) -> None:
         with self._lock:
             self._busy.remove(worker)
             if works and not self._stopped:
-                _idle[os.getpid()].append(worker)
+                _unused_workers[os.getpid()].append(worker)
                 return
         worker.close()
 
 
 @atexit.register
-def _close_idle_workers() -> None:
-    for worker in _idle.pop(os.getpid(), []):
+def _close_unused_workers() -> None:
+    for worker in _unused_workers.pop(os.getpid(), []):
         worker.close()
+
+
+def _send(pipe: IO[bytes], message: object) -> None:
+    pickle.dump(message, pipe)
+    pipe.flush()
+
+
+def _serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent process handles Ctrl-C.
+    answers, nowhere = os.fdopen(os.dup(sys.stdout.fileno()), "wb"), os.open(os.devnull, os.O_WRONLY)
+    for stream in (1, 2):  # What decoders print may quote a header.
+        os.dup2(nowhere, stream)
+    _send(answers, True)
+    while True:
+        # This watchdog needs no GIL, which a hanging decoder may hold.
+        faulthandler.dump_traceback_later(_SECONDS_WITHOUT_WORK, file=nowhere, exit=True)
+        request = pickle.load(sys.stdin.buffer)
+        try:
+            read, path, seconds = pickle.loads(request)
+            faulthandler.dump_traceback_later(min(seconds, _MOST_SECONDS), file=nowhere, exit=True)
+            answer = read(path)
+        except Exception as error:
+            answer = error
+        _send(answers, answer)
+
+
+if __name__ == "__main__":
+    with suppress(EOFError, BrokenPipeError):
+        _serve()

@@ -13,15 +13,20 @@ from irmanet.data.readers.decoding import (
     Decoded,
     UnsupportedImageError,
     bands,
-    flattened,
     halvings,
     in_bands,
     require_readable_size,
     stretched,
-    upright,
+    to_grey,
 )
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "PPM")
+_MAX_PAGES = 64  # More than any pyramid of smaller copies has.
+_GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
+
+# tifffile logs the tags that it finds malformed.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
+logging.getLogger("tifffile").propagate = False
 
 
 def read_picture(path: Path, reduced: bool = False, tiff_page: int = 0) -> Decoded:
@@ -34,12 +39,23 @@ def read_picture(path: Path, reduced: bool = False, tiff_page: int = 0) -> Decod
         frames = 1 if image.format in ("MPO", "TIFF") else getattr(image, "n_frames", 1)
         require_readable_size(frames, image.height, image.width)
         if _has_deep_colour(image):
-            return Decoded(upright(_deep_colour(path), image.getexif().get(ExifTags.Base.Orientation, 1)))
-        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        full_shape = image.size if is_turned else image.size[::-1]
+            return Decoded(_upright(_deep_colour(path), image.getexif().get(ExifTags.Base.Orientation, 1)))
+        is_rotated = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        full_shape = image.size if is_rotated else image.size[::-1]
         is_reduced = reduced and reduce_jpeg(image)
         ImageOps.exif_transpose(image, in_place=True)
         return Decoded(picture_pixels(image), full_shape if is_reduced else None)
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    """Rotate or mirror pixels as their EXIF or TIFF orientation says."""
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.T
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return np.ascontiguousarray(pixels)
 
 
 def reduce_jpeg(image: Image.Image) -> bool:
@@ -50,14 +66,14 @@ def reduce_jpeg(image: Image.Image) -> bool:
 
 
 def picture_pixels(image: Image.Image) -> np.ndarray:
-    """An image of any mode as ``(H, W)`` float32 in [0, 1]."""
+    """Convert an image of any mode to ``(H, W)`` float32 in [0, 1]."""
     if image.mode == "L" or image.mode.startswith(("I", "F")):
-        return flattened(np.asarray(image))
+        return to_grey(np.asarray(image))
     has_alpha = image.has_transparency_data and not is_wholly_transparent(image)
 
     def band(rows: slice) -> np.ndarray:
         channels = np.asarray(_rgba(image, rows))
-        pixels = flattened(channels[..., :3])
+        pixels = to_grey(channels[..., :3])
         return pixels * stretched(channels[..., 3], 0, 255) if has_alpha else pixels
 
     return in_bands((image.height, image.width), band)
@@ -85,19 +101,11 @@ def _deep_colour(path: Path) -> np.ndarray:
     channels = imagecodecs.png_decode(path.read_bytes())
     count = channels.shape[-1]
     colour = channels[..., 0] if count == 2 else channels[..., :3]
-    return flattened(colour, None if count == 3 else channels[..., -1])
-
-
-# tifffile logs the tags that it finds malformed.
-logging.getLogger("tifffile").addHandler(logging.NullHandler())
-logging.getLogger("tifffile").propagate = False
-
-_MAX_PAGES = 64  # More than any pyramid of smaller copies has.
-_GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
+    return to_grey(colour, None if count == 3 else channels[..., -1])
 
 
 def read_tiff(path: Path) -> Decoded:
-    """The one full-size page as grey in [0, 1], upright."""
+    """Read a TIFF file's only full-size page as grey in [0, 1], upright."""
     with path.open("rb") as file, TiffFile(file) as tiff:
         page = _main_page(tiff)
         if _needs_pillow(page):
@@ -105,7 +113,7 @@ def read_tiff(path: Path) -> Decoded:
         samples = _samples(page, tiff.filehandle.size)
         # Without the tag, tifffile says that zero is white.
         photometric = page.tags.valueof("PhotometricInterpretation", PHOTOMETRIC.MINISBLACK)
-        return Decoded(upright(_as_grey(samples, page, photometric), page.tags.valueof("Orientation", 1)))
+        return Decoded(_upright(_as_grey(samples, page, photometric), page.tags.valueof("Orientation", 1)))
 
 
 def _main_page(tiff: TiffFile) -> TiffPage:
@@ -149,7 +157,7 @@ def _samples(page: TiffPage, file_size: int) -> np.ndarray:
 
 def _as_grey(samples: np.ndarray, page: TiffPage, photometric: int) -> np.ndarray:
     if photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
-        return flattened(page.colormap.T[samples[..., 0]])
+        return to_grey(page.colormap.T[samples[..., 0]])
     if photometric == PHOTOMETRIC.RGB:
         colour, extra = samples[..., :3], samples[..., 3:]
     elif photometric in _GREY:
@@ -160,7 +168,7 @@ def _as_grey(samples: np.ndarray, page: TiffPage, photometric: int) -> np.ndarra
     kinds = list(page.extrasamples)[: extra.shape[-1]]
     alpha = extra[..., kinds.index(EXTRASAMPLE.UNASSALPHA)] if EXTRASAMPLE.UNASSALPHA in kinds else None
     if photometric != PHOTOMETRIC.MINISWHITE:
-        return flattened(colour, alpha)
+        return to_grey(colour, alpha)
     if colour.dtype == np.uint8:
-        return flattened(~colour, alpha)
-    return flattened(1 - flattened(colour), alpha)
+        return to_grey(~colour, alpha)
+    return to_grey(1 - to_grey(colour), alpha)

@@ -13,8 +13,6 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import chardet
-
 from irmanet.core.files import unguarded
 from irmanet.core.spelling import column_name as column_name
 from irmanet.core.spelling import folded as folded
@@ -101,6 +99,8 @@ class Text(NamedTuple):
 
 def read_text(path: Path, encoding: str | None = None) -> Text:
     """Read a text file in this encoding, or else in the one that chardet finds."""
+    import chardet  # Only tables need it, and every command loads this module.
+
     _require_file(path)
     content = path.read_bytes()
     encoding = encoding or chardet.detect(content, max_bytes=MAX_BYTES)["encoding"] or "UTF-8"
@@ -144,7 +144,7 @@ def read_table(path: Path, *keys: str, encoding: str | None = None, check_quotes
 
 
 def read_any_table(path: Path, encoding: str | None = None) -> Table | None:
-    """For messages about a table whose key is not known. Its header is the first of its fullest lines."""
+    """Read a table without knowing a column, for a message. The first of its fullest lines is the header."""
     if is_workbook(path):
         readings = _sheets(path)
     else:
@@ -160,7 +160,7 @@ def read_any_table(path: Path, encoding: str | None = None) -> Table | None:
 
 
 def once_each(rows: Iterable[tuple[str, Row]]) -> Iterator[tuple[str, Row]]:
-    """Pass rows on by their image, and refuse an image's second row."""
+    """Yield the ``(image, row)`` pairs unchanged, and refuse an image's second row."""
     first: dict[str, tuple[Path, int]] = {}
     for image, row in rows:
         file, line = first.setdefault(image, (row.file, row.line))
@@ -190,7 +190,7 @@ def _require_file(path: Path) -> None:
 
 
 def _lines(path: Path, text: str, separator: str) -> Lines:
-    # A last line of our own shows whether an open quote has swallowed the rest of the file.
+    # An added last line shows whether an open quote has swallowed the rest of the file.
     source = io.StringIO(f"{text}\n{_END}", newline="")
     reader = csv.reader(source, delimiter=separator, skipinitialspace=True)
     line = 1
@@ -252,9 +252,7 @@ def _below_header(
     return None
 
 
-def _without_swallowed_rows(
-    path: Path, lines: Lines, separator: str, key: int, width: int
-) -> Iterator[tuple[int, Sequence[str]]]:
+def _without_swallowed_rows(path: Path, lines: Lines, separator: str, key: int, width: int) -> Lines:
     """Refuse a cell that two stray quotes have made out of several rows.
 
     Such a file is valid CSV, so only its content tells it from free text with line breaks: two lines of the
@@ -281,15 +279,10 @@ def _without_swallowed_rows(
 
 
 def _outline(cell: str) -> tuple[bool, ...]:
-    """Tells a file's name or an id from a piece of a sentence."""
+    """The traits of a cell that differ between a file's name or an id, and a piece of a sentence."""
     cell = cell.strip()
-    return (
-        bool(cell),
-        bool(_FILE_SUFFIX.search(cell)),
-        " " in cell,
-        cell.isdigit(),
-        any(map(str.isdigit, cell)),
-    )
+    has_suffix, has_digit = bool(_FILE_SUFFIX.search(cell)), any(map(str.isdigit, cell))
+    return bool(cell), has_suffix, " " in cell, cell.isdigit(), has_digit
 
 
 def _rows(path: Path, lines: Lines, header: list[str]) -> Iterator[Row]:
@@ -301,12 +294,8 @@ def _rows(path: Path, lines: Lines, header: list[str]) -> Iterator[Row]:
                 "Name every column, and put a cell that holds the separator in quotes."
             )
         cells = cells[: len(header)] + [""] * (len(header) - len(cells))
-        row = {name: cell for name, cell in zip(header, cells, strict=True) if name and not is_empty(cell)}
+        pairs = zip(header, cells, strict=True)
+        row = {name: cell for name, cell in pairs if name and not _NO_VALUE.fullmatch(cell)}
         # Files joined end to end repeat their header.
         if row and not all(column_name(cell) == name for name, cell in row.items()):
             yield Row(path, line, row, cells)
-
-
-def is_empty(cell: str) -> bool:
-    """Whether a cell holds nothing, or a word for nothing such as ``NA``."""
-    return bool(_NO_VALUE.fullmatch(cell))

@@ -27,10 +27,10 @@ _NEARLY_SQUARE = 0.01
 
 
 def displayed(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.ndarray:
-    """Grey in [0, 1]. Pixels that are not ``visible`` do not count towards the range of the image."""
+    """Map stored values to grey in [0, 1]. Only ``visible`` pixels count towards the image's range."""
     padding, counted = _padding(stored, dataset, visible)
     if (shown := windowed(stored, dataset, counted)) is None:
-        modality = _modality_transform(dataset, signed=stored.dtype.kind != "u")
+        modality = _modality_transform(dataset, stored)
         black, white = picture_range(each_value(stored, modality), counted)
         shown = each_value(stored, lambda values: stretched(modality(values), black, white))
     shown = with_bone_white(shown, dataset)
@@ -40,11 +40,11 @@ def displayed(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.n
 
 def windowed(stored: np.ndarray, dataset: Dataset, counted: np.ndarray) -> np.ndarray | None:
     """Apply the modality and VOI transforms. None without a VOI transform, or if the result is flat."""
-    modality = _modality_transform(dataset, signed=stored.dtype.kind != "u")
+    modality = _modality_transform(dataset, stored)
     if not (voi := _voi_table(dataset, modality, stored) or _window(dataset)):
         return None
     shown = each_value(stored, lambda values: voi(modality(values)))
-    return shown if np.ptp(_among(shown, counted)) > 0 else None
+    return shown if np.ptp(shown if counted.all() else shown[counted]) > 0 else None
 
 
 def has_window(dataset: Dataset) -> bool:
@@ -55,20 +55,12 @@ def has_window(dataset: Dataset) -> bool:
 def with_bone_white(shown: np.ndarray, dataset: Dataset) -> np.ndarray:
     """Apply the presentation LUT, or else invert ``shown`` in place if the header asks for that."""
     if table := _table(dataset, "PresentationLUTSequence", signed=False):
-        return _presented(shown, table[0])
+        # It spans the whole range of grey, and outputs 0 for black (C.11.6.1).
+        lookup, last = _grey_lookup(table[0], 0), len(table[0]) - 1
+        return each_value(shown, lambda values: lookup(values * last))
     if dataset.PhotometricInterpretation == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE":
         np.subtract(1, shown, out=shown)
     return shown
-
-
-def _among(values: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    return values if counted.all() else values[counted]
-
-
-def _presented(shown: np.ndarray, entries: np.ndarray) -> np.ndarray:
-    """Apply a presentation LUT, which spans the whole range of grey and outputs 0 for black (C.11.6.1)."""
-    lookup = _lookup(stretched(entries, entries.min(), entries.max()), 0)
-    return each_value(shown, lambda values: lookup(values * (len(entries) - 1)))
 
 
 def _padding(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -99,8 +91,8 @@ def _reaching_the_edge(mask: np.ndarray) -> np.ndarray:
     return regions[1:-1, 1:-1] == regions[0, 0]
 
 
-def _modality_transform(dataset: Dataset, signed: bool) -> Transform:
-    table = _table(dataset, "ModalityLUTSequence", signed)
+def _modality_transform(dataset: Dataset, stored: np.ndarray) -> Transform:
+    table = _table(dataset, "ModalityLUTSequence", signed=stored.dtype.kind != "u")
     if table and dataset.get("SOPClassUID") not in _STORED_FOR_DISPLAY:
         return _lookup(*table)
     slope, intercept = number(dataset, "RescaleSlope", 1) or 1, number(dataset, "RescaleIntercept", 0)
@@ -112,10 +104,7 @@ def _voi_table(dataset: Dataset, modality: Transform, stored: np.ndarray) -> Tra
     top = 2 ** int(number(dataset, "BitsStored", 16))
     possible = np.array([0, top - 1] if stored.dtype.kind == "u" else [-top // 2, top // 2 - 1])
     table = _table(dataset, "VOILUTSequence", signed=modality(possible).min() < 0)
-    if not table:
-        return None
-    entries, first = table
-    return _lookup(stretched(entries, entries.min(), entries.max()), first)
+    return _grey_lookup(*table) if table else None
 
 
 def _table(dataset: Dataset, keyword: str, signed: bool) -> tuple[np.ndarray, int] | None:
@@ -147,6 +136,10 @@ def _lookup(entries: np.ndarray, first: int) -> Transform:
     return lambda values: entries.take(values.round().astype(np.int64) - first, mode="clip")
 
 
+def _grey_lookup(entries: np.ndarray, first: int) -> Transform:
+    return _lookup(stretched(entries, entries.min(), entries.max()), first)
+
+
 def _window(dataset: Dataset) -> Transform | None:
     """The first window that has a width."""
     pairs = zip(numbers(dataset, "WindowCenter"), numbers(dataset, "WindowWidth"), strict=False)
@@ -175,31 +168,6 @@ def behind_shutters(dataset: Dataset) -> np.ndarray:
             if remaining.any(axis=0).sum() > 1 and remaining.any(axis=1).sum() > 1:
                 visible = remaining
     return ~visible
-
-
-def with_square_pixels(pixels: np.ndarray, dataset: Dataset) -> np.ndarray:
-    """Resample to square pixels by upsampling, or by downsampling if that would exceed ``MAX_PIXELS``."""
-    aspect = pixel_aspect(dataset)
-    if aspect == 1:
-        return pixels
-    size = np.array([pixels.shape[1], pixels.shape[0] * aspect]) / min(aspect, 1)
-    if size.prod() > MAX_PIXELS:
-        size /= max(aspect, 1 / aspect)
-    width, height = (max(1, round(side)) for side in size)
-    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC)).clip(0, 1)
-
-
-def pixel_aspect(dataset: Dataset) -> float:
-    """A pixel's height over its width, by the first element that is plausible."""
-    # Enhanced objects keep their spacing in a functional group.
-    groups = (item for keyword in _FUNCTIONAL_GROUPS for item in dataset.get(keyword) or ())
-    nested = [item for group in groups for keyword in _PIXEL_GROUPS for item in group.get(keyword) or ()]
-    for holder, keyword in product([dataset, *nested], _PIXEL_SIZES):
-        sides = numbers(holder, keyword)
-        if len(sides) == 2 and min(sides) > 0 and max(sides) <= _MOST_OBLONG * min(sides):
-            aspect = sides[0] / sides[1]
-            return 1 if abs(aspect - 1) < _NEARLY_SQUARE else aspect
-    return 1
 
 
 def _positions(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -244,3 +212,28 @@ def _bitmap(dataset: Dataset) -> np.ndarray | None:
     except (AttributeError, KeyError, TypeError, ValueError):
         return None
     return hidden == 0 if hidden.shape == (dataset.Rows, dataset.Columns) else None
+
+
+def with_square_pixels(pixels: np.ndarray, dataset: Dataset) -> np.ndarray:
+    """Resample to square pixels by upsampling, or by downsampling if that would exceed ``MAX_PIXELS``."""
+    aspect = pixel_aspect(dataset)
+    if aspect == 1:
+        return pixels
+    size = np.array([pixels.shape[1], pixels.shape[0] * aspect]) / min(aspect, 1)
+    if size.prod() > MAX_PIXELS:
+        size /= max(aspect, 1 / aspect)
+    width, height = (max(1, round(side)) for side in size)
+    return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC)).clip(0, 1)
+
+
+def pixel_aspect(dataset: Dataset) -> float:
+    """A pixel's height over its width, by the first element that is plausible."""
+    # Enhanced objects keep their spacing in a functional group.
+    groups = (item for keyword in _FUNCTIONAL_GROUPS for item in dataset.get(keyword) or ())
+    nested = [item for group in groups for keyword in _PIXEL_GROUPS for item in group.get(keyword) or ()]
+    for holder, keyword in product([dataset, *nested], _PIXEL_SIZES):
+        sides = numbers(holder, keyword)
+        if len(sides) == 2 and min(sides) > 0 and max(sides) <= _MOST_OBLONG * min(sides):
+            aspect = sides[0] / sides[1]
+            return 1 if abs(aspect - 1) < _NEARLY_SQUARE else aspect
+    return 1

@@ -1,4 +1,4 @@
-"""Recognising and opening DICOM files, and reading labels from their headers.
+"""Recognising and opening DICOM files, and reading labels and patients from their headers.
 
 Labels become names of classes, which are printed, stored and uploaded, so none may identify a person.
 """
@@ -8,15 +8,17 @@ import logging
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from irmanet.errors import IrmanetError
 
 if TYPE_CHECKING:
     from pydicom import Dataset, FileDataset
+
+T = TypeVar("T")
 
 # pydicom logs the header values that it finds malformed.
 logging.getLogger("pydicom").propagate = False
@@ -59,17 +61,22 @@ def open_dicom(path: Path, **options: Any) -> "FileDataset":
     return pydicom.dcmread(path, defer_size="1 MB", force=True, **options)
 
 
-def is_dicom_without_image(path: Path) -> bool:
-    """Whether a file is a report, a presentation state, a DICOMDIR or the like. A damaged image is not."""
+def if_dicom(path: Path, read: Callable[[], T]) -> T | None:
+    """Call ``read`` if a file is DICOM. Return None for any other file, and if reading fails."""
     try:
-        if not (path.is_file() and is_dicom(path)):
-            return False
-        with warnings.catch_warnings(action="ignore"):
-            return not _announces_image(path) and is_other_object(open_dicom(path))
+        if path.is_file() and is_dicom(path):
+            with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values.
+                return read()
     except MemoryError:
         raise
-    except Exception:  # The pixel reader reports a damaged file.
-        return False
+    except Exception:
+        pass  # The pixel reader reports a damaged file.
+    return None
+
+
+def is_dicom_without_image(path: Path) -> bool:
+    """Whether a file is a report, a presentation state, a DICOMDIR or the like. A damaged image is not."""
+    return bool(if_dicom(path, lambda: not _announces_image(path) and is_other_object(open_dicom(path))))
 
 
 def is_other_object(dataset: "Dataset") -> bool:
@@ -100,7 +107,7 @@ def numbers(dataset: "Dataset", keyword: str) -> list[float]:
 
 
 def number(dataset: "Dataset", keyword: str, default: float) -> float:
-    """The first of ``numbers``."""
+    """An element's first value, or ``default`` where ``numbers`` finds none."""
     return next(iter(numbers(dataset, keyword)), default)
 
 
@@ -125,12 +132,11 @@ def label_keyword(column: str) -> str:
 
     keywords, letters = {keyword.lower(): keyword for keyword in keyword_dict}, column.replace("_", "")
     if not (keyword := keywords.get(letters)):
-        close = "".join(
-            f" Is {keywords[name]} meant?" for name in get_close_matches(letters, keywords, 1, 0.8)
-        )
+        close = get_close_matches(letters, keywords, 1, 0.8)
+        hint = f" Is {keywords[close[0]]} meant?" if close else ""
         raise IrmanetError(
-            f"'{column}' is no DICOM keyword, such as BodyPartExamined.{close} For a folder for each class, "
-            "give scheme.column=label."
+            f"'{column}' is no DICOM keyword, such as BodyPartExamined.{hint} If each class has a "
+            "folder, give scheme.column=label."
         )
     tag = keyword_dict[keyword]
     personal = tag >> 16 == _PATIENT_GROUP and keyword not in _PATIENT_ATTRIBUTES
@@ -142,23 +148,25 @@ def label_keyword(column: str) -> str:
     return keyword
 
 
-def header_labels(path: Path, keywords: Mapping[str, str]) -> dict[str, str]:
-    """Read each column's keyword from the header, with ``|`` between values. No other element is parsed."""
-    from pydicom.multival import MultiValue
+def header_labels(path: Path, keywords: Mapping[str, str], separator: str = "|") -> dict[str, str]:
+    """Read each column's keyword from the header, joining several values. No other element is parsed."""
 
-    try:
-        if not (path.is_file() and is_dicom(path)):
-            return {}
-        with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values.
-            header = open_dicom(path, stop_before_pixels=True, specific_tags=list(keywords.values()))
-            values = {column: header.get(keyword) for column, keyword in keywords.items()}
-    except MemoryError:
-        raise
-    except Exception:  # The pixel reader reports a damaged file.
-        return {}
-    texts = {
-        column: "|".join(map(str, value if isinstance(value, MultiValue) else [value])).strip(" \0|")
-        for column, value in values.items()
-        if value is not None
-    }
+    def read() -> dict[str, str]:
+        from pydicom.multival import MultiValue
+
+        header = open_dicom(path, stop_before_pixels=True, specific_tags=list(keywords.values()))
+        return {
+            column: separator.join(map(str, value)) if isinstance(value, MultiValue) else str(value)
+            for column, keyword in keywords.items()
+            if (value := header.get(keyword)) is not None
+        }
+
+    padding = " \0|" if separator == "|" else " \0"
+    texts = {column: text.strip(padding) for column, text in (if_dicom(path, read) or {}).items()}
     return {column: text for column, text in texts.items() if text}
+
+
+def patient_id(path: Path) -> str | None:
+    """The PatientID of a DICOM file. None if it is empty, or the file is unreadable or of another kind."""
+    # pydicom takes a backslash for a separator of several values.
+    return header_labels(path, {"id": "PatientID"}, separator="\\").get("id")

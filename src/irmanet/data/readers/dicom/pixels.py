@@ -5,17 +5,14 @@ As a decoding plugin of pydicom's, this module has ``is_available`` and ``DECODE
 
 import io
 import re
-import warnings
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import imagecodecs
 import numpy as np
 from PIL import Image
 from pydicom import Dataset, uid
 from pydicom.encaps import generate_frames
-from pydicom.multival import MultiValue
 from pydicom.pixels import apply_color_lut, get_decoder, pixel_array
 from pydicom.pixels.decoders.base import DecodeRunner
 from pydicom.pixels.utils import get_j2k_parameters
@@ -29,16 +26,8 @@ from irmanet.data.readers.decoding import (
     require_readable_size,
     stretched,
 )
-from irmanet.data.readers.dicom.display import (
-    behind_shutters,
-    displayed,
-    has_window,
-    pixel_aspect,
-    windowed,
-    with_bone_white,
-    with_square_pixels,
-)
-from irmanet.data.readers.dicom.files import PIXEL_KEYWORDS, is_dicom, is_other_object, number, open_dicom
+from irmanet.data.readers.dicom import display
+from irmanet.data.readers.dicom.files import PIXEL_KEYWORDS, is_other_object, number
 from irmanet.data.readers.pictures import reduce_jpeg
 
 # The header of a JPEG scan of one or three components, up to the range of coefficients that it holds.
@@ -52,62 +41,32 @@ _EXACT = {
     uid.JPEGLosslessSV1: imagecodecs.jpeg8_decode,
 }
 _JPEG_SYNTAXES = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes)
+_REDUCIBLE = (uid.JPEG2000, uid.JPEG2000Lossless, uid.JPEGBaseline8Bit)
 _END_OF_IMAGE = b"\xff\xd9"
 _PLUGIN = "irmanet"
 DECODER_DEPENDENCIES = dict.fromkeys(_EXACT, ("imagecodecs",))
 
 
-def read_dicom(path: Path, reduced: bool = False) -> Decoded:
-    """Read a DICOM file as grey in [0, 1], with square pixels."""
-    return dicom_pixels(open_dicom(path), reduced)
-
-
 def dicom_pixels(dataset: Dataset, reduced: bool = False) -> Decoded:
-    """Like ``read_dicom``, for an open data set, which this function may modify."""
+    """Convert a data set to grey in [0, 1], with square pixels. The data set may be modified."""
     if not any(keyword in dataset for keyword in PIXEL_KEYWORDS):
         if is_other_object(dataset):
             raise UnsupportedImageError("this DICOM file is a report or another object without an image")
         raise UnsupportedImageError("the DICOM file holds no image, or is truncated")
     require_readable_size(int(number(dataset, "NumberOfFrames", 1)), dataset.Rows, dataset.Columns)
-    shuttered = behind_shutters(dataset)
-    if reduced and not shuttered.any() and (smaller := _reduced(dataset)) is not None:
+    shuttered = display.behind_shutters(dataset)
+    if reduced and not shuttered.any() and (smaller := _shown_reduced(dataset)) is not None:
         return Decoded(smaller, shuttered.shape)
     shown = _shown(_stored_values(dataset), dataset, ~shuttered)
     shown[shuttered] = np.clip(number(dataset, "ShutterPresentationValue", 0) / 0xFFFF, 0, 1)
-    return Decoded(with_square_pixels(shown, dataset))
-
-
-def patient_id(path: Path) -> str | None:
-    """The PatientID of a DICOM file. None if it is empty, or the file is unreadable or of another kind."""
-    try:
-        if not (path.is_file() and is_dicom(path)):
-            return None
-        with warnings.catch_warnings(action="ignore"):  # pydicom's warnings quote header values.
-            value = open_dicom(path, stop_before_pixels=True, specific_tags=["PatientID"]).get("PatientID")
-    except MemoryError:
-        raise
-    except Exception:  # The pixel reader reports a damaged file.
-        return None
-    # pydicom takes a backslash for a separator of several values.
-    text = "\\".join(value) if isinstance(value, MultiValue) else str(value or "")
-    return text.strip(" \0") or None
-
-
-def _reduced(dataset: Dataset) -> np.ndarray | None:
-    """Decode at a reduced size. None where blending would spoil a palette, padding or min-max range."""
-    is_grey = dataset.PhotometricInterpretation in ("MONOCHROME1", "MONOCHROME2")
-    if not (is_grey and has_window(dataset)) or "PixelPaddingValue" in dataset or pixel_aspect(dataset) != 1:
-        return None
-    stored = reduced(dataset)
-    shown = None if stored is None else windowed(stored, dataset, np.ones(stored.shape, bool))
-    return None if shown is None else with_bone_white(shown, dataset)
+    return Decoded(display.with_square_pixels(shown, dataset))
 
 
 def _shown(stored: np.ndarray, dataset: Dataset, visible: np.ndarray) -> np.ndarray:
     if dataset.PhotometricInterpretation == "PALETTE COLOR":
         stored = apply_color_lut(stored, dataset)
     if stored.ndim == 2:
-        return displayed(stored, dataset, visible)
+        return display.displayed(stored, dataset, visible)
     # Colour comes from a screen and not from a detector, so its few darkest pixels are no defects.
     luminance = in_bands(stored.shape, lambda rows: grey(stored[rows]))
     black, white = luminance.min(where=visible, initial=np.inf), luminance.max(where=visible, initial=-np.inf)
@@ -156,12 +115,8 @@ def _below_high_bit(dataset: Dataset) -> np.ndarray:
     return words >> shift
 
 
-def is_available(syntax: str) -> bool:
-    return syntax in _EXACT
-
-
 def decoded(dataset: Dataset) -> np.ndarray:
-    """All stored values, as ``pixel_array`` gives them."""
+    """Decode all stored values, as ``pixel_array`` gives them but with the faster decoder if there is one."""
     syntax = dataset.file_meta.TransferSyntaxUID
     # JPEG decoders would silently fill in a truncated frame.
     if syntax in _JPEG_SYNTAXES and _END_OF_IMAGE not in _frame(dataset):
@@ -172,21 +127,8 @@ def decoded(dataset: Dataset) -> np.ndarray:
     return pixel_array(dataset, decoding_plugin="pylibjpeg" if is_available(syntax) else "")
 
 
-def reduced(dataset: Dataset) -> np.ndarray | None:
-    """Decode the stored values at a half, a quarter or an eighth of their size. None if the codec cannot."""
-    syntax, shape = dataset.file_meta.get("TransferSyntaxUID"), (dataset.Rows, dataset.Columns)
-    if not halvings(shape) or dataset.PixelRepresentation or syntax not in _REDUCING:
-        return None
-    with suppress(OSError, ValueError, SyntaxError):
-        frame = _frame(dataset)
-        with Image.open(io.BytesIO(frame), formats=("JPEG", "JPEG2000")) as image:
-            if image.size == shape[::-1] and image.mode in ("L", "I;16"):
-                return _REDUCING[syntax](image, frame)
-    return None
-
-
-def _frame(dataset: Dataset) -> bytes:
-    return next(generate_frames(dataset.PixelData, number_of_frames=1))
+def is_available(syntax: str) -> bool:
+    return syntax in _EXACT
 
 
 @cache
@@ -202,12 +144,37 @@ def _decode_frame(frame: bytes, runner: DecodeRunner) -> bytes:
     return values.tobytes()
 
 
-def _of_jpeg(image: Image.Image, frame: bytes) -> np.ndarray:
-    reduce_jpeg(image)
-    return np.asarray(image)
+def _frame(dataset: Dataset) -> bytes:
+    return next(generate_frames(dataset.PixelData, number_of_frames=1))
 
 
-def _of_jpeg_2000(image: Image.Image, frame: bytes) -> np.ndarray | None:
+def _shown_reduced(dataset: Dataset) -> np.ndarray | None:
+    """Decode at a reduced size. None where blending would spoil a palette, padding or min-max range."""
+    is_grey = dataset.PhotometricInterpretation in ("MONOCHROME1", "MONOCHROME2")
+    if not (is_grey and display.has_window(dataset)) or "PixelPaddingValue" in dataset:
+        return None
+    stored = _reduced_values(dataset) if display.pixel_aspect(dataset) == 1 else None
+    shown = None if stored is None else display.windowed(stored, dataset, np.ones(stored.shape, bool))
+    return None if shown is None else display.with_bone_white(shown, dataset)
+
+
+def _reduced_values(dataset: Dataset) -> np.ndarray | None:
+    """Decode the stored values at a half, a quarter or an eighth of their size. None if the codec cannot."""
+    syntax, shape = dataset.file_meta.get("TransferSyntaxUID"), (dataset.Rows, dataset.Columns)
+    if not halvings(shape) or dataset.PixelRepresentation or syntax not in _REDUCIBLE:
+        return None
+    with suppress(OSError, ValueError, SyntaxError):
+        frame = _frame(dataset)
+        with Image.open(io.BytesIO(frame), formats=("JPEG", "JPEG2000")) as image:
+            if image.size == shape[::-1] and image.mode in ("L", "I;16"):
+                if syntax != uid.JPEGBaseline8Bit:
+                    return _reduced_jpeg_2000(image, frame)
+                reduce_jpeg(image)
+                return np.asarray(image)
+    return None
+
+
+def _reduced_jpeg_2000(image: Image.Image, frame: bytes) -> np.ndarray | None:
     parameters = get_j2k_parameters(frame)
     if parameters.get("is_signed", True) or parameters["precision"] > 16:
         return None
@@ -219,6 +186,3 @@ def _of_jpeg_2000(image: Image.Image, frame: bytes) -> np.ndarray | None:
     image.load()
     values = np.asarray(image)
     return values >> 8 * values.itemsize - parameters["precision"]  # Pillow moves them to the high bits.
-
-
-_REDUCING = {uid.JPEG2000: _of_jpeg_2000, uid.JPEG2000Lossless: _of_jpeg_2000, uid.JPEGBaseline8Bit: _of_jpeg}
