@@ -81,7 +81,7 @@ def test_another_column_and_other_labels_give_the_runs_own_figures(irmanet, runs
         (["--map", "head"], "write LABEL=CLASS"),
         ([*MAP, "--map", "head=hand"], "mapped twice"),
         (["--by", "site"], "They have body_part, sex"),
-        (["--by", "patient_id", "data.patient=none"], "tells patients apart"),
+        (["--by", "patient_id", "data.patient=none"], "identifies patients"),
     ],
 )
 def test_an_error_says_what_to_type(irmanet, runs, tested, arguments, advice):

@@ -127,7 +127,7 @@ def test_the_metrics_are_scikit_learns_for_the_finding_and_keep_the_macro_means(
     scores, plain = scores_of(WORDS, finding, seed), scores_of(WORDS, None, seed)
     right = expected(scores, finding)
     assert {name: scores.metrics[name] for name in right} == pytest.approx(right)
-    with_intervals = estimates(scores, scheme_of(finding))[0].figures
+    with_intervals = estimates(scores, scheme_of(finding))[0].metrics
     assert {name: with_intervals[name].mean for name in right} == pytest.approx(right)
     stored, macro = (
         {f"test/{name}": value for name, value in one.metrics.items()} for one in (scores, plain)
