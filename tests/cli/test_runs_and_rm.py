@@ -14,8 +14,8 @@ from mlflow import MlflowClient
 from rich.filesize import decimal
 
 from irmanet.launch import job
-from irmanet.runs.differences import differences
 from irmanet.runs.folder import RunFolder, locked
+from irmanet.runs.listing import differences
 from irmanet.runs.mlflow.store import open_store
 from tests.harness import AUTOENCODER, METHODS, finish, query, start, state_of, wait_until
 
@@ -75,7 +75,7 @@ def test_runs_with_other_settings_never_look_alike(runs):
 def test_runs_loads_neither_torch_nor_mlflow_and_rm_no_torch(trained):
     code = "import sys; from irmanet.cli import main; assert main() == 0"
     code += "; assert not {'torch', 'mlflow'} & sys.modules.keys()"
-    code += "; import irmanet.runs.mlflow.removal; assert 'torch' not in sys.modules"
+    code += "; import irmanet.runs.removal; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, "runs", trained("autoencoder")], check=True)
 
 
@@ -133,7 +133,7 @@ def test_rm_asks_and_one_refusal_keeps_everything(sweep, irmanet, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("y\n"))
     assert "--yes" in irmanet("rm", FIRST, expect=1).err
     for folder in (".", "outputs", "outputs/runs", FIRST / "model", FIRST / "run.json", "nowhere"):
-        assert "is no run" in irmanet("rm", SECOND, folder, "--yes", expect=1).err
+        assert "is not a run" in irmanet("rm", SECOND, folder, "--yes", expect=1).err
     assert "not written by irmanet" in irmanet("rm", SECOND, "other", "--yes", expect=1).err
     with locked(SWEEP):
         assert "in use" in irmanet("rm", FIRST, "--yes", expect=1).err

@@ -6,14 +6,14 @@ from pathlib import Path
 
 def run_path(text: str) -> Path:
     """Parse a run's folder, given as a path or as the run id or ``file://`` URI that MLflow shows."""
-    from irmanet.runs.mlflow.shown_paths import shown_folder
+    from irmanet.runs.mlflow.finding import shown_folder
 
     return shown_folder(text)[0]
 
 
 def model_path(text: str) -> Path:
     """Like ``run_path``, but a path that MLflow shows for the model leads to the run's model/."""
-    from irmanet.runs.mlflow.shown_paths import shown_folder
+    from irmanet.runs.mlflow.finding import shown_folder
 
     folder, is_model = shown_folder(text)
     return folder / "model" if is_model else folder

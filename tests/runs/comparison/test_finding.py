@@ -18,9 +18,10 @@ from irmanet.evaluation.reporting import write_predictions, write_tables
 from irmanet.evaluation.scores import ScoredImage, Scores
 from irmanet.irma import Scheme, Terms
 from irmanet.irma.schemes import positive_class
-from irmanet.runs.comparison import formats
+from irmanet.runs.comparison import report
 from irmanet.runs.comparison.layout import compare
-from irmanet.runs.comparison.results import MEASURES, RunResult
+from irmanet.runs.comparison.measures import MEASURES
+from irmanet.runs.comparison.results import RunResult
 from irmanet.runs.comparison.tables import Section
 
 WORDS = ("fracture", "normal")
@@ -166,7 +167,7 @@ def test_the_reports_finding_overrides_the_runs(result, stored):
 def test_macro_means_over_folds_are_never_shown_beside_a_findings_figure(result):
     folds = {f"cv_{of}/{side}/sensitivity": 0.5 for of in ("mean", "std") for side in ("val", "test")}
     run = result("old", **folds, **{"cv/chosen_fold": 1})
-    assert "folds 50.0" in formats.markdown(sections_of(run))
+    assert "folds 50.0" in report.markdown(sections_of(run))
     [cell] = cells_of(run, positive="fracture")
     assert (cell.mean_of("cv_mean/test"), cell.validation) == (None, None)
 
@@ -175,7 +176,7 @@ def test_runs_with_opposite_findings_are_compared_only_once_one_is_chosen(result
     runs = result("a", stored="fracture"), result("b", stored="normal")
     with pytest.raises(IrmanetError, match="Choose one with --positive"):
         sections_of(*runs)
-    assert "Test macro means over classes" in formats.markdown(sections_of(*runs, measure="accuracy"))
+    assert "Test macro means over classes" in report.markdown(sections_of(*runs, measure="accuracy"))
 
 
 def test_a_reports_finding_that_is_no_class_is_refused(result):
@@ -186,9 +187,9 @@ def test_a_reports_finding_that_is_no_class_is_refused(result):
 @pytest.mark.parametrize(("positive", "whose"), [(None, "macro mean"), ("fracture", "finding: fracture")])
 def test_a_report_says_whose_its_figures_are(result, tmp_path, positive, whose):
     sections = sections_of(result("a"), result("b", seed=1), positive=positive)
-    text = formats.markdown(sections)
+    text = report.markdown(sections)
     assert f"Test sensitivity in % ({whose})" in text
     assert re.search(rf"Change from model=a \({whose}\)", text)
     assert ("--positive LABEL" in text) == (positive is None)
-    formats.write_cells(tmp_path / "cells.csv", sections)
+    report.write_cells(tmp_path / "cells.csv", sections)
     assert {row["positive"] for row in read_csv(tmp_path / "cells.csv")} == {positive or ""}

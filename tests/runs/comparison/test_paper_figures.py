@@ -7,9 +7,10 @@ import pytest
 from irmanet.core.files import read_csv
 from irmanet.evaluation.reporting import write_tables
 from irmanet.irma import Terms
-from irmanet.runs.comparison import formats
+from irmanet.runs.comparison import report
 from irmanet.runs.comparison.layout import compare
-from irmanet.runs.comparison.results import MEASURES, RunResult, usual_measure
+from irmanet.runs.comparison.measures import MEASURES, usual_measure
+from irmanet.runs.comparison.results import RunResult
 from irmanet.runs.comparison.tables import Section
 from tests.harness import FOREST, metrics_of
 from tests.runs.comparison.synthetic import scored
@@ -36,23 +37,23 @@ def sections_of(*runs, measure=None):
 def test_every_format_has_the_means_over_seeds_unasked(result, tmp_path, capsys, multilabel):
     runs = [result("forest", seed, multilabel) for seed in (0, 1)]
     sections = sections_of(*runs)
-    formats.print_report(sections)
-    formats.write_report_page(tmp_path / "page.html", sections)
-    formats.write_cells(tmp_path / "cells.csv", sections)
+    report.print_report(sections)
+    report.write_report_page(tmp_path / "page.html", sections)
+    report.write_cells(tmp_path / "cells.csv", sections)
     [cell] = read_csv(tmp_path / "cells.csv")
     assert cell["measure"] == ("sample F1" if multilabel else "accuracy")
     texts = capsys.readouterr().out, (tmp_path / "page.html").read_text("utf-8")
     for name in ("auroc", "average_precision", "f1", "sensitivity", *["sample_f1"] * multilabel):
         mean = fmean(run.metrics[f"test/{name}"] for run in runs)
         assert float(cell[f"{name}_low"]) < float(cell[name]) == pytest.approx(mean)
-        for text in (*texts, formats.markdown(sections), formats.latex(sections)):
+        for text in (*texts, report.markdown(sections), report.latex(sections)):
             assert (f"{100 * mean:.1f} " if name == "sensitivity" else f"{mean:.3f} ") in text
 
 
 @pytest.mark.parametrize("measure", ["auroc", "f1", "sample_f1", "accuracy"])
 def test_a_better_model_is_called_better_by_each_measure(result, measure):
     runs = result("a", 0, True, skill=0.5), result("b", 1, True, skill=2)
-    text = formats.markdown(sections_of(*runs, measure=measure))
+    text = report.markdown(sections_of(*runs, measure=measure))
     assert re.search(r"\| b \| \+[\d.]+ \[\+.*better \|\n\nPaired by patient", text)
 
 
@@ -61,10 +62,10 @@ def test_an_older_run_says_that_it_lacks_them_and_borrows_the_patients(result):
     for name in ("probabilities.csv", "patient_groups.csv"):
         (old.folder / name).unlink()
     old = replace(old, metrics={"test/accuracy": old.metrics["test/accuracy"]})
-    assert "over the test images" in formats.markdown(sections_of(old))
-    both = formats.markdown(sections_of(old, new))
+    assert "over the test images" in report.markdown(sections_of(old))
+    both = report.markdown(sections_of(old, new))
     assert ("| old | older run | older run |" in both, "Paired by patient" in both) == (True, True)
-    assert "| old | older run: no such measure |" in formats.markdown(sections_of(old, new, measure="auroc"))
+    assert "| old | older run: no such measure |" in report.markdown(sections_of(old, new, measure="auroc"))
 
 
 @pytest.mark.parametrize(("share", "side"), [(0.3, "test"), (0, "val")])

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from irmanet.core.files import read_csv, write_csv
 from irmanet.evaluation.plots import confusion_matrix
 from irmanet.irma import Scheme
-from irmanet.runs.comparison import formats
-from irmanet.runs.comparison.formats import axis_limits
+from irmanet.runs.comparison import report
 from irmanet.runs.comparison.layout import compare, why_uncompared
-from irmanet.runs.comparison.results import MEASURES, RunResult
+from irmanet.runs.comparison.measures import MEASURES
+from irmanet.runs.comparison.report import axis_limits
+from irmanet.runs.comparison.results import RunResult
 from irmanet.runs.comparison.tables import Section
 from tests.harness import AUTOENCODER, FOREST, metrics_of
 
@@ -37,7 +38,7 @@ def result(tmp_path):
 
 
 def text_of(*runs, baseline=None):
-    return formats.markdown([Section(part) for part in compare(runs, MEASURES["accuracy"], baseline)])
+    return report.markdown([Section(part) for part in compare(runs, MEASURES["accuracy"], baseline)])
 
 
 def test_only_a_clear_difference_is_called_better(result):

@@ -8,7 +8,7 @@ from scipy import stats
 
 from irmanet.evaluation.intervals import Estimate
 from irmanet.runs.comparison.layout import compare
-from irmanet.runs.comparison.results import MEASURES
+from irmanet.runs.comparison.measures import MEASURES
 from tests.runs.comparison.test_report import result, text_of  # noqa: F401
 
 # ruff: noqa: F811

@@ -16,8 +16,9 @@ from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder
 from irmanet.runs.mlflow.artifacts import Artifacts
 from irmanet.runs.mlflow.store import open_store
-from irmanet.runs.mlflow.tracker import Tracker, accepted_name, accepted_text
-from irmanet.runs.mlflow.view import newest_view
+from irmanet.runs.mlflow.tags import accepted_name, accepted_text
+from irmanet.runs.mlflow.tracker import Tracker
+from irmanet.runs.mlflow.ui import newest_view
 from irmanet.training.curves import Point, extend_curves
 from tests.harness import query
 
@@ -170,7 +171,7 @@ def test_a_name_that_mlflow_accepts_is_not_changed(names):
 
 
 def test_a_server_does_not_get_a_users_file_with_the_name_of_a_result(new_run, client, monkeypatch):
-    monkeypatch.setattr(Artifacts, "_is_near", lambda *_: False)
+    monkeypatch.setattr(Artifacts, "_is_local", lambda *_: False)
     run = new_run("run")
     (run.path / "folds.csv").write_text("patient,fold")
     sent = {artifact.path for artifact in client.list_artifacts(publish(run))}

@@ -13,9 +13,8 @@ from mlflow.protos.databricks_pb2 import ENDPOINT_NOT_FOUND
 from mlflow.pyfunc import load_model
 
 from irmanet.core.files import read_csv
-from irmanet.runs.mlflow.description import DESCRIPTION_TAG, FOLDER_TAG, described
-from irmanet.runs.mlflow.moves import local_path
-from irmanet.runs.mlflow.store import open_store
+from irmanet.runs.mlflow.store import local_path, open_store
+from irmanet.runs.mlflow.tags import DESCRIPTION_TAG, FOLDER_TAG, described
 from tests.harness import AUTOENCODER, state_of
 
 

@@ -7,8 +7,7 @@ import pytest
 from mlflow import MlflowClient
 
 from irmanet.runs.mlflow.store import open_store
-from irmanet.runs.mlflow.ui import store_uri
-from irmanet.runs.mlflow.view import shared_page
+from irmanet.runs.mlflow.ui import shared_page, store_uri
 from tests.harness import AUTOENCODER, assert_mirrored, query
 
 

@@ -1,17 +1,22 @@
-"""Grids of runs with intervals and tests against a baseline, their overview, and learning curves."""
+"""Grids of runs with intervals and tests against a baseline, and learning curves."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from irmanet.evaluation.intervals import Estimate, holm, with_seed_variation
 from irmanet.evaluation.one_vs_rest import MACRO_MEANS
 from irmanet.evaluation.statistics import Statistic
-from irmanet.runs.comparison.results import MEASURES, Measure, RunResult
+from irmanet.runs.comparison.measures import Measure
+from irmanet.runs.comparison.results import RunResult
+from irmanet.runs.listing import varying
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
 
 NONE = "-"
 _USUAL_ORDER = (
@@ -19,13 +24,7 @@ _USUAL_ORDER = (
     *("technical", "directional", "anatomical", "biological", "irma"),
     *("radon", "hog", "raw"),
 )
-
 FRACTION = "split.train_fraction"
-
-_NAMES = (*MACRO_MEANS, "sample_f1")
-OVERVIEW_COLUMNS = [
-    f"{name}{part}" for name in _NAMES for part in ("", "_low", "_high", "_seed_std", "_validation")
-]
 
 
 @dataclass(frozen=True)
@@ -82,11 +81,8 @@ class Cell:
         by_class &= self.measure.name not in MACRO_MEANS and not self.runs[0].scheme.is_multilabel
         name = f"{prefix}/{'balanced_' if by_class else ''}{self.measure.metric(self.runs[0].scheme)}"
         finished = [run.metrics for run in self.runs if run.metrics]
-        return (
-            fmean(run[name] for run in finished)
-            if finished and all(name in run for run in finished)
-            else None
-        )
+        has_it = finished and all(name in metrics for metrics in finished)
+        return fmean(metrics[name] for metrics in finished) if has_it else None
 
     @property
     def validation(self) -> float | None:
@@ -134,6 +130,10 @@ class Grid:
     def title(self) -> str:
         return ", ".join(f"{factor}={value}" for factor, value in self.fixed.items())
 
+    def column(self, name: str) -> dict[str, Cell]:
+        """Return a column's cells by row."""
+        return {row: cell for (row, column), cell in self.cells.items() if column == name}
+
     def heading(self, column: str) -> str:
         return column if self.column_factor == "scheme" else f"{self.column_factor}={column}"
 
@@ -171,13 +171,8 @@ class Grid:
 
     def best(self, column: str) -> list[str]:
         """Return the rows with the best validation metric, or no rows unless all were validated alike."""
-        in_column = {row: cell for (row, at), cell in self.cells.items() if at == column}
-        cells = {
-            row: cell for row, cell in in_column.items() if cell.statistic or cell.validation is not None
-        }
-        scores = {
-            row: round(cell.validation, 9) for row, cell in cells.items() if cell.validation is not None
-        }
+        cells = {row: c for row, c in self.column(column).items() if c.statistic or c.validation is not None}
+        scores = {row: round(c.validation, 9) for row, c in cells.items() if c.validation is not None}
         alike = len({(cell.runs[0].validated_on, cell.runs[0].uniform) for cell in cells.values()}) == 1
         if not alike or len(scores) < len(cells):
             return []
@@ -203,6 +198,19 @@ class Comparison:
     def units(self) -> str:
         """The unit that intervals and tests resample: patients or images."""
         return "patients" if self.runs[0].patients_in else "images"
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def varying_factors(runs: Sequence[RunResult]) -> list[str]:
+    """Return the factors that are not the same in all runs. A run may lack a factor."""
+    absent = dict.fromkeys(factor for run in runs for factor in run.factors)
+    return varying({**absent, **run.factors} for run in runs)
 
 
 def ordered(values: Iterable[str]) -> list[str]:
@@ -231,58 +239,28 @@ class LearningCurves:
 
 
 def learning_curves(comparison: Comparison) -> Iterator[LearningCurves]:
-    points: dict[str, dict[tuple[tuple[str, str], ...], list[Point]]] = defaultdict(lambda: defaultdict(list))
-    for cell in (cell for grid in comparison.grids for cell in grid.cells.values() if cell.finished):
-        factors = dict(cell.runs[0].factors)
-        if FRACTION in factors:
-            images = round(fmean(run.metrics.get("train/images", 0) for run in cell.runs if run.metrics))
-            point = Point(float(factors.pop(FRACTION)), images, cell)
-            points[factors.pop("scheme")][tuple(factors.items())].append(point)
-    for scheme in sorted(points, key=rank):
-        if curves := {settings: curve for settings, curve in points[scheme].items() if len(curve) > 1}:
-            shared = set.intersection(*map(set, curves))
-            named = {
-                _name(settings, shared): sorted(curve, key=lambda p: p.fraction)
-                for settings, curve in curves.items()
-            }
+    """Join the cells that differ only in the training fraction into curves."""
+    cells = [cell for grid in comparison.grids for cell in grid.cells.values() if cell.finished]
+    schemes = grouped(
+        (c for c in cells if FRACTION in c.runs[0].factors), lambda c: c.runs[0].factors["scheme"]
+    )
+    for scheme in ordered(schemes):
+        groups = grouped(schemes[scheme], lambda cell: tuple((cell.runs[0].factors | {FRACTION: ""}).items()))
+        curves = [curve for curve in groups.values() if len(curve) > 1]
+        keys = [key for key in varying_factors([curve[0].runs[0] for curve in curves]) if key != FRACTION]
+        named = {
+            _name(curve[0].runs[0], keys): sorted(map(_point, curve), key=lambda point: point.fraction)
+            for curve in curves
+        }
+        if named:
             yield LearningCurves(scheme, dict(sorted(named.items())))
 
 
-def _name(settings: Sequence[tuple[str, str]], shared: set[tuple[str, str]]) -> str:
-    name = ", ".join(f"{key}={value}" for key, value in settings if (key, value) not in shared)
-    return name or dict(settings)["model"]
+def _point(cell: Cell) -> Point:
+    images = fmean(run.metrics.get("train/images", 0) for run in cell.runs if run.metrics)
+    return Point(float(cell.runs[0].factors[FRACTION]), round(images), cell)
 
 
-def overview(grid: Grid, tested: bool) -> tuple[list[str], list[list[str]]]:
-    """Return a header and a row of metrics for each finished cell: on test images, or else validation."""
-    places = [(row, column) for column in grid.columns for row in grid.rows]
-    cells = {place: cell for place in places if (cell := grid.cells.get(place)) and cell.finished}
-    multilabel = any(cell.runs[0].scheme.is_multilabel for cell in cells.values())
-    measures = [MEASURES[name] for name in (_NAMES if multilabel else MACRO_MEANS)]
-    factors = [grid.row_factor, grid.column_factor][: 1 + (len(grid.columns) > 1)]
-    rows = [
-        [*place[: len(factors)], *(_text(Cell(cell.runs, measure), tested) for measure in measures)]
-        for place, cell in cells.items()
-    ]
-    return [*factors, *(f"{measure.title}{' in %' * measure.in_percent}" for measure in measures)], rows
-
-
-def csv_cells(cell: Cell) -> list[float | None]:
-    values: list[float | None] = []
-    for c in (Cell(cell.runs, MEASURES[name]) for name in _NAMES):
-        values += [*(astuple(c.estimate) if c.estimate else [None] * 3), c.seed_spread, c.validation]
-    return values
-
-
-def _text(cell: Cell, tested: bool) -> str:
-    def number(value: float) -> str:
-        return f"{100 * value:.1f}" if cell.measure.in_percent else f"{value:.3f}"
-
-    if not tested and cell.validation is not None:
-        return number(cell.validation)
-    if cell.estimate is None:
-        return "older run" if cell.predates_measure else NONE
-    mean, low, high = map(number, astuple(cell.estimate))
-    spread = "" if cell.seed_spread is None else f" ± {number(cell.seed_spread)}"
-    some = f" ({cell.measured} of {cell.finished} runs)" if cell.measured < cell.finished else ""
-    return f"{mean} [{low}, {high}]{spread}{some}"
+def _name(run: RunResult, keys: Sequence[str]) -> str:
+    name = ", ".join(f"{key}={value}" for key, value in run.factors.items() if key in keys)
+    return name or run.factors["model"]

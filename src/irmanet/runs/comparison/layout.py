@@ -1,37 +1,43 @@
 """Arranges runs in grids by the settings that were varied, each grid with its baseline."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
 
 from irmanet.errors import IrmanetError
 from irmanet.evaluation.stored_answers import PATIENT_GROUPS
-from irmanet.runs.comparison.grids import NONE, Cell, Comparison, Grid, ordered, rank
-from irmanet.runs.comparison.positive_classes import require_finding, with_one_finding
-from irmanet.runs.comparison.results import Measure, RunResult
+from irmanet.runs.comparison.grids import (
+    NONE,
+    Cell,
+    Comparison,
+    Grid,
+    grouped,
+    ordered,
+    rank,
+    varying_factors,
+)
+from irmanet.runs.comparison.measures import Measure, require_finding, with_one_finding
+from irmanet.runs.comparison.results import RunResult
 
-Key = TypeVar("Key", bound=Hashable)
 Cells = Mapping[tuple[str, str], Cell]
 
 
 def compare(
     runs: Sequence[RunResult], measure: Measure, baseline: str | None = None, positive: str | None = None
 ) -> list[Comparison]:
-    """One comparison for each test set.
+    """Return one comparison for each test set.
 
     Args:
         baseline: A row's name or a run's folder.
         positive: The positive class, for the runs that have it as one of two classes.
     """
-    tasks = _grouped(runs, lambda run: (run.test_set, run.factors["scheme"])).values()
+    tasks = grouped(runs, lambda run: (run.test_set, run.factors["scheme"])).values()
     runs = [run for task in tasks for run in with_one_finding(task, measure, positive)]
     if positive is not None:
         require_finding(runs, positive)
     named = next((run for run in runs if str(run.folder) == baseline), baseline)
     comparisons = [
         Comparison(group, measure, _arranged(group, measure, named))
-        for group in map(_with_patients, _grouped(runs, lambda run: run.test_set).values())
+        for group in map(_with_patients, grouped(runs, lambda run: run.test_set).values())
     ]
     grids = [grid for comparison in comparisons for grid in comparison.grids]
     if baseline and not any(_named_row(grid.cells, named) for grid in grids):
@@ -67,7 +73,7 @@ def _with_patients(runs: Sequence[RunResult]) -> list[RunResult]:
 
 
 def _arranged(runs: Sequence[RunResult], measure: Measure, baseline: RunResult | str | None) -> list[Grid]:
-    """Return the usual grids, or a single grid if they compare nothing or part a named run from rivals."""
+    """Return the usual grids, or a single grid if they compare nothing or split a named run's rivals."""
     grids, single = _grids(runs, measure, baseline), _single_grid(runs, measure, baseline)
     any_measured = any(map(measure.is_tested_in, runs))
 
@@ -92,13 +98,13 @@ def _single_grid(runs: Sequence[RunResult], measure: Measure, baseline: RunResul
     """Build one grid with a row for each combination of the settings that vary."""
     plain = [run for run in runs if not run.is_ensemble] or runs
     factors = list(dict.fromkeys(factor for run in plain for factor in run.factors if factor != "scheme"))
-    varying = [factor for factor in factors if _varies(factor, plain)] or ["model"]
+    varying = [factor for factor in varying_factors(plain) if factor != "scheme"] or ["model"]
 
     def place(run: RunResult) -> tuple[str, str]:
         shown = ["model"] if run.is_ensemble else varying
         return ", ".join(run.factors.get(factor, NONE) for factor in shown), run.factors["scheme"]
 
-    cells = {at: Cell(_one_for_each_seed(same), measure) for at, same in _grouped(runs, place).items()}
+    cells = {at: Cell(_one_for_each_seed(same), measure) for at, same in grouped(runs, place).items()}
     fixed = {factor: plain[0].factors[factor] for factor in factors if factor not in varying}
     return Grid(fixed, ", ".join(varying), "scheme", cells, _named_row(cells, baseline))
 
@@ -109,11 +115,9 @@ def _grids(runs: Sequence[RunResult], measure: Measure, baseline: RunResult | st
     ensembles = [run for run in runs if run not in plain]
     row_factor, column_factor, rest = _layout(plain)
     grids = []
-    by_rest = _grouped(plain, lambda run: tuple((f, run.factors[f]) for f in rest if f in run.factors))
+    by_rest = grouped(plain, lambda run: tuple((f, run.factors[f]) for f in rest if f in run.factors))
     for fixed, members in by_rest.items():
-        places = _grouped(
-            members, lambda run: (run.factors.get(row_factor, NONE), run.factors[column_factor])
-        )
+        places = grouped(members, lambda run: (run.factors.get(row_factor, NONE), run.factors[column_factor]))
         columns = {column for _, column in places}
         for run in ensembles:
             if column_factor == "scheme" and run.factors["scheme"] in columns:
@@ -129,17 +133,18 @@ def _grids(runs: Sequence[RunResult], measure: Measure, baseline: RunResult | st
 def _layout(runs: Sequence[RunResult]) -> tuple[str, str, list[str]]:
     """Choose the row factor, the column factor, and the factors that divide the runs into grids."""
     factors = list(dict.fromkeys(factor for run in runs for factor in run.factors))
-    models = _grouped(runs, lambda run: run.factors["model"]).values()
+    models = grouped(runs, lambda run: run.factors["model"]).values()
     # A setting that only varies with the model, such as the autoencoder's features, is not a factor.
-    free = [factor for factor in factors if any(_varies(factor, group) for group in models)]
+    within_models = {factor for group in models for factor in varying_factors(group)}
+    free, varying = [factor for factor in factors if factor in within_models], varying_factors(runs)
     # Different schemes are different questions, so they are never rows, which are tested against each other.
     candidates = [*(["input"] if "input" in free else []), *(["model"] if len(models) > 1 else [])]
     row_factor, *others = [*candidates, *(f for f in free if f not in ("input", "scheme"))] or ["model"]
     settings = [factor for factor in others if "." in factor and all(factor in run.factors for run in runs)]
-    column_factor = "scheme" if _varies("scheme", runs) or not settings else settings[0]
+    column_factor = "scheme" if "scheme" in varying or not settings else settings[0]
     rest = [factor for factor in factors if factor not in (row_factor, column_factor)]
     if row_factor == "model":
-        rest = [factor for factor in rest if factor in free or not _varies(factor, runs)]
+        rest = [factor for factor in rest if factor in free or factor not in varying]
     return row_factor, column_factor, rest
 
 
@@ -147,17 +152,6 @@ def _one_for_each_seed(runs: Sequence[RunResult]) -> list[RunResult]:
     """Keep one run for each seed, a finished run if possible. A repetition adds nothing to the spread."""
     by_seed = {run.seed: run for run in sorted(runs, key=lambda run: run.status == "FINISHED")}
     return sorted(by_seed.values(), key=lambda run: run.status != "FINISHED")
-
-
-def _grouped(runs: Iterable[RunResult], key: Callable[[RunResult], Key]) -> dict[Key, list[RunResult]]:
-    groups = defaultdict(list)
-    for run in runs:
-        groups[key(run)].append(run)
-    return groups
-
-
-def _varies(factor: str, among: Sequence[RunResult]) -> bool:
-    return len({run.factors.get(factor) for run in among}) > 1
 
 
 def _named_row(cells: Cells, baseline: RunResult | str | None) -> str | None:

@@ -1,23 +1,29 @@
-"""A run as a report sees it, and the measures that runs are compared by."""
+"""Reads runs, ensembles and evaluations for a report, each with the factors that set it apart."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from irmanet.core.files import read_csv
-from irmanet.evaluation.metrics import error_name, image_error, match_error
-from irmanet.evaluation.one_vs_rest import MACRO_MEANS
-from irmanet.evaluation.statistics import ImageMean, Statistic, renumbered, statistics_of
-from irmanet.evaluation.stored_answers import read_answers, read_classes, read_patient_groups
+from irmanet.core.files import has_digest, read_json
+from irmanet.core.fingerprints import fingerprint
+from irmanet.core.settings import flatten
+from irmanet.errors import IrmanetError
+from irmanet.evaluation.statistics import Statistic, statistics_of
+from irmanet.evaluation.stored_answers import PREDICTIONS, read_answers, read_classes, read_patient_groups
 from irmanet.irma import Scheme
+from irmanet.runs.evaluations import EVALUATION_FILE, Evaluation
+from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, RunFolder, RunState
+from irmanet.runs.listing import differences, folders_below
+from irmanet.runs.migration import migrated
 
 
 @dataclass(frozen=True)
 class RunResult:
-    """One run.
+    """A run as a report sees it.
 
     Attributes:
         factors: The choices and settings that distinguish it from the other runs, apart from its seed.
@@ -33,7 +39,7 @@ class RunResult:
     folder: Path
     name: str
     status: str
-    factors: Mapping[str, str]
+    factors: dict[str, str]
     seed: int
     scheme: Scheme
     metrics: Mapping[str, float]
@@ -68,76 +74,158 @@ class RunResult:
         return np.array([numbers[name] for name in ids]) if numbers else None
 
 
-@dataclass(frozen=True)
-class Measure:
-    """A test metric that runs can be compared by.
+class _Trained(NamedTuple):
+    folder: Path
+    state: RunState
+    config: Mapping[str, Any]
+    metrics: Mapping[str, float]
 
-    Attributes:
-        name: The metric's name, if that is the same under every scheme.
+
+def read_results(folders: Sequence[Path]) -> list[RunResult]:
+    """Read the runs, ensembles and evaluations at or below these folders."""
+    found: dict[str, RunFolder] = {}
+    ensembles: dict[Path, RunResult] = {}
+    evaluations: dict[Path, Evaluation] = {}
+    for folder in folders:
+        places = [place.resolve() for place in folders_below(folder, also=[EVALUATION_FILE])]
+        runs = [run for run in map(RunFolder, places) if run.exists]
+        finished = [place for place in places if RunFolder(place).finished]
+        scored = {place: _ensemble(place) for place in finished if (place / ENSEMBLE_FILE).is_file()}
+        evaluated = {
+            place: Evaluation.load(place) for place in finished if (place / EVALUATION_FILE).is_file()
+        }
+        if (folder / ENSEMBLE_FILE).is_file() and not scored:
+            raise IrmanetError(f"{folder} is an ensemble that was not scored, so it has no metrics.")
+        if not (runs or scored or evaluated):
+            if RunFolder(folder).finished:
+                raise IrmanetError(f"{folder} does not say what was evaluated. Run irmanet evaluate again.")
+            raise IrmanetError(f"{folder} holds no runs. They are below outputs/runs by default.")
+        found |= {run.state.id: run for run in runs}
+        ensembles |= scored
+        evaluations |= evaluated
+    for run in found.values():
+        _require_unedited_predictions(run)
+    runs_found = [_Trained(run.path, run.state, run.config(), run.metrics()) for run in found.values()]
+    trained = {folder: _evaluated_run(folder, evaluation) for folder, evaluation in evaluations.items()}
+    return [
+        *_runs([*runs_found, *filter(None, trained.values())]),
+        *ensembles.values(),
+        *(_evaluated_model(folder, evaluations[folder]) for folder, run in trained.items() if not run),
+    ]
+
+
+def _require_unedited_predictions(run: RunFolder) -> None:
+    """Refuse edited predictions, since the metrics computed from them would pass for the model's."""
+    file = run.path / PREDICTIONS
+    digests = run.record.digests().get(file.name)
+    if digests and run.finished and file.exists() and not has_digest(file, digests):
+        raise IrmanetError(
+            f"{file} has changed since the run wrote it, and a report's metrics are computed from it. "
+            "Restore it, or leave this run out."
+        )
+
+
+def _evaluated_run(folder: Path, evaluation: Evaluation) -> _Trained | None:
+    """Treat an evaluation as its run with other test images, so that it is compared as runs are."""
+    if not (run := evaluation.training):
+        return None
+    changes = {"name": evaluation.data, "test_set": evaluation.test_set, "official": False}
+    state = run.state.model_copy(update={"data": run.state.data.model_copy(update=changes)})
+    return _Trained(folder, state, migrated(run.config), run.metrics | RunFolder(folder).metrics())
+
+
+def _evaluated_model(folder: Path, evaluation: Evaluation) -> RunResult:
+    result = _without_settings(
+        folder, evaluation.scheme, evaluation.decode, evaluation.data, evaluation.test_set
+    )
+    return replace(result, factors={**result.factors, "model": folder.name, "input": "its own"})
+
+
+def _ensemble(folder: Path) -> RunResult:
+    record = read_json(folder / ENSEMBLE_FILE, ENSEMBLE_FORMAT)
+    data = DataSummary(**record["data"])
+    result = _without_settings(folder, Scheme(**record["scheme"]), record["decode"], data.name, data.test_set)
+    validated_on = _validated_on(record["split"], data)
+    return replace(result, official=data.official, uniform=record["uniform"], validated_on=validated_on)
+
+
+def _without_settings(folder: Path, scheme: Scheme, decode: str, data: str, test_set: str) -> RunResult:
+    """Describe a model that has no settings to compare, and so gets a separate row."""
+    wildcards = decode == "wildcards" and bool(scheme.axes)
+    return RunResult(
+        folder=folder,
+        name=folder.name,
+        status="FINISHED",
+        factors={
+            "model": f"ensemble {folder.name}",
+            "input": "ensemble",
+            "scheme": scheme.column if scheme.name == "column" else scheme.name,
+            **({"decode": "wildcards"} if wildcards else {}),
+        },
+        seed=0,
+        scheme=scheme,
+        metrics=read_json(folder / "metrics.json"),
+        data=data,
+        test_set=test_set,
+        official=False,
+        wildcards=wildcards,
+        is_ensemble=True,
+    )
+
+
+def _validated_on(split: Mapping[str, Any], data: DataSummary, extended: bool = False) -> str:
+    """Identify the validation images. An extended cross-validation has only those of its best fold."""
+    folds = split["folds"]
+    share = split["validation"] if folds == 1 else None
+    return fingerprint(data.fingerprint, share, folds, split["seed"], extended and folds > 1)
+
+
+def _runs(runs: Sequence[_Trained]) -> list[RunResult]:
+    return [
+        RunResult(
+            folder=folder,
+            name=state.name,
+            status=state.status,
+            factors=factors,
+            seed=config["seed"],
+            scheme=Scheme(**config["scheme"]),
+            metrics=metrics,
+            data=state.data.name,
+            test_set=state.data.test_set,
+            official=state.data.official,
+            wildcards=config["decode"] == "wildcards" and bool(Scheme(**config["scheme"]).axes),
+            uniform=config["prior"] == "uniform",
+            validated_on=_validated_on(config["split"], state.data, bool(config.get("continues"))),
+        )
+        for (folder, state, config, metrics), factors in zip(runs, _factors(runs), strict=True)
+    ]
+
+
+def _settings(run: _Trained) -> dict[str, str]:
+    """Flatten a run's config. An extended run's length names its start, since one long run would differ."""
+    flat = {key: str(value) for key, value in flatten(run.config)}
+    if before := run.config.get("continues"):
+        length = "max_steps" if run.config["trainer"]["max_steps"] else "max_epochs"
+        flat[f"trainer.{length}"] += f" (from {before[length]})"
+    return flat | {"training data": run.state.data.fingerprint[:6], "test set": run.state.data.test_set}
+
+
+def _factors(runs: Sequence[_Trained]) -> list[dict[str, str]]:
+    """Return each run's choices, and every setting that is swept or differs between runs of one model.
+
+    Runs with equal factors differ only by seed or hardware, so they may be averaged.
     """
-
-    title: str
-    name: str | None = None
-    is_error: bool = False
-    of_matches: bool = False
-    wildcards: bool = False
-    in_percent: bool = False
-
-    def metric(self, scheme: Scheme) -> str:
-        """Return the metric's name in ``metrics.json``, without the split's prefix."""
-        return self.name or f"{error_name(scheme, self.wildcards)}_mean"
-
-    def is_tested_in(self, run: RunResult) -> bool:
-        return f"test/{self.metric(run.scheme)}" in run.metrics
-
-    def statistic(self, run: RunResult) -> Statistic | None:
-        """Return the run's test statistic, or None if the run lacks this measure."""
-        if not self.is_tested_in(run):
-            return None
-        if self.name in MACRO_MEANS or (run.scheme.is_multilabel and not self.of_matches):
-            return run.statistics[self.metric(run.scheme)]
-        file, column = ("matches.csv", "match") if self.of_matches else ("predictions.csv", "prediction")
-        rows = sorted(read_csv(run.folder / file), key=lambda row: row["image_id"])
-        if run.scheme.is_multilabel and not self.is_error:
-            rows = [row for row in rows if row["right"]]
-            values = [float(row["right"]) for row in rows]
-        else:
-            rows = [row for row in rows if row["truth"]]
-            values = [self._value(run.scheme, row["truth"], row[column]) for row in rows]
-        groups = renumbered(run.groups([row["image_id"] for row in rows]))
-        return ImageMean(np.array(values), groups, is_share=not self.is_error)
-
-    def _value(self, scheme: Scheme, truth: str, given: str) -> float:
-        if not self.is_error:
-            return float(truth == scheme.without_wildcards(given))
-        if self.of_matches:
-            return match_error(truth, given)
-        return image_error(scheme, truth, given)
-
-
-MEASURES = {
-    "accuracy": Measure("accuracy", "accuracy", in_percent=True),
-    "auroc": Measure("AUROC", "auroc"),
-    "average_precision": Measure("average precision", "average_precision"),
-    "f1": Measure("F1", "f1"),
-    "sensitivity": Measure("sensitivity", "sensitivity", in_percent=True),
-    "specificity": Measure("specificity", "specificity", in_percent=True),
-    "sample_f1": Measure("sample F1", "sample_f1"),
-    "error": Measure("error", is_error=True),
-    "wildcard_error": Measure("error with wildcards", is_error=True, wildcards=True),
-    "retrieval_accuracy": Measure(
-        "retrieval accuracy", "retrieval_accuracy", of_matches=True, in_percent=True
-    ),
-    "retrieval_error": Measure(
-        "retrieval error", "retrieval_irma_error_mean", is_error=True, of_matches=True
-    ),
-}
-
-
-def usual_measure(runs: Sequence[RunResult]) -> Measure:
-    """Choose the default measure: what the method's paper reports. The Radon paper is about retrieval."""
-    if all(run.scheme.is_multilabel for run in runs):
-        return MEASURES["sample_f1"]
-    retrieves = all(run.factors["model"] == "autoencoder" for run in runs)
-    has_codes = any("test/retrieval_irma_error" in run.metrics for run in runs)
-    return MEASURES["retrieval_error" if retrieves and has_codes else "accuracy"]
+    settings = [_settings(run) | run.state.choices for run in runs]
+    differing = {key for run in differences(settings, among=("test set", "model", "recipe")) for key in run}
+    keys = {key for key in differing if not key.startswith(("data.", "scheme."))}
+    keys |= {key for run in runs for key in run.state.swept}
+    keys -= {"seed", *(group for run in runs for group in run.state.choices)}
+    factors = []
+    for run, flat in zip(runs, settings, strict=True):
+        chosen = {"input": run.state.choices.get("features", ""), **run.state.choices}
+        factors.append(
+            {group: chosen[group] for group in ("model", "recipe", "input", "scheme") if group in chosen}
+            | {key: flat[key] for key in sorted(keys) if key in flat}
+            | ({"decode": "wildcards"} if flat["decode"] == "wildcards" else {})
+        )
+    return factors

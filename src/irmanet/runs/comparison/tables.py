@@ -19,12 +19,13 @@ from irmanet.runs.comparison.grids import (
     Grid,
     LearningCurves,
     learning_curves,
-    overview,
 )
-from irmanet.runs.comparison.positive_classes import whose_figures
+from irmanet.runs.comparison.measures import MEASURES, finding_or_mean
 from irmanet.runs.comparison.results import RunResult
 
 SIGNIFICANCE = 0.05
+# Every report gives these, whatever its measure is.
+CLASS_MEASURES = (*MACRO_MEANS, "sample_f1")
 _PUBLISHED = yaml.safe_load(files(__package__).joinpath("published.yaml").read_text(encoding="utf-8"))
 
 
@@ -51,10 +52,10 @@ class TuningSummary:
 
 @dataclass(frozen=True)
 class Section:
-    """All tables of one test set. ``searches`` holds the tunings, by the folder of their best trial."""
+    """All tables of one test set. ``tunings`` holds the tunings, by the folder of their best trial."""
 
     comparison: Comparison
-    searches: Mapping[Path, TuningSummary] = field(default_factory=dict)
+    tunings: Mapping[Path, TuningSummary] = field(default_factory=dict)
 
     @property
     def title(self) -> str:
@@ -67,12 +68,12 @@ class Section:
     def unit(self) -> str:
         measure = self.comparison.measure
         if not measure.is_error:
-            return f"{self._side.capitalize()} {measure.title}{' in %' * measure.in_percent}"
-        return f"{'Total' if self._official else 'Mean'} {self._side} {measure.title}"
+            return f"{self._split.capitalize()} {measure.heading}"
+        return f"{'Total' if self._official else 'Mean'} {self._split} {measure.title}"
 
-    def whose(self, runs: Sequence[RunResult]) -> str:
+    def suffix(self, runs: Sequence[RunResult]) -> str:
         """Return a title's suffix that says whether the measure is of a positive class or a macro mean."""
-        return f" ({whose_figures(runs)})" if self.comparison.measure.name in MACRO_MEANS else ""
+        return f" ({finding_or_mean(runs)})" if self.comparison.measure.name in MACRO_MEANS else ""
 
     def value(self, cell: Cell) -> float | None:
         """Return a cell's mean on the test images or, if there are none, on the validation images."""
@@ -82,40 +83,38 @@ class Section:
 
     def scale(self, cell: Cell) -> float:
         """Return the factor from a mean to the number shown. On the official split, errors are totals."""
-        if not self.comparison.measure.is_error:
-            return 100 if self.comparison.measure.in_percent else 1
+        if not cell.measure.is_error:
+            return 100 if cell.measure.in_percent else 1
         return len(cell.statistic.values) if self._official and isinstance(cell.statistic, ImageMean) else 1
 
     def tables(self) -> Iterator[TextTable]:
-        for run in (run for run in self.comparison.runs if run.folder in self.searches):
-            yield from self.searches[run.folder].tables
+        for run in (run for run in self.comparison.runs if run.folder in self.tunings):
+            yield from self.tunings[run.folder].tables
         for grid in self.comparison.grids:
-            yield self._figures(grid)
+            yield self._results(grid)
             if grid.changes:
                 yield self._changes(grid)
             if self._official:
                 yield from self._published(grid)
-            yield from self._overview(grid)
+            yield from self._class_metrics(grid)
         yield from map(self._learning, learning_curves(self.comparison))
         if best := [row for grid in self.comparison.grids if len(grid.rows) > 1 for row in self._best(grid)]:
             grid = self.comparison.grids[0]
             header = [grid.column_factor, "runs", f"best {grid.row_factor}", "validation", "test"]
-            title = f"The best of each column, chosen on validation{self.whose(self.comparison.runs)}"
+            title = f"The best of each column, chosen on validation{self.suffix(self.comparison.runs)}"
             yield TextTable(title, header, best)
         if self._official:
             header = ["source", "method", "measure", "figure", "compare with"]
             yield TextTable("Published on this split", header, _PUBLISHED["headlines"])
-        if unfinished := [run for run in self.comparison.runs if run.status != "FINISHED"]:
-            yield TextTable(
-                "Unfinished runs", ["run", "status"], [[run.name, run.status] for run in unfinished]
-            )
+        if unfinished := [[run.name, run.status] for run in self.comparison.runs if run.status != "FINISHED"]:
+            yield TextTable("Unfinished runs", ["run", "status"], unfinished)
 
     @property
     def _official(self) -> bool:
         return self.comparison.tested and all(run.official for run in self.comparison.runs)
 
     @property
-    def _side(self) -> str:
+    def _split(self) -> str:
         return "test" if self.comparison.tested else "validation"
 
     def _number(self, value: float, cell: Cell, sign: str = "") -> str:
@@ -126,7 +125,7 @@ class Section:
         mean, low, high = (self._number(v, cell, sign) for v in (estimate.mean, estimate.low, estimate.high))
         return f"{mean} [{low}, {high}]"
 
-    def _figure(self, cell: Cell) -> str:
+    def _text(self, cell: Cell) -> str:
         if not self.comparison.tested and cell.validation is not None:
             return self._number(cell.validation, cell) + f"; {cell.finished} runs" * (cell.finished > 1)
         if cell.estimate is None and cell.predates_measure:
@@ -146,6 +145,15 @@ class Section:
             parts.append(f"{unfinished} unfinished")
         return "; ".join(parts)
 
+    def _short_text(self, cell: Cell) -> str:
+        if not self.comparison.tested and cell.validation is not None:
+            return self._number(cell.validation, cell)
+        if cell.estimate is None:
+            return "older run" if cell.predates_measure else NONE
+        spread = "" if cell.seed_spread is None else f" ± {self._number(cell.seed_spread, cell)}"
+        some = f" ({cell.measured} of {cell.finished} runs)" if cell.measured < cell.finished else ""
+        return self._interval(cell.estimate, cell) + spread + some
+
     def _change(self, change: Change, cell: Cell) -> str:
         clear = change.adjusted_p < SIGNIFICANCE
         better = (change.estimate.mean < 0) == self.comparison.measure.is_error
@@ -153,98 +161,103 @@ class Section:
         p = "p<0.01" if change.adjusted_p < 0.01 else f"p={change.adjusted_p:.2f}"
         return f"{self._interval(change.estimate, cell, '+')} {p}{verdict}"
 
-    def _figures(self, grid: Grid) -> TextTable:
-        rows = _pivot(grid, grid.rows, lambda place: self._figure(grid.cells[place]))
-        title = f"{self.unit}{self.whose(grid.runs)}: {grid.title}".removesuffix(": ")
-        note = self._note(rows) + (_how_to_name_a_finding(grid) if self.whose(grid.runs) else "")
+    def _results(self, grid: Grid) -> TextTable:
+        rows = _pivot(grid, grid.rows, lambda place: self._text(grid.cells[place]))
+        title = f"{self.unit}{self.suffix(grid.runs)}: {grid.title}".removesuffix(": ")
+        note = self._note(rows) + (_how_to_name_a_finding(grid) if self.suffix(grid.runs) else "")
         return TextTable(title, _header(grid), rows, note, grid if self.comparison.tested else None)
 
-    def _overview(self, grid: Grid) -> Iterator[TextTable]:
-        header, rows = overview(grid, self.comparison.tested)
+    def _class_metrics(self, grid: Grid) -> Iterator[TextTable]:
+        """Yield a table of ``CLASS_MEASURES``, with a row for each finished cell."""
+        places = [(row, column) for column in grid.columns for row in grid.rows]
+        cells = {place: cell for place in places if (cell := grid.cells.get(place)) and cell.finished}
+        multilabel = any(cell.runs[0].scheme.is_multilabel for cell in cells.values())
+        measures = [MEASURES[name] for name in (CLASS_MEASURES if multilabel else MACRO_MEANS)]
+        factors = [grid.row_factor, grid.column_factor][: 1 + (len(grid.columns) > 1)]
+        header = [*factors, *(measure.heading for measure in measures)]
+        rows = [
+            [*place[: len(factors)], *(self._short_text(Cell(cell.runs, measure)) for measure in measures)]
+            for place, cell in cells.items()
+        ]
         if rows:
             has_finding = any(run.positive for run in grid.runs)
-            what = f"figures ({whose_figures(grid.runs)})" if has_finding else "macro means over classes"
-            title = f"{self._side.capitalize()} {what}: {grid.title}".removesuffix(": ")
+            what = f"figures ({finding_or_mean(grid.runs)})" if has_finding else "macro means over classes"
+            title = f"{self._split.capitalize()} {what}: {grid.title}".removesuffix(": ")
             yield TextTable(title, header, rows, self._note(rows) + _how_to_name_a_finding(grid))
 
     def _learning(self, learning: LearningCurves) -> TextTable:
         rows = [
-            [name, f"{point.fraction:g}", str(point.images), self._figure(point.cell)]
+            [name, f"{point.fraction:g}", str(point.images), self._text(point.cell)]
             for name, points in learning.curves.items()
             for point in points
         ]
         header = ["runs", FRACTION, "training images", self.unit]
         runs = [run for points in learning.curves.values() for point in points for run in point.cell.runs]
-        title = f"Learning curve: {learning.scheme}{self.whose(runs)}"
+        title = f"Learning curve: {learning.scheme}{self.suffix(runs)}"
         return TextTable(title, header, rows, self._note(rows), learning=learning)
 
     def _note(self, rows: Sequence[Sequence[str]]) -> str:
         if not self.comparison.tested:
-            return "The validation images also chose checkpoints and thresholds, so these figures flatter."
+            return "The validation images also chose checkpoints and thresholds, so these are optimistic."
         note = f"In brackets: 95% interval over the test {self.comparison.units}."
         if any("±" in text for row in rows for text in row):
             note += " ±: standard deviation over runs or folds."
         if any("; folds " in text for row in rows for text in row):
-            note += ' Before "folds" stands the figure of the fold that validated best.'
+            note += ' The number before "folds" is that of the fold that validated best.'
         if any(text.startswith("older run") for row in rows for text in row):
-            note += " An older run kept no probabilities; irmanet evaluate gives its figures."
+            note += " An older run kept no probabilities; irmanet evaluate gives its metrics."
         return note
 
     def _changes(self, grid: Grid) -> TextTable:
-        changes = grid.changes
-
         def text(place: tuple[str, str]) -> str:
-            if place not in changes:
+            if place not in grid.changes:
                 return NONE
             baseline = grid.baseline_in(place[1])
             stands_in = f" (from {baseline})" if baseline != grid.baseline else ""
-            return self._change(changes[place], grid.cells[place]) + stands_in
+            return self._change(grid.changes[place], grid.cells[place]) + stands_in
 
         rows = _pivot(grid, [row for row in grid.rows if row != grid.baseline], text)
         note = (
             f"Paired by {self.comparison.units.removesuffix('s')}; "
-            f"p is adjusted for the {len(changes)} tests of this table (Holm). "
+            f"p is adjusted for the {len(grid.changes)} tests of this table (Holm). "
             f'Without "better" or "worse", these runs do not show a difference. {_seeds_note(grid)}'
         )
-        title = f"Change from {grid.row_factor}={grid.baseline}{self.whose(grid.runs)}: {grid.title}"
+        title = f"Change from {grid.row_factor}={grid.baseline}{self.suffix(grid.runs)}: {grid.title}"
         return TextTable(title.removesuffix(": "), _header(grid), rows, note)
 
     def _best(self, grid: Grid) -> Iterator[list[str]]:
         for column in grid.columns:
-            winners = [grid.cells[row, column] for row in grid.best(column)]
-            cells = [cell for (_, at), cell in grid.cells.items() if at == column]
-            if not winners:
-                reason = "no common validation" if any(cell.finished for cell in cells) else "unfinished"
+            cells, best = grid.column(column), grid.best(column)
+            finished = [cell.finished for cell in cells.values()]
+            if not best:
+                reason = "no common validation" if any(finished) else "unfinished"
                 yield [column, grid.title, f"none: {reason}", NONE, NONE]
                 continue
-            names = " = ".join(grid.best(column)) + (
-                "" if all(cell.finished for cell in cells) else " (so far)"
+            winners = [cells[row] for row in best]
+            names, mean = (
+                " = ".join(best) + ("" if all(finished) else " (so far)"),
+                winners[0].validation or 0.0,
             )
-            validation = winners[0].validation or 0.0
-            shown = (
-                f"{validation:.3f}"
-                if self.comparison.measure.is_error
-                else self._number(validation, winners[0])
-            )
+            validation = f"{mean:.3f}" if self.comparison.measure.is_error else self._number(mean, winners[0])
             tests = [self._number(cell.estimate.mean, cell) for cell in winners if cell.estimate]
-            yield [column, grid.title, names, shown, ", ".join(tests) or NONE]
+            yield [column, grid.title, names, validation, ", ".join(tests) or NONE]
 
     def _published(self, grid: Grid) -> Iterator[TextTable]:
         by_model = _PUBLISHED.get(self.comparison.measure.title, {})
 
-        def figure(place: tuple[str, str]) -> str:
+        def published(place: tuple[str, str]) -> str:
             factors = grid.cells[place].runs[0].factors
             by_column = by_model.get(factors["model"], {}).get(factors["input"], {})
             return str(by_column.get(factors.get("features.size", factors["scheme"]), NONE))
 
-        rows = _pivot(grid, grid.rows, figure)
+        rows = _pivot(grid, grid.rows, published)
         if any(text != NONE for row in rows for text in row[1:]):
             yield TextTable(f"As published, beside {grid.title}", _header(grid), rows)
 
 
 def _how_to_name_a_finding(grid: Grid) -> str:
     if any(run.has_two_classes and run.positive is None for run in grid.runs):
-        return " If one of two classes is a finding, --positive LABEL gives its figures."
+        return " If one of two classes is a finding, --positive LABEL gives its metrics."
     return ""
 
 
@@ -256,7 +269,7 @@ def _seeds_note(grid: Grid) -> str:
     if all(with_seeds):
         return "Intervals and p also count the variation between seeds."
     if any(with_seeds):
-        return "Intervals and p also count the variation between seeds, where either side has several."
+        return "Intervals and p also count the variation between seeds, where either row has several."
     return "With one seed each, the luck of a training run is not counted."
 
 

@@ -1,4 +1,4 @@
-"""The MLflow mirror of runs: tracking, artifacts, the embedded store, the UI and removal."""
+"""The MLflow mirror of runs: tracking, artifacts, the embedded store and the UI."""
 
 from irmanet.core import environment
 

@@ -17,9 +17,9 @@ from irmanet.errors import first_few
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder
 from irmanet.runs.mlflow.mirror import logged_models
-from irmanet.runs.mlflow.moves import local_path
 from irmanet.runs.mlflow.privacy import Redaction, shared_files
-from irmanet.runs.mlflow.store import ID_TAG, is_file
+from irmanet.runs.mlflow.store import is_file, local_path
+from irmanet.runs.mlflow.tags import ID_TAG
 
 _MODEL = "model"
 _SECONDS_FOR_UPLOAD = 900
@@ -27,14 +27,16 @@ _SECONDS_FOR_UPLOAD = 900
 
 @dataclass(frozen=True)
 class Artifacts:
+    """Sends a run's files to its MLflow run. Sending again changes nothing."""
+
     client: MlflowClient
     run: Run
     folder: RunFolder
     config: RunConfig
 
     def send(self) -> None:
-        with _patience():
-            if self._is_near(self.run.info.artifact_uri):
+        with _longer_timeout():
+            if self._is_local(self.run.info.artifact_uri):
                 self._link_files()
             else:
                 self._upload_files()
@@ -42,7 +44,7 @@ class Artifacts:
                 self._log_model()
 
     def _may_have_model(self) -> bool:
-        if self._is_near(self.run.info.artifact_uri) or self.config.tracking.upload_names:
+        if self._is_local(self.run.info.artifact_uri) or self.config.tracking.upload_names:
             return True
         if keys := Redaction(self.folder, self.config).keys_in_model:
             log(
@@ -51,10 +53,10 @@ class Artifacts:
             )
         return not keys
 
-    def _is_near(self, location: str) -> bool:
+    def _is_local(self, location: str) -> bool:
         return is_file(self.client.tracking_uri) and is_file(location)
 
-    def _present(self, names: bool, pictures: bool) -> list[str]:
+    def _files(self, names: bool, pictures: bool) -> list[str]:
         """List the files to send. Folders go file by file, so that what a user logged into them stays."""
         shared = shared_files(names, pictures)
         present = [name for name in shared if name != _MODEL and (self.folder.path / name).exists()]
@@ -65,12 +67,12 @@ class Artifacts:
         return [name for name in files if not recorded or name in recorded["files"]]
 
     def _link_files(self) -> None:
-        for name in self._present(names=True, pictures=True):
+        for name in self._files(names=True, pictures=True):
             duplicate(self.folder.path / name, local_path(self.run.info.artifact_uri) / name)
 
     def _upload_files(self) -> None:
         allowed, run_id = self.config.tracking, self.run.info.run_id
-        for name in self._present(allowed.upload_names, allowed.upload_pictures):
+        for name in self._files(allowed.upload_names, allowed.upload_pictures):
             self.client.log_artifact(run_id, str(self.folder.path / name), name.rpartition("/")[0] or None)
         if not allowed.upload_names:
             settings = Redaction(self.folder, self.config).settings()
@@ -81,17 +83,17 @@ class Artifacts:
 
     def _log_model(self) -> None:
         """Log the model under the name ``model``, so that MLflow resolves ``runs:/RUN_ID/model`` to it."""
-        info, files, own_id = self.run.info, self.folder.path / _MODEL, self.folder.state.id
+        info, files, irmanet_id = self.run.info, self.folder.path / _MODEL, self.folder.state.id
         if not files.exists():
             return
-        if (found := logged_models(self.client, self.run, own_id)) is None:
+        if (found := logged_models(self.client, self.run, irmanet_id)) is None:
             self.client.log_artifacts(info.run_id, str(files), _MODEL)
             return
         model = next(iter(found), None) or self.client.create_logged_model(
-            info.experiment_id, _MODEL, info.run_id, {ID_TAG: own_id}
+            info.experiment_id, _MODEL, info.run_id, {ID_TAG: irmanet_id}
         )
         if model.status != "READY":
-            if self._is_near(model.artifact_location):
+            if self._is_local(model.artifact_location):
                 duplicate(files, local_path(model.artifact_location))
             else:
                 self.client.log_model_artifacts(model.model_id, str(files))
@@ -102,7 +104,7 @@ class Artifacts:
 
 
 @contextmanager
-def _patience() -> Iterator[None]:
+def _longer_timeout() -> Iterator[None]:
     """Lengthen MLflow's single HTTP timeout, since a server that answers may be slow to store a model."""
     usual = MLFLOW_HTTP_REQUEST_TIMEOUT.get()
     MLFLOW_HTTP_REQUEST_TIMEOUT.set(max(usual, _SECONDS_FOR_UPLOAD))

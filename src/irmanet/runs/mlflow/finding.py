@@ -1,37 +1,40 @@
-"""Finds a run's folder, even after a move, from its MLflow run id."""
+"""Finds a run's folder, even after a move, from the run id or the artifact path that MLflow shows."""
 
 import os
-import sqlite3
-from collections.abc import Iterator, Mapping
-from contextlib import closing, suppress
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-
-from mlflow import MlflowClient, MlflowException
 
 from irmanet.core.files import read_json, write_json
 from irmanet.errors import IrmanetError, first_few
 from irmanet.runs.folder import RunFolder
-from irmanet.runs.mlflow.description import FOLDER_TAG
-from irmanet.runs.mlflow.store import DATABASE, ID_TAG
+from irmanet.runs.listing import SERVER_RUNS, folders_below, id_of
+from irmanet.runs.mlflow.store import local_path, source_run, stored_tags
+from irmanet.runs.mlflow.tags import FOLDER_TAG, ID_TAG
 
-_DEEPEST = 12
-_SERVER_RUNS = ".server-runs"
-
-
-def remember(mlflow_run_id: str, run: RunFolder, output_root: Path) -> None:
-    """Record a run's folder below ``output_root``, since a server is not given the path."""
-    record, tags = _record(mlflow_run_id, output_root), {ID_TAG: run.state.id, FOLDER_TAG: str(run.path)}
-    if not record.exists() or read_json(record) != tags:
-        write_json(record, tags)
+_RUN_ID = "[0-9a-f]{32}"
+_ARTIFACTS = re.compile(
+    rf"(?P<root>.*)/artifacts/(?:(?P<run>{_RUN_ID})|models/(?P<model>m-{_RUN_ID}))/artifacts(?P<inner>/model)?"
+)
 
 
-def remembered(mlflow_run_id: str, output_root: Path) -> dict[str, str]:
-    record = _record(mlflow_run_id, output_root)
-    return read_json(record) if record.is_file() else {}
+def shown_folder(text: str) -> tuple[Path, bool]:
+    """Return the folder that a path, a ``file://`` URI or a run id means, and whether it named the model.
 
-
-def forget(mlflow_run_id: str, output_root: Path) -> None:
-    _record(mlflow_run_id, output_root).unlink(missing_ok=True)
+    A path of artifacts leads to the run's folder, since the artifacts lack the index and the checkpoints.
+    """
+    path = local_path(text) if text.startswith("file:/") else Path(text)
+    if re.fullmatch(_RUN_ID, text) and not path.exists():
+        with suppress(IrmanetError):
+            return find_run(text, None), False
+        raise IrmanetError(f"No run with the MLflow id {text} is known here. Name the run's folder.")
+    if shown := _ARTIFACTS.fullmatch(path.absolute().as_posix()):
+        root = Path(shown["root"]).resolve()
+        if run_id := shown["run"] or source_run(shown["model"], root):
+            with suppress(IrmanetError):
+                return find_run(run_id, root), bool(shown["model"] or shown["inner"])
+    return path, False
 
 
 def find_run(mlflow_run_id: str, output_root: Path | None) -> Path:
@@ -60,9 +63,7 @@ def _follow(tags: Mapping[str, str], root: Path) -> Path | None:
     """Locate a run. Folders near the root precede the recorded path, so a copy never resumes its original."""
 
     def is_it(folder: Path) -> bool:
-        with suppress(IrmanetError, OSError, ValueError):
-            return RunFolder(folder).state.id == tags[ID_TAG]
-        return False
+        return id_of(folder) == tags[ID_TAG]
 
     recorded = Path(tags.get(FOLDER_TAG, root))
     endings = [Path(*recorded.parts[start:]) for start in range(1, len(recorded.parts))]
@@ -70,37 +71,42 @@ def _follow(tags: Mapping[str, str], root: Path) -> Path | None:
         return recorded
     if moved := next(filter(is_it, (root / ending for ending in endings)), None):
         return moved
-    found = sorted(filter(is_it, _runs_below(root)))
+    found = sorted(filter(is_it, folders_below(root)))
     if len(found) > 1:
         raise IrmanetError(f"There are copies of this run: {first_few(list(map(str, found)))}. Name one.")
     return next(filter(is_it, [*found, *(root.parent / ending for ending in endings), recorded]), None)
 
 
-def _runs_below(root: Path) -> Iterator[Path]:
-    for folder, subfolders, files in os.walk(root):
-        if "run.json" in files:
-            yield Path(folder)
-        too_deep = len(Path(folder).relative_to(root).parts) >= _DEEPEST
-        if too_deep or "run.json" in files or Path(folder) in (root / "cache", root / "artifacts"):
-            subfolders.clear()
-
-
-def _record(mlflow_run_id: str, root: Path) -> Path:
-    return root / _SERVER_RUNS / f"{mlflow_run_id}.json"
-
-
 def _tags_below(root: Path, mlflow_run_id: str) -> dict[str, str]:
-    # A parent folder's database may be another project's, which MLflow's client would migrate.
-    with suppress(OSError, sqlite3.Error):
-        if (record := _record(mlflow_run_id, root)).is_file():
-            return read_json(record)
-        with closing(sqlite3.connect(f"{(root / DATABASE).as_uri()}?mode=rw", timeout=60, uri=True)) as store:
-            return dict(store.execute("SELECT key, value FROM tags WHERE run_uuid = ?", [mlflow_run_id]))
+    with suppress(OSError):
+        return remembered(mlflow_run_id, root) or stored_tags(mlflow_run_id, root)
     return {}
 
 
 def _tags_on_server(mlflow_run_id: str) -> dict[str, str]:
     if uri := os.environ.get("MLFLOW_TRACKING_URI"):
+        from mlflow import MlflowClient, MlflowException  # A plain path must not wait for this import.
+
         with suppress(MlflowException):
             return MlflowClient(uri).get_run(mlflow_run_id).data.tags
     return {}
+
+
+def remember(mlflow_run_id: str, run: RunFolder, output_root: Path) -> None:
+    """Record a run's folder below ``output_root``, since a server is not given the path."""
+    record, tags = _record(mlflow_run_id, output_root), {ID_TAG: run.state.id, FOLDER_TAG: str(run.path)}
+    if not record.exists() or read_json(record) != tags:
+        write_json(record, tags)
+
+
+def remembered(mlflow_run_id: str, output_root: Path) -> dict[str, str]:
+    record = _record(mlflow_run_id, output_root)
+    return read_json(record) if record.is_file() else {}
+
+
+def forget(mlflow_run_id: str, output_root: Path) -> None:
+    _record(mlflow_run_id, output_root).unlink(missing_ok=True)
+
+
+def _record(mlflow_run_id: str, root: Path) -> Path:
+    return root / SERVER_RUNS / f"{mlflow_run_id}.json"

@@ -1,34 +1,73 @@
-"""Finds and removes what MLflow keeps of a run."""
+"""Finds what MLflow keeps of a run, through its public client, and removes it."""
 
 import filecmp
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import LoggedModel, Run, ViewType
 
 from irmanet.core.files import has_digest
 from irmanet.errors import IrmanetError, first_few
-from irmanet.runs.folder import RunFolder
-from irmanet.runs.mlflow.description import FOLDER_TAG
+from irmanet.runs.folder import RunFolder, RunState
 from irmanet.runs.mlflow.finding import forget, remembered
-from irmanet.runs.mlflow.moves import local_path
-from irmanet.runs.mlflow.store import (
-    all_pages,
-    artifact_root,
-    former_roots,
-    has_store,
-    is_file,
-    open_store,
-    recorded_run,
-    runs_of,
-    server_uri,
-    tagged_with,
-)
+from irmanet.runs.mlflow.store import artifact_path, has_store, is_file, local_path, open_store, server_uri
+from irmanet.runs.mlflow.tags import FOLDER_TAG, ID_TAG
 from irmanet.runs.own_files import MODEL_FILES, RUN_FILES, is_older, leftovers, matching
+
+_EXPERIMENTS_PER_SEARCH = 100  # Servers and databases limit how many one search may name.
+
+
+def _all_pages(search: Callable[..., Any]) -> Iterator[Any]:
+    """Every result of a search that takes a ``page_token``."""
+    page = search()
+    yield from page
+    while page.token:
+        page = search(page_token=page.token)
+        yield from page
+
+
+def experiment_batches(client: MlflowClient, view: int) -> list[list[str]]:
+    """The ids of all experiments, as many at a time as a search for runs takes."""
+    ids = [experiment.experiment_id for experiment in _all_pages(partial(client.search_experiments, view))]
+    return [ids[at : at + _EXPERIMENTS_PER_SEARCH] for at in range(0, len(ids), _EXPERIMENTS_PER_SEARCH)]
+
+
+def runs_of(client: MlflowClient, irmanet_id: str, view: int) -> Iterator[Run]:
+    """The MLflow runs that mirror an irmanet run, in any experiment."""
+    for experiments in experiment_batches(client, view):
+        yield from _all_pages(partial(client.search_runs, experiments, _tagged_with(irmanet_id), view))
+
+
+def recorded_run(client: MlflowClient, state: RunState) -> Run | None:
+    """The MLflow run whose id is in ``run.json``, deleted or not, if the store has it."""
+    try:
+        return client.get_run(state.mlflow_run_id) if state.mlflow_run_id else None
+    except MlflowException as error:
+        if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+            return None
+        raise
+
+
+def logged_models(client: MlflowClient, run: Run, irmanet_id: str) -> list[LoggedModel] | None:
+    """List the models that irmanet logged for a run, finished or not. None on a server before MLflow 3."""
+    search = partial(client.search_logged_models, [run.info.experiment_id], _tagged_with(irmanet_id))
+    try:
+        found = list(_all_pages(search))
+    except MlflowException as error:
+        if error.error_code == "ENDPOINT_NOT_FOUND":
+            return None
+        raise
+    return [model for model in found if model.source_run_id == run.info.run_id]
+
+
+def _tagged_with(irmanet_id: str) -> str:
+    """The filter for the runs and the models that mirror one of irmanet's runs."""
+    return f"tags.`{ID_TAG}` = '{irmanet_id}'"
 
 
 @dataclass(frozen=True)
@@ -43,6 +82,7 @@ class Mirror:
 
     @property
     def last_seen(self) -> list[Path]:
+        """The folders that the runs were last mirrored from."""
         known = [run.data.tags | remembered(run.info.run_id, self.output_root) for run in self.runs]
         return [Path(tags[FOLDER_TAG]) for tags in known if FOLDER_TAG in tags]
 
@@ -52,21 +92,16 @@ class Mirror:
 
     def artifacts(self) -> dict[Path, list[Path]]:
         """List irmanet's artifacts on this machine, by folder. On a server, ``mlflow gc`` frees them."""
-        places: dict[str, tuple[str, tuple[str, ...]]]
-        places = {run.info.artifact_uri: ("", RUN_FILES) for run in self.runs}
-        places |= {model.artifact_location: ("model/", MODEL_FILES) for model in self.models}
-        return {
-            (folder := self._local_path(uri)): self._mirrored(folder, *source) + leftovers(folder, source[1])
-            for uri, source in places.items()
-            if self.is_on_this_machine and is_file(uri)
-        }
-
-    def _local_path(self, uri: str) -> Path:
-        """Return where artifacts are now, without recording a move in the store: the disk may be full."""
-        for former in () if self.folder.state.server else former_roots(self.output_root):
-            if uri.startswith(f"{former}/"):
-                return local_path(artifact_root(self.output_root) + uri.removeprefix(former)).resolve()
-        return local_path(uri).resolve()
+        sources: list[tuple[str, str, tuple[str, ...]]]
+        sources = [(run.info.artifact_uri, "", RUN_FILES) for run in self.runs]
+        sources += [(model.artifact_location, "model/", MODEL_FILES) for model in self.models]
+        found = {}
+        for uri, prefix, patterns in sources:
+            if self.is_on_this_machine and is_file(uri):
+                place = local_path(uri) if self.folder.state.server else artifact_path(uri, self.output_root)
+                folder = place.resolve()
+                found[folder] = self._mirrored(folder, prefix, patterns) + leftovers(folder, patterns)
+        return found
 
     def _mirrored(self, folder: Path, prefix: str, patterns: tuple[str, ...]) -> list[Path]:
         """The artifacts that are, or were, the run's files below ``prefix``. Users may have logged others."""
@@ -90,7 +125,7 @@ class Mirror:
         with _explained(self.folder):
             using = [
                 f"{version.name} version {version.version}"
-                for version in all_pages(self.client.search_model_versions)
+                for version in _all_pages(self.client.search_model_versions)
                 if any(mlflow_id == version.run_id or mlflow_id in str(version.source) for mlflow_id in ids)
                 or local_path(str(version.source)).is_relative_to(self.folder.path)
             ]
@@ -112,6 +147,7 @@ class Mirror:
 
 
 def mirror_of(folder: RunFolder, output_root: Path) -> Mirror | None:
+    """Return what MLflow keeps of a run, deleted or not, or None if it keeps nothing."""
     state = folder.state
     if not (state.started and (state.server or has_store(output_root))):
         return None
@@ -123,28 +159,13 @@ def mirror_of(folder: RunFolder, output_root: Path) -> Mirror | None:
     return Mirror(client, folder, output_root, runs, models) if runs else None
 
 
-def logged_models(client: MlflowClient, run: Run, irmanet_id: str) -> list[LoggedModel] | None:
-    """List the models that irmanet logged for a run, finished or not. None on a server before MLflow 3."""
-    search = partial(client.search_logged_models, [run.info.experiment_id], tagged_with(irmanet_id))
-    try:
-        found = list(all_pages(search))
-    except MlflowException as error:
-        if error.error_code == "ENDPOINT_NOT_FOUND":
-            return None
-        raise
-    return [model for model in found if model.source_run_id == run.info.run_id]
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:200]
-
-
 @contextmanager
 def _explained(folder: RunFolder) -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
+        cause = str(error).partition("\n")[0][:200]
         raise IrmanetError(
-            f"{folder.path} stays, since its MLflow run cannot be removed ({_first_line(error)}). "
+            f"{folder.path} stays, since its MLflow run cannot be removed ({cause}). "
             "Try again when MLflow works, or delete the folder by hand."
         ) from error

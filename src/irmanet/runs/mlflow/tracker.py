@@ -4,8 +4,6 @@ Runs and experiments are found by their ids, since users can rename both.
 """
 
 import json
-import os
-import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,66 +13,30 @@ from typing import Any
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag, ViewType
-from mlflow.utils.validation import (
-    MAX_DATASET_NAME_SIZE,
-    MAX_ENTITY_KEY_LENGTH,
-    MAX_PARAM_VAL_LENGTH,
-    MAX_TAG_VAL_LENGTH,
-)
 
-from irmanet.core.fingerprints import digest
 from irmanet.core.settings import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
 from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError, first_few
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import RunFolder, RunState, runs_in
 from irmanet.runs.listing import DAMAGE
+from irmanet.runs.mlflow import tags
 from irmanet.runs.mlflow.artifacts import Artifacts
-from irmanet.runs.mlflow.description import DESCRIPTION_TAG, FOLDER_TAG, described, run_name
 from irmanet.runs.mlflow.finding import remember
+from irmanet.runs.mlflow.mirror import recorded_run, runs_of
 from irmanet.runs.mlflow.privacy import Redaction
-from irmanet.runs.mlflow.store import (
-    EXPERIMENT_KIND,
-    ID_TAG,
-    artifact_root,
-    is_file,
-    open_store,
-    recorded_run,
-    runs_of,
-    server_uri,
-)
+from irmanet.runs.mlflow.store import artifact_root, is_file, open_store, server_uri
 from irmanet.training.curves import read_curves
 
-_REFUSED = re.compile(r"[^/\w.\- ]" if os.name == "nt" else r"[^/\w.\- :]")
-_DIGITS = 6
-
-# The experiment that a run was created in, which is not its present experiment if it was moved.
-EXPERIMENT_TAG = "irmanet.experiment"
-
 _SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
-
-
-def accepted_name(name: str) -> str:
-    """The name of a metric, a parameter or a tag, changed only if MLflow would refuse it.
-
-    A changed name ends in a hash of the original, so ``recall@5`` never equals ``recall#5`` or ``recall_5``.
-    """
-    # MLflow treats a name as a relative path, which must be in its shortest form.
-    parts = [part if part.strip(".") or len(part) > 2 else "_" for part in _REFUSED.sub("_", name).split("/")]
-    cleaned = re.sub(r"^\.\.", "_", "/".join(parts))
-    if cleaned == name and len(name) <= MAX_ENTITY_KEY_LENGTH:
-        return name
-    suffix = f"-{digest(name.encode(errors='surrogatepass'))[:_DIGITS]}"
-    return cleaned[: MAX_ENTITY_KEY_LENGTH - len(suffix)] + suffix
-
-
-def accepted_text(text: str, longest: int) -> str:
-    """A value, cut to MLflow's limit, with escapes for the characters that databases cannot store."""
-    return text.replace("\0", r"\x00").encode(errors="backslashreplace").decode()[:longest]
+_NOTHING_LOST = "All results are still in the run's folder."
+_Batch = dict[str, list[Any]]  # Metrics, params and tags.
 
 
 @dataclass(frozen=True)
-class Placement:
+class _Placement:
+    """Finds a run's MLflow run, or creates it in the experiment that the run belongs to."""
+
     client: MlflowClient
     folder: RunFolder
     config: RunConfig
@@ -89,13 +51,14 @@ class Placement:
 
     def new_run(self, name: str) -> Run:
         state, experiment = self.folder.state, self._inherited_experiment() or self._named_experiment()
-        tags = {ID_TAG: state.id, EXPERIMENT_TAG: experiment}
-        return self.client.create_run(experiment, state.started, tags, name)
+        ids = {tags.ID_TAG: state.id, tags.EXPERIMENT_TAG: experiment}
+        return self.client.create_run(experiment, state.started, ids, name)
 
     def _inherited_experiment(self) -> str | None:
+        """The experiment that a related run was created in, even if it has been renamed since."""
         for relative in self._relatives():
             if run := recorded_run(self.client, relative.state):
-                experiment = run.data.tags.get(EXPERIMENT_TAG, run.info.experiment_id)
+                experiment = run.data.tags.get(tags.EXPERIMENT_TAG, run.info.experiment_id)
                 with suppress(MlflowException):
                     if self.client.get_experiment(experiment).lifecycle_stage == "active":
                         return experiment
@@ -123,7 +86,7 @@ class Placement:
         if client.get_experiment_by_name(name) is None:
             location = artifact_root(self.config.output_root) if is_file(client.tracking_uri) else None
             with suppress(MlflowException):  # Another job was faster; any other cause shows just below.
-                client.create_experiment(name, location, dict([EXPERIMENT_KIND]))
+                client.create_experiment(name, location, dict([tags.EXPERIMENT_KIND]))
         experiment = client.get_experiment_by_name(name)
         if experiment is None:
             raise IrmanetError(f"the experiment {name!r} cannot be created; see tracking.experiment")
@@ -136,6 +99,8 @@ class Placement:
 
 
 class Tracker:
+    """Keeps one run's MLflow run up to date with its folder."""
+
     def __init__(self, folder: RunFolder, config: RunConfig) -> None:
         self._folder, self._config = folder, config
         self._sent: set[tuple[str, int]] = set()
@@ -153,7 +118,7 @@ class Tracker:
         except Exception as error:  # Whatever is wrong with MLflow, the run's folder has everything.
             self._next_update = time.monotonic() + _SECONDS_AFTER_OUTAGE
             if not self._warned:
-                log(f"MLflow could not be updated ({_root_cause(error)}). The run's folder has it all.")
+                log(f"MLflow could not be updated ({_root_cause(error)}). {_NOTHING_LOST}")
             self._warned = True
         else:
             self._next_update = time.monotonic() + _SECONDS_BETWEEN_UPDATES
@@ -168,24 +133,10 @@ class Tracker:
         with_names = is_file(client.tracking_uri) or self._config.tracking.upload_names
         state = state if with_names else self._redaction.state(state)
         run = self._run(client, state, with_names)
-        if state.server:
-            remember(run.info.run_id, self._folder, self._config.output_root)
         run_id, ended = run.info.run_id, state.status != "RUNNING"
-        points = [
-            point for point in read_curves(self._folder.curves) if (point.name, point.step) not in self._sent
-        ]
-        # The store drops a duplicate point, since each point is sent with its recorded time.
-        metrics = [Metric(accepted_name(p.name), p.value, p.milliseconds, p.step) for p in sorted(points)]
-        metrics += [
-            Metric(accepted_name(name), value, state.ended or 0, 0)
-            for name, value in self._folder.metrics().items()
-        ]
-        settings = _accepted(self._params(state, with_names), MAX_PARAM_VAL_LENGTH)
-        params = [Param(key, value) for key, value in settings.items() if key not in run.data.params]
-        texts = _accepted(self._tags(state, run, with_names), MAX_TAG_VAL_LENGTH)
-        tags = [RunTag(key, value) for key, value in texts.items() if run.data.tags.get(key) != value]
-        self._log(client, run_id, {"metrics": metrics, "params": params, "tags": tags})
-        self._sent |= {(point.name, point.step) for point in points}
+        if state.server:
+            remember(run_id, self._folder, self._config.output_root)
+        self._send_values(client, run, state, with_names)
         if not run.inputs or not run.inputs.dataset_inputs:
             client.log_inputs(run_id, [_dataset(state)])
         if state.error is None and "error" in run.data.tags:
@@ -200,14 +151,32 @@ class Tracker:
             self._folder.update(mlflow_run_id=run_id, published=state.status)
 
     def _run(self, client: MlflowClient, state: RunState, with_names: bool) -> Run:
-        placement, is_new, self._is_new = Placement(client, self._folder, self._config), self._is_new, False
+        placement, is_new, self._is_new = _Placement(client, self._folder, self._config), self._is_new, False
         if not is_new and (run := placement.existing_run()):
             return run
         self._sent.clear()
-        name = run_name(state, self._folder.path if with_names else None, self._config.output_root)
-        return placement.new_run(accepted_text(name, MAX_ENTITY_KEY_LENGTH))
+        name = tags.run_name(state, self._folder.path if with_names else None, self._config.output_root)
+        return placement.new_run(tags.accepted_text(name, tags.LONGEST_NAME))
 
-    def _log(self, client: MlflowClient, run_id: str, batch: dict[str, list[Any]]) -> None:
+    def _send_values(self, client: MlflowClient, run: Run, state: RunState, with_names: bool) -> None:
+        """Log the metrics, parameters and tags that the MLflow run lacks."""
+        points = sorted(p for p in read_curves(self._folder.curves) if (p.name, p.step) not in self._sent)
+        # The store drops a duplicate point, since each point is sent with its recorded time.
+        values = [(point.name, point.value, point.milliseconds, point.step) for point in points]
+        values += [(name, value, state.ended or 0, 0) for name, value in self._folder.metrics().items()]
+        params = _accepted(self._params(state, with_names), tags.LONGEST_PARAM)
+        texts = _accepted(self._tags(state, run, with_names), tags.LONGEST_TAG)
+        batch: _Batch = {
+            "metrics": [
+                Metric(tags.accepted_name(name), value, at, step) for name, value, at, step in values
+            ],
+            "params": [Param(key, value) for key, value in params.items() if key not in run.data.params],
+            "tags": [RunTag(key, value) for key, value in texts.items() if run.data.tags.get(key) != value],
+        }
+        self._log(client, run.info.run_id, batch)
+        self._sent |= {(point.name, point.step) for point in points}
+
+    def _log(self, client: MlflowClient, run_id: str, batch: _Batch) -> None:
         """Log a batch. If a stricter server refuses it, log each name separately so the rest arrives."""
         if not _is_refused(client, run_id, batch):
             return
@@ -218,8 +187,8 @@ class Tracker:
         refused = {
             name for (kind, name), entries in by_name.items() if _is_refused(client, run_id, {kind: entries})
         }
-        if untold := sorted(refused - self._refused):
-            log(f"MLflow refuses {first_few(untold)}. The run's folder has it all.")
+        if unreported := sorted(refused - self._refused):
+            log(f"MLflow refuses {first_few(unreported)}. {_NOTHING_LOST}")
         self._refused |= refused
 
     def _params(self, state: RunState, with_names: bool) -> dict[str, str]:
@@ -235,12 +204,13 @@ class Tracker:
 
     def _tags(self, state: RunState, run: Run, with_names: bool) -> dict[str, str]:
         place = str(self._folder.path) if with_names else None
-        tags = {
-            DESCRIPTION_TAG: described(
-                run.data.tags, run.info.run_id, place, state.status == "FINISHED", state.error
+        finished = state.status == "FINISHED"
+        texts = {
+            tags.DESCRIPTION_TAG: tags.described(
+                run.data.tags, run.info.run_id, place, finished, state.error
             ),
-            FOLDER_TAG: place,
-            ID_TAG: state.id,  # A user can delete any tag.
+            tags.FOLDER_TAG: place,
+            tags.ID_TAG: state.id,  # A user can delete any tag.
             "sweep": state.sweep,
             "swept": " ".join(state.swept),
             "error": state.error and state.error[:2000],
@@ -248,14 +218,14 @@ class Tracker:
             "data.fingerprint": state.data.fingerprint,
             **{f"version.{name}": number for name, number in state.versions.items()},
         }
-        return {key: value for key, value in tags.items() if value}
+        return {key: value for key, value in texts.items() if value}
 
 
 def _accepted(values: dict[str, str], longest: int) -> dict[str, str]:
-    return {accepted_name(name): accepted_text(value, longest) for name, value in values.items()}
+    return {tags.accepted_name(name): tags.accepted_text(value, longest) for name, value in values.items()}
 
 
-def _is_refused(client: MlflowClient, run_id: str, batch: dict[str, list[Any]]) -> bool:
+def _is_refused(client: MlflowClient, run_id: str, batch: _Batch) -> bool:
     """Log a batch, and say whether MLflow refused it for its content."""
     try:
         client.log_batch(run_id, batch.get("metrics", ()), batch.get("params", ()), batch.get("tags", ()))
@@ -281,10 +251,8 @@ def _repeats_choice(key: str, value: Any, state: RunState) -> bool:
 
 def _dataset(state: RunState) -> DatasetInput:
     data = state.data
-    source, profile = (
-        json.dumps({"uri": data.name}),
-        json.dumps({"num_rows": data.images, "left_out": data.left_out}),
-    )
-    name = accepted_text(data.name, MAX_DATASET_NAME_SIZE)
+    source = json.dumps({"uri": data.name})
+    profile = json.dumps({"num_rows": data.images, "left_out": data.left_out})
+    name = tags.accepted_text(data.name, tags.LONGEST_DATASET_NAME)
     dataset = Dataset(name, data.fingerprint, "local", source, profile=profile)
     return DatasetInput(dataset, [InputTag("mlflow.data.context", "train and test")])

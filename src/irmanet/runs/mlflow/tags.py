@@ -1,20 +1,50 @@
-"""A run's name in MLflow, and the description on its page, which says where it is and what to do next."""
+"""The text that irmanet gives MLflow: tags, a run's name and description, in a form that MLflow accepts."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
+from irmanet.core.fingerprints import digest
 from irmanet.errors import would_repeat
 from irmanet.runs.folder import RunState
 
-DESCRIPTION_TAG, FOLDER_TAG = "mlflow.note.content", "irmanet.folder"
+ID_TAG, FOLDER_TAG, DESCRIPTION_TAG = "irmanet.id", "irmanet.folder", "mlflow.note.content"
+# The experiment that a run was created in, which is not its present experiment if it was moved.
+EXPERIMENT_TAG = "irmanet.experiment"
+EXPERIMENT_KIND = ("mlflow.experimentKind", "custom_model_development")
+
+# MLflow's limits, in characters.
+LONGEST_NAME, LONGEST_PARAM, LONGEST_TAG, LONGEST_DATASET_NAME = 250, 6000, 8000, 500
+_REFUSED = re.compile(r"[^/\w.\- ]" if os.name == "nt" else r"[^/\w.\- :]")
+_DIGITS = 6
+
 _NEXT_STEPS = {
     "predict": ("Annotate images with its model:", "irmanet predict {run} IMAGE"),
     # A run that is killed outright cannot say so, so a running run already says how to resume it.
     "resume": ("If this run has stopped, continue it with:", "irmanet resume {run}"),
     "train": ("Train anew, with other settings, by:", "irmanet train --like {folder} KEY=VALUE"),
 }
+
+
+def accepted_name(name: str) -> str:
+    """The name of a metric, a parameter or a tag, changed only if MLflow would refuse it.
+
+    A changed name ends in a hash of the original, so ``recall@5`` never equals ``recall#5`` or ``recall_5``.
+    """
+    # MLflow treats a name as a relative path, which must be in its shortest form.
+    parts = [part if part.strip(".") or len(part) > 2 else "_" for part in _REFUSED.sub("_", name).split("/")]
+    cleaned = re.sub(r"^\.\.", "_", "/".join(parts))
+    if cleaned == name and len(name) <= LONGEST_NAME:
+        return name
+    suffix = f"-{digest(name.encode(errors='surrogatepass'))[:_DIGITS]}"
+    return cleaned[: LONGEST_NAME - len(suffix)] + suffix
+
+
+def accepted_text(text: str, longest: int) -> str:
+    """A value, cut to MLflow's limit, with escapes for the characters that databases cannot store."""
+    return text.replace("\0", r"\x00").encode(errors="backslashreplace").decode()[:longest]
 
 
 def run_name(state: RunState, folder: Path | None, output_root: Path) -> str:
@@ -31,7 +61,7 @@ def run_name(state: RunState, folder: Path | None, output_root: Path) -> str:
 def described(
     tags: Mapping[str, str], run_id: str, folder: str | None, finished: bool, error: str | None = None
 ) -> str:
-    """The description of a run that has these tags so far. Whatever a user has written in it stays."""
+    """Describe where a run is and what to do next. Whatever a user has added to the description stays."""
     step = "predict" if finished else "train" if would_repeat(error) else "resume"
     new = _description(run_id, folder, step)
     if not (present := tags.get(DESCRIPTION_TAG)):

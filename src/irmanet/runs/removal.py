@@ -1,16 +1,20 @@
 """``irmanet rm``: deletes a run's files and its MLflow run, whose artifacts are hard links to them."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from irmanet.core.files import RUN_RECORD, files_at, read_json
 from irmanet.core.outputs import RECORD
-from irmanet.errors import IrmanetError
+from irmanet.core.terminal import log, show
+from irmanet.errors import IrmanetError, first_few
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, RESERVED_NAMES, RunFolder, locked, runs_in
-from irmanet.runs.listing import DAMAGE, folders_below
+from irmanet.runs.listing import DAMAGE, folders_below, id_of
 from irmanet.runs.mlflow.mirror import Mirror, mirror_of
 from irmanet.runs.own_files import (
     JOB_LOG,
@@ -23,6 +27,26 @@ from irmanet.runs.own_files import (
 )
 
 _SUBFOLDERS = ("pictures", "pictures/unnamed", "checkpoints", "stages", "folds")
+
+
+def remove(paths: Sequence[Path], ask: bool) -> bool:
+    """Remove runs, sweeps and ensembles, and return False if the user was asked and declined."""
+    if ask and not (sys.stdin and sys.stdin.isatty()):
+        raise IrmanetError("Nothing was removed, since there is no terminal to ask at. Add --yes.")
+    with _removal_of(paths) as removal:
+        for item in removal.items:
+            log(f"{item.folder}{f' ({item.remark})' if item.remark else ''}")
+        freed = decimal(freed_by(removal.versions))
+        if ask:
+            print(f"Remove for good, which frees {freed}? [y/N] ", end="", file=sys.stderr, flush=True)
+            if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+                log("Nothing was removed.")
+                return False
+        removal.carry_out()
+    for item in removal.items:
+        item.log_what_stays()
+    show(f"Freed {freed}.")
+    return True
 
 
 @dataclass(frozen=True)
@@ -42,24 +66,32 @@ class Item:
     artifacts: dict[Path, list[Path]] = field(default_factory=dict)
 
     @property
-    def going(self) -> list[Path]:
+    def all_files(self) -> list[Path]:
         return [*self.files, *self.marks, *(file for files in self.artifacts.values() for file in files)]
 
-    def kept(self) -> list[str]:
-        """After the removal, the files that are left under the names that a run uses."""
-        paths = [path for name in (*RESERVED_NAMES, JOB_LOG) for path in files_at(self.folder / name)]
-        return sorted(path.relative_to(self.folder).as_posix() for path in paths)
+    def log_what_stays(self) -> None:
+        """After the removal, say which files and folders are left, and why."""
+        kept = sorted(path for name in (*RESERVED_NAMES, JOB_LOG) for path in files_at(self.folder / name))
+        for reason, readable in (
+            ("as changed or not written by irmanet", True),
+            ("as unreadable, so that irmanet cannot check whether it wrote them", False),
+        ):
+            files = [path for path in kept if _is_readable(path) == readable]
+            if names := [path.relative_to(self.folder).as_posix() for path in files]:
+                log(f"Kept in {self.folder}, {reason}: {first_few(names, limit=50)}.")
+        for folder in filter(Path.exists, self.artifacts):
+            log(f"{folder} stays, since it holds other artifacts.")
+        if left := sorted(path.name for path in self.folder.glob("*")):
+            log(f"{self.folder} stays, since it holds other files: {first_few(left)}.")
 
 
 class Removal:
+    """The items to delete, with each file's size and time when it was checked."""
+
     def __init__(self, items: list[Item]) -> None:
         self.items = items
         self.emptied: list[Path] = []
-        self._as_checked = {file: _version(file) for item in items for file in item.going}
-
-    @property
-    def freed(self) -> int:
-        return freed_by(self._as_checked)
+        self.versions = {file: _version(file) for item in items for file in item.all_files}
 
     def carry_out(self) -> None:
         """Delete everything. Files go before a local store is updated, since that needs free disk space."""
@@ -83,7 +115,13 @@ class Removal:
 
     def _delete(self, folder: Path, files: list[Path], subfolders: Sequence[str] = ()) -> None:
         """Delete the files, except any that changed while the user was being asked."""
-        delete(folder, [file for file in files if _version(file) == self._as_checked[file]], subfolders)
+        delete(folder, [file for file in files if _version(file) == self.versions[file]], subfolders)
+
+
+def _is_readable(file: Path) -> bool:
+    with suppress(OSError), file.open("rb"):
+        return True
+    return False
 
 
 def _version(file: Path) -> tuple[int, int] | None:
@@ -94,11 +132,11 @@ def _version(file: Path) -> tuple[int, int] | None:
 
 
 @contextmanager
-def removal_of(paths: Sequence[Path]) -> Iterator[Removal]:
+def _removal_of(paths: Sequence[Path]) -> Iterator[Removal]:
     """Check and lock the named folders, and yield their removal. Nothing is deleted before ``carry_out``."""
     named = list(dict.fromkeys(path.expanduser().resolve() for path in paths))
     for path in named:
-        _require_ours(path)
+        _require_removable(path)
     runs = list(dict.fromkeys(run for path in named for run in runs_in(path) if _belongs(run, path)))
     ensembles = [path for path in named if not RunFolder(path).exists and not _is_sweep(path)]
     sweeps = list(dict.fromkeys(filter(_is_sweep, [*named, *(run.path.parent for run in runs)])))
@@ -129,12 +167,12 @@ def _has(file: Path, key: str) -> bool:
     return False
 
 
-def _require_ours(path: Path) -> None:
+def _require_removable(path: Path) -> None:
     if RunFolder(path).exists or _is_sweep(path):
         return
     if (path / ENSEMBLE_FILE).is_file() and "members" in read_json(path / ENSEMBLE_FILE, ENSEMBLE_FORMAT):
         return
-    raise IrmanetError(f"{path} is no run, sweep or ensemble. `irmanet runs` lists those that there are.")
+    raise IrmanetError(f"{path} is not a run, a sweep or an ensemble. `irmanet runs` lists them.")
 
 
 def _belongs(run: RunFolder, named: Path) -> bool:
@@ -158,45 +196,37 @@ def _sweep_item(folder: Path) -> Item:
 def _run_item(run: RunFolder) -> Item:
     if (unrecorded := run.unrecorded()) and unrecorded.lost_its_times:
         raise IrmanetError(
-            f"{run.path} is of an earlier irmanet, and all its files are newer than its end, as in a copy. "
-            "So its files cannot be told from yours. Delete the folder by hand."
+            f"{run.path} is from an earlier release, and its files have lost their times, as in a copy. "
+            "Without those times, its files cannot be told from yours. Delete the folder by hand."
         )
     files, config = run.own_files(), run.path / "config.yaml"
-    marks = [
-        *([config] if config in files else []),
-        *matching(run.path, [".claimed", "run.json", RUN_RECORD]),
-    ]
+    marks = [config] if config in files else []
+    marks += matching(run.path, [".claimed", "run.json", RUN_RECORD])
     return Item(run.path, [file for file in files if file != config], marks)
 
 
 def _run_items(runs: Sequence[RunFolder]) -> Iterator[Item]:
-    near = cache(lambda root: [(folder, _id_of(folder)) for folder in folders_below(root)])
+    near = cache(lambda root: [(folder.resolve(), id_of(folder)) for folder in folders_below(root)])
     going, seen = {run.path for run in runs}, set()
     for run in runs:
-        item, root, own_id = _run_item(run), _output_root(run), run.state.id
-        mirror = None if (root, own_id) in seen else mirror_of(run, root)
-        seen.add((root, own_id))
+        item, root, run_id = _run_item(run), _output_root(run), run.state.id
+        mirror = None if (root, run_id) in seen else mirror_of(run, root)
+        seen.add((root, run_id))
         if mirror is None:
             yield item
             continue
         # A copy has the ids of its original, so the MLflow run is deleted with the last copy.
-        copies = [folder for folder, other in near(root) if other == own_id]
+        copies = [folder for folder, other in near(root) if other == run_id]
         copies += [
             folder
             for folder in mirror.last_seen
-            if _id_of(folder) == own_id and (run.state.server or _output_root(RunFolder(folder)) == root)
+            if id_of(folder) == run_id and (run.state.server or _output_root(RunFolder(folder)) == root)
         ]
         if staying := [folder for folder in copies if folder not in going]:
             yield replace(item, remark=f"its MLflow run stays, since {staying[0]} is the same run")
         else:
             mirror.require_unregistered()
             yield replace(item, remark="with its MLflow run", mirror=mirror, artifacts=mirror.artifacts())
-
-
-def _id_of(folder: Path) -> str | None:
-    with suppress(*DAMAGE):
-        return RunFolder(folder).state.id
-    return None
 
 
 def _output_root(run: RunFolder) -> Path:
