@@ -1,4 +1,4 @@
-"""Building or extending an index. Only new and changed files are read."""
+"""``irmanet index``: building or extending an index. Only new and changed files are read."""
 
 import os
 from collections.abc import Iterator
@@ -8,82 +8,87 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from irmanet.archive.prediction_cache import Annotated, Delegate, PredictionCache
-from irmanet.archive.reading import Reading
+from irmanet.archive.prediction_cache import Annotated, Delegate, Needs, PredictionCache
+from irmanet.archive.reading import Reading, Request
+from irmanet.archive.searching import keeps_run_index
 from irmanet.core.files import FileState
+from irmanet.core.journal import discarded_when_done, journal_folder
+from irmanet.core.outputs import output_file
 from irmanet.core.terminal import progress
 from irmanet.data.readers.images import VERSION, UnreadableImageError
 from irmanet.errors import IrmanetError
 from irmanet.models.annotator import Annotator
 from irmanet.models.retrieval import Entry, Index
 from irmanet.models.retrieval.index import likeliest_labels
-from irmanet.models.retrieval.storage import Description, still_indexed, surviving, write_index
-
-
-class Growth(NamedTuple):
-    """Counts of the images that an update of the index kept, added and dropped.
-
-    Attributes:
-        named: Images that the command named and that are in the index now.
-        unchanged: Named images that were in the index before.
-        dropped: Images that were not named, and whose files were deleted, moved or changed.
-        away: Images that were not named, and that stay although their files cannot be reached.
-    """
-
-    named: int
-    unchanged: int
-    dropped: int
-    away: int
-    total: int
+from irmanet.models.retrieval.storage import INDEX_FILE, Description, still_indexed, surviving, write_index
 
 
 class _Row(NamedTuple):
-    """An index entry and its class. ``source`` locates its embedding in the earlier index or the journal."""
+    """An index entry and its class. ``source`` locates its embedding in the earlier index or in the cache."""
 
     entry: Entry
     number: int
     source: int | FileState
 
 
-def write_grown_index(
-    file: Path,
-    before: Index | None,
-    reading: Reading,
-    kept: PredictionCache,
-    delegate: Delegate | None,
-    force: bool,
-) -> Growth:
-    """Write the earlier index's remaining entries, then the named files with their predicted labels.
+def index(request: Request, out: Path, delegate: Delegate | None) -> int:
+    """Add the files to the index in ``out``, drop its stale entries, and return the exit code.
 
-    Args:
-        force: Whether to read unchanged files again, and to drop all missing files below the named folders.
+    With ``force``, unchanged files are read again, and all missing files below the named folders are dropped.
     """
-    numbers = before.classes.tolist() if before else []
-    earlier = [_Row(entry, numbers[at], at) for at, entry in enumerate(before.entries if before else ())]
-    named = _named_rows([] if force else earlier, reading, kept, delegate)
-    others, dropped, away = surviving(
-        [row.entry for row in earlier], [row.entry for row in named], reading.paths, force
-    )
-    rows, annotator = (
-        [*(earlier[at]._replace(entry=entry) for at, entry in others.items()), *named],
-        kept.annotator,
-    )
+    folder, force = out.resolve(), request.force
+    if keeps_run_index(folder.parent) and folder.name == "index":
+        raise IrmanetError(f"{folder} is a run's own index, which stays as it is. Name another folder.")
+    if folder.is_file():
+        raise IrmanetError(f"{out} is a file. Name a folder.")
+    annotator = request.load_model(delegate)
+    reading, journal = Reading(annotator, request.paths), journal_folder(folder / INDEX_FILE)
+    # An index needs no record to be recognised: it names its model, and is added to rather than replaced.
+    with discarded_when_done(journal), output_file(folder / INDEX_FILE, "index", force=True) as partial:
+        cache = PredictionCache(annotator, Needs(embeddings=True, digests=True), journal)
+        before = _earlier_index(folder, cache.model, force)
+        reading.out, reading.expected = out / INDEX_FILE, [] if force else cache.done_before()
+        entries, numbers = (list(before.entries), before.classes.tolist()) if before else ([], [])
+        earlier = list(map(_Row, entries, numbers, range(len(entries))))
+        named = _named_rows([] if force else earlier, reading, cache, delegate)
+        others, dropped, unreachable = surviving(entries, [row.entry for row in named], request.paths, force)
+        rows = [*(earlier[at]._replace(entry=entry) for at, entry in others.items()), *named]
+        _write(partial, rows, before, cache)
+    print(f"Indexed {len(named)} images; {out} holds {len(rows)}.")
+    if unchanged := sum(isinstance(row.source, int) for row in named):
+        print(f"{unchanged} of them were in it already and unchanged, and were not read again.")
+    if dropped:
+        print(f"Dropped {dropped} whose files were deleted, moved or changed.")
+    if unreachable:
+        print(f"Kept {unreachable} whose files cannot be reached, in case their disk is not mounted.")
+        print("If you deleted them, remove their empty folder too, and index the folder above it.")
+    return reading.exit_code()
 
+
+def _earlier_index(folder: Path, model: str, force: bool) -> Index | None:
+    try:
+        return Index.load(folder, model) if Index.exists(folder) else None
+    except IrmanetError as error:
+        if force:
+            return None
+        raise IrmanetError(f"{error} With --force, a new index replaces it.") from error
+
+
+def _write(file: Path, rows: list[_Row], before: Index | None, cache: PredictionCache) -> None:
     def embeddings() -> Iterator[Tensor]:
         for _, _, source in rows:
             if isinstance(source, FileState):
-                yield kept.recall(source).outputs.embeddings
+                yield cache.recall(source).outputs.embeddings
             elif before:
                 yield before.embeddings[source : source + 1]
 
-    description = Description(annotator.ranking, annotator.fingerprint(), annotator.scheme.is_multilabel)
+    description = Description(cache.annotator.ranking, cache.model, cache.annotator.scheme.is_multilabel)
     classes = torch.tensor([row.number for row in rows])
     write_index(file, [row.entry for row in rows], embeddings(), classes, description)
-    return Growth(len(named), sum(isinstance(row.source, int) for row in named), dropped, away, len(rows))
 
 
 def _named_rows(
-    earlier: list[_Row], reading: Reading, kept: PredictionCache, delegate: Delegate | None
+    earlier: list[_Row], reading: Reading, cache: PredictionCache, delegate: Delegate | None
 ) -> list[_Row]:
     files = {os.path.realpath(path): path for path in reading.files}
     known, rows = [row for row in earlier if row.entry.path in files], {}
@@ -93,10 +98,10 @@ def _named_rows(
                 rows[entry.path] = row._replace(entry=entry)
             bar.update()
     left = [path for path in files if path not in rows]
-    results = reading.watched(kept.annotate([files[path] for path in left], delegate), len(left))
+    results = reading.watched(cache.annotate([files[path] for path in left], delegate), len(left))
     for path, result in zip(left, results, strict=True):
         if not isinstance(result, UnreadableImageError):
-            rows[path] = _new_row(kept.annotator, path, result)
+            rows[path] = _new_row(cache.annotator, path, result)
     if not rows:
         raise IrmanetError("None of these files could be read, so there is nothing to index.")
     return [rows[path] for path in files if path in rows]

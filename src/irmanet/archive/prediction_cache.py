@@ -1,11 +1,9 @@
-"""The prediction cache."""
+"""The prediction cache: a journal of a model's outputs, so that a resumed command reads no file twice."""
 
 import hashlib
 import os
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
@@ -21,12 +19,9 @@ from irmanet.data.readers.images import VERSION as READER_VERSION
 from irmanet.data.readers.images import (
     UnreadableImageError,
     is_read_as_in_version_2,
-    with_file_digest,
-    working_copies,
 )
-from irmanet.data.readers.parallel import read_each
 from irmanet.models.annotator import Annotator, Outputs
-from irmanet.models.inference import Read, side_by_side
+from irmanet.models.inference import annotate_each
 
 # A function that makes other processes annotate these files into the journal.
 Delegate = Callable[["PredictionCache", Sequence[Path]], None]
@@ -49,17 +44,16 @@ class Annotated(NamedTuple):
 
 
 class PredictionCache:
-    """The prediction cache: a model's outputs for each file, valid until the file changes.
+    """A model's outputs for each file, valid until the file changes, in a journal in ``folder``.
 
-    Args:
-        folder: Where the journal is stored.
+    Attributes:
+        model: The Annotator's fingerprint.
     """
 
     def __init__(self, annotator: Annotator, needs: Needs, folder: Path) -> None:
-        self.annotator, self.needs = annotator, needs
-        model = annotator.fingerprint()
-        self.journal = Journal(folder, fingerprint(model, needs, READER_VERSION))
-        self._of_version_2 = Journal(folder, fingerprint(model, needs, 2))
+        self.annotator, self.needs, self.model = annotator, needs, annotator.fingerprint()
+        self.journal = Journal(folder, fingerprint(self.model, needs, READER_VERSION))
+        self._of_version_2 = Journal(folder, fingerprint(self.model, needs, 2))
         self._folders = Journal(folder, "folders")
 
     def done_before(self) -> list[str]:
@@ -87,17 +81,22 @@ class PredictionCache:
         return self._results(files, states, left)
 
     def recall(self, state: FileState) -> Annotated:
-        return Annotated(state, *_unpacked(self.journal[state.key], len(self.annotator.classes)))
+        record, classes = self.journal[state.key], len(self.annotator.classes)
+        values = torch.tensor(np.frombuffer(record, "<f4", offset=_DIGEST_BYTES))
+        novelty, alteration, probabilities, embedding = values.tensor_split([1, 2, 2 + classes])
+        outputs = Outputs(embedding[None], probabilities[None], novelty, alteration.long())
+        return Annotated(state, record[:_DIGEST_BYTES].hex(), outputs)
 
     def _results(
         self, files: Sequence[Path], states: Sequence[FileState], left: Sequence[bool]
     ) -> Iterator[Annotated | UnreadableImageError]:
-        with closing(self._records(compress(files, left))) as records:
+        unread = compress(files, left)
+        with closing(annotate_each(self.annotator, unread, self.needs.digests, reproducible=True)) as results:
             for path, state, is_left in zip(files, states, left, strict=True):
-                record = next(records) if is_left else None
-                if isinstance(record, bytes):
-                    self._keep(path, state.key, record)
-                yield record if isinstance(record, UnreadableImageError) else self.recall(state)
+                result = next(results) if is_left else None
+                if isinstance(result, tuple):
+                    self._keep(path, state.key, _packed(*result, self.needs.embeddings))
+                yield result if isinstance(result, UnreadableImageError) else self.recall(state)
 
     def _keep(self, path: Path, key: bytes, record: bytes) -> None:
         path = path.absolute()
@@ -105,35 +104,10 @@ class PredictionCache:
             self._folders[folder] = bytes(path)
         self.journal[key] = record
 
-    def _records(self, files: Iterable[Path]) -> Generator[bytes | UnreadableImageError, None, None]:
-        digests: deque[str] = deque()
 
-        def without_digest(result: tuple[np.ndarray, str] | UnreadableImageError) -> Read:
-            if isinstance(result, UnreadableImageError):
-                return result
-            pixels, digest = result
-            digests.append(digest)
-            return pixels
-
-        read = partial(working_copies, reduced=self.annotator.readings)
-        with closing(read_each(partial(with_file_digest, read, self.needs.digests), files)) as results:
-            for outputs in side_by_side(self.annotator, map(without_digest, results)):
-                if isinstance(outputs, UnreadableImageError):
-                    yield outputs
-                else:
-                    yield _packed(digests.popleft(), outputs, self.needs.embeddings)
-
-
-def _packed(digest: str, outputs: Outputs, with_embedding: bool) -> bytes:
+def _packed(outputs: Outputs, digest: str, with_embedding: bool) -> bytes:
     """Pack the digest, then in float32 the novelty, alteration, probabilities and any embedding."""
     parts = [outputs.novelties, outputs.alterations, outputs.probabilities]
     parts += [outputs.embeddings] if with_embedding else []
     values = np.concatenate([np.asarray(part).ravel() for part in parts]).astype("<f4")
     return bytes.fromhex(digest).ljust(_DIGEST_BYTES) + values.tobytes()
-
-
-def _unpacked(record: bytes, classes: int) -> tuple[str, Outputs]:
-    values = torch.tensor(np.frombuffer(record, "<f4", offset=_DIGEST_BYTES))
-    novelty, alteration, probabilities, embedding = values.tensor_split([1, 2, 2 + classes])
-    outputs = Outputs(embedding[None], probabilities[None], novelty, alteration.long())
-    return record[:_DIGEST_BYTES].hex(), outputs

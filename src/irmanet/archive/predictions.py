@@ -1,23 +1,27 @@
-"""Predicting."""
+"""``irmanet predict`` and ``explain``: each file's prediction as a row, lines, an embedding or a heat map."""
 
+import csv
 import io
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from zipfile import ZipFile
 
 import numpy as np
 from PIL import Image
 
-from irmanet.archive.reading import Result
-from irmanet.archive.searching import FLAGS
-from irmanet.core.files import replacing, write_csv
-from irmanet.core.pages import image_uri, write_page
+from irmanet.archive.prediction_cache import Delegate, Needs, PredictionCache
+from irmanet.archive.reading import Reading, Request, Result
+from irmanet.core.files import replacing, unguarded, write_csv
+from irmanet.core.journal import discarded_when_done, journal_folder
 from irmanet.core.terminal import show
 from irmanet.data.readers.images import UnreadableImageError
 from irmanet.irma import Scheme, Terms
-from irmanet.models.annotator import Explanation
+from irmanet.irma.error import Decoding
+from irmanet.models.annotator.saliency import explanation_of, require_explainable
+from irmanet.models.flags import FLAG_MEANINGS
 
 COLUMNS = ("image", "prediction", "confidence", "flag", "terms", "runners_up", "error", "undone")
 Row = tuple[str, str | None, float | None, str | None, str | None, str | None, str | None, str | None]
@@ -26,22 +30,58 @@ _ORANGE = np.array([255, 90, 0])  # It shows on bone as well as on air.
 _MOST_COVER = 0.8  # The anatomy shows through even at the peak.
 
 
+def predict(
+    request: Request,
+    out: Path | None,
+    embeddings: Path | None,
+    probabilities: bool,
+    decode: Decoding | None,
+    delegate: Delegate | None,
+) -> int:
+    """Annotate the files, print the predictions or write them to ``out``, and return the exit code."""
+    outs = [path for path in (out, embeddings) if path]
+    journal = journal_folder(outs[0]) if outs else None
+    with (
+        discarded_when_done(journal),
+        request.output(embeddings, "predict", ".npz") as arrays,
+        request.output(out, "predict", ".csv") as table,
+    ):
+        annotator = request.load_model(delegate)
+        annotator.choose_decoding(decode)
+        terms, reading = Terms(request.code_table), Reading(annotator, request.paths)
+        for path in outs:
+            reading.protect(path, request.force)
+        cache = PredictionCache(annotator, Needs(embeddings=bool(embeddings)), journal) if journal else None
+        if cache and not request.force:
+            reading.expected = chain(cache.done_before(), *map(_predicted_images, outs))
+        results = reading.results(cache, delegate)
+        results = saving_embeddings(results, arrays) if arrays else results
+        report_predictions(
+            results, annotator.scheme, terms, annotator.classes if probabilities else [], table
+        )
+    return reading.exit_code()
+
+
+def _predicted_images(out: Path) -> Iterator[str]:
+    """Yield the images' names from a table or a file of embeddings that ``predict`` wrote, if it exists."""
+    if not (out.exists() and out.stat().st_size):
+        return
+    if out.suffix.lower() == ".npz":
+        with np.load(out) as arrays:
+            yield from map(str, arrays["images"])
+        return
+    with out.open(encoding="utf-8", newline="") as file:
+        yield from (unguarded(row["image"]) for row in csv.DictReader(file) if not row["error"])
+
+
 def prediction_row(result: Result, scheme: Scheme, terms: Terms) -> Row:
     if isinstance(result, UnreadableImageError):
         return str(result.path), None, None, None, None, None, result.reason, None
     found, _ = result
     words = terms.describe(found.label, scheme.axes)
     others = "; ".join(f"{label} ({probability:.3f})" for label, probability in found.runners_up)
-    return (
-        str(found.image),
-        found.label,
-        round(found.confidence, 6),
-        found.flag,
-        words,
-        others,
-        None,
-        found.undone,
-    )
+    confidence = round(found.confidence, 6)
+    return str(found.image), found.label, confidence, found.flag, words, others, None, found.undone
 
 
 def report_predictions(
@@ -57,11 +97,8 @@ def report_predictions(
         if error is None:
             headline = f"{image}: {label} ({confidence:.3f}){f'  {flag.upper()}' if flag else ''}"
             lines = (f"{column}: {value:.6f}" for column, value in zip(columns, values, strict=True))
-            show(
-                headline,
-                *filter(None, [words, undone and f"undone: {undone}", f"runners-up: {others}"]),
-                *lines,
-            )
+            notes = filter(None, [words, undone and f"undone: {undone}", f"runners-up: {others}"])
+            show(headline, *notes, *lines)
 
 
 def _probabilities(result: Result, classes: Sequence[str]) -> Sequence[np.float32 | None]:
@@ -92,18 +129,29 @@ def saving_embeddings(results: Iterable[Result], out: Path) -> Iterator[Result]:
                 shutil.copyfileobj(values, file)
 
 
-def write_heat_maps(path: Path, explanations: Iterable[Explanation], scheme: Scheme, terms: Terms) -> None:
-    legend = overlay(np.full((1, 201), 128, np.uint8), np.linspace(0, 1, 201)[None])
-    write_page(
-        path,
-        "explain.html",
-        explanations=explanations,
-        legend=legend,
-        overlay=overlay,
-        source=_source,
-        words=lambda label: terms.brief(label, scheme.axes),
-        flags=FLAGS,
-    )
+def explain(request: Request, out: Path, label: str | None) -> int:
+    """Write a page of the files, each beside its heat map for ``label``, and return the exit code."""
+    from irmanet.core.pages import image_uri, write_page  # `predict` need not wait for Jinja.
+
+    with request.output(out, "explain", ".html") as page:
+        assert page
+        annotator, terms = request.load_model(), Terms(request.code_table)
+        require_explainable(annotator, label)
+        reading = Reading(annotator, request.paths)
+        reading.protect(out, request.force)
+        write_page(
+            page,
+            "explain.html",
+            explanations=(
+                explanation_of(annotator, found, found.image, label) for found, _ in reading.readable()
+            ),
+            legend=overlay(np.full((1, 201), 128, np.uint8), np.linspace(0, 1, 201)[None]),
+            overlay=overlay,
+            source=lambda pixels: image_uri(_jpeg(pixels), "jpeg"),
+            words=lambda name: terms.brief(name, annotator.scheme.axes),
+            flags=FLAG_MEANINGS,
+        )
+    return reading.exit_code()
 
 
 def overlay(pixels: np.ndarray, heat: np.ndarray) -> np.ndarray:
@@ -112,7 +160,7 @@ def overlay(pixels: np.ndarray, heat: np.ndarray) -> np.ndarray:
     return ((1 - cover) * pixels[..., None] + cover * _ORANGE).round().astype(np.uint8)
 
 
-def _source(pixels: np.ndarray) -> str:
+def _jpeg(pixels: np.ndarray) -> bytes:
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, "JPEG", quality=92, subsampling=0)
-    return image_uri(buffer.getvalue(), "jpeg")
+    return buffer.getvalue()

@@ -1,17 +1,20 @@
-"""One pass over files and folder trees. It skips unreadable files, but stops if a disk has vanished."""
+"""What ``predict``, ``index``, ``search`` and ``explain`` share: their request, and one pass over its files.
 
-import csv
+The pass skips unreadable files, but stops if a disk has vanished.
+"""
+
 import os
 import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
-
-import numpy as np
+from typing import NamedTuple, TypeVar
 
 from irmanet.archive.prediction_cache import Delegate, PredictionCache
-from irmanet.core.files import unguarded
+from irmanet.core.environment import paused_gc
+from irmanet.core.files import require_suffix
+from irmanet.core.outputs import output_file
 from irmanet.core.terminal import log, progress
 from irmanet.data.readers.files import deleted_files, files_to_read, is_reachable
 from irmanet.data.readers.images import UnreadableImageError
@@ -22,23 +25,47 @@ T = TypeVar("T")
 Result = tuple[Prediction, Outputs] | UnreadableImageError
 
 
-def predicted_images(out: Path) -> Iterator[str]:
-    """Yield the images' names from a table or a file of embeddings that ``predict`` wrote, if it exists."""
-    if not (out.exists() and out.stat().st_size):
-        return
-    if out.suffix.lower() == ".npz":
-        with np.load(out) as arrays:
-            yield from map(str, arrays["images"])
-        return
-    with out.open(encoding="utf-8", newline="") as file:
-        yield from (unguarded(row["image"]) for row in csv.DictReader(file) if not row["error"])
+class Request(NamedTuple):
+    """A command's model and files.
+
+    Attributes:
+        trust: The packages whose code the model may run.
+        force: Whether to replace an output in any case.
+        code_table: The official IRMA code table, for every code's terms.
+    """
+
+    run: Path
+    paths: Sequence[Path]
+    trust: Sequence[str]
+    force: bool
+    code_table: Path | None = None
+
+    def load_model(self, delegate: Delegate | None = None) -> Annotator:
+        """Load the model. If a ``delegate`` does the work, the GPU is left to the delegate."""
+        with paused_gc():
+            return Annotator.load(self.run, "cpu" if delegate else None, self.trust)
+
+    @contextmanager
+    def output(self, out: Path | None, command: str, *suffixes: str) -> Iterator[Path | None]:
+        """Yield the path to write to, if there is an ``out``, and move that file to ``out`` at the end."""
+        if out is None:
+            yield None
+            return
+        require_suffix(out, *suffixes)
+        with output_file(out, command, self.force, [*self.paths, self.code_table]) as partial:
+            yield partial
+        print(f"Wrote {out}")
 
 
 class Reading:
     """A pass over the files that a command names, which records the files that it could not read.
 
     A command with an output stops at the end of the pass if a disk seems to have gone. Its
-    earlier output then stays, and its journal holds every result so far.
+    earlier output then stays, and its prediction cache holds every result so far.
+
+    Attributes:
+        out: The command's output, which files that vanish midway would cut short.
+        expected: The images that have earlier results. Each must be found again, or be clearly deleted.
     """
 
     def __init__(self, annotator: Annotator, paths: Sequence[Path]) -> None:
@@ -54,19 +81,15 @@ class Reading:
                 bar.update()
         self._unreadable: list[UnreadableImageError] = []
         self._vanished: list[Path] = []
-        self._expected: Iterable[str] = ()
-        self._out: Path | None = None
+        self.expected: Iterable[str] = ()
+        self.out: Path | None = None
         self._earlier: Path | None = None
         if not self.files:
             raise IrmanetError(f"There are no image files in {first_few([str(path) for path in paths])}.")
 
-    def writes(self, out: Path | None) -> None:
-        """Register the output file, so that the pass fails if files vanish midway and would cut it short."""
-        self._out = self._out or out
-
     def protect(self, out: Path | None, force: bool) -> None:
         """Keep an earlier output from being replaced by an empty one, or one cut short by a mistyped path."""
-        self.writes(out)
+        self.out = self.out or out
         if out is not None and out.exists() and out.stat().st_size:
             self._earlier = out
             if not force and (missing := [str(path) for path in self.paths if not path.exists()]):
@@ -74,16 +97,14 @@ class Reading:
                     f"There is no {first_few(missing)}, so {out} stays as it is. Check the path."
                 )
 
-    def expect(self, images: Iterable[str]) -> None:
-        """Register the images that have earlier results. Each must be found again, or be clearly deleted."""
-        self._expected = images
-
-    def results(self) -> Iterator[Result]:
-        return self.watched(self._annotator.stream(self.files), len(self.files))
-
-    def kept_results(self, kept: PredictionCache, delegate: Delegate | None) -> Iterator[Result]:
-        """Like ``results``, but reuse the results in the prediction cache."""
-        results = self.watched(kept.annotate(self.files, delegate), len(self.files))
+    def results(
+        self, cache: PredictionCache | None = None, delegate: Delegate | None = None
+    ) -> Iterator[Result]:
+        """Yield each file's result in order, by way of the prediction cache if there is one."""
+        if cache is None:
+            yield from self.watched(self._annotator.stream(self.files), len(self.files))
+            return
+        results = self.watched(cache.annotate(self.files, delegate), len(self.files))
         for path, result in zip(self.files, results, strict=True):
             if isinstance(result, UnreadableImageError):
                 yield result
@@ -99,7 +120,7 @@ class Reading:
             for result in results:
                 if isinstance(result, UnreadableImageError):
                     self._unreadable.append(result)
-                    if self._out and self._has_vanished(result):
+                    if self.out and self._has_vanished(result):
                         self._vanished.append(result.path)
                     else:
                         log(str(result))
@@ -108,9 +129,9 @@ class Reading:
         self._refuse_if_files_vanished()
         if self._earlier and len(self._unreadable) == len(self.files):
             raise IrmanetError(f"None of these files could be read, so {self._earlier} stays as it is.")
-        if away := self._expected_but_away():
+        if unreachable := self._expected_but_unreachable():
             raise IrmanetError(
-                f"Files that have results already cannot be reached in {_folders_of(away)}. Is a disk not "
+                f"Files with earlier results cannot be reached in {_folders_of(unreachable)}. Is a disk not "
                 f"mounted? {self._outcome()} Mount it and run the command again. If you deleted the files, "
                 "add --force."
             )
@@ -136,8 +157,8 @@ class Reading:
         for path in vanished:
             log(f"{path}: it was deleted while the command ran.")
 
-    def _expected_but_away(self) -> list[Path]:
-        if not (expected := set(map(os.path.abspath, self._expected))):
+    def _expected_but_unreachable(self) -> list[Path]:
+        if not (expected := set(map(os.path.abspath, self.expected))):
             return []
         # Shards name a file by its real path, with symbolic links resolved.
         named = {Path(spell(path)) for path in self.paths for spell in (os.path.abspath, os.path.realpath)}
@@ -155,7 +176,7 @@ class Reading:
         return list(set(missing) - deleted_files(missing, images, named))
 
     def _outcome(self) -> str:
-        return f"{self._out} {'stays as it is' if self._out and self._out.exists() else 'is not written'}."
+        return f"{self.out} {'stays as it is' if self.out and self.out.exists() else 'is not written'}."
 
     def exit_code(self) -> int:
         if self._unreadable:

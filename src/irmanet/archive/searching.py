@@ -1,4 +1,4 @@
-"""Searching."""
+"""``irmanet search``: similar images from an index, shown in the terminal, as CSV or as a page."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,24 +8,35 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from irmanet.archive.reading import Reading, Request
 from irmanet.core.files import write_csv
-from irmanet.core.pages import write_page
 from irmanet.core.terminal import log, show
-from irmanet.data.drawing import thumbnail
+from irmanet.errors import IrmanetError
 from irmanet.irma import Scheme, Terms
 from irmanet.models.annotator import Outputs, Prediction
 from irmanet.models.annotator.storage import model_folder
+from irmanet.models.flags import FLAG_MEANINGS
 from irmanet.models.retrieval import Entry, Index, clusters
 from irmanet.models.retrieval.storage import Staleness, staleness
 
 _QUERIES_AT_ONCE = 32
 
 COLUMNS = ("query", "rank", "match", "distance", "label")
-FLAGS = {
-    "unsure": "the model doubts this label",
-    "unfamiliar": "like nothing that the model was trained on",
-    "unchecked": "this model cannot tell when it is in doubt",
-}
+
+
+def search(request: Request, folder: Path | None, top: int, exact: bool, out: Path | None) -> int:
+    """Search the index in ``folder``, by default the run's, for each file, and return the exit code."""
+    with request.output(out, "search", ".csv", ".html") as partial:
+        annotator, terms = request.load_model(), Terms(request.code_table)
+        if not (folder := folder or run_index(request.run)):
+            raise IrmanetError(
+                "This model came without its run's index. Build one, and name it with --index."
+            )
+        index = Index.load(folder, annotator.fingerprint())
+        reading = Reading(annotator, request.paths)
+        reading.protect(out, request.force)
+        report_matches(_best_matches(index, reading.readable(), top, exact), annotator.scheme, terms, partial)
+    return reading.exit_code()
 
 
 def run_index(run: Path) -> Path | None:
@@ -47,7 +58,7 @@ class Match(NamedTuple):
     staleness: Staleness
 
 
-def search(
+def _best_matches(
     index: Index, queries: Iterable[tuple[Prediction, Outputs]], top: int, exact: bool
 ) -> Iterator[tuple[Prediction, Sequence[Match]]]:
     """Yield each query's prediction and best matches. Stale files are skipped, unless all are stale."""
@@ -71,12 +82,12 @@ class _Finder:
 
     def __init__(self, index: Index, top: int, exact: bool) -> None:
         self._index, self._top, self._depth, self._exact = index, top, top, exact
-        self._presence = cache(lambda at: staleness(index.entries[at]))
+        self._staleness = cache(lambda at: staleness(index.entries[at]))
         self.stale: set[int] = set()
 
     @cached_property
     def any_in_place(self) -> bool:
-        return any(self._presence(at) == "in place" for at in range(len(self._index.entries)))
+        return any(self._staleness(at) == "in place" for at in range(len(self._index.entries)))
 
     def best(self, queries: Outputs) -> list[list[Match]]:
         while True:
@@ -91,11 +102,11 @@ class _Finder:
 
     def _usable(self, positions: Sequence[int], distances: Sequence[float]) -> Iterator[Match]:
         for at, distance in zip(positions, distances, strict=True):
-            if self._presence(at) != "in place":
+            if self._staleness(at) != "in place":
                 self.stale.add(at)
                 if self.any_in_place:
                     continue
-            yield Match(self._index.entries[at], distance, self._presence(at))
+            yield Match(self._index.entries[at], distance, self._staleness(at))
 
 
 @dataclass(frozen=True)
@@ -130,7 +141,10 @@ def report_matches(
             heading = f"{query.path}: {query.label}  {query.terms}".rstrip()
             show(f"{heading}  ({query.origin}{f', {query.flag}' if query.flag else ''})", *lines)
     elif out.suffix.lower() == ".html":
-        write_page(out, "search.html", results=found, thumbnail=thumbnail, flags=FLAGS)
+        from irmanet.core.pages import write_page  # Only a page waits for Jinja and matplotlib.
+        from irmanet.data.drawing import thumbnail
+
+        write_page(out, "search.html", results=found, thumbnail=thumbnail, flags=FLAG_MEANINGS)
     else:
         rows = (
             (str(query.path), rank, str(match.path), match.distance, match.label)
@@ -159,28 +173,11 @@ def _shown(query: Prediction, matches: Sequence[Match], scheme: Scheme, terms: T
     paths = [Path(match.entry.path) for match in matches]
     query_name, *names = distinct_endings([query.image.resolve(), *paths])
     origin = f"predicted, {query.confidence:.0%}"
-    return [
-        Shown(query.image, query_name, query.label, words(query.label), origin, flag=query.flag),
-        *(
-            Shown(
-                path,
-                name,
-                entry.label or "",
-                words(entry.label),
-                _origin(entry),
-                round(distance, 6),
-                staleness,
-            )
-            for path, name, (entry, distance, staleness) in zip(paths, names, matches, strict=True)
-        ),
-    ]
-
-
-def _origin(entry: Entry) -> str:
-    """Say whether an entry's label was given or predicted.
-
-    Only a run's images have a digest of their pixels, even after their index is copied or extended.
-    """
-    if not entry.label:
-        return "no label"
-    return "given" if entry.content else "predicted"
+    shown = [Shown(query.image, query_name, query.label, words(query.label), origin, flag=query.flag)]
+    for path, name, (entry, distance, state) in zip(paths, names, matches, strict=True):
+        # Only a run's images have a digest of their pixels, even after their index is copied or extended.
+        origin = "no label" if not entry.label else "given" if entry.content else "predicted"
+        shown.append(
+            Shown(path, name, entry.label or "", words(entry.label), origin, round(distance, 6), state)
+        )
+    return shown

@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from irmanet.cli.arguments import add_code_table, add_force, add_run
+from irmanet.core.environment import paused_gc
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -17,25 +18,9 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_code_table(parser)
     arguments = parser.parse_intermixed_args(argv)
 
-    from irmanet.archive.predictions import write_heat_maps
-    from irmanet.archive.reading import Reading
-    from irmanet.core.files import require_suffix
-    from irmanet.core.outputs import output_file
-    from irmanet.irma import Terms
-    from irmanet.models.annotator import Annotator
-    from irmanet.models.annotator.saliency import explanation_of, require_explainable
+    with paused_gc():
+        from irmanet.archive.predictions import explain
+        from irmanet.archive.reading import Request
 
-    out, inputs = arguments.out, [*arguments.paths, arguments.code_table]
-    require_suffix(out, ".html")
-    with output_file(out, "explain", arguments.force, inputs) as partial:
-        annotator, terms = Annotator.load(arguments.run, trust=arguments.trust), Terms(arguments.code_table)
-        require_explainable(annotator, arguments.label)
-        reading = Reading(annotator, arguments.paths)
-        reading.protect(out, arguments.force)
-        explanations = (
-            explanation_of(annotator, prediction, annotator.read(prediction.image)[0], arguments.label)
-            for prediction, _ in reading.readable()
-        )
-        write_heat_maps(partial, explanations, annotator.scheme, terms)
-    print(f"Wrote {out}")
-    return reading.exit_code()
+    request = Request(arguments.run, arguments.paths, arguments.trust, arguments.force, arguments.code_table)
+    return explain(request, arguments.out, arguments.label)

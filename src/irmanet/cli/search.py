@@ -1,11 +1,10 @@
 """Find similar radiographs, by default among the run's training images."""
 
 from argparse import ArgumentParser
-from contextlib import nullcontext
 from pathlib import Path
 
 from irmanet.cli.arguments import add_code_table, add_force, add_run, positive
-from irmanet.errors import IrmanetError
+from irmanet.core.environment import paused_gc
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -23,29 +22,9 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_code_table(parser)
     arguments = parser.parse_intermixed_args(argv)
 
-    from irmanet.archive.reading import Reading
-    from irmanet.archive.searching import report_matches, run_index, search
-    from irmanet.core.files import require_suffix
-    from irmanet.core.outputs import output_file
-    from irmanet.irma import Terms
-    from irmanet.models.annotator import Annotator
-    from irmanet.models.retrieval import Index
+    with paused_gc():
+        from irmanet.archive.reading import Request
+        from irmanet.archive.searching import search
 
-    out, inputs = arguments.out, [*arguments.paths, arguments.code_table]
-    if out:
-        require_suffix(out, ".csv", ".html")
-    with output_file(out, "search", arguments.force, inputs) if out else nullcontext() as partial:
-        annotator, terms = Annotator.load(arguments.run, trust=arguments.trust), Terms(arguments.code_table)
-        folder = arguments.index or run_index(arguments.run)
-        if folder is None:
-            raise IrmanetError(
-                "This model came without its run's index. Build one, and name it with --index."
-            )
-        index = Index.load(folder, annotator.fingerprint())
-        reading = Reading(annotator, arguments.paths)
-        reading.protect(out, arguments.force)
-        results = search(index, reading.readable(), arguments.top, arguments.exact)
-        report_matches(results, annotator.scheme, terms, partial)
-    if out:
-        print(f"Wrote {out}")
-    return reading.exit_code()
+    request = Request(arguments.run, arguments.paths, arguments.trust, arguments.force, arguments.code_table)
+    return search(request, arguments.index, arguments.top, arguments.exact, arguments.out)

@@ -1,12 +1,10 @@
-"""The backbone: a timm network or the user's own class, without a classifier, from images to embeddings."""
+"""The backbone: a timm network or the user's class, without a classifier, from images to embeddings."""
 
-import inspect
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import timm
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -15,44 +13,13 @@ from irmanet import ops
 from irmanet.core.plugins.instantiate import TARGET, class_of, specs_in
 from irmanet.core.plugins.registry import Registry, shape_of
 from irmanet.errors import IrmanetError
-from irmanet.models.pretrained import cached_weights, nearest, read_state_dict, transfer
+from irmanet.models.pretrained import TimmSpec, create_network, read_state_dict, transfer
 
 BACKBONE = Registry("model.backbone", nn.Module)
 
 # One of: timm's name without a weights tag; {"timm": that name, "options": its arguments}; or for a user's
 # class {"module": its config mapping, "sources": the digests of its code}.
 Architecture = str | dict[str, Any]
-
-
-def own_network(spec: dict[str, Any], size: int, pretrained: bool) -> tuple[nn.Module, torch.Size]:
-    """Instantiate and check a user's network, and return it with the shape of its output for one image."""
-    for part in specs_in(spec):
-        _require_defined_where_named(part)
-    # A saved model brings its weights, whatever the mapping says.
-    offline = {"pretrained": False} if "pretrained" in spec and not pretrained else {}
-    network = BACKBONE.build(spec | offline, pretrained=pretrained)
-    with BACKBONE.trying(spec, f"on images of shape (2, 3, {size}, {size})"), torch.no_grad():
-        output = network.eval()(torch.zeros(2, 3, size, size))
-    if not (isinstance(output, Tensor) and output.ndim in (2, 4) and len(output) == 2 and output.numel()):
-        raise BACKBONE.error(
-            spec,
-            f"returned {shape_of(output)} for 2 images. A backbone returns one tensor: a feature map "
-            "(B, C, H, W), or (B, D).",
-        )
-    if not output.is_floating_point():
-        raise BACKBONE.error(spec, f"returned {output.dtype}, and features must be floats.")
-    BACKBONE.require_tensors(spec, network)
-    return network.train(), output.shape[1:]
-
-
-def _require_defined_where_named(spec: Mapping[str, Any]) -> None:
-    """Refuse a class that is re-exported from another package, or trust would extend to every import."""
-    kind = class_of(spec, object, BACKBONE.key)
-    if kind.__module__.partition(".")[0] != spec[TARGET].partition(".")[0]:
-        raise IrmanetError(
-            f"{BACKBONE.key}: {spec[TARGET]} comes from another package. "
-            f"Name it as {kind.__module__}.{kind.__name__}."
-        )
 
 
 class Backbone(nn.Module):
@@ -84,38 +51,27 @@ class Backbone(nn.Module):
         init: Path | None = None,
     ) -> None:
         super().__init__()
-        self.arguments = {
-            "architecture": architecture,
-            "size": size,
-            "grid": grid,
-            "centre": centre,
-            "taps": taps,
-        } | ({"overviews": True} if overviews else {})
+        pooling = {"grid": grid, "centre": centre, "taps": taps} | ({"overviews": True} if overviews else {})
+        self.arguments = {"architecture": architecture, "size": size, **pooling}
         self.architecture = architecture
         self.size, self.grid, self.centre, self.taps = size, grid, centre, taps
         described: dict[str, Any] = {"timm": architecture} if isinstance(architecture, str) else architecture
         self.is_custom, fetch = "module" in described, bool(weights) and not init
         self.network: Any
         if self.is_custom:
-            self.network, shape = own_network(described["module"], size, fetch)
+            self.network, shape = _custom_network(described["module"], size, fetch)
+            mean, std, self._takes_any_size = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0), False
             self.width = shape[0] * (grid**2 if len(shape) > 1 else 1)
-            statistics = {"mean": 0.0, "std": 1.0}
         else:
-            options = described.get("options", {})
-            # Plain ViTs can interpolate the vectors that they have learnt for each position.
-            interpolates = overviews and described["timm"] in timm.list_models(module="vision_transformer")
-            options = options | ({"dynamic_img_size": True, "dynamic_img_pad": True} if interpolates else {})
-            self.network = _timm_network(described["timm"], options, size, weights, fetch)
-            statistics = self.network.pretrained_cfg
-        self._takes_any_size = not self.is_custom and (interpolates or not statistics.get("fixed_input_size"))
-        for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(statistics[name]).expand(3).reshape(3, 1, 1).clone())
+            spec = TimmSpec(described["timm"], described.get("options", {}), size)
+            self.network, self._family, mean, std, self._takes_any_size = create_network(
+                spec, weights, fetch, any_size=overviews
+            )
+            self.width = self._channels(taps) * grid**2
+        for name, values in (("mean", mean), ("std", std)):
+            self.register_buffer(name, torch.tensor(values).expand(3).reshape(3, 1, 1).clone())
         if init:
             self._start_from(init)
-        if not self.is_custom:
-            self.width = (
-                _tapped_channels(self.network, taps) if taps else _last_channels(self.network)
-            ) * grid**2
         if taps and not overviews:
             self.network.prune_intermediate_layers(taps)
         self._fixed = [name for name, weight in self.named_parameters() if not weight.requires_grad]
@@ -164,7 +120,7 @@ class Backbone(nn.Module):
 
     @property
     def overview_width(self) -> int:
-        tapped = _tapped_channels(self.network, [max(self.taps)]) if self.taps else 0
+        tapped = self._channels([max(self.taps)]) if self.taps else 0
         return tapped * self.grid**2 + self.final_width
 
     def normalised_for_overview(self, images: Tensor, size: int) -> Tensor:
@@ -197,10 +153,9 @@ class Backbone(nn.Module):
         features = self.network.forward_features(images)
         if isinstance(features, Tensor):
             return [features]
-        family = _family(self.network)
-        if family == "crossvit":  # Two branches side by side. The other families list their stages.
+        if self._family == "crossvit":  # Two branches side by side. The other families list their stages.
             return features
-        return [features[-1].mT if family == "efficientvim" else features[-1]]
+        return [features[-1].mT if self._family == "efficientvim" else features[-1]]
 
     def _as_map(self, features: Tensor) -> Tensor:
         if features.ndim == 3:
@@ -209,55 +164,45 @@ class Backbone(nn.Module):
         channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
         return features.movedim(-1, 1) if channels_last else features
 
-
-def _family(network: Any) -> str:
-    return network.pretrained_cfg["architecture"].partition("_")[0]
-
-
-def _last_channels(network: Any) -> int:
-    # EfficientViM also counts its hidden states, which have no place in the image.
-    return network.feature_info[-1]["num_chs"] if _family(network) == "efficientvim" else network.num_features
-
-
-def _tapped_channels(network: Any, taps: list[int]) -> int:
-    depth = len(network.feature_info) if hasattr(network, "forward_intermediates") else 0
-    if max(taps) >= depth or len(set(taps)) < len(taps):
-        offered = f"0 to {depth - 1}, each once" if depth else "none"
-        raise IrmanetError(f"model.taps={taps}: this network offers {offered}. null takes its last map.")
-    return sum(network.feature_info[tap]["num_chs"] for tap in taps)
+    def _channels(self, taps: list[int] | None) -> int:
+        """The number of channels in these taps' maps, or in the last map."""
+        network = self.network
+        if not taps:  # EfficientViM also counts its hidden states, which have no place in the image.
+            has_states = self._family == "efficientvim"
+            return network.feature_info[-1]["num_chs"] if has_states else network.num_features
+        depth = len(network.feature_info) if hasattr(network, "forward_intermediates") else 0
+        if max(taps) >= depth or len(set(taps)) < len(taps):
+            offered = f"0 to {depth - 1}, each once" if depth else "none"
+            raise IrmanetError(f"model.taps={taps}: this network offers {offered}. null takes its last map.")
+        return sum(network.feature_info[tap]["num_chs"] for tap in taps)
 
 
-def _timm_network(
-    architecture: str, options: dict[str, Any], size: int, weights: str | None, fetch: bool
-) -> Any:
-    # The arguments may come from a saved model, whose loading must fetch nothing.
-    if architecture not in timm.list_models():
-        raise IrmanetError(f"timm has no network {architecture!r}.")
-    reserved = inspect.signature(timm.create_model).parameters
-    if refused := [name for name in options if name in reserved or "pretrained" in name]:
-        raise IrmanetError(f"{architecture} cannot have the arguments {', '.join(refused)}.")
-    if not fetch:
-        return _create(weights or architecture, architecture, options, size, pretrained=False)
-    try:
-        return _create(str(weights), architecture, options, size, pretrained=True)
-    except Exception as error:  # The hub's client raises many kinds, depending on how it failed.
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+def _custom_network(spec: dict[str, Any], size: int, pretrained: bool) -> tuple[nn.Module, torch.Size]:
+    """Instantiate and check a user's network, and return it with the shape of its output for one image."""
+    for part in specs_in(spec):
+        _require_defined_where_named(part)
+    # A saved model brings its weights, whatever the mapping says.
+    offline = {"pretrained": False} if "pretrained" in spec and not pretrained else {}
+    network = BACKBONE.build(spec | offline, pretrained=pretrained)
+    with BACKBONE.trying(spec, f"on images of shape (2, 3, {size}, {size})"), torch.no_grad():
+        output = network.eval()(torch.zeros(2, 3, size, size))
+    if not (isinstance(output, Tensor) and output.ndim in (2, 4) and len(output) == 2 and output.numel()):
+        raise BACKBONE.error(
+            spec,
+            f"returned {shape_of(output)} for 2 images. A backbone returns one tensor: a feature map "
+            "(B, C, H, W), or (B, D).",
+        )
+    if not output.is_floating_point():
+        raise BACKBONE.error(spec, f"returned {output.dtype}, and features must be floats.")
+    BACKBONE.require_tensors(spec, network)
+    return network.train(), output.shape[1:]
+
+
+def _require_defined_where_named(spec: Mapping[str, Any]) -> None:
+    """Refuse a class that is re-exported from another package, or trust would extend to every import."""
+    kind = class_of(spec, object, BACKBONE.key)
+    if kind.__module__.partition(".")[0] != spec[TARGET].partition(".")[0]:
         raise IrmanetError(
-            f"The pretrained weights of {weights} could not be loaded: {reason}. Run once where "
-            "huggingface.co can be reached, or start from random weights with model.pretrained=false."
-        ) from error
-
-
-def _create(name: str, architecture: str, options: dict[str, Any], size: int, pretrained: bool) -> Any:
-    listed = ":" not in name
-    # Transformers learn a vector for each position, so they must know the size when they are built.
-    config = timm.get_pretrained_cfg(name if listed else architecture)
-    arguments: dict[str, Any] = (
-        options | {"num_classes": 0} | ({"img_size": size} if config and config.fixed_input_size else {})
-    )
-    if "in_chans" in options:  # timm adapts the first layer's weights.
-        arguments["in_chans"] = 3
-    cached = cached_weights(name) if pretrained and listed else {}
-    network: Any = timm.create_model(nearest(name), pretrained, pretrained_cfg_overlay=cached, **arguments)
-    network.pretrained_cfg.pop("state_dict", None)  # Or a second copy of the weights would stay in memory.
-    return network.to(memory_format=torch.channels_last)
+            f"{BACKBONE.key}: {spec[TARGET]} comes from another package. "
+            f"Name it as {kind.__module__}.{kind.__name__}."
+        )

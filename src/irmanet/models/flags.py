@@ -16,6 +16,11 @@ _MOST_ROWS = 4096
 # The shares of the validation images that each limit flags.
 _UNSURE_SHARE, _UNFAMILIAR_SHARE = 0.03, 0.01
 UNCHECKED = "unchecked"
+FLAG_MEANINGS = {
+    "unsure": "the model doubts this label",
+    "unfamiliar": "like nothing that the model was trained on",
+    UNCHECKED: "this model cannot tell when it is in doubt",
+}
 
 
 class Novelty(nn.Module):
@@ -113,7 +118,7 @@ class Limits(Settings):
         if novelty > self.most_novelty:
             return "unfamiliar"
         # The likeliest class is never below chance, so a limit at or below chance would flag nothing.
-        least = (
-            self.least_probability if self.least_probability > 1 / classes else never_unsure.among(classes)
-        )
+        least = self.least_probability
+        if least <= 1 / classes:
+            least = never_unsure.among(classes)
         return "unsure" if top_probability < least else None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from irmanet.core.tensor_files import Tensors
+from irmanet.models.inference import Traits
 
 if TYPE_CHECKING:
     from sklearn.ensemble import RandomForestClassifier
@@ -46,6 +47,7 @@ class Forest(nn.Module):
     feature: Tensor
     threshold: Tensor
     right: Tensor
+    traits = Traits(no_export="a forest", no_gradients="forest has")
 
     def __init__(self, trees: int, nodes: int, classes: int) -> None:
         super().__init__()
@@ -71,9 +73,8 @@ class Forest(nn.Module):
             # Every step moves forward, so even a damaged file cannot make this loop for ever.
             nodes = nodes + inner * torch.where(goes_right, self.right[nodes], 1).clamp(min=1)
         votes = embeddings.new_zeros(len(embeddings), self.classes)
-        return votes.scatter_add_(1, self.right[nodes].long(), embeddings.new_ones(nodes.shape)) / len(
-            self.sizes
-        )
+        votes.scatter_add_(1, self.right[nodes].long(), embeddings.new_ones(nodes.shape))
+        return votes / len(self.sizes)
 
 
 def grow(embeddings: np.ndarray, targets: np.ndarray, trees: int, seed: int) -> Tensors:

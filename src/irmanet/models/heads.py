@@ -5,9 +5,8 @@ from itertools import pairwise
 from typing import Literal
 
 import numpy as np
+import scipy  # It loads a submodule on first use, so predicting does not wait for the optimiser.
 import torch
-from scipy.optimize import minimize
-from scipy.special import expit, log_softmax
 from torch import Tensor, nn
 
 from irmanet.ops.constants import Floor
@@ -19,7 +18,7 @@ _LEAST_PROBABILITY = 1e-12
 _SPREAD = 0.25
 _MOST_PROBABILITY = 1 - 2**-23  # Float32 has no logit beyond it.
 # The prior's standard deviations of a label's (log slope, bias): shared by all labels, and for each label.
-_COMMON_SPREADS, _OWN_SPREADS = (0.5, 1.0), (0.25, 1.5)
+_COMMON_SPREADS, _LABEL_SPREADS = (0.5, 1.0), (0.25, 1.5)
 # Labels that come from one softmax err together, and moving them apart would change which is likeliest.
 _TIED_SPREADS = (0.1, 0.2)
 
@@ -46,7 +45,8 @@ class Calibration(nn.Module):
     def fit_temperature(self, probabilities: Tensor, targets: np.ndarray) -> None:
         """Fit the temperature by likelihood on held-out images. The likeliest class stays the same."""
         logs = _logs(probabilities)
-        self._set(_fit(logs, targets, np.ones(len(targets)), np.zeros(logs.shape[1]), 0.0)[0], 0.0)
+        temperature, _ = _fit(logs, targets, np.ones(len(targets)), np.zeros(logs.shape[1]), 0.0)
+        self._set(temperature, 0.0)
 
     def fit_to_prior(
         self, probabilities: Tensor, targets: np.ndarray, counts: np.ndarray, prior: np.ndarray, tau: float
@@ -91,27 +91,27 @@ class LabelCalibration(Calibration):
             bias: The theoretical value, which the fit starts from and which stays without held-out images.
             tied: Whether all labels' probabilities come from one softmax.
         """
-        logits, known = (
-            logits_of(probabilities.double()).numpy(),
-            (targets >= 0) & (probabilities.numpy() > 0),
-        )
-        spreads = np.column_stack([_COMMON_SPREADS, *[_TIED_SPREADS if tied else _OWN_SPREADS] * len(bias)])
+        logits = logits_of(probabilities.double()).numpy()
+        known = (targets >= 0) & (probabilities.numpy() > 0)
+        spreads = np.column_stack([_COMMON_SPREADS, *[_TIED_SPREADS if tied else _LABEL_SPREADS] * len(bias)])
 
-        def line(moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            scaled = moves.reshape(spreads.shape) * spreads
+        def line(deltas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            scaled = deltas.reshape(spreads.shape) * spreads
             log_slopes, offsets = scaled[:, :1] + scaled[:, 1:]
             return np.exp(log_slopes), offsets
 
-        def loss(moves: np.ndarray) -> tuple[float, np.ndarray]:
-            slopes, offsets = line(moves)
+        def loss(deltas: np.ndarray) -> tuple[float, np.ndarray]:
+            slopes, offsets = line(deltas)
             sloped = slopes * (logits + bias)
-            errors = known * (expit(sloped + offsets) - targets)
+            errors = known * (scipy.special.expit(sloped + offsets) - targets)
             per_label = np.stack([(errors * sloped).sum(0), errors.sum(0)])
             gradient = (np.column_stack([per_label.sum(1), per_label]) * spreads).ravel()
             losses = np.logaddexp(0, sloped + offsets) - targets * (sloped + offsets)
-            return losses[known].sum() + np.square(moves).sum() / 2, gradient + moves
+            return losses[known].sum() + np.square(deltas).sum() / 2, gradient + deltas
 
-        slopes, offsets = line(minimize(loss, np.zeros(spreads.size), method="L-BFGS-B", jac=True).x)
+        slopes, offsets = line(
+            scipy.optimize.minimize(loss, np.zeros(spreads.size), method="L-BFGS-B", jac=True).x
+        )
         self.temperature.copy_(torch.from_numpy(1 / slopes))
         self.bias.copy_(torch.from_numpy(slopes * bias + offsets))
 
@@ -133,16 +133,19 @@ def _logs(probabilities: Tensor) -> np.ndarray:
 def _fit(
     logs: np.ndarray, targets: np.ndarray, weights: np.ndarray, frequencies: np.ndarray, tau: float
 ) -> tuple[float, float]:
+    """Return the most probable temperature and tau, under priors around 1 and around the given ``tau``."""
     if not len(targets):
         return 1.0, tau
     weights = weights * weights.sum() / np.square(weights).sum()  # Unequal weights are worth fewer images.
 
-    def loss(moves: np.ndarray) -> float:
-        adjusted = log_softmax(logs * np.exp(-moves[0]) + (tau + moves[1]) * frequencies, axis=1)
-        return np.square(moves / _SPREAD).sum() / 2 - weights @ adjusted[np.arange(len(targets)), targets]
+    def loss(deltas: np.ndarray) -> float:
+        adjusted = scipy.special.log_softmax(
+            logs * np.exp(-deltas[0]) + (tau + deltas[1]) * frequencies, axis=1
+        )
+        return np.square(deltas / _SPREAD).sum() / 2 - weights @ adjusted[np.arange(len(targets)), targets]
 
-    moves = minimize(loss, np.zeros(2), method="L-BFGS-B", jac="3-point", tol=1e-12).x
-    return float(np.exp(moves[0])), float(tau + moves[1])
+    deltas = scipy.optimize.minimize(loss, np.zeros(2), method="L-BFGS-B", jac="3-point", tol=1e-12).x
+    return float(np.exp(deltas[0])), float(tau + deltas[1])
 
 
 class Head(nn.Module):
@@ -207,14 +210,8 @@ class EncodedHead(Head):
         dropout: float,
         multilabel: bool = False,
     ) -> None:
-        super().__init__(
-            multilabel,
-            encoder=encoder,
-            hidden=hidden,
-            classes=classes,
-            activation=activation,
-            dropout=dropout,
-        )
+        sizes = {"encoder": encoder, "hidden": hidden, "classes": classes}
+        super().__init__(multilabel, **sizes, activation=activation, dropout=dropout)
         # The encoder draws its weights first, so that they do not depend on the number of classes.
         self.layers = nn.Sequential(
             dense_layers(encoder, activation, dropout, linear_output=False),

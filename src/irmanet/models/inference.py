@@ -1,13 +1,14 @@
-"""Running a model."""
+"""Running a model, on stored rows or on images as they are read, and what it gives for each image."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,39 +16,38 @@ from torch import Tensor, nn
 
 from irmanet.core.environment import in_order
 from irmanet.core.terminal import progress
-from irmanet.data.readers.images import UnreadableImageError
+from irmanet.data.readers.images import UnreadableImageError, with_file_digest, working_copies
+from irmanet.data.readers.parallel import read_each
 from irmanet.ops import true_float32
 
 # On a CPU, small batches of images are faster, since their feature maps stay in its cache.
 _CPU_PIXELS, _GPU_PIXELS = 2**18, 2**22
-
+_GPU_BATCH = 32
 _RUNNERS_UP = 4
 
-Read = np.ndarray | UnreadableImageError
-_GPU_BATCH = 32
 
+@dataclass(frozen=True)
+class Traits:
+    """What a model's part declares in its attribute ``traits``, so that no caller asks for the part's class.
 
-@torch.no_grad()
-@true_float32()
-def infer(module: nn.Module, rows: np.ndarray, device: torch.device, task: str) -> Tensor:
-    """The module's output for every row, on the CPU.
-
-    Always in float32, so that a saved model repeats a run's predictions on other hardware.
+    Attributes:
+        no_export: What keeps the part from being exported, as in "this model has a forest".
+        no_gradients: What has no gradients, as in "this model's forest has none".
+        tied_labels: A head's labels come from one softmax, so they are calibrated together.
+        calibrated: A head's probabilities need no correction for the class prior.
+        sets_thresholds: A head's thresholds are part of its rule, so calibration must not move them.
     """
-    module.to(device).eval()
-    batch_size = 256
-    if rows.ndim == 4:
-        pixels = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
-        batch_size = min(256, max(1, pixels // math.prod(rows.shape[2:])))
-    outputs = torch.empty(0)
-    with progress(task, len(rows)) as bar:
-        for start in range(0, len(rows), batch_size):
-            batch = module(torch.tensor(rows[start : start + batch_size], device=device))
-            if start == 0:
-                outputs = torch.empty(len(rows), *batch.shape[1:])
-            outputs[start : start + batch_size] = batch
-            bar.update(len(batch))
-    return outputs
+
+    no_export: str | None = None
+    no_gradients: str | None = None
+    tied_labels: bool = False
+    calibrated: bool = False
+    sets_thresholds: bool = False
+
+    @classmethod
+    def of(cls, part: nn.Module) -> "Traits":
+        declared = getattr(part, "traits", None)
+        return declared if isinstance(declared, cls) else cls()
 
 
 @dataclass(frozen=True)
@@ -116,49 +116,85 @@ def runners_up(
     values, order = (
         part[: len(given) + _RUNNERS_UP].tolist() for part in probabilities.sort(descending=True, stable=True)
     )
-    leaders = zip((classes[at] for at in order), values, strict=True)
-    return [leader for leader in leaders if leader[0] not in given][:_RUNNERS_UP]
+    ranked = zip((classes[at] for at in order), values, strict=True)
+    return [pair for pair in ranked if pair[0] not in given][:_RUNNERS_UP]
+
+
+@torch.no_grad()
+@true_float32()
+def infer(module: nn.Module, rows: np.ndarray, device: torch.device, task: str) -> Tensor:
+    """The module's output for every row, on the CPU.
+
+    Always in float32, so that a saved model repeats a run's predictions on other hardware.
+    """
+    module.to(device).eval()
+    batch_size = 256
+    if rows.ndim == 4:
+        pixels = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
+        batch_size = min(256, max(1, pixels // math.prod(rows.shape[2:])))
+    outputs = torch.empty(0)
+    with progress(task, len(rows)) as bar:
+        for start in range(0, len(rows), batch_size):
+            batch = module(torch.tensor(rows[start : start + batch_size], device=device))
+            if start == 0:
+                outputs = torch.empty(len(rows), *batch.shape[1:])
+            outputs[start : start + batch_size] = batch
+            bar.update(len(batch))
+    return outputs
 
 
 class Model(Protocol):
-    """The attributes of an Annotator that this module uses."""
+    """The attributes of an Annotator that ``annotate_each`` uses."""
+
+    readings: tuple[bool, ...]
 
     @property
     def device(self) -> torch.device: ...
 
     @property
-    def has_own_code(self) -> bool: ...
+    def has_custom_code(self) -> bool: ...
 
     def outputs(self, images: Sequence[Tensor]) -> Outputs: ...
 
 
-def side_by_side(model: Model, images: Iterable[Read]) -> Iterator[Outputs | UnreadableImageError]:
-    """Yield each working copy's outputs in order, with one thread per image on a CPU.
+def annotate_each(
+    model: Model, images: Iterable[Any], digests: bool = False, reproducible: bool = False
+) -> Generator[tuple[Outputs, str] | UnreadableImageError, None, None]:
+    """Read images in parallel, and yield in order each one's outputs, with its file's digest if asked.
 
-    No core then waits for another that is decoding, and an image's outputs are bit-identical whatever
-    the other images and the number of cores.
+    On a CPU, each image gets one thread, so that no core waits for another that is decoding. On a GPU,
+    images go in batches.
+
+    Args:
+        reproducible: Whether a CPU's outputs must be bit-identical whatever the other images and the number
+            of cores. Otherwise, fewer images than cores each get all cores in turn, which is faster.
     """
-    threads = torch.get_num_threads()
-    # A user's network may keep what it computes in attributes, as hooks do.
-    if model.device.type != "cpu" or model.has_own_code or threads == 1:
-        yield from in_turn(model, images)
-        return
     _keep_freed_memory()
-    pool = ThreadPoolExecutor(threads, initializer=_use_one_core)
-    try:
-        started = (pool.submit(partial(_outputs, model), [image]) for image in images)
-        yield from (alone for (alone,) in in_order(started, ahead=4 * threads))
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)  # Or threads that start later would also use only one core.
+    threads, on_cpu = torch.get_num_threads(), model.device.type == "cpu"
+    read = partial(with_file_digest, partial(working_copies, reduced=model.readings), digests)
+    with closing(read_each(read, images)) as reader:
+        first = list(islice(reader, 0 if reproducible else threads))
+        copies, few = chain(first, reader), not reproducible and len(first) < threads
+        # A user's network may keep what it computes in attributes, as hooks do, so threads cannot share it.
+        if few or threads == 1 or not on_cpu or model.has_custom_code:
+            while batch := list(islice(copies, 1 if on_cpu else _GPU_BATCH)):
+                yield from _annotate(model, batch)
+            return
+        pool = ThreadPoolExecutor(threads, initializer=_use_one_core)
+        try:
+            started = (pool.submit(_annotate, model, [copy]) for copy in copies)
+            yield from chain.from_iterable(in_order(started, ahead=4 * threads))
+        finally:
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(threads)  # Or threads that start later would also use only one core.
 
 
-def in_turn(model: Model, images: Iterable[Read]) -> Iterator[Outputs | UnreadableImageError]:
-    """Like ``side_by_side``, but the whole device works on one image or, on a GPU, on one batch."""
-    _keep_freed_memory()
-    remaining, size = iter(images), 1 if model.device.type == "cpu" else _GPU_BATCH
-    while batch := list(islice(remaining, size)):
-        yield from _outputs(model, batch)
+def _annotate(
+    model: Model, batch: Sequence[tuple[np.ndarray, str] | UnreadableImageError]
+) -> list[tuple[Outputs, str] | UnreadableImageError]:
+    images = [torch.from_numpy(read[0]) for read in batch if isinstance(read, tuple)]
+    rows = iter(model.outputs(images).rows() if images else ())
+    return [(next(rows), read[1]) if isinstance(read, tuple) else read for read in batch]
 
 
 def _keep_freed_memory() -> None:
@@ -173,9 +209,3 @@ def _keep_freed_memory() -> None:
 def _use_one_core() -> None:
     torch.get_num_threads()  # A thread's first call copies the process's setting, so it must come first.
     torch.set_num_threads(1)
-
-
-def _outputs(model: Model, batch: Sequence[Read]) -> list[Outputs | UnreadableImageError]:
-    images = [torch.from_numpy(image) for image in batch if isinstance(image, np.ndarray)]
-    rows = iter(model.outputs(images).rows() if images else ())
-    return [next(rows) if isinstance(image, np.ndarray) else image for image in batch]

@@ -1,8 +1,10 @@
-"""Pretrained weights: timm's, from the Hugging Face cache, or the file that ``model.init`` names.
+"""timm's networks and their pretrained weights, and the file of weights that ``model.init`` names.
 
-The cache is read directly, since timm by itself asks the hub every time.
+All that depends on timm's ``pretrained_cfg`` is here. The Hugging Face cache is read directly, since timm by
+itself asks the hub every time. timm takes longer to load than torch, so it is imported only where it is used.
 """
 
+import inspect
 import json
 import pickle
 from collections import Counter
@@ -10,25 +12,25 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import timm
+import huggingface_hub as hub
 import torch
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from irmanet.core.files import require_readable
 from irmanet.core.tensor_files import Tensors
-from irmanet.errors import IrmanetError, first_few
+from irmanet.errors import IrmanetError, first_few, first_line
 
 HUB, LOCAL_DIR = "hf-hub:", "local-dir:"
 _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 # The keys under which training scripts keep the weights, beside an optimiser's state and the like.
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
+_DAMAGED = (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError)
 
 
-class TimmNetwork(NamedTuple):
+class TimmSpec(NamedTuple):
     """The timm network that a ``model.name`` stands for.
 
     Attributes:
@@ -41,90 +43,141 @@ class TimmNetwork(NamedTuple):
     size: int
 
 
-def look_up(name: str) -> TimmNetwork:
+class TimmNetwork(NamedTuple):
+    """A network that timm has built, with what its config says about it.
+
+    Attributes:
+        family: The first word of the architecture's name.
+        mean: With ``std``, the normalisation of each colour that the pretrained weights expect.
+    """
+
+    module: Any
+    family: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    takes_any_size: bool
+
+
+def look_up(name: str) -> TimmSpec:
+    """Look up a ``model.name``: a name in timm's list, a folder, or a repository of the hub."""
+    import timm
+
     try:
-        config = _config(nearest(name))
+        if folder := local_folder(_cached_folder(name)):
+            config = json.loads((folder / "config.json").read_bytes())
+        elif name.startswith(HUB):
+            file = hub.hf_hub_download(filename="config.json", **_repository(name))
+            config = json.loads(Path(file).read_bytes())
+        else:
+            listed = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
+            config = {
+                "architecture": name.partition(".")[0],
+                "pretrained_cfg": vars(listed) if listed else {},
+            }
         architecture, options = config["architecture"], dict(config.get("model_args") or {})
         size = config.get("pretrained_cfg", config).get("input_size", [224])[-1]
     except KeyError as error:
         raise IrmanetError(f"model.name={name}: its config.json is not in timm's layout.") from error
     except Exception as error:  # The hub's client raises many kinds, depending on how it failed.
-        reason = str(error).strip().partition("\n")[0]
-        raise IrmanetError(f"model.name={name}: {reason}") from error
+        raise IrmanetError(f"model.name={name}: {first_line(error)}") from error
     if architecture not in timm.list_models():
         raise IrmanetError(f"model.name={name}: timm has no such network. `timm.list_models()` lists them.")
-    return TimmNetwork(architecture, options, size)
+    return TimmSpec(architecture, options, size)
 
 
-def _config(name: str) -> dict[str, Any]:
-    if folder := local_folder(name):
-        return json.loads((folder / "config.json").read_bytes())
-    if name.startswith(HUB):
-        repository, _, revision = name.removeprefix(HUB).partition("@")
-        return json.loads(
-            Path(hf_hub_download(repository, "config.json", revision=revision or None)).read_bytes()
+def create_network(spec: TimmSpec, weights: str | None, pretrained: bool, any_size: bool) -> TimmNetwork:
+    """Build a network without a classifier, for colour images of ``spec.size``.
+
+    Args:
+        weights: timm's name for the weights. Their config is used even if they are not loaded.
+        pretrained: Whether to load the weights.
+        any_size: Whether a plain ViT interpolates its position embeddings, so that it takes other sizes too.
+    """
+    import timm
+
+    architecture, options, size = spec
+    # The arguments may come from a saved model, whose loading must fetch nothing.
+    if architecture not in timm.list_models():
+        raise IrmanetError(f"timm has no network {architecture!r}.")
+    reserved = inspect.signature(timm.create_model).parameters
+    if refused := [name for name in options if name in reserved or "pretrained" in name]:
+        raise IrmanetError(f"{architecture} cannot have the arguments {', '.join(refused)}.")
+    name, arguments = weights or architecture, options | {"num_classes": 0}
+    if interpolates := any_size and architecture in timm.list_models(module="vision_transformer"):
+        arguments |= {"dynamic_img_size": True, "dynamic_img_pad": True}
+    if "in_chans" in options:  # timm adapts the first layer's weights.
+        arguments["in_chans"] = 3
+    try:
+        listed = timm.get_pretrained_cfg(architecture if ":" in name else name)
+        # Transformers learn a vector for each position, so they must know the size when they are built.
+        arguments |= {"img_size": size} if listed and listed.fixed_input_size else {}
+        cached = _cached_weights(listed) if pretrained and ":" not in name else {}
+        network: Any = timm.create_model(
+            _cached_folder(name), pretrained, pretrained_cfg_overlay=cached, **arguments
         )
-    listed = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
-    return {"architecture": name.partition(".")[0], "pretrained_cfg": listed.to_dict() if listed else {}}
+    except Exception as error:  # The hub's client raises many kinds, depending on how it failed.
+        if not pretrained:
+            raise
+        raise IrmanetError(
+            f"The pretrained weights of {weights} could not be loaded: {first_line(error).rstrip('.')}. Run "
+            "once where huggingface.co can be reached, or start from random weights with "
+            "model.pretrained=false."
+        ) from error
+    config = network.pretrained_cfg
+    config.pop("state_dict", None)  # Or a second copy of the weights would stay in memory.
+    network.to(memory_format=torch.channels_last)
+    family, any_size = config["architecture"].partition("_")[0], not config.get("fixed_input_size")
+    return TimmNetwork(network, family, config["mean"], config["std"], interpolates or any_size)
 
 
 def local_folder(name: str) -> Path | None:
     return Path(name.removeprefix(LOCAL_DIR)) if name.startswith(LOCAL_DIR) else None
 
 
-def nearest(name: str) -> str:
-    """Replace a cached repository's name by its folder in the cache. Other names stay as they are."""
-    if not name.startswith(HUB):
-        return name
+def _repository(name: str) -> dict[str, Any]:
     repository, _, revision = name.removeprefix(HUB).partition("@")
-    config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
-    whole = isinstance(config, str) and any(Path(config).with_name(file).exists() for file in _HUB_WEIGHTS)
-    return f"{LOCAL_DIR}{Path(str(config)).parent}" if whole else name
+    return {"repo_id": repository, "revision": revision or None}
 
 
-def cached_weights(name: str) -> dict[str, Any]:
+def _cached_file(repository: str, filename: str) -> Path | None:
+    file = hub.try_to_load_from_cache(filename=filename, **_repository(repository))
+    return Path(file) if isinstance(file, str) else None
+
+
+def _cached_folder(name: str) -> str:
+    """Replace a cached repository's name by its folder in the cache. Other names stay as they are."""
+    config = _cached_file(name, "config.json") if name.startswith(HUB) else None
+    if config and any(config.with_name(file).exists() for file in _HUB_WEIGHTS):
+        return f"{LOCAL_DIR}{config.parent}"
+    return name
+
+
+def _cached_weights(config: Any) -> dict[str, Any]:
     """Return timm's ``pretrained_cfg_overlay`` for cached weights, or an empty dict if there are none."""
-    config = timm.get_pretrained_cfg(name)
     if config is None or not config.hf_hub_id:
         return {}
-    repository, _, revision = config.hf_hub_id.partition("@")
-    for filename in _filenames(config.hf_hub_filename or "pytorch_model.bin"):
-        file = try_to_load_from_cache(repository, filename, revision=revision or None)
-        if not isinstance(file, str):
-            continue
-        require_readable(Path(file))
-        if config.custom_load == "hf":  # A format that only the network itself reads.
-            return {"file": file}
-        # Given as a file, timm would rename and unwrap tensors in ways that it does not for the hub's.
-        if Path(filename).suffix == ".safetensors":
-            return {"state_dict": load_file(file)}
-        return {"state_dict": torch.load(file, map_location="cpu", weights_only=True)}
-    return {}
+    names = [config.hf_hub_filename or "pytorch_model.bin"]
+    if (stem := names[0].removesuffix(".bin")) != names[0]:  # timm prefers safetensors to a pickled file.
+        names = [f"{stem.replace('pytorch_model', 'model')}.safetensors", f"{stem}.safetensors", *names]
+    if not (file := next(filter(None, (_cached_file(config.hf_hub_id, name) for name in names)), None)):
+        return {}
+    require_readable(file)
+    if config.custom_load == "hf":  # A format that only the network itself reads.
+        return {"file": str(file)}
+    # Given as a file, timm would rename and unwrap tensors in ways that it does not for the hub's.
+    return {"state_dict": _load(file)}
 
 
-def _filenames(listed: str) -> list[str]:
-    """Return the file names to try. timm prefers the safetensors file beside a pickled file."""
-    if not listed.endswith(".bin"):
-        return [listed]
-    stem = listed.removesuffix(".bin")
-    return [f"{stem.replace('pytorch_model', 'model')}.safetensors", f"{stem}.safetensors", listed]
+def _load(file: Path) -> Any:
+    return load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
 
 
 def read_state_dict(file: Path) -> Tensors:
     """Read the tensors of a safetensors or torch file, without running any code from it."""
     require_readable(file)
     try:
-        stored: Any = (
-            load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
-        )
-    except (
-        SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        ValueError,
-    ) as error:
+        stored = _load(file)
+    except _DAMAGED as error:
         raise IrmanetError(
             f"model.init: {file} is damaged, or holds more than weights, and so could run code. Name a "
             ".safetensors file, or one that was written by torch.save(network.state_dict(), FILE)."

@@ -1,4 +1,7 @@
-"""Pure, batched functions on ``(B, C, H, W)`` tensors, for CPU and GPU, with the papers' defaults."""
+"""Pure, batched functions on ``(B, C, H, W)`` tensors, for CPU and GPU, with the papers' defaults.
+
+kornia and Numba are slow to load, so the ops that use them import them when they are called.
+"""
 
 from irmanet.ops.contrast import clahe, clahe_of_each
 from irmanet.ops.denoising import nl_means, nl_means_of_each

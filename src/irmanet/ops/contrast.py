@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from kornia.enhance import equalize_clahe
 from torch import Tensor
 
 from irmanet.ops.numerics import require_grey
@@ -25,9 +24,13 @@ def clahe(images: Tensor, limit: float = 0.01, tiles: int = 8) -> Tensor:
     Returns:
         ``(B, 1, H, W)`` in [0, 1].
     """
+    import kornia
+
     require_grey(images)
     with torch.autocast("cuda" if images.is_cuda else "cpu", enabled=False):
-        return equalize_clahe(images.float(), _clip_limit(limit), (tiles, tiles)).to(images.dtype)
+        return kornia.enhance.equalize_clahe(images.float(), _clip_limit(limit), (tiles, tiles)).to(
+            images.dtype
+        )
 
 
 def clahe_of_each(images: Sequence[Tensor], limit: float = 0.01, tiles: int = 8) -> list[Tensor]:

@@ -68,7 +68,7 @@ def _denoise(padded: Tensor, strength: float, patch_radius: int, search_radius: 
 def _weigh_compiled(
     padded: Tensor, offsets: Offsets, taps: list[float], scale: float, sums: Tensor
 ) -> Sequence[Tensor]:
-    from irmanet.ops.denoising_kernel import weigh_neighbours  # Numba takes half a second to load.
+    from irmanet.ops.denoising_kernel import weigh_neighbours
 
     pairs = np.array(offsets, dtype=np.int64).reshape(-1, 2)
     constants = tuple(np.float32(tap) for tap in taps), np.float32(scale), np.float32(_LEAST_EXPONENT)

@@ -1,4 +1,4 @@
-"""Descriptors."""
+"""Image descriptors: Radon projections, histograms of oriented gradients, and dense SIFT (VLFeat's PHOW)."""
 
 import math
 import warnings
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 
 import torch
-from kornia.filters import gaussian_blur2d
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -159,8 +158,10 @@ def dense_sift(
 
 def _oriented_gradients(images: Tensor, sigma: float) -> Tensor:
     """``(B, 8, H, W)``: each gradient's length, shared between the two directions nearest to it."""
+    import kornia
+
     width = 2 * math.ceil(4 * sigma) + 1
-    blurred = gaussian_blur2d(images, width, (sigma, sigma), border_type="replicate")[:, 0]
+    blurred = kornia.filters.gaussian_blur2d(images, width, (sigma, sigma), border_type="replicate")[:, 0]
     down, right = torch.gradient(blurred, dim=(1, 2))
     direction = torch.atan2(down, right) * (_ORIENTATIONS / (2 * math.pi))
     lower, length = direction.floor(), torch.hypot(down, right)

@@ -1,7 +1,6 @@
 """Finding the exposed field: the part of a radiograph that is neither collimated nor blank."""
 
 import torch
-from kornia.filters import spatial_gradient
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -64,8 +63,10 @@ def exposed_field(images: Tensor, search: FieldSearch = FIELD_SEARCH) -> Tensor:
     Returns:
         ``(B, 4)``: top, bottom, left and right, as shares of the height and the width.
     """
+    import kornia
+
     require_grey(images)
-    across, down = spatial_gradient(resize(images.float(), search.side))[:, 0].unbind(1)
+    across, down = kornia.filters.spatial_gradient(resize(images.float(), search.side))[:, 0].unbind(1)
     from_edge = 0.5 - (torch.arange(search.side, device=images.device) / (search.side - 1) - 0.5).abs()
     taper = (from_edge / search.taper).clamp(max=1)
     detail = (_detail(across, down, from_edge < search.rim, search) + 1e-6) * taper * taper[:, None]

@@ -1,4 +1,4 @@
-"""Numerics."""
+"""How ops compute: on floats in [0, 1], in full float32 precision, and in parts that fit a CPU's cache."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

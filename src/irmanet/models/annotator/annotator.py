@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import lru_cache, partial
-from itertools import chain, islice, repeat
+from itertools import repeat
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from irmanet.core.tensor_files import tensors_digest
 from irmanet.data.readers.files import each_image
 from irmanet.data.readers.images import AnyImage, UnreadableImageError, name_of, working_copies
 from irmanet.data.readers.parallel import read_each
-from irmanet.errors import IrmanetError, explain
+from irmanet.errors import IrmanetError, explain, first_line
 from irmanet.irma import Scheme
 from irmanet.irma.error import Decoder, Decoding
 from irmanet.irma.schemes import LABEL_SEPARATOR
@@ -27,22 +27,22 @@ from irmanet.models.annotator.ensemble import Ensemble
 from irmanet.models.annotator.saliency import Explanation, explanation_of, require_explainable
 from irmanet.models.annotator.storage import (
     build_part,
+    building,
+    custom_backbones,
     describe_part,
     model_folder,
-    own_backbones,
     read_description,
     read_weights,
     require_same_outputs,
     samples_of,
     stored_constants,
-    trusting,
     write_folder,
 )
 from irmanet.models.annotator.thresholds import Thresholds
 from irmanet.models.discriminant.upright import ALTERATIONS, embed_upright
 from irmanet.models.flags import NEVER_UNSURE, UNCHECKED, Limits, Novelty
 from irmanet.models.heads import Calibration, LabelCalibration
-from irmanet.models.inference import Outputs, Prediction, in_turn, runners_up, side_by_side
+from irmanet.models.inference import Outputs, Prediction, Traits, annotate_each, runners_up
 from irmanet.models.inputs.features import GivenVectors
 from irmanet.models.inputs.prepare import Prepare
 from irmanet.models.retrieval import Ranking
@@ -98,14 +98,8 @@ class Annotator(nn.Module):
 
     @classmethod
     def of_ensemble(cls, ensemble: Ensemble) -> "Annotator":
-        annotator = cls(
-            ensemble.prepare,
-            ensemble.embed,
-            ensemble.head,
-            ensemble.scheme,
-            ensemble.classes,
-            ensemble.ranking,
-        )
+        parts = ensemble.prepare, ensemble.embed, ensemble.head
+        annotator = cls(*parts, ensemble.scheme, ensemble.classes, ensemble.ranking)
         annotator.ensemble, annotator.novelty, annotator.limits = ensemble, ensemble.novelty, ensemble.limits
         annotator.thresholds, annotator.readings = ensemble.thresholds, ensemble.readings
         return annotator
@@ -123,7 +117,7 @@ class Annotator(nn.Module):
         try:
             folder = model_folder(folder)
             description = read_description(folder)
-            with trusting(folder, description, trust):
+            with building(folder, description, trust):
                 annotator = _build(description)
                 restore_constants(annotator, stored_constants(description))
                 annotator.load_state_dict(read_weights(folder))
@@ -131,7 +125,7 @@ class Annotator(nn.Module):
         except (KeyError, IndexError, TypeError, ValueError, RuntimeError, OSError) as error:
             if cause := explain(error):  # Such as a missing permission, or too little memory.
                 raise IrmanetError(f"The model in {folder} cannot be loaded. {cause}") from error
-            raise IrmanetError(f"The model in {folder} is damaged: {str(error).splitlines()[0]}") from error
+            raise IrmanetError(f"The model in {folder} is damaged: {first_line(error)}") from error
         return annotator.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
     def save(self, folder: Path) -> None:
@@ -174,8 +168,13 @@ class Annotator(nn.Module):
         return not any(isinstance(part, GivenVectors) for part in self.prepare.modules())
 
     @property
-    def has_own_code(self) -> bool:
-        return bool(own_backbones(self))
+    def part_traits(self) -> list[Traits]:
+        """What each of the model's parts declares about itself."""
+        return [Traits.of(part) for part in self.modules()]
+
+    @property
+    def has_custom_code(self) -> bool:
+        return bool(custom_backbones(self))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -218,10 +217,7 @@ class Annotator(nn.Module):
     def explain(self, images: "AnyImage | Iterable[AnyImage]", label: str | None = None) -> list[Explanation]:
         """Like ``predict``, with a heat map for the predicted class, or for ``label``."""
         require_explainable(self, label)
-        return [
-            explanation_of(self, self.predict(image)[0], self.read(image)[0], label)
-            for image in each_image(images)
-        ]
+        return [explanation_of(self, self.predict(one)[0], one, label) for one in each_image(images)]
 
     def stream(
         self, sources: Iterable[AnyImage]
@@ -233,27 +229,27 @@ class Annotator(nn.Module):
             names.append(name_of(source))
             return source
 
-        read = partial(working_copies, reduced=self.readings)
-        with closing(read_each(read, map(noted, sources))) as images:
-            first = list(islice(images, torch.get_num_threads()))
-            # With fewer images than cores, it is faster to put all cores on each image in turn.
-            run = in_turn if len(first) < torch.get_num_threads() else side_by_side
-            for row in run(self, chain(first, images)):
+        with closing(annotate_each(self, map(noted, sources))) as results:
+            for result in results:
                 name = names.popleft()
-                yield (
-                    row if isinstance(row, UnreadableImageError) else (self.predictions([name], row)[0], row)
-                )
+                if isinstance(result, UnreadableImageError):
+                    yield result
+                else:
+                    yield self.predictions([name], result[0])[0], result[0]
 
-    def read(self, image: AnyImage) -> np.ndarray:
-        """Read an image's working copy, in the form that ``outputs`` takes."""
-        return working_copies(image, self.readings)
+    def read(self, images: Iterable[AnyImage]) -> Iterator[np.ndarray]:
+        """Yield the images' working copies, in the form that ``outputs`` takes."""
+        for pixels in read_each(partial(working_copies, reduced=self.readings), images):
+            if isinstance(pixels, UnreadableImageError):
+                raise pixels
+            yield pixels
 
     @torch.no_grad()
     @true_float32()
     def inputs(self, images: "AnyImage | Iterable[AnyImage]") -> Tensor:
         """Images as the batch of floats that ``forward``, or the exported network, takes."""
-        copies = [torch.from_numpy(self.read(image)) for image in each_image(images)]
-        return to_unit(self.prepare([pixels.to(self.device) for pixels in copies]))
+        copies = [torch.from_numpy(pixels).to(self.device) for pixels in self.read(each_image(images))]
+        return to_unit(self.prepare(copies))
 
     @torch.no_grad()
     @true_float32()
@@ -262,9 +258,8 @@ class Annotator(nn.Module):
         inputs = self.prepare([image.to(self.device) for image in images])
         embeddings, alterations = embed_upright(self.embed, inputs)
         probabilities = self.calibration(self.head(embeddings))
-        return Outputs(
-            embeddings.cpu(), probabilities.cpu(), self.novelty(embeddings).cpu(), alterations.cpu()
-        )
+        novelties = self.novelty(embeddings)
+        return Outputs(embeddings.cpu(), probabilities.cpu(), novelties.cpu(), alterations.cpu())
 
     def predictions(self, images: Sequence[Path], outputs: Outputs) -> list[Prediction]:
         """Decode each row, and flag it if it is beyond the limits."""
@@ -276,15 +271,17 @@ class Annotator(nn.Module):
             labels, confidences = _decoder(self.scheme, tuple(self.classes), self.decode)(probabilities)
             given, tops = [[label] for label in labels], probabilities.max(1)
         others = list(map(runners_up, outputs.probabilities, repeat(self.classes), given))
-        signs = zip(tops.tolist(), outputs.novelties.tolist(), strict=True)
+        scores = zip(tops.tolist(), outputs.novelties.tolist(), strict=True)
         flags = [
             self.limits.flag(top, novelty, self.answers, self.never_unsure) if self.limits else UNCHECKED
-            for top, novelty in signs
+            for top, novelty in scores
         ]
         alterations = repeat(0) if outputs.alterations is None else outputs.alterations.tolist()
-        undone = (ALTERATIONS[number] for number in alterations)
+        corrections = (ALTERATIONS[number] for number in alterations)
         vectors = outputs.embeddings.numpy(), outputs.probabilities.numpy(), repeat(self.classes)
-        return list(map(Prediction, images, labels, confidences.tolist(), others, flags, undone, *vectors))
+        return list(
+            map(Prediction, images, labels, confidences.tolist(), others, flags, corrections, *vectors)
+        )
 
 
 def _build(description: dict[str, Any]) -> Annotator:

@@ -1,8 +1,8 @@
 """The parts of an Annotator that combines several models."""
 
 import math
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Iterable, Sequence
+from functools import partial, reduce
 from statistics import fmean
 from typing import Any, Literal, Protocol
 
@@ -16,6 +16,7 @@ from irmanet.models.annotator.thresholds import Thresholds
 from irmanet.models.discriminant.upright import Undoing, embed_upright
 from irmanet.models.flags import Limits, Novelty
 from irmanet.models.heads import Calibration, logits_of, sigmoid
+from irmanet.models.inference import Traits
 from irmanet.models.inputs.prepare import Prepare
 from irmanet.models.retrieval import Ranking
 from irmanet.ops import to_unit
@@ -24,7 +25,7 @@ Combination = Literal["mean", "vote"]
 
 
 class Member(Protocol):
-    """The attributes of an Annotator that an ensemble uses."""
+    """The attributes of an Annotator that ensembles and heat maps use."""
 
     prepare: Prepare
     embed: nn.Module
@@ -44,7 +45,12 @@ class Member(Protocol):
     @property
     def input_shape(self) -> tuple[int, ...]: ...
 
+    @property
+    def part_traits(self) -> list[Traits]: ...
+
     def describe(self) -> dict[str, Any]: ...
+
+    def read(self, images: Iterable[Any]) -> Iterable[Any]: ...
 
 
 class Ensemble:
@@ -61,7 +67,7 @@ class Ensemble:
         schemes = list(dict.fromkeys(map(_task, members)))
         if len(schemes) == 1:
             classes = sorted({label for member in members for label in member.classes})
-            scheme = schemes[0].model_copy(update={"positive": _named_finding(members, classes)})
+            scheme = schemes[0].model_copy(update={"positive": _named_positive(members, classes)})
         elif {scheme.axis for scheme in schemes} == set(AXES):
             scheme, classes = Scheme(name="irma"), sorted(codes)
             if not classes:
@@ -87,28 +93,24 @@ class Ensemble:
         else:
             self.head = _Head(members, scheme, classes, combine)
         self.prepare, self.embed = _Inputs(members, self.readings), _Embed(members)
-        self._members, self._combine = list(members), combine
-
-    @property
-    def members(self) -> Sequence[Member]:
-        return self._members
+        self.members, self._combine = list(members), combine
 
     @property
     def limits(self) -> Limits | None:
         """The mean of the members' limits, used until the ensemble itself is calibrated."""
-        least = [member.limits.least_probability for member in self._members if member.limits]
+        least = [member.limits.least_probability for member in self.members if member.limits]
         return Limits(least_probability=fmean(least), most_novelty=1.0) if least else None
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return (sum(math.prod(member.input_shape) for member in self._members),)
+        return (sum(math.prod(member.input_shape) for member in self.members),)
 
     def join(self, embeddings: Sequence[Tensor]) -> Tensor:
         """Join the members' embeddings into the ensemble's."""
-        return _Joint(self._members).join(embeddings)
+        return _Joint(self.members).join(embeddings)
 
     def describe(self) -> dict[str, Any]:
-        return {"members": [member.describe() for member in self._members], "combine": self._combine}
+        return {"members": [member.describe() for member in self.members], "combine": self._combine}
 
 
 def _task(member: Member) -> Scheme:
@@ -116,7 +118,7 @@ def _task(member: Member) -> Scheme:
     return member.scheme.model_copy(update={"positive": None})
 
 
-def _named_finding(members: Sequence[Member], classes: Sequence[str]) -> str | None:
+def _named_positive(members: Sequence[Member], classes: Sequence[str]) -> str | None:
     """Return the positive class that the members name, or None if they disagree."""
     named = {positive_class(member.scheme, classes) for member in members if member.scheme.positive}
     return named.pop() if len(named) == 1 else None
@@ -138,14 +140,10 @@ class _Joint(nn.Module):
         self.register_buffer("lengths", torch.stack([member.novelty.length.cpu() for member in members]))
 
     def join(self, embeddings: Sequence[Tensor]) -> Tensor:
-        return torch.cat(
-            [part / length for part, length in zip(embeddings, self.lengths, strict=True)], dim=1
-        )
+        return torch.cat(list(map(torch.div, embeddings, self.lengths)), dim=1)
 
     def split(self, embeddings: Tensor) -> list[Tensor]:
-        return [
-            part * length for part, length in zip(embeddings.split(self.widths, 1), self.lengths, strict=True)
-        ]
+        return list(map(torch.mul, embeddings.split(self.widths, 1), self.lengths))
 
 
 class _Inputs(Prepare):
@@ -170,20 +168,24 @@ class _Embed(Undoing):
 
     def undoing(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Let each member correct and embed the images. Report the first correction among them."""
-        parts = zip(
-            self.members, inputs.split(list(map(math.prod, self._shapes)), 1), self._shapes, strict=True
-        )
+        flat = inputs.split(list(map(math.prod, self._shapes)), 1)
+        parts = zip(self.members, flat, self._shapes, strict=True)
         results = [embed_upright(embed, rows.unflatten(1, shape)) for embed, rows, shape in parts]
         embeddings, alterations = zip(*results, strict=True)
         return self.joint.join(embeddings), reduce(lambda one, other: one.where(one > 0, other), alterations)
 
 
 class _Head(nn.Module):
+    """Combines the probabilities of the members of each scheme, and multiplies those of different axes."""
+
     def __init__(
         self, members: Sequence[Member], scheme: Scheme, classes: Sequence[str], combine: Combination
     ) -> None:
         super().__init__()
-        self.joint, self._combine = _Joint(members), {"mean": _mean, "vote": _vote}[combine]
+        self.joint, self._combine = (
+            _Joint(members),
+            {"mean": partial(torch.mean, dim=0), "vote": _vote}[combine],
+        )
         self.members = nn.ModuleList(nn.Sequential(member.head, member.calibration) for member in members)
         self._schemes = list(map(_task, members))
         labels = {
@@ -202,13 +204,11 @@ class _Head(nn.Module):
         groups: dict[Scheme, list[Tensor]] = {scheme: [] for scheme in self._schemes}
         for number, (head, part) in enumerate(zip(self.members, self.joint.split(embeddings), strict=True)):
             groups[self._schemes[number]].append(head(part) @ self.get_buffer(f"places{number}"))
-        logs = [
-            (self._combine(torch.stack(group)) @ self.get_buffer(f"fits_{scheme.name}"))
-            .clamp(min=1e-30)
-            .log()
+        by_scheme = [
+            self._combine(torch.stack(group)) @ self.get_buffer(f"fits_{scheme.name}")
             for scheme, group in groups.items()
         ]
-        return torch.stack(logs).sum(0).softmax(-1)
+        return torch.stack([factor.clamp(min=1e-30).log() for factor in by_scheme]).sum(0).softmax(-1)
 
 
 class _LabelHead(nn.Module):
@@ -220,12 +220,14 @@ class _LabelHead(nn.Module):
 
     places: Tensor
     knows: Tensor
-    moves: Tensor
+    shifts: Tensor
     middle: Tensor
 
     def __init__(self, members: Sequence[Member], classes: Sequence[str], votes: bool) -> None:
         super().__init__()
         self.joint, self._votes = _Joint(members), votes
+        # The members are calibrated already, and other thresholds would overrule the majority.
+        self.traits = Traits(calibrated=True, sets_thresholds=votes)
         self.members = nn.ModuleList(nn.Sequential(member.head, member.calibration) for member in members)
         places = torch.block_diag(*(_matches(member.classes, classes) for member in members))
         knows = places.sum(0).view(len(members), -1)
@@ -238,7 +240,7 @@ class _LabelHead(nn.Module):
         )
         self.register_buffer("places", places, False)
         self.register_buffer("knows", knows.bool(), False)
-        self.register_buffer("moves", logits_of(mean) - logits_of(cutoffs), False)
+        self.register_buffer("shifts", logits_of(mean) - logits_of(cutoffs), False)
         self.register_buffer("middle", torch.stack([(voters - 1) // 2, voters // 2]), False)
 
     def forward(self, embeddings: Tensor) -> Tensor:
@@ -246,12 +248,8 @@ class _LabelHead(nn.Module):
         probabilities = (torch.cat(parts, dim=1) @ self.places).unflatten(1, self.knows.shape)
         if not self._votes:
             return probabilities.sum(1) / self.knows.sum(0)
-        ranked = (logits_of(probabilities) + self.moves).where(self.knows, torch.inf).sort(1).values
+        ranked = (logits_of(probabilities) + self.shifts).where(self.knows, torch.inf).sort(1).values
         return sigmoid(ranked.gather(1, self.middle.expand(ranked.shape[0], -1, -1)).mean(1))
-
-
-def _mean(probabilities: Tensor) -> Tensor:
-    return probabilities.mean(0)
 
 
 def _vote(probabilities: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 from onnxscript import ir
@@ -15,10 +14,9 @@ from onnxscript import ir
 from irmanet.core.files import replacing, write_text
 from irmanet.core.outputs import output_file
 from irmanet.data.readers.decoding import WORKING_SIDE
-from irmanet.errors import IrmanetError
+from irmanet.errors import IrmanetError, first_line
 from irmanet.models.annotator.annotator import Annotator
 from irmanet.models.annotator.storage import describe_part, is_part
-from irmanet.models.forest import Forest
 from irmanet.ops.constants import constants_of
 
 # An ONNX file is one protobuf message of at most 2 GiB, which must hold the graph too.
@@ -56,7 +54,8 @@ _STEPS = {
     + "  percentile, and pad it with black to a centred square.\n"
     + "- With `negatives`, add the same views again, each inverted before it is made square.\n"
     + "- Scale them to `size`, round to 8 bits, and divide by 255. Each view is one channel.\n"
-    + "The network's mean and standard deviation, and undoing turns and negatives, are inside the file.",
+    + "The network's mean and standard deviation, and the correction of rotated and inverted\n"
+    + "images, are inside the file.",
     "feature_vectors": _READING
     + "- Divide by 255, pad with black to a centred square, and scale it to `size`.\n"
     + "- Compute one row: Radon projections divided by their maxima, HOG, or pixels.\n"
@@ -93,8 +92,9 @@ def export_onnx(load: Callable[[], Annotator], out: Path, force: bool) -> tuple[
 
 def _graph(annotator: Annotator) -> tuple[ir.Model, str]:
     """Return the ONNX graph from inputs to probabilities, and the note on what stays outside it."""
-    if any(isinstance(part, Forest) for part in annotator.modules()):
-        raise IrmanetError("Only networks can be exported, and this model has a forest.")
+    for traits in annotator.part_traits:
+        if traits.no_export:
+            raise IrmanetError(f"Only networks can be exported, and this model has {traits.no_export}.")
     example = torch.zeros(2, *annotator.input_shape)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -108,13 +108,11 @@ def _graph(annotator: Annotator) -> tuple[ir.Model, str]:
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        reason = first_line(error.__cause__ or error)
         raise IrmanetError(f"torch.onnx cannot export this model's backbone: {reason}") from error
     assert program is not None
     parts = filter(is_part, annotator.prepare.modules())
-    prepares: list[dict[str, Any]] = [
-        describe_part(part) | {"constants": constants_of(part)} for part in parts
-    ]
+    prepares = [describe_part(part) | {"constants": constants_of(part)} for part in parts]
     steps = [f"{_STEPS[part['kind']]}\nIts settings: {json.dumps(part['arguments'])}\n" for part in prepares]
     note = _NOTE.format(
         shape=f"(batch, {', '.join(map(str, annotator.input_shape))})",

@@ -4,25 +4,23 @@ They are integrated gradients (Sundararajan et al., 2017), from a blurred copy o
 radiograph. Gradients need no knowledge of a backbone's layers, and are finer than its last feature map.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy  # It loads a submodule on first use, so predicting does not wait for the filters.
 import torch
-from scipy.ndimage import gaussian_filter, median_filter
 from torch import Tensor
 
 from irmanet import ops
-from irmanet.errors import IrmanetError, first_few
+from irmanet.data.readers.images import AnyImage
+from irmanet.errors import IrmanetError, first_few, first_line
 from irmanet.irma import CODE_COLUMN
 from irmanet.irma.schemes import LABEL_SEPARATOR
 from irmanet.models.annotator.ensemble import Member
-from irmanet.models.discriminant.embedding import WholeAndField
-from irmanet.models.heads import Head
 from irmanet.models.inference import Prediction
-from irmanet.models.inputs.features import FeatureVectors, HogFeatures
 
 _STEPS = 8
 # Standard deviations, as shares of the image's longer side.
@@ -50,22 +48,17 @@ def require_explainable(model: Member, label: str | None) -> None:
         raise IrmanetError(f"The model has no class {label!r}. Name one of {first_few(model.classes)}.")
     if not model.reads_images:
         raise IrmanetError("This model was trained on precomputed features, so it cannot read images.")
-    for network, _ in _networks(model, None):
-        is_hog = isinstance(network.prepare, FeatureVectors) and isinstance(
-            network.prepare.features, HogFeatures
-        )
-        if is_hog or not isinstance(network.head, Head):
-            part = "HOG features have" if is_hog else "forest has"
+    for traits in model.part_traits:
+        if traits.no_gradients:
             raise IrmanetError(
-                f"A heat map needs gradients, and this model's {part} none. "
+                f"A heat map needs gradients, and this model's {traits.no_gradients} none. "
                 "Explain a model without that part, such as one of experiment=best."
             )
 
 
-def explanation_of(
-    model: Member, prediction: Prediction, pixels: np.ndarray, label: str | None
-) -> Explanation:
-    """Explain ``label`` in a working copy: by default the likeliest predicted class, or else of any class."""
+def explanation_of(model: Member, prediction: Prediction, image: AnyImage, label: str | None) -> Explanation:
+    """Explain ``label`` in an image: by default the likeliest predicted class, or else of any class."""
+    (pixels,) = (channels[0] for channels in model.read([image]))
     if label is None:
         probabilities = prediction.probabilities
         given = prediction.label.split(LABEL_SEPARATOR) if model.thresholds else [prediction.label]
@@ -75,7 +68,9 @@ def explanation_of(
         if network_label in network.classes:
             attributions += _attributions(network, pixels, network.classes.index(network_label))
     # Signs alternate within a small detail, so a plain mean would peak beside it.
-    squares = gaussian_filter(attributions * np.abs(attributions), _SMOOTHING * max(pixels.shape))
+    squares = scipy.ndimage.gaussian_filter(
+        attributions * np.abs(attributions), _SMOOTHING * max(pixels.shape)
+    )
     heat = np.sqrt(squares.clip(min=0))
     return Explanation(prediction, label, pixels, heat / (heat.max() or 1))
 
@@ -105,8 +100,8 @@ def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
     original = torch.tensor(pixels, device=temperature.device)[None, None]
     filtered = [layer.apply(original, model.prepare.filters) for layer in model.prepare.layers]
     layers = ops.to_unit(torch.cat(filtered, 1))
-    embed: Callable[[Tensor], Tensor] = model.embed
-    if isinstance(embed, WholeAndField):  # Fix the correction, or a blurred copy might get another.
+    embed: Any = model.embed
+    if hasattr(embed, "after_undoing"):  # Fix the correction, or a blurred copy might get another.
         with torch.no_grad():
             embed = partial(embed.after_undoing, alterations=embed.undoing(model.prepare(list(original)))[1])
 
@@ -123,7 +118,7 @@ def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
             internal_batch_size=1,  # A backward pass keeps all of a network's activations.
         )
     except RuntimeError as error:
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         raise IrmanetError(
             f"A heat map needs gradients, and torch could not compute them: {reason}"
         ) from error
@@ -134,5 +129,5 @@ def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
 
 def _baseline(layers: np.ndarray) -> np.ndarray:
     """Blur the layers but keep their grain, which would otherwise draw heat to every plain area."""
-    grain = layers - median_filter(layers, 3, axes=(2, 3))
-    return gaussian_filter(layers, _BASELINE_BLUR * max(layers.shape), axes=(2, 3)) + grain
+    grain = layers - scipy.ndimage.median_filter(layers, 3, axes=(2, 3))
+    return scipy.ndimage.gaussian_filter(layers, _BASELINE_BLUR * max(layers.shape), axes=(2, 3)) + grain

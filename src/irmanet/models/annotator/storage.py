@@ -1,4 +1,7 @@
-"""A saved model."""
+"""A saved model: a description in JSON and weights in safetensors, so that opening it runs no code.
+
+Loading builds only the parts that are listed here, and a user's backbone only if its package is trusted.
+"""
 
 import inspect
 from collections.abc import Collection, Iterator
@@ -8,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from irmanet.core.files import read_json, replacing, write_json
 from irmanet.core.plugins.instantiate import importing_from, packages_named
@@ -46,6 +50,8 @@ _KINDS: dict[str, type[nn.Module]] = {
 }
 _NAMES = {part: kind for kind, part in _KINDS.items()}
 
+_INITIALISERS = {nn.init.kaiming_uniform_, nn.init.normal_, Tensor.uniform_, Tensor.normal_, Tensor.erfinv_}
+
 TRUST_VARIABLE = "IRMANET_TRUST"
 _VALUES = 16
 _TOLERANCE = 1e-3  # Of the largest value. Devices differ by far less.
@@ -54,78 +60,6 @@ _UNSAVED = ". See that all its tensors are parameters or buffers, and that its l
 FORMAT = 3
 _DESCRIPTION = "annotator.json"
 _WEIGHTS = "weights.safetensors"
-
-
-def is_part(module: nn.Module) -> bool:
-    return type(module) in _NAMES
-
-
-def describe_part(part: nn.Module) -> dict[str, Any]:
-    return {"kind": _NAMES[type(part)], "arguments": part.arguments}
-
-
-def build_part(kind: str, arguments: dict[str, Any]) -> Any:
-    if kind not in _KINDS:
-        raise IrmanetError(f"The model has a part of the unknown kind {kind!r}. Upgrade irmanet.")
-    part = _KINDS[kind]
-    # Keyword-only parameters, such as where to fetch weights, are for training and never come from a file.
-    parameters = inspect.signature(part).parameters
-    if any(parameters[name].kind is inspect.Parameter.KEYWORD_ONLY for name in arguments):
-        raise ValueError(f"a stored {kind} cannot have the arguments {sorted(arguments)}")
-    return part(**arguments)
-
-
-@contextmanager
-def trusting(folder: Path, description: dict[str, Any], trust: Collection[str]) -> Iterator[None]:
-    """Refuse a model that names a package outside ``trust``, before any package is imported."""
-    named = packages_named(description)
-    if untrusted := sorted(named - ({trust} if isinstance(trust, str) else set(trust))):
-        raise IrmanetError(
-            f"The model in {folder} would run code of {', '.join(untrusted)}. If you trust that, add "
-            f"{' '.join(f'--trust {name}' for name in untrusted)}; in Python, trust={sorted(named)}; "
-            f"and for MLflow's server, set {TRUST_VARIABLE}={','.join(sorted(named))}."
-        )
-    with importing_from([Path.cwd()] if named else []):
-        yield
-
-
-def samples_of(model: nn.Module) -> list[list[float]]:
-    """Return a few output values of each of the user's backbones for a fixed random image."""
-    return [_sample(backbone).tolist() for backbone, _ in own_backbones(model)]
-
-
-def require_same_outputs(folder: Path, model: nn.Module, samples: list[list[float]]) -> None:
-    """Raise if a user's backbone no longer reproduces ``samples``. Edits that keep its outputs are fine."""
-    for (backbone, architecture), stored in zip(own_backbones(model), samples, strict=True):
-        sample = _sample(backbone)
-        # A backbone that draws random numbers even in evaluation cannot be compared.
-        if _agree(sample, torch.tensor(stored)) or not _agree(sample, _sample(backbone)):
-            continue
-        then, now = architecture["sources"], source_digests(architecture["module"])
-        edited = ", ".join(name for name in then | now if then.get(name) != now.get(name))
-        raise IrmanetError(
-            f"The backbone of the model in {folder} no longer computes what it did in training"
-            + (f", and {edited} has been edited. Restore the code, or train again." if edited else _UNSAVED)
-        )
-
-
-def _agree(values: Tensor, expected: Tensor) -> bool:
-    return bool((values - expected).abs().max() <= _TOLERANCE * expected.abs().max())
-
-
-def own_backbones(model: nn.Module) -> list[tuple[Backbone, Any]]:
-    return [
-        (part, part.architecture) for part in model.modules() if isinstance(part, Backbone) and part.is_custom
-    ]
-
-
-@torch.no_grad()
-@true_float32()
-def _sample(backbone: Backbone) -> Tensor:
-    random = torch.Generator().manual_seed(0)
-    picture = torch.rand(1, 3, backbone.size, backbone.size, generator=random)
-    embedding = backbone.eval()(picture.to(backbone.mean.device)).cpu()
-    return (embedding @ torch.randn(backbone.width, _VALUES, generator=random))[0]
 
 
 def model_folder(run: Path) -> Path:
@@ -159,3 +93,87 @@ def write_folder(folder: Path, description: dict[str, Any], weights: Tensors) ->
     with replacing(folder) as partial:
         write_json(partial / _DESCRIPTION, {"format": FORMAT, **description})
         write_tensors(partial / _WEIGHTS, weights)
+
+
+def is_part(module: nn.Module) -> bool:
+    return type(module) in _NAMES
+
+
+def describe_part(part: nn.Module) -> dict[str, Any]:
+    return {"kind": _NAMES[type(part)], "arguments": part.arguments}
+
+
+def build_part(kind: str, arguments: dict[str, Any]) -> Any:
+    if kind not in _KINDS:
+        raise IrmanetError(f"The model has a part of the unknown kind {kind!r}. Upgrade irmanet.")
+    part = _KINDS[kind]
+    # Keyword-only parameters, such as where to fetch weights, are for training and never come from a file.
+    parameters = inspect.signature(part).parameters
+    if any(parameters[name].kind is inspect.Parameter.KEYWORD_ONLY for name in arguments):
+        raise ValueError(f"a stored {kind} cannot have the arguments {sorted(arguments)}")
+    return part(**arguments)
+
+
+class _WithoutRandomWeights(TorchFunctionMode):
+    """Skips the random initialisation of parameters, which takes longer than reading the stored weights.
+
+    The meta device would skip it too, but also the buffers that a network computes and does not store.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensor = args[0] if args else kwargs.get("tensor")
+        return tensor if isinstance(tensor, nn.Parameter) and func in _INITIALISERS else func(*args, **kwargs)
+
+
+@contextmanager
+def building(folder: Path, description: dict[str, Any], trust: Collection[str]) -> Iterator[None]:
+    """The context to build a stored model in. It refuses untrusted packages before any is imported."""
+    named = packages_named(description)
+    if untrusted := sorted(named - ({trust} if isinstance(trust, str) else set(trust))):
+        raise IrmanetError(
+            f"The model in {folder} would run code of {', '.join(untrusted)}. If you trust that, add "
+            f"{' '.join(f'--trust {name}' for name in untrusted)}; in Python, trust={sorted(named)}; "
+            f"and for MLflow's server, set {TRUST_VARIABLE}={','.join(sorted(named))}."
+        )
+    # A user's network is tried out as it is built, so it needs real weights.
+    with importing_from([Path.cwd()]) if named else _WithoutRandomWeights():
+        yield
+
+
+def samples_of(model: nn.Module) -> list[list[float]]:
+    """Return a few output values of each of the user's backbones for a fixed random image."""
+    return [_sample(backbone).tolist() for backbone in custom_backbones(model)]
+
+
+def require_same_outputs(folder: Path, model: nn.Module, samples: list[list[float]]) -> None:
+    """Raise if a user's backbone no longer reproduces ``samples``. Edits that keep its outputs are fine."""
+    for backbone, stored in zip(custom_backbones(model), samples, strict=True):
+        sample = _sample(backbone)
+        # A backbone that draws random numbers even in evaluation cannot be compared.
+        if _agree(sample, torch.tensor(stored)) or not _agree(sample, _sample(backbone)):
+            continue
+        architecture: Any = backbone.architecture
+        then, now = architecture["sources"], source_digests(architecture["module"])
+        edited = ", ".join(name for name in then | now if then.get(name) != now.get(name))
+        raise IrmanetError(
+            f"The backbone of the model in {folder} no longer computes what it did in training"
+            + (f", and {edited} has been edited. Restore the code, or train again." if edited else _UNSAVED)
+        )
+
+
+def _agree(values: Tensor, expected: Tensor) -> bool:
+    return bool((values - expected).abs().max() <= _TOLERANCE * expected.abs().max())
+
+
+def custom_backbones(model: nn.Module) -> list[Backbone]:
+    return [part for part in model.modules() if isinstance(part, Backbone) and part.is_custom]
+
+
+@torch.no_grad()
+@true_float32()
+def _sample(backbone: Backbone) -> Tensor:
+    random = torch.Generator().manual_seed(0)
+    picture = torch.rand(1, 3, backbone.size, backbone.size, generator=random)
+    embedding = backbone.eval()(picture.to(backbone.mean.device)).cpu()
+    return (embedding @ torch.randn(backbone.width, _VALUES, generator=random))[0]

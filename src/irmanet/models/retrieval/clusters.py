@@ -120,9 +120,8 @@ class Clusters:
         yield np.ones_like(likely)
         if not likely.all():
             yield likely
-        for number in np.flatnonzero(
-            likely & (self._ranking.divisors(probabilities)[0].numpy() >= _FAVOURED)
-        ):
+        favoured = self._ranking.divisors(probabilities)[0].numpy() >= _FAVOURED
+        for number in np.flatnonzero(likely & favoured):
             yield np.arange(len(likely)) == number
 
     def _bitmap(self, among: bytes) -> np.ndarray:

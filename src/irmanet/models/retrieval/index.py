@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +19,7 @@ _ROWS_AT_ONCE = 128
 _MOST_APPROXIMATE = 1000  # Matches. More would lie beyond the clusters that a search visits.
 
 
-@dataclass(frozen=True)
-class Matches:
+class Matches(NamedTuple):
     """For each query, positions in the index from best to worst, and their unweighted distances."""
 
     positions: Tensor
@@ -60,34 +60,30 @@ class Index:
             return self._exact(queries, probabilities, top)
         pairs = zip(queries.split(1), probabilities.split(1), strict=True)
         found = [self._approximate(self.clusters, *pair, top) for pair in pairs]
-        return Matches(
-            torch.cat([each.positions for each in found]), torch.cat([each.distances for each in found])
-        )
+        return Matches(*map(torch.cat, zip(*found, strict=True)))
 
     def _approximate(self, clusters: Clusters, query: Tensor, probabilities: Tensor, top: int) -> Matches:
-        leaders = clusters.nearby(query, probabilities, 2 * top + _REMEASURED)
-        few = replace(self, embeddings=self.embeddings[leaders], classes=self.classes[leaders])
+        shortlist = clusters.nearby(query, probabilities, 2 * top + _REMEASURED)
+        few = replace(self, embeddings=self.embeddings[shortlist], classes=self.classes[shortlist])
         matches = few._exact(query, probabilities, top)
-        return Matches(leaders[matches.positions], matches.distances)
+        return Matches(shortlist[matches.positions], matches.distances)
 
     def _exact(self, queries: Tensor, probabilities: Tensor, top: int | None) -> Matches:
         scale, squares = self._lengths
         rows = self._candidates(probabilities, top)
         classes, products = self.classes[rows], self._products(queries, rows) * scale[rows]
-        distances = (
-            (queries.square().sum(1, keepdim=True) + squares[rows] - 2 * products).clamp_(min=0).sqrt_()
-        )
+        squared = queries.square().sum(1, keepdim=True) + squares[rows] - 2 * products
+        distances = squared.clamp_(min=0).sqrt_()
         # The expansion above is fast but loses digits for near embeddings, so the best are measured again.
-        leaders = (
-            self.ranking.order(distances, probabilities, classes, (top or 0) + _REMEASURED).sort().values
-        )
-        for query, row, chosen in zip(queries, distances, leaders, strict=True):
+        best = self.ranking.order(distances, probabilities, classes, (top or 0) + _REMEASURED)
+        shortlist = best.sort().values
+        for query, row, chosen in zip(queries, distances, shortlist, strict=True):
             row[chosen] = (self.embeddings[rows[chosen]] * scale[rows[chosen], None] - query).norm(dim=1)
         if top is None:
             order = self.ranking.order(distances, probabilities, classes)
         else:
-            among_leaders = self.ranking.order(distances.gather(1, leaders), probabilities, classes[leaders])
-            order = leaders.gather(1, among_leaders[:, :top])
+            among = self.ranking.order(distances.gather(1, shortlist), probabilities, classes[shortlist])
+            order = shortlist.gather(1, among[:, :top])
         return Matches(rows[order], distances.gather(1, order))
 
     def _candidates(self, probabilities: Tensor, top: int | None) -> Tensor:
@@ -109,9 +105,8 @@ class Index:
     def _lengths(self) -> tuple[Tensor, Tensor]:
         """Each embedding's scale factor for comparison, and its squared length after scaling."""
         lengths = self.embeddings.norm(dim=1)
-        scale = (
-            1 / lengths.clamp(min=1e-12) if self.ranking.distance == "cosine" else torch.ones_like(lengths)
-        )
+        is_cosine = self.ranking.distance == "cosine"
+        scale = 1 / lengths.clamp(min=1e-12) if is_cosine else torch.ones_like(lengths)
         return scale, (lengths * scale).square()
 
     def save(self, folder: Path) -> None:

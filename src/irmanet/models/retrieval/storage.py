@@ -14,7 +14,6 @@ from torch import Tensor
 from irmanet.core.files import file_digest, replacing, require_format, state_of
 from irmanet.core.tensor_files import TensorWriter, map_tensors
 from irmanet.core.terminal import progress
-from irmanet.data.image_store import pixel_digest
 from irmanet.data.readers.files import deleted_files
 from irmanet.data.readers.images import (
     VERSION,
@@ -23,6 +22,7 @@ from irmanet.data.readers.images import (
     is_read_as_in_version_2,
     read_working_copy,
 )
+from irmanet.data.readers.parallel import read_each
 from irmanet.models.retrieval import clusters
 from irmanet.models.retrieval.ranking import Ranking
 
@@ -94,9 +94,8 @@ def write_index(
         writer.add("entry_ends", [np.fromiter(map(len, lines()), np.int64).cumsum()])
         writer.add("vectors", (part.detach().float().cpu().numpy() for part in embeddings))
         if len(entries) >= clusters.LEAST_ENTRIES:
-            for name, values in clusters.cluster(
-                writer.written("vectors"), classes, described.ranking
-            ).items():
+            stored = writer.written("vectors")
+            for name, values in clusters.cluster(stored, classes, described.ranking).items():
                 writer.add(name, [values])
         writer.add("entries", lines())
         writer.finish({"format": FORMAT, **described._asdict(), "ranking": described.ranking.model_dump()})
@@ -155,12 +154,12 @@ def _checked(entry: Entry) -> tuple[Staleness, Entry]:
 
 def _may_have_its_pixels(path: Path, content: str | None) -> bool:
     """Compare a file with format 1's pixel digest, unless there is none or the file now reads differently."""
-    if content is None:
+    from irmanet.data.image_store import pixel_digest  # Slow to load, and only format 1 needs it.
+
+    if content is None or not is_read_as_in_format1(path):
         return True
-    try:
-        return not is_read_as_in_format1(path) or pixel_digest(read_working_copy(path)) == content
-    except UnreadableImageError:
-        return False
+    (pixels,) = read_each(read_working_copy, [path])
+    return not isinstance(pixels, UnreadableImageError) and pixel_digest(pixels) == content
 
 
 def surviving(
