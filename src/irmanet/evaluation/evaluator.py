@@ -16,10 +16,9 @@ from irmanet.evaluation.scores import Scores, score
 from irmanet.irma import Scheme
 from irmanet.models.annotator import Annotator, Outputs
 from irmanet.models.annotator.thresholds import Thresholds
-from irmanet.models.discriminant.prototypes import LabelSetHead
 from irmanet.models.flags import Limits
 from irmanet.models.heads import LabelCalibration
-from irmanet.models.inference import infer
+from irmanet.models.inference import Traits, infer
 from irmanet.models.losses import log_odds
 from irmanet.models.retrieval import NO_CLASS, Entry, Index
 from irmanet.models.retrieval.index import likeliest_labels
@@ -102,13 +101,13 @@ class Evaluator:
         self, calibration: LabelCalibration, held_out: HeldOut, targets: np.ndarray, prior_power: float
     ) -> None:
         annotator, trained = self.annotator, self._targets[self.split.train]
-        if annotator.ensemble and annotator.ensemble.votes:  # Other thresholds would overrule the majority.
+        head = Traits.of(annotator.head)
+        if head.sets_thresholds:
             probabilities = calibration(held_out.probabilities).numpy()
         else:
-            # An ensemble's members are calibrated already.
-            unlearnt = 0.0 if annotator.ensemble else 1 - prior_power
+            unlearnt = 0.0 if head.calibrated else 1 - prior_power
             bias = unlearnt * log_odds(torch.from_numpy(trained)).numpy()
-            calibration.fit(held_out.probabilities, targets, bias, isinstance(annotator.head, LabelSetHead))
+            calibration.fit(held_out.probabilities, targets, bias, head.tied_labels)
             probabilities = calibration(held_out.probabilities).numpy()
             at_least_one = bool((trained[(trained != NO_CLASS).any(1)] == 1).any(1).all())
             annotator.thresholds = Thresholds.of(probabilities, targets, at_least_one)

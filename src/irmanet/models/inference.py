@@ -31,6 +31,7 @@ class Traits:
     """What a model's part declares in its attribute ``traits``, so that no caller asks for the part's class.
 
     Attributes:
+        reads_images: False if another program must compute the inputs.
         no_export: What keeps the part from being exported, as in "this model has a forest".
         no_gradients: What has no gradients, as in "this model's forest has none".
         tied_labels: A head's labels come from one softmax, so they are calibrated together.
@@ -38,6 +39,7 @@ class Traits:
         sets_thresholds: A head's thresholds are part of its rule, so calibration must not move them.
     """
 
+    reads_images: bool = True
     no_export: str | None = None
     no_gradients: str | None = None
     tied_labels: bool = False

@@ -43,7 +43,6 @@ from irmanet.models.discriminant.upright import ALTERATIONS, embed_upright
 from irmanet.models.flags import NEVER_UNSURE, UNCHECKED, Limits, Novelty
 from irmanet.models.heads import Calibration, LabelCalibration
 from irmanet.models.inference import Outputs, Prediction, Traits, annotate_each, runners_up
-from irmanet.models.inputs.features import GivenVectors
 from irmanet.models.inputs.prepare import Prepare
 from irmanet.models.retrieval import Ranking
 from irmanet.ops import to_unit, true_float32
@@ -165,7 +164,7 @@ class Annotator(nn.Module):
 
     @property
     def reads_images(self) -> bool:
-        return not any(isinstance(part, GivenVectors) for part in self.prepare.modules())
+        return all(traits.reads_images for traits in self.part_traits)
 
     @property
     def part_traits(self) -> list[Traits]:

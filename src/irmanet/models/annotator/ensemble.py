@@ -84,11 +84,11 @@ class Ensemble:
         self.ranking = members[0].ranking.model_copy(update={"distance": "cosine"})
         self.scheme, self.classes = scheme, classes
         self.readings = tuple(sorted({reduced for member in members for reduced in member.readings}))
-        self.votes, self.novelty = combine == "vote", _Novelty(members)
+        self.novelty = _Novelty(members)
         self.head: nn.Module
         self.thresholds: Thresholds | None = None
         if scheme.is_multilabel:
-            self.head = _LabelHead(members, classes, self.votes)
+            self.head = _LabelHead(members, classes, votes=combine == "vote")
             self.thresholds = self.head.thresholds
         else:
             self.head = _Head(members, scheme, classes, combine)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from irmanet.models.heads import Head, Standardise
+from irmanet.models.inference import Traits
 
 _MOST_SETS = 512
 _DOUBT = 0.3  # The number of images at which a set's mean weighs as much as the sum of its labels' vectors.
@@ -80,6 +81,8 @@ def prototypes(means: Tensor, counts: Tensor, lineages: Tensor, hierarchy: float
 
 class LabelSetHead(Head):
     """A softmax over label sets. A label's odds are those of the sets with it against the sets without it."""
+
+    traits = Traits(tied_labels=True)
 
     def __init__(self, width: int, sets: int, classes: int) -> None:
         super().__init__(multilabel=True)

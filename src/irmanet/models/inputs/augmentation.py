@@ -8,7 +8,6 @@ from itertools import product
 from typing import Any
 
 import torch
-from kornia import augmentation as K
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -183,6 +182,8 @@ class AugmentSettings(Settings):
 
     def build(self, size: int, channels: int = 1, extras: nn.Module | None = None) -> nn.Sequential:
         """Build the augmentation as one module on floats in [0, 1]. Crops come out ``size`` pixels wide."""
+        from kornia import augmentation as K  # Slow to load, and predicting does not augment.
+
         steps: list[nn.Module] = []
         if self.crop:
             steps.append(K.RandomResizedCrop((size, size), scale=(1 - self.crop, 1.0), ratio=(0.75, 1.33)))

@@ -10,12 +10,14 @@ from torch import Tensor
 from irmanet import ops
 from irmanet.core.settings import Location, Settings
 from irmanet.errors import IrmanetError
+from irmanet.models.inference import Traits
 from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.prepare import Prepare, by_shape
 from irmanet.ops.descriptors import projection_length
 
 
 class _ImageFeatures(Settings):
+    traits: ClassVar[Traits] = Traits()
     standardised: ClassVar[bool] = False
     size: int = Field(ge=8, le=1024)
 
@@ -40,6 +42,7 @@ class RadonFeatures(_ImageFeatures):
 
 
 class HogFeatures(_ImageFeatures):
+    traits: ClassVar[Traits] = Traits(no_gradients="HOG features have")
     name: Literal["hog"]
     orientations: int = Field(ge=1, le=180)
     cells: int = Field(ge=1, le=64)
@@ -89,6 +92,7 @@ class FeatureVectors(Prepare):
         super().__init__()
         self.arguments = {"features": features}
         self.features: ImageFeatures = TypeAdapter(ImageFeatures).validate_python(features)
+        self.traits = self.features.traits
 
     def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
         return self.features.describe(self.squares(stacks)).flatten(1)
@@ -114,6 +118,8 @@ class AugmentedVectors(FeatureVectors):
 
 class GivenVectors(Prepare):
     """The placeholder ``Prepare`` of a model whose features were computed by another program."""
+
+    traits = Traits(reads_images=False)
 
     def __init__(self) -> None:
         super().__init__()

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from kornia.geometry import get_rotation_matrix2d, warp_affine
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -101,6 +100,7 @@ def variants(fields: Tensor, random: torch.Generator) -> Tensor:
     The random changes imitate another contrast curve, a detector's local contrast, both sides on one plate,
     a wider border, a slanted limb and a grey background.
     """
+    from kornia.geometry import get_rotation_matrix2d, warp_affine  # Slow to load.
 
     def between(low: float, high: float) -> Tensor:
         return low + (high - low) * torch.rand(len(fields), 1, 1, 1, generator=random)
