@@ -1,4 +1,7 @@
+"""What every method must do, and then what the autoencoder and the papers' settings add."""
+
 import json
+import os
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from irmanet import Annotator
 from irmanet.core.files import read_csv, write_csv
 from irmanet.launch.hydra.composing import compose_launch
 from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.modules import Classifier
 from tests.harness import (
     AUTOENCODER,
     BEST,
@@ -38,22 +42,25 @@ def weights_of(run):
     return load_file(run / "model" / "weights.safetensors")
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        (*NETWORK, "trainer.max_epochs=12", "recipe.lr=5e-3"),
-        (*AUTOENCODER, "trainer.max_epochs=25"),
-        FOREST,
-        DISCRIMINANT,
-        BEST,
-    ],
-    ids=METHODS,
-)
-def test_each_method_learns(work, irmanet, arguments):
-    irmanet("train", *arguments, "hydra.run.dir=run")
-    metrics = metrics_of(work / "run")
+def assert_learnt(run):
+    metrics = metrics_of(run)
     assert metrics["test/accuracy"] >= 0.5 > metrics["test/majority_accuracy"]
     assert metrics["test/retrieval_irma_error_mean"] < 0.2
+
+
+@pytest.mark.parametrize("method", ["forest", "discriminant", "best"])
+def test_a_method_without_epochs_learns(trained, method):
+    assert_learnt(trained(method))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [(*NETWORK, "trainer.max_epochs=12", "recipe.lr=5e-3"), (*AUTOENCODER, "trainer.max_epochs=25")],
+    ids=["network", "autoencoder"],
+)
+def test_a_network_learns_in_enough_epochs(work, irmanet, arguments):
+    irmanet("train", *arguments, "hydra.run.dir=run")
+    assert_learnt(work / "run")
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -71,37 +78,31 @@ def test_test_images_and_their_labels_decide_nothing(work, irmanet, archive, tra
 
 
 @pytest.mark.parametrize(
-    ("arguments", "shared"),
+    ("method", "views", "stages"),
     [
-        ((*NETWORK, "trainer.max_epochs=0"), ["features"]),
-        (AUTOENCODER, ["autoencoder"]),
-        (FOREST, ["components", "vocabulary"]),
-        ((*DISCRIMINANT, "input=clahe"), ["features", "features"]),
+        ("network", 1, ["features"]),
+        ("autoencoder", 1, ["autoencoder"]),
+        ("forest", 1, ["components", "vocabulary"]),
+        ("discriminant", 3, ["features"] * 6),  # Each view, also mirrored.
         # Each whole view and the field, also mirrored; two variants; and the field in eight alterations.
-        (BEST, ["features"] * 16),
+        ("best", 3, ["features"] * 16),
     ],
     ids=METHODS,
 )
-def test_schemes_share_what_no_label_shapes_and_get_the_same_as_alone(work, irmanet, arguments, shared):
-    irmanet("train", "-m", *arguments, "scheme=technical,irma", "hydra.sweep.dir=sweep")
-    assert sorted(path.name.partition("-")[0] for path in work.glob("outputs/cache/stages*/[a-z]*")) == shared
-    views = 3 if arguments == BEST else 1
+def test_schemes_share_what_no_label_shapes_and_get_the_same_as_alone(
+    work, irmanet, trained, method, views, stages
+):
+    irmanet("train", "-m", *METHODS[method], "scheme=technical,irma", "hydra.sweep.dir=sweep")
+    assert sorted(path.name.partition("-")[0] for path in work.glob("outputs/cache/stages*/[a-z]*")) == stages
     assert len(list(work.glob("outputs/cache/inputs-cpu/*.npy"))) == views
-    for path in work.glob("outputs/cache/stages*/[a-z]*"):
-        path.unlink()
-    irmanet("train", *arguments, "hydra.run.dir=alone")
-    torch.testing.assert_close(
-        weights_of(work / "alone"), weights_of(work / "sweep/scheme=irma"), atol=0, rtol=0
-    )
-    if shared == ["autoencoder"]:
-        assert curves_of(work / "alone") == curves_of(work / "sweep/scheme=irma")
+    second, alone = work / "sweep/scheme=irma", trained(method)
+    torch.testing.assert_close(weights_of(second), weights_of(alone), atol=0, rtol=0)
+    if method == "autoencoder":
+        assert curves_of(second) == curves_of(alone)
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_cross_validation_reports_each_fold_and_chooses_on_validation(work, irmanet, method):
-    arguments = [argument for argument in METHODS[method] if not argument.startswith("split.")]
-    irmanet("train", *arguments, "split.folds=3", "split.refit=false", "hydra.run.dir=run")
-    folds, metrics = read_csv(work / "run/folds.csv"), metrics_of(work / "run")
+def assert_chosen_on_validation(run):
+    folds, metrics = read_csv(run / "folds.csv"), metrics_of(run)
     accuracies = torch.tensor([float(fold["val/accuracy"]) for fold in folds], dtype=torch.float64)
     assert metrics["cv_mean/val/accuracy"] == pytest.approx(accuracies.mean().item())
     assert metrics["cv_std/val/accuracy"] == pytest.approx(accuracies.std().item())
@@ -109,35 +110,58 @@ def test_cross_validation_reports_each_fold_and_chooses_on_validation(work, irma
     assert metrics["test/irma_error"] == pytest.approx(float(folds[accuracies.argmax()]["test/irma_error"]))
 
 
-def test_a_folds_validation_images_shape_only_its_calibration_in_the_best_recipe(work, irmanet, archive):
-    command = ("train", *without_demo(BEST), *ON_ARCHIVE, "split.refit=false")
-    irmanet(*command, "hydra.run.dir=before")
-    for row in read_csv(work / "before/splits.csv"):
-        if row["fold1"] == "val":
-            image = archive.parent / row["image_id"]
-            Image.open(image).rotate(90).save(image)
-    irmanet(*command, "hydra.run.dir=after")
-    assert read_csv(work / "after/splits.csv") == read_csv(work / "before/splits.csv")
-    before, after = (load_file(work / run / "folds/fold1/weights.safetensors") for run in ("before", "after"))
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (*NETWORK, "split.folds=2", "recipe.head.epochs=1", "trainer.max_epochs=1"),
+        (*AUTOENCODER, "split.folds=3", "trainer.max_epochs=2"),
+        (*FOREST, "split.folds=2"),
+        (*DISCRIMINANT, "split.folds=3"),
+    ],
+    ids=["network", "autoencoder", "forest", "discriminant"],
+)
+def test_cross_validation_reports_each_fold_and_chooses_on_validation(work, irmanet, arguments):
+    irmanet("train", *arguments, "split.refit=false", "hydra.run.dir=run")
+    assert_chosen_on_validation(work / "run")
+
+
+@pytest.fixture(scope="module")
+def best_folds(shared, warm, irmanet, trained):
+    """A run of the best recipe that keeps its folds. It takes the features from the run that refits."""
+    outputs = trained("best").parents[1]
+
+    def train(folder):
+        warm(folder)
+        for file in outputs.glob("cache/stages*/features-*.safetensors"):
+            link = folder / "outputs" / file.relative_to(outputs)
+            link.parent.mkdir(exist_ok=True)
+            os.link(file, link)
+        irmanet("train", *BEST, "split.refit=false", "hydra.run.dir=run")
+
+    return shared("best-folds", train) / "run"
+
+
+def test_the_best_recipe_can_choose_a_fold_on_validation(best_folds):
+    assert_chosen_on_validation(best_folds)
+
+
+def test_a_folds_validation_images_shape_only_its_calibration_in_the_best_recipe(
+    work, irmanet, archive, best_folds
+):
+    splits = read_csv(best_folds / "splits.csv")
+    for image in (archive.parent / row["image_id"] for row in splits if row["fold1"] == "val"):
+        Image.open(image).rotate(90).save(image)
+    irmanet("train", *without_demo(BEST), *ON_ARCHIVE, "split.refit=false", "hydra.run.dir=run")
+    assert read_csv(work / "run/splits.csv") == splits
+    before, after = (load_file(run / "folds/fold1/weights.safetensors") for run in (best_folds, work / "run"))
     changed = {name for name in before if not torch.allclose(before[name], after[name], atol=1e-6, rtol=0)}
     assert {name.partition(".")[0] for name in changed} == {"calibration"}
 
 
 def test_early_stopping_ends_on_the_best_epoch(work, irmanet):
-    overfitting = (
-        "trainer.max_epochs=200",
-        "model.mlp.lr=0.05",
-        "model.mlp.patience=2",
-        "model.autoencoder.lr=0.02",
-    )
-    irmanet(
-        "train",
-        *AUTOENCODER,
-        *overfitting,
-        "model.label_smoothing=0",
-        "split.validation=0.3",
-        "hydra.run.dir=run",
-    )
+    overfitting = "model.mlp.lr=0.05", "model.label_smoothing=0", "split.validation=0.3"
+    patience = "trainer.max_epochs=200", "model.mlp.patience=2", "model.reduction=0"
+    irmanet("train", *AUTOENCODER, *overfitting, *patience, "hydra.run.dir=run")
     losses = [value for (name, _), value in curves_of(work / "run").items() if name == "mlp/val_loss"]
     assert losses.index(min(losses)) == len(losses) - 3
     images = next(work.glob("outputs/cache/demo/*/labels.csv"))
@@ -154,14 +178,11 @@ def test_early_stopping_ends_on_the_best_epoch(work, irmanet):
 
 def test_the_autoencoders_options_work_together(work, irmanet):
     options = ("features=raw50", "model.activation=tanh", "model.augmented_copies=2", "model.fine_tune=true")
-    irmanet("train", *AUTOENCODER, *options, "hydra.run.dir=run")
-    assert json.loads((work / "run/model/annotator.json").read_text())["head"]["arguments"]["encoder"] == [
-        256,
-        192,
-        128,
-    ]
+    irmanet("train", *AUTOENCODER, *options, "trainer.max_epochs=2", "hydra.run.dir=run")
+    head = json.loads((work / "run/model/annotator.json").read_text())["head"]
+    assert head["arguments"]["encoder"] == [256, 192, 128]
     last_steps = dict(list(curves_of(work / "run")))
-    assert last_steps["joint/train_accuracy"] == 4 * 12  # Three times 32 images, in batches of 8.
+    assert last_steps["joint/train_accuracy"] == 2 * 12  # Three times 32 images, in batches of 8.
     assert (work / "run/pictures/reconstructions.png").exists()
 
 
@@ -178,7 +199,8 @@ def test_images_without_a_class_are_queries_but_are_not_scored(work, irmanet, ar
         archive,
         lambda row: {**row, "05_class": "\\N" if "-500-" in row["irma_code"] else row["irma_code"][9:12]},
     )
-    irmanet("train", *without_demo(AUTOENCODER), *ON_ARCHIVE, "scheme=irma2005", "hydra.run.dir=run")
+    short = (*without_demo(AUTOENCODER), "trainer.max_epochs=1")
+    irmanet("train", *short, *ON_ARCHIVE, "scheme=irma2005", "hydra.run.dir=run")
     metrics = metrics_of(work / "run")
     assert (metrics["test/images"], metrics["test/retrieval_images"]) == (10, 12)
     assert "test/irma_error" not in metrics
@@ -194,7 +216,7 @@ def test_precomputed_features_need_no_image_files(work, irmanet, archive, traine
         "model=autoencoder",
         "features=precomputed",
         "features.file=features.csv",
-        "trainer.max_epochs=2",
+        "trainer.max_epochs=1",
     )
     irmanet(
         "train", *ON_ARCHIVE, *given, "retrieval.top_classes=null", "hydra.run.dir=run", "output_root=new"
@@ -208,7 +230,7 @@ def test_precomputed_features_need_no_image_files(work, irmanet, archive, traine
     )
 
 
-def test_the_grids_are_exactly_the_papers_cells():
+def test_the_radon_grid_is_exactly_the_papers_cells():
     radon = compose_launch(["experiment=radon_grid"], multirun=False).jobs
     cells = {
         (*job.config.method.features.model_dump().values(), job.config.method.model.reduction)
@@ -218,6 +240,9 @@ def test_the_grids_are_exactly_the_papers_cells():
     assert cells == {
         (size, *kind) for size in (32, 64, 128, 256) for kind in [*kinds, ("raw", 25), ("raw", 50)]
     }
+
+
+def test_the_annotation_grid_is_exactly_the_papers_cells():
     annotation = compose_launch(["experiment=annotation_grid"], multirun=False).jobs
     assert (
         len({(job.choices["model"], job.choices["input"], job.choices["scheme"]) for job in annotation}) == 90
@@ -245,23 +270,21 @@ def test_slims_schedule_has_its_defined_rates():
     assert rates == pytest.approx([0.01, 0.01, 0.0094, 0.01 * 0.94**12])
 
 
-def test_slims_first_phase_moves_only_the_head_and_the_second_everything(work, irmanet):
-    slim = (*NETWORK[:5], "experiment=annotation_paper", "recipe.auxiliary_loss=0", "trainer.max_steps=null")
-    phases = {"one step": (1, 0), "first": (3, 0), "both": (3, 1)}
-    for name, (steps, epochs) in phases.items():
-        irmanet(
-            "train",
-            *slim,
-            f"recipe.head.steps={steps}",
-            f"trainer.max_epochs={epochs}",
-            f"hydra.run.dir={name}",
-        )
-    start, first, both = (dict(Annotator.load(work / name).named_parameters()) for name in phases)
-    assert [name for name in start if not start[name].equal(first[name])] == [
-        "head.layers.2.weight",
-        "head.layers.2.bias",
-    ]
-    assert not first["embed.network.conv1.0.weight"].equal(both["embed.network.conv1.0.weight"])
+def test_slims_first_phase_moves_only_the_head_and_the_second_everything(work, irmanet, monkeypatch):
+    before, moved = {}, {}
+
+    def remember(module):
+        before.update({name: weight.clone() for name, weight in module.named_parameters()})
+
+    def compare(module):
+        moved[module.stage] = [name for name, now in module.named_parameters() if not now.equal(before[name])]
+
+    monkeypatch.setattr(Classifier, "setup", lambda module, stage: remember(module))
+    monkeypatch.setattr(Classifier, "on_fit_end", compare)
+    slim = "experiment=annotation_paper", "recipe.auxiliary_loss=0", "recipe.head.steps=3"
+    irmanet("train", *NETWORK[:5], *slim, "trainer.max_steps=1")
+    assert moved["head"] == ["head.2.weight", "head.2.bias"]
+    assert "body.network.conv1.0.weight" in moved["finetune"]
 
 
 @pytest.mark.gpu
@@ -277,15 +300,8 @@ def test_the_official_protocol_on_edge_histograms(work, irmanet, real_data):
     folder = real_data / "irma-2009"
     given = ("model=autoencoder", "features=precomputed", f"features.file={folder / 'edge-histograms.csv'}")
     plain = ("retrieval.top_classes=null", "retrieval.weighted=false", "features.standardised=false")
-    irmanet(
-        "train",
-        "data=irma",
-        f"data.root={folder}",
-        *given,
-        *plain,
-        "trainer.max_epochs=1",
-        "hydra.run.dir=run",
-    )
+    data = "data=irma", f"data.root={folder}"
+    irmanet("train", *data, *given, *plain, "trainer.max_steps=1", "model.hidden=[8]", "hydra.run.dir=run")
     metrics = metrics_of(work / "run")
     assert metrics["test/images"] == 1733
     assert metrics["test/retrieval_irma_error"] == pytest.approx(308.97, abs=1.5)  # Plain nearest neighbour.

@@ -1,8 +1,7 @@
 """scheme=multilabel through the real commands, on synthetic images with a bright patch for each label."""
 
 import json
-from contextlib import chdir
-from functools import cache
+import shutil
 
 import numpy as np
 import onnxruntime
@@ -27,10 +26,9 @@ SETTINGS["discriminant"] += ["experiment=best", "split.folds=3"]
 LEARNERS = ("network", "autoencoder", "discriminant")
 
 
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
+def write_table(home):
     """Half of the positives of ``top`` are uncertain or blank, which must not be learnt as negatives."""
-    home, random, rows = tmp_path_factory.mktemp("labels"), np.random.default_rng(0), []
+    random, rows = np.random.default_rng(0), []
     for number, has in enumerate(random.random((120, 3)) < (0.3, 0.4, 0.6)):
         pixels = random.integers(0, 90, (48, 48), dtype=np.uint8)
         for patch in np.flatnonzero(has):
@@ -40,7 +38,18 @@ def home(tmp_path_factory):
         listed = " ".join(np.array(LABELS)[has])
         rows.append((f"{number}.png", *cells, listed, "test" if number >= 96 else "train"))
     write_csv(home / "labels.csv", ("image", *LABELS, "listed", "split"), rows)
-    return home
+
+
+@pytest.fixture(scope="module")
+def home(shared, empty_store):
+    """The data, and an ``output_root`` in which all these tests' runs share their cache."""
+
+    def build(folder):
+        write_table(folder)
+        (folder / "outputs").mkdir()
+        shutil.copy(empty_store, folder / "outputs")
+
+    return shared("labels", build)
 
 
 @pytest.fixture(scope="module")
@@ -48,20 +57,16 @@ def command(home):
     def arguments(method, *more, table=home / "labels.csv", scheme=COLUMNS):
         data = "data=table", f"data.file={table}", f"data.root={home}", "data.patient=none"
         last_of_each = {override.partition("=")[0]: override for override in (*SETTINGS[method], *more)}
-        return "train", *data, *scheme, *last_of_each.values()
+        return "train", f"output_root={home / 'outputs'}", *data, *scheme, *last_of_each.values()
 
     return arguments
 
 
 @pytest.fixture(scope="module")
-def run_of(tmp_path_factory, irmanet, command):
-    folder = tmp_path_factory.mktemp("runs")
-
-    @cache
+def run_of(shared, irmanet, command):
     def train(method, seed=0):
-        with chdir(folder):
-            irmanet(*command(method, f"seed={seed}", f"hydra.run.dir=outputs/runs/{method}{seed}"))
-        return folder / f"outputs/runs/{method}{seed}"
+        arguments = command(method, f"seed={seed}", "hydra.run.dir=run")
+        return shared(f"labels-{method}{seed}", lambda _: irmanet(*arguments)) / "run"
 
     return train
 
@@ -112,9 +117,9 @@ def test_a_stopped_run_ends_as_an_uninterrupted_one_and_can_be_extended(work, ir
 
 def test_a_users_loss_gets_a_multi_hot_tensor(work, irmanet, command):
     loss = "recipe.loss._target_=torch.nn.BCEWithLogitsLoss"
-    irmanet(*command("network", loss, "split.validation=0", "hydra.run.dir=outputs/own"))
-    assert metrics_of(work / "outputs/own")["test/sample_f1"] > 0.85
-    assert Annotator.load("outputs/own").thresholds.values == (0.5, 0.5, 0.5)
+    irmanet(*command("network", loss, "split.validation=0", "hydra.run.dir=run"))
+    assert metrics_of(work / "run")["test/sample_f1"] > 0.85
+    assert Annotator.load("run").thresholds.values == (0.5, 0.5, 0.5)
 
 
 def test_where_every_training_image_has_a_label_so_has_every_prediction(work, irmanet, command, held_out):
@@ -139,23 +144,42 @@ def test_an_ensemble_is_exported_with_its_thresholds(work, irmanet, run_of, held
     assert ["|".join(np.array(stored["classes"])[row]) for row in given] == [one.label for one in said]
 
 
-def test_the_other_commands_take_such_a_model(work, irmanet, run_of, home, held_out):
-    run = run_of("discriminant")
-    said = Annotator.load(run).predict(held_out)
+@pytest.fixture(scope="module")
+def run(run_of):
+    return run_of("discriminant")
+
+
+@pytest.fixture(scope="module")
+def image_with(run, held_out):
+    """A held-out image for each predicted set of labels."""
+    return {prediction.label: prediction.image for prediction in Annotator.load(run).predict(held_out)[::-1]}
+
+
+def test_search_finds_an_image_without_labels(work, irmanet, run, held_out, image_with):
     assert metrics_of(run)["test/retrieval_accuracy"] > 0.9
-    bare = next(one for one in said if not one.label)
     irmanet("index", run, *held_out, "--out", "index")
-    irmanet("search", run, bare.image, "--index", "index", "--top", 1, "--out", "found.csv")
-    assert str(bare.image) in list(read_csv(work / "found.csv")[0].values())[2]
-    two = next(one for one in said if one.label == "low|top")
-    assert Annotator.load(run).explain(two.image)[0].label in ("low", "top")
-    irmanet("explain", run, two.image, bare.image, "--out", "why.html")
-    served = _load_pyfunc(str(run / "model")).predict(pd.DataFrame({"image": [two.image.read_bytes()]}))
-    assert served["prediction"].tolist() == ["low|top"]
+    irmanet("search", run, image_with[""], "--index", "index", "--top", 1, "--out", "found.csv")
+    assert str(image_with[""]) in list(read_csv(work / "found.csv")[0].values())[2]
+
+
+def test_explain_takes_images_with_two_labels_or_none(work, irmanet, run, image_with):
+    assert Annotator.load(run).explain(image_with["low|top"])[0].label in ("low", "top")
+    irmanet("explain", run, image_with["low|top"], image_with[""], "--out", "why.html")
+
+
+def test_a_served_model_answers_with_all_labels(run, image_with):
+    request = pd.DataFrame({"image": [image_with["low|top"].read_bytes()]})
+    assert _load_pyfunc(str(run / "model")).predict(request)["prediction"].tolist() == ["low|top"]
+
+
+def test_evaluate_and_report_give_the_f1_score(work, irmanet, run, home):
     irmanet("evaluate", run, home / "labels.csv", "data.patient=none", "--out", "again")
     assert metrics_of(work / "again")["test/sample_f1"] == pytest.approx(metrics_of(run)["test/sample_f1"])
     assert "F1" in irmanet("report", run).out
-    assert "thresholds" in irmanet("predict", run, two.image, "--decode", "least_error", expect=1).err
+
+
+def test_least_error_decoding_is_refused(work, irmanet, run, held_out):
+    assert "thresholds" in irmanet("predict", run, held_out[0], "--decode", "least_error", expect=1).err
 
 
 @pytest.mark.parametrize(
@@ -168,5 +192,5 @@ def test_the_other_commands_take_such_a_model(work, irmanet, run_of, home, held_
     ],
 )
 def test_what_needs_one_class_is_refused_before_any_job(work, irmanet, command, method, override, words):
-    assert words in irmanet(*command(method, override), expect=1).err
-    assert not list(work.glob("outputs/**/run.json"))
+    assert words in irmanet(*command(method, override, "hydra.run.dir=run"), expect=1).err
+    assert not (work / "run").exists()

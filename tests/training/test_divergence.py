@@ -49,11 +49,11 @@ def test_every_stage_fails_when_it_diverges(work, irmanet, method, key):
     assert f"{key} far below 30" in irmanet("train", *method, f"{key}=30", expect=1).out
 
 
-def test_a_diverged_trial_fails_and_the_search_goes_on(work, irmanet):
-    search = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweep.dir=search")
-    ended = irmanet("train", "-m", *AUTOENCODER, "model.mlp.lr=30,0.001", *search)
+def test_a_diverged_trial_fails_and_tuning_goes_on(work, irmanet):
+    tuning = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweep.dir=tuning")
+    ended = irmanet("train", "-m", *AUTOENCODER, "model.mlp.lr=30,0.001", *tuning)
     assert "1 of 2 trials finished" in ended.out
-    assert sorted(state_of(run)["status"] for run in work.glob("search/trial*")) == ["FAILED", "FINISHED"]
+    assert sorted(state_of(run)["status"] for run in work.glob("tuning/trial*")) == ["FAILED", "FINISHED"]
 
 
 def test_divergence_is_found_without_validation_images(tmp_path):

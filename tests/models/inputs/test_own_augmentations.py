@@ -55,8 +55,8 @@ def check(step, **options):
 
 @pytest.mark.parametrize("method", [NETWORK, (*AUTOENCODER, "model.augmented_copies=1")])
 def test_mixup_is_refused_before_the_first_job(work, irmanet, method):
-    told = irmanet("train", *method, MIXUP, expect=1).err
-    assert "augment.extra.0: kornia.augmentation.RandomMixUpV2 mixes the images of a batch" in told
+    message = irmanet("train", *method, MIXUP, expect=1).err
+    assert "augment.extra.0: kornia.augmentation.RandomMixUpV2 mixes the images of a batch" in message
     assert not (work / "outputs/runs").exists()
 
 
@@ -88,15 +88,22 @@ def test_a_step_that_changes_each_image_by_itself_is_accepted(step):
 
 
 def test_a_run_that_began_with_mixup_can_still_be_resumed(work, irmanet, monkeypatch):
-    command = ("train", *AUTOENCODER, "model.augmented_copies=1", MIXUP, "hydra.run.dir=run")
+    command = (
+        "train",
+        *AUTOENCODER,
+        "model.augmented_copies=1",
+        MIXUP,
+        "trainer.max_epochs=1",
+        "hydra.run.dir=run",
+    )
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr(AugmentSettings, "require_true_labels", lambda *_: None)
         irmanet(*command)
-    irmanet("resume", "run", "trainer.max_epochs=5")
-    assert state_of(work / "run,max_epochs=5")["status"] == "FINISHED"
+    irmanet("resume", "run", "trainer.max_epochs=2")
+    assert state_of(work / "run,max_epochs=2")["status"] == "FINISHED"
 
 
-def test_an_extra_flip_is_refused_where_mirror_images_have_their_own_codes(work, irmanet):
+def test_an_extra_flip_is_refused_where_mirror_images_have_mirrored_codes(work, irmanet):
     flip = "augment.extra=[{_target_:kornia.augmentation.RandomHorizontalFlip}]"
     assert "undo recipe.mirror" in irmanet("train", *NETWORK, "recipe.mirror=true", flip, expect=1).err
 
@@ -108,11 +115,12 @@ def test_a_flip_is_found_behind_a_rotation():
 
 
 @pytest.mark.parametrize("step", [kornia("RandomRotation", 180), kornia("RandomInvert")], ids=str)
-def test_a_rotation_or_a_negative_is_no_flip(step):
+def test_a_rotation_or_an_inversion_is_no_flip(step):
     assert check(step, mirrors=True) is None
 
 
 def test_the_hierarchical_recipe_takes_flips_where_labels_are_no_codes(work, irmanet):
     labels = ("scheme=column", "scheme.column=irma_code")
-    irmanet("train", *NETWORK, "recipe=hierarchical", *labels, "augment.flip=true", "hydra.run.dir=run")
+    recipe = ("recipe=hierarchical", "recipe.head.epochs=0", "trainer.max_epochs=1")
+    irmanet("train", *NETWORK, *recipe, *labels, "augment.flip=true", "hydra.run.dir=run")
     assert state_of(work / "run")["status"] == "FINISHED"

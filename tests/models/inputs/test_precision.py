@@ -21,7 +21,7 @@ def gpu_precisions():
     return tuple(operation.fp32_precision for operation in GPU_OPERATIONS)
 
 
-class Products(TorchDispatchMode):
+class PrecisionSpy(TorchDispatchMode):
     """Notes how a GPU would compute each convolution and matrix product."""
 
     def __init__(self):
@@ -51,17 +51,17 @@ def demo_cache(folder, device=CPU):
 @pytest.mark.parametrize("path", ["infer", "predict", "inputs", "cache", "sift"])
 def test_no_product_is_rounded_and_the_callers_choice_comes_back(trained, demo_table, tmp_path, tf32, path):
     network, forest = (Annotator.load(trained(method), CPU) for method in ("network", "forest"))
-    image, cache = next(demo_table.parent.rglob("*.png")), demo_cache(tmp_path)
+    image = next(demo_table.parent.rglob("*.png"))
     work = {
         "infer": lambda: infer(network.embed, np.zeros((2, 3, 48, 48), np.uint8), CPU, "test"),
         "predict": lambda: network.predict(image),
         "inputs": lambda: forest.inputs([image]),
-        "cache": lambda: cache.rows(forest.prepare),
+        "cache": lambda: demo_cache(tmp_path).rows(forest.prepare),
         "sift": lambda: ops.dense_sift(torch.zeros(1, 1, 48, 48)),
     }
-    with torch.autocast("cpu"), Products() as products:
+    with torch.autocast("cpu"), PrecisionSpy() as spy:
         work[path]()
-    assert products.seen == {(torch.float32, "ieee", "ieee")}
+    assert spy.seen == {(torch.float32, "ieee", "ieee")}
     assert gpu_precisions() == ("tf32", "tf32")
 
 
