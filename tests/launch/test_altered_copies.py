@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 from irmanet.core.files import read_csv, write_csv
 
 ALTERATIONS = {
-    "turned": lambda image: image.rotate(90, expand=True),
+    "rotated": lambda image: image.rotate(90, expand=True),
     "slanted": lambda image: image.rotate(10, Image.Resampling.BILINEAR),
     "mirrored": ImageOps.mirror,
     "inverted": ImageOps.invert,

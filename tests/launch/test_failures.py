@@ -1,7 +1,5 @@
 """Failures get their true cause and a way out that works."""
 
-import shutil
-
 import pytest
 import torch
 from pytorch_lightning import Callback
@@ -9,7 +7,7 @@ from pytorch_lightning import Callback
 from irmanet.errors import explain
 from irmanet.models.annotator import annotator
 from irmanet.models.backbone import Backbone
-from tests.harness import AUTOENCODER, NETWORK, finish, start, state_of
+from tests.harness import AUTOENCODER, NETWORK, finish, query, start, state_of
 
 
 def allocate_too_much(*_, **__):
@@ -18,6 +16,11 @@ def allocate_too_much(*_, **__):
 
 class Greedy(Callback):
     on_train_batch_start = allocate_too_much
+
+
+class Mistaken(Callback):
+    def on_train_start(self, trainer, module):
+        raise KeyError("weihgt")
 
 
 GREEDY = f"trainer.callbacks.greedy._target_={__name__}.Greedy"
@@ -71,20 +74,12 @@ def test_another_error_of_torch_keeps_its_traceback():
 
 
 @pytest.mark.parametrize(
-    ("override", "key"),
-    [
-        ("recipe.loss={_target_:focal,gamma:3}", "recipe.loss"),
-        ("+recipe.loss.gamma=3", "recipe.loss.gamma"),
-        ("recipe.optimiser._target_=sgd", "recipe.optimiser"),
-        ("model.backbone={_target_:lab.Net}", "model.backbone"),
-        ("recipe={lr:0.5}", "recipe.lr"),
-        ("trainer.callbacks.a._target_=lab.Hook", "trainer.callbacks.a"),
-    ],
+    "cause",
+    ["model.mlp.lr=30", "model.mlp.lr=1e30", f"trainer.callbacks.a._target_={__name__}.Mistaken"],
+    ids=["diverged", "not finite", "mistake in code"],
 )
-def test_resuming_with_another_part_is_refused_by_name(irmanet, trained, override, key):
-    assert f"{key} cannot change" in irmanet("resume", trained("network"), override, expect=1).err
-
-
-def test_resuming_takes_another_spelling_of_the_same_part(work, irmanet, trained):
-    run = shutil.copytree(trained("network"), work / "outputs/runs/run")
-    assert "FINISHED" in irmanet("resume", run, "recipe.loss={_target_:cross_entropy}").out
+def test_resuming_is_not_advised_where_it_would_repeat_the_failure(work, irmanet, cause):
+    out = irmanet("train", *AUTOENCODER, "model.reduction=0", cause, "hydra.run.dir=run", expect=1).out
+    ((page,),) = query(work / "outputs/mlflow.db", "SELECT value FROM tags WHERE key = 'mlflow.note.content'")
+    assert "irmanet train --like run" in out
+    assert "irmanet resume" not in out + page

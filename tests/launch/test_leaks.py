@@ -1,4 +1,4 @@
-"""Patients and copies stay on one side of a split, and are never scored as unseen."""
+"""Patients and copies stay in one split, and are never scored as unseen."""
 
 import json
 import shutil
@@ -14,13 +14,16 @@ from irmanet.data.dataset import read_source
 from irmanet.data.seen import SeenImages
 from irmanet.data.sources import TableSource
 from irmanet.data.splits import related_groups
-from tests.harness import FOREST, metrics_of
+from tests.harness import AUTOENCODER, metrics_of
+from tests.launch.checking import check, composed
 
-TRAIN = ("train", *FOREST[1:], "data=table", "data.file=archive/labels.csv", "hydra.run.dir=run")
+TABLE = ("data=table", "data.file=archive/labels.csv")
+JOB = (*AUTOENCODER[1:], "model.reduction=0", "trainer.max_epochs=1", *TABLE)
+TRAIN = ("train", *JOB, "hydra.run.dir=run")
 
 
-def rewrite(archive, header, row):
-    write_csv(archive, header, [row(at, own) for at, own in enumerate(read_csv(archive))])
+def rewrite(archive, header, change):
+    write_csv(archive, header, [change(at, row) for at, row in enumerate(read_csv(archive))])
 
 
 def as_dicom(archive, patient_of):
@@ -36,31 +39,41 @@ def as_dicom(archive, patient_of):
     return "scheme=column", "scheme.column=upper"
 
 
-def sides_of_triples(run):
-    sides = [row["split"] for row in read_csv(run / "split.csv")]
-    return [set(sides[start : start + 3]) for start in range(0, 48, 3)]
+def planned_splits(*overrides):
+    """Each image's split, by its name, as ``irmanet train`` would make them."""
+    data = check(composed(*JOB, *overrides))
+    records, (split,) = data.dataset.records, data.splits
+    return {records[at].id: name for name in ("train", "val", "test") for at in getattr(split, name)}
+
+
+def assert_triples_stay_together(splits):
+    ordered = [splits[image] for image in sorted(splits)]
+    assert ordered[0::3] == ordered[1::3] == ordered[2::3]
+    assert set(ordered) == {"train", "val", "test"}
 
 
 @pytest.mark.parametrize("column", ["Patient Name", "patient_uid", "MRN", "case_id", "participant_id"])
-def test_check_sees_a_patient_on_both_sides_whatever_the_column_is_called(irmanet, archive, column):
+def test_check_sees_a_patient_in_two_splits_whatever_the_column_is_called(irmanet, archive, column):
     rewrite(archive, ["image", "irma_code", "split", column], lambda at, row: [*row.values(), at % 13])
     assert "same patient as" in irmanet("check", archive, expect=1).out
     assert "0 across the split" in irmanet("check", archive, "data.patient=none").out
 
 
-def test_a_column_of_any_name_can_be_declared_the_patients(work, irmanet, archive):
+def test_a_column_of_any_name_can_be_declared_the_patients(irmanet, archive):
     rewrite(
         archive, ["image", "irma_code", "Who (#)"], lambda at, row: [row["image"], row["irma_code"], at // 3]
     )
     assert "16 patients" in irmanet("check", archive, "data.patient=Who (#)").out
-    irmanet(*TRAIN, "data.patient=Who (#)")
-    assert all(len(sides) == 1 for sides in sides_of_triples(work / "run"))
+    assert_triples_stay_together(planned_splits("data.patient=Who (#)"))
+
+
+def test_check_refuses_a_mistyped_key(irmanet, archive):
     assert "no effect" in irmanet("check", archive, "data.pateint=x", expect=1).err
 
 
 def test_dicom_headers_name_the_patients_and_no_id_is_stored(work, irmanet, archive):
     irmanet(*TRAIN, *as_dicom(archive, lambda at: f"Quixote{at // 3}"))
-    assert all(len(sides) == 1 for sides in sides_of_triples(work / "run"))
+    assert_triples_stay_together({row["image_id"]: row["split"] for row in read_csv(work / "run/split.csv")})
     stored = [path for folder in ("run", "outputs") for path in (work / folder).rglob("*") if path.is_file()]
     assert not any(b"quixote" in path.read_bytes().lower() for path in stored)
     hashed = json.loads((work / "run/index/seen.json").read_text())["patients"][0].encode()
@@ -89,18 +102,25 @@ def test_one_placeholder_for_all_names_nobody(irmanet, archive):
     assert "No patient is named" in irmanet("check", archive).out
 
 
-def test_a_jpeg_copy_is_a_leak_in_a_given_split_and_stays_with_its_original_otherwise(work, irmanet, archive):
+@pytest.fixture
+def jpeg_copies(archive):
+    """Adds a JPEG copy of each of the first twelve images, which are for training, as a test image."""
     rows = [list(row.values()) for row in read_csv(archive)]
     for at, (image, code, _) in enumerate(rows[:12]):
         Image.open(archive.parent / image).save(archive.parent / f"{at}.jpg")
         rows.append([f"{at}.jpg", code, "test"])
     write_csv(archive, ["image", "irma_code", "split"], rows)
+
+
+def test_a_jpeg_copy_is_a_leak_in_a_given_split(irmanet, archive, jpeg_copies):
     assert "12 across the split" in irmanet("check", archive, expect=1).out
     assert "the same picture as 0.jpg in test" in irmanet(*TRAIN, expect=1).err
-    write_csv(archive, ["image", "irma_code"], [row[:2] for row in rows])
-    irmanet(*TRAIN)
-    sides = {row["image_id"]: row["split"] for row in read_csv(work / "run/split.csv")}
-    assert [sides[f"{at}.jpg"] for at in range(12)] == [sides[row[0]] for row in rows[:12]]
+
+
+def test_a_jpeg_copy_stays_with_its_original_when_irmanet_splits(archive, jpeg_copies):
+    rewrite(archive, ["image", "irma_code"], lambda _, row: [row["image"], row["irma_code"]])
+    splits, images = planned_splits(), [row["image"] for row in read_csv(archive)]
+    assert [splits[copy] for copy in images[48:]] == [splits[original] for original in images[:12]]
 
 
 def test_evaluate_leaves_out_copies_and_training_patients_even_once_their_files_are_gone(
@@ -133,4 +153,4 @@ def test_labels_that_are_one_number_are_refused_only_where_they_are_learnt(irman
     )
     assert "the same number as '01'" in irmanet(*TRAIN, "scheme=column", "scheme.column=grade", expect=1).err
     assert "'grade' cannot be the label" in irmanet("check", archive).out
-    irmanet(*TRAIN)
+    assert len(planned_splits()) == 48
