@@ -7,6 +7,13 @@ TRUTH = "1\t318a-000-000-000\n2\tCCCC-CCC-CCC-CCC\n3\t1121-127-700-500\n"
 TOTAL = f"{0.048931 / 4:.6f}"
 
 
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    """An empty working folder: scoring needs no cache and no MLflow store."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
 @pytest.mark.parametrize(
     "predictions",
     [

@@ -33,7 +33,7 @@ def contents(folder):
 
 
 @given(st.lists(st.sampled_from(["predict", "search", "force", "edit", "delete", "touch"]), max_size=8))
-def test_a_file_is_replaced_only_by_its_own_command_while_unchanged(steps):
+def test_a_file_is_replaced_only_by_the_same_command_while_unchanged(steps):
     with tempfile.TemporaryDirectory() as folder:
         path, writer, text = Path(folder, "out.csv"), None, None
         for number, step in enumerate(steps):
@@ -53,7 +53,7 @@ def test_a_file_is_replaced_only_by_its_own_command_while_unchanged(steps):
                 with pytest.raises(IrmanetError, match="--force"), output_file(path, step, False):
                     pytest.fail("the work began")
             assert (path.read_text() if path.exists() else None) == text
-        assert {own.name for own in path.parent.iterdir()} <= {"out.csv", ".out.csv.irmanet"}
+        assert {file.name for file in path.parent.iterdir()} <= {"out.csv", ".out.csv.irmanet"}
 
 
 def test_a_file_edited_during_the_work_is_kept(tmp_path):

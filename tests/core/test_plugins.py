@@ -24,11 +24,11 @@ class Helper:
 PART, HELPER = f"{__name__}.Part", f"{__name__}.Helper"
 
 
-def test_a_part_is_built_with_its_own_arguments_before_the_callers_defaults():
+def test_a_part_is_built_with_its_arguments_before_the_callers_defaults():
     spec = {"_target_": PART, "rate": 3, "inner": [{"_target_": PART, "size": 2}]}
-    own = UserDict()
-    part = instantiate.build(spec, Part, "slot", own, defaults={"rate": 5})
-    assert (part.size is own, part.inner[0].size, part.rate) == (True, 2, 3)
+    given_first = UserDict()
+    part = instantiate.build(spec, Part, "slot", given_first, defaults={"rate": 5})
+    assert (part.size is given_first, part.inner[0].size, part.rate) == (True, 2, 3)
     assert instantiate.build({"_target_": PART, "size": 1}, Part, "slot", defaults={"rate": 5}).rate == 5
 
 

@@ -11,7 +11,7 @@ from irmanet.data.splits import SplitSettings, make_splits
 from irmanet.irma import Scheme
 from irmanet.launch.hydra.composing import compose_launch
 from irmanet.models.retrieval import Index
-from tests.harness import METHODS
+from tests.harness import AUTOENCODER
 
 COLUMN = Scheme(name="column", column="y")
 LISTED = Scheme(name="multilabel", column="y")
@@ -43,38 +43,38 @@ def patients_that_allow_balance(seed, classes):
     for _ in range(10):
         block = np.concatenate([[classes[at]] * (30, 15, 9, 6)[at] for at in rng.permutation(4)])
         cuts = np.cumsum(np.minimum(np.ceil(rng.lognormal(1.5, 1, 60)), 25).astype(int))
-        patients += [own.tolist() for own in np.split(block, cuts[cuts < 60])]
+        patients += [images.tolist() for images in np.split(block, cuts[cuts < 60])]
     return patients
 
 
-def worst_gap(records, scheme, sides):
+def worst_gap(records, scheme, parts):
     labels = [scheme.label_set(record.labels) for record in records]
 
-    def share(label, side):
-        return np.mean([label in labels[at].positive for at in side if labels[at]])
+    def share(label, part):
+        return np.mean([label in labels[at].positive for at in part if labels[at]])
 
-    names = {label for own in labels if own for label in own.positive}
-    return max(abs(share(name, side) - share(name, range(len(records)))) for name in names for side in sides)
+    names = {label for row in labels if row for label in row.positive}
+    return max(abs(share(name, part) - share(name, range(len(records)))) for name in names for part in parts)
 
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("folds", [1, 4])
 @pytest.mark.parametrize(("scheme", "classes"), [(COLUMN, "abcd"), (LISTED, ("a", "a|b", "c", "b|c|d"))])
-def test_every_side_has_each_labels_share_within_five_points(seed, folds, scheme, classes):
+def test_every_split_has_each_labels_share_within_five_points(seed, folds, scheme, classes):
     records = records_of(patients := patients_that_allow_balance(seed, classes))
     for split in make_splits(records, settings(folds=folds, seed=seed), scheme):
-        sides = (split.train, split.val, split.test)
-        assert worst_gap(records, scheme, sides) <= 0.05
+        parts = split.parts
+        assert worst_gap(records, scheme, parts) <= 0.05
         assert len(split.test) / len(records) == pytest.approx(0.2, abs=0.05)
-        assert sorted(np.concatenate(sides)) == list(range(len(records)))
-        assert sum(len({records[at].patient for at in side}) for side in sides) == len(patients)
+        assert sorted(np.concatenate(parts)) == list(range(len(records)))
+        assert sum(len({records[at].patient for at in part}) for part in parts) == len(patients)
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_patients_larger_than_a_side_do_not_tilt_it(seed):
+def test_patients_larger_than_a_split_do_not_tilt_it(seed):
     records = records_of(uneven_patients(seed))
     (split,) = make_splits(records, settings(seed=seed), COLUMN)
-    assert worst_gap(records, COLUMN, (split.train, split.val, split.test)) <= 0.05
+    assert worst_gap(records, COLUMN, split.parts) <= 0.05
 
 
 def test_the_seed_has_a_say_and_the_order_of_rows_has_none():
@@ -135,12 +135,12 @@ def test_a_sweep_over_columns_shares_the_first_ones_split_and_keeps_its_fingerpr
 
 def test_runs_without_test_images_are_reported_and_combined(irmanet, work):
     changes = ["split.test=0", "split.train_fraction=0.8", "split.validation=0.3", "seed=0,1"]
-    ended = irmanet("train", "-m", *METHODS["network"], *changes, "hydra.sweep.dir=sweep")
+    ended = irmanet("train", "-m", *AUTOENCODER, "trainer.max_epochs=1", *changes, "hydra.sweep.dir=sweep")
     runs = sorted(file.parent for file in work.glob("sweep/*/metrics.json"))
-    sides = {row["image_id"]: row["split"] for row in read_csv(runs[0] / "split.csv")}
-    assert set(sides.values()) == {"train", "val", "unused"}
+    parts = {row["image_id"]: row["split"] for row in read_csv(runs[0] / "split.csv")}
+    assert set(parts.values()) == {"train", "val", "unused"}
     assert {entry.id for entry in Index.load(runs[0] / "index").entries} == {
-        name for name, side in sides.items() if side != "unused"
+        name for name, part in parts.items() if part != "unused"
     }
     assert "nan" not in ended.out
     irmanet("ensemble", *runs, "--out", "both")

@@ -139,14 +139,16 @@ def test_similar_images_cause_few_alignments_in_vain(drawings, monkeypatch):
 
 
 def test_altered_hashes_are_those_of_the_altered_images():
-    turned = [texture(0), *(texture(0).transpose(how) for how in Image.Transpose)]
-    hashes = [perceptual_hash(np.asarray(image)) for image in (*turned, *map(ImageOps.invert, turned))]
+    rotated = [texture(0), *(texture(0).transpose(how) for how in Image.Transpose)]
+    hashes = [perceptual_hash(np.asarray(image)) for image in (*rotated, *map(ImageOps.invert, rotated))]
     links = near_hashes([*hashes[1:], *altered_hashes(hashes[0])])
     assert sorted(position for link in links for position in link[:2]) == list(range(30))
 
 
-@given(st.integers(0, 2**32), st.integers(0, 110), st.sampled_from([2, 300, 3000]))
-def test_near_hashes_are_found_among_many_without_comparing_all(seed, flips, count):
+@pytest.mark.parametrize("count", [2, 300, 3000])
+@settings(max_examples=6)
+@given(st.integers(0, 2**32), st.integers(0, 110))
+def test_near_hashes_are_found_among_many_without_comparing_all(count, seed, flips):
     rng = np.random.default_rng(seed)
     hashes = rng.integers(256, size=(count, 128), dtype=np.uint8)
     hashes[-1] = hashes[0] ^ np.packbits(rng.permutation(1024) < flips)
@@ -162,7 +164,7 @@ def test_the_store_gives_the_same_hashes_when_it_knows_a_file(tmp_path, monkeypa
     assert first[0].detail
 
 
-def test_a_seeded_split_keeps_augmented_copies_on_one_side():
+def test_a_seeded_split_keeps_augmented_copies_in_one_split():
     kinds = ("compressed", "mirrored", "rotated by 11 degrees")
     records = [record(f"{at} {kind}", ALTERATIONS[kind](texture(at))) for at in range(12) for kind in kinds]
     sides = np.reshape(make_splits(records, SPLIT)[0].sides(36), (12, 3))

@@ -95,7 +95,7 @@ def settings(**changes):
 
 
 def named(records, split):
-    return [{records[at].id for at in side} for side in (split.train, split.val, split.test)]
+    return [{records[at].id for at in part} for part in split.parts]
 
 
 rows = st.tuples(
@@ -114,11 +114,8 @@ def test_a_split_keeps_relatives_together_and_every_code_in_training(drawn, fold
         assert sorted([*split.train, *split.val, *split.test]) == list(range(len(records)))
         assert {records[at].code for at in split.train} == {r.code for r in records}
         for field in ("patient", "content"):
-            sides = [
-                {getattr(records[at], field) for at in side} - {None}
-                for side in (split.train, split.val, split.test)
-            ]
-            assert sum(map(len, sides)) == len(set().union(*sides))
+            values = [{getattr(records[at], field) for at in part} - {None} for part in split.parts]
+            assert sum(map(len, values)) == len(set().union(*values))
 
 
 def test_validation_takes_its_share_from_the_common_codes():

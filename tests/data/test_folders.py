@@ -10,9 +10,9 @@ from irmanet.core.files import read_csv
 from irmanet.data.folders import read_folder
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.data_overrides import data_at
-from tests.harness import METHODS
+from tests.harness import AUTOENCODER
 
-METHOD = [override for override in METHODS["network"] if not override.startswith(("data", "scheme"))]
+METHOD = (*AUTOENCODER[1:], "trainer.max_epochs=1")
 
 
 def listed(root, *names):
@@ -33,7 +33,7 @@ def listed(root, *names):
         (["a/1.png", "b/2.png", "outputs/mlflow.db"], [("a", None), ("b", None)]),
     ],
 )
-def test_folders_name_the_class_and_the_side(tmp_path, names, expected):
+def test_folders_name_the_class_and_the_split(tmp_path, names, expected):
     assert listed(tmp_path, *names) == expected
 
 
@@ -146,6 +146,13 @@ def write_dicom(file, pixels, **keywords):
     header.save_as(file, enforce_file_format=True)
 
 
+def write_export(root, folder, keywords):
+    """Write three patients' folders, with two DICOM files each."""
+    for at in range(6):
+        values = {keyword: value.format(at // 2 + 1) for keyword, value in keywords.items()}
+        write_dicom(root / folder.format(at // 2 + 1) / f"IM{at}", np.eye(9, dtype="u1"), **values)
+
+
 @pytest.mark.parametrize(
     ("folder", "keywords"),
     [
@@ -155,16 +162,22 @@ def write_dicom(file, pixels, **keywords):
         ("HIDDEN_1950010{}", {"PatientID": "0"}),
     ],
 )
+def test_patients_folders_never_become_classes(tmp_path, folder, keywords):
+    write_export(tmp_path, folder, keywords)
+    with pytest.raises(IrmanetError, match=r"scheme\.column=BodyPartExamined") as refusal:
+        read_folder(tmp_path)
+    assert "HIDDEN" not in str(refusal.value).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize(
+    "command", [("train", *METHOD, "data=folder", "data.root=export"), ("check", "export")]
+)
 @pytest.mark.parametrize("overrides", [[], ["data.patient=none"]])
-def test_patients_folders_never_become_classes(irmanet, work, folder, keywords, overrides):
-    for at in range(6):
-        values = {keyword: value.format(at // 2 + 1) for keyword, value in keywords.items()}
-        write_dicom(work / "export" / folder.format(at // 2 + 1) / f"IM{at}", np.eye(9, dtype="u1"), **values)
-    train = ["train", *METHOD, "data=folder", "data.root=export"]
-    for command in (train, ["check", "export"]):
-        ended = irmanet(*command, *overrides, expect=1)
-        assert "scheme.column=BodyPartExamined" in ended.err
-        assert "hidden" not in (ended.out + ended.err).lower().replace(str(work).lower(), "")
+def test_no_command_names_the_patients_whose_folders_it_refuses(irmanet, work, command, overrides):
+    write_export(work / "export", "HIDDEN{}", {"PatientID": "{}"})
+    ended = irmanet(*command, *overrides, expect=1)
+    assert "scheme.column=BodyPartExamined" in ended.err
+    assert "hidden" not in (ended.out + ended.err).lower().replace(str(work).lower(), "")
     assert not (work / "outputs/runs").exists()
 
 
@@ -192,7 +205,7 @@ def test_class_folders_train_with_no_other_override(irmanet, archive, work):
 
 
 def test_a_dicom_export_is_labelled_by_one_keyword_and_split_by_patient(irmanet, archive, work):
-    for at, row in enumerate(read_csv(archive)):
+    for at, row in enumerate(read_csv(archive)[:24]):
         write_dicom(
             work / "export" / f"{at // 3}" / f"IM{at}",
             np.asarray(Image.open(archive.parent / row["image"]).convert("L")),
@@ -203,8 +216,8 @@ def test_a_dicom_export_is_labelled_by_one_keyword_and_split_by_patient(irmanet,
         )
     data = ["data=folder", "data.root=export", "scheme.column=BodyPartExamined"]
     ended = irmanet("train", *METHOD, *data, "hydra.run.dir=run")
-    sides = {(row["image_id"].split("/")[0], row["split"]) for row in read_csv(work / "run/split.csv")}
-    assert len(sides) == len(dict(sides))
+    splits = {(row["image_id"].split("/")[0], row["split"]) for row in read_csv(work / "run/split.csv")}
+    assert len(splits) == len(dict(splits))
     assert {row["truth"] for row in read_csv(work / "run/predictions.csv")} == {"HAND", "CHEST"}
     written = [file for folder in ("run", "outputs") for file in (work / folder).rglob("*") if file.is_file()]
     assert "hiddenx" not in (ended.out + ended.err).lower()

@@ -181,7 +181,7 @@ def test_a_pattern_that_cannot_work_is_refused(tmp_path, overrides, message):
         data_at(tmp_path / "t.csv", overrides)[0].listed(with_images=False)
 
 
-def test_training_asks_and_then_keeps_each_patient_on_one_side(irmanet, archive, work):
+def test_training_asks_and_then_keeps_each_patient_in_one_split(irmanet, archive, work):
     for n, row in enumerate(read_csv(archive)):
         (folder := work / "data" / ("hand", "knee")[n % 2] / f"P{n // 4:03}").mkdir(
             parents=True, exist_ok=True
@@ -191,8 +191,8 @@ def test_training_asks_and_then_keeps_each_patient_on_one_side(irmanet, archive,
     asked = irmanet(*command, expect=1).err
     assert "No patient is named" in asked
     assert "No patient is named" not in irmanet(*command, offered(asked), "hydra.run.dir=run").err
-    sides = {(row["image_id"].split("/")[1], row["split"]) for row in read_csv(work / "run/split.csv")}
-    assert len(sides) == len(dict(sides)) == 12
+    splits = {(row["image_id"].split("/")[1], row["split"]) for row in read_csv(work / "run/split.csv")}
+    assert len(splits) == len(dict(splits)) == 12
 
 
 @pytest.mark.parametrize(

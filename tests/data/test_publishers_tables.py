@@ -7,7 +7,7 @@ from irmanet.core.files import read_csv, read_json
 from irmanet.errors import IrmanetError
 from irmanet.irma import Scheme
 from irmanet.launch.hydra.data_overrides import data_at
-from tests.harness import METHODS
+from tests.harness import AUTOENCODER
 
 
 def touch(root, *names):
@@ -47,8 +47,8 @@ def test_a_cell_is_found_below_the_tables_folder(tmp_path, cell, file):
     assert found(tmp_path, [cell]) == [file]
 
 
-def test_files_of_one_name_are_told_apart_by_their_folders(tmp_path):
-    files = [f"{side}/patient{number}/study1/view1.jpg" for side, number in (("train", 1), ("valid", 2))]
+def test_files_of_one_name_are_found_by_their_folders(tmp_path):
+    files = [f"{part}/patient{number}/study1/view1.jpg" for part, number in (("train", 1), ("valid", 2))]
     touch(tmp_path, *files)
     cells = [f"CheXpert/{files[0]}", "CheXpert/train/patient3/study1/view1.jpg"]
     assert found(tmp_path, cells) == [files[0], None]
@@ -152,13 +152,12 @@ def test_an_override_without_effect_is_refused(override):
 
 def test_predictions_are_trained_on_wherever_they_were_saved(irmanet, trained, archive, work):
     (work / "review").mkdir()
-    irmanet("predict", trained("network"), "archive", "--out", "review/p.csv")
+    irmanet("predict", trained("autoencoder"), "archive", "--out", "review/p.csv")
     truth = {f"archive/{row['image']}": row["irma_code"] for row in read_csv(archive)}
     corrected = [f"{row['image']},{truth[row['image']]}\n" for row in read_csv(work / "review/p.csv")]
     (work / "review/p.csv").write_text("image,prediction\n" + "".join(corrected))
     data = ["data=table", "data.file=review/p.csv", "scheme=irma", "scheme.column=prediction"]
-    method = [o for o in METHODS["network"] if not o.startswith(("data", "scheme"))]
-    irmanet("train", *method, *data, "hydra.run.dir=again")
+    irmanet("train", *AUTOENCODER[1:], "trainer.max_epochs=1", *data, "hydra.run.dir=again")
     assert "test/irma_error" in read_json(work / "again/metrics.json")
 
 

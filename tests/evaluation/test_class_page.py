@@ -44,9 +44,9 @@ def test_a_server_gets_pictures_and_names_only_as_allowed(tmp_path):
 
 
 def test_the_page_stays_small_with_thousands_of_classes(tmp_path):
-    page = ClassPage(
-        scores_of(answers([f"class {n}" for n in range(5000)]), tmp_path, COLUMN), COLUMN, Terms()
-    )
+    labels = [f"class {n}" for n in range(5000)]
+    pairs = [*zip(labels, labels, strict=True), *answers(labels[: 2 * MOST_CLASSES])]
+    page = ClassPage(scores_of(pairs, tmp_path, COLUMN), COLUMN, Terms())
     page.write(tmp_path / "page.html", pictures=True)
     text = (tmp_path / "page.html").read_text("utf-8")
     assert (len(page.table), len(page.matrix)) == (MOST_TABLE_ROWS, MOST_CLASSES)

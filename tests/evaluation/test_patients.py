@@ -52,7 +52,7 @@ def coverages(patients, classes, trials, by_patient=True):
         true, groups, values = draw(chance, patients, classes)
         found = statistics(true, values, groups if by_patient else None)
         intervals = {name: found[name].interval() for name in truths}
-        covered.update({name: int(own.low <= truths[name] <= own.high) for name, own in intervals.items()})
+        covered.update({name: int(i.low <= truths[name] <= i.high) for name, i in intervals.items()})
     return {name: count / trials for name, count in covered.items()}
 
 
@@ -66,8 +66,8 @@ def test_equally_good_models_seldom_differ_by_patient_and_often_by_image():
     chance, alarms = np.random.default_rng(0), Counter()
     for _ in range(100):
         true, groups, *models = draw(chance, 50, models=2)
-        for units, own in (("patients", groups), ("images", None)):
-            first, second = (statistics(true, values, own)["auroc"] for values in models)
+        for units, patients in (("patients", groups), ("images", None)):
+            first, second = (statistics(true, values, patients)["auroc"] for values in models)
             alarms[units] += first.change_from(second)[1] < 0.05
     assert alarms["patients"] <= 9 < 20 <= alarms["images"]
 
@@ -76,8 +76,8 @@ def test_a_patients_images_are_flipped_together():
     true, groups = np.arange(40) // 20, np.arange(40) // 4
     right = np.eye(2)[true]
     wrong_for_two = np.where((groups < 2)[:, None], 1 - right, right)
-    for own, p in ((groups, 0.5), (None, 2 / 2**8)):
-        better, worse = (statistics(true, values, own)["accuracy"] for values in (right, wrong_for_two))
+    for patients, p in ((groups, 0.5), (None, 2 / 2**8)):
+        better, worse = (statistics(true, values, patients)["accuracy"] for values in (right, wrong_for_two))
         assert better.change_from(worse)[1] == pytest.approx(p)
 
 
@@ -88,7 +88,7 @@ def test_leaving_a_patient_out_gives_what_scikit_learn_gives_without_them():
     without = [by_scikit_learn(true[groups != g], values[groups != g]) for g in range(25)]
     assert {name: found[name].value for name in whole} == pytest.approx(whole)
     for name, tolerance in (("f1", 1e-9), ("sensitivity", 1e-9), ("auroc", 0.15), ("average_precision", 0.3)):
-        expected = np.array([own[name] for own in without])
+        expected = np.array([metrics[name] for metrics in without])
         assert np.std(found[name].without - expected) <= tolerance * expected.std()
 
 

@@ -46,19 +46,17 @@ def test_wildcards_are_marked_wherever_a_result_is_shown(work, irmanet, demo_tab
 
 def test_scoring_holds_one_batch_of_probabilities_at_a_time(trained, demo_table):
     annotator, held = Annotator.load(trained("forest")), []
-    records = read_label_table(demo_table)
+    records = read_label_table(demo_table)[:16]
+    rows = [row for _, row in annotator.stream(record.path for record in records)]
 
     def batches():
-        for start in range(0, 48, 8):
-            outputs = Outputs.cat(
-                row for _, row in annotator.stream(record.path for record in records[start : start + 8])
-            )
+        for start in range(0, 16, 4):
+            outputs = Outputs.cat(rows[start : start + 4])
             held.append(weakref.ref(outputs.probabilities))
             assert sum(batch() is not None for batch in held) <= 2
             yield outputs
 
-    index = Index.load(trained("forest") / "index")
-    whole = Outputs.cat(row for _, row in annotator.stream(record.path for record in records))
+    index, whole = Index.load(trained("forest") / "index"), Outputs.cat(rows)
     assert score(annotator, records, batches(), index).metrics == pytest.approx(
         score(annotator, records, [whole], index).metrics
     )

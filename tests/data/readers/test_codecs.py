@@ -18,7 +18,9 @@ LOSSLESS = [uid.JPEGLSLossless, uid.JPEGLosslessSV1]
 @given(st.sampled_from(["u1", "i1", "<u2", ">u2", "<i2", ">i2", "i4", "f4"]), st.integers(0, 99))
 def test_a_table_gives_what_the_arithmetic_does(dtype, seed):
     values = np.random.default_rng(seed).integers(-(2**15), 2**15, (300, 230)).astype(dtype)
-    assert np.array_equal(each_value(values, lambda own: own / 7 + 1), (values / 7 + 1).astype(np.float32))
+    assert np.array_equal(
+        each_value(values, lambda value: value / 7 + 1), (values / 7 + 1).astype(np.float32)
+    )
 
 
 @given(st.sampled_from(LOSSLESS), st.integers(8, 16), st.booleans())
@@ -86,4 +88,4 @@ def test_what_reducing_would_spoil_is_decoded_in_full(tags):
 def test_real_radiographs_read_nearly_alike_when_reduced(real_data):
     paths = sorted((real_data / "dicom").glob("*J2K*"))
     differences = [read_working_copy(path, True).astype(int) - read_working_copy(path) for path in paths]
-    assert [0 < np.abs(own).mean() < 2 for own in differences] == [True] * 3
+    assert [0 < np.abs(values).mean() < 2 for values in differences] == [True] * 3

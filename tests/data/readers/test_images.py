@@ -16,10 +16,10 @@ from irmanet.data.readers.decoding import data_range
 from irmanet.data.readers.files import files_to_read
 from irmanet.data.readers.images import read_working_copy
 from irmanet.errors import explain
-from tests.data.readers.image_files import GREY, TWELVE_BITS, WIDE, save_dicom
+from tests.data.readers.image_files import FULL_WINDOW, GREY, TWELVE_BITS, WIDE, save_dicom
 
 
-def save_turned(path, pixels):
+def save_rotated(path, pixels):
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(np.rot90(pixels)).save(path, exif=exif)
@@ -46,7 +46,7 @@ def with_thumbnail(pixels, first=False, below=False, kind=1, **options):
 
 
 RGB12 = np.dstack([TWELVE_BITS] * 3)
-NEGATIVE_PALETTE = np.tile(np.arange(255, -1, -1, dtype=np.uint16) * 257, (3, 1))
+INVERTED_PALETTE = np.tile(np.arange(255, -1, -1, dtype=np.uint16) * 257, (3, 1))
 FORMS = {
     **{name: Image.fromarray(GREY).save for name in ("a.png", "a.PNG", "a.tif", "a.bmp", "a.pgm")},
     **{f"16.{suffix}": Image.fromarray(WIDE).save for suffix in ("png", "tiff", "pgm")},
@@ -61,9 +61,9 @@ FORMS = {
     "inverse8.tif": lambda path: tifffile.imwrite(path, ~GREY, photometric="miniswhite"),
     "inverse16.tif": lambda path: tifffile.imwrite(path, ~WIDE, photometric="miniswhite"),
     "palette.png": save_palette,
-    "turned.png": lambda path: save_turned(path, GREY),
-    "turned.tif": lambda path: save_turned(path, GREY),
-    "turned16.png": lambda path: save_turned(path, WIDE),
+    "rotated.png": lambda path: save_rotated(path, GREY),
+    "rotated.tif": lambda path: save_rotated(path, GREY),
+    "rotated16.png": lambda path: save_rotated(path, WIDE),
     "png-named.jpg": lambda path: Image.fromarray(GREY).save(path, "PNG"),
     "planes.tif": tiff(np.stack([TWELVE_BITS] * 3), photometric="rgb", planarconfig="separate"),
     "planes8.tif": tiff(np.stack([GREY] * 3), photometric="rgb", planarconfig="separate"),
@@ -77,14 +77,14 @@ FORMS = {
     **{f"{kind}.tif": tiff((GREY / 255).astype(kind)) for kind in ("float16", "float64")},
     "signed8.tif": tiff((GREY.astype(int) - 128).astype(np.int8)),
     "unsigned32.tif": tiff(GREY.astype(np.uint32) * 0x01010101),
-    "palette.tif": tiff(~GREY, colormap=NEGATIVE_PALETTE),
-    "palette16.tif": tiff(~WIDE, colormap=NEGATIVE_PALETTE.repeat(256, axis=1)),
+    "palette.tif": tiff(~GREY, colormap=INVERTED_PALETTE),
+    "palette16.tif": tiff(~WIDE, colormap=INVERTED_PALETTE.repeat(256, axis=1)),
     "cmyk.tif": Image.fromarray(GREY).convert("CMYK").save,
     "thumbnail-last.tif": with_thumbnail(WIDE),
     "thumbnail-unmarked.tif": with_thumbnail(WIDE, kind=0),
     "thumbnail-first.tif": with_thumbnail(WIDE, first=True),
     "thumbnail-above.tif": with_thumbnail(WIDE, first=True, below=True),
-    "thumbnail-palette.tif": with_thumbnail(~GREY, first=True, colormap=NEGATIVE_PALETTE),
+    "thumbnail-palette.tif": with_thumbnail(~GREY, first=True, colormap=INVERTED_PALETTE),
 }
 
 
@@ -96,7 +96,7 @@ def test_every_lossless_form_reads_alike(tmp_path, name):
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_tiff_is_turned_as_pillow_turns_a_picture(tmp_path, orientation):
+def test_a_tiff_is_rotated_as_pillow_rotates_a_picture(tmp_path, orientation):
     tifffile.imwrite(tmp_path / "a.tif", WIDE, extratags=[(0x0112, "H", 1, orientation)])
     picture = Image.fromarray(GREY)
     picture.getexif()[0x0112] = orientation
@@ -222,6 +222,25 @@ def test_running_out_of_memory_is_not_blamed_on_the_file(tmp_path, progressive):
     command = [sys.executable, "-c", READ_WITH_LITTLE_MEMORY, tmp_path / "a.jpg"]
     printed = subprocess.check_output(command, text=True)
     assert printed.startswith(f"IrmanetError {tmp_path / 'a.jpg'}: memory ran out")
+
+
+LIST_MODULES_AFTER_READING = """
+import sys
+from irmanet.data.readers.files import each_image
+from irmanet.data.readers.images import read_working_copy
+import irmanet.data.drawing, irmanet.data.readers.parallel, irmanet.data.records
+[read_working_copy(image) for image in each_image(sys.argv[1:])]
+print(*sys.modules)
+"""
+
+
+@pytest.mark.parametrize(("name", "needed"), [("a.png", set()), ("a.dcm", {"pydicom"})])
+def test_reading_a_plain_file_loads_no_slow_library(tmp_path, name, needed):
+    save_dicom(tmp_path / "a.dcm", TWELVE_BITS, **FULL_WINDOW)
+    Image.fromarray(GREY).save(tmp_path / "a.png")
+    command = [sys.executable, "-c", LIST_MODULES_AFTER_READING, tmp_path / name]
+    loaded = set(subprocess.check_output(command, text=True).split())
+    assert loaded & {"chardet", "hydra", "matplotlib", "pandas", "pydicom", "scipy", "torch"} == needed
 
 
 def test_running_out_of_memory_elsewhere_gets_a_message():

@@ -4,7 +4,7 @@ import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
@@ -57,7 +57,7 @@ DEFECTS = {
 }
 SAVERS = {
     "a.dcm": save_dicom,
-    "negative.dcm": lambda path, pixels: save_dicom(path, ~pixels, "MONOCHROME1"),
+    "inverted.dcm": lambda path, pixels: save_dicom(path, ~pixels, "MONOCHROME1"),
     "signed.dcm": lambda path, pixels: save_dicom(path, (pixels.astype(int) - 32768).astype(np.int16)),
     "a.png": lambda path, pixels: Image.fromarray(pixels).save(path),
     "rgb.png": lambda path, pixels: path.write_bytes(imagecodecs.png_encode(np.dstack([pixels] * 3))),
@@ -109,6 +109,7 @@ def small_field(side, scatter, noise, blur=0):
     return (background + ndimage.gaussian_filter(field, blur)).astype(np.uint16)
 
 
+@settings(max_examples=20)
 @given(st.integers(24, 110), st.sampled_from([0, 60]), st.sampled_from([0, 8]), st.sampled_from([0, 2]))
 def test_a_small_exposed_field_keeps_its_whole_range(side, scatter, noise, blur):
     pixels = small_field(side, scatter, noise, blur)

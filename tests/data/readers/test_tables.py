@@ -120,10 +120,10 @@ def test_labels_in_a_windows_code_page_are_read(tmp_path, encoding, labels):
 def test_a_guessed_encoding_is_named_with_the_labels_that_depend_on_it(tmp_path, capsys):
     records = read_label_table(in_code_page(tmp_path, "cp1250", ["hand", "ręka", "łokieć"] * 8))
     DataSet(records).require_clear_labels(Scheme(name="column", column="part"))
-    told = capsys.readouterr().err
-    assert "labels.csv is not Unicode, and is read as Windows-1250." in told
-    assert "'part' has ręka, łokieć." in told
-    assert "data.encoding=NAME" in told
+    logged = capsys.readouterr().err
+    assert "labels.csv is not Unicode, and is read as Windows-1250." in logged
+    assert "'part' has ręka, łokieć." in logged
+    assert "data.encoding=NAME" in logged
 
 
 def test_a_given_encoding_replaces_the_guess(tmp_path, capsys):
@@ -226,8 +226,8 @@ def test_real_forms_of_tables_are_read(real_data):
     boxes = read_label_table(real_data / "table-forms" / "one_row_per_box.csv")
     assert all("target" in record.labels and "target" not in record.doubts for record in boxes)
     assert len({record.id for record in boxes}) == len(boxes)
-    sides = {record.side for record in read_label_table(real_data / "table-forms" / "split_validate.csv")}
-    assert sides == {"train", "val", "test"}
+    splits = {record.side for record in read_label_table(real_data / "table-forms" / "split_validate.csv")}
+    assert splits == {"train", "val", "test"}
 
 
 @pytest.mark.parametrize(
@@ -242,7 +242,7 @@ def test_real_forms_of_tables_are_read(real_data):
         ("1,000", "1000"),
     ],
 )
-def test_two_spellings_of_a_number_are_kept_and_doubted(tmp_path, one, other):
+def test_two_spellings_of_a_number_are_kept_and_flagged(tmp_path, one, other):
     records = records_of(tmp_path, f"image;grade;view\na.png;{one};AP\nb.png;7;AP\nc.png;{other};PA\n")
     assert [record.labels["grade"] for record in records] == [one, "7", other]
     assert [list(record.doubts) for record in records] == [["grade"], [], ["grade"]]
@@ -250,7 +250,7 @@ def test_two_spellings_of_a_number_are_kept_and_doubted(tmp_path, one, other):
     assert message in records[0].doubts["grade"]
 
 
-def test_numbers_that_differ_or_are_spelt_alike_are_not_doubted(tmp_path):
+def test_numbers_that_differ_or_are_spelt_alike_are_not_flagged(tmp_path):
     grades = ["01", "01", "10", "2", "2.0", "-2", "1a", "01a", "9" * 40, "9" * 39 + "8"]
     text = "image,grade\n" + "".join(f"{number}.png,{grade}\n" for number, grade in enumerate(grades))
     assert not any(record.doubts for record in records_of(tmp_path, text))
