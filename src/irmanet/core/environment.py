@@ -108,6 +108,6 @@ def cgroup_limits(system: Path = Path("/")) -> list[int]:
         name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 2 names no controller.
         group = PurePosixPath(path.lstrip("/"))
         for level in (group, *group.parents):
-            with suppress(OSError, ValueError):  # A container sees only its own level, and "max" is no limit.
+            with suppress(OSError, ValueError):  # A container sees only one level, and "max" is no limit.
                 limits.append(int((system / "sys/fs/cgroup" / controllers / level / name).read_text()))
     return limits

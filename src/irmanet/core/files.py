@@ -72,7 +72,7 @@ def damaged(path: Path, cause: object) -> IrmanetError:
 
 @dataclass(frozen=True)
 class Record:
-    """A hidden manifest of the files that irmanet wrote, whose digests tell them from a user's files.
+    """A hidden manifest of the files that irmanet wrote, whose digests distinguish them from a user's.
 
     Names are relative to the record's folder. A missing or damaged record lists nothing.
     """

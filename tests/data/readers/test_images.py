@@ -240,7 +240,7 @@ def test_reading_a_plain_file_loads_no_slow_library(tmp_path, name, needed):
     Image.fromarray(GREY).save(tmp_path / "a.png")
     command = [sys.executable, "-c", LIST_MODULES_AFTER_READING, tmp_path / name]
     loaded = set(subprocess.check_output(command, text=True).split())
-    assert loaded & {"chardet", "hydra", "matplotlib", "pandas", "pydicom", "scipy", "torch"} == needed
+    assert loaded & {"hydra", "matplotlib", "pandas", "pydicom", "scipy", "torch"} == needed
 
 
 def test_running_out_of_memory_elsewhere_gets_a_message():

@@ -112,7 +112,7 @@ def require_plain_state(owner: str, state: object) -> None:
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise IrmanetError(
             f"{owner} has a state that no checkpoint can hold. Let its state_dict return only tensors, "
-            "Python's own numbers, text, lists and dicts."
+            "plain numbers, text, lists and dicts."
         ) from error
 
 

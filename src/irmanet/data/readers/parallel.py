@@ -77,7 +77,7 @@ class _Worker:
     """The parent's handle on a worker process, which ends with its parent or after a while without work.
 
     Attributes:
-        is_ready: Whether the process has started up far enough to wait for a file.
+        asked_at: When it was last given a file. None until it has started up.
     """
 
     def __init__(self) -> None:
@@ -93,12 +93,14 @@ class _Worker:
         )
         self._requests = cast(IO[bytes], self._process.stdin)
         self._answers = cast(IO[bytes], self._process.stdout)
-        self.is_ready = False
+        self.asked_at: float | None = None
 
     def ask(self, read: Callable[[Path], Any], path: Path, seconds: float) -> Any:
         """Call ``read(path)`` in the worker, and return its result or the error that it raised."""
         try:
-            self.is_ready = self.is_ready or pickle.load(self._answers)
+            if self.asked_at is None:
+                pickle.load(self._answers)  # Its first message says that it has started up.
+            self.asked_at = time.monotonic()
             _send(self._requests, pickle.dumps((read, path, seconds)))  # So a failed import is reported.
             return pickle.load(self._answers)
         except (EOFError, OSError, pickle.UnpicklingError):
@@ -145,7 +147,7 @@ class _Pool(Generic[T]):
         # A file is blamed only after a new worker has failed too. The first worker may have timed out while
         # unused, been killed, or been suspended with its machine.
         for must_be_new in (False, True):
-            worker, began = self._take(must_be_new), time.monotonic()
+            worker = self._take(must_be_new)
             try:
                 answer = worker.ask(self._read, path, self._seconds)
             except _WorkerLostError:
@@ -157,11 +159,9 @@ class _Pool(Generic[T]):
             if isinstance(answer, Exception):
                 raise answer
             return answer
-        if not worker.is_ready:
-            raise IrmanetError(
-                f"No process for reading images would start. With {READERS}=0, none is needed."
-            )
-        if time.monotonic() - began >= self._seconds:
+        if worker.asked_at is None:
+            raise IrmanetError(f"No process for reading images would start. Set {READERS}=0 to use none.")
+        if time.monotonic() - worker.asked_at >= self._seconds:
             return UnreadableImageError(named, f"reading it took over {self._seconds} s ({READ_SECONDS})")
         return UnreadableImageError(named, "its decoder crashed, or was killed for lack of memory")
 
