@@ -4,15 +4,16 @@ import io
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from PIL import Image
 
 from benchmarks.measuring import in_new_process, megabytes, peak_megabytes
-from irmanet.archive.curation.archive import LARGE, Archive
+from irmanet.archive.curation.archive import Archive
 from irmanet.archive.curation.audit import audit
-from irmanet.archive.curation.pages import write_audit
+from irmanet.archive.curation.findings import write_audit
 from irmanet.archive.curation.suggest import suggest
 from irmanet.data.records import Record
 from irmanet.irma import Scheme
@@ -22,6 +23,7 @@ WIDTH, CLASSES = 1920, 20
 
 class SyntheticArchive(Archive):
     final_width = 384
+    recipe = SimpleNamespace(field_size=168, upright_size=98)
 
     def __init__(self, count):
         random = np.random.default_rng(0)
@@ -30,25 +32,25 @@ class SyntheticArchive(Archive):
         self.unreadable = []
         self.records = [
             Record(
-                str(at), "", Path(), {"label": str(own)}, content=str(at), perceptual_hash=random.bytes(128)
+                str(at), "", Path(), {"label": str(label)}, content=str(at), perceptual_hash=random.bytes(128)
             )
-            for at, own in enumerate(labels)
+            for at, label in enumerate(labels)
         ]
         Image.effect_noise((192, 192), 8).save(buffer := io.BytesIO(), "JPEG")
-        self._jpeg = buffer.getvalue()
+        self.jpeg = buffer.getvalue()
 
-    def overviews(self, size, positions, alterations=0):
+    def features(self, size, positions, alterations=0):
         rows = torch.randn(len(positions), WIDTH, dtype=torch.float16)
         classes, numbers = self._classes[list(positions)], np.broadcast_to(alterations, len(rows))
         for at in range(0, len(rows), 1024):
             rows[at : at + 1024] += self._centres[classes[at : at + 1024], numbers[at : at + 1024].tolist()]
         return rows
 
-    def sizes(self, positions):
-        return dict.fromkeys(positions, (1, 1))
+    def file_sizes(self, records):
+        return [(1, 1)] * len(records)
 
-    def thumbnail(self, record):
-        return self._jpeg
+    def thumbnails(self, records):
+        return [self.jpeg] * len(records)
 
 
 def measure(command, count):
@@ -56,11 +58,11 @@ def measure(command, count):
     archive, scheme, page = SyntheticArchive(count), Scheme(name="column", column="label"), ""
     if command == "audit":
         with tempfile.TemporaryDirectory() as folder:
-            write_audit(Path(folder), audit(archive, archive.records, scheme), scheme, archive.thumbnail)
+            write_audit(Path(folder), audit(archive, scheme), scheme, lambda _: archive.jpeg)
             page = f"; its page has {Path(folder, 'audit.html').stat().st_size / 1e6:.1f} MB"
     else:
         labels = {at: record.labels["label"] for at, record in enumerate(archive.records[:100])}
-        suggest(archive.overviews(LARGE, range(count)), labels, 20, 0)
+        suggest(archive.features(archive.recipe.field_size, range(count)), labels, 20, 0)
     seconds, memory = time.perf_counter() - began, peak_megabytes() - before
     return (
         f"{command}, {count:,} images: {seconds:.0f} s and {memory:.0f} MB, "

@@ -8,10 +8,11 @@ from PIL import Image, ImageOps
 
 from benchmarks.measuring import irmanet
 from benchmarks.transfer import no_radiographs
-from irmanet.archive.curation.archive import LARGE, Archive, open_cache
+from irmanet.archive.curation.archive import Archive
 from irmanet.core.files import read_csv, write_csv
 from irmanet.data.label_table import read_label_table
 from irmanet.data.readers.images import read_working_copy
+from irmanet.launch.best_recipe import best_recipe
 
 SHARE = 0.05  # Of the images, for each of wrong labels, copies and negatives.
 TURNED = OUTLIERS = 12
@@ -87,10 +88,10 @@ def by_cleanlab(table, home):
     from sklearn.model_selection import GroupKFold, cross_val_predict
     from sklearn.preprocessing import scale
 
-    with open_cache(home / "cache") as cache:
-        archive = Archive(read_label_table(table), cache, [LARGE])
-        overviews = archive.overviews(LARGE, range(len(archive.records))).double().numpy()
-        features, finals = scale(overviews), overviews[:, -archive.final_width :]
+    recipe = best_recipe(home)
+    archive = Archive(read_label_table(table), recipe, [recipe.field_size])
+    fields = archive.features(recipe.field_size, range(len(archive.records))).double().numpy()
+    features, finals = scale(fields), fields[:, -archive.final_width :]
     names, patients = zip(*((record.id, record.patient) for record in archive.records), strict=True)
     _, labels = np.unique([record.labels["label"] for record in archive.records], return_inverse=True)
     probabilities = cross_val_predict(

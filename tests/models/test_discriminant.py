@@ -4,37 +4,48 @@ from torch.nn import functional as F
 
 from irmanet.errors import IrmanetError
 from irmanet.models.backbone import Backbone
-from irmanet.models.discriminant.prototypes import Whitening, prototypes
+from irmanet.models.discriminant.prototypes import NearestPrototype, Whitening, prototypes
 
 
-def test_the_metric_is_whitening_by_the_shrunk_covariance_within_classes():
+def test_the_whitening_uses_the_shrunk_covariance_within_classes():
     torch.manual_seed(0)
     classes = torch.arange(60) % 3
-    features, metric = torch.randn(60, 6) @ torch.randn(6, 6) + torch.randn(3, 6)[classes], Whitening(6, 6)
-    metric.fit(features, classes, shrinkage=0.3)
-    scaled = metric.scale(features)
+    features, whitening = torch.randn(60, 6) @ torch.randn(6, 6) + torch.randn(3, 6)[classes], Whitening(6, 6)
+    whitening.fit(features, classes, shrinkage=0.3)
+    scaled = whitening.scale(features)
     means = torch.stack([scaled[classes == number].mean(0) for number in range(3)])
     scatter = (scaled - means[classes]).T @ (scaled - means[classes])
     centred = scaled - means.mean(0)
     products = centred @ (scatter + 0.3 * scatter.trace() / 6 * torch.eye(6)).inverse() @ centred.T
     lengths = products.diag().sqrt()
     torch.testing.assert_close(
-        metric(features) @ metric(features).T, products / lengths / lengths[:, None], atol=1e-4, rtol=0
+        whitening(features) @ whitening(features).T, products / lengths / lengths[:, None], atol=1e-4, rtol=0
     )
 
 
-def test_classes_of_one_image_each_still_give_a_finite_metric():
-    features, metric = torch.eye(3), Whitening(3, 3)
-    assert metric.fit(features, torch.arange(3), shrinkage=0.3).isfinite().all()
+def test_classes_of_one_image_each_still_give_a_finite_whitening():
+    features, whitening = torch.eye(3), Whitening(3, 3)
+    assert whitening.fit(features, torch.arange(3), shrinkage=0.3).isfinite().all()
+
+
+def test_prototypes_of_some_rows_are_those_of_a_copy_of_the_rows_and_zero_for_an_absent_class():
+    torch.manual_seed(0)
+    features, classes = torch.randn(30, 4), torch.arange(30) % 3
+    rows = (classes < 2).nonzero()[:, 0]
+    of_rows = NearestPrototype.fit(features, classes, 4, 0.3, rows=(rows, rows)).cosines(features)
+    of_copy = NearestPrototype.fit(features[rows], classes[rows], 4, 0.3).cosines(features)
+    torch.testing.assert_close(of_rows, F.pad(of_copy, (0, 1)), atol=1e-4, rtol=0)
 
 
 def test_a_rare_class_leans_on_its_relative_and_a_common_one_stays():
     means, counts, nodes = torch.eye(3), torch.tensor([1000, 1, 1]), torch.tensor([[0, 0, 1]])
-    common, rare, stranger = prototypes(means, counts, nodes, hierarchy=1, doubt=4)
+    common, rare, stranger = prototypes(means, counts, nodes, hierarchy=1, noise_variance=4)
     assert common[0] > 0.999
     assert rare[0] > 0.5 > rare[2] == 0
     assert stranger.tolist() == [0, 0, 1]
-    torch.testing.assert_close(prototypes(means, counts, nodes, hierarchy=0, doubt=4), F.normalize(means))
+    torch.testing.assert_close(
+        prototypes(means, counts, nodes, hierarchy=0, noise_variance=4), F.normalize(means)
+    )
 
 
 @pytest.mark.parametrize("architecture", ["test_resnet", "test_vit", "test_convnext"])

@@ -3,7 +3,7 @@ import torch
 
 from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant.packing import can_pack, packed_features
-from irmanet.models.discriminant.upright import ALTERATIONS, Upright, undone
+from irmanet.models.discriminant.upright import ALTERATIONS, Upright, corrected
 
 
 def altered_features(states, seed=0):
@@ -14,24 +14,24 @@ def altered_features(states, seed=0):
     return centres[classes[:, None], results] + 0.5 * torch.randn(len(states), 8, 64), classes
 
 
-def test_every_alteration_is_undone_exactly_and_so_none_mirrors():
+def test_every_alteration_is_corrected_exactly_and_so_none_mirrors():
     image = torch.arange(18, dtype=torch.uint8).view(2, 3, 3)
     given = [(255 - image if number >= 4 else image).rot90(number % 4, (1, 2)) for number in range(8)]
-    views = torch.stack([torch.cat([own, 255 - own]) for own in given])
-    assert (undone(views, torch.arange(8)) == image).all()
+    views = torch.stack([torch.cat([one, 255 - one]) for one in given])
+    assert (corrected(views, torch.arange(8)) == image).all()
     assert ALTERATIONS[1] == "turned left"
     assert ALTERATIONS[6] == "negative, upside down"
 
 
 def test_alterations_of_new_images_are_recognised_despite_a_few_among_the_training_images():
     features, classes = altered_features(torch.tensor([1, 2, 4] + [0] * 87))
-    alterations, leads = Upright.of(features[:60], classes[:60])(features[60:].flatten(0, 1))
+    alterations, margins = Upright.of(features[:60], classes[:60])(features[60:].flatten(0, 1))
     assert alterations.tolist() == list(range(8)) * 30
-    assert (leads > 1).tolist() == ([False] + [True] * 7) * 30
+    assert (margins > 1).tolist() == ([False] + [True] * 7) * 30
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_turns_are_left_alone_where_the_training_images_lie_in_any(seed):
+def test_rotations_are_left_alone_where_the_training_images_lie_in_any(seed):
     upright = Upright.of(*altered_features(torch.arange(96) % 4, seed))
     assert upright.allowed.tolist() == [True, False, False, False] * 2
     assert Upright.of(*altered_features(torch.arange(96) % 8, seed)) is None
@@ -42,8 +42,8 @@ def test_too_few_images_teach_no_alteration():
 
 
 @pytest.mark.parametrize(("name", "taps"), [("test_vit", [1, 3]), ("test_resnet", [2]), ("test_vit", None)])
-def test_an_overview_is_as_wide_at_any_size_and_leaves_the_taps_as_they_were(name, taps):
-    whole, pruned = (Backbone(name, 64, 2, taps=taps, overviews=own).eval() for own in (True, False))
+def test_field_features_are_as_wide_at_any_size_and_leave_the_taps_as_they_were(name, taps):
+    whole, pruned = (Backbone(name, 64, 2, taps=taps, overviews=keep).eval() for keep in (True, False))
     pruned.load_state_dict(whole.state_dict(), strict=False)
     images = torch.rand(2, 1, 64, 64)
     assert torch.allclose(whole(images), pruned(images), atol=1e-5)

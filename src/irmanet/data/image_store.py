@@ -1,25 +1,30 @@
-"""The disk cache of each image's layers, keyed by the image's pixels and by the layer's settings."""
+"""The disk cache of each image's hashes, working copy, layers and features, keyed by the image's pixels."""
 
 import io
+import zlib
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from irmanet.core.files import file_digest, replacing, write_text
+from irmanet.core.files import exclusive, file_digest, replacing, state_of, write_text
 from irmanet.core.fingerprints import digest
 from irmanet.data.copies import perceptual_hash
 from irmanet.data.detail import detail_map
-from irmanet.data.readers.images import UnreadableImageError, read_working_copy, working_copy
+from irmanet.data.readers.images import UnreadableImageError, read_radiograph, read_working_copy, working_copy
 from irmanet.data.readers.parallel import read_each
+from irmanet.errors import IrmanetError
 
 ORIGINAL = "original"
 # Part of the store's path: raise it when a file would be read or hashed, or a layer computed, differently.
 VERSION = 4
+
+T = TypeVar("T")
+Entry = tuple[str, str]  # A folder of the store, and a digest that names a file in it.
 
 
 class Hashes(NamedTuple):
@@ -30,6 +35,10 @@ class Hashes(NamedTuple):
     perceptual_hash: bytes | None
     detail: bytes | None
     reduced: str | None = None
+
+    @property
+    def working_copy(self) -> str:
+        return self.reduced or self.content
 
 
 def pixel_digest(pixels: np.ndarray) -> str:
@@ -42,6 +51,11 @@ def identify(paths: Iterable[Path]) -> Iterator[Hashes | UnreadableImageError]:
     return read_each(_identify, paths)
 
 
+def count_pixels(path: Path) -> int:
+    """Count a file's pixels at its full size, which a working copy does not show."""
+    return read_radiograph(path).size
+
+
 def _identify(path: Path) -> Hashes:
     return _hashes(path, read_working_copy(path))
 
@@ -51,10 +65,21 @@ def _hashes(path: Path, whole: np.ndarray) -> Hashes:
 
 
 class ImageStore:
-    """A content-addressed cache of working copies and layers. Writers hold ``exclusive(store.root)``."""
+    """A content-addressed cache of working copies and of what is computed from them.
 
-    def __init__(self, cache_root: Path) -> None:
-        self.root = cache_root.absolute() / f"images-v{VERSION}"
+    Args:
+        keeps_pixels: Whether working copies go to the disk. If not, a newly decoded copy stays in
+            ``unstored`` until the caller clears that, and its file is decoded again if it is needed later.
+    """
+
+    def __init__(self, cache_root: Path, keeps_pixels: bool = True) -> None:
+        self.root, self.keeps_pixels = cache_root.absolute() / f"images-v{VERSION}", keeps_pixels
+        self.unstored: dict[str, np.ndarray] = {}
+        self._sources: dict[str, tuple[Path, bool]] = {}  # By working copy: its file, and whether reduced.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what the reading workers do not need, since they get the store with every file."""
+        return {"root": self.root, "keeps_pixels": self.keeps_pixels}
 
     def admit(self, paths: Iterable[Path], reduced: bool) -> Iterator[Hashes | UnreadableImageError]:
         """Decode and store each file unless its bytes were seen before."""
@@ -64,44 +89,125 @@ class ImageStore:
                 continue
             hashes, pixels = result
             if pixels is not None:
-                self.save(hashes.reduced or hashes.content, ORIGINAL, pixels)
-                bits, detail = (
-                    b64encode(part or b"").decode() for part in (hashes.perceptual_hash, hashes.detail)
-                )
-                note = f"{hashes.content} {bits} {detail} {hashes.reduced or ''}"
-                write_text(self._note(hashes.file, reduced), note)
+                self._add(hashes, pixels, reduced)
             yield hashes
 
+    def admit_changed(self, paths: Sequence[Path], reduced: bool) -> Iterator[Hashes | UnreadableImageError]:
+        """Like ``admit``, but do not even open a file whose size and timestamps are as in an earlier call."""
+        states = [("states", state_of(path).key.hex()) for path in paths]
+        noted = (
+            self._noted(file.decode(), reduced) if (file := self._get(state)) else None for state in states
+        )
+        known = [hashes if hashes and self._is_complete(hashes) else None for hashes in noted]
+        admitted = self.admit(
+            (path for path, hashes in zip(paths, known, strict=True) if not hashes), reduced
+        )
+        for path, state, hashes in zip(paths, states, known, strict=True):
+            result = hashes or next(admitted)
+            if isinstance(result, Hashes):
+                self._sources[result.working_copy] = path, bool(result.reduced)
+                if not hashes:
+                    self._put(state, result.file.encode())
+            yield result
+
+    def working_copies(self, contents: Sequence[str]) -> Iterator[np.ndarray]:
+        """Yield the working copies with these digests. Those not kept are decoded again."""
+        absent = [content not in self.unstored and not self.has(content, ORIGINAL) for content in contents]
+        sources = [self._sources[content] for content, decode in zip(contents, absent, strict=True) if decode]
+        read = partial(read_working_copy, reduced=any(reduced for _, reduced in sources))
+        with closing(read_each(read, (path for path, _ in sources))) as decoded:
+            for content, decode in zip(contents, absent, strict=True):
+                if not decode:
+                    yield self.unstored[content] if content in self.unstored else self.load(content, ORIGINAL)
+                elif isinstance(pixels := next(decoded), UnreadableImageError):
+                    raise pixels
+                elif pixel_digest(pixels) != content:
+                    path, _ = self._sources[content]
+                    raise IrmanetError(f"{path} changed while the command ran. Run the command again.")
+                else:
+                    yield pixels
+
+    def cached(
+        self,
+        items: Sequence[T],
+        entry_of: Callable[[T], Entry],
+        compute: Callable[[list[T]], Iterable[bytes]],
+    ) -> list[bytes]:
+        """Return each item's entry. ``compute`` makes the missing entries, and each is stored at once."""
+        entries = list(map(entry_of, items))
+        found = {entry: content for entry in set(entries) if (content := self._get(entry)) is not None}
+        if missing := {entry: item for entry, item in zip(entries, items, strict=True) if entry not in found}:
+            for entry, content in zip(missing, compute(list(missing.values())), strict=True):
+                self._put(entry, content)
+                found[entry] = content
+        return [found[entry] for entry in entries]
+
+    def has(self, content: str, layer: str) -> bool:
+        return self._path(layer, f"{content}.npy").exists()
+
+    def load(self, content: str, layer: str) -> np.ndarray:
+        return np.load(self._path(layer, f"{content}.npy"))
+
+    def save(self, content: str, layer: str, pixels: np.ndarray) -> None:
+        """Store a layer. The caller holds ``exclusive(store.root / layer)``."""
+        buffer = io.BytesIO()
+        np.save(buffer, pixels)
+        with replacing(self._path(layer, f"{content}.npy")) as partial:
+            partial.write_bytes(buffer.getbuffer())
+
     def _read(self, path: Path, reduced: bool) -> tuple[Hashes, np.ndarray | None]:
-        """Hash a file in a worker, which writes nothing. The working copy is None if it is already stored."""
-        with suppress(OSError):  # The file is new, or cannot be opened, in which case the reader says why.
-            note = self._note(file := file_digest(path), reduced).read_text()
-            content, bits, detail, smaller = note.split(" ")
-            hashes = Hashes(
-                file, content, b64decode(bits) or None, b64decode(detail) or None, smaller or None
-            )
-            if self.has(hashes.reduced or content, ORIGINAL):
-                return hashes, None
+        """Hash a file in a worker, which writes nothing. The working copy is None if it is not needed."""
+        known = None
+        with suppress(OSError):  # The reader will say why the file cannot be opened.
+            known = self._noted(file_digest(path), reduced)
+        if known and self._is_complete(known):
+            return known, None
         pixels, full_shape = working_copy(path, reduced)
+        if known and known.working_copy == pixel_digest(pixels):
+            return known, pixels
         if full_shape:
             return _identify(path)._replace(reduced=pixel_digest(pixels)), pixels
         return _hashes(path, pixels), pixels
 
-    def has(self, content: str, layer: str) -> bool:
-        return self._entry(content, layer).exists()
+    def _is_complete(self, hashes: Hashes) -> bool:
+        return not self.keeps_pixels or self.has(hashes.working_copy, ORIGINAL)
 
-    def load(self, content: str, layer: str) -> np.ndarray:
-        return np.load(self._entry(content, layer))
+    def _add(self, hashes: Hashes, pixels: np.ndarray, reduced: bool) -> None:
+        bits, detail = (b64encode(part or b"").decode() for part in (hashes.perceptual_hash, hashes.detail))
+        with exclusive(self.root / ORIGINAL):
+            if self.keeps_pixels:
+                self.save(hashes.working_copy, ORIGINAL, pixels)
+            else:
+                self.unstored[hashes.working_copy] = pixels
+            note = f"{hashes.content} {bits} {detail} {hashes.reduced or ''}"
+            write_text(self._note(hashes.file, reduced), note)
 
-    def save(self, content: str, layer: str, pixels: np.ndarray) -> None:
-        buffer = io.BytesIO()
-        np.save(buffer, pixels)
-        with replacing(self._entry(content, layer)) as partial:
-            partial.write_bytes(buffer.getbuffer())
-
-    def _entry(self, content: str, layer: str) -> Path:
-        return self.root / layer / content[:2] / f"{content}.npy"
+    def _noted(self, file: str, reduced: bool) -> Hashes | None:
+        try:
+            content, bits, detail, smaller = self._note(file, reduced).read_text().split(" ")
+        except OSError:
+            return None
+        return Hashes(file, content, b64decode(bits) or None, b64decode(detail) or None, smaller or None)
 
     def _note(self, file: str, reduced: bool) -> Path:
         """The path of the note that holds the image hashes for a file's digest."""
-        return self.root / ("files-reduced" if reduced else "files") / file[:2] / file
+        return self._path("files-reduced" if reduced else "files", file)
+
+    def _put(self, entry: Entry, content: bytes) -> None:
+        # Waiting for the disk would take longer than computing many entries, so a checksum finds damage.
+        with exclusive(self.root / entry[0]), replacing(self._path(*entry), durable=False) as partial:
+            partial.write_bytes(_checksum(content) + content)
+
+    def _get(self, entry: Entry) -> bytes | None:
+        with suppress(OSError):
+            stored = self._path(*entry).read_bytes()
+            if stored[:4] == _checksum(content := stored[4:]):
+                return content
+        return None
+
+    def _path(self, folder: str, name: str) -> Path:
+        return self.root.joinpath(folder, name[:2], name)
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4)

@@ -1,4 +1,7 @@
-"""``model=discriminant``: a whitening and class prototypes on a frozen backbone, both in closed form."""
+"""``model=discriminant``, the method of ``experiment=best``: prototypes of a frozen backbone's features.
+
+Everything is fitted in closed form. The model's parts are in ``irmanet.models.discriminant``.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,16 +14,17 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
-from irmanet.core.tensor_files import tensors_digest
+from irmanet.core.fingerprints import derive_seed
+from irmanet.core.seeding import seed_generators
 from irmanet.irma.schemes import lineages
-from irmanet.methods.frozen_features import Overviews, frozen_features
+from irmanet.methods.frozen_features import FieldFeatures, FieldStages, backbone_key, frozen_features
 from irmanet.methods.method import Fitted, Method, TrainingTask
 from irmanet.methods.network import BACKBONE_SEED, Network
 from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant.embedding import Views, WholeAndField
 from irmanet.models.discriminant.prototypes import (
     LabelSetHead,
-    Whitening,
+    NearestPrototype,
     commonest_sets,
     prototypes,
     set_prototypes,
@@ -69,12 +73,11 @@ class DiscriminantSettings(Network):
 class Examples:
     """A fold's labelled training images, followed by their mirror images where those have a label.
 
-    With several labels, each set of labels is a class. ``hierarchy`` and ``doubt`` go to ``prototypes``.
+    With several labels, each set of labels is a class.
     """
 
     task: TrainingTask
-    hierarchy: float
-    doubt: float
+    model: DiscriminantSettings
 
     @cached_property
     def train(self) -> np.ndarray:
@@ -96,13 +99,18 @@ class Examples:
         """Select the examples' features from the features of all records and of all mirror images."""
         return torch.cat([of_all[self.train], of_mirrorable[self._mirrored]])
 
-    def prototypes(self, means: Tensor) -> Tensor:
-        """Turn the class means into a unit-length prototype for each row of the head."""
+    def classifier(self, features: Tensor, classes: Tensor) -> NearestPrototype:
+        """Fit a whitening, and a prototype for each row of the head."""
+        return NearestPrototype.fit(
+            features, classes, self.model.rank, self.model.shrinkage, self._prototypes
+        )
+
+    def _prototypes(self, means: Tensor) -> Tensor:
         counts = self.classes.bincount()
         if self.task.scheme.is_multilabel:
             return set_prototypes(means, counts, self._sets[0])[self._kept_sets]
         nodes = torch.from_numpy(lineages(self.task.scheme, self.task.classes))
-        return prototypes(means, counts, nodes, self.hierarchy, self.doubt)
+        return prototypes(means, counts, nodes, self.model.hierarchy, noise_variance=self.model.doubt)
 
     def head(self, directions: Tensor) -> Head:
         if self.task.scheme.is_multilabel:
@@ -124,42 +132,46 @@ class Examples:
 
 @dataclass(frozen=True)
 class WithField:
+    """Fits the model that joins the whole views with the exposed field."""
+
     model: DiscriminantSettings
     input: InputSettings
     examples: Examples
-    overviews: Overviews
+    stages: FieldStages
 
     def fit(self, features: Tensor, mirrored: Tensor) -> Fitted:
         """Fit the model, given the whole-view features of all records and of the task's mirror images."""
-        examples, overviews = self.examples, self.overviews
-        task, backbone, size = examples.task, overviews.backbone, self.model.field or 0
+        examples, stages = self.examples, self.stages
+        task, backbone, size = examples.task, stages.features.backbone, self.model.field or 0
         everything = np.arange(len(features))
-        fields = overviews.plain(size, everything)
+        fields = stages.of(size, everything)
         of_fields, classes = self._field_examples(fields)
-        small = overviews.plain(self.model.upright, everything) if self.model.upright else None
+        small = stages.of(self.model.upright, everything) if self.model.upright else None
         upright = None if small is None else self._upright(small)
         task.seed_weights("metric")
         of_views = examples.among(features, mirrored)
         familiar_cosine = self._familiar_cosine(of_views)
-        whole, whole_means = self._metric(of_views, examples.classes)
-        field, field_means = self._metric(of_fields, classes)
-        of_whole, of_field = examples.prototypes(whole_means), examples.prototypes(field_means)
+        whole, field = (
+            examples.classifier(of_views, examples.classes),
+            examples.classifier(of_fields, classes),
+        )
+        of_whole, of_field = whole.prototypes, field.prototypes
         embed = WholeAndField(
             backbone.arguments,
             len(self.input.layers),
             [size, self.model.upright or size],
-            [len(whole.basis), len(field.basis)],
+            [len(whole.metric.basis), len(field.metric.basis)],
             len(of_whole),
             upright.arguments if upright else None,
             _MOST_WHOLE_WEIGHT * min(1, len(examples.train) / _ENOUGH_FOR_DETAIL),
             pretrained=backbone,
         )
-        embed.whole, embed.field, embed.upright = whole, field, upright
+        embed.whole, embed.field, embed.upright = whole.metric, field.metric, upright
         embed.prototypes, embed.familiar_cosine = torch.cat([of_whole, of_field], dim=1), familiar_cosine
         prepare = ViewsAndField(
             self.input.channels(), self.input.paddings, backbone.size, upright is not None
         )
-        embeddings = _embeddings(task, overviews.runner.device, prepare, embed, features, fields, small)
+        embeddings = _embeddings(task, stages.runner.device, prepare, embed, features, fields, small)
         head = examples.head(
             F.pad(torch.cat([of_whole, _FIELD_SCALE * of_field], dim=1), (0, backbone.final_width))
         )
@@ -168,23 +180,23 @@ class WithField:
 
     def _field_examples(self, fields: Tensor) -> tuple[Tensor, Tensor]:
         """Return the field features of the examples and then of their random variants, with their classes."""
-        examples, overviews = self.examples, self.overviews
+        examples, stages = self.examples, self.stages
         task, size = examples.task, self.model.field or 0
-        rows = [examples.among(fields, overviews.plain(size, task.mirrorable, mirror=True))]
+        rows = [examples.among(fields, stages.of(size, task.mirrorable, mirror=True))]
         classes, unmirrored = [examples.classes], examples.classes[: len(examples.train)]
         twins = torch.from_numpy(task.mirror_targets[examples.train])
         known = self._known
         for number in range(self.model.variants):
             mirror = task.mirrorable if number % 2 else task.mirrorable[:0]
-            rows.append(overviews.varied(size, known, mirror, number)[np.searchsorted(known, examples.train)])
+            rows.append(stages.varied(size, known, mirror, number)[np.searchsorted(known, examples.train)])
             classes.append(twins.where(torch.from_numpy(np.isin(examples.train, mirror)), unmirrored))
         return torch.cat(rows), torch.cat(classes)
 
     def _upright(self, small: Tensor) -> Upright | None:
-        examples, overviews = self.examples, self.overviews
+        examples, stages = self.examples, self.stages
         task, size = examples.task, self.model.upright or 0
         sample = _evenly(self._known, _MOST_ALTERED)
-        altered = [overviews.altered(size, sample, number) for number in range(1, len(ALTERATIONS))]
+        altered = [stages.of(size, sample, number) for number in range(1, len(ALTERATIONS))]
         _, in_sample, in_train = np.intersect1d(sample, examples.train, return_indices=True)
         task.seed_weights("upright")
         return Upright.of(torch.stack([small[sample], *altered], 1)[in_sample], examples.classes[in_train])
@@ -199,12 +211,8 @@ class WithField:
         held_out = np.flatnonzero(np.isin(examples.train, sample[1::5]))
         others = np.flatnonzero(np.isin(examples.positions, np.setdiff1d(sample, sample[1::5])))
         _, classes = examples.classes[others].unique(return_inverse=True)
-        metric, means = self._metric(of_views[others], classes)
-        cosines = (metric(of_views[held_out]) @ F.normalize(means).T).amax(1)
-        return cosines.quantile(0.1).clamp(min=COSINE_FLOOR.value)
-
-    def _metric(self, features: Tensor, classes: Tensor) -> tuple[Whitening, Tensor]:
-        return Whitening.of(features, classes, self.model.rank, self.model.shrinkage)
+        classifier = NearestPrototype.fit(of_views[others], classes, self.model.rank, self.model.shrinkage)
+        return classifier.cosines(of_views[held_out]).amax(1).quantile(0.1).clamp(min=COSINE_FLOOR.value)
 
     @property
     def _known(self) -> np.ndarray:
@@ -232,10 +240,10 @@ def _embeddings(
     pairs = zip(features.split(_ROWS_AT_ONCE), fields.split(_ROWS_AT_ONCE), strict=True)
     embeddings = torch.cat([embed.join(torch.cat(pair, dim=1).to(device))[0].cpu() for pair in pairs])
     if embed.upright and small is not None:
-        leads = torch.cat([embed.upright(rows.to(device))[1].cpu() for rows in small.split(_ROWS_AT_ONCE)])
-        tried = np.intersect1d(np.flatnonzero(embed.worth_trying(leads)), task.scored).tolist()
+        margins = torch.cat([embed.upright(rows.to(device))[1].cpu() for rows in small.split(_ROWS_AT_ONCE)])
+        tried = np.intersect1d(np.flatnonzero(embed.worth_trying(margins)), task.scored).tolist()
         if tried:
-            batches = task.cache.stacks(prepare.layers, tried, "undoing turns")
+            batches = task.cache.stacks(prepare.layers, tried, "correcting rotations")
             embeddings[tried] = torch.cat([embed(prepare.assemble(stacks)).cpu() for stacks in batches])
     return embeddings
 
@@ -269,29 +277,32 @@ class Discriminant(Method):
         model = self.model
         model.check(self._size, model.taps, model.field and min(model.field, model.upright or model.field))
 
+    def frozen_backbone(self, seed: int) -> Backbone:
+        """Build the backbone. The job's ``seed`` draws any weights that are not pretrained."""
+        seed_generators(derive_seed(seed, BACKBONE_SEED))
+        model = self.model
+        return model.build(self._size, model.grid, taps=model.taps, overviews=bool(model.field))
+
     def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
         # The head uses no class counts, but a common class's mean is less noisy, which acts like a prior.
-        model, examples = self.model, Examples(task, self.model.hierarchy, self.model.doubt)
-        task.seed_weights(BACKBONE_SEED)
-        backbone = model.build(self._size, model.grid, taps=model.taps, overviews=bool(model.field))
-        key = [backbone.arguments, tensors_digest(backbone.state_dict())]
+        model, examples, backbone = self.model, Examples(task, self.model), self.frozen_backbone(task.seed)
+        key = backbone_key(backbone)
         features = self._features(task, runner, backbone, key)
         # Mirror the validation images too, so that all folds share one set of features.
         mirrored = self._features(task, runner, backbone, key, task.mirrorable)
         if model.field:
-            overviews = Overviews(task.cache, runner, backbone, key)
-            return WithField(model, self.input, examples, overviews).fit(features, mirrored)
+            stages = FieldStages(
+                task.cache, runner, FieldFeatures(task.cache.store, backbone, key, runner.device)
+            )
+            return WithField(model, self.input, examples, stages).fit(features, mirrored)
         task.seed_weights("metric")
-        metric, means = Whitening.of(
-            examples.among(features, mirrored), examples.classes, model.rank, model.shrinkage
-        )
-        views = len(self.input.layers)
-        embed = Views(backbone.architecture, self._size, model.grid, backbone.taps, views, len(metric.basis))
-        embed.use(backbone)
-        embed.metric = metric
+        classifier = examples.classifier(examples.among(features, mirrored), examples.classes)
+        shape = self._size, model.grid, backbone.taps, len(self.input.layers), len(classifier.metric.basis)
+        embed = Views(backbone.architecture, *shape, pretrained=backbone)
+        embed.metric = classifier.metric
         prepare = SquareImages(self.input.channels(), self.input.paddings, self._size)
-        embeddings = infer(metric, features.numpy(), runner.device, "embedding")
-        return Fitted(task.annotator(prepare, embed, examples.head(examples.prototypes(means))), embeddings)
+        embeddings = infer(embed.metric, features.numpy(), runner.device, "embedding")
+        return Fitted(task.annotator(prepare, embed, examples.head(classifier.prototypes)), embeddings)
 
     def _features(
         self,

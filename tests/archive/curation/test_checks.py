@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from irmanet.archive.curation.audit import LEAST_OUTLYING, outlyingness
-from irmanet.archive.curation.embeddings import folds_of
-from irmanet.archive.curation.labels import Classes, Fits
+from irmanet.archive.curation.features import Classes, Fits, folds_of
 from irmanet.archive.curation.suggest import suggest
 from irmanet.irma import LabelSet
 
@@ -69,7 +68,7 @@ def test_rounds_cover_the_archive_and_reach_its_rare_classes(seed):
     assert len(set(listed.values())) == 7
 
 
-def test_the_outlook_is_near_the_truth_or_says_that_it_cannot_tell():
+def test_the_accuracy_estimate_is_near_the_truth_or_says_that_it_cannot_tell():
     embeddings, truth = clusters([100] * 4, spread=2.5)
     assert (
         "cannot tell yet"
@@ -81,7 +80,7 @@ def test_the_outlook_is_near_the_truth_or_says_that_it_cannot_tell():
         [guess == str(truth[at]) for at, guess in zip(found.positions, found.guesses, strict=True)]
     )
     assert accuracy < 0.95
-    assert found.outlook.accuracy == pytest.approx(accuracy, abs=0.08)
+    assert found.estimate.accuracy == pytest.approx(accuracy, abs=0.08)
 
 
 def test_a_lone_other_label_among_images_of_one_class_is_found():

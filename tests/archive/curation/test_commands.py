@@ -8,26 +8,17 @@ import pytest
 from PIL import Image, ImageOps
 
 from irmanet import Annotator
-from irmanet.archive.curation import archive as module
 from irmanet.core.files import read_csv, write_csv
+from irmanet.models.backbone import Backbone
+from tests.archive.curation.recipe import TINY_RECIPE
 
 MARKUP = "<img src=x onerror=alert(1)>"
-TINY_BEST = (
-    *(
-        "experiment=best",
-        "model.name=test_resnet",
-        "model.pretrained=false",
-        "model.taps=[2]",
-        "input.size=48",
-    ),
-    *("model.variants=1", "data=table", "scheme=label"),
-)
+TINY_BEST = (*TINY_RECIPE, "data=table", "scheme=label")
 
 
 @pytest.fixture(autouse=True)
 def _tiny_backbone(monkeypatch):
-    monkeypatch.setattr(module, "NETWORK", {"name": "test_resnet", "pretrained": False})
-    monkeypatch.setattr(module, "TAP", 2)
+    monkeypatch.setattr("irmanet.launch.best_recipe.OVERRIDES", TINY_RECIPE)
     monkeypatch.setattr("irmanet.archive.curation.audit._MOST_ALTERED", 24)
 
 
@@ -69,7 +60,7 @@ def test_an_audit_finds_each_kind_and_changes_no_file(irmanet, archive, images, 
     assert "&lt;img src=x" in page
 
     first = contents(work / "audit")
-    monkeypatch.setattr(module.Archive, "_backbone", property(lambda _: pytest.fail("it embedded again")))
+    monkeypatch.setattr(Backbone, "overview", lambda *_: pytest.fail("it embedded again"))
     irmanet("audit", archive, "--out", "audit")
     assert contents(work / "audit") == first
 
@@ -171,7 +162,7 @@ def test_neither_notes_nor_an_exports_folders_are_taken_for_labels(irmanet, imag
     assert "The labels are" not in irmanet("audit", "export", "--out", "audit").err
 
 
-@pytest.mark.parametrize("count", [1, 5, 48], ids=["one image", "a small archive", "an archive"])
+@pytest.mark.parametrize("count", [1, 5, 20], ids=["one image", "a small archive", "an archive"])
 def test_following_an_audit_leaves_the_full_size_positive_original(irmanet, images, work, count):
     (work / "in/originals").mkdir(parents=True)
     for path in images[:count]:

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
+from irmanet.archive.curation.archive import jpeg
 from irmanet.archive.curation.duplicates import Version, with_duplicates
-from irmanet.archive.curation.examining import count_pixels, examine
 from irmanet.archive.curation.findings import Finding
 from irmanet.data.copies import find_copies
+from irmanet.data.image_store import count_pixels, identify
+from irmanet.data.readers.images import read_working_copy
 from irmanet.data.records import Record
 from irmanet.data.sources import DemoSource
 
@@ -21,13 +23,14 @@ def drawings(tmp_path_factory):
 
 
 @pytest.fixture
-def version(tmp_path):
+def version(tmp_path, monkeypatch):
+    monkeypatch.setenv("IRMANET_READERS", "0")
+
     def saved(name, image, side=None, **scores):
         image.save(path := tmp_path / name, compress_level=1)
-        read = examine(path)
-        hashes = {"content": read.content, "perceptual_hash": read.perceptual_hash, "detail": read.detail}
-        record = Record(name, "", path, {}, side, **hashes)
-        return Version(record, read.thumbnail, count_pixels(path), path.stat().st_size, **scores)
+        record = Record(name, "", path, {}, side, **next(identify([path]))._asdict())
+        thumbnail = jpeg(Image.fromarray(read_working_copy(path)), 192)
+        return Version(record, thumbnail, count_pixels(path), path.stat().st_size, **scores)
 
     return saved
 
@@ -60,7 +63,7 @@ def test_a_png_is_kept_and_not_its_jpeg(drawings, version):
 
 
 def test_the_file_that_lies_like_the_archive_is_kept(drawings, version):
-    copy = version("a.png", drawings[0].rotate(90, expand=True), turned=1.2)
+    copy = version("a.png", drawings[0].rotate(90, expand=True), rotated=1.2)
     assert listed([copy, version("b.png", drawings[0])]) == [("a.png", "b.png", "rotated")]
 
 

@@ -20,7 +20,7 @@ _MUCH_LARGER = 1.5  # Times as many pixels.
 # Smaller differences are within the error of an alignment or of a JPEG.
 _LEAST_SLANT, _LEAST_CROP, _LEAST_CLIPPED = 0.012, 0.014, 0.01
 _MUCH_CLIPPED = 0.08
-_LEAST_NEGATIVE_GAP, _LEAST_TURNED_GAP = 0.5, 0.02
+_LEAST_INVERSION_GAP, _LEAST_ROTATION_GAP = 0.5, 0.02
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Version:
         thumbnail: A JPEG.
         pixels: The file's number of pixels, at its full size.
         inverted: Its inversion score, which is the same for all files in a tiny archive.
-        turned: Its rotation score, likewise.
+        rotated: Its rotation score, likewise.
         mislabelled: Whether its label is likely wrong.
     """
 
@@ -40,7 +40,7 @@ class Version:
     pixels: int
     file_size: int
     inverted: float = 0.0
-    turned: float = 1.0
+    rotated: float = 1.0
     mislabelled: bool = False
 
     @cached_property
@@ -59,7 +59,7 @@ def differences(copy: Version, original: Version) -> list[str]:
     holds = {
         "the same pixels": copy.record.content == original.record.content,
         "smaller": original.pixels >= _MUCH_LARGER * copy.pixels,
-        "rotated": found and (_is_slanted(found) or _is_turned(found)),
+        "rotated": found and (_is_slanted(found) or _is_sideways(found)),
         "mirrored": found and _area(found) < 0,
         "inverted": found and found.inverted,
         "cropped": found and not _is_slanted(found) and abs(_area(found)) > 1 + _LEAST_CROP,
@@ -75,11 +75,11 @@ def _advantages(one: Version, other: Version) -> Iterator[float]:
         yield _seam(other.grey, back) - _seam(one.grey, found.transform)
     yield _beyond(np.log(one.pixels / other.pixels), np.log(_MUCH_LARGER))
     if not found or found.inverted:
-        yield _beyond(other.inverted - one.inverted, _LEAST_NEGATIVE_GAP)
+        yield _beyond(other.inverted - one.inverted, _LEAST_INVERSION_GAP)
     if found and found.inverted:
         yield _centre_brightness(one.grey) - _centre_brightness(other.grey)
-    if not found or _is_turned(found):
-        yield _beyond(other.turned - one.turned, _LEAST_TURNED_GAP)
+    if not found or _is_sideways(found):
+        yield _beyond(other.rotated - one.rotated, _LEAST_ROTATION_GAP)
     less_clipped = _clipped(other.grey) - _clipped(one.grey)
     yield _beyond(less_clipped, _MUCH_CLIPPED)  # Clipping moves edges, and so looks like a crop.
     if found:
@@ -87,7 +87,7 @@ def _advantages(one: Version, other: Version) -> Iterator[float]:
     yield _beyond(less_clipped, _LEAST_CLIPPED)
     yield one.pixels - other.pixels
     yield other.mislabelled - one.mislabelled
-    if found and _area(found) > 0 and not _is_turned(found):  # They differ only in their compression.
+    if found and _area(found) > 0 and not _is_sideways(found):  # They differ only in their compression.
         yield one.file_size - other.file_size
     yield _beyond(np.log(one.file_size / other.file_size), np.log(_MUCH_LARGER))  # Saved again, with a loss.
 
@@ -111,7 +111,7 @@ def _is_slanted(found: Alignment) -> bool:
     return bool(abs(found.transform[:, :2]).min(1).mean() > _LEAST_SLANT)
 
 
-def _is_turned(found: Alignment) -> bool:
+def _is_sideways(found: Alignment) -> bool:
     """Whether one image is on its side or upside down, relative to the other."""
     return bool(found.transform[1, 1] < abs(found.transform[1, 0]))
 
@@ -159,7 +159,7 @@ def with_duplicates(
         versions = {at: version(at) for at in group}
         original = reduce(better, versions.values())
         kept = next(at for at in group if versions[at] is original)
-        doubts = [_doubt(finding) for finding in about.pop(original.record.id, ())]
+        suspicions = [_note_on_original(finding) for finding in about.pop(original.record.id, ())]
         for at in (at for at in group if at != kept):
             copy, altered = versions[at].record, differences(versions[at], original)
             notes = [", ".join(altered)]
@@ -169,7 +169,7 @@ def with_duplicates(
                 notes.append(f"crosses the split: {copy.side} and {original.record.side}")
             if len({labels[at], labels[kept]} - {None}) > 1:
                 notes.append(f"labels disagree: {labels[at]} and {labels[kept]}")
-            note = "; ".join(filter(None, (*notes, *doubts)))
+            note = "; ".join(filter(None, (*notes, *suspicions)))
             yield Finding(
                 copy, "duplicate", agreement[at], original.record.id, note, [("original", original.record)]
             )
@@ -177,7 +177,7 @@ def with_duplicates(
         yield from remaining
 
 
-def _doubt(finding: Finding) -> str:
+def _note_on_original(finding: Finding) -> str:
     if finding.kind == "label":
         return f"the kept file's likelier label is {finding.other or 'none'}"
     return f"the kept file may be {'an outlier' if finding.kind == 'outlier' else finding.kind}"

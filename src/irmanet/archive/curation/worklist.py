@@ -1,5 +1,7 @@
-"""The table of labels that a user fills in, round by round. ``train`` reads it unchanged."""
+"""The images that ``suggest`` chooses from, and the table that a user fills in and ``train`` then reads."""
 
+import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,6 +9,8 @@ from pathlib import Path
 
 from irmanet.core.files import write_csv
 from irmanet.core.spelling import column_name
+from irmanet.core.terminal import log
+from irmanet.data.folders import users_files, without_masks
 from irmanet.data.label_checks import doubts, log_how_labels_were_read
 from irmanet.data.label_table import read_label_table
 from irmanet.data.readers.tables import Table, image_path, read_table
@@ -15,6 +19,7 @@ from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import Scheme
 
 _HEADINGS = ("image", "label")
+_UNDECODED = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Worklist:
             raise IrmanetError(first_few(problems, "\n", limit=5))
         if lost := [f"{record.place}: {record.id}" for record in found if not record.path.is_file()]:
             raise IrmanetError(
-                "These images are not there. Mend or remove their rows:\n" + first_few(lost, "\n")
+                "These images do not exist. Correct or remove their rows:\n" + first_few(lost, "\n")
             )
         files = {record.id: record.path for record in found}
         return cls(
@@ -72,3 +77,21 @@ def _from(home: Path, file: Path) -> str:
     """Return a file's path, relative if it is below ``home``, so that table and images can move together."""
     file, home = file.parent.resolve() / file.name, home.resolve()
     return (file.relative_to(home) if file.is_relative_to(home) else file).as_posix()
+
+
+def images_below(path: Path, also: Sequence[Path]) -> list[Record]:
+    """List the images below ``path`` and in ``also``, each file once, named by ``real_name``."""
+    if not path.exists():
+        raise IrmanetError(f"There is no {path}.")
+    below = without_masks(path, users_files(path)) if path.is_dir() else [path]
+    files = {real_name(file): file for file in (*also, *below)}
+    for name in [name for name, file in files.items() if _UNDECODED.search(str(file.absolute()))]:
+        log(f"{files.pop(name)}: its name is not UTF-8, so no table can name it. Rename it.")
+    if not files:
+        raise IrmanetError(f"There are no image files in {path}.")
+    return [Record(name, str(path), files[name], {}) for name in sorted(files)]
+
+
+def real_name(file: Path) -> str:
+    """Return the same name for all paths to one file. ``Path.resolve`` would raise on a symlink loop."""
+    return os.path.realpath(file)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from irmanet.models.backbone import Architecture, Backbone
 from irmanet.models.discriminant.packing import can_pack, packed_features
 from irmanet.models.discriminant.prototypes import Whitening
-from irmanet.models.discriminant.upright import COSINE_FLOOR, Undoing, Upright, undone
+from irmanet.models.discriminant.upright import COSINE_FLOOR, Undoing, Upright, corrected
 from irmanet.ops.constants import Constants
 
 _STORED_NAME = "trunk"  # What saved models call the backbone's weights.
@@ -23,7 +23,15 @@ class Views(nn.Module):
     """Runs the backbone on each channel as a separate view, and whitens the concatenated features."""
 
     def __init__(
-        self, architecture: Architecture, size: int, grid: int, taps: list[int] | None, views: int, rank: int
+        self,
+        architecture: Architecture,
+        size: int,
+        grid: int,
+        taps: list[int] | None,
+        views: int,
+        rank: int,
+        *,
+        pretrained: Backbone | None = None,
     ) -> None:
         super().__init__()
         self.arguments = {
@@ -34,11 +42,8 @@ class Views(nn.Module):
             "views": views,
             "rank": rank,
         }
-        self.use(Backbone(architecture, size, grid, taps=taps))
+        self.add_module(_STORED_NAME, pretrained or Backbone(architecture, size, grid, taps=taps))
         self.metric = Whitening(views * self.backbone.width, rank)
-
-    def use(self, backbone: Backbone) -> None:
-        self.add_module(_STORED_NAME, backbone)
 
     @property
     def backbone(self) -> Backbone:
@@ -134,23 +139,23 @@ class WholeAndField(Undoing):
         as_given = inputs[:, : self._views + 1]
         if self.upright is None:
             return self.join(self._features(as_given))[0], inputs.new_zeros(inputs.shape[0], dtype=torch.long)
-        alterations, leads = self.upright(self._features(as_given[:, -1:], self._sizes[1]))
-        embeddings, fits = self._embed_where(leads < self.margins.beyond_doubt, as_given)
-        others, other_fits = self._embed_where(self.worth_trying(leads), undone(inputs, alterations))
-        kept = leads * other_fits > self.margins.to_keep * fits
+        alterations, margins = self.upright(self._features(as_given[:, -1:], self._sizes[1]))
+        embeddings, fits = self._embed_where(margins < self.margins.beyond_doubt, as_given)
+        others, other_fits = self._embed_where(self.worth_trying(margins), corrected(inputs, alterations))
+        kept = margins * other_fits > self.margins.to_keep * fits
         return others.where(kept[:, None], embeddings), alterations * kept
 
     def after_undoing(self, inputs: Tensor, alterations: Tensor) -> Tensor:
         """Embed the inputs after correcting the given alterations."""
-        return self.join(self._features(undone(inputs, alterations) if self.upright else inputs))[0]
+        return self.join(self._features(corrected(inputs, alterations) if self.upright else inputs))[0]
 
-    def worth_trying(self, leads: Tensor) -> Tensor:
-        return leads > self.margins.to_try
+    def worth_trying(self, margins: Tensor) -> Tensor:
+        return margins > self.margins.to_try
 
     def join(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Turn concatenated view and field features into embeddings, and their fit to the nearest class."""
-        of_views, overview = features.split(self._widths, dim=1)
-        whole, field = self.whole(of_views), self.field(overview)
+        of_views, of_field = features.split(self._widths, dim=1)
+        whole, field = self.whole(of_views), self.field(of_field)
         whole_fit, field_fit = (
             (whitened @ prototypes.T).amax(1).clamp(min=self.cosine_floor.value)
             for whitened, prototypes in zip(
@@ -160,7 +165,7 @@ class WholeAndField(Undoing):
         familiarity = (whole_fit / self.familiar_cosine).clamp(max=1)
         weight = self._whole_weight * familiarity**self.weighting.steepness
         joint = F.normalize(torch.cat([weight[:, None] * whole, field], dim=1))
-        final = self.weighting.final_weight * F.normalize(overview[:, -self.backbone.final_width :])
+        final = self.weighting.final_weight * F.normalize(of_field[:, -self.backbone.final_width :])
         return F.normalize(torch.cat([joint, final], dim=1)), whole_fit * field_fit
 
     def _embed_where(self, wanted: Tensor, views: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,6 @@
-"""A whitening of a frozen backbone's features, and a prototype for each class or set of labels."""
+"""The nearest-prototype classifier: a whitening of features, and a prototype for each class or label set."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +10,9 @@ from irmanet.models.heads import Head, Standardise
 from irmanet.models.inference import Traits
 
 _MOST_SETS = 512
-_DOUBT = 0.3  # The number of images at which a set's mean weighs as much as the sum of its labels' vectors.
+# The number of images at which a set's mean weighs as much as the sum of its labels' vectors.
+_SET_NOISE_VARIANCE = 0.3
+_ROWS_AT_ONCE = 2048
 
 
 class Whitening(nn.Module):
@@ -33,8 +37,8 @@ class Whitening(nn.Module):
     @classmethod
     def of(cls, features: Tensor, classes: Tensor, rank: int, shrinkage: float) -> tuple["Whitening", Tensor]:
         """Return a fitted whitening of at most this rank, and the class means that ``fit`` returns."""
-        metric = cls(features.shape[1], min(rank, *features.shape))
-        return metric, metric.fit(features, classes, shrinkage)
+        whitening = cls(features.shape[1], min(rank, *features.shape))
+        return whitening, whitening.fit(features, classes, shrinkage)
 
     def fit(self, features: Tensor, classes: Tensor, shrinkage: float) -> Tensor:
         """Fit the whitening, and return each class's whitened mean, not scaled to length one.
@@ -44,10 +48,7 @@ class Whitening(nn.Module):
         """
         self.scale.fit(features)
         scaled = self.scale(features)
-        counts = classes.bincount()
-        means = (
-            scaled.new_zeros(len(counts), scaled.shape[1]).index_add_(0, classes, scaled) / counts[:, None]
-        )
+        means = _class_means(scaled, classes, torch.arange(len(classes)))
         self.centre = means.mean(0)
         if rank := len(self.basis):
             _, spreads, directions = torch.svd_lowrank(scaled.sub_(means[classes]), rank, niter=1)
@@ -63,7 +64,64 @@ class Whitening(nn.Module):
         return centred - (centred @ self.basis.T * self.damping) @ self.basis
 
 
-def prototypes(means: Tensor, counts: Tensor, lineages: Tensor, hierarchy: float, doubt: float) -> Tensor:
+def _class_means(features: Tensor, classes: Tensor, rows: Tensor) -> Tensor:
+    """Average these rows by class, a few at a time, in float32. A class without rows gets zeros."""
+    sums = torch.zeros(int(classes.max()) + 1, features.shape[1])
+    for batch in rows.split(_ROWS_AT_ONCE):
+        sums.index_add_(0, classes[batch], features[batch].float())
+    return sums / classes[rows].bincount(minlength=len(sums)).clamp(min=1)[:, None]
+
+
+class NearestPrototype(nn.Module):
+    """Classifies features by their cosine similarity, after whitening, to a prototype of each class.
+
+    Attributes:
+        metric: The whitening, under its name in saved models.
+        prototypes: A row of length one for each class, or of zeros if nothing is known of the class.
+    """
+
+    prototypes: Tensor
+
+    def __init__(self, whitening: Whitening, prototypes: Tensor) -> None:
+        super().__init__()
+        self.metric = whitening
+        self.register_buffer("prototypes", prototypes)
+
+    @staticmethod
+    def fit(
+        features: Tensor,
+        classes: Tensor,
+        rank: int,
+        shrinkage: float,
+        to_prototypes: Callable[[Tensor], Tensor] = F.normalize,
+        rows: tuple[Tensor, Tensor] | None = None,
+    ) -> "NearestPrototype":
+        """Fit the whitening and the prototypes.
+
+        Args:
+            classes: Each row's class number. Without ``rows``, every number up to the highest occurs.
+            to_prototypes: Turns the whitened class means into prototypes.
+            rows: The rows to fit the whitening to, and the rows to average for the class means. By default
+                both are all rows. Only the first are copied, which bounds the memory for a large archive.
+        """
+        if rows is None:
+            whitening, means = Whitening.of(features, classes, rank, shrinkage)
+        else:
+            few, many = rows
+            _, numbers = classes[few].unique(return_inverse=True)
+            whitening, _ = Whitening.of(features[few].float(), numbers, rank, shrinkage)
+            means = whitening.whiten(whitening.scale(_class_means(features, classes, many)))
+            means *= classes[many].bincount(minlength=len(means))[:, None] > 0
+        return NearestPrototype(whitening, to_prototypes(means))
+
+    def cosines(self, features: Tensor) -> Tensor:
+        """From ``(B, width)`` to ``(B, classes)``."""
+        return self.metric(features) @ self.prototypes.T
+
+
+def prototypes(
+    means: Tensor, counts: Tensor, lineages: Tensor, hierarchy: float, noise_variance: float
+) -> Tensor:
     """Each class's direction, as the posterior mean of a Gaussian process over the code's trees.
 
     A class is modelled as a class vector plus a vector for every node above it. The mean of many images
@@ -72,11 +130,11 @@ def prototypes(means: Tensor, counts: Tensor, lineages: Tensor, hierarchy: float
     Args:
         lineages: ``(levels, classes)``, the node that each class has at each level.
         hierarchy: The variance of a node's vector. A class vector's variance is 1.
-        doubt: The noise variance: that of one image around its class.
+        noise_variance: The variance of one image around its class.
     """
     common_nodes = (lineages[:, :, None] == lineages[:, None, :]).sum(0)
     kernel = torch.eye(len(means)) + hierarchy * common_nodes
-    return F.normalize(kernel @ torch.linalg.solve(kernel + torch.diag(doubt / counts), means))
+    return F.normalize(kernel @ torch.linalg.solve(kernel + torch.diag(noise_variance / counts), means))
 
 
 class LabelSetHead(Head):
@@ -119,7 +177,7 @@ def set_prototypes(means: Tensor, counts: Tensor, sets: Tensor) -> Tensor:
     design, overall = known * (sets - prevalence), counts @ means / counts.sum()
     normal = design.T @ (weights * design) + torch.eye(sets.shape[1])
     sums = overall + design @ torch.linalg.solve(normal, (weights * design).T @ (means - overall))
-    return F.normalize(sums.lerp(means, weights / (weights + _DOUBT)))
+    return F.normalize(sums.lerp(means, weights / (weights + _SET_NOISE_VARIANCE)))
 
 
 def commonest_sets(sets: Tensor, counts: Tensor) -> Tensor:

@@ -2,14 +2,13 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from irmanet.models.discriminant.prototypes import Whitening
+from irmanet.models.discriminant.prototypes import NearestPrototype, Whitening
 from irmanet.ops.constants import Floor
 
-_TURNS = (None, "turned left", "upside down", "turned right")
+_ROTATIONS = (None, "turned left", "upside down", "turned right")
 # An alteration's number is its count of 90° rotations to the left, plus 4 if the image is inverted.
-ALTERATIONS = (*_TURNS, *(", ".join(filter(None, ["negative", turn])) for turn in _TURNS))
+ALTERATIONS = (*_ROTATIONS, *(", ".join(filter(None, ["negative", rotation])) for rotation in _ROTATIONS))
 COSINE_FLOOR = Floor(value=0.02)  # Ratios of smaller cosines would be noise.
 _RANK, _SHRINKAGE = 512, 0.3
 _MOST_CLASSES = 256
@@ -36,7 +35,7 @@ def embed_upright(embed: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
     return embed(inputs), inputs.new_zeros(inputs.shape[0], dtype=torch.long)
 
 
-def undone(views: Tensor, alterations: Tensor) -> Tensor:
+def corrected(views: Tensor, alterations: Tensor) -> Tensor:
     """Correct the alterations: from ``(B, 2V, S, S)``, views and then inverted views, to ``(B, V, S, S)``."""
     numbers, (as_given, inverted) = alterations[:, None, None, None], views.chunk(2, dim=1)
     views = torch.where(numbers >= 4, inverted, as_given)
@@ -44,22 +43,19 @@ def undone(views: Tensor, alterations: Tensor) -> Tensor:
     return torch.where(numbers % 4 >= 2, views.flip(-2, -1), views)
 
 
-class Upright(nn.Module):
+class Upright(NearestPrototype):
     """Detects alterations by a prototype per class and alteration, as what is up depends on the body part.
 
     Attributes:
         allowed: A mask of the alterations that may be corrected.
     """
 
-    prototypes: Tensor
     allowed: Tensor
     cosine_floor = COSINE_FLOOR
 
     def __init__(self, width: int, rank: int, classes: int) -> None:
-        super().__init__()
+        super().__init__(Whitening(width, rank), torch.zeros(classes * len(ALTERATIONS), width))
         self.arguments = {"width": width, "rank": rank, "classes": classes}
-        self.metric = Whitening(width, rank)
-        self.register_buffer("prototypes", torch.zeros(classes * len(ALTERATIONS), width))
         self.register_buffer("allowed", torch.ones(len(ALTERATIONS), dtype=torch.bool))
 
     @classmethod
@@ -87,18 +83,18 @@ class Upright(nn.Module):
         """Like ``of``, with every alteration allowed."""
         present, numbers = classes.unique(return_inverse=True)
         pairs = numbers[:, None] * len(ALTERATIONS) + torch.arange(len(ALTERATIONS))
-        metric, means = Whitening.of(features.flatten(0, 1), pairs.flatten(), _RANK, _SHRINKAGE)
-        upright = cls(features.shape[2], len(metric.basis), len(present))
-        upright.metric, upright.prototypes = metric, F.normalize(means)
+        fitted = cls.fit(features.flatten(0, 1), pairs.flatten(), _RANK, _SHRINKAGE)
+        upright = cls(features.shape[2], len(fitted.metric.basis), len(present))
+        upright.metric, upright.prototypes = fitted.metric, fitted.prototypes
         return upright
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return each image's likeliest alteration and its margin: its cosine over the upright cosine."""
-        cosines = self.cosines(features) * self.allowed
+        cosines = self.best_cosines(features) * self.allowed
         best, alterations = cosines.max(1)
         return alterations, best / cosines[:, 0]
 
-    def cosines(self, features: Tensor) -> Tensor:
+    def best_cosines(self, features: Tensor) -> Tensor:
         """Return ``(B, alterations)``: the cosine similarity to each alteration's nearest prototype."""
-        cosines = (self.metric(features) @ self.prototypes.T).unflatten(1, (-1, len(ALTERATIONS)))
+        cosines = self.cosines(features).unflatten(1, (-1, len(ALTERATIONS)))
         return cosines.amax(1).clamp(min=self.cosine_floor.value)

@@ -1,6 +1,7 @@
 """Prepared inputs on disk. A layer is computed once, whichever job or input asks for it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,43 @@ _CHUNK = 32
 _KEY_VERSION = 1
 
 
+def _settings(prepare: Prepare) -> list[object]:
+    weights = tensors_digest(prepare.state_dict())
+    return [type(prepare).__name__, prepare.arguments, weights, *retuned_constants(prepare)]
+
+
+class ImageInputs:
+    """Inputs that are cached image by image, so that all data sets with an image share its input.
+
+    Args:
+        prepare: Makes bytes, and draws nothing at random.
+
+    Attributes:
+        key: Identifies how the inputs are made.
+    """
+
+    def __init__(self, store: ImageStore, prepare: Prepare, device: torch.device) -> None:
+        self._store, self._prepare, self._device = store, prepare, device
+        self.key = f"{fingerprint(*_settings(prepare))}-{device.type}"
+
+    def of(self, contents: Sequence[str]) -> Tensor:
+        """Return a flat row of bytes for each working copy. A store that keeps no pixels keeps no rows."""
+        if self._store.keeps_pixels:
+            rows = self._store.cached(contents, lambda content: (f"input-{self.key}", content), self._compute)
+        else:
+            rows = list(self._compute(contents))
+        return torch.frombuffer(bytearray().join(rows), dtype=torch.uint8).view(len(contents), -1)
+
+    def _compute(self, contents: Sequence[str]) -> Iterator[bytes]:
+        copies = (
+            torch.tensor(one, device=self._device)[None] for one in self._store.working_copies(contents)
+        )
+        while originals := list(islice(copies, _CHUNK)):
+            with torch.no_grad(), true_float32():
+                rows = self._prepare(originals).cpu().numpy()
+            yield from (row.tobytes() for row in rows)
+
+
 class InputCache:
     """The inputs of one data set, computed on ``device`` when they are missing.
 
@@ -31,12 +69,15 @@ class InputCache:
 
     def __init__(self, root: Path, dataset: DataSet, device: torch.device) -> None:
         self._root, self._dataset, self._device = root, dataset, device
-        self._store = ImageStore(root)
+        self.store = ImageStore(root)
 
     def key(self, prepare: Prepare) -> str:
         """Identifies the rows that ``prepare`` makes of this data set."""
-        settings = prepare.arguments, tensors_digest(prepare.state_dict()), *retuned_constants(prepare)
-        return fingerprint(_KEY_VERSION, self._dataset.as_read, type(prepare).__name__, *settings)
+        return fingerprint(_KEY_VERSION, self._dataset.as_read, *_settings(prepare))
+
+    def contents(self, positions: Iterable[int]) -> list[str]:
+        """The digests under which the store has these records' working copies."""
+        return [str(self._dataset.records[at].working_copy) for at in positions]
 
     def rows(self, prepare: Prepare) -> np.ndarray:
         """Return one input for each record, memory-mapped so that the process holds no copy."""
@@ -54,9 +95,7 @@ class InputCache:
         """The layers of these records as ``(C, H, W)`` bytes on the device, a few records at a time."""
         with progress(task, len(positions)) as bar:
             for start in range(0, len(positions), _CHUNK):
-                contents = [
-                    str(self._dataset.records[at].working_copy) for at in positions[start : start + _CHUNK]
-                ]
+                contents = self.contents(positions[start : start + _CHUNK])
                 for layer in layers:
                     self._complete(contents, layer)
                 yield [
@@ -74,26 +113,23 @@ class InputCache:
                     seed_generators(derive_seed(key, number))
                     rows = prepare.assemble(stacks).cpu().numpy()
                 if number == 0:
-                    header = {
-                        "descr": rows.dtype.str,
-                        "fortran_order": False,
-                        "shape": (count, *rows.shape[1:]),
-                    }
+                    shape = (count, *rows.shape[1:])
+                    header = {"descr": rows.dtype.str, "fortran_order": False, "shape": shape}
                     np.lib.format.write_array_header_1_0(file, header)
                 file.write(rows.tobytes())
 
     def _complete(self, contents: Sequence[str], layer: Layer) -> None:
         folder = self._folder(layer)
-        if all(self._store.has(content, folder) for content in contents):
+        if all(self.store.has(content, folder) for content in contents):
             return
-        with exclusive(self._store.root / folder), true_float32():
-            missing = [content for content in set(contents) if not self._store.has(content, folder)]
+        with exclusive(self.store.root / folder), true_float32():
+            missing = [content for content in set(contents) if not self.store.has(content, folder)]
             results = layer.apply_to_each([self._load(content, ORIGINAL) for content in missing])
             for content, result in zip(missing, results, strict=True):
-                self._store.save(content, folder, result[0].cpu().numpy())
+                self.store.save(content, folder, result[0].cpu().numpy())
 
     def _folder(self, layer: Layer) -> str:
         return ORIGINAL if layer.name == ORIGINAL else f"{layer.key}-{self._device.type}"
 
     def _load(self, content: str, layer: str) -> Tensor:
-        return torch.from_numpy(self._store.load(content, layer))[None].to(self._device)
+        return torch.from_numpy(self.store.load(content, layer))[None].to(self._device)
