@@ -18,7 +18,7 @@ SUMMARIES = {
     "search": "find similar radiographs",
     "export": "write a model's network as ONNX",
     "check": "read a data set, and report its counts and problems",
-    "audit": "find wrong labels, copies, negatives, turned images and outliers",
+    "audit": "find wrong labels, copies, outliers, and inverted or rotated images",
     "suggest": "choose the images to label next",
     "preview": "draw the six inputs and the Radon projections of an image",
     "score": "the official IRMA error of a file of predictions",

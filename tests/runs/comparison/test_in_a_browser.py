@@ -10,8 +10,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from irmanet.archive.curation.findings import KINDS, Audit, Finding
-from irmanet.archive.curation.pages import write_audit
+from irmanet.archive.curation.findings import KINDS, Audit, Finding, write_audit
 from irmanet.archive.searching import Match, report_matches
 from irmanet.data.records import Record
 from irmanet.evaluation.class_page import ClassPage
