@@ -84,8 +84,15 @@ def drawing(real):
 
 
 _forks = multiprocessing.get_context("forkserver")
+# A job imports these on first use, which would cost every fork half a second.
+_LATE_IMPORTS = (
+    "alembic.script",
+    "mlflow.store.tracking.sqlalchemy_store",
+    "sklearn.cluster",
+    "sklearn.ensemble",
+)
 _forks.set_forkserver_preload(
-    ["irmanet.launch.launching", "irmanet.launch.resuming", "torch._dynamo", __name__]
+    ["irmanet.launch.launching", "irmanet.launch.resuming", "torch._dynamo", __name__, *_LATE_IMPORTS]
 )
 
 
@@ -129,7 +136,7 @@ def wait_until(condition, seconds=120):
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError("the condition did not come true")
-        time.sleep(0.002)
+        time.sleep(0.01)
 
 
 def shard_process(folder):

@@ -7,7 +7,7 @@ import pytest
 from irmanet import Annotator
 from irmanet.errors import IrmanetError
 from tests.harness import NETWORK
-from tests.launch.test_resuming import EVERY_STEP, interrupt
+from tests.launch.stopping import EVERY_STEP, interrupt
 from tests.permissions import unreadable
 
 PREDICT, SEARCH = ("predict", "run", "a.png"), ("search", "run", "a.png")

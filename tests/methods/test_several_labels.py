@@ -13,7 +13,7 @@ from irmanet import Annotator
 from irmanet.core.files import read_csv, write_csv
 from irmanet.runs.serving import _load_pyfunc
 from tests.harness import METHODS, assert_same_result, metrics_of
-from tests.launch.test_resuming import EVERY_STEP, interrupt
+from tests.launch.stopping import EVERY_STEP, interrupt
 
 LABELS = ("left", "low", "top")
 PATCHES = (np.s_[18:30, 2:14], np.s_[34:46, 30:42], np.s_[2:14, 26:38])
