@@ -9,7 +9,7 @@ from benchmarks.measuring import irmanet
 from irmanet.core.files import read_csv, read_json
 from irmanet.evaluation.intervals import mean_interval
 from irmanet.irma import irma_error
-from irmanet.launch.hydra.overrides import quoted
+from irmanet.launch.hydra.internals import quoted
 
 WHOLE = ("model.field=null", "input=views")
 ONE_VIEW = ("model.field=null", "input=original", "input.size=224")

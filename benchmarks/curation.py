@@ -19,7 +19,7 @@ from irmanet.core.files import read_csv, read_json, write_csv
 from irmanet.data.dataset import read_images
 from irmanet.data.image_store import identify
 from irmanet.data.splits import related_groups
-from irmanet.launch.hydra.overrides import quoted
+from irmanet.launch.hydra.internals import quoted
 
 ROUNDS, COUNT = 5, 20
 

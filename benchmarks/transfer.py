@@ -16,7 +16,7 @@ from irmanet import Annotator
 from irmanet.core.files import read_json
 from irmanet.data.irma_files import read_irma
 from irmanet.data.readers.images import read_working_copy
-from irmanet.launch.hydra.overrides import quoted
+from irmanet.launch.hydra.internals import quoted
 
 SHARES = (1.0, 0.9, 0.75, 0.5)
 ALTERED = {

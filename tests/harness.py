@@ -92,7 +92,7 @@ _LATE_IMPORTS = (
     "sklearn.ensemble",
 )
 _forks.set_forkserver_preload(
-    ["irmanet.launch.launching", "irmanet.launch.resuming", "torch._dynamo", __name__, *_LATE_IMPORTS]
+    ["irmanet.launch.folders", "irmanet.launch.resuming", "torch._dynamo", __name__, *_LATE_IMPORTS]
 )
 
 
@@ -145,7 +145,7 @@ def shard_process(folder):
     def found():
         time.sleep(0.05)
         lines = ((process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
-        shards = [(process, words[-2]) for process, words in lines if "irmanet.launch.shard_job" in words]
+        shards = [(process, words[-2]) for process, words in lines if "irmanet.launch.shards" in words]
         processes.extend(process for process, place in shards if place.startswith(str(folder)))
         return processes
 

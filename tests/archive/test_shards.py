@@ -3,10 +3,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from tests.archive.test_progress import INDEX, PREDICT, written
 
 from irmanet.errors import IrmanetError
-from irmanet.launch import shard_job, worker
+from irmanet.launch import shards, worker
+from tests.archive.test_prediction_cache import INDEX, PREDICT, written
 from tests.harness import finish, shard_process, start, wait_until
 from tests.slurm import private_slurm
 
@@ -23,7 +23,7 @@ def failures(monkeypatch, passes):
         (folder / "job.log").touch()
         passes.stop_after = passes.count + 2 if folder.name in stopping else None
         try:
-            shard_job.run_shard(folder, shard_job.Order.parse(task.order))
+            shards.run_shard(folder, shards.Order.parse(task.order))
         except KeyboardInterrupt:
             stopping.remove(folder.name)
         passes.stop_after = None

@@ -10,7 +10,7 @@ import pytest
 from irmanet.core.files import read_csv
 from irmanet.data.readers import files
 from irmanet.data.readers import images as reader
-from irmanet.launch import shard_job, worker
+from irmanet.launch import shards, worker
 from irmanet.models.annotator import Annotator
 from irmanet.models.retrieval import Index
 
@@ -104,7 +104,7 @@ def test_unmounting_during_the_listing_writes_nothing(command, monkeypatch):
 
 def test_unmounting_under_the_shards_keeps_the_output(command, passes, after_three_images, monkeypatch):
     def run_here(task, number):
-        shard_job.run_shard(task.folders[number], shard_job.Order.parse(task.order))
+        shards.run_shard(task.folders[number], shards.Order.parse(task.order))
 
     monkeypatch.setattr(worker.Task, "run", run_here)
     command(PREDICT)

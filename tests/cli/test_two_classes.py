@@ -8,7 +8,7 @@ import pytest
 
 from irmanet.core.files import read_csv, write_csv
 from irmanet.errors import IrmanetError
-from irmanet.launch.tuning.record import Search
+from irmanet.launch.study import Tuning
 from irmanet.methods.training_plan import TrainingPlan
 from irmanet.models.annotator import Annotator
 from irmanet.runs.folder import RunFolder
@@ -143,5 +143,5 @@ def test_the_list_of_runs_gives_a_cross_validations_mean(home, irmanet):
 
 @pytest.mark.parametrize(("stored_format", "name"), [(1, "val/macro_f1"), (2, "val/f1")])
 def test_a_search_ranks_by_what_its_metric_meant_when_it_began(home, stored_format, name):
-    metrics = Search.model_construct(format=stored_format).metrics_of(RunFolder(home / "named"))
+    metrics = Tuning.model_construct(format=stored_format).metrics_of(RunFolder(home / "named"))
     assert metrics["val/f1"] == metrics_of(home / "named")[name]

@@ -10,9 +10,9 @@ import yaml
 from mlflow import MlflowClient
 
 from irmanet.core.files import read_csv
+from irmanet.launch.folders import _new_folder
 from irmanet.launch.hydra.composing import compose_launch
 from irmanet.launch.launchers import share_out
-from irmanet.launch.launching import _new_folder
 from irmanet.methods.forest import KeypointForest
 from irmanet.runs.folder import locked
 from irmanet.runs.mlflow.store import configured_server, open_store
@@ -228,6 +228,15 @@ def test_a_users_files_are_not_overwritten_by_a_run(work, irmanet):
 
 def test_launches_in_one_second_get_folders_of_their_own(work):
     assert len({_new_folder(work) for _ in range(5)}) == 5
+
+
+def test_a_run_that_lost_its_metrics_is_not_sent_back_to_resume(work, irmanet, trained):
+    run = shutil.copytree(trained("forest"), work / "run")
+    (run / "metrics.json").unlink()
+    shown = irmanet("resume", "run", expect=1).out
+    assert "run has finished, but its metrics.json is gone" in shown
+    assert shown.endswith("irmanet train --like run\n")
+    assert "irmanet resume" not in shown
 
 
 def test_a_later_format_is_refused_rather_than_misread(work, irmanet, trained):

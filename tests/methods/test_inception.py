@@ -5,7 +5,7 @@ import timm
 import torch
 import yaml
 
-from irmanet.launch.hydra.state import CONF
+from irmanet.launch.hydra.internals import CONF
 from irmanet.models.backbone import Backbone
 from irmanet.training.modules import Classifier
 

@@ -1,4 +1,4 @@
-# A search: each trial's values are chosen by how the earlier ones did on the validation images.
+# Tuning: each trial's values are chosen by how the earlier ones did on the validation images.
 defaults:
   - sampler: tpe
   - _self_

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import argcomplete
 from argcomplete.completers import FilesCompleter
 
-from irmanet.cli.commands import SUMMARIES, command_module
+from irmanet.cli import SUMMARIES, command_module
 from irmanet.errors import IrmanetError
 
 _TRAINS_FLAGS_WITH_A_VALUE = ("--like", "-cd", "--config-dir", "--trust", "-c", "--cfg", "-p", "--package")
@@ -62,7 +62,7 @@ class _Declarations(ArgumentParser):
 
 
 def _overrides(prefix: str, config_dir: Path | None) -> list[str]:
-    from irmanet.launch.hydra.completing import PATH_KEYS, completions
+    from irmanet.launch.hydra.overrides import PATH_KEYS, completions
 
     key, equals, value = prefix.partition("=")
     if equals and key.lstrip("+") in PATH_KEYS:

@@ -39,7 +39,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     )
     arguments = parser.parse_intermixed_args(argv)
 
-    from irmanet.launch.tuning.summary import with_best_trials
+    from irmanet.launch.study import with_best_trials
     from irmanet.runs.comparison.report import report
 
     report(best_trials=with_best_trials, **vars(arguments))

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,13 +16,14 @@ from irmanet.core.plugins.sources import forget_edited
 from irmanet.core.signals import Interrupted, stop_request
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composing import compose_launch
+from irmanet.launch.hydra.internals import check_launcher
 from irmanet.launch.hydra.job import read_record
 from irmanet.launch.like import Like
 from irmanet.launch.trust import trusted_folders
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import RunFolder, locked
 
 if TYPE_CHECKING:
-    from irmanet.launch.launching import Launched
+    from irmanet.launch.sweep import Jobs
     from irmanet.models.annotator import Annotator
 
 
@@ -53,20 +54,20 @@ class SweepResult:
 
 
 @dataclass(frozen=True)
-class SearchResult(SweepResult):
+class TuningResult(SweepResult):
     """A finished tuning. ``runs`` leaves out the trials that failed, and ``best`` is chosen on validation."""
 
     best: RunResult
 
 
-def start(
+def launch(
     overrides: Sequence[str],
     multirun: bool,
     config_dir: Path | None,
     like: Path | None,
     trust: Collection[str],
-) -> "Launched":
-    """Check a command line, and run its jobs."""
+) -> "Jobs":
+    """Check a command line, and run its jobs. A job that fails says so in its folder."""
     forget_edited()
     base = read_like(like) if like else None
     with instantiate.importing_from(trusted_folders([RunFolder(base.path)] if base else [], trust, False)):
@@ -74,28 +75,34 @@ def start(
     homes = [request.folder] if request.folder else [job.config.output_root for job in request.jobs]
     if base and any(home.is_relative_to(base.path) for home in homes):
         raise IrmanetError(f"A run that is like {like} cannot go into that folder. Name another one.")
+    check_launcher(request.launcher)
 
+    from irmanet.launch.folders import home_of, plan_grid
+    from irmanet.launch.launchers import runs_here
+    from irmanet.launch.preflight import Preflight
+    from irmanet.launch.sweep import run_all
+
+    plan = plan_grid
     if request.space:
-        from irmanet.launch.tuning.running import launch_tuning
+        from irmanet.launch.tuning import plan_tuning  # It loads Optuna.
 
-        return launch_tuning(request, request.space, config_dir, base)
+        plan = plan_tuning
 
-    from irmanet.launch.launching import launch
-
-    return launch(request)
+    with instantiate.importing_from(folder for job in request.jobs for folder in job.hydra.import_folders):
+        place = plan(request, Preflight(runs_here(request.launcher)))
+        with locked(home := home_of(request)):
+            run_all(jobs := place(home))
+    return jobs
 
 
 def read_like(path: Path) -> Like:
     run = RunFolder(path.expanduser().resolve())
     if not run.exists:
-        raise IrmanetError(f"--like {path}: that is no run. Of a sweep, name one of its subfolders.")
+        raise IrmanetError(f"--like {path}: that is no run. For a sweep, name one of its subfolders.")
     values = run.config()
     for key, value in read_record(run).in_folder.items():  # These values name the run's folder.
         *groups, name = key.split(".")
-        group = values
-        for part in groups:
-            group = group[part]
-        group[name] = value
+        reduce(dict.__getitem__, groups, values)[name] = value
     return Like(run.path, values, run.state.choices)
 
 
@@ -115,24 +122,24 @@ def train(
             stop_request.listening() if takes_signals else nullcontext(),
             instantiate.importing_from([Path(script).resolve().parent] if script else []),
         ):
-            launched = start(overrides, multirun, config_dir, like, trust)
+            jobs = launch(overrides, multirun, config_dir, like, trust)
     except Interrupted as stop:
         if stop.code == 128 + signal.SIGINT:
             raise KeyboardInterrupt from None
         raise
     finally:
         stop_request.received.clear()
-    if not launched.succeeded:
-        run = next((run for run in launched.runs if not run.finished), None)
+    if not jobs.succeeded:
+        run = next((run for run in jobs.runs if not run.finished), None)
         details = f" See {run.traceback}." if run and run.traceback.exists() else ""
         reason = (run.state.error or run.state.status) if run else "it has no valid trial."
-        raise IrmanetError(f"{run.path if run else launched.home} did not finish: {reason}{details}")
+        raise IrmanetError(f"{run.path if run else jobs.home} did not finish: {reason}{details}")
     results = {
         run: RunResult(run.path, run.metrics(), instantiate.packages_named(run.config()))
-        for run in launched.runs
+        for run in jobs.runs
         if run.finished
     }
     runs = list(results.values())
-    if launched.best:
-        return SearchResult(launched.home, runs, results[launched.best])
-    return SweepResult(launched.home, runs) if launched.multirun else runs[0]
+    if jobs.best:
+        return TuningResult(jobs.home, runs, results[jobs.best])
+    return SweepResult(jobs.home, runs) if jobs.sweep else runs[0]

@@ -17,7 +17,7 @@ from irmanet.errors import NO_USE_RESUMING, IrmanetError, explain, out_of_memory
 from irmanet.evaluation.evaluator import SplitScores
 from irmanet.evaluation.reporting import draw_reconstructions
 from irmanet.irma import Terms
-from irmanet.launch.hydra.job import Callbacks, run_as_hydra_would
+from irmanet.launch.hydra.job import Callbacks, around_job
 from irmanet.launch.initial_weights import seen_before
 from irmanet.launch.preflight import Preflight, require_same_sources
 from irmanet.methods.method import Fitted
@@ -58,7 +58,8 @@ def run_job(run: Run, preflight: Preflight, callbacks: Callbacks) -> str | None:
             tracker.publish()
             with stop_request.undisguised():
                 data = preflight.reader.bring_up_to_date(run, config)
-                run_as_hydra_would(run, lambda *_: _train(run, config, data, tracker), callbacks)
+                with around_job(run, _train, callbacks):
+                    _train(run, config, data, tracker)
     except Interrupted:
         close(run, "KILLED")
         log(f"{run.state.name} was stopped.")

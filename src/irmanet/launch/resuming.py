@@ -4,10 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, cast
-
-from hydra.core.override_parser.types import Override
-from omegaconf import OmegaConf
+from typing import Any
 
 from irmanet.core.files import duplicate, is_writable
 from irmanet.core.plugins.instantiate import TARGET, importing_from
@@ -23,16 +20,15 @@ from irmanet.core.settings import (
 )
 from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError, would_repeat
-from irmanet.launch.hydra.job import read_record, write_record
-from irmanet.launch.hydra.overrides import is_for_launcher, parse_overrides, with_quoted_paths
-from irmanet.launch.hydra.settings import placed
-from irmanet.launch.hydra.state import hydra_loader, load
+from irmanet.launch.hydra.internals import Override, parse_overrides
+from irmanet.launch.hydra.job import placed, read_record, write_record
+from irmanet.launch.hydra.launcher import changed_launcher, is_for_launcher
+from irmanet.launch.hydra.overrides import with_quoted_paths
 from irmanet.launch.launchers import runs_here
 from irmanet.launch.preflight import Preflight
-from irmanet.launch.sweep import Sweep, run_all
+from irmanet.launch.sweep import Jobs, Sweep, run_all
 from irmanet.launch.trust import require_launcher, trusted_folders
-from irmanet.launch.tuning.checks import reopen_tuning, sizes
-from irmanet.launch.tuning.running import run_tuning
+from irmanet.launch.tuning import Trials, reopen_tuning, sizes
 from irmanet.runs.config import Continuation, RunConfig
 from irmanet.runs.folder import Run, locked, runs_in
 from irmanet.runs.layout import File, RunState
@@ -77,15 +73,13 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
         preflight = Preflight(runs_here(sweep.launcher) if sweep else True)
         checked = {run: (config, preflight.check(config, run)) for run, config in plans.items() if config}
         applied = {_apply(run, *checked[run], home) if run in checked else run: None for run in plans}
-        if sweep:
-            sweep.save()
         if tuning and sweep:
-            return run_tuning(tuning, sweep, preflight).succeeded
+            return run_all(Trials(tuning, sweep, preflight))
         folders = list(applied)
         if sweep or folders[0].path == home:
-            return run_all(home, folders, sweep, preflight)
+            return run_all(Jobs(home, folders, sweep, preflight))
         with locked(folders[0].path):
-            return run_all(folders[0].path, folders, None, preflight)
+            return run_all(Jobs(folders[0].path, folders, None, preflight))
 
 
 def _dotted(changes: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -135,17 +129,7 @@ def _relaunched(sweep: Sweep | None, overrides: Sequence[Override]) -> Sweep | N
             )
     if sweep is None or not overrides:
         return sweep
-    with hydra_loader() as loader:
-        chosen = [str(o.input_line) for o in overrides if o.key_or_group == "hydra/launcher"]
-        launcher = load(loader, chosen).hydra.launcher if chosen else OmegaConf.create(sweep.launcher)
-        OmegaConf.set_struct(launcher, True)
-        for override in overrides:
-            if key := override.key_or_group.partition("hydra.launcher.")[2]:
-                OmegaConf.update(launcher, key, override.value(), force_add=override.is_add())
-    settings = cast(dict[str, Any], OmegaConf.to_container(launcher))
-    if not isinstance(n_jobs := settings.get("n_jobs", 1), int) and "${" not in str(n_jobs):
-        raise IrmanetError(f"hydra.launcher.n_jobs={n_jobs} is not a whole number.")
-    return Sweep(sweep.path, settings)
+    return Sweep(sweep.path, changed_launcher(sweep.launcher, overrides))
 
 
 def _plan(runs: Sequence[Run], changes: dict[str, Any]) -> dict[Run, RunConfig | None]:

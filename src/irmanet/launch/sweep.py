@@ -1,7 +1,7 @@
 """Runs a launch's jobs to their end, and prints their results and what to do next."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,19 +9,23 @@ from typing import Any
 from irmanet.core.files import read_json, write_json
 from irmanet.core.signals import stop_request
 from irmanet.core.terminal import as_typed, log, print_table
-from irmanet.errors import would_repeat
+from irmanet.errors import IrmanetError, would_repeat
 from irmanet.evaluation.one_vs_rest import is_of_finding
 from irmanet.evaluation.stored_answers import read_classes
 from irmanet.irma import Scheme
 from irmanet.irma.schemes import positive_class
+from irmanet.launch.hydra.internals import check_launcher
 from irmanet.launch.hydra.job import Callbacks, around_launch
-from irmanet.launch.job import run_job
-from irmanet.launch.launchers import close_if_abandoned, is_sequential, run_with_launcher
+from irmanet.launch.hydra.launcher import for_each_run
+from irmanet.launch.job import close, run_job
+from irmanet.launch.launchers import hand_over, is_sequential
 from irmanet.launch.preflight import Preflight
 from irmanet.launch.trust import remember_launcher
-from irmanet.launch.worker import needs_own_process, run_in_own_process
+from irmanet.launch.worker import RunTask, needs_subprocess, run_in_subprocess
+from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import FolderInUseError, RunFolder, RunState, locked
 
+FORMAT = 1
 _METRICS = {
     "val accuracy": ("val/accuracy", "{:.1%}"),
     "test accuracy": ("test/accuracy", "{:.1%}"),
@@ -39,10 +43,168 @@ _METRICS = {
 _ONLY_OF_A_FINDING = ("sensitivity", "specificity")
 _FINDING, _MODEL = "finding", "saved model"
 
-FORMAT = 1
+
+@dataclass(frozen=True)
+class Sweep:
+    """A folder of runs, and the config of the launcher that runs them."""
+
+    path: Path
+    launcher: dict[str, Any]
+
+    @classmethod
+    def at(cls, path: Path) -> "Sweep | None":
+        file = path / "sweep.json"
+        return cls(path, read_json(file, FORMAT)["launcher"]) if file.is_file() else None
+
+    def save(self) -> None:
+        write_json(self.path / "sweep.json", {"format": FORMAT, "launcher": self.launcher})
+        remember_launcher(self.launcher)
 
 
-def print_closing_table(folders: Sequence[RunFolder], states: Sequence[RunState]) -> None:
+class Jobs:
+    """The jobs of a launch: one run, or a sweep's runs. Tuning is a subclass that adds runs as it goes.
+
+    Attributes:
+        home: The launch's folder, which the caller has locked.
+        best: A tuning's best trial.
+    """
+
+    best: RunFolder | None = None
+
+    def __init__(
+        self, home: Path, runs: Sequence[RunFolder], sweep: Sweep | None, preflight: Preflight
+    ) -> None:
+        self.home, self.runs, self.sweep, self.preflight = home, runs, sweep, preflight
+
+    def batches(self) -> Generator[Sequence[RunFolder], None, None]:
+        """Yield the runs that may go side by side. A batch has ended before the next is asked for."""
+        yield self.runs
+
+    @property
+    def succeeded(self) -> bool:
+        return all(run.finished for run in self.runs)
+
+    def print_results(self, failures: Mapping[RunFolder, str]) -> None:
+        """Print the closing table and the next step. On a full disk, only ``failures`` knows of a failure."""
+        states = [
+            run.state.model_copy(
+                update={"status": "FAILED", "error": failures[run]} if run in failures else {}
+            )
+            for run in self.runs
+        ]
+        _print_closing_table(self.runs, states)
+        left = [run for run in self.runs if not run.finished]
+        hopeless = all(would_repeat(run.state.error) or lost_its_metrics(run) for run in left)
+        self.print_next_step(states, left[0] if left and hopeless else None, complete=not left)
+
+    def print_next_step(self, states: Sequence[RunState], hopeless: RunFolder | None, complete: bool) -> None:
+        """Print each failure, and what to do next. ``hopeless`` is a run that resuming cannot finish."""
+        for run, state in zip(self.runs, states, strict=True):
+            if state.status == "FAILED":
+                print(f"{state.name} failed: {state.error}")
+            elif lost_its_metrics(run):
+                print(f"{as_typed(run.path)} has finished, but its metrics.json is gone. Put it back.")
+        place = as_typed(self.home)
+        print(f"Results: {place}")
+        if hopeless and lost_its_metrics(hopeless):
+            print(f"Or train anew with: irmanet train --like {as_typed(hopeless.path)}")
+        elif hopeless:
+            command = f"irmanet train --like {as_typed(hopeless.path)} KEY=VALUE"
+            print(f"Train anew, with other settings, by: {command}")
+        elif not complete:
+            print(f"Continue with: irmanet resume {place}")
+        elif any(run.state.published != run.state.status for run in self.runs):
+            print(f"MLflow is not up to date. When it can be reached, run: irmanet resume {place}")
+        else:
+            print("Compare runs with: irmanet ui")
+
+
+def run_all(jobs: Jobs) -> bool:
+    """Run the unfinished jobs, bring MLflow up to date with the others, and return whether all went well."""
+    failures: dict[RunFolder, str] = {}
+    callbacks = Callbacks()
+    if jobs.sweep:
+        jobs.sweep.save()
+    try:
+        with ExitStack() as launch:
+            for run in _left_to_this_process(jobs, callbacks, launch):
+                try:
+                    with nullcontext() if run.path == jobs.home else locked(run.path):
+                        if not run.finished and needs_subprocess(run):
+                            run_in_subprocess(run)
+                            _close_if_abandoned(run)
+                            stop_request.raise_if_stopped()
+                        elif reason := run_job(run, jobs.preflight, callbacks):
+                            failures[run] = reason
+                except FolderInUseError as error:
+                    log(str(error))
+    finally:
+        jobs.print_results(failures)
+    return jobs.succeeded
+
+
+def lost_its_metrics(run: RunFolder) -> bool:
+    """Whether a finished run's metrics.json was deleted. Training it again would overwrite its model."""
+    return not run.finished and run.state.status == "FINISHED"
+
+
+def _left_to_this_process(jobs: Jobs, callbacks: Callbacks, launch: ExitStack) -> Iterator[RunFolder]:
+    """Hand each batch to the sweep's launcher, if it has one, and yield the runs that still need work.
+
+    Args:
+        launch: Takes the contexts that last until the launch ends.
+    """
+    sweep, has_begun = jobs.sweep, False
+    for batch in launch.enter_context(closing(jobs.batches())):
+        runs = [run for run in batch if not lost_its_metrics(run)]
+        unfinished = [run for run in runs if not run.finished]
+        if unfinished and not has_begun:
+            launch.enter_context(around_launch(unfinished[0], sweep is not None, callbacks))
+            has_begun = True
+        if unfinished and sweep and not is_sequential(sweep.launcher):
+            _run_with_launcher(sweep, unfinished)
+            runs = [run for run in runs if run.finished]
+        for number, run in enumerate(runs, start=1):
+            stop_request.raise_if_stopped()
+            if not run.finished:
+                log(f"[{number}/{len(runs)}] {run.state.name}" if runs[1:] else run.state.name)
+            if not run.finished or run.state.published != "FINISHED":
+                yield run
+
+
+def _run_with_launcher(sweep: Sweep, runs: Sequence[RunFolder]) -> None:
+    settings = for_each_run(sweep.launcher, sweep.path, runs)
+    check_launcher(settings[0])
+    hardware = RunConfig.parse(runs[0].config()).trainer
+    log(f"Launching {len(runs)} jobs. Each writes its progress to job.log in its folder.")
+    for run in runs:  # A job that runs already, or whose disk is full, says so itself.
+        with suppress(IrmanetError), locked(run.path):
+            run.open_log()
+    try:
+        hand_over(
+            RunTask(sweep.path, [run.path for run in runs]), settings, hardware.on_gpu, hardware.processes
+        )
+    finally:
+        for run in (run for run in runs if run.state.status != "SCHEDULED"):
+            with suppress(FolderInUseError), locked(run.path):
+                _close_if_abandoned(run)
+                with suppress(IrmanetError):
+                    run.close_log()
+    stop_request.raise_if_stopped()
+
+
+def _close_if_abandoned(run: RunFolder) -> None:
+    """Record the end of a run whose process was killed outright. The caller has locked the folder."""
+    if run.state.status != "RUNNING":
+        return
+    if stop_request.received:
+        close(run, "KILLED")
+    else:
+        hint = " See job.log." if (run.path / "job.log").exists() else ""
+        close(run, "FAILED", f"Its process was killed, perhaps for lack of memory.{hint}")
+
+
+def _print_closing_table(folders: Sequence[RunFolder], states: Sequence[RunState]) -> None:
     """Print a row for each run, in the columns that any run has a value for."""
     metrics = [folder.metrics() for folder in folders]
     rows = [_row(*run) for run in zip(folders, metrics, strict=True)]
@@ -72,7 +234,7 @@ def _row(folder: RunFolder, metrics: Mapping[str, float]) -> dict[str, str]:
     if not metrics:
         return {}
     config = folder.config()
-    row = {title: _figure(metrics, name, form) for title, (name, form) in _METRICS.items()}
+    row = {title: _formatted(metrics, name, form) for title, (name, form) in _METRICS.items()}
     if is_of_finding(metrics, "test/sensitivity"):
         row[_FINDING] = positive_class(Scheme(**config["scheme"]), read_classes(folder.path)) or ""
     else:
@@ -88,7 +250,7 @@ def _row(folder: RunFolder, metrics: Mapping[str, float]) -> dict[str, str]:
     return row
 
 
-def _figure(metrics: Mapping[str, float], name: str, form: str) -> str:
+def _formatted(metrics: Mapping[str, float], name: str, form: str) -> str:
     """Format a metric. Cross-validation shows the mean over folds, since the best fold is optimistic."""
     names = [f"cv_mean/{name}", f"cv_std/{name}"] if "cv/chosen_fold" in metrics else [name]
     return " ± ".join(form.format(metrics[name]) for name in names if name in metrics)
@@ -96,90 +258,3 @@ def _figure(metrics: Mapping[str, float], name: str, form: str) -> str:
 
 def _is_refitted(metrics: Mapping[str, float]) -> bool:
     return "cv/folds" in metrics and "cv/chosen_fold" not in metrics
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """A folder of runs, and the config of the launcher that runs them."""
-
-    path: Path
-    launcher: dict[str, Any]
-
-    @classmethod
-    def at(cls, path: Path) -> "Sweep | None":
-        file = path / "sweep.json"
-        return cls(path, read_json(file, FORMAT)["launcher"]) if file.is_file() else None
-
-    def save(self) -> None:
-        write_json(self.path / "sweep.json", {"format": FORMAT, "launcher": self.launcher})
-        remember_launcher(self.launcher)
-
-
-def run_all(home: Path, folders: Sequence[RunFolder], sweep: Sweep | None, preflight: Preflight) -> bool:
-    """Run the unfinished runs, and return whether all have finished. The caller has locked ``home``."""
-    failures: dict[RunFolder, str] = {}  # On a full disk, a run cannot record its failure.
-    callbacks, left = Callbacks(), [folder for folder in folders if not folder.finished]
-    try:
-        with around_launch(left[0], sweep is not None, callbacks) if left else nullcontext():
-            failures = run_batch(home, folders, sweep, preflight, callbacks)
-    finally:
-        _print_results(home, folders, failures)
-    return all(folder.finished for folder in folders)
-
-
-def run_batch(
-    home: Path, folders: Sequence[RunFolder], sweep: Sweep | None, preflight: Preflight, callbacks: Callbacks
-) -> dict[RunFolder, str]:
-    """Run folders with the sweep's launcher. Return the errors of runs that failed in this process."""
-    failures = {}
-    if sweep and not is_sequential(sweep.launcher):
-        run_with_launcher(sweep.path, sweep.launcher, [folder for folder in folders if not folder.finished])
-        folders = [folder for folder in folders if folder.finished]
-    for number, folder in enumerate(folders, start=1):
-        stop_request.raise_if_stopped()
-        if folder.state.published == "FINISHED":
-            continue
-        if not folder.finished:
-            log(f"[{number}/{len(folders)}] {folder.state.name}" if folders[1:] else folder.state.name)
-        try:
-            with nullcontext() if folder.path == home else locked(folder.path):
-                if not folder.finished and needs_own_process(folder):
-                    run_in_own_process(folder)
-                    close_if_abandoned(folder)
-                    stop_request.raise_if_stopped()
-                elif reason := run_job(folder, preflight, callbacks):
-                    failures[folder] = reason
-        except FolderInUseError as error:
-            log(str(error))
-    return failures
-
-
-def _print_results(home: Path, folders: Sequence[RunFolder], failures: Mapping[RunFolder, str]) -> None:
-    states = [
-        folder.state.model_copy(
-            update={"status": "FAILED", "error": failures[folder]} if folder in failures else {}
-        )
-        for folder in folders
-    ]
-    print_closing_table(folders, states)
-    for state in states:
-        if state.status == "FAILED":
-            print(f"{state.name} failed: {state.error}")
-    print_next_step(home, folders, all(folder.finished for folder in folders))
-
-
-def print_next_step(
-    home: Path, folders: Sequence[RunFolder], complete: bool, is_tuning: bool = False
-) -> None:
-    """Print what to do next. An incomplete tuning can always be resumed, since it has trials to come."""
-    place = as_typed(home)
-    print(f"Results: {place}")
-    left = [folder for folder in folders if not folder.finished]
-    if not complete and left and all(would_repeat(folder.state.error) for folder in left) and not is_tuning:
-        print(f"Train anew, with other settings, by: irmanet train --like {as_typed(left[0].path)} KEY=VALUE")
-    elif not complete:
-        print(f"Continue with: irmanet resume {place}")
-    elif any(folder.state.published != folder.state.status for folder in folders):
-        print(f"MLflow is not up to date. When it can be reached, run: irmanet resume {place}")
-    else:
-        print("Compare runs with: irmanet ui")

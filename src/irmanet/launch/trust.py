@@ -10,16 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hydra.core.plugins import Plugins
-from hydra.plugins.launcher import Launcher
-
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.plugins import instantiate
 from irmanet.errors import IrmanetError
+from irmanet.launch.hydra.internals import check_launcher
 from irmanet.launch.hydra.job import JobConfig, read_record
-from irmanet.launch.hydra.settings import POWERFUL
 from irmanet.runs.folder import RunFolder
 
+# Hydra's settings that can start a program or write a file, apart from callbacks, which name their package.
+_POWERFUL = ("job.env_set", "job_logging.root", "hydra_logging.root", "output_subdir")
 # Slurm's script takes these as commands.
 _COMMANDS = ("setup", "python", "srun_args", "additional_parameters")
 
@@ -57,21 +56,6 @@ def require(place: Path, packages: Collection[str], trust: Collection[str]) -> N
         )
 
 
-def check_launcher(launcher: Mapping[str, Any]) -> None:
-    """Refuse anything but a launcher from an installed Hydra plugin, and any ``_target_`` inside it."""
-    if not Plugins.is_in_toplevel_plugins_module(str(launcher.get(instantiate.TARGET))):
-        raise IrmanetError(
-            f"hydra.launcher: {launcher.get(instantiate.TARGET)} is none of Hydra's launchers."
-        )
-    if instantiate.packages_named(list(launcher.values())):
-        raise IrmanetError(f"hydra.launcher: its settings cannot have a {instantiate.TARGET} of their own.")
-    names = {
-        **dict.fromkeys(launcher),
-        instantiate.TARGET: launcher[instantiate.TARGET],
-    }  # Values may be unresolved.
-    instantiate.check(names, Launcher, "hydra.launcher")  # type: ignore[type-abstract]
-
-
 def remember_launcher(launcher: Mapping[str, Any]) -> None:
     if any(map(launcher.get, _COMMANDS)):
         _leave(_mark(launcher))
@@ -96,7 +80,7 @@ def require_tuning(home: Path, command: Mapping[str, Any], trust: Collection[str
 def _packages(run: RunFolder) -> set[str]:
     job = JobConfig.of(run)
     named = instantiate.packages_named([job.values, job.setting("callbacks")])
-    return named | ({"hydra"} if any(map(job.setting, POWERFUL)) else set())
+    return named | ({"hydra"} if any(map(job.setting, _POWERFUL)) else set())
 
 
 def _mark(*stored: object) -> Path:

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import IO
 
 from filelock import FileLock, Timeout
-from hydra.core.hydra_config import HydraConfig
 
 from irmanet.core.plugins.instantiate import import_folders
 from irmanet.core.signals import TIME_IS_UP, stop_request
@@ -29,7 +28,7 @@ from irmanet.runs.folder import RunFolder
 SHARD_FILES, SHARD_FINISHED = "files.json", "finished"
 
 
-def needs_own_process(folder: RunFolder) -> bool:
+def needs_subprocess(folder: RunFolder) -> bool:
     """Whether a job needs a subprocess, for its ``env_set`` or because this is not the main thread.
 
     Libraries read many variables only as they load, and only the main thread can take signals.
@@ -37,7 +36,7 @@ def needs_own_process(folder: RunFolder) -> bool:
     return not _takes_signals() or not JobConfig.of(folder).env_set.items() <= os.environ.items()
 
 
-def run_in_own_process(folder: RunFolder) -> None:
+def run_in_subprocess(folder: RunFolder) -> None:
     """Run a job whose folder the caller has locked, with its output on this process's terminal."""
     with _start(folder.path, True, import_folders(), {}, None) as job, stop_request.deferred(job.terminate):
         job.wait()
@@ -58,7 +57,7 @@ def _takes_signals() -> bool:
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """Hydra's task function.
+    """The jobs that a launcher is given. Its workers call ``run`` with each job's number.
 
     Attributes:
         folders: Each job's folder, which also holds its log.
@@ -83,9 +82,6 @@ class Task(ABC):
 
     def has_finished(self, folder: Path) -> bool:
         return self.outcome(folder) == "finished"
-
-    def __call__(self, _config: object) -> None:
-        self.run(HydraConfig.get().job.num)
 
     def run(self, number: int) -> None:
         if stop_request.received or self._orphaned:
@@ -130,7 +126,7 @@ class Task(ABC):
 
 @dataclass(frozen=True)
 class RunTask(Task):
-    """Trains runs. ``imports`` are the folders with the user's own modules."""
+    """Trains runs. ``imports`` are the folders with the user's modules."""
 
     imports: Sequence[str] = field(default_factory=import_folders)
 
@@ -152,7 +148,7 @@ class ShardTask(Task):
     order: str = field(kw_only=True)
 
     def start(self, folder: Path, share: Mapping[str, str], output: IO[bytes]) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-P", "-m", "irmanet.launch.shard_job", str(folder), self.order]
+        command = [sys.executable, "-P", "-m", "irmanet.launch.shards", str(folder), self.order]
         return subprocess.Popen(
             command, env={**os.environ, **share}, stdin=subprocess.PIPE, stdout=output, stderr=output
         )

@@ -1,18 +1,23 @@
 import inspect
 import re
+import shutil
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 import yaml
+from pydantic import BaseModel
 from pytorch_lightning import Trainer
 
-from irmanet.core.settings import TRAINER_FLAGS
+from irmanet.core.settings import TRAINER_FLAGS, within
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composer import values_of
 from irmanet.launch.hydra.composing import compose_job, compose_launch
-from irmanet.launch.hydra.grid import Grid
-from irmanet.launch.hydra.state import hydra_loader
+from irmanet.launch.hydra.grid import Grid, packaged_settings
+from irmanet.launch.hydra.internals import CONF, hydra_loader
+from irmanet.methods import METHODS
+from irmanet.runs.config import RunConfig
 
 FOCAL = {"_target_": "my.Focal", "gamma": 2}
 FILES = {
@@ -145,17 +150,66 @@ def test_the_shown_config_takes_the_same_overrides(irmanet):
     assert yaml.safe_load(shown)["trainer"]["profiler"] == "irmanet"
 
 
-TYPOS = """
+TYPOS = {
+    "modle.name=x": "model.name",
+    "recipe.lrr=1": "recipe.lr",
+    "trainer.max_epoch=3": "trainer.max_epochs",
+    "+trainer.max_epoch=3": "trainer.max_epochs",
+    "++trainer.profiller=simple": "trainer.profiler",
+    "+recipe.lrr=1": "recipe.lr",
+    "+recipe.head={epoch:1}": "recipe.head.epochs",
+    "+sed=1": "seed",
+}
+OTHER_MISTAKES = [
+    "++x=1",
+    "+seed.x=1",
+    "~y",
+    "scheme=anatomy",
+    "seed=[1",
+    "seed=${sed}",
+    "trainer.max_epochs=abc",
+]
+REFUSING = """
 import sys
 from irmanet.cli import main
-for typo in ("recipe.lrr=1", "trainer.max_epoch=3", "+sed=1", "scheme=anatomy", "seed=[1", "seed=${sed}"):
-    assert main(["train", typo]) == 1
-assert main(["train", "trainer.max_epochs=abc"]) == 1
-assert "torch" not in sys.modules
+assert main(["check", sys.argv[1]]) == 0
+for typo in sys.argv[2:]:
+    assert main(["train", typo]) == 1, typo
+    assert "torch" not in sys.modules, typo
 """
 
 
-def test_a_typo_is_reported_without_loading_torch(tmp_path):
-    ended = subprocess.run([sys.executable, "-c", TYPOS], cwd=tmp_path, capture_output=True, text=True)
+def test_check_and_every_typo_load_no_torch(tmp_path, demo_table):
+    command = [sys.executable, "-c", REFUSING, demo_table, *TYPOS, *OTHER_MISTAKES]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
-    assert re.findall(r"Did you mean (.*)\?", ended.stderr) == ["recipe.lr", "trainer.max_epochs", "seed"]
+    assert re.findall(r"Did you mean (.*)\?", ended.stderr) == list(TYPOS.values())
+
+
+def keys_of(annotation, prefix=""):
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield from list(keys_of(field.annotation, f"{prefix}{name}.")) or [prefix + name]
+    for member in get_args(annotation):
+        yield from keys_of(member, prefix)
+
+
+def test_every_setting_of_the_schemas_may_be_added_with_a_plus():
+    keys = {key for schema in (RunConfig, *METHODS.values()) for key in keys_of(schema)}
+    unknown = {key for key in keys if not any(within(key, name) for name in packaged_settings())}
+    assert {key.partition(".")[0] for key in unknown} == {"continues", "method", "sources"}
+
+
+def test_a_plus_adds_a_trainer_flag_and_a_plugins_argument():
+    added = ["+trainer.log_every_n_steps=7", "+recipe.schedule.gamma=0.5", "recipe.schedule=exponential"]
+    settings = compose_launch(added, False).jobs[0].config.flat()
+    assert (settings["trainer.log_every_n_steps"], settings["recipe.schedule.gamma"]) == (7, 0.5)
+
+
+def test_an_edited_packaged_config_is_read_again(tmp_path, monkeypatch):
+    conf = shutil.copytree(CONF, tmp_path / "conf")
+    for module in ("internals", "composer"):
+        monkeypatch.setattr(f"irmanet.launch.hydra.{module}.CONF", conf)
+    assert compose_launch([], False).jobs[0].config.data.images == 240
+    (conf / "data/demo.yaml").write_text((conf / "data/demo.yaml").read_text().replace("240", "60"))
+    assert compose_launch([], False).jobs[0].config.data.images == 60

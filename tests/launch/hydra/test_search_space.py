@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from irmanet.errors import IrmanetError
-from irmanet.launch.hydra.overrides import parse_overrides
+from irmanet.launch.hydra.internals import parse_overrides
 from irmanet.launch.hydra.search_space import Dimension
 
 

@@ -1,1 +1,4 @@
-"""Config composition with Hydra, and the code that replaces Hydra's runtime."""
+"""All that knows Hydra: composing configs, and standing in for Hydra's runtime.
+
+Only ``internals`` and ``job`` depend on what Hydra does not promise to keep.
+"""

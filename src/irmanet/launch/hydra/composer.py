@@ -9,15 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra.core.config_loader import ConfigLoader
-from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from irmanet.core.plugins.instantiate import TARGET
 from irmanet.core.settings import TRAINER_FLAGS, flatten, is_set, within
 from irmanet.errors import IrmanetError
-from irmanet.launch.hydra.overrides import quoted
-from irmanet.launch.hydra.state import CONF, load
+from irmanet.launch.hydra.internals import CONF, Loader, Override
 from irmanet.launch.like import Like
 from irmanet.runs.migration import missing_keys
 
@@ -36,11 +33,12 @@ class Composed:
 
 
 class Composer:
-    def __init__(self, loader: ConfigLoader, search_path: Sequence[str], like: Like | None = None) -> None:
+    """Composes the configs of one launch. With ``like``, they start from that run's config."""
+
+    def __init__(self, loader: Loader, search_path: Sequence[str], like: Like | None = None) -> None:
         for entry in search_path:
             _refuse_hidden_files(entry)
-        self._loader, self._like = loader, like
-        self._search = [f"hydra.searchpath=[{','.join(map(quoted, search_path))}]"] if search_path else []
+        self._loader, self._search_path, self._like = loader, search_path, like
         self._loaded: dict[object, bytes] = {}
         self._stamps = {file: file.stat().st_mtime_ns for file in CONF.rglob("*.yaml")}
         self._composed: dict[object, Composed] = {}
@@ -48,7 +46,7 @@ class Composer:
 
     def options(self, group: str) -> list[str]:
         if group not in self._options:
-            self._options[group] = self._loader.get_group_options(group, overrides=self._search)
+            self._options[group] = self._loader.options(group, self._search_path)
         return self._options[group]
 
     def is_group(self, override: Override) -> bool:
@@ -65,7 +63,7 @@ class Composer:
 
     def _compose(self, overrides: Sequence[Override]) -> Composed:
         hydras = [o for o in overrides if o.is_hydra_override() or self.is_group(o)]
-        config = self._like_the_run(self._like, hydras) if self._like else self._files(hydras)
+        config = self._like_the_run(self._like, hydras) if self._like else self.files(hydras)
         applied = {override.key_or_group for override in hydras}
         # With --like only the run's `_target_`s were trusted, so no other stored string may become a class.
         typed = [override.value() for override in overrides]
@@ -85,14 +83,14 @@ class Composer:
                     applied.add(override.key_or_group)
         return Composed(config, overrides, applied)
 
-    def _files(self, overrides: Sequence[Override], before: Sequence[str] = ()) -> DictConfig:
+    def files(self, overrides: Sequence[Override], before: Sequence[str] = ()) -> DictConfig:
+        """Return a copy of the config that Hydra composes from group choices and ``hydra.*`` overrides."""
         lines = (*before, *filter(None, map(self._line, overrides)))
-        loaded = (
-            _packaged_configs if not self._search and all(map(self._is_packaged, lines)) else self._loaded
-        )
+        is_packaged = not self._search_path and all(map(self._is_packaged, lines))
+        loaded = _packaged_configs if is_packaged else self._loaded
         if (key := (lines, *self._stamps.values())) not in loaded:
-            try:  # Unpickling copies a config several times as fast as deepcopy does.
-                loaded[key] = pickle.dumps(load(self._loader, [*self._search, *lines]))
+            try:
+                loaded[key] = pickle.dumps(self._loader.load(lines, self._search_path))
             except KeyError as error:
                 if type(error) is not KeyError:  # OmegaConf has subclasses of its own.
                     raise
@@ -115,13 +113,13 @@ class Composer:
         packaged = (CONF / key).is_dir() and not override.package
         if not isinstance(value, str) and (packaged or not isinstance(value, list)):
             raise IrmanetError(f"{line} names no option. `irmanet train --help` lists them.")
-        # Elsewhere an experiment is added with a plus, so that habit works here too.
+        # Other Hydra apps add an experiment with a plus, so that works here too.
         return line.lstrip("+") if packaged else line
 
     def _like_the_run(self, like: Like, overrides: Sequence[Override]) -> DictConfig:
         # A model's default recipe does not count as chosen, unlike a recipe from the user or an experiment.
         others = [override for override in overrides if override.key_or_group != "model"]
-        usual, asked = (self._files(given).hydra.runtime.choices for given in ([], others))
+        usual, asked = (self.files(given).hydra.runtime.choices for given in ([], others))
         chosen = {o.key_or_group for o in overrides} | {g for g in asked if asked[g] != usual.get(g)}
         if "model" in chosen and asked["recipe"] == self._recipe_of(f"model={asked['model']}"):
             chosen -= {"recipe"} - {o.key_or_group for o in overrides}
@@ -129,8 +127,8 @@ class Composer:
         old = {g: f"{g}={option}" for g in usual if (option := like.option(g, self.options(g)))}
         follows_model = "model" in old and old.get("recipe") == f"recipe={self._recipe_of(old['model'])}"
         anew = chosen | ({"recipe"} if follows_model and "model" in chosen else set())
-        config = self._files(overrides, [line for group, line in old.items() if group not in anew])
-        values = like.merged(values_of(self._files([], list(old.values()))), values_of(config), chosen)
+        config = self.files(overrides, [line for group, line in old.items() if group not in anew])
+        values = like.merged(values_of(self.files([], list(old.values()))), values_of(config), chosen)
         with open_dict(config):
             for key, value in values.items():
                 config[key] = value
@@ -138,10 +136,11 @@ class Composer:
         return config
 
     def _recipe_of(self, model_line: str) -> str:
-        return self._files([], [model_line]).hydra.runtime.choices["recipe"]
+        return self.files([], [model_line]).hydra.runtime.choices["recipe"]
 
 
 def copied(config: DictConfig) -> DictConfig:
+    """Copy a config by pickling, which is faster than ``deepcopy``."""
     return pickle.loads(pickle.dumps(config))
 
 
@@ -165,6 +164,7 @@ def _outermost_first(override: Override) -> tuple[int, bool]:
 
 
 def value_at(values: Any, parts: Sequence[str]) -> Any:
+    """Return the value at a path of keys and list positions, or ``ABSENT``."""
     for part in parts:
         if isinstance(values, list):
             values = {str(number): item for number, item in enumerate(values)}

@@ -3,12 +3,14 @@
 The schemas load torch, so they are imported only once the command line has been found valid.
 """
 
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hydra.core.override_parser.types import Override
+import yaml
+from hydra import main as hydra_main
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
@@ -16,19 +18,12 @@ from irmanet.core.plugins import instantiate
 from irmanet.core.settings import flatten
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composer import Composed, resolved, values_of
-from irmanet.launch.hydra.grid import Grid, is_read, own_keys, unused
+from irmanet.launch.hydra.grid import Grid, is_read, unused, user_keys
+from irmanet.launch.hydra.internals import CONF, Override, as_current, hydra_loader
+from irmanet.launch.hydra.job import OUTPUT_DIR, SWEEP_DIR, HydraJob, describe_job, placed, to_keep
+from irmanet.launch.hydra.launcher import for_each_job, to_store
+from irmanet.launch.hydra.overrides import with_quoted_paths
 from irmanet.launch.hydra.search_space import Space, shown
-from irmanet.launch.hydra.settings import (
-    OUTPUT_DIR,
-    SWEEP_DIR,
-    HydraJob,
-    describe_job,
-    for_each_job,
-    placed,
-    to_keep,
-    to_store,
-)
-from irmanet.launch.hydra.state import as_current, hydra_loader
 from irmanet.launch.like import Like
 
 if TYPE_CHECKING:
@@ -82,13 +77,17 @@ class Launch:
         folder: The folder that the user named, if any.
         launcher: The config of Hydra's launcher, for a sweep.
         space: Set for tuning. ``jobs`` are then the extremes of the space, and are only checked.
+        import_folders: The folders that the caller had made importable.
     """
 
     jobs: Sequence[Job]
     multirun: bool
     folder: Path | None
     launcher: dict[str, Any]
-    space: Space | None = None
+    space: Space | None
+    config_dir: Path | None
+    like: Like | None
+    import_folders: Sequence[str] = field(default_factory=instantiate.import_folders)
 
 
 def compose_launch(
@@ -117,7 +116,7 @@ def compose_launch(
     for job in jobs:
         unique.setdefault(job.config.fingerprint(), job)
     jobs = [replace(job, like=like.path) if like else job for job in unique.values()]
-    return Launch(jobs, grid.multirun, jobs[0].home, launcher, grid.space)
+    return Launch(jobs, grid.multirun, jobs[0].home, launcher, grid.space, config_dir, like)
 
 
 def compose_job(
@@ -132,6 +131,36 @@ def compose_job(
         grid = Grid.of(loader, arguments, True, config_dir, like, checked=False)
         (cell,) = grid.cells()
         return _job(grid, _compose(grid, cell, number), swept, config_dir)
+
+
+def config_as_yaml(
+    arguments: Sequence[str],
+    multirun: bool,
+    config_dir: Path | None,
+    like: Like | None,
+    *,
+    part: str,
+    package: str | None,
+    resolve: bool,
+) -> str:
+    """Return the first job's config, for ``--cfg PART``. Hydra would refuse overrides that work here."""
+    with hydra_loader() as loader:
+        grid = Grid.of(loader, arguments, multirun, config_dir, like)
+        config = grid.compose(grid.cells()[0], 0).config
+        config.hydra.help.template = config.hydra.hydra_help.template = ""  # Hydra leaves them out too.
+        if not OmegaConf.is_config(node := OmegaConf.select(config, package) if package else config):
+            raise IrmanetError(f"--package {package}: the config has no such group.")
+        with as_current(config):
+            values = yaml.safe_load(OmegaConf.to_yaml(node, resolve=resolve))
+    if not package and part != "all":
+        values = {key: value for key, value in values.items() if (key == "hydra") == (part == "hydra")}
+    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def let_hydra_answer(argv: Sequence[str]) -> None:
+    """Let Hydra print the answer to ``--help`` or ``--info``, which only describe the config."""
+    sys.argv[1:] = with_quoted_paths(argv, multirun=False)
+    hydra_main(str(CONF), "config", version_base="1.3")(lambda config: None)()
 
 
 def _on_one_split(jobs: list[Job]) -> list[Job]:
@@ -157,10 +186,10 @@ def _compose(grid: Grid, cell: Sequence[Override], number: int) -> Composed:
 def _job(grid: Grid, composed: Composed, swept: Sequence[str], config_dir: Path | None) -> Job:
     from irmanet.runs.config import RunConfig, unread_groups
 
-    whole, hydra, user_keys = composed.config, composed.config.hydra, own_keys(composed.config)
+    whole, hydra, context_keys = composed.config, composed.config.hydra, user_keys(composed.config)
     home, subdir = _folders(whole, grid.multirun)
     with as_current(whole):
-        values = values_of(whole, resolve=True, without=[*unread_groups(values_of(whole)), *user_keys])
+        values = values_of(whole, resolve=True, without=[*unread_groups(values_of(whole)), *context_keys])
         callbacks, title = resolved(whole, "hydra.callbacks"), str(hydra.job.name)
     for key, value in flatten(values):
         if value == "???":
@@ -179,7 +208,7 @@ def _job(grid: Grid, composed: Composed, swept: Sequence[str], config_dir: Path 
                 instantiate.check(spec, Callback, f"hydra.callbacks.{name}")
     record = HydraJob(
         hydra=to_keep(hydra),
-        context={key: value for key, value in values_of(whole).items() if key in user_keys},
+        context={key: value for key, value in values_of(whole).items() if key in context_keys},
         in_folder={key: value for key, value in config.flat().items() if placed(value, Path()) != value},
         import_folders=tuple(folders),
     )
@@ -245,8 +274,8 @@ def _counts(
     if override.is_hydra_override() or override.is_delete() or config.uses(key):
         return True
     if grid.composer.is_group(override):  # An overlay, such as an experiment, has no key of its own.
-        return key not in composed.config or key in own_keys(composed.config)
-    return top in own_keys(composed.config) and is_read(composed.config, key)
+        return key not in composed.config or key in user_keys(composed.config)
+    return top in user_keys(composed.config) and is_read(composed.config, key)
 
 
 def _require_all_used(grid: Grid, cells: Sequence[Composed], jobs: Sequence[Job]) -> None:

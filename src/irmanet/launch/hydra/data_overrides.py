@@ -13,7 +13,8 @@ from irmanet.data.patients import NO_COLUMN
 from irmanet.data.sources import FolderSource, IrmaSource, TableSource, UserSource, matched
 from irmanet.errors import IrmanetError
 from irmanet.irma import Scheme
-from irmanet.launch.hydra.overrides import packaged, parse_overrides, with_quoted_paths
+from irmanet.launch.hydra.internals import parse_overrides
+from irmanet.launch.hydra.overrides import packaged, with_quoted_paths
 
 _Settings = TypeVar("_Settings", bound=Settings)
 _SOURCES: dict[str, type[UserSource]] = {"table": TableSource, "folder": FolderSource, "irma": IrmaSource}

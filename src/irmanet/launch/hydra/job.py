@@ -1,26 +1,98 @@
-"""Reproduces what Hydra does around a launch and each job: callbacks, logging and the working folder."""
+"""Repeats what Hydra does around a launch and each job: callbacks, logging and the working folder.
+
+This module depends on the layout of Hydra's ``hydra`` node, which it fills in and stores with each run.
+"""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import chdir, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
+from hydra.conf import HydraConf, JobConf, RunDir, SweepDir
 from hydra.core.utils import JobReturn, JobStatus, configure_log
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
+from pydantic import Field
 
 from irmanet.core.files import read_json, write_json, write_text
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.plugins import instantiate
+from irmanet.core.plugins.instantiate import literal
+from irmanet.core.settings import Settings
 from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composer import ABSENT, resolved, value_at
-from irmanet.launch.hydra.settings import HydraJob, placed
-from irmanet.launch.hydra.state import as_current, plain_errors
+from irmanet.launch.hydra.internals import Override, as_current, plain_errors
 from irmanet.runs.folder import RunFolder
+
+# Placeholders for the folders of a job and its sweep, which depend on the config and so are known later.
+OUTPUT_DIR, SWEEP_DIR = "/irmanet-output-dir", "/irmanet-sweep-dir"
+_SCHEMAS = {"hydra": HydraConf, "hydra.job": JobConf, "hydra.run": RunDir, "hydra.sweep": SweepDir}
+_WITHOUT_A_RECORD = {
+    "job": {"name": "irmanet"},
+    "job_logging": {"root": None},
+    "hydra_logging": {"root": None},
+    "output_subdir": None,
+}
+
+
+class HydraJob(Settings):
+    """``hydra.json``: a job's Hydra settings, stored so that they also apply when it is resumed.
+
+    Attributes:
+        hydra: Hydra's part of the config. It is unresolved, so it holds no value of ``${oc.env:...}``.
+        context: The user's own top-level keys, which the ``hydra`` node may refer to.
+        in_folder: The job's values that name its folder, by key.
+        import_folders: Where a ``_target_``'s module is looked for, after the installed ones.
+    """
+
+    format: int = 1
+    hydra: dict[str, Any] = Field(default_factory=dict)
+    context: dict[str, Any] = Field(default_factory=dict)
+    in_folder: dict[str, Any] = Field(default_factory=dict)
+    import_folders: tuple[str, ...] = ()
+
+
+def placed(value: Any, folder: Path) -> Any:
+    """Replace the placeholders in a value with the folders of the job and its sweep."""
+    if isinstance(value, Mapping):
+        return {key: placed(item, folder) for key, item in value.items()}
+    if isinstance(value, list):
+        return [placed(item, folder) for item in value]
+    if isinstance(value, str):
+        return value.replace(OUTPUT_DIR, str(folder)).replace(SWEEP_DIR, str(folder.parent))
+    return value
+
+
+def to_keep(hydra: DictConfig) -> dict[str, Any]:
+    """Return the ``hydra`` node as a record stores it."""
+    kept = cast(dict[str, Any], OmegaConf.to_container(hydra, enum_to_str=True))
+    for name in hydra.job.env_copy:  # It may be a password, and every job inherits it anyway.
+        kept["job"]["env_set"].pop(name, None)
+    return {key: value for key, value in kept.items() if key not in ("help", "hydra_help", "env")}
+
+
+def describe_job(hydra: DictConfig, overrides: Sequence[Override], number: int | None) -> None:
+    """Fill in what Hydra would, had it seen every override and launched the job itself."""
+    task = [override for override in overrides if not override.is_hydra_override()]
+    style = hydra.job.config.override_dirname
+    lines = sorted(str(o.input_line) for o in task if o.key_or_group not in style.exclude_keys)
+    hydra.overrides.task = [literal(override.input_line) for override in task]
+    hydra.job.override_dirname = literal(style.item_sep.join(lines).replace("=", style.kv_sep))
+    hydra.runtime.output_dir = OUTPUT_DIR
+    if number is not None:
+        hydra.job.num, hydra.job.id = number, str(number)
+
+
+def require_hydras_keys(config: DictConfig) -> None:
+    """Refuse a key that was added to the ``hydra`` node, where Hydra would ignore it."""
+    for group, schema in _SCHEMAS.items():
+        known = {"env", *(field.name for field in fields(schema))}  # Hydra adds an empty group hydra/env.
+        if unknown := set(OmegaConf.select(config, group)) - known:
+            raise IrmanetError(f"{group}.{min(unknown)} is not one of Hydra's settings.")
 
 
 def read_record(folder: RunFolder) -> HydraJob:
@@ -46,8 +118,12 @@ class JobConfig:
     @cached_property
     def whole(self) -> DictConfig:
         """The config as Hydra would give it to the job and its callbacks."""
+        stored = placed(self.record.hydra, self.folder)
+        stored = stored or {**_WITHOUT_A_RECORD, "runtime": {"cwd": literal(str(Path.cwd()))}}
         with plain_errors():
-            return self.record.config(self.values, self.folder)
+            config = OmegaConf.create({**self.record.context, **literal(self.values), "hydra": HydraConf})
+            config.hydra.merge_with(stored, {"runtime": {"output_dir": literal(str(self.folder))}})
+        return config
 
     def setting(self, key: str) -> Any:
         """Return the value of ``hydra.KEY``. Building ``whole`` is slow, so a plain value is just read."""
@@ -95,8 +171,13 @@ def around_launch(first: RunFolder, multirun: bool, callbacks: Callbacks) -> Ite
         callbacks.notify(f"on_{kind}_end", job, lambda: {"config_name": "config", **result})
 
 
-def run_as_hydra_would(folder: RunFolder, task: Callable[[], None], callbacks: Callbacks) -> None:
-    """Run a job's task, in a process that has the job's ``env_set`` already."""
+@contextmanager
+def around_job(folder: RunFolder, task: Callable[..., object], callbacks: Callbacks) -> Iterator[None]:
+    """Give a job its folder, logging and callbacks, in a process that has the job's ``env_set`` already.
+
+    Args:
+        task: The function that the caller runs. Callbacks get it as their ``task_function``.
+    """
     job = JobConfig.of(folder)
     config, inside = job.whole, chdir(folder.path) if job.setting("job.chdir") else nullcontext()
     with as_current(config), inside, _logging(config, "job_logging"):
@@ -111,7 +192,7 @@ def run_as_hydra_would(folder: RunFolder, task: Callable[[], None], callbacks: C
 
         callbacks.notify("on_job_start", job, lambda: {"task_function": task})
         try:
-            task()
+            yield
         except Exception as error:
             end(error)
             raise

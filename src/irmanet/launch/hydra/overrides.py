@@ -1,29 +1,26 @@
-"""Hydra's override syntax, with paths taken as they are typed."""
+"""Overrides as a user types them: paths without quotes, the packaged defaults, and Tab completion."""
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hydra.core.config_loader import ConfigLoader
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
-from irmanet.core.settings import LOCATION_KEYS
+from irmanet.core.settings import LOCATION_KEYS, flatten
 from irmanet.errors import IrmanetError
-from irmanet.launch.hydra.state import hydra_loader, load
+from irmanet.launch.hydra.composer import Composer
+from irmanet.launch.hydra.internals import hydra_loader, parse_overrides, quoted
 
+PATH_KEYS = (*LOCATION_KEYS, "output_root", "code_table", "hydra.run.dir", "hydra.sweep.dir")
+_HYDRAS_GROUPS = ("hydra/launcher", "hydra/sweeper", "hydra/sweeper/sampler")
+_FILLED_IN = ("hydra.runtime", "hydra.overrides", "hydra.help", "hydra.hydra_help")
 _ONE_VALUE = (
     *("output_root", "code_table", "hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"),
     *("tracking.experiment", "data.patient", "data.image", "data.split", "scheme.separator"),
     "data.patient_pattern",
 )
-
-
-def quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
 
 
 def with_quoted_paths(arguments: Sequence[str], multirun: bool) -> list[str]:
@@ -43,24 +40,6 @@ def with_quoted_paths(arguments: Sequence[str], multirun: bool) -> list[str]:
     return result
 
 
-def parse_overrides(arguments: Sequence[str], loader: ConfigLoader | None = None) -> list[Override]:
-    parser = OverridesParser.create(loader)
-    overrides = []
-    for argument in arguments:
-        try:
-            overrides += parser.parse_overrides([argument])
-        except HydraException as error:
-            raise IrmanetError(
-                f"{argument!r} is not an override such as key=value. A value with special characters needs "
-                "inner quotes: \"key='a (b)'\"."
-            ) from error
-    return overrides
-
-
-def is_for_launcher(override: Override) -> bool:
-    return bool(re.match(r"hydra[./]launcher(\.|$)", override.key_or_group))
-
-
 def config_dir_entries(config_dir: Path | None) -> list[str]:
     """What ``--config-dir`` adds to Hydra's search path."""
     if config_dir and not config_dir.is_dir():
@@ -71,5 +50,41 @@ def config_dir_entries(config_dir: Path | None) -> list[str]:
 def packaged(group: str, option: str | None = None) -> dict[str, Any]:
     """Return the packaged values of a top-level key, by default or for ``option``, without missing ones."""
     with hydra_loader() as loader:
-        values = load(loader, [f"{group}={option}"] if option else [])[group]
+        values = Composer(loader, []).files(parse_overrides([f"{group}={option}"] if option else []))[group]
         return {key: values[key] for key in values if not OmegaConf.is_missing(values, key)}
+
+
+def completions(prefix: str, words: Sequence[str], config_dir: Path | None) -> list[str]:
+    """Return the config groups, options and keys (up to their next dot) that complete ``prefix``.
+
+    Args:
+        words: The rest of the line. Its choices of options decide which keys there are, and nothing in
+            their files is resolved.
+    """
+    search_path = [f"file://{config_dir.expanduser().resolve()}"] if config_dir else []
+    key, equals, value = prefix.partition("=")
+    name = key.lstrip("+~")
+    with hydra_loader() as loader:
+        composer = Composer(loader, search_path)
+        if equals and "." not in name and (options := composer.options(name)):
+            listed = value[: value.rfind(",") + 1]
+            values = (listed + option for option in options if option not in listed.split(","))
+            return [f"{key}={candidate}" for candidate in values if candidate.startswith(value)]
+        chosen = []
+        for word in words:
+            with suppress(IrmanetError):  # Flags and paths are no overrides.
+                (override,) = parse_overrides([word])
+                if composer.is_group(override):  # In a sweep, only the first option is used.
+                    chosen += parse_overrides([word.partition(",")[0]])
+        config = OmegaConf.to_container(composer.compose(chosen).config)
+        groups = [
+            group for group in (*loader.groups(search_path), *_HYDRAS_GROUPS) if composer.options(group)
+        ]
+    defaults = {k: v for k, v in flatten(config) if not k.startswith(_FILLED_IN)}  # type: ignore[arg-type]
+    if equals:
+        truths = ("true", "false") if isinstance(defaults.get(name), bool) else ()
+        return [f"{key}={truth}" for truth in truths if truth.startswith(value)]
+    keys = [f"{candidate}=" for candidate in (*groups, *defaults) if candidate.startswith(name)]
+    shortened = {full[: full.find(".", len(name)) + 1] or full for full in keys}
+    # If only one group of keys matches, offer its full keys, since the shell would end the word after it.
+    return sorted(key.removesuffix(name) + full for full in (shortened if len(shortened) > 1 else keys))

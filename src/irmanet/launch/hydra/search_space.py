@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, Self, cast
 
-from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
 from omegaconf import DictConfig, OmegaConf
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
 from irmanet.core.settings import Settings
 from irmanet.errors import IrmanetError
-from irmanet.launch.hydra.overrides import parse_overrides
+from irmanet.launch.hydra.internals import IntervalSweep, Override, RangeSweep, parse_overrides
 
 TUNING_FILE = "search.json"
 VALIDATION_PREFIXES = ("val/", "cv_mean/val/")
@@ -67,7 +66,7 @@ class Dimension(Settings):
     def of(cls, override: Override) -> Self:
         line, sweep = override.input_line, override.value()
         if override.is_hydra_override():
-            raise IrmanetError(f"{line} cannot be searched. Name a job's own setting.")
+            raise IrmanetError(f"{line} cannot be tuned, since it is a setting of Hydra and not of a job.")
         names: dict[str, Any] = {"key": override.key_or_group, "element": override.get_key_element()}
         tags: set[str] = getattr(sweep, "tags", set())
         if tags - ({"log"} if isinstance(sweep, IntervalSweep) else set()):

@@ -1,14 +1,15 @@
-"""``irmanet train``: give every job a folder, and then run the folders, just as resuming does."""
+"""Checks a launch's new jobs, and gives each a run's folder, or the folder that it has already."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
 
 from irmanet.core import environment
-from irmanet.core.plugins.instantiate import importing_from, packages_named
+from irmanet.core.plugins.instantiate import packages_named
 from irmanet.core.settings import CIRCUMSTANCES, READ_REDUCED, sets_key
 from irmanet.data.dataset import write_left_out
 from irmanet.errors import IrmanetError, first_few, would_repeat
@@ -17,55 +18,33 @@ from irmanet.launch.checks import check_new_job
 from irmanet.launch.hydra.composing import Job, Launch
 from irmanet.launch.hydra.job import JobConfig, write_record
 from irmanet.launch.hydra.search_space import TUNING_FILE
-from irmanet.launch.launchers import runs_here
 from irmanet.launch.preflight import Preflight
-from irmanet.launch.sweep import Sweep, run_all
+from irmanet.launch.sweep import Jobs, Sweep
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import RESERVED_NAMES, RunFolder, RunState, locked, runs_in
+from irmanet.runs.folder import RESERVED_NAMES, RunFolder, RunState, runs_in
 from irmanet.runs.mlflow.store import configured_server
 from irmanet.runs.run_data import RunData, summarise
 
 _LONGEST_NAME = 120
 
 
-@dataclass(frozen=True)
-class Launched:
-    """A launch's folder, and the folder of each of its jobs.
-
-    Attributes:
-        succeeded: Whether every job has finished. For tuning: whether all have ended, and any finished.
-        best: A tuning's best trial.
-    """
-
-    home: Path
-    runs: Sequence[RunFolder]
-    multirun: bool
-    succeeded: bool
-    best: RunFolder | None = None
-
-
-def launch(request: Launch) -> Launched:
-    """Run what a command line asks for. A job that fails says so in its folder."""
-    trust.check_launcher(request.launcher)
+def plan_grid(request: Launch, preflight: Preflight) -> Callable[[Path], Jobs]:
+    """Check one job or a sweep's jobs. Return the function that gives them folders in a locked folder."""
     request = _reading_as_it_began(request)
-    with importing_from(folder for job in request.jobs for folder in job.hydra.import_folders):
-        preflight = Preflight(runs_here(request.launcher))
-        known = _present_runs(request.folder, request) if request.folder else {}
-        checked = [check_job(job, preflight, known.get(job.config.fingerprint())) for job in request.jobs]
-        home = home_of(request)
-        with locked(home):
-            present = _present_runs(home, request)  # Another launch may have come and gone meanwhile.
-            folders = [
-                take_up(run, job, home)
-                if (run := present.get(job.config.fingerprint()))
-                else create_run(home, job, data, request.multirun)
-                for job, data in zip(request.jobs, checked, strict=True)
-            ]
-            sweep = Sweep(home, request.launcher) if request.multirun else None
-            if sweep:
-                sweep.save()
-            succeeded = run_all(home, folders, sweep, preflight)
-    return Launched(home, folders, request.multirun, succeeded)
+    known = _present_runs(request.folder, request) if request.folder else {}
+    checked = [check_job(job, preflight, known.get(job.config.fingerprint())) for job in request.jobs]
+
+    def place(home: Path) -> Jobs:
+        present = _present_runs(home, request)  # Another launch may have come and gone meanwhile.
+        runs = [
+            take_up(run, job, home)
+            if (run := present.get(job.config.fingerprint()))
+            else create_run(home, job, data, request.multirun)
+            for job, data in zip(request.jobs, checked, strict=True)
+        ]
+        return Jobs(home, runs, Sweep(home, request.launcher) if request.multirun else None, preflight)
+
+    return place
 
 
 def _reading_as_it_began(request: Launch) -> Launch:
@@ -104,7 +83,7 @@ def take_up(run: RunFolder, job: Job, home: Path) -> RunFolder:
     return run
 
 
-def folder_name(name: str) -> str:
+def _folder_name(name: str) -> str:
     """Turn a job's name into a folder name that every file system accepts."""
     return re.sub(r"[^\w=,.+-]+", "_", name).encode()[:_LONGEST_NAME].decode(errors="ignore")
 
@@ -123,18 +102,16 @@ def _new_folder(parent: Path) -> Path:
     stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S")
     for attempt in count(1):
         folder = parent / (stamp if attempt == 1 else f"{stamp}_{attempt}")
-        try:
+        with suppress(FileExistsError):
             folder.mkdir()  # Atomic, so of two launches in one second only one gets it.
-        except FileExistsError:
-            continue
-        break
+            break
     return folder
 
 
 def _present_runs(home: Path, request: Launch) -> dict[str, RunFolder]:
     """Return the folder's runs by job fingerprint. Refuse a launch that shares no job with them."""
     if (home / TUNING_FILE).exists():
-        raise IrmanetError(f"{home} holds a search. Name another folder.")
+        raise IrmanetError(f"{home} holds a tuning. Name another folder.")
     runs = runs_in(home)
     if runs and RunFolder(home).exists == request.multirun:
         raise IrmanetError(
@@ -142,15 +119,12 @@ def _present_runs(home: Path, request: Launch) -> dict[str, RunFolder]:
         )
     present = {run.state.job: run for run in runs}
     if present and not any(job.config.fingerprint() in present for job in request.jobs):
-        can_go_on = not all(would_repeat(run.state.error) for run in runs)
-        raise IrmanetError(
-            f"{home} holds another config ({_differences(runs, request.jobs)}). Name another folder, or "
-            + (
-                "continue this one with `irmanet resume`."
-                if can_go_on
-                else "remove this one with `irmanet rm`."
-            )
+        hopeless = all(would_repeat(run.state.error) for run in runs)
+        way_out = (
+            "remove this one with `irmanet rm`" if hopeless else "continue this one with `irmanet resume`"
         )
+        difference = _differences(runs, request.jobs)
+        raise IrmanetError(f"{home} holds another config ({difference}). Name another folder, or {way_out}.")
     return present
 
 
@@ -168,7 +142,7 @@ def create_run(home: Path, job: Job, data: RunData, multirun: bool) -> RunFolder
     """Give a checked job its folder in ``home``, which the caller has locked."""
     config, folder = job.config, RunFolder(home)
     if multirun:
-        folder = RunFolder(home / (job.subdir or folder_name(job.label)))
+        folder = RunFolder(home / (job.subdir or _folder_name(job.label)))
         if folder.exists:
             folder = RunFolder(home / f"{folder.path.name}-{config.fingerprint()[:8]}")
     with environment.restored(JobConfig(job.hydra, config.as_dict(), folder.path).env_set):
