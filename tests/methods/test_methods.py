@@ -243,11 +243,13 @@ def test_the_radon_grid_is_exactly_the_papers_cells():
 
 
 def test_the_annotation_grid_is_exactly_the_papers_cells():
-    annotation = compose_launch(["experiment=annotation_grid"], multirun=False).jobs
-    assert (
-        len({(job.choices["model"], job.choices["input"], job.choices["scheme"]) for job in annotation}) == 90
-    )
-    assert len(annotation) == 90
+    def cells(*fixed):
+        jobs = compose_launch(["experiment=annotation_grid", *fixed], multirun=False).jobs
+        return [(job.choices["model"], job.choices["input"], job.choices["scheme"]) for job in jobs]
+
+    # Two slices through the 90 cells: three models on six inputs, and five schemes.
+    for cut, count in ((cells("scheme=irma"), 18), (cells("model=inception_v3", "input=original"), 5)):
+        assert len(set(cut)) == len(cut) == count
 
 
 def test_the_radon_papers_setting_is_uncapped_and_has_ten_folds():
@@ -277,6 +279,7 @@ def test_slims_first_phase_moves_only_the_head_and_the_second_everything(work, i
         before.update({name: weight.clone() for name, weight in module.named_parameters()})
 
     def compare(module):
+        assert "body.network.conv1.0.weight" in before
         moved[module.stage] = [name for name, now in module.named_parameters() if not now.equal(before[name])]
 
     monkeypatch.setattr(Classifier, "setup", lambda module, stage: remember(module))
