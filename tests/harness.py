@@ -68,7 +68,7 @@ def _blank_picture(*_, **__):
 
 
 def _blank_plot(*arguments, **_):
-    _blank_picture().save(next(path for path in arguments if isinstance(path, Path)))
+    reporting.save_picture(_blank_picture(), next(path for path in arguments if isinstance(path, Path)))
 
 
 _BLANK = {
