@@ -16,9 +16,9 @@ ALTERED = {"turned left": np.rot90, "upside down": np.flip, "negative": np.inver
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory, irmanet, demo_table):
+def run(tmp_path_factory, warm, irmanet, demo_table):
     """One of its test images is upside down."""
-    home = tmp_path_factory.mktemp("field")
+    home = warm(tmp_path_factory.mktemp("field"))
     rows = read_csv(demo_table)
     lines = [f"{demo_table.parent / row['image']},{row['irma_code']},train" for row in rows[1:]]
     Image.fromarray(np.flip(read_working_copy(demo_table.parent / rows[0]["image"]))).save(home / "down.png")
@@ -41,14 +41,14 @@ def test_altered_images_are_annotated_and_searched_as_upright_ones(run, images):
     assert not any(one.undone for one in upright)
     for name, alter in ALTERED.items():
         found = model.predict(np.ascontiguousarray(alter(image)) for image in images)
-        righted = [pair for pair in zip(found, upright, strict=True) if pair[0].undone == name]
-        assert len(righted) >= 7  # Of eight, with random weights.
-        assert all(one.label == other.label for one, other in righted)
-        for one, other in righted:
-            assert max(upright, key=lambda own: own.embedding @ one.embedding) is other
+        corrected = [pair for pair in zip(found, upright, strict=True) if pair[0].undone == name]
+        assert len(corrected) >= 7  # Of eight, with random weights.
+        assert all(one.label == other.label for one, other in corrected)
+        for one, other in corrected:
+            assert max(upright, key=lambda near: near.embedding @ one.embedding) is other
 
 
-def test_predict_says_what_it_undid_and_agrees_with_the_runs_own_test(run, irmanet, work):
+def test_predict_says_what_it_corrected_and_agrees_with_the_runs_test(run, irmanet, work):
     assert "undone: upside down" in irmanet("predict", run, run.parent / "down.png").out
     irmanet("predict", run, run.parent / "down.png", "--out", "out.csv")
     (said,), (tested,) = read_csv(work / "out.csv"), read_csv(run / "predictions.csv")
@@ -57,18 +57,18 @@ def test_predict_says_what_it_undid_and_agrees_with_the_runs_own_test(run, irman
     assert float(said["confidence"]) == pytest.approx(float(tested["confidence"]), abs=1e-4)
 
 
-def test_a_heat_map_turns_with_its_image(run, images):
-    upright, turned = Annotator.load(run).explain([images[0], np.ascontiguousarray(np.rot90(images[0]))])
-    assert np.corrcoef(np.rot90(upright.heat).ravel(), turned.heat.ravel())[0, 1] > 0.9
+def test_a_heat_map_rotates_with_its_image(run, images):
+    upright, rotated = Annotator.load(run).explain([images[0], np.ascontiguousarray(np.rot90(images[0]))])
+    assert np.corrcoef(np.rot90(upright.heat).ravel(), rotated.heat.ravel())[0, 1] > 0.9
 
 
-def test_an_ensemble_tells_what_a_member_undid(run, trained, irmanet, work):
+def test_an_ensemble_reports_what_a_member_corrected(run, trained, irmanet, work):
     irmanet("ensemble", trained("discriminant") / "model", run, "--out", "both")
     assert Annotator.load("both").predict(run.parent / "down.png")[0].undone == "upside down"
 
 
 @pytest.mark.slow
-def test_the_exported_graph_undoes_too(run, images, irmanet, work):
+def test_the_exported_graph_corrects_too(run, images, irmanet, work):
     irmanet("export", run, "--out", "model.onnx")
     model, given = Annotator.load(run), [images[0], np.invert(images[1]), np.rot90(images[2]).copy()]
     _, probabilities = onnxruntime.InferenceSession("model.onnx").run(

@@ -43,7 +43,7 @@ from irmanet.training.stages import StageRunner
 _COSINE_TO_LOGIT, _COSINE_TO_SET_LOGIT = 40.0, 20.0
 
 _MOST_ALTERED = 1024  # Images to learn rotation and inversion from. Each costs seven more forward passes.
-_MOST_TO_GAUGE = 2048  # Images from which the familiar cosine is estimated.
+_MOST_FOR_FAMILIARITY = 2048  # Images from which the familiar cosine is estimated.
 _MOST_WHOLE_WEIGHT = 12.0
 _ENOUGH_FOR_DETAIL = 500  # With fewer images, the coarser field features are learnt more reliably.
 _ROWS_AT_ONCE = 256
@@ -151,10 +151,8 @@ class WithField:
         task.seed_weights("metric")
         of_views = examples.among(features, mirrored)
         familiar_cosine = self._familiar_cosine(of_views)
-        whole, field = (
-            examples.classifier(of_views, examples.classes),
-            examples.classifier(of_fields, classes),
-        )
+        whole = examples.classifier(of_views, examples.classes)
+        field = examples.classifier(of_fields, classes)
         of_whole, of_field = whole.prototypes, field.prototypes
         embed = WholeAndField(
             backbone.arguments,
@@ -193,12 +191,11 @@ class WithField:
         return torch.cat(rows), torch.cat(classes)
 
     def _upright(self, small: Tensor) -> Upright | None:
-        examples, stages = self.examples, self.stages
-        task, size = examples.task, self.model.upright or 0
+        examples, size = self.examples, self.model.upright or 0
         sample = _evenly(self._known, _MOST_ALTERED)
-        altered = [stages.of(size, sample, number) for number in range(1, len(ALTERATIONS))]
+        altered = [self.stages.of(size, sample, number) for number in range(1, len(ALTERATIONS))]
         _, in_sample, in_train = np.intersect1d(sample, examples.train, return_indices=True)
-        task.seed_weights("upright")
+        examples.task.seed_weights("upright")
         return Upright.of(torch.stack([small[sample], *altered], 1)[in_sample], examples.classes[in_train])
 
     def _familiar_cosine(self, of_views: Tensor) -> Tensor:
@@ -207,7 +204,7 @@ class WithField:
         The images that the whitening was fitted to would give too high a value.
         """
         examples = self.examples
-        sample = _evenly(examples.train, _MOST_TO_GAUGE)
+        sample = _evenly(examples.train, _MOST_FOR_FAMILIARITY)
         held_out = np.flatnonzero(np.isin(examples.train, sample[1::5]))
         others = np.flatnonzero(np.isin(examples.positions, np.setdiff1d(sample, sample[1::5])))
         _, classes = examples.classes[others].unique(return_inverse=True)

@@ -240,7 +240,7 @@ def _label_errors(
 def _versions(
     archive: Archive, links: Sequence[Link], findings: Sequence[Finding], scores: _AlterationScores | None
 ) -> Callable[[int], Version]:
-    """Return a function that builds a duplicate file's ``Version``, so that few are in memory at a time."""
+    """Return a function that builds a duplicate file's ``Version``, which is too large to keep."""
     copies = {at: archive.records[at] for link in links for at in (link.one, link.other)}
     records = list(copies.values())
     files = dict(

@@ -71,7 +71,7 @@ class Margins(Constants):
     Attributes:
         to_try: Above this margin, the image is embedded both as it is and corrected.
         to_keep: The correction stays if the margin times the ratio of the two fits exceeds this.
-        beyond_doubt: From this margin on, the image is only embedded corrected.
+        beyond_doubt: From this margin on, only the corrected image is embedded.
     """
 
     to_try: float

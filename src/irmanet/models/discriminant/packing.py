@@ -2,6 +2,8 @@
 
 Every layer but attention works token by token, so the views' tokens can be concatenated. The weights are then
 read from memory once, and not once for each view. The last block computes only the class token.
+
+This is the only module that relies on the insides of timm's ViT blocks: it repeats their forward pass.
 """
 
 import math
