@@ -11,7 +11,7 @@ from irmanet.models.backbone import Backbone
 from irmanet.models.forest import Forest, flatten
 from irmanet.models.heads import Standardise
 from irmanet.models.losses import ClassLoss, build_loss
-from irmanet.training.modules import AuxiliaryHead
+from irmanet.models.pretrained import AuxiliaryHead
 from irmanet.training.optimisation import Optimisation
 from tests.harness import rates_of
 

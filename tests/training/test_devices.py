@@ -15,9 +15,10 @@ from irmanet.models.heads import LinearHead
 from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.prepare import Layer
 from irmanet.models.losses import ClassLoss, build_loss
+from irmanet.models.pretrained import AuxiliaryHead
 from irmanet.training.datamodule import RowsDataModule
 from irmanet.training.ddp import WholeBatchNorm
-from irmanet.training.modules import TAPS, AuxiliaryHead, Classifier, TrainingModule
+from irmanet.training.modules import Classifier, TrainingModule
 from irmanet.training.optimisation import Optimisation
 from tests.harness import AUTOENCODER, METHODS, NETWORK, curves_of, finish, metrics_of, start, wait_until
 
@@ -118,14 +119,14 @@ def test_each_method_trains_and_resumes(work, irmanet, trained, method, accelera
     )
 
 
-@pytest.mark.parametrize("architecture", TAPS)
+@pytest.mark.parametrize("architecture", AuxiliaryHead.TAPS)
 def test_normalising_over_all_gpus_keeps_the_network_and_the_names_of_its_weights(architecture):
     torch.manual_seed(0)
     backbone, auxiliary = Backbone(architecture, 75, grid=1), AuxiliaryHead(architecture, 2, 0.4)
     head = LinearHead(backbone.width, 2, 0.0, batch_norm=True).layers
     loss, plan = ClassLoss(torch.ones(2)), Optimisation(0.1, 1)
     module = Classifier(backbone, head, loss, plan, torch.ones(2), auxiliary=auxiliary)
-    images, maps = torch.rand(2, 3, 75, 75), torch.randn(2, TAPS[architecture][1], 17, 17)
+    images, maps = torch.rand(2, 3, 75, 75), torch.randn(2, AuxiliaryHead.TAPS[architecture][1], 17, 17)
 
     @torch.no_grad()
     def outputs():

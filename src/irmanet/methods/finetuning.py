@@ -23,8 +23,9 @@ from irmanet.models.heads import Head, LinearHead
 from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.prepare import InputSettings, SquareImages
 from irmanet.models.losses import LOSS, ClassLoss, KnownLabels, check_loss
+from irmanet.models.pretrained import AuxiliaryHead
 from irmanet.training.datamodule import RowsDataModule
-from irmanet.training.modules import LEAST_SIZE, TAPS, AuxiliaryHead, Classifier
+from irmanet.training.modules import Classifier
 from irmanet.training.optimisation import Optimisation
 from irmanet.training.settings import Length
 from irmanet.training.stages import Stage, StageRunner
@@ -146,9 +147,10 @@ class FineTuning(Method):
         size = self._size
         self.model.check(size)
         self.augment.check(size, len(self.input.layers))
-        if self.recipe.auxiliary_loss and (str(self.model.architecture()) not in TAPS or size < LEAST_SIZE):
+        networks, least = AuxiliaryHead.TAPS, AuxiliaryHead.LEAST_SIZE
+        if self.recipe.auxiliary_loss and (str(self.model.architecture()) not in networks or size < least):
             raise IrmanetError(
-                f"The auxiliary head needs {' or '.join(TAPS)} at {LEAST_SIZE} pixels or more. "
+                f"The auxiliary head needs {' or '.join(networks)} at {least} pixels or more. "
                 "To train without it, set recipe.auxiliary_loss=0."
             )
 

@@ -1,7 +1,8 @@
 """timm's networks and their pretrained weights, and the file of weights that ``model.init`` names.
 
-All that depends on timm's ``pretrained_cfg`` is here. The Hugging Face cache is read directly, since timm by
-itself asks the hub every time. timm takes longer to load than torch, so it is imported only where it is used.
+All that depends on timm's ``pretrained_cfg``, or on the layers of its Inceptions, is here. The Hugging Face
+cache is read directly, since timm by itself asks the hub every time. timm takes longer to load than torch, so
+it is imported only where it is used.
 """
 
 import inspect
@@ -10,7 +11,7 @@ import pickle
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import huggingface_hub as hub
 import torch
@@ -128,6 +129,32 @@ def create_network(spec: TimmSpec, weights: str | None, pretrained: bool, any_si
     network.to(memory_format=torch.channels_last)
     family, any_size = config["architecture"].partition("_")[0], not config.get("fixed_input_size")
     return TimmNetwork(network, family, config["mean"], config["std"], interpolates or any_size)
+
+
+class AuxiliaryHead(nn.Module):
+    """TF-Slim's auxiliary classifier, from random weights. timm has it in only one of the two networks."""
+
+    # Where TF-Slim attaches it: the last 17x17 feature map, and that map's channels.
+    TAPS: ClassVar = {
+        "inception_v3": ("network.Mixed_6e", 768),
+        "inception_resnet_v2": ("network.repeat_1", 1088),
+    }
+    LEAST_SIZE = 299
+
+    def __init__(self, architecture: str, classes: int, weight: float) -> None:
+        from timm.models.inception_v3 import InceptionAux
+
+        super().__init__()
+        self.weight = weight
+        self._layer, channels = self.TAPS[architecture]
+        self.layers = InceptionAux(channels, classes)
+
+    def tap(self, backbone: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The backbone's embeddings, and this head's logits."""
+        seen: list[Tensor] = []
+        with backbone.get_submodule(self._layer).register_forward_hook(lambda *call: seen.append(call[-1])):
+            embeddings = backbone(images)
+        return embeddings, self.layers(seen[0])
 
 
 def local_folder(name: str) -> Path | None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
-from timm.models.inception_v3 import InceptionAux
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -16,12 +15,9 @@ from irmanet.core.tensor_files import Tensors
 from irmanet.core.terminal import log
 from irmanet.errors import NO_USE_RESUMING, IrmanetError
 from irmanet.models.losses import ClassLoss
+from irmanet.models.pretrained import AuxiliaryHead
 from irmanet.ops import true_float32
 from irmanet.training.optimisation import Constant, Optimisation
-
-# Where TF-Slim attaches the auxiliary head: the last 17x17 feature map, and that map's channels.
-TAPS = {"inception_v3": ("network.Mixed_6e", 768), "inception_resnet_v2": ("network.repeat_1", 1088)}
-LEAST_SIZE = 299
 
 Batch = tuple[Tensor, Tensor]
 
@@ -30,23 +26,6 @@ _DIVERGED, _SOUND = 5, 2
 # Before this step, batch normalisation's running statistics still hold much of their initial values.
 _STEPS_TO_SETTLE = 30
 _BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
-
-
-class AuxiliaryHead(nn.Module):
-    """TF-Slim's auxiliary classifier, from random weights. timm has it in only one of the two networks."""
-
-    def __init__(self, architecture: str, classes: int, weight: float) -> None:
-        super().__init__()
-        self.weight = weight
-        self._layer, channels = TAPS[architecture]
-        self.layers = InceptionAux(channels, classes)
-
-    def tap(self, backbone: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The backbone's embeddings, and this head's logits."""
-        seen: list[Tensor] = []
-        with backbone.get_submodule(self._layer).register_forward_hook(lambda *call: seen.append(call[-1])):
-            embeddings = backbone(images)
-        return embeddings, self.layers(seen[0])
 
 
 class TrainingModule(LightningModule):
