@@ -16,10 +16,7 @@ from irmanet.core.fingerprints import fingerprint
 from irmanet.core.journal import Journal
 from irmanet.core.terminal import log
 from irmanet.data.readers.images import VERSION as READER_VERSION
-from irmanet.data.readers.images import (
-    UnreadableImageError,
-    is_read_as_in_version_2,
-)
+from irmanet.data.readers.images import UnreadableImageError, is_read_as_in_version_2
 from irmanet.models.annotator import Annotator, Outputs
 from irmanet.models.inference import annotate_each
 

@@ -18,8 +18,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     from irmanet.core.outputs import output_file
     from irmanet.data.drawing import save_picture
     from irmanet.launch.hydra.overrides import packaged
+    from irmanet.models.inputs.features import preview
     from irmanet.models.inputs.prepare import InputSettings
-    from irmanet.models.inputs.preview import preview
 
     default = Path("outputs", "previews", f"{arguments.image.name}.png")
     out = arguments.out or default

@@ -1,19 +1,26 @@
-"""The Radon paper's inputs: one vector of projections, gradient histograms or pixels for each image."""
+"""The Radon paper's inputs (projections, gradient histograms or pixels), and a preview of all inputs."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
+from PIL import Image
 from pydantic import Field, TypeAdapter
 from torch import Tensor
 
 from irmanet import ops
 from irmanet.core.settings import Location, Settings
+from irmanet.data.drawing import Tile, as_picture, contact_sheet
+from irmanet.data.readers.decoding import WORKING_SIDE
+from irmanet.data.readers.images import read_working_copy
 from irmanet.errors import IrmanetError
 from irmanet.models.inference import Traits
 from irmanet.models.inputs.augmentation import AugmentSettings
-from irmanet.models.inputs.prepare import Prepare, by_shape
+from irmanet.models.inputs.prepare import InputSettings, Prepare, SquareImages, by_shape
 from irmanet.ops.descriptors import projection_length
+
+_TILE_SIDE = 300
 
 
 class _ImageFeatures(Settings):
@@ -127,3 +134,17 @@ class GivenVectors(Prepare):
 
     def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
         raise IrmanetError("This model was trained on precomputed features, so it cannot read images.")
+
+
+def preview(image: Path, inputs: list[InputSettings], radon: dict[str, object]) -> Image.Image:
+    """The radiograph, each of the inputs, and its Radon projections."""
+    pixels = read_working_copy(image)
+    originals = [torch.from_numpy(pixels)[None]]
+    tiles = [Tile(pixels, ["as read"])]
+    for settings in inputs:
+        square = SquareImages(settings.channels(), settings.paddings, WORKING_SIDE)(originals)[0]
+        tiles.append(Tile(square.movedim(0, -1).squeeze(-1).numpy(), [f"input={settings.name}"]))
+    features = FeatureVectors(radon)
+    projections = features(originals).view(features.features.picture_rows, -1).numpy()
+    tiles.append(Tile(as_picture(projections, 0, 1, _TILE_SIDE), ["features=radon: one row for each angle"]))
+    return contact_sheet(image.name, [tiles[:4], tiles[4:]], _TILE_SIDE)
