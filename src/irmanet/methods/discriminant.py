@@ -258,7 +258,7 @@ class Discriminant(Method):
 
     def unused_keys(self, length: Length) -> Sequence[str]:
         switches = {"model.shrinkage": self.model.rank, "model.doubt": self.model.hierarchy}
-        switches["model.taps"] = self.model.own is None or self.model.taps is None
+        switches["model.taps"] = self.model.custom is None or self.model.taps is None
         switches |= dict.fromkeys(("model.variants", "model.upright"), self.model.field or 0)
         return [
             *self.input.unused_keys(),

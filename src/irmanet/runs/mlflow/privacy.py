@@ -75,7 +75,7 @@ class Redaction:
     @property
     def keys_in_model(self) -> list[str]:
         """The withheld settings that the saved model contains, since it needs them to load."""
-        backbone = self.config.method.network and self.config.method.network.own
+        backbone = self.config.method.network and self.config.method.network.custom
         return [
             key for key, value in flatten(backbone or {}, "model.backbone.") if _is_users_text(key, value)
         ]
