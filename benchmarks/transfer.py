@@ -51,7 +51,7 @@ def at_home(title, runs):
 
 
 def turned(model, data):
-    tests = [record for record in read_irma(data / "irma-sample") if record.side == "test"]
+    tests = [record for record in read_irma(data / "irma-sample") if record.split == "test"]
     names = [list(ALTERED)[at % len(ALTERED)] for at in range(len(tests))]
     pairs = zip(tests, names, strict=True)
     found = model.predict(np.ascontiguousarray(ALTERED[name](read_working_copy(r.path))) for r, name in pairs)

@@ -44,10 +44,10 @@ def texture(seed, shape=(160, 120), grain=2.0):
     return Image.fromarray((128 + 40 * noise / noise.std()).clip(0, 255).astype(np.uint8))
 
 
-def record(name, image, side=None, **labels):
+def record(name, image, split=None, **labels):
     pixels = np.asarray(image)
     hashes = {"perceptual_hash": perceptual_hash(pixels), "detail": detail_map(pixels)}
-    return Record(str(name), "", Path(), labels, side, content=pixel_digest(pixels), **hashes)
+    return Record(str(name), "", Path(), labels, split, content=pixel_digest(pixels), **hashes)
 
 
 def groups_of(images):
@@ -167,7 +167,7 @@ def test_the_store_gives_the_same_hashes_when_it_knows_a_file(tmp_path, monkeypa
 def test_a_seeded_split_keeps_augmented_copies_in_one_split():
     kinds = ("compressed", "mirrored", "rotated by 11 degrees")
     records = [record(f"{at} {kind}", ALTERATIONS[kind](texture(at))) for at in range(12) for kind in kinds]
-    sides = np.reshape(make_splits(records, SPLIT)[0].sides(36), (12, 3))
+    sides = np.reshape(make_splits(records, SPLIT)[0].names(36), (12, 3))
     assert (sides == sides[:, :1]).all()
     assert set(sides[:, 0]) == {"train", "val", "test"}
 
@@ -191,8 +191,8 @@ def test_leaving_out_an_altered_copy_of_a_test_image_moves_no_other_image_of_irm
     assert [(leak.record.id, leak.keeps_place) for leak in leaks] == [("1", False), ("2", True)]
     before = make_splits([listed[0], *listed[2:]], chosen, near_copies=False)
     after = make_benchmark_splits([listed[0], *listed[3:]], leaks, chosen)
-    assert [split.sides(21) for split in after] == [
-        np.delete(split.sides(22), 1).tolist() for split in before
+    assert [split.names(21) for split in after] == [
+        np.delete(split.names(22), 1).tolist() for split in before
     ]
 
 

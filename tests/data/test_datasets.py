@@ -40,7 +40,7 @@ def write_irma(root, layout="Kaggle"):
 def test_each_layout_of_irma_is_found(tmp_path, layout):
     write_irma(tmp_path, layout)
     records = read_irma(tmp_path)
-    assert [(r.id, r.side) for r in records] == [
+    assert [(r.id, r.split) for r in records] == [
         ("1", "train"),
         ("2", "train"),
         ("3", "train"),
@@ -76,8 +76,8 @@ def test_a_training_copy_of_an_irma_test_image_is_left_out(tmp_path):
 
 def test_the_real_label_files_are_read_whole(real_data):
     records = read_irma(real_data / "irma-2009", with_images=False)
-    assert Counter(record.side for record in records) == {"train": 12677, "test": 1733}
-    assert Counter(r.side for r in records if "05_class" not in r.labels) == {"train": 46, "test": 94}
+    assert Counter(record.split for record in records) == {"train": 12677, "test": 1733}
+    assert Counter(r.split for r in records if "05_class" not in r.labels) == {"train": 46, "test": 94}
 
 
 def test_demo_data_varies_in_size_and_on_all_four_axes(tmp_path):
@@ -86,8 +86,8 @@ def test_demo_data_varies_in_size_and_on_all_four_axes(tmp_path):
     assert len({Image.open(record.path).size for record in records}) > 12
 
 
-def record(number, code=None, patient=None, content=None, side=None):
-    return Record(str(number), "", Path(), {"irma_code": code} if code else {}, side, patient, content)
+def record(number, code=None, patient=None, content=None, split=None):
+    return Record(str(number), "", Path(), {"irma_code": code} if code else {}, split, patient, content)
 
 
 def settings(**changes):
@@ -120,8 +120,8 @@ def test_a_split_keeps_relatives_together_and_every_code_in_training(drawn, fold
 
 def test_validation_takes_its_share_from_the_common_codes():
     codes = ["a"] * 150 + ["b"] * 47 + ["c"] * 2 + ["d"]
-    records = [record(at, code, side="train") for at, code in enumerate(codes)] + [
-        record(999, "e", side="test")
+    records = [record(at, code, split="train") for at, code in enumerate(codes)] + [
+        record(999, "e", split="test")
     ]
     (split,) = make_splits(records, settings(validation=0.1))
     assert Counter(records[at].code for at in split.val) == {"a": 15, "b": 5}
@@ -130,7 +130,7 @@ def test_validation_takes_its_share_from_the_common_codes():
 
 
 def test_folds_validate_each_image_once():
-    records = [record(at, "ab"[at % 2], side="train") for at in range(23)] + [record(99, "a", side="test")]
+    records = [record(at, "ab"[at % 2], split="train") for at in range(23)] + [record(99, "a", split="test")]
     assert sorted(np.concatenate([split.val for split in make_splits(records, settings(folds=5))])) == list(
         range(23)
     )

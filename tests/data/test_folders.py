@@ -19,7 +19,7 @@ def listed(root, *names):
     for name in names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).touch()
-    return [(record.labels.get("label"), record.side) for record in read_folder(root)]
+    return [(record.labels.get("label"), record.split) for record in read_folder(root)]
 
 
 @pytest.mark.parametrize(

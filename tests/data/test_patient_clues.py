@@ -28,14 +28,14 @@ def md5(value):
     return hashlib.md5(str(value).encode()).hexdigest()
 
 
-def records_of(name="{n}.png", side=None, **columns):
+def records_of(name="{n}.png", split=None, **columns):
     """Three images of each patient ``p``, numbered ``k``."""
     records = []
     for n in range(IMAGES):
         part = ("hand", "knee")[n % 2]
         path = name.format(n=n, p=n // 3, k=n % 3, part=part, in_class=n // 2, hash=md5(n), who=md5(n // 3))
         labels = {"part": part} | {column: str(value(n)) for column, value in columns.items()}
-        records.append(Record(path, f"line {n}", Path("/data", path), labels, side))
+        records.append(Record(path, f"line {n}", Path("/data", path), labels, split))
     return records
 
 
@@ -107,7 +107,7 @@ def test_small_class_folders_are_no_patients():
 
 
 def test_a_publishers_split_is_not_refused_for_its_names(capsys):
-    ask_about_patients(records_of("person{p}_{n}.png", side="train"), PART)
+    ask_about_patients(records_of("person{p}_{n}.png", split="train"), PART)
     assert "data.patient_pattern=" in capsys.readouterr().err
 
 
@@ -155,7 +155,7 @@ def test_measurements_and_classes_raise_no_question(column, value):
 def test_an_exports_files_of_one_source_stay_together_or_are_named(capsys):
     name = "scan{p}_png.rf.{hash}.jpg"
     assert {len(group) for group in related_groups(records_of(name))} == {3}
-    given = [*records_of(name, side="train")[:2], records_of(name, side="test")[2]]
+    given = [*records_of(name, split="train")[:2], records_of(name, split="test")[2]]
     ask_about_patients(given, PART)
     assert not find_leaks(given)
     assert "are in two splits: scan0_png.rf.*" in capsys.readouterr().err

@@ -114,8 +114,8 @@ def test_the_likely_columns_are_listed(tmp_path):
 def test_any_column_may_hold_the_split(tmp_path):
     touch(tmp_path, "a.png", "b.png")
     (table := tmp_path / "t.csv").write_text("image,Fold,split\na.png,Train,1\nb.png,validate,2\n")
-    assert [r.side for r in data_at(table, ["data.split=Fold"])[0].listed()] == ["train", "val"]
-    assert [r.side for r in data_at(table, ["data.split=none"])[0].listed()] == [None, None]
+    assert [r.split for r in data_at(table, ["data.split=Fold"])[0].listed()] == ["train", "val"]
+    assert [r.split for r in data_at(table, ["data.split=none"])[0].listed()] == [None, None]
     with pytest.raises(IrmanetError, match=r"one of fold\.$"):
         data_at(table, ["data.split=set"])[0].listed()
 

@@ -10,7 +10,8 @@ from sklearn import metrics as sk
 
 from irmanet.core.files import read_csv
 from irmanet.data.records import Record
-from irmanet.evaluation.one_vs_rest import MACRO_MEANS, Probabilities
+from irmanet.evaluation.answers import Probabilities
+from irmanet.evaluation.metrics import MACRO_MEANS
 from irmanet.evaluation.reporting import EvaluationReport
 from irmanet.evaluation.scores import RetrievalScorer
 from irmanet.irma import Scheme, Terms

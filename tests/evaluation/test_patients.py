@@ -7,8 +7,8 @@ import pytest
 from scipy.special import expit
 from sklearn import metrics as sk
 
+from irmanet.evaluation.answers import Answers, Probabilities
 from irmanet.evaluation.intervals import share_interval
-from irmanet.evaluation.one_vs_rest import Answers, Probabilities
 from irmanet.evaluation.statistics import statistics_of
 from irmanet.irma import LabelSet
 

@@ -68,8 +68,8 @@ class DataSet:
         """Each record's positive and unknown labels, or None where it is not labelled."""
         return [scheme.label_set(record.labels) for record in self.records]
 
-    def doubts(self, column: str) -> list[str]:
-        return label_checks.doubts(self.records, column)
+    def ambiguities(self, column: str) -> list[str]:
+        return label_checks.ambiguities(self.records, column)
 
     def require_clear_labels(self, scheme: Scheme) -> None:
         label_checks.require_clear_labels(self.records, scheme)

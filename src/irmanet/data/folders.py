@@ -18,7 +18,7 @@ from irmanet.data.readers.dicom.files import header_labels, label_keyword
 from irmanet.data.readers.files import files_to_read
 from irmanet.data.readers.image_lookup import MASK_WORD, loose_name
 from irmanet.data.readers.images import UnreadableImageError, read_working_copy
-from irmanet.data.records import Record, Side, side_named, spread
+from irmanet.data.records import Record, SplitName, split_named, spread
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_code
 
@@ -134,15 +134,15 @@ def _wrapping_folders(files: Sequence[tuple[str, ...]]) -> int:
     """Count the folders that an unpacked archive has put around everything, sparing a lone class folder."""
     depth = 0
     while all(len(parts) > depth + 2 and parts[depth] == files[0][depth] for parts in files):
-        if side_named(files[0][depth]):
+        if split_named(files[0][depth]):
             break
         depth += 1
     return depth
 
 
-def _split_folders(root: Path, files: Sequence[tuple[str, ...]], depth: int) -> dict[str, Side]:
+def _split_folders(root: Path, files: Sequence[tuple[str, ...]], depth: int) -> dict[str, SplitName]:
     folders = sorted({parts[depth] for parts in files if len(parts) > depth + 1})
-    splits = {name: split for name in folders if (split := side_named(name))}
+    splits = {name: split for name in folders if (split := split_named(name))}
     if len(splits) == len(folders):
         return splits
     if "train" in splits.values():

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from irmanet.core.terminal import log
 from irmanet.data.readers.tables import NoHeaderError, Row, image_id, once_each, read_table, read_text
-from irmanet.data.records import Record, Side, code_in
+from irmanet.data.records import Record, SplitName, code_in
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_prediction, parse_truth
 
-_PARTS: dict[Side, tuple[str, str]] = {
+_PARTS: dict[SplitName, tuple[str, str]] = {
     "train": ("ImageCLEFmed2009_train_codes.02.csv", "ImageCLEFmed2009_train.02"),
     "test": ("ImageCLEFmed2009_test_codes.03.csv", "ImageCLEFmed2009_test.03"),
 }
@@ -57,7 +57,7 @@ def read_irma(root: Path, with_images: bool = True) -> list[Record]:
             place=row.place,
             path=_only(images[name]) if name in images else usual_folder / f"{name}.png",
             labels={**row.cells, CODE_COLUMN: code_in(row)},
-            side=split,
+            split=split,
         )
         for (name, row), (split, _, images, usual_folder) in zip(named, rows, strict=True)
     ]

@@ -28,7 +28,7 @@ def require_clear_labels(records: Sequence[Record], scheme: Scheme) -> None:
     elif scheme.is_multilabel:
         problems = list(_structures(records, scheme)) or list(_respelt_labels(records, scheme))
     else:
-        problems = list(_structures(records, scheme)) or doubts(records, scheme.column)
+        problems = list(_structures(records, scheme)) or ambiguities(records, scheme.column)
     if problems:
         raise IrmanetError(first_few(problems, "\n", limit=5))
     if scheme.is_multilabel and not scheme.empty:
@@ -51,9 +51,9 @@ def log_how_labels_were_read(records: Sequence[Record], scheme: Scheme) -> None:
                 log(f"In {encoding}, the column '{column}' has {first_few(labels)}.")
 
 
-def doubts(records: Sequence[Record], column: str) -> list[str]:
+def ambiguities(records: Sequence[Record], column: str) -> list[str]:
     """The reasons why this column cannot be the class until the table is changed."""
-    return list(dict.fromkeys(r.doubts[column] for r in records if column in r.doubts))
+    return list(dict.fromkeys(r.ambiguities[column] for r in records if column in r.ambiguities))
 
 
 def refuse_lists_as_classes(records: Sequence[Record], scheme: Scheme) -> None:

@@ -31,7 +31,7 @@ from irmanet.data.readers.image_lookup import (
     names_below,
 )
 from irmanet.data.readers.tables import NoHeaderError, Row, image_path, read_any_table, read_table
-from irmanet.data.records import Record, Side, code_in, side_named
+from irmanet.data.records import Record, SplitName, code_in, split_named
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma.schemes import CODE_COLUMN, ROW_SEPARATOR
 
@@ -213,7 +213,7 @@ def _choices_in(cell: str) -> list[str] | None:
 def _split_column(file: Path, cells: Mapping[str, Sequence[str]], choice: str | None) -> str | None:
     column = column_name(choice or "split")
     if choice and column != NO_COLUMN and not cells.get(column):
-        likely = [name for name, values in cells.items() if values and all(map(side_named, set(values)))]
+        likely = [name for name, values in cells.items() if values and all(map(split_named, set(values)))]
         raise IrmanetError(
             f"{file} has no column '{choice}' that says train, val or test. Give data.split=COLUMN with one "
             f"of {first_few(likely or list(cells))}."
@@ -234,7 +234,7 @@ class _LabelColumn:
     def __init__(self, name: str, rows: Sequence[Row], holds_codes: bool = False) -> None:
         self.name, self._holds_codes = name, holds_codes or name == CODE_COLUMN
         self._labels: dict[str, str] = {}
-        self.doubts: dict[str, str] = {}
+        self.ambiguities: dict[str, str] = {}
         if self._holds_codes:
             return
         keys = {cell: folded(cell) for cell in {row[name] for row in rows}}
@@ -259,7 +259,7 @@ class _LabelColumn:
             "and add a letter to one if they are two."
         )
         for row in (first, second):
-            self.doubts.setdefault(self.label(row), message)
+            self.ambiguities.setdefault(self.label(row), message)
 
 
 def _as_numbers(text: str) -> Iterator[Decimal]:
@@ -279,13 +279,13 @@ def _record(
     split: str | None,
     patient: str | None,
 ) -> Record:
-    labels, doubts = {}, {}
+    labels, ambiguities = {}, {}
     for column, classes in columns.items():
         if not (filled := _filled(rows, source := classes.name)):
             continue
         first, label = filled[0], classes.label(filled[0])
         if others := [row for row in filled[1:] if classes.label(row) != label]:
-            doubts[column] = (
+            ambiguities[column] = (
                 f"{others[0].place}: image {name} has {others[0][source]!r} in the column '{source}', "
                 f"but {first[source]!r} in line {first.line}. An image has one label, so keep one of them, "
                 "or give scheme=multilabel."
@@ -293,15 +293,15 @@ def _record(
             labels[column] = ROW_SEPARATOR.join(sorted({classes.label(row) for row in filled}))
         else:
             labels[column] = label
-            if label in classes.doubts:
-                doubts[column] = classes.doubts[label]
+            if label in classes.ambiguities:
+                ambiguities[column] = classes.ambiguities[label]
     return Record(
         id=name,
         place=rows[0].place,
         path=path,
         labels=labels,
-        doubts=doubts,
-        side=_agreed(name, rows, split, _split) if split else None,
+        ambiguities=ambiguities,
+        split=_agreed(name, rows, split, _split) if split else None,
         patient=_agreed(name, rows, patient, _patient) if patient else None,
     )
 
@@ -323,8 +323,8 @@ def _agreed(name: str, rows: Sequence[Row], column: str, read: Callable[[Row, st
     return value
 
 
-def _split(row: Row, column: str) -> Side:
-    if (split := side_named(row[column])) is None:
+def _split(row: Row, column: str) -> SplitName:
+    if (split := split_named(row[column])) is None:
         raise IrmanetError(f"{row.place}: the split {row[column]!r} is none of train, val and test.")
     return split
 

@@ -79,7 +79,7 @@ def ask_about_patients(records: Sequence[Record], scheme: Scheme | None) -> None
         f"do. Add {shlex.quote(f'data.patient_pattern={pattern}')} to keep such images in the same "
         f"split, or data.patient={NO_COLUMN} if that part is no patient."
     )
-    if not any(record.side for record in records):
+    if not any(record.split for record in records):
         raise IrmanetError(message)
     log(message)  # Only a warning: a publisher knows more about its split than file names show.
 
@@ -87,8 +87,8 @@ def ask_about_patients(records: Sequence[Record], scheme: Scheme | None) -> None
 def _warn_of_exports_in_two_splits(records: Sequence[Record]) -> None:
     splits = defaultdict(set)
     for record in records:
-        if record.side and record.export_source:
-            splits[record.export_source].add(record.side)
+        if record.split and record.export_source:
+            splits[record.export_source].add(record.split)
     if parted := [f"{source}.rf.*" for source, found in splits.items() if len(found) > 1]:
         log(
             f"Files that are named after one source image are in two splits: {first_few(parted, limit=3)}. "

@@ -13,8 +13,8 @@ from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_code
 
 _Item = TypeVar("_Item")
-Side = Literal["train", "val", "test"]
-_SIDES: dict[str, Side] = {
+SplitName = Literal["train", "val", "test"]
+_SPLIT_NAMES: dict[str, SplitName] = {
     **dict.fromkeys(("train", "training", "trn", "tr"), "train"),
     **dict.fromkeys(("val", "valid", "validate", "validation", "validating", "dev", "development"), "val"),
     **dict.fromkeys(("tune", "tuning"), "val"),
@@ -36,7 +36,7 @@ class Record:
 
     Attributes:
         place: The file and line that it comes from, for messages.
-        side: The split that its source puts it in, if any.
+        split: The split that its source puts it in, if any.
         case: Its case id, if the table names cases but no patients. The case also serves as the patient,
             unless a DICOM header names a patient.
         content: The digest of its working copy, decoded in full, once it was read.
@@ -44,7 +44,7 @@ class Record:
         file: The digest of its file's bytes, once they were read.
         perceptual_hash: Nearly equal for copies of one image, once its pixels were read.
         detail: Its detail map, used to align it with a rotated or cropped copy.
-        doubts: By column, the error to raise if that column is the label in use.
+        ambiguities: By column, the error to raise if that column is the label in use.
         placeholders: By column, a word such as ``NA`` that was read as an empty cell.
         guessed_encoding: The encoding that was taken for its table, if that is not Unicode.
     """
@@ -53,12 +53,12 @@ class Record:
     place: str
     path: Path
     labels: Mapping[str, str]
-    side: Side | None = None
+    split: SplitName | None = None
     patient: str | None = None
     content: str | None = None
     file: str | None = None
     perceptual_hash: bytes | None = None
-    doubts: Mapping[str, str] = field(default_factory=dict)
+    ambiguities: Mapping[str, str] = field(default_factory=dict)
     case: str | None = None
     reduced: str | None = None
     detail: bytes | None = field(default=None, repr=False)
@@ -82,7 +82,7 @@ class Record:
 
     @property
     def code(self) -> str | None:
-        return None if CODE_COLUMN in self.doubts else self.labels.get(CODE_COLUMN)
+        return None if CODE_COLUMN in self.ambiguities else self.labels.get(CODE_COLUMN)
 
 
 @dataclass(frozen=True)
@@ -117,9 +117,9 @@ def spread(items: Sequence[_Item], count: int) -> Sequence[_Item]:
     return items[:: math.ceil(len(items) / count) or 1]
 
 
-def side_named(text: str) -> Side | None:
+def split_named(text: str) -> SplitName | None:
     """The split (train, val or test) that a cell or a folder's name stands for."""
-    return _SIDES.get(re.sub(r"_?(set|data|split|images)$", "", column_name(text)))
+    return _SPLIT_NAMES.get(re.sub(r"_?(set|data|split|images)$", "", column_name(text)))
 
 
 def code_in(row: Row, column: str = CODE_COLUMN, parse: Callable[[str], str] = parse_code) -> str:

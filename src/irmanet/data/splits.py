@@ -10,7 +10,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.settings import Fraction, Settings
 from irmanet.data.copies import Link, copy_groups, find_copies
-from irmanet.data.records import LeftOut, Record, Side, by_name
+from irmanet.data.records import LeftOut, Record, SplitName, by_name
 from irmanet.data.strata import ByCode, ByLabel, Group, nested_share
 from irmanet.errors import IrmanetError
 from irmanet.irma import Scheme
@@ -46,7 +46,7 @@ class Split:
     def parts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return self.train, self.val, self.test
 
-    def sides(self, records: int) -> list[str]:
+    def names(self, records: int) -> list[str]:
         """The name of each record's split."""
         names = np.full(records, "unused", dtype=object)
         names[self.train], names[self.val], names[self.test] = "train", "val", "test"
@@ -69,7 +69,7 @@ def linked_groups(records: Sequence[Record], links: Iterable[Link]) -> list[Grou
     first: dict[tuple[str, str], int] = {}
     for position, record in enumerate(records):
         # A name is enough to keep images together, but not to refuse a split that the data comes with.
-        source = None if record.side else record.export_source
+        source = None if record.split else record.export_source
         shared = {"patient": record.patient, "case": record.case, "content": record.content, "source": source}
         for kind, value in shared.items():
             if value is not None:
@@ -95,7 +95,7 @@ def make_splits(
         ),
     )
     strata = _strata(records, groups, settings, scheme)
-    given = {name: [group for group in groups if records[group[0]].side == name] for name in ("val", "test")}
+    given = {name: [group for group in groups if records[group[0]].split == name] for name in ("val", "test")}
     test = given["test"] or strata.sample(_without(groups, given["val"]), settings.test)
     rest = _without(groups, test)
     test = test if settings.test else []  # Named test images are not trained on, even if none are wanted.
@@ -150,7 +150,7 @@ def _strata(
     if not any(record.code for record in records):
         for chosen in filter(None, (settings.balance_on, scheme)):
             if any(labels := [chosen.label_set(record.labels) for record in records]):
-                drawn = [group for group in groups if records[group[0]].side != "test"]
+                drawn = [group for group in groups if records[group[0]].split != "test"]
                 return ByLabel(labels, drawn, settings.seed, all_count=settings.balance_on is not None)
     return ByCode(records)
 
@@ -166,20 +166,20 @@ def _positions(groups: list[Group]) -> np.ndarray:
 
 def find_leaks(records: Sequence[Record]) -> list[LeftOut]:
     """The images that share a patient or a picture with an image in a more held-out split."""
-    if len({record.side for record in records}) < 2:
+    if len({record.split for record in records}) < 2:
         return []
     links = find_copies([record.signature for record in records])
     in_place = {at for at, _ in _leaking(records, [link for link in links if link.in_place])}
-    twins: dict[int, dict[Side | None, Record]] = {}  # By position, the first copy in each split.
+    twins: dict[int, dict[SplitName | None, Record]] = {}  # By position, the first copy in each split.
     for group in copy_groups(links):
-        by_split = {records[at].side: records[at] for at in reversed(group)}
+        by_split = {records[at].split: records[at] for at in reversed(group)}
         twins.update(dict.fromkeys(group, by_split))
     leaks = []
     for at, held_out in _leaking(records, links):
-        record, twin = records[at], twins.get(at, {}).get(held_out.side)
+        record, twin = records[at], twins.get(at, {}).get(held_out.split)
         same_patient = record.patient and record.patient == held_out.patient
         shared = "picture" if twin else "patient" if same_patient else "picture or patient"
-        reason = f"in {record.side}, but the same {shared} as {(twin or held_out).id} in {held_out.side}"
+        reason = f"in {record.split}, but the same {shared} as {(twin or held_out).id} in {held_out.split}"
         leaks.append(LeftOut(record, reason, leaks=True, keeps_place=at not in in_place))
     return leaks
 
@@ -187,5 +187,5 @@ def find_leaks(records: Sequence[Record]) -> list[LeftOut]:
 def _leaking(records: Sequence[Record], links: Iterable[Link]) -> Iterator[tuple[int, Record]]:
     """Each leaking position, with an image from the most held-out split of its group."""
     for group in linked_groups(records, links):
-        held_out = max((records[at] for at in group), key=lambda record: _ORDER.index(record.side))
-        yield from ((at, held_out) for at in group if records[at].side != held_out.side)
+        held_out = max((records[at] for at in group), key=lambda record: _ORDER.index(record.split))
+        yield from ((at, held_out) for at in group if records[at].split != held_out.split)

@@ -9,7 +9,8 @@ from typing import ClassVar, NamedTuple
 
 from irmanet.core.pages import write_page
 from irmanet.data.drawing import thumbnail
-from irmanet.evaluation.one_vs_rest import ClassMetrics, label_set
+from irmanet.evaluation.answers import label_set
+from irmanet.evaluation.metrics import ClassMetrics
 from irmanet.evaluation.plots import MOST_CLASSES
 from irmanet.evaluation.scores import ScoredImage, Scores
 from irmanet.irma import Scheme, Terms

@@ -15,8 +15,7 @@ from irmanet.data.patients import names_patients
 from irmanet.data.records import Record, columns_in
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.intervals import Estimate
-from irmanet.evaluation.metrics import error_name, image_error
-from irmanet.evaluation.one_vs_rest import OneClass, describe_metrics
+from irmanet.evaluation.metrics import OneClass, describe_metrics, error_name, image_error
 from irmanet.evaluation.scores import Scores
 from irmanet.evaluation.statistics import ImageMean, Jackknife, Statistic, renumbered, statistics_of
 from irmanet.irma import Scheme

@@ -1,6 +1,6 @@
 """Mapping another data set's labels onto a model's classes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -137,7 +137,3 @@ class LabelMap:
 
     def _key(self, label: str) -> str:
         return column_name(folded(label)) if self.data.columns or self.model.columns else folded(label)
-
-
-def columns_in(records: Iterable[Record]) -> list[str]:
-    return sorted({column for record in records for column in record.labels})

@@ -14,8 +14,7 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageColor, ImageDraw
 
 from irmanet.data.drawing import COLOURS, INK, RIGHT, WRONG, font, save_picture
-from irmanet.evaluation.metrics import Band, calibration_error
-from irmanet.evaluation.one_vs_rest import ClassMetrics, macro_means
+from irmanet.evaluation.metrics import Band, ClassMetrics, calibration_error, macro_means
 
 MOST_CLASSES = 250
 _MARGIN, _TITLE = 12, 44

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from irmanet.core.files import write_csv
 from irmanet.data.drawing import RIGHT, WRONG, Tile, as_picture, contact_sheet, pixels_or_blank, save_picture
+from irmanet.evaluation.answers import ALL_UNKNOWN, PATIENT_GROUPS, PREDICTIONS
 from irmanet.evaluation.class_page import ClassPage, LabelPage
-from irmanet.evaluation.metrics import agrees, image_error
-from irmanet.evaluation.one_vs_rest import MACRO_MEANS, ClassMetrics
+from irmanet.evaluation.metrics import MACRO_MEANS, ClassMetrics, agrees, image_error
 from irmanet.evaluation.plots import confusion_matrix, draw_curves, draw_label_errors, draw_reliability
 from irmanet.evaluation.scores import ScoredImage, Scores
-from irmanet.evaluation.stored_answers import ALL_UNKNOWN, PATIENT_GROUPS, PREDICTIONS
 from irmanet.irma import Scheme, Terms
 from irmanet.irma.schemes import LABEL_SEPARATOR
 

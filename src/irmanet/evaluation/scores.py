@@ -9,23 +9,19 @@ from statistics import fmean
 import numpy as np
 
 from irmanet.data.records import Record
+from irmanet.evaluation.answers import Answers, Probabilities, label_set
 from irmanet.evaluation.metrics import (
     PRECISION_RANKS,
     Band,
+    ClassMetrics,
     agrees,
     annotation_metrics,
     calibration_error,
+    finding_metrics,
+    macro_means,
     match_error,
     ranking_metrics,
     reliability,
-)
-from irmanet.evaluation.one_vs_rest import (
-    Answers,
-    ClassMetrics,
-    Probabilities,
-    finding_metrics,
-    label_set,
-    macro_means,
 )
 from irmanet.irma import LabelSet, Scheme
 from irmanet.irma.schemes import LABEL_SEPARATOR, positive_class

@@ -14,8 +14,9 @@ import numpy as np
 from scipy import stats
 from scipy.special import expit, logit
 
+from irmanet.evaluation.answers import Answers
 from irmanet.evaluation.intervals import TAIL, Estimate, mean_interval, paired_p_value, share_interval, wilson
-from irmanet.evaluation.one_vs_rest import Answers, OneClass
+from irmanet.evaluation.metrics import OneClass
 
 _NO_VARIANCE = 1e-20
 _LEAST_DEGREES = 6  # With fewer, one mistake would give a far wider interval than none.

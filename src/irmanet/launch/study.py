@@ -23,7 +23,7 @@ from irmanet.core.plugins.instantiate import importing_from
 from irmanet.core.settings import Settings
 from irmanet.core.terminal import as_typed
 from irmanet.errors import IrmanetError
-from irmanet.evaluation.one_vs_rest import as_macro_means
+from irmanet.evaluation.metrics import as_macro_means
 from irmanet.launch.hydra.composing import Job, compose_job
 from irmanet.launch.hydra.internals import quoted
 from irmanet.launch.hydra.job import read_record

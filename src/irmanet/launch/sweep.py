@@ -10,8 +10,8 @@ from irmanet.core.files import read_json, write_json
 from irmanet.core.signals import stop_request
 from irmanet.core.terminal import as_typed, log, print_table
 from irmanet.errors import IrmanetError, would_repeat
-from irmanet.evaluation.one_vs_rest import is_of_finding
-from irmanet.evaluation.stored_answers import read_classes
+from irmanet.evaluation.answers import read_classes
+from irmanet.evaluation.metrics import is_of_finding
 from irmanet.irma import Scheme
 from irmanet.irma.schemes import positive_class
 from irmanet.launch.hydra.internals import check_launcher

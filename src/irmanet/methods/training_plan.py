@@ -13,8 +13,9 @@ from irmanet.core.tensor_files import Tensors
 from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
+from irmanet.evaluation.answers import label_set
 from irmanet.evaluation.evaluator import Evaluator, HeldOut, Prior, SplitScores, class_numbers, targets_of
-from irmanet.evaluation.one_vs_rest import as_macro_means, label_set, require_positive_class
+from irmanet.evaluation.metrics import as_macro_means, require_positive_class
 from irmanet.irma import CODE_COLUMN, Scheme
 from irmanet.irma.code import mirrored
 from irmanet.irma.error import Decoding

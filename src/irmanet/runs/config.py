@@ -10,8 +10,8 @@ from irmanet.core.fingerprints import fingerprint
 from irmanet.core.plugins.instantiate import TARGET
 from irmanet.core.plugins.sources import source_digests
 from irmanet.core.settings import CIRCUMSTANCES, Location, Settings, flatten, is_set, within
+from irmanet.core.spelling import column_name
 from irmanet.data.dataset import DataSet
-from irmanet.data.readers.tables import column_name
 from irmanet.data.sources import Source, matched
 from irmanet.data.splits import SplitSettings
 from irmanet.errors import IrmanetError

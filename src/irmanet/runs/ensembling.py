@@ -17,7 +17,7 @@ from irmanet.data.seen import SeenImages
 from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError
 from irmanet.evaluation.evaluator import Evaluator
-from irmanet.evaluation.one_vs_rest import describe_metrics
+from irmanet.evaluation.metrics import describe_metrics
 from irmanet.irma import Terms
 from irmanet.irma.error import Decoding
 from irmanet.irma.schemes import positive_class

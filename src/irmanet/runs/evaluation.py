@@ -17,14 +17,14 @@ from irmanet.data.dataset import DataSet, read_images, refuse_unreadable, write_
 from irmanet.data.image_store import identify
 from irmanet.data.patients import lack_patients, with_dicom_patients
 from irmanet.data.readers.images import UnreadableImageError
-from irmanet.data.records import LeftOut, Record, by_name
+from irmanet.data.records import LeftOut, Record, by_name, columns_in
 from irmanet.data.seen import KNOWN_PATIENT, SeenImages
 from irmanet.data.sources import FolderSource, UserSource
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.estimates import EstimateTables, refuse_patient_column, require_subgroups
 from irmanet.evaluation.evaluator import SplitScores
-from irmanet.evaluation.label_map import LabelMap, Rule, columns_in, read_rules
-from irmanet.evaluation.one_vs_rest import as_macro_means, require_positive_class
+from irmanet.evaluation.label_map import LabelMap, Rule, read_rules
+from irmanet.evaluation.metrics import as_macro_means, require_positive_class
 from irmanet.evaluation.reporting import EvaluationReport, write_predictions
 from irmanet.evaluation.scores import Scores, score
 from irmanet.irma import LabelSet, Scheme, Terms
@@ -154,7 +154,7 @@ def _score(
     if isinstance(source, FolderSource):
         source = source.model_copy(update={"columns": (*source.columns, *data.subgroups)})
     listed = by_name(source.listed())
-    chosen = [record for record in listed if record.side == "test"] or listed
+    chosen = [record for record in listed if record.split == "test"] or listed
     truths, unfit = _truths(chosen, annotator, scheme or annotator.scheme, rules)
     records, unreadable = read_images([record for record in chosen if record.id in truths], identify)
     if not (data.skip_unreadable or source.skip_unreadable):
@@ -201,7 +201,7 @@ def _truths(
 
 
 def _require_labels(records: Sequence[Record], scheme: Scheme) -> None:
-    present = columns_in(records)
+    present = sorted(columns_in(records))
     if not (missing := [column for column in scheme.table_columns if column not in present]):
         return
     if found := [

@@ -17,13 +17,14 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from irmanet.core.fingerprints import digest, fingerprint
+from irmanet.core.spelling import folded
 from irmanet.core.tensor_files import read_tensors
 from irmanet.core.terminal import log
 from irmanet.data.dataset import DataSet, read_images
 from irmanet.data.image_store import identify
 from irmanet.data.patients import lack_patients, with_dicom_patients
 from irmanet.data.readers.images import is_read_as_in_format1
-from irmanet.data.readers.tables import folded, image_path, read_table
+from irmanet.data.readers.tables import image_path, read_table
 from irmanet.data.records import Record
 from irmanet.data.seen import SeenImages
 from irmanet.data.splits import Split, SplitSettings
@@ -54,11 +55,11 @@ def compare(stored: Mapping[str, str], dataset: DataSet, config: RunConfig) -> C
     """Find the images that have changed. Format 1 stored one hash for an image's pixels and labels."""
     records, found = dataset.records, Comparison([], [], [])
     labels = [(config.scheme.label(record.labels), record.code) for record in records]
-    other_labels = list(product({*labels, (None, None)}, {record.side for record in records}))
+    other_labels = list(product({*labels, (None, None)}, {record.split for record in records}))
     for at, (record, patient) in enumerate(zip(records, _patients(config, records), strict=True)):
         content = record.content if dataset.features is None else digest(dataset.features[at].tobytes())
         before = stored[record.id]
-        if before == fingerprint(content, *labels[at], record.side, patient)[:12]:
+        if before == fingerprint(content, *labels[at], record.split, patient)[:12]:
             found.links.append((patient, record.content, record.content and before))
         elif (
             dataset.features is not None
@@ -102,7 +103,7 @@ def splits(records: Sequence[Record], comparison: Comparison, settings: SplitSet
     groups.sort(key=lambda g: (min(codes[g[0]]), fingerprint(settings.seed, min(records[at].id for at in g))))
 
     def named(split: str) -> list[Group]:
-        return [group for group in groups if records[group[0]].side == split]
+        return [group for group in groups if records[group[0]].split == split]
 
     def without(some: list[Group], others: list[Group]) -> list[Group]:
         taken = {group[0] for group in others}

@@ -184,7 +184,7 @@ def _image_prints(dataset: DataSet, scheme: Scheme) -> dict[str, ImagePrint]:
         group = record.patient and first_of_patient.setdefault(record.patient, record.id)
         label_set = scheme.label_set(record.labels)
         unknown = sorted(label_set.unknown) if label_set else []
-        labels = fingerprint(scheme.label(record.labels), record.code, record.side, group, *unknown)[:12]
+        labels = fingerprint(scheme.label(record.labels), record.code, record.split, group, *unknown)[:12]
         prints[record.id] = ImagePrint(record.file, content, labels, record.reduced)
     return prints
 
@@ -252,7 +252,7 @@ def read_splits(table: Path) -> list[Split]:
 
 
 def _write_splits(table: Path, dataset: DataSet, splits: Mapping[str, Split]) -> None:
-    columns = (split.sides(len(dataset.records)) for split in splits.values())
+    columns = (split.names(len(dataset.records)) for split in splits.values())
     write_csv(table, ("image_id", *splits), zip((r.id for r in dataset.records), *columns, strict=True))
 
 
@@ -278,9 +278,9 @@ def summarise(config: RunConfig, dataset: DataSet, split: Split) -> DataSummary:
     test = [(r.id, dict(r.labels), r.content) for r in map(records.__getitem__, split.test)]
     return DataSummary(
         name=name,
-        fingerprint=fingerprint(dataset.content, [(r.id, dict(r.labels), r.side) for r in records]),
+        fingerprint=fingerprint(dataset.content, [(r.id, dict(r.labels), r.split) for r in records]),
         test_set=fingerprint(test or dataset.content),  # Without one, runs on other data must still differ.
-        official=fingerprint(sorted((r.id, r.code or "", r.side or "") for r in listed)) == _OFFICIAL_SPLIT,
+        official=fingerprint(sorted((r.id, r.code or "", r.split or "") for r in listed)) == _OFFICIAL_SPLIT,
         images=len(records),
         left_out=len(dataset.left_out),
     )

@@ -52,7 +52,7 @@ FORMS = {
 
 
 def meaning(path):
-    return [(r.id, r.path, dict(r.labels), r.side, r.patient) for r in read_label_table(path)]
+    return [(r.id, r.path, dict(r.labels), r.split, r.patient) for r in read_label_table(path)]
 
 
 @pytest.fixture
@@ -211,9 +211,9 @@ def test_rows_of_one_image_merge_where_they_agree(tmp_path):
     first, second = records_of(
         tmp_path, "image,x,finding,mrn\na.png,2,Mass,07\nb.png,3,Mass,8\n./a.png,20,mass,7\na.png,2,,\n"
     )
-    assert (first.labels["finding"], first.patient, list(first.doubts)) == ("Mass", "7", ["x"])
-    assert "line 4: image a.png has '20' in the column 'x', but '2' in line 2" in first.doubts["x"]
-    assert (second.labels, second.doubts) == ({"x": "3", "finding": "Mass"}, {})
+    assert (first.labels["finding"], first.patient, list(first.ambiguities)) == ("Mass", "7", ["x"])
+    assert "line 4: image a.png has '20' in the column 'x', but '2' in line 2" in first.ambiguities["x"]
+    assert (second.labels, second.ambiguities) == ({"x": "3", "finding": "Mass"}, {})
 
 
 def test_rows_of_one_image_with_two_patients_are_refused_without_naming_them(tmp_path):
@@ -224,9 +224,9 @@ def test_rows_of_one_image_with_two_patients_are_refused_without_naming_them(tmp
 
 def test_real_forms_of_tables_are_read(real_data):
     boxes = read_label_table(real_data / "table-forms" / "one_row_per_box.csv")
-    assert all("target" in record.labels and "target" not in record.doubts for record in boxes)
+    assert all("target" in record.labels and "target" not in record.ambiguities for record in boxes)
     assert len({record.id for record in boxes}) == len(boxes)
-    splits = {record.side for record in read_label_table(real_data / "table-forms" / "split_validate.csv")}
+    splits = {record.split for record in read_label_table(real_data / "table-forms" / "split_validate.csv")}
     assert splits == {"train", "val", "test"}
 
 
@@ -245,15 +245,15 @@ def test_real_forms_of_tables_are_read(real_data):
 def test_two_spellings_of_a_number_are_kept_and_flagged(tmp_path, one, other):
     records = records_of(tmp_path, f"image;grade;view\na.png;{one};AP\nb.png;7;AP\nc.png;{other};PA\n")
     assert [record.labels["grade"] for record in records] == [one, "7", other]
-    assert [list(record.doubts) for record in records] == [["grade"], [], ["grade"]]
+    assert [list(record.ambiguities) for record in records] == [["grade"], [], ["grade"]]
     message = f"line 4: '{other}' in the column 'grade' is the same number as '{one}' in line 2"
-    assert message in records[0].doubts["grade"]
+    assert message in records[0].ambiguities["grade"]
 
 
 def test_numbers_that_differ_or_are_spelt_alike_are_not_flagged(tmp_path):
     grades = ["01", "01", "10", "2", "2.0", "-2", "1a", "01a", "9" * 40, "9" * 39 + "8"]
     text = "image,grade\n" + "".join(f"{number}.png,{grade}\n" for number, grade in enumerate(grades))
-    assert not any(record.doubts for record in records_of(tmp_path, text))
+    assert not any(record.ambiguities for record in records_of(tmp_path, text))
 
 
 def test_a_workbook_means_the_same(tmp_path, clean):

@@ -8,7 +8,7 @@ from PIL import Image
 from scipy.special import expit, softmax
 
 from irmanet.data.records import Record
-from irmanet.evaluation.one_vs_rest import Probabilities
+from irmanet.evaluation.answers import Probabilities
 from irmanet.evaluation.scores import ScoredImage, Scores
 from irmanet.irma import AXES, Scheme
 

@@ -12,8 +12,9 @@ from sklearn.metrics import average_precision_score, f1_score, recall_score, roc
 from irmanet.core.files import read_csv
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError
+from irmanet.evaluation.answers import Probabilities
 from irmanet.evaluation.estimates import estimates
-from irmanet.evaluation.one_vs_rest import Probabilities, as_macro_means, require_positive_class
+from irmanet.evaluation.metrics import as_macro_means, require_positive_class
 from irmanet.evaluation.reporting import write_predictions, write_tables
 from irmanet.evaluation.scores import ScoredImage, Scores
 from irmanet.irma import Scheme, Terms

@@ -165,8 +165,8 @@ def with_duplicates(
             notes = [", ".join(altered)]
             if altered == ["mirrored"]:
                 notes.append("either file may be the original, so check the side")
-            if copy.side != original.record.side:
-                notes.append(f"crosses the split: {copy.side} and {original.record.side}")
+            if copy.split != original.record.split:
+                notes.append(f"crosses the split: {copy.split} and {original.record.split}")
             if len({labels[at], labels[kept]} - {None}) > 1:
                 notes.append(f"labels disagree: {labels[at]} and {labels[kept]}")
             note = "; ".join(filter(None, (*notes, *suspicions)))

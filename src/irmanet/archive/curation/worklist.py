@@ -11,7 +11,7 @@ from irmanet.core.files import write_csv
 from irmanet.core.spelling import column_name
 from irmanet.core.terminal import log
 from irmanet.data.folders import users_files, without_masks
-from irmanet.data.label_checks import doubts, log_how_labels_were_read
+from irmanet.data.label_checks import ambiguities, log_how_labels_were_read
 from irmanet.data.label_table import read_label_table
 from irmanet.data.readers.tables import Table, image_path, read_table
 from irmanet.data.records import Record
@@ -46,7 +46,7 @@ class Worklist:
             return cls(headings, read.position("image"))
         found = [replace(r, guessed_encoding=read.guessed_encoding) for r in _found(table, archive, read)]
         log_how_labels_were_read(found, Scheme(name="column", column="label"))
-        if problems := doubts(found, "label"):
+        if problems := ambiguities(found, "label"):
             raise IrmanetError(first_few(problems, "\n", limit=5))
         if lost := [f"{record.place}: {record.id}" for record in found if not record.path.is_file()]:
             raise IrmanetError(

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from irmanet.core.files import unguarded
-from irmanet.core.spelling import column_name as column_name
-from irmanet.core.spelling import folded as folded
+from irmanet.core.spelling import column_name
 from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError
 

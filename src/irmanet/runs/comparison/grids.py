@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple, TypeVar
 
 from irmanet.evaluation.intervals import Estimate, holm, with_seed_variation
-from irmanet.evaluation.one_vs_rest import MACRO_MEANS
+from irmanet.evaluation.metrics import MACRO_MEANS
 from irmanet.evaluation.statistics import Statistic
 from irmanet.runs.comparison.measures import Measure
 from irmanet.runs.comparison.results import RunResult

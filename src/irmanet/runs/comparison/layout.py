@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from irmanet.errors import IrmanetError
-from irmanet.evaluation.stored_answers import PATIENT_GROUPS
+from irmanet.evaluation.answers import PATIENT_GROUPS
 from irmanet.runs.comparison.grids import (
     NONE,
     Cell,

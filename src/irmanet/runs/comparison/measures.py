@@ -7,10 +7,16 @@ import numpy as np
 
 from irmanet.core.files import read_csv
 from irmanet.errors import IrmanetError, first_few
-from irmanet.evaluation.metrics import error_name, image_error, match_error
-from irmanet.evaluation.one_vs_rest import MACRO_MEANS, as_macro_means, is_of_finding
+from irmanet.evaluation.answers import PREDICTIONS, VALIDATION, read_answers
+from irmanet.evaluation.metrics import (
+    MACRO_MEANS,
+    as_macro_means,
+    error_name,
+    image_error,
+    is_of_finding,
+    match_error,
+)
 from irmanet.evaluation.statistics import ImageMean, Statistic, renumbered, statistics_of
-from irmanet.evaluation.stored_answers import PREDICTIONS, VALIDATION, read_answers
 from irmanet.irma import Scheme
 from irmanet.irma.schemes import class_named, positive_class
 from irmanet.runs.comparison.results import RunResult

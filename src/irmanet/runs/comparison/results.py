@@ -12,8 +12,8 @@ from irmanet.core.files import has_digest, read_json
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.settings import flatten
 from irmanet.errors import IrmanetError
+from irmanet.evaluation.answers import PREDICTIONS, read_answers, read_classes, read_patient_groups
 from irmanet.evaluation.statistics import Statistic, statistics_of
-from irmanet.evaluation.stored_answers import PREDICTIONS, read_answers, read_classes, read_patient_groups
 from irmanet.irma import Scheme
 from irmanet.runs.evaluations import EVALUATION_FILE, Evaluation
 from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, RunFolder, RunState

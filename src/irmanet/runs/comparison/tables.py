@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from irmanet.evaluation.intervals import Estimate
-from irmanet.evaluation.one_vs_rest import MACRO_MEANS
+from irmanet.evaluation.metrics import MACRO_MEANS
 from irmanet.evaluation.statistics import ImageMean
 from irmanet.runs.comparison.grids import (
     FRACTION,
