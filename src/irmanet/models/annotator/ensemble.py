@@ -13,7 +13,7 @@ from irmanet.errors import IrmanetError
 from irmanet.irma import AXES, CODE_COLUMN, Scheme
 from irmanet.irma.schemes import positive_class
 from irmanet.models.annotator.thresholds import Thresholds
-from irmanet.models.discriminant.upright import Undoing, embed_upright
+from irmanet.models.discriminant.upright import CorrectingEmbedder, embed_upright
 from irmanet.models.flags import Limits, Novelty
 from irmanet.models.heads import Calibration, logits_of, sigmoid
 from irmanet.models.inference import Traits
@@ -160,13 +160,13 @@ class _Inputs(Prepare):
         return torch.cat([to_unit(batch).flatten(1) for batch in inputs], dim=1)
 
 
-class _Embed(Undoing):
+class _Embed(CorrectingEmbedder):
     def __init__(self, members: Sequence[Member]) -> None:
         super().__init__()
         self.members, self.joint = nn.ModuleList(member.embed for member in members), _Joint(members)
         self._shapes = [member.input_shape for member in members]
 
-    def undoing(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def embed_and_correct(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Let each member correct and embed the images. Report the first correction among them."""
         flat = inputs.split(list(map(math.prod, self._shapes)), 1)
         parts = zip(self.members, flat, self._shapes, strict=True)

@@ -101,9 +101,11 @@ def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
     filtered = [layer.apply(original, model.prepare.filters) for layer in model.prepare.layers]
     layers = ops.to_unit(torch.cat(filtered, 1))
     embed: Any = model.embed
-    if hasattr(embed, "after_undoing"):  # Fix the correction, or a blurred copy might get another.
+    if hasattr(embed, "embed_corrected"):  # Fix the correction, or a blurred copy might get another.
         with torch.no_grad():
-            embed = partial(embed.after_undoing, alterations=embed.undoing(model.prepare(list(original)))[1])
+            embed = partial(
+                embed.embed_corrected, alterations=embed.embed_and_correct(model.prepare(list(original)))[1]
+            )
 
     def logits(versions: Tensor) -> Tensor:
         return head(embed(model.prepare.unrounded(versions, original[0]))) / temperature

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from irmanet.models.backbone import Architecture, Backbone
 from irmanet.models.discriminant.packing import can_pack, packed_features
 from irmanet.models.discriminant.prototypes import Whitening
-from irmanet.models.discriminant.upright import COSINE_FLOOR, Undoing, Upright, corrected
+from irmanet.models.discriminant.upright import COSINE_FLOOR, CorrectingEmbedder, Upright, corrected
 from irmanet.ops.constants import Constants
 
 _STORED_NAME = "trunk"  # What saved models call the backbone's weights.
@@ -79,7 +79,7 @@ class Margins(Constants):
     beyond_doubt: float
 
 
-class WholeAndField(Undoing):
+class WholeAndField(CorrectingEmbedder):
     """Maps a ``ViewsAndField`` input to embeddings of length one.
 
     An embedding joins the whitened whole views, the whitened field features, and the field's final embedding.
@@ -135,7 +135,7 @@ class WholeAndField(Undoing):
         self.register_buffer("prototypes", torch.zeros(classes, sum(self._widths)))
         self.register_buffer("familiar_cosine", torch.ones(()))
 
-    def undoing(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def embed_and_correct(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         as_given = inputs[:, : self._views + 1]
         if self.upright is None:
             return self.join(self._features(as_given))[0], inputs.new_zeros(inputs.shape[0], dtype=torch.long)
@@ -145,7 +145,7 @@ class WholeAndField(Undoing):
         kept = margins * other_fits > self.margins.to_keep * fits
         return others.where(kept[:, None], embeddings), alterations * kept
 
-    def after_undoing(self, inputs: Tensor, alterations: Tensor) -> Tensor:
+    def embed_corrected(self, inputs: Tensor, alterations: Tensor) -> Tensor:
         """Embed the inputs after correcting the given alterations."""
         return self.join(self._features(corrected(inputs, alterations) if self.upright else inputs))[0]
 

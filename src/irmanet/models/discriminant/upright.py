@@ -17,21 +17,21 @@ _LEAST_IMAGES = 16
 _MOST_MISTAKEN = 1 / 3
 
 
-class Undoing(nn.Module):
+class CorrectingEmbedder(nn.Module):
     """An ``embed`` that first corrects rotated or inverted images, and reports the corrections."""
 
-    def undoing(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def embed_and_correct(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The embeddings, and the number of each image's alteration."""
         raise NotImplementedError
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.undoing(inputs)[0]
+        return self.embed_and_correct(inputs)[0]
 
 
 def embed_upright(embed: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Return embeddings and alterations from any ``embed``. Alterations are 0 unless it is ``Undoing``."""
-    if isinstance(embed, Undoing):
-        return embed.undoing(inputs)
+    """Return embeddings and alterations from any ``embed``. Alterations are 0 if it corrects none."""
+    if isinstance(embed, CorrectingEmbedder):
+        return embed.embed_and_correct(inputs)
     return embed(inputs), inputs.new_zeros(inputs.shape[0], dtype=torch.long)
 
 
