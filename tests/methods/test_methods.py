@@ -85,7 +85,7 @@ def test_test_images_and_their_labels_decide_nothing(work, irmanet, archive, tra
         ("forest", 1, ["components", "vocabulary"]),
         ("discriminant", 3, ["features"] * 6),  # Each view, also mirrored.
         # Each whole view and the field, also mirrored; two variants; and the field in eight alterations.
-        ("best", 3, ["features"] * 16),
+        ("best", 2, ["features"] * 16),
     ],
     ids=METHODS,
 )
