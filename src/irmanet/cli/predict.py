@@ -3,8 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from irmanet.cli.arguments import add_code_table, add_decode, add_force, add_run
-from irmanet.cli.sharding import parse_with_shards, shards_of
+from irmanet.cli.arguments import add_code_table, add_decode, add_force, add_run, parse_with_shards, shards_of
 from irmanet.core.environment import paused_gc
 
 
