@@ -1,6 +1,5 @@
 import re
 import shutil
-from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
@@ -9,19 +8,23 @@ from PIL import Image
 
 from irmanet.core.files import read_csv, write_csv
 from tests.data.readers.image_files import save_dicom
-from tests.harness import FOREST, metrics_of
+from tests.harness import metrics_of
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, irmanet, demo_table):
-    """Two seeds of two forests that tell three parts apart."""
-    home = tmp_path_factory.mktemp("parts")
-    rows = [[demo_table.parent / row["image"], row["split"], part_of(row)] for row in read_csv(demo_table)]
-    write_csv(home / "parts.csv", ["image", "split", "part"], rows)
-    data = ("data=table", "data.file=parts.csv", "scheme=column", "scheme.column=part")
-    with chdir(home):
-        irmanet("train", "-m", *FOREST[1:], *data, "model.trees=2,20", "seed=0,1", "hydra.sweep.dir=runs")
-    return sorted(path.parent for path in home.glob("runs/*/run.json"))
+def runs(shared, warm, irmanet, demo_table):
+    """Two seeds of a shorter and a longer training that tell three parts apart."""
+
+    def train(home):
+        rows = [
+            [demo_table.parent / row["image"], row["split"], part_of(row)] for row in read_csv(demo_table)
+        ]
+        write_csv(warm(home) / "parts.csv", ["image", "split", "part"], rows)
+        data = ("data=table", "data.file=parts.csv", "scheme=column", "scheme.column=part")
+        model = ("model=autoencoder", "features.size=16", "model.hidden=[32]", "model.batch_size=8")
+        irmanet("train", "-m", *data, *model, "trainer.max_epochs=1,2", "seed=0,1", "hydra.sweep.dir=runs")
+
+    return sorted(path.parent for path in shared("parts", train).glob("runs/*/run.json"))
 
 
 def part_of(row):
@@ -44,8 +47,13 @@ def tested(work, demo_table):
 MAP = ("--map=thorax=chest", "--map=lung=chest", "--map=head=skull")
 
 
-def test_another_column_and_other_labels_give_the_runs_own_figures(irmanet, runs, tested):
-    shown = irmanet("evaluate", runs[0], *tested, *MAP, "--by", "Sex", "--out", "typed").out
+@pytest.fixture
+def shown(irmanet, runs, tested):
+    """What an evaluation into the folder ``typed`` prints."""
+    return irmanet("evaluate", runs[0], *tested, *MAP, "--by", "Sex", "--out", "typed").out
+
+
+def test_another_column_and_other_labels_give_the_runs_metrics_with_intervals(runs, shown):
     assert (
         metrics_of(Path("typed")).items()
         <= {k: pytest.approx(v) for k, v in metrics_of(runs[0]).items()}.items()
@@ -57,6 +65,8 @@ def test_another_column_and_other_labels_give_the_runs_own_figures(irmanet, runs
         if not row["class"]:
             assert float(row["value"]) == pytest.approx(metrics_of(Path("typed"))[f"test/{row['metric']}"])
 
+
+def test_subgroups_are_scored_and_no_patient_is_named(shown):
     right = [row["truth"] == row["prediction"] for row in read_csv(Path("typed/predictions.csv"))]
     by_sex = [r for r in read_csv(Path("typed/subgroups.csv")) if r["metric"] == "accuracy"]
     assert [(r["subgroup"], r["images"], r["patients"], float(r["value"])) for r in by_sex] == [
@@ -65,6 +75,8 @@ def test_another_column_and_other_labels_give_the_runs_own_figures(irmanet, runs
     ]
     assert not any(b"doe" in path.read_bytes().lower() for path in Path("typed").glob("*.[cjh]*"))
 
+
+def test_a_table_maps_labels_and_leaves_some_out(irmanet, runs, tested):
     Path("map.csv").write_text("Label;Class\nThorax;chest\nlung;Chest\nhead;\nknee;\n")
     irmanet("evaluate", runs[0], *tested, "--map-table", "map.csv", "--out", "table")
     heads = sum(row["Body Part"] == "head" for row in read_csv(Path("other.csv")))
@@ -98,14 +110,14 @@ def test_evaluations_are_paired_in_a_report_and_their_seeds_averaged(irmanet, ru
     shown = irmanet("report", "external", "--measure", "auroc", "--out", "cells.csv").out
     assert (shown.count("(test set "), "Paired by patient" in shown) == (1, True)
     aurocs = [metrics_of(Path("external", str(at)))["test/auroc"] for at in range(4)]
-    cells = {row["model.trees"]: row for row in read_csv(Path("cells.csv"))}
-    assert float(cells["20"]["change"]) == pytest.approx((sum(aurocs[2:]) - sum(aurocs[:2])) / 2)
+    cells = {row["trainer.max_epochs"]: row for row in read_csv(Path("cells.csv"))}
+    assert float(cells["2"]["change"]) == pytest.approx((sum(aurocs[2:]) - sum(aurocs[:2])) / 2)
     assert (cells[""]["model"], float(cells[""]["auroc"])) == ("shared", pytest.approx(aurocs[0]))
 
     irmanet("report", "external/shared", "--out", "alone.csv")
-    [alone], [own, *_] = read_csv(Path("alone.csv")), read_csv(Path("external/shared/intervals.csv"))
+    [alone], [interval, *_] = read_csv(Path("alone.csv")), read_csv(Path("external/shared/intervals.csv"))
     assert [float(alone[end]) for end in ("low", "high")] == pytest.approx(
-        [float(own["low"]), float(own["high"])]
+        [float(interval["low"]), float(interval["high"])]
     )
 
 

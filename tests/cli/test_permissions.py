@@ -71,7 +71,7 @@ def test_loading_a_model_that_may_not_be_read_raises_irmanets_error(run, file):
 
 
 def test_a_stopped_run_names_the_stage_or_checkpoint_that_it_may_not_read_and_keeps_it(irmanet, work):
-    interrupt(irmanet, "train", *NETWORK, EVERY_STEP, "hydra.run.dir=run", at=2)
+    interrupt(irmanet, "train", *NETWORK, "trainer.max_epochs=1", EVERY_STEP, "hydra.run.dir=run", at=2)
     for file in (next(work.glob("run/stages/features-*")), work / "run/checkpoints/last.ckpt"):
         with unreadable(file):
             assert_denied(irmanet("resume", "run", expect=1).err, file.name)

@@ -11,7 +11,7 @@ from irmanet.errors import IrmanetError
 from irmanet.launch.study import Tuning
 from irmanet.methods.training_plan import TrainingPlan
 from irmanet.models.annotator import Annotator
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
 from tests.harness import AUTOENCODER, metrics_of, query, state_of
 
 TASK = (
@@ -25,17 +25,15 @@ NAMED = ("scheme.positive=fracture", "split.folds=2")
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory, irmanet, demo_table, empty_store):
+def home(tmp_path_factory, irmanet, demo_table, warm):
     """The runs ``named``, with a finding and two folds, and ``unnamed``, each with what it printed."""
-    home = tmp_path_factory.mktemp("two-classes")
+    home = warm(tmp_path_factory.mktemp("two-classes"))
     table = shutil.copytree(demo_table.parent, home / "archive") / "labels.csv"
     rows = [  # Nothing in an image shows its label, so that the finding is often missed.
         [row["image"], row["split"], "normal" if at % 3 else "fracture", "FM"[at % 2]]
         for at, row in enumerate(read_csv(table))
     ]
     write_csv(table, ["image", "split", "state", "sex"], rows)
-    (home / "outputs").mkdir()
-    shutil.copy(empty_store, home / "outputs")
     with chdir(home):
         for name, more in {"named": NAMED, "unnamed": ()}.items():
             shown = irmanet("train", *TASK, *more, f"hydra.run.dir={name}").out
@@ -55,14 +53,14 @@ def sensitivity_in(folder):
     return sum(found) / len(found)
 
 
-def test_a_run_stores_and_logs_the_findings_figures(home):
+def test_a_run_stores_and_logs_the_findings_metrics(home):
     metrics, run = metrics_of(home / "named"), state_of(home / "named")["mlflow_run_id"]
     assert metrics["test/sensitivity"] == sensitivity_in(home / "named") != metrics["test/macro_sensitivity"]
     logged = f"SELECT value FROM metrics WHERE key = 'test/sensitivity' AND run_uuid = '{run}'"
     assert query(home / "outputs/mlflow.db", logged) == [(metrics["test/sensitivity"],)]
 
 
-def test_the_class_page_says_whose_its_figures_are(home):
+def test_the_class_page_says_whose_its_metrics_are(home):
     named, unnamed = ((home / run / "classes.html").read_text("utf-8") for run in ("named", "unnamed"))
     assert re.search(
         rf"finding <b>fracture</b>:\s.*sensitivity {sensitivity_in(home / 'named'):.1%}", named, re.S
@@ -79,8 +77,8 @@ def test_the_closing_table_names_the_finding_or_says_that_there_is_none(home):
 def test_the_closing_table_of_a_cross_validation_has_the_means_and_marks_the_best_fold(home):
     metrics, shown = metrics_of(home / "named"), (home / "named.txt").read_text("utf-8")
     means = [
-        f"{metrics[f'cv_mean/{side}/accuracy']:.1%} ± {metrics[f'cv_std/{side}/accuracy']:.1%}"
-        for side in ("val", "test")
+        f"{metrics[f'cv_mean/{split}/accuracy']:.1%} ± {metrics[f'cv_std/{split}/accuracy']:.1%}"
+        for split in ("val", "test")
     ]
     assert re.search(rf"FINISHED +{means[0]} +{means[1]} .* fold {metrics['cv/chosen_fold']} of 2", shown)
 
@@ -142,6 +140,6 @@ def test_the_list_of_runs_gives_a_cross_validations_mean(home, irmanet):
 
 
 @pytest.mark.parametrize(("stored_format", "name"), [(1, "val/macro_f1"), (2, "val/f1")])
-def test_a_search_ranks_by_what_its_metric_meant_when_it_began(home, stored_format, name):
-    metrics = Tuning.model_construct(format=stored_format).metrics_of(RunFolder(home / "named"))
+def test_tuning_ranks_by_what_its_metric_meant_when_it_began(home, stored_format, name):
+    metrics = Tuning.model_construct(format=stored_format).metrics_of(Run(home / "named"))
     assert metrics["val/f1"] == metrics_of(home / "named")[name]

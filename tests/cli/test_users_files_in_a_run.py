@@ -16,7 +16,7 @@ from mlflow import MlflowClient
 from irmanet.core.files import write_json
 from irmanet.core.outputs import output_folder
 from irmanet.launch import job
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
 from irmanet.runs.mlflow.store import open_store
 from tests.cli.test_runs_and_rm import QUICK, files_below, in_mlflow
 from tests.harness import state_of
@@ -37,9 +37,8 @@ def released(finished):
 
 
 @pytest.fixture(scope="module")
-def failed_once(tmp_path_factory, irmanet, empty_store):
-    home = tmp_path_factory.mktemp("failed")
-    shutil.copytree(empty_store.parent, home / "outputs")
+def failed_once(tmp_path_factory, irmanet, warm):
+    home = warm(tmp_path_factory.mktemp("failed"))
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
         patch.setattr(job, "write_scores", lambda *_: 1 / 0)
@@ -146,7 +145,7 @@ def test_nothing_is_left_of_untouched_runs_of_format_2(tmp_path, monkeypatch, ir
 def test_a_released_copy_with_new_times_is_refused(released, irmanet):
     copy = shutil.copytree(RUN, "copy", copy_function=shutil.copy)
     assert "cannot be told from yours" in irmanet("rm", copy, "--yes", expect=1).err
-    assert RunFolder(Path(copy)).finished
+    assert Run(Path(copy)).finished
 
 
 @pytest.mark.parametrize("has_record", [True, False])
@@ -190,8 +189,8 @@ def test_a_sweep_does_not_overwrite_a_users_file_of_its_name(work, irmanet):
     assert ("not written by irmanet" in refusal, (RUN / "sweep.json").read_text()) == (True, "# mine\n")
 
 
-def test_a_sweep_keeps_a_users_log_and_search(work, trained, irmanet):
-    RunFolder(shutil.copytree(trained("autoencoder"), work / "sweep/job")).update(sweep="sweep")
+def test_a_sweep_keeps_a_users_log_and_search_json(work, trained, irmanet):
+    Run(shutil.copytree(trained("autoencoder"), work / "sweep/job")).update(sweep="sweep")
     write_json(work / "sweep/sweep.json", {"format": 1, "launcher": {}})
     put("search.json", "job/job.log", folder=work / "sweep")
     irmanet("rm", "sweep", "--yes")
@@ -214,9 +213,9 @@ def test_an_ensemble_keeps_what_was_changed(work, irmanet, has_record):
 
 @pytest.mark.parametrize("edited", [False, True])
 def test_a_jobs_log_goes_unless_it_was_edited(finished, irmanet, edited):
-    RunFolder(RUN).open_log()
+    Run(RUN).open_log()
     (RUN / "job.log").write_text("epoch 1")
-    RunFolder(RUN).close_log()
+    Run(RUN).close_log()
     put(*["job.log"] * edited)
     irmanet("rm", RUN, "--yes")
     assert RUN.exists() == edited

@@ -7,9 +7,11 @@ from irmanet.training.modules import TrainingModule
 
 
 @pytest.fixture
-def stored(request, tmp_path, monkeypatch):
+def stored(request, tmp_path, monkeypatch, shared):
     """The test module's ``FIXTURES``, unpacked into the working folder."""
-    shutil.unpack_archive(Path(__file__).with_name(request.module.FIXTURES), tmp_path, filter="data")
+    archive = Path(__file__).with_name(request.module.FIXTURES)
+    unpacked = shared(archive.name, lambda folder: shutil.unpack_archive(archive, folder, filter="data"))
+    shutil.copytree(unpacked, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

@@ -15,8 +15,7 @@ from irmanet.core.fingerprints import fingerprint
 from irmanet.launch.hydra.composing import compose_launch
 from irmanet.models.retrieval import Index
 from irmanet.models.retrieval.storage import staleness
-from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
 from irmanet.runs.run_data import DataReader
 from tests.formats.comparing import assert_ends_as_it_would_have, assert_same_rows
 from tests.formats.write_fixtures import AUTOENCODER, DEMO, NETWORK
@@ -28,7 +27,7 @@ TABLE = ("resume", "outputs/stopped/table", "data.file=archive/labels.csv")
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_a_model_predicts_as_it_did_and_searches_its_own_index(irmanet, images, model):
+def test_a_model_predicts_as_it_did_and_searches_its_index(irmanet, images, model):
     irmanet("predict", f"outputs/runs/{model}", *images[:16], "--out", "now.csv")
     assert_same_rows("now.csv", f"expected/{model}.csv", same=("prediction", "flag"))
     irmanet("search", f"outputs/runs/{model}", images[12], "--out", "found.csv")
@@ -42,7 +41,7 @@ def test_an_index_finds_what_it_did_and_can_be_added_to(irmanet, images):
     assert "holds 17" in irmanet("index", "outputs/runs/network", images[30], "--out", "index").out
 
 
-def test_a_runs_own_index_notices_changed_files_but_not_new_readings(images):
+def test_a_runs_index_notices_changed_files_but_not_new_readings(images):
     entries = Index.load(Path("outputs/runs/network/index")).entries
     same, changed, cut, deep = (e._replace(path=str(images[0].parents[1] / e.id)) for e in entries[:4])
     shutil.copy(same.path, changed.path)
@@ -106,14 +105,14 @@ def test_a_stopped_run_keeps_its_folds_and_names_what_now_reads_differently(irma
     assert sum(step == 0 for step in steps) == 3
     folds = read_csv(run / "splits.csv")
     chosen = f"fold{int(metrics_of(run)['cv/chosen_fold'])}"
-    for side, file in (("test", "predictions.csv"), ("val", "validation.csv")):
+    for split, file in (("test", "predictions.csv"), ("val", "validation.csv")):
         assert [row["image_id"] for row in read_csv(run / file)] == [
-            row["image_id"] for row in folds if row[chosen] == side
+            row["image_id"] for row in folds if row[chosen] == split
         ]
     expected = Path("expected/stopped/table")
-    sides = [[row["image_id"] for row in folds if row[f"fold{n}"] == "val"] for n in (1, 2, 3)]
-    assert [row["image_id"] for row in read_csv(expected / "validation.csv")] in sides
-    assert list(map(len, sides)) == [int(row["val/images"]) for row in read_csv(expected / "folds.csv")]
+    held_out = [[row["image_id"] for row in folds if row[f"fold{n}"] == "val"] for n in (1, 2, 3)]
+    assert [row["image_id"] for row in read_csv(expected / "validation.csv")] in held_out
+    assert list(map(len, held_out)) == [int(row["val/images"]) for row in read_csv(expected / "folds.csv")]
     assert [row["image_id"] for row in read_csv(expected / "predictions.csv")] == [
         row["image_id"] for row in folds if row["fold1"] == "test"
     ]
@@ -135,14 +134,14 @@ def test_a_run_keeps_the_class_names_that_it_made_of_windows_1251(irmanet, store
     )
     table.write_text(content.decode("cp1252"), encoding="utf-8")
     settings = ("data=table", f"data.file={table}", "scheme=column", "scheme.column=part", *AUTOENCODER)
-    irmanet("train", *settings, "hydra.run.dir=run")
-    run = RunFolder(stored / "run")
-    config = RunConfig.parse(run.config())
+    irmanet("train", *settings, "trainer.max_epochs=1", "hydra.run.dir=run")
+    run = Run(stored / "run")
+    config = run.typed_config
     records = DataReader().data_of(run, config).dataset.records
     table.write_bytes(content)
     assert DataReader().data_of(run, config).dataset.records == records
     hashes = {r.id: fingerprint(r.content, r.labels["part"], None, None, None)[:12] for r in records}
-    run.image_fingerprints.write_text(json.dumps(hashes))
+    (run.path / "fingerprints.json").write_text(json.dumps(hashes))
     assert DataReader().data_of(run, config).dataset.records == records
 
 
@@ -155,7 +154,7 @@ def test_a_job_keeps_its_fingerprint_and_its_config_lacks_no_key(stored):
     """This fails when a key is added to conf/ without a line in the config's migration."""
     (job,) = compose_launch([DEMO, *NETWORK, "read_reduced=false"], multirun=False).jobs
     assert job.config.fingerprint() == json.loads(Path("outputs/stopped/run/run.json").read_text())["job"]
-    assert RunConfig.parse(RunFolder(Path("outputs/stopped/run")).config()) == job.config
+    assert Run(Path("outputs/stopped/run")).typed_config == job.config
 
 
 def test_a_run_gives_first_weights_unless_it_has_seen_the_held_out_images(stored, irmanet):

@@ -15,8 +15,7 @@ from irmanet import Annotator, ops
 from irmanet.core.files import read_csv
 from irmanet.data.readers.images import read_working_copy
 from irmanet.launch.hydra.composing import compose_launch
-from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
 from tests.formats.comparing import assert_ends_as_it_would_have, assert_same_rows
 from tests.formats.write_fixtures import BEST, DEMO, STOPPED_PREDICT
 from tests.harness import metrics_of, state_of
@@ -145,4 +144,4 @@ def test_a_job_keeps_its_fingerprint_and_its_config_lacks_no_key(stored):
     """This fails when a key is added to conf/ without a line in the config's migration."""
     (job,) = compose_launch([DEMO, *BEST], multirun=False).jobs
     assert job.config.fingerprint() == state_of(RUN)["job"]
-    assert RunConfig.parse(RunFolder(RUN).config()) == job.config
+    assert Run(RUN).typed_config == job.config

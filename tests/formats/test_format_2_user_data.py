@@ -12,21 +12,22 @@ from tests.harness import state_of
 FIXTURES = "format-2-user-data.tar.xz"
 
 
-@pytest.mark.parametrize("name", DATA)
+@pytest.mark.parametrize("name", sorted(DATA.keys() - {"parts"}))
 def test_a_stopped_run_ends_with_the_images_labels_and_split_that_it_had(irmanet, stored, name):
     run = Path("outputs/stopped", name)
     irmanet("resume", run, DATA[name][1])
     assert_ends_as_it_would_have(run)
 
 
-def test_a_longer_run_keeps_reading_its_table_as_the_first_did(irmanet, stored):
+def test_a_stopped_run_and_its_longer_run_keep_reading_a_table_as_it_was_first_read(irmanet, stored):
     first, longer = Path("outputs/stopped/parts"), Path("outputs/stopped/parts,max_epochs=5")
     irmanet("resume", first, DATA["parts"][1])
+    assert_ends_as_it_would_have(first)
     irmanet("resume", first, "trainer.max_epochs=5")
     assert read_csv(longer / "split.csv") == read_csv(first / "split.csv")
 
 
-def test_the_new_trials_of_a_stopped_search_get_the_data_of_its_first(irmanet, stored):
+def test_the_new_trials_of_a_stopped_tuning_get_the_data_of_its_first(irmanet, stored):
     home = Path("outputs/stopped/tuning")
     irmanet("resume", home, DATA["parts"][1], "--trust", "hydra")
     trials = sorted(home.glob("trial-*"))

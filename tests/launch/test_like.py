@@ -7,6 +7,8 @@ import pytest
 from irmanet.core.files import read_csv, write_csv
 from irmanet.launch.hydra.composing import compose_launch
 from irmanet.launch.like import Like
+from irmanet.launch.preflight import Preflight
+from irmanet.runs.folder import Run
 from tests.harness import AUTOENCODER
 
 SOURCES = {
@@ -24,13 +26,15 @@ def test_another_kind_of_data_takes_nothing_from_the_runs_data(tmp_path, before,
     assert (new.config.data, new.config.seed) == (fresh.config.data, 7)
 
 
-def test_changed_data_is_named(irmanet, archive, work):
+def test_changed_data_is_named(irmanet, archive, work, capsys):
     data = ("data=table", f"data.file={archive}")
     irmanet("train", *AUTOENCODER[1:], "trainer.max_epochs=1", *data, "hydra.run.dir=first")
-    assert "has changed" not in irmanet("train", "--like", "first", "seed=1").err
+    first = Run(work / "first")
+    Preflight().tell_of_changes_since(first, first.typed_config.changed({"seed": 1}))
+    assert "has changed" not in capsys.readouterr().err
     gone, relabelled, replaced, *rows = read_csv(archive)
     relabelled["irma_code"] = replaced["irma_code"]
     shutil.copy(archive.parent / gone["image"], archive.parent / replaced["image"])
     write_csv(archive, list(gone), [row.values() for row in (relabelled, replaced, *rows)])
-    told = irmanet("train", "--like", "first", "seed=2").err
-    assert f"removed: {gone['image']}; changed: {relabelled['image']}, {replaced['image']})" in told
+    logged = irmanet("train", "--like", "first", "seed=2").err
+    assert f"removed: {gone['image']}; changed: {relabelled['image']}, {replaced['image']})" in logged

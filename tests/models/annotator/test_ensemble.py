@@ -8,7 +8,7 @@ import torch
 
 from irmanet import Annotator
 from irmanet.core.files import read_csv
-from tests.harness import DISCRIMINANT, FOREST, SCHEMES, metrics_of
+from tests.harness import AUTOENCODER, DISCRIMINANT, SCHEMES, metrics_of
 
 THREE = ("network", "autoencoder", "forest")
 
@@ -25,40 +25,68 @@ def labels(run):
     return [row["prediction"] for row in read_csv(run / "predictions.csv")]
 
 
-def test_an_ensemble_of_three_methods_works_wherever_a_run_does(work, irmanet, trained, demo_table):
-    irmanet("ensemble", *map(trained, THREE), "--out", "all")
-    images = images_of(work / "all", demo_table)
-    mean = torch.stack([probabilities(trained(method), images) for method in THREE]).mean(0)
-    calibrated = Annotator.load("all").calibration(mean)
-    torch.testing.assert_close(probabilities("all", images), calibrated, atol=1e-4, rtol=0)
+@pytest.fixture(scope="module")
+def of_three(shared, irmanet, trained):
+    """An ensemble of three methods, in a folder ``all``."""
+    members = [trained(method) for method in THREE]
+    return shared("ensemble-of-three", lambda _: irmanet("ensemble", *members, "--out", "all")) / "all"
 
-    irmanet("predict", shutil.copytree("all/model", "alone"), *images, "--out", "out.csv")
-    assert [row["prediction"] for row in read_csv(work / "out.csv")] == labels(work / "all")
-    irmanet("evaluate", "all", demo_table, "--out", "again")
-    assert (
-        metrics_of(work / "again").items()
-        <= {name: pytest.approx(value, abs=1e-4) for name, value in metrics_of(work / "all").items()}.items()
-    )
-    assert read_csv(work / "all/matches.csv")[0]["match_id"] in irmanet("search", "all", images[0]).out
-    irmanet("index", "all", *images, "--out", "index")
-    assert "1. 0.0000" in irmanet("search", "all", images[0], "--index", "index").out
-    irmanet("report", "all", *map(trained, THREE), "--out", "cells.csv")
+
+@pytest.fixture
+def images(of_three, demo_table):
+    """A few test images."""
+    return images_of(of_three, demo_table)[:4]
+
+
+def test_an_ensemble_gives_its_members_calibrated_mean(of_three, trained, images):
+    mean = torch.stack([probabilities(trained(method), images) for method in THREE]).mean(0)
+    calibrated = Annotator.load(of_three).calibration(mean)
+    torch.testing.assert_close(probabilities(of_three, images), calibrated, atol=1e-4, rtol=0)
+
+
+def test_an_ensembles_model_predicts_without_its_folder(work, irmanet, of_three, images):
+    irmanet("predict", shutil.copytree(of_three / "model", "alone"), *images, "--out", "out.csv")
+    assert [row["prediction"] for row in read_csv(work / "out.csv")] == labels(of_three)[: len(images)]
+
+
+def test_an_ensemble_is_evaluated_as_it_was_scored(work, irmanet, of_three, demo_table):
+    irmanet("evaluate", of_three, demo_table, "--out", "again")
+    scored = {name: pytest.approx(value, abs=1e-4) for name, value in metrics_of(of_three).items()}
+    assert metrics_of(work / "again").items() <= scored.items()
+
+
+def test_an_ensemble_searches_its_training_images_and_a_new_index(work, irmanet, of_three, images):
+    assert read_csv(of_three / "matches.csv")[0]["match_id"] in irmanet("search", of_three, images[0]).out
+    irmanet("index", of_three, *images, "--out", "index")
+    assert "1. 0.0000" in irmanet("search", of_three, images[0], "--index", "index").out
+
+
+def test_an_ensemble_is_reported_alone_and_against_its_members(work, irmanet, of_three, trained):
+    irmanet("report", of_three, *map(trained, THREE), "--out", "cells.csv")
     cells = {row["model"]: row for row in read_csv(work / "cells.csv")}
     assert (len(cells), cells["ensemble all"]["baseline"]) == (4, "autoencoder")
     assert cells["ensemble all"]["p"]
-    assert "ensemble all" in irmanet("report", "all").out
-    assert "not scored" in irmanet("ensemble", "all", "alone", "--out", "nested").err
-    assert [p.label for p in Annotator.load("nested").predict(images)] == labels(work / "all")
-    assert "an input" in irmanet("ensemble", "all", "alone", "--out", "all", "--force", expect=1).err
+    assert "ensemble all" in irmanet("report", of_three).out
+
+
+def test_an_ensemble_can_be_a_member(work, irmanet, of_three, images):
+    alone = shutil.copytree(of_three / "model", "alone")
+    assert "not scored" in irmanet("ensemble", of_three, alone, "--out", "nested").err
+    assert [p.label for p in Annotator.load("nested").predict(images)] == labels(of_three)[: len(images)]
+
+
+def test_an_ensemble_does_not_replace_its_member(work, irmanet, of_three):
+    member = shutil.copytree(of_three, "all")
+    assert "an input" in irmanet("ensemble", member, of_three, "--out", member, "--force", expect=1).err
 
 
 def test_a_vote_follows_the_majority_and_the_mean_settles_ties(work, irmanet, trained, demo_table):
     irmanet("ensemble", *map(trained, THREE), "--combine", "vote", "--out", "vote")
     images, classes = images_of(work / "vote", demo_table), Annotator.load("vote").classes
     members = torch.stack([probabilities(trained(method), images) for method in THREE], dim=1)
-    for label, own in zip(labels(work / "vote"), members, strict=True):
-        votes = own.argmax(1).tolist()
-        assert label == classes[max(votes, key=lambda at: (votes.count(at), own[:, at].mean()))]
+    for label, row in zip(labels(work / "vote"), members, strict=True):
+        votes = row.argmax(1).tolist()
+        assert label == classes[max(votes, key=lambda at: (votes.count(at), row[:, at].mean()))]
 
 
 def test_four_axis_models_are_joined_into_whole_codes(work, irmanet):
@@ -75,7 +103,7 @@ def test_four_axis_models_are_joined_into_whole_codes(work, irmanet):
 
 
 def test_a_run_with_folds_stands_for_all_of_them(work, irmanet):
-    irmanet("train", *FOREST, "split.folds=3", "hydra.run.dir=run")
+    irmanet("train", *DISCRIMINANT, "split.folds=3", "hydra.run.dir=run")
     irmanet("ensemble", "run", "--out", "folds")
     assert len(json.loads((work / "folds/ensemble.json").read_text())["members"]) == 3
     metrics = metrics_of(work / "folds")
@@ -89,7 +117,7 @@ def test_a_run_with_folds_stands_for_all_of_them(work, irmanet):
 
 
 def test_members_that_were_tested_on_other_images_are_not_scored(work, irmanet, trained):
-    irmanet("train", *FOREST, "data.seed=1", "hydra.run.dir=other")
+    irmanet("train", *AUTOENCODER, "trainer.max_epochs=1", "data.seed=1", "hydra.run.dir=other")
     assert "different images" in irmanet("ensemble", "other", trained("forest"), "--out", "both").err
     assert sorted(path.name for path in (work / "both").glob("[!.]*")) == ["ensemble.json", "model"]
     assert "was not scored" in irmanet("report", "both", expect=1).err
