@@ -156,6 +156,7 @@ def _staging(shown: Path, folder: Path, name: str) -> Iterator[Path]:
     """
     prefix = f"{_STAGING}{digest(os.fsencode(name))[:8]}-"
     with writing(shown):
+        created = [parent for parent in (folder, *folder.parents) if not parent.exists()]
         folder.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(prefix=prefix, dir=folder))
     partial = staging / f"new{shown.suffix}"
@@ -170,6 +171,9 @@ def _staging(shown: Path, folder: Path, name: str) -> Iterator[Path]:
         raise
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+        with suppress(OSError):  # They are empty only if the command has failed.
+            for parent in created:
+                parent.rmdir()
 
 
 def _clear_if_abandoned(staging: Path, shown: Path) -> None:

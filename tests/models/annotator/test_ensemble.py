@@ -142,3 +142,8 @@ def test_an_ensemble_of_networks_is_exported(work, irmanet, trained, demo_table)
 def test_a_model_that_is_named_twice_is_refused(work, irmanet, trained):
     run = trained("network")
     assert "named twice" in irmanet("ensemble", run, run / "model", "--out", "both", expect=1).err
+
+
+def test_a_failed_export_leaves_no_folders_behind(work, irmanet, of_three):
+    assert "has a forest" in irmanet("export", of_three, "--out", "new/deep/all.onnx", expect=1).err
+    assert not (work / "new").exists()
