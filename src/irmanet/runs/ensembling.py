@@ -84,8 +84,10 @@ def _members(path: Path, trust: Collection[str]) -> list[_Member]:
     """Load the model at a path, or every fold's model if the path is a run with folds."""
     if Run(path).finished and (folds := sorted((path / File.FOLD_MODELS).glob("fold*"))):
         return [member for fold in folds for member in _members(fold, trust)]
-    run, fold = Run.of_model(folder := model_folder(path).resolve())
-    return [_Member(Annotator.load(path, "cpu", trust), folder, run if run.exists else None, fold)]
+    folder, annotator = model_folder(path).resolve(), Annotator.load(path, "cpu", trust)
+    if folder.parent.name == File.FOLD_MODELS and (run := Run(folder.parents[1])).exists:
+        return [_Member(annotator, folder, run, int(folder.name.removeprefix("fold")) - 1)]
+    return [_Member(annotator, folder, run if (run := Run(folder.parent)).exists else None)]
 
 
 def _combined(members: Sequence[_Member], combine: Combination, decode: Decoding | None) -> Annotator:

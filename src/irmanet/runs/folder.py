@@ -11,7 +11,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from filelock import FileLock, Timeout
@@ -58,13 +58,6 @@ class Run:
     """A run's folder. ``layout.File`` names what it holds, and every property reads what is there now."""
 
     path: Path
-
-    @classmethod
-    def of_model(cls, model: Path) -> tuple[Self, int | None]:
-        """Return the run that a model's folder would belong to, and the fold (from 0) if it is a fold's."""
-        if model.parent.name == File.FOLD_MODELS and (run := cls(model.parents[1])).exists:
-            return run, int(model.name.removeprefix("fold")) - 1
-        return cls(model.parent), None
 
     @property
     def exists(self) -> bool:
