@@ -167,9 +167,9 @@ def test_the_store_gives_the_same_hashes_when_it_knows_a_file(tmp_path, monkeypa
 def test_a_seeded_split_keeps_augmented_copies_in_one_split():
     kinds = ("compressed", "mirrored", "rotated by 11 degrees")
     records = [record(f"{at} {kind}", ALTERATIONS[kind](texture(at))) for at in range(12) for kind in kinds]
-    sides = np.reshape(make_splits(records, SPLIT)[0].names(36), (12, 3))
-    assert (sides == sides[:, :1]).all()
-    assert set(sides[:, 0]) == {"train", "val", "test"}
+    splits = np.reshape(make_splits(records, SPLIT)[0].names(36), (12, 3))
+    assert (splits == splits[:, :1]).all()
+    assert set(splits[:, 0]) == {"train", "val", "test"}
 
 
 def test_a_leak_is_named_with_its_copy_and_not_with_another_image_of_that_patient():

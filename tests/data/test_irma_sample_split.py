@@ -23,5 +23,5 @@ def test_the_irma_sample_keeps_its_pixels_and_folds_but_for_a_test_images_copy(r
     before = whole.splits(settings)
     assert fingerprint([split.val.tolist() for split in before]) == "4519559ebd9315cebb2514bcd4c9925e"
     for old, new in zip(before, sound.splits(settings), strict=True):
-        sides = dict(zip((record.id for record in whole.records), old.names(800), strict=True))
-        assert new.names(799) == [sides[record.id] for record in sound.records]
+        splits = dict(zip((record.id for record in whole.records), old.names(800), strict=True))
+        assert new.names(799) == [splits[record.id] for record in sound.records]

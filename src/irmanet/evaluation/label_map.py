@@ -90,7 +90,7 @@ class LabelMap:
         if negative := [name for name in absent if name not in unknown]:
             log(
                 f"No image has {first_few(negative)}, so predicting them counts as wrong. "
-                f"If the data was not labelled for one, add {Rule(negative[0], '')}."
+                f"If nobody looked for such a label, add {Rule(negative[0], '')}."
             )
         return frozenset(unknown)
 

@@ -145,9 +145,7 @@ def _class_of(spec: Mapping[str, Any], key: str) -> type:
             f"{key}: {target} cannot be imported ({describe_error(error)}). {_hint(target)}"
         ) from error
     if not inspect.isclass(found):
-        raise IrmanetError(
-            f"{key}: {target} is no class, and only classes are built. Call it in one of yours."
-        )
+        raise IrmanetError(f"{key}: {target} is no class, and only classes are built. Wrap it in a class.")
     return found
 
 

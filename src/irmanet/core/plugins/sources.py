@@ -78,8 +78,8 @@ def _cell_digest(kind: type) -> str:
     except Exception as error:  # Unpicklable objects raise many kinds of error.
         raise IrmanetError(
             f"{kind.__name__} refers to something in which a change would go unnoticed "
-            f"({describe_error(error)}). Put "
-            f"it with its imports below %%writefile my_parts.py, and name my_parts.{kind.__name__}."
+            f"({describe_error(error)}). Put the class and its imports below %%writefile my_parts.py, "
+            f"and name my_parts.{kind.__name__}."
         ) from error
 
 
