@@ -14,7 +14,7 @@ from mlflow import MlflowClient
 from rich.filesize import decimal
 
 from irmanet.launch import job
-from irmanet.runs.folder import RunFolder, locked
+from irmanet.runs.folder import Run, locked
 from irmanet.runs.listing import differences
 from irmanet.runs.mlflow.store import open_store
 from tests.harness import AUTOENCODER, METHODS, finish, query, start, state_of, wait_until
@@ -54,7 +54,7 @@ def test_runs_shows_what_tells_runs_apart_and_a_damaged_one_hides_nothing(sweep,
     for name, damage in (("run.json", "{"), ("config.yaml", "- 1"), ("metrics.json", "null")):
         (shutil.copytree(FIRST, Path("outputs", name)) / name).write_text(damage)
     out = irmanet("runs").out
-    listed, accuracy = entries(out), RunFolder(SECOND).metrics()["test/accuracy"]
+    listed, accuracy = entries(out), Run(SECOND).metrics()["test/accuracy"]
     assert re.fullmatch(
         rf"FINISHED accuracy {accuracy:.1%} [\d.]+ .B synthetic demo model.batch_size=8 seed=1",
         listed[str(SECOND)],
@@ -178,7 +178,7 @@ def test_a_registered_model_keeps_its_run(sweep, work, irmanet):
     client.create_registered_model("annotator")
     client.create_model_version("annotator", f"runs:/{state_of(SECOND)['mlflow_run_id']}/model")
     assert "registered as annotator version 1" in irmanet("rm", SWEEP, "--yes", expect=1).err
-    assert RunFolder(FIRST).finished
+    assert Run(FIRST).finished
     client.delete_model_version("annotator", "1")
     client.delete_run(state_of(FIRST)["mlflow_run_id"])
     irmanet("rm", SWEEP, "--yes")

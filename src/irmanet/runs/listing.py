@@ -25,8 +25,8 @@ from irmanet.core.settings import (
 )
 from irmanet.core.terminal import show
 from irmanet.errors import IrmanetError, explain, first_few
-from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, FolderInUseError, RunFolder, locked
-from irmanet.runs.own_files import TRAINING_FILES, files_of_ensemble, matching
+from irmanet.runs.folder import FolderInUseError, Run, files_of_ensemble, locked
+from irmanet.runs.layout import ENSEMBLE_FILE, ENSEMBLE_FORMAT, RUN_FILE, TRAINING_FILES, matching
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -66,7 +66,7 @@ def folders_below(root: Path, also: Collection[str] = ()) -> Iterator[Path]:
         return folder.name[0] != "." and len(folder.relative_to(root).parts) <= _DEEPEST
 
     for place, subfolders, files in os.walk(root, followlinks=True):
-        if not {"run.json", ENSEMBLE_FILE, *also}.isdisjoint(files):
+        if not {RUN_FILE, ENSEMBLE_FILE, *also}.isdisjoint(files):
             yield Path(place)
         skipped = ("cache", "artifacts") if "mlflow.db" in files or SERVER_RUNS in subfolders else ()
         subfolders[:] = sorted(n for n in subfolders if n not in skipped and is_searched(Path(place, n)))
@@ -75,7 +75,7 @@ def folders_below(root: Path, also: Collection[str] = ()) -> Iterator[Path]:
 def id_of(folder: Path) -> str | None:
     """Return the id of the run in a folder, or None if no run can be read there."""
     with suppress(*DAMAGE):
-        return RunFolder(folder).state.id
+        return Run(folder).state.id
     return None
 
 
@@ -164,12 +164,12 @@ def print_runs(folder: Path) -> None:
 
 def _entry(folder: Path) -> _Entry:
     try:
-        return _run(RunFolder(folder)) if RunFolder(folder).exists else _ensemble(folder)
+        return _run(Run(folder)) if Run(folder).exists else _ensemble(folder)
     except DAMAGE as error:
         return _Entry(folder, "DAMAGED", remark=explain(error) or "Its files are not as irmanet writes them.")
 
 
-def _run(run: RunFolder) -> _Entry:
+def _run(run: Run) -> _Entry:
     state = run.state
     return _Entry(
         run.path,
@@ -177,7 +177,7 @@ def _run(run: RunFolder) -> _Entry:
         _size(_files_of(run)),
         state.data.name,
         _main_result(run.metrics()),
-        {key: str(value) for key, value in flatten(run.config())} | state.choices,
+        {key: str(value) for key, value in flatten(run.stored_config)} | state.choices,
         (state.error or "").partition("\n")[0],
     )
 
@@ -189,12 +189,12 @@ def _ensemble(folder: Path) -> _Entry:
         "FINISHED",
         _size(files_of_ensemble(folder / ENSEMBLE_FILE, verified=False)),
         record.get("data", {}).get("name", ""),
-        _main_result(RunFolder(folder).metrics()),
+        _main_result(Run(folder).metrics()),
         remark=f"ensemble of {len(record['members'])}",
     )
 
 
-def _files_of(run: RunFolder) -> list[Path]:
+def _files_of(run: Run) -> list[Path]:
     """List a run's files by name alone, since comparing them with their digests would take long."""
     if unrecorded := run.unrecorded():
         return unrecorded.candidates()

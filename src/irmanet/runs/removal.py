@@ -13,20 +13,21 @@ from irmanet.core.files import RUN_RECORD, files_at, read_json
 from irmanet.core.outputs import RECORD
 from irmanet.core.terminal import log, show
 from irmanet.errors import IrmanetError, first_few
-from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, RESERVED_NAMES, RunFolder, locked, runs_in
+from irmanet.runs.folder import Run, delete, files_of_ensemble, freed_by, locked, remove_if_empty, runs_in
+from irmanet.runs.layout import (
+    CLAIM_FILE,
+    ENSEMBLE_FILE,
+    ENSEMBLE_FORMAT,
+    LOCK_FILE,
+    RUN_FILE,
+    SWEEP_FILES,
+    File,
+    matching,
+)
 from irmanet.runs.listing import DAMAGE, folders_below, id_of
 from irmanet.runs.mlflow.mirror import Mirror, mirror_of
-from irmanet.runs.own_files import (
-    JOB_LOG,
-    SWEEP_FILES,
-    delete,
-    files_of_ensemble,
-    freed_by,
-    matching,
-    remove_if_empty,
-)
 
-_SUBFOLDERS = ("pictures", "pictures/unnamed", "checkpoints", "stages", "folds")
+_SUBFOLDERS = (File.PICTURES, f"{File.PICTURES}/unnamed", File.CHECKPOINTS, File.STAGES, File.FOLD_MODELS)
 
 
 def remove(paths: Sequence[Path], ask: bool) -> bool:
@@ -71,7 +72,7 @@ class Item:
 
     def log_what_stays(self) -> None:
         """After the removal, say which files and folders are left, and why."""
-        kept = sorted(path for name in (*RESERVED_NAMES, JOB_LOG) for path in files_at(self.folder / name))
+        kept = sorted(path for name in File for path in files_at(self.folder / name))
         for reason, readable in (
             ("as changed or not written by irmanet", True),
             ("as unreadable, so that irmanet cannot check whether it wrote them", False),
@@ -138,7 +139,7 @@ def _removal_of(paths: Sequence[Path]) -> Iterator[Removal]:
     for path in named:
         _require_removable(path)
     runs = list(dict.fromkeys(run for path in named for run in runs_in(path) if _belongs(run, path)))
-    ensembles = [path for path in named if not RunFolder(path).exists and not _is_sweep(path)]
+    ensembles = [path for path in named if not Run(path).exists and not _is_sweep(path)]
     sweeps = list(dict.fromkeys(filter(_is_sweep, [*named, *(run.path.parent for run in runs)])))
     removal = Removal([])
     try:
@@ -152,7 +153,7 @@ def _removal_of(paths: Sequence[Path]) -> Iterator[Removal]:
     finally:
         for folder in removal.emptied:
             if folder not in ensembles:
-                (folder / ".lock").unlink(missing_ok=True)
+                (folder / LOCK_FILE).unlink(missing_ok=True)
             remove_if_empty(folder)
 
 
@@ -168,19 +169,19 @@ def _has(file: Path, key: str) -> bool:
 
 
 def _require_removable(path: Path) -> None:
-    if RunFolder(path).exists or _is_sweep(path):
+    if Run(path).exists or _is_sweep(path):
         return
     if (path / ENSEMBLE_FILE).is_file() and "members" in read_json(path / ENSEMBLE_FILE, ENSEMBLE_FORMAT):
         return
     raise IrmanetError(f"{path} is not a run, a sweep or an ensemble. `irmanet runs` lists them.")
 
 
-def _belongs(run: RunFolder, named: Path) -> bool:
+def _belongs(run: Run, named: Path) -> bool:
     """Whether a run goes with the named folder. A user's single runs and links in a sweep's folder do not."""
     try:
         is_job = run.state.sweep is not None
     except ValueError as error:
-        raise IrmanetError(f"{run.path / 'run.json'} is damaged, or was not written by irmanet.") from error
+        raise IrmanetError(f"{run.path / RUN_FILE} is damaged, or was not written by irmanet.") from error
     return run.path == named or (is_job and _is_sweep(named) and not run.path.is_symlink())
 
 
@@ -193,19 +194,19 @@ def _sweep_item(folder: Path) -> Item:
     return Item(folder, matching(folder, SWEEP_FILES), matching(folder, marks), "the sweep")
 
 
-def _run_item(run: RunFolder) -> Item:
+def _run_item(run: Run) -> Item:
     if (unrecorded := run.unrecorded()) and unrecorded.lost_its_times:
         raise IrmanetError(
             f"{run.path} is from an earlier release, and its files have lost their times, as in a copy. "
             "Without those times, its files cannot be told from yours. Delete the folder by hand."
         )
-    files, config = run.own_files(), run.path / "config.yaml"
+    files, config = run.written_files(), run.path / File.CONFIG
     marks = [config] if config in files else []
-    marks += matching(run.path, [".claimed", "run.json", RUN_RECORD])
+    marks += matching(run.path, [CLAIM_FILE, RUN_FILE, RUN_RECORD])
     return Item(run.path, [file for file in files if file != config], marks)
 
 
-def _run_items(runs: Sequence[RunFolder]) -> Iterator[Item]:
+def _run_items(runs: Sequence[Run]) -> Iterator[Item]:
     near = cache(lambda root: [(folder.resolve(), id_of(folder)) for folder in folders_below(root)])
     going, seen = {run.path for run in runs}, set()
     for run in runs:
@@ -220,7 +221,7 @@ def _run_items(runs: Sequence[RunFolder]) -> Iterator[Item]:
         copies += [
             folder
             for folder in mirror.last_seen
-            if id_of(folder) == run_id and (run.state.server or _output_root(RunFolder(folder)) == root)
+            if id_of(folder) == run_id and (run.state.server or _output_root(Run(folder)) == root)
         ]
         if staying := [folder for folder in copies if folder not in going]:
             yield replace(item, remark=f"its MLflow run stays, since {staying[0]} is the same run")
@@ -229,7 +230,7 @@ def _run_items(runs: Sequence[RunFolder]) -> Iterator[Item]:
             yield replace(item, remark="with its MLflow run", mirror=mirror, artifacts=mirror.artifacts())
 
 
-def _output_root(run: RunFolder) -> Path:
+def _output_root(run: Run) -> Path:
     with suppress(*DAMAGE):
-        return Path(run.config()["output_root"])
+        return Path(run.stored_config["output_root"])
     return (run.path / run.state.to_output_root).resolve()

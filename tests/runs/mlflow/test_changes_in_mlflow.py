@@ -13,7 +13,7 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.utils.validation import _validate_metric_name, _validate_param
 
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
 from irmanet.runs.mlflow.artifacts import Artifacts
 from irmanet.runs.mlflow.store import open_store
 from irmanet.runs.mlflow.tags import accepted_name, accepted_text
@@ -36,7 +36,7 @@ def new_run(work, trained):
     """Makes a finished run that MLflow has not heard of."""
 
     def make(name, **state):
-        run = RunFolder(shutil.copytree(trained("autoencoder"), work / "outputs/runs" / name))
+        run = Run(shutil.copytree(trained("autoencoder"), work / "outputs/runs" / name))
         run.update(id=Path(name).name, mlflow_run_id=None, published=None, **state)
         run.update(to_output_root=run.way_to(work / "outputs"))
         return run
@@ -45,7 +45,7 @@ def new_run(work, trained):
 
 
 def publish(run, **changes):
-    Tracker(run, RunConfig.parse(run.config() | changes)).publish()
+    Tracker(run, RunConfig.parse(run.stored_config | changes)).publish()
     return run.state.mlflow_run_id
 
 
@@ -122,8 +122,12 @@ def test_a_run_is_found_behind_a_thousand_newer_experiments(new_run, client, irm
 def test_metrics_with_names_that_mlflow_refuses_all_arrive(new_run, client, irmanet):
     run = new_run("run")
     names = ["val_recall@5", "val_recall#5", "val_recall_5", "val_" + "x" * 300, "val_a/../b", "val_f1//"]
-    extend_curves(run.curves, [Point(name, 1, 100 + number, 1) for number, name in enumerate(names)])
-    extend_curves(run.curves, [Point("val_nan?", 1, math.nan, 1), Point("val_inf", 1, -math.inf, 1)])
+    extend_curves(
+        run.path / "curves.csv", [Point(name, 1, 100 + number, 1) for number, name in enumerate(names)]
+    )
+    extend_curves(
+        run.path / "curves.csv", [Point("val_nan?", 1, math.nan, 1), Point("val_inf", 1, -math.inf, 1)]
+    )
     irmanet("resume", run.path)
     assert run.state.published == "FINISHED"
     metrics = client.get_run(run.state.mlflow_run_id).data.metrics

@@ -18,8 +18,7 @@ from irmanet.errors import IrmanetError
 from irmanet.evaluation import reporting
 from irmanet.launch import job
 from irmanet.launch.hydra.composing import compose_launch
-from irmanet.runs.folder import RunFolder
-from irmanet.runs.mlflow import privacy
+from irmanet.runs.folder import Run
 from irmanet.runs.mlflow.finding import find_run
 from irmanet.runs.mlflow.privacy import Redaction
 from tests.harness import AUTOENCODER, free_port, server, state_of
@@ -85,7 +84,6 @@ def test_a_server_learns_no_name_unless_asked(mlflow_server, work, archive, irma
 
     monkeypatch.setattr(reporting, "contact_sheet", sheet)
     monkeypatch.setattr(reporting, "save_picture", save)
-    monkeypatch.setattr(privacy, "RESULTS", (*privacy.RESULTS, "later.csv"))
     monkeypatch.setattr(job, "write_model", fail)
     irmanet("train", "-m", *common, f"data.file={first},{second}", f"hydra.sweep.dir={NAME}", expect=1)
     assert [run.info.status for run in MlflowClient().search_runs(["1"])] == ["FAILED"] * 2
@@ -113,7 +111,7 @@ def test_a_server_learns_no_name_unless_asked(mlflow_server, work, archive, irma
     assert find_run(run_id, root) == moved
 
     irmanet("train", *common, f"data.file={first}", "tracking.upload_names=true")
-    assert files_with_the_name(home) >= {"config.yaml", "predictions.csv", "skipped.csv", "later.csv"}
+    assert files_with_the_name(home) >= {"config.yaml", "predictions.csv", "skipped.csv"}
     assert not named_sheets.isdisjoint(path.read_bytes() for path in home.rglob("*.png"))
 
 
@@ -167,4 +165,4 @@ def test_a_model_that_holds_a_users_text_stays_at_home(mlflow_server, work, irma
 def test_parts_of_paths_in_the_settings_are_withheld(tmp_path):
     overrides = ["data=folder", "data.root=.", "data.exclude=[DOE_JOHN]", "data.patient_pattern=(ROE|DOE)"]
     (job,) = compose_launch(overrides, multirun=False).jobs
-    assert "DOE" not in str(Redaction(RunFolder(tmp_path), job.config).settings())
+    assert "DOE" not in str(Redaction(Run(tmp_path), job.config).settings())

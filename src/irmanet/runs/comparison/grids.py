@@ -13,6 +13,7 @@ from irmanet.evaluation.metrics import MACRO_MEANS
 from irmanet.evaluation.statistics import Statistic
 from irmanet.runs.comparison.measures import Measure
 from irmanet.runs.comparison.results import RunResult
+from irmanet.runs.layout import File
 from irmanet.runs.listing import varying
 
 Item = TypeVar("Item")
@@ -52,7 +53,7 @@ class Cell:
     def predates_measure(self) -> bool:
         """Whether a run is from before irmanet kept probabilities and gave means over classes."""
         tested = (run for run in self.runs if "test/accuracy" in run.metrics)
-        older = (not (run.folder / "probabilities.csv").exists() for run in tested)
+        older = (not (run.folder / File.PROBABILITIES).exists() for run in tested)
         return self.measure.name in MACRO_MEANS and any(older)
 
     @cached_property

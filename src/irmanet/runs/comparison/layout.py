@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from irmanet.errors import IrmanetError
-from irmanet.evaluation.answers import PATIENT_GROUPS
 from irmanet.runs.comparison.grids import (
     NONE,
     Cell,
@@ -17,6 +16,7 @@ from irmanet.runs.comparison.grids import (
 )
 from irmanet.runs.comparison.measures import Measure, require_finding, with_one_finding
 from irmanet.runs.comparison.results import RunResult
+from irmanet.runs.layout import File
 
 Cells = Mapping[tuple[str, str], Cell]
 
@@ -68,7 +68,7 @@ def why_uncompared(comparisons: Sequence[Comparison], baseline: str) -> str | No
 
 def _with_patients(runs: Sequence[RunResult]) -> list[RunResult]:
     """Give all runs of a test set the patient groups of one run, since a paired test needs them to agree."""
-    folder = next((run.folder for run in runs if (run.folder / PATIENT_GROUPS).is_file()), None)
+    folder = next((run.folder for run in runs if (run.folder / File.PATIENT_GROUPS).is_file()), None)
     return [replace(run, patients_in=folder) if folder else run for run in runs]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from irmanet.core.files import read_csv
 from irmanet.errors import IrmanetError, first_few
-from irmanet.evaluation.answers import PREDICTIONS, VALIDATION, read_answers
+from irmanet.evaluation.answers import read_answers
 from irmanet.evaluation.metrics import (
     MACRO_MEANS,
     as_macro_means,
@@ -20,6 +20,7 @@ from irmanet.evaluation.statistics import ImageMean, Statistic, renumbered, stat
 from irmanet.irma import Scheme
 from irmanet.irma.schemes import class_named, positive_class
 from irmanet.runs.comparison.results import RunResult
+from irmanet.runs.layout import File
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Measure:
             return None
         if self.name in MACRO_MEANS or (run.scheme.is_multilabel and not self.of_matches):
             return run.statistics[self.metric(run.scheme)]
-        file, column = ("matches.csv", "match") if self.of_matches else ("predictions.csv", "prediction")
+        file, column = (File.MATCHES, "match") if self.of_matches else (File.PREDICTIONS, "prediction")
         rows = sorted(read_csv(run.folder / file), key=lambda row: row["image_id"])
         if run.scheme.is_multilabel and not self.is_error:
             rows = [row for row in rows if row["right"]]
@@ -162,7 +163,7 @@ def _metrics_of(run: RunResult, positive: str) -> dict[str, float]:
         or (is_runs_finding and is_of_finding(run.metrics, name))
     }
     # The best fold's validation alone would be optimistic beside other runs' means over folds.
-    tables = {"test": PREDICTIONS} | ({} if "cv/chosen_fold" in metrics else {"val": VALIDATION})
+    tables = {"test": File.PREDICTIONS} | ({} if "cv/chosen_fold" in metrics else {"val": File.VALIDATION})
     for split, table in tables.items():
         is_stored = is_runs_finding and is_of_finding(run.metrics, f"{split}/f1")
         if run.metrics and not is_stored and (run.folder / table).is_file():

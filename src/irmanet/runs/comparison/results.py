@@ -12,11 +12,19 @@ from irmanet.core.files import has_digest, read_json
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.settings import flatten
 from irmanet.errors import IrmanetError
-from irmanet.evaluation.answers import PREDICTIONS, read_answers, read_classes, read_patient_groups
+from irmanet.evaluation.answers import read_answers, read_classes, read_patient_groups
 from irmanet.evaluation.statistics import Statistic, statistics_of
 from irmanet.irma import Scheme
-from irmanet.runs.evaluations import EVALUATION_FILE, Evaluation
-from irmanet.runs.folder import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, RunFolder, RunState
+from irmanet.runs.folder import Run
+from irmanet.runs.layout import (
+    ENSEMBLE_FILE,
+    ENSEMBLE_FORMAT,
+    EVALUATION_FILE,
+    DataSummary,
+    Evaluation,
+    File,
+    RunState,
+)
 from irmanet.runs.listing import differences, folders_below
 from irmanet.runs.migration import migrated
 
@@ -83,13 +91,13 @@ class _Trained(NamedTuple):
 
 def read_results(folders: Sequence[Path]) -> list[RunResult]:
     """Read the runs, ensembles and evaluations at or below these folders."""
-    found: dict[str, RunFolder] = {}
+    found: dict[str, Run] = {}
     ensembles: dict[Path, RunResult] = {}
     evaluations: dict[Path, Evaluation] = {}
     for folder in folders:
         places = [place.resolve() for place in folders_below(folder, also=[EVALUATION_FILE])]
-        runs = [run for run in map(RunFolder, places) if run.exists]
-        finished = [place for place in places if RunFolder(place).finished]
+        runs = [run for run in map(Run, places) if run.exists]
+        finished = [place for place in places if Run(place).finished]
         scored = {place: _ensemble(place) for place in finished if (place / ENSEMBLE_FILE).is_file()}
         evaluated = {
             place: Evaluation.load(place) for place in finished if (place / EVALUATION_FILE).is_file()
@@ -97,7 +105,7 @@ def read_results(folders: Sequence[Path]) -> list[RunResult]:
         if (folder / ENSEMBLE_FILE).is_file() and not scored:
             raise IrmanetError(f"{folder} is an ensemble that was not scored, so it has no metrics.")
         if not (runs or scored or evaluated):
-            if RunFolder(folder).finished:
+            if Run(folder).finished:
                 raise IrmanetError(f"{folder} does not say what was evaluated. Run irmanet evaluate again.")
             raise IrmanetError(f"{folder} holds no runs. They are below outputs/runs by default.")
         found |= {run.state.id: run for run in runs}
@@ -105,7 +113,7 @@ def read_results(folders: Sequence[Path]) -> list[RunResult]:
         evaluations |= evaluated
     for run in found.values():
         _require_unedited_predictions(run)
-    runs_found = [_Trained(run.path, run.state, run.config(), run.metrics()) for run in found.values()]
+    runs_found = [_Trained(run.path, run.state, run.stored_config, run.metrics()) for run in found.values()]
     trained = {folder: _evaluated_run(folder, evaluation) for folder, evaluation in evaluations.items()}
     return [
         *_runs([*runs_found, *filter(None, trained.values())]),
@@ -114,9 +122,9 @@ def read_results(folders: Sequence[Path]) -> list[RunResult]:
     ]
 
 
-def _require_unedited_predictions(run: RunFolder) -> None:
+def _require_unedited_predictions(run: Run) -> None:
     """Refuse edited predictions, since the metrics computed from them would pass for the model's."""
-    file = run.path / PREDICTIONS
+    file = run.path / File.PREDICTIONS
     digests = run.record.digests().get(file.name)
     if digests and run.finished and file.exists() and not has_digest(file, digests):
         raise IrmanetError(
@@ -131,7 +139,7 @@ def _evaluated_run(folder: Path, evaluation: Evaluation) -> _Trained | None:
         return None
     changes = {"name": evaluation.data, "test_set": evaluation.test_set, "official": False}
     state = run.state.model_copy(update={"data": run.state.data.model_copy(update=changes)})
-    return _Trained(folder, state, migrated(run.config), run.metrics | RunFolder(folder).metrics())
+    return _Trained(folder, state, migrated(run.config), run.metrics | Run(folder).metrics())
 
 
 def _evaluated_model(folder: Path, evaluation: Evaluation) -> RunResult:
@@ -164,7 +172,7 @@ def _without_settings(folder: Path, scheme: Scheme, decode: str, data: str, test
         },
         seed=0,
         scheme=scheme,
-        metrics=read_json(folder / "metrics.json"),
+        metrics=Run(folder).metrics(),
         data=data,
         test_set=test_set,
         official=False,

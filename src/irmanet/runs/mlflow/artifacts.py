@@ -8,20 +8,21 @@ from pathlib import Path
 
 import yaml
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModelOutput, Run
+from mlflow.entities import LoggedModelOutput
+from mlflow.entities import Run as MlflowRun
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 
 from irmanet.core.files import duplicate, files_at, write_text
 from irmanet.core.terminal import log
 from irmanet.errors import first_few
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
+from irmanet.runs.layout import File, uploads
 from irmanet.runs.mlflow.mirror import logged_models
-from irmanet.runs.mlflow.privacy import Redaction, shared_files
+from irmanet.runs.mlflow.privacy import Redaction
 from irmanet.runs.mlflow.store import is_file, local_path
 from irmanet.runs.mlflow.tags import ID_TAG
 
-_MODEL = "model"
 _SECONDS_FOR_UPLOAD = 900
 
 
@@ -30,8 +31,8 @@ class Artifacts:
     """Sends a run's files to its MLflow run. Sending again changes nothing."""
 
     client: MlflowClient
-    run: Run
-    folder: RunFolder
+    run: MlflowRun
+    folder: Run
     config: RunConfig
 
     def send(self) -> None:
@@ -58,9 +59,8 @@ class Artifacts:
 
     def _files(self, names: bool, pictures: bool) -> list[str]:
         """List the files to send. Folders go file by file, so that what a user logged into them stays."""
-        shared = shared_files(names, pictures)
-        present = [name for name in shared if name != _MODEL and (self.folder.path / name).exists()]
-        paths = [path for name in present for path in files_at(self.folder.path / name)]
+        sources = [self.folder.path / name for name in uploads(names, pictures) if name != File.MODEL]
+        paths = [path for source in sources for path in files_at(source)]
         files = [path.relative_to(self.folder.path).as_posix() for path in paths]
         # Skip files that the run did not write: a user's file may hold names, whatever it is called.
         recorded = {} if names else self.folder.record.read()
@@ -77,20 +77,20 @@ class Artifacts:
         if not allowed.upload_names:
             settings = Redaction(self.folder, self.config).settings()
             with tempfile.TemporaryDirectory() as temporary:
-                config = Path(temporary, "config.yaml")
+                config = Path(temporary, File.CONFIG)
                 write_text(config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
                 self.client.log_artifact(run_id, str(config))
 
     def _log_model(self) -> None:
         """Log the model under the name ``model``, so that MLflow resolves ``runs:/RUN_ID/model`` to it."""
-        info, files, irmanet_id = self.run.info, self.folder.path / _MODEL, self.folder.state.id
+        info, files, irmanet_id = self.run.info, self.folder.path / File.MODEL, self.folder.state.id
         if not files.exists():
             return
         if (found := logged_models(self.client, self.run, irmanet_id)) is None:
-            self.client.log_artifacts(info.run_id, str(files), _MODEL)
+            self.client.log_artifacts(info.run_id, str(files), File.MODEL.value)
             return
         model = next(iter(found), None) or self.client.create_logged_model(
-            info.experiment_id, _MODEL, info.run_id, {ID_TAG: irmanet_id}
+            info.experiment_id, File.MODEL.value, info.run_id, {ID_TAG: irmanet_id}
         )
         if model.status != "READY":
             if self._is_local(model.artifact_location):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from irmanet.core.files import read_json, write_json
 from irmanet.errors import IrmanetError, first_few
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
 from irmanet.runs.listing import SERVER_RUNS, folders_below, id_of
 from irmanet.runs.mlflow.store import local_path, source_run, stored_tags
 from irmanet.runs.mlflow.tags import FOLDER_TAG, ID_TAG
@@ -92,7 +92,7 @@ def _tags_on_server(mlflow_run_id: str) -> dict[str, str]:
     return {}
 
 
-def remember(mlflow_run_id: str, run: RunFolder, output_root: Path) -> None:
+def remember(mlflow_run_id: str, run: Run, output_root: Path) -> None:
     """Record a run's folder below ``output_root``, since a server is not given the path."""
     record, tags = _record(mlflow_run_id, output_root), {ID_TAG: run.state.id, FOLDER_TAG: str(run.path)}
     if not record.exists() or read_json(record) != tags:

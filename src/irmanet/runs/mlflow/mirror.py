@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from mlflow import MlflowClient, MlflowException
-from mlflow.entities import LoggedModel, Run, ViewType
+from mlflow.entities import LoggedModel, ViewType
+from mlflow.entities import Run as MlflowRun
 
 from irmanet.core.files import has_digest
-from irmanet.errors import IrmanetError, first_few
-from irmanet.runs.folder import RunFolder, RunState
+from irmanet.errors import IrmanetError, first_few, first_line
+from irmanet.runs.folder import Run
+from irmanet.runs.layout import MODEL_FILES, RUN_FILES, File, RunState, leftovers, matching
+from irmanet.runs.migration import is_older
 from irmanet.runs.mlflow.finding import forget, remembered
 from irmanet.runs.mlflow.store import artifact_path, has_store, is_file, local_path, open_store, server_uri
 from irmanet.runs.mlflow.tags import FOLDER_TAG, ID_TAG
-from irmanet.runs.own_files import MODEL_FILES, RUN_FILES, is_older, leftovers, matching
 
 _EXPERIMENTS_PER_SEARCH = 100  # Servers and databases limit how many one search may name.
 
@@ -37,13 +39,13 @@ def experiment_batches(client: MlflowClient, view: int) -> list[list[str]]:
     return [ids[at : at + _EXPERIMENTS_PER_SEARCH] for at in range(0, len(ids), _EXPERIMENTS_PER_SEARCH)]
 
 
-def runs_of(client: MlflowClient, irmanet_id: str, view: int) -> Iterator[Run]:
+def runs_of(client: MlflowClient, irmanet_id: str, view: int) -> Iterator[MlflowRun]:
     """The MLflow runs that mirror an irmanet run, in any experiment."""
     for experiments in experiment_batches(client, view):
         yield from _all_pages(partial(client.search_runs, experiments, _tagged_with(irmanet_id), view))
 
 
-def recorded_run(client: MlflowClient, state: RunState) -> Run | None:
+def recorded_run(client: MlflowClient, state: RunState) -> MlflowRun | None:
     """The MLflow run whose id is in ``run.json``, deleted or not, if the store has it."""
     try:
         return client.get_run(state.mlflow_run_id) if state.mlflow_run_id else None
@@ -53,7 +55,7 @@ def recorded_run(client: MlflowClient, state: RunState) -> Run | None:
         raise
 
 
-def logged_models(client: MlflowClient, run: Run, irmanet_id: str) -> list[LoggedModel] | None:
+def logged_models(client: MlflowClient, run: MlflowRun, irmanet_id: str) -> list[LoggedModel] | None:
     """List the models that irmanet logged for a run, finished or not. None on a server before MLflow 3."""
     search = partial(client.search_logged_models, [run.info.experiment_id], _tagged_with(irmanet_id))
     try:
@@ -75,9 +77,9 @@ class Mirror:
     """A run's MLflow runs and logged models. It has several runs if one was deleted while it trained."""
 
     client: MlflowClient
-    folder: RunFolder
+    folder: Run
     output_root: Path
-    runs: list[Run]
+    runs: list[MlflowRun]
     models: list[LoggedModel]
 
     @property
@@ -94,7 +96,7 @@ class Mirror:
         """List irmanet's artifacts on this machine, by folder. On a server, ``mlflow gc`` frees them."""
         sources: list[tuple[str, str, tuple[str, ...]]]
         sources = [(run.info.artifact_uri, "", RUN_FILES) for run in self.runs]
-        sources += [(model.artifact_location, "model/", MODEL_FILES) for model in self.models]
+        sources += [(model.artifact_location, f"{File.MODEL}/", MODEL_FILES) for model in self.models]
         found = {}
         for uri, prefix, patterns in sources:
             if self.is_on_this_machine and is_file(uri):
@@ -146,7 +148,7 @@ class Mirror:
                 forget(run.info.run_id, self.output_root)
 
 
-def mirror_of(folder: RunFolder, output_root: Path) -> Mirror | None:
+def mirror_of(folder: Run, output_root: Path) -> Mirror | None:
     """Return what MLflow keeps of a run, deleted or not, or None if it keeps nothing."""
     state = folder.state
     if not (state.started and (state.server or has_store(output_root))):
@@ -160,12 +162,11 @@ def mirror_of(folder: RunFolder, output_root: Path) -> Mirror | None:
 
 
 @contextmanager
-def _explained(folder: RunFolder) -> Iterator[None]:
+def _explained(folder: Run) -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
-        cause = str(error).partition("\n")[0][:200]
         raise IrmanetError(
-            f"{folder.path} stays, since its MLflow run cannot be removed ({cause}). "
+            f"{folder.path} stays, since its MLflow run cannot be removed ({first_line(error)[:200]}). "
             "Try again when MLflow works, or delete the folder by hand."
         ) from error

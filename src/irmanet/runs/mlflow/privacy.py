@@ -8,31 +8,17 @@ from typing import Any
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.plugins.instantiate import TARGET
 from irmanet.core.settings import LOCATION_KEYS, flatten, within
-from irmanet.evaluation.reporting import PICTURES, UNNAMED
 from irmanet.models.pretrained import LOCAL_DIR
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import RESULTS, RunFolder, RunState
+from irmanet.runs.folder import Run
+from irmanet.runs.layout import RunState, uploads
 
 WITHHELD = "withheld"
-# Every result and picture that is not listed here counts as holding names.
-_NAME_FREE_RESULTS = (
-    "metrics.json",
-    "classes.csv",
-    "classes.html",
-    "confusion.png",
-    "label_errors.png",
-    "roc_pr.png",
-    "reliability.png",
-    "folds.csv",
-    "model",
-)
-_NAME_FREE_PICTURES = (f"{PICTURES}/{UNNAMED}", f"{PICTURES}/reconstructions.png")
 
 
 def shared_files(names: bool, pictures: bool) -> list[str]:
     """The files and folders of a run that may be sent as they are."""
-    results, drawn = (RESULTS, (PICTURES,)) if names else (_NAME_FREE_RESULTS, _NAME_FREE_PICTURES)
-    return [*results, *(drawn if pictures else ())]
+    return uploads(names, pictures)
 
 
 def _is_users_text(key: str, value: object) -> bool:
@@ -46,11 +32,11 @@ def _is_users_text(key: str, value: object) -> bool:
 def _users_texts(values: dict[str, Any]) -> set[str]:
     """Find the keys with private text: a plugin's argument may be a path or password, a network a folder."""
     flat = dict(flatten(values))
-    parts = [key.removesuffix(TARGET) for key in flat if key.endswith(TARGET)]
+    plugins = [key.removesuffix(TARGET) for key in flat if key.endswith(TARGET)]
     return {
         key
         for key, value in flat.items()
-        if (key.startswith(tuple(parts)) and _is_users_text(key, value))
+        if (key.startswith(tuple(plugins)) and _is_users_text(key, value))
         or key in ("augment.extra", "trainer.default_root_dir")
         or str(value).startswith(LOCAL_DIR)
     }
@@ -60,7 +46,7 @@ def _users_texts(values: dict[str, Any]) -> set[str]:
 class Redaction:
     """A run's config and state without any path, or any text that was made from one."""
 
-    folder: RunFolder
+    folder: Run
     config: RunConfig
 
     @property

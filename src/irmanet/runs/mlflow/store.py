@@ -23,7 +23,7 @@ from urllib.request import url2pathname
 from irmanet.core.files import exclusive, replacing
 from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
 from irmanet.runs.listing import DAMAGE
 from irmanet.runs.mlflow.tags import DESCRIPTION_TAG, EXPERIMENT_KIND, FOLDER_TAG, ID_TAG, described
 
@@ -226,13 +226,13 @@ def _relocate(store: sqlite3.Connection, old: str, new: str) -> None:
     for run_id, tag in folders:
         for was, now in moves:
             with suppress(*DAMAGE):
-                run = RunFolder(now / Path(tag).relative_to(was))
+                run = Run(now / Path(tag).relative_to(was))
                 if run.state.mlflow_run_id == run_id:
                     _retag(store, run_id, run)
                     break
 
 
-def _retag(store: sqlite3.Connection, run_id: str, run: RunFolder) -> None:
+def _retag(store: sqlite3.Connection, run_id: str, run: Run) -> None:
     tags = dict(store.execute(_TAGS_OF_RUN, [run_id]))
     description = described(tags, run_id, str(run.path), run.finished, run.state.error)
     store.executemany(

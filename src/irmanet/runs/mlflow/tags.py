@@ -8,7 +8,7 @@ from pathlib import Path
 
 from irmanet.core.fingerprints import digest
 from irmanet.errors import would_repeat
-from irmanet.runs.folder import RunState
+from irmanet.runs.layout import RunState
 
 ID_TAG, FOLDER_TAG, DESCRIPTION_TAG = "irmanet.id", "irmanet.folder", "mlflow.note.content"
 # The experiment that a run was created in, which is not its present experiment if it was moved.

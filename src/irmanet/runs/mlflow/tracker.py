@@ -12,13 +12,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlflow import MlflowClient, MlflowException
-from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, Run, RunTag, ViewType
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag, ViewType
+from mlflow.entities import Run as MlflowRun
 
 from irmanet.core.settings import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
 from irmanet.core.terminal import log
-from irmanet.errors import IrmanetError, first_few
+from irmanet.errors import IrmanetError, first_few, first_line
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import RunFolder, RunState, runs_in
+from irmanet.runs.folder import Run, runs_in
+from irmanet.runs.layout import File, RunState
 from irmanet.runs.listing import DAMAGE
 from irmanet.runs.mlflow import tags
 from irmanet.runs.mlflow.artifacts import Artifacts
@@ -38,10 +40,10 @@ class _Placement:
     """Finds a run's MLflow run, or creates it in the experiment that the run belongs to."""
 
     client: MlflowClient
-    folder: RunFolder
+    folder: Run
     config: RunConfig
 
-    def existing_run(self) -> Run | None:
+    def existing_run(self) -> MlflowRun | None:
         """The MLflow run that mirrors this run so far, unless it was deleted."""
         state = self.folder.state
         if (run := recorded_run(self.client, state)) and run.info.lifecycle_stage == "active":
@@ -49,7 +51,7 @@ class _Placement:
         # A kill may have come between creating the MLflow run and recording its id.
         return next(runs_of(self.client, state.id, ViewType.ACTIVE_ONLY), None)
 
-    def new_run(self, name: str) -> Run:
+    def new_run(self, name: str) -> MlflowRun:
         state, experiment = self.folder.state, self._inherited_experiment() or self._named_experiment()
         ids = {tags.ID_TAG: state.id, tags.EXPERIMENT_TAG: experiment}
         return self.client.create_run(experiment, state.started, ids, name)
@@ -64,7 +66,7 @@ class _Placement:
                         return experiment
         return None
 
-    def _relatives(self) -> Iterator[RunFolder]:
+    def _relatives(self) -> Iterator[Run]:
         """The run itself, the other jobs of its sweep, and the run that it extends."""
         yield self.folder
         state, continues = self.folder.state, self.config.continues
@@ -76,7 +78,7 @@ class _Placement:
                     theirs.mlflow_run_id
                     and theirs.server == state.server
                     and ((state.sweep and theirs.sweep) or (continues and continues.run == theirs.id))
-                    and other.config()["tracking"]["experiment"] == self.config.tracking.experiment
+                    and other.typed_config.tracking.experiment == self.config.tracking.experiment
                 )
             if related:
                 yield other
@@ -101,7 +103,7 @@ class _Placement:
 class Tracker:
     """Keeps one run's MLflow run up to date with its folder."""
 
-    def __init__(self, folder: RunFolder, config: RunConfig) -> None:
+    def __init__(self, folder: Run, config: RunConfig) -> None:
         self._folder, self._config = folder, config
         self._sent: set[tuple[str, int]] = set()
         self._is_new = folder.state.status == "SCHEDULED"  # Then no experiment need be searched for it.
@@ -150,7 +152,7 @@ class Tracker:
         if (state.mlflow_run_id, state.published) != (run_id, state.status):
             self._folder.update(mlflow_run_id=run_id, published=state.status)
 
-    def _run(self, client: MlflowClient, state: RunState, with_names: bool) -> Run:
+    def _run(self, client: MlflowClient, state: RunState, with_names: bool) -> MlflowRun:
         placement, is_new, self._is_new = _Placement(client, self._folder, self._config), self._is_new, False
         if not is_new and (run := placement.existing_run()):
             return run
@@ -158,9 +160,10 @@ class Tracker:
         name = tags.run_name(state, self._folder.path if with_names else None, self._config.output_root)
         return placement.new_run(tags.accepted_text(name, tags.LONGEST_NAME))
 
-    def _send_values(self, client: MlflowClient, run: Run, state: RunState, with_names: bool) -> None:
+    def _send_values(self, client: MlflowClient, run: MlflowRun, state: RunState, with_names: bool) -> None:
         """Log the metrics, parameters and tags that the MLflow run lacks."""
-        points = sorted(p for p in read_curves(self._folder.curves) if (p.name, p.step) not in self._sent)
+        curves = read_curves(self._folder.path / File.CURVES)
+        points = sorted(p for p in curves if (p.name, p.step) not in self._sent)
         # The store drops a duplicate point, since each point is sent with its recorded time.
         values = [(point.name, point.value, point.milliseconds, point.step) for point in points]
         values += [(name, value, state.ended or 0, 0) for name, value in self._folder.metrics().items()]
@@ -202,7 +205,7 @@ class Tracker:
         }
         return {key: str(value) for key, value in {**state.choices, **values}.items()}
 
-    def _tags(self, state: RunState, run: Run, with_names: bool) -> dict[str, str]:
+    def _tags(self, state: RunState, run: MlflowRun, with_names: bool) -> dict[str, str]:
         place = str(self._folder.path) if with_names else None
         finished = state.status == "FINISHED"
         texts = {
@@ -241,7 +244,7 @@ def _root_cause(error: BaseException) -> str:
         return str(error).rstrip(".")
     while cause := error.__cause__ or error.__context__:
         error = cause
-    return str(error).strip().partition("\n")[0][:200]
+    return first_line(error)[:200]
 
 
 def _repeats_choice(key: str, value: Any, state: RunState) -> bool:

@@ -19,7 +19,8 @@ from typing import Any
 
 import uvicorn
 from mlflow import MlflowClient, MlflowException
-from mlflow.entities import Run, ViewType
+from mlflow.entities import Run as MlflowRun
+from mlflow.entities import ViewType
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 from starlette.routing import Route
@@ -173,7 +174,7 @@ def newest_view(client: MlflowClient) -> View:
     return View(experiment, _table([run for run in runs if run.info.experiment_id == experiment]))
 
 
-def _table(runs: list[Run]) -> dict[str, Any]:
+def _table(runs: list[MlflowRun]) -> dict[str, Any]:
     """Lay out the table: name, data and main results, and between them any other columns that fit."""
     logged = {name for run in runs for name in run.data.metrics}
     main = [next((name for name in names if name in logged), names[0]) for names in _RESULTS]
@@ -207,7 +208,7 @@ def _table(runs: list[Run]) -> dict[str, Any]:
     }
 
 
-def _differing(runs: list[Run]) -> list[str]:
+def _differing(runs: list[MlflowRun]) -> list[str]:
     """The settings that differ between runs, the newest run's first."""
     keys = [key for differing in differences([run.data.params for run in runs]) for key in differing]
     keys += [key for run in runs for key in run.data.tags.get("swept", "").split()]
