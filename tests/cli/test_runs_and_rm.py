@@ -18,6 +18,7 @@ from irmanet.runs.folder import Run, locked
 from irmanet.runs.listing import differences
 from irmanet.runs.mlflow.store import open_store
 from tests.harness import AUTOENCODER, METHODS, finish, query, start, state_of, wait_until
+from tests.permissions import unreadable
 
 QUICK = (*AUTOENCODER, "trainer.max_epochs=1")
 SWEEP = Path("outputs/runs/sweep")
@@ -25,8 +26,16 @@ FIRST, SECOND = SWEEP / "seed=0", SWEEP / "seed=1"
 
 
 @pytest.fixture
-def sweep(work, irmanet):
-    irmanet("train", "-m", *QUICK, "seed=0,1", f"hydra.sweep.dir={SWEEP}")
+def sweep(work, shared, warm, irmanet):
+    """A sweep of two runs with its store. The copy keeps the hard links between runs and artifacts."""
+
+    def train(folder):
+        warm(folder)
+        irmanet("train", "-m", *QUICK, "seed=0,1", f"hydra.sweep.dir={SWEEP}")
+
+    root = shared("sweep-to-remove", train) / "outputs"
+    subprocess.run(["cp", "-a", root / "runs", root / "artifacts", root / "mlflow.db", "outputs"], check=True)
+    open_store(work / "outputs")
 
 
 def files_below(folder):
@@ -49,7 +58,8 @@ def entries(out):
 
 
 def test_runs_shows_what_tells_runs_apart_and_a_damaged_one_hides_nothing(sweep, irmanet):
-    irmanet("train", *QUICK, "model.batch_size=4", "hydra.run.dir=outputs/runs/small")
+    config = shutil.copytree(FIRST, Path("outputs/runs/small")) / "config.yaml"
+    config.write_text(config.read_text().replace("batch_size: 8", "batch_size: 4"))
     irmanet("ensemble", FIRST, SECOND, "--out", "outputs/both")
     for name, damage in (("run.json", "{"), ("config.yaml", "- 1"), ("metrics.json", "null")):
         (shutil.copytree(FIRST, Path("outputs", name)) / name).write_text(damage)
@@ -72,11 +82,21 @@ def test_runs_with_other_settings_never_look_alike(runs):
     assert len(distinct[0]) == len(distinct[1])
 
 
-def test_runs_loads_neither_torch_nor_mlflow_and_rm_no_torch(trained):
-    code = "import sys; from irmanet.cli import main; assert main() == 0"
-    code += "; assert not {'torch', 'mlflow'} & sys.modules.keys()"
-    code += "; import irmanet.runs.removal; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code, "runs", trained("autoencoder")], check=True)
+def test_commands_that_only_read_load_no_torch(work, trained, demo_table):
+    code = """
+import sys
+from irmanet.cli import main
+
+run, table = sys.argv[1:]
+for command in ("runs", "report"):
+    assert main([command, run]) == 0
+    assert not {"torch", "mlflow"} & sys.modules.keys(), command
+assert main(["check", table]) == 0
+assert "torch" not in sys.modules, "check"
+import irmanet.runs.removal
+assert "torch" not in sys.modules, "rm"
+"""
+    subprocess.run([sys.executable, "-c", code, trained("autoencoder"), demo_table], check=True)
 
 
 def test_a_live_run_is_refused_and_once_killed_is_not_listed_as_running(work, irmanet):
@@ -149,13 +169,21 @@ def test_rm_keeps_a_users_files_in_a_folder_of_their_own(work, irmanet):
     irmanet("train", *QUICK, "split.folds=2", "hydra.run.dir=.")
     (work / "index").rename(work / "elsewhere")
     (work / "index").symlink_to("elsewhere")
-    own = {"notes.txt", "job.log", "model/card.md", "pictures/figure.png", "checkpoints/epoch3.ckpt"}
-    for name in own:
+    added = {"notes.txt", "job.log", "model/card.md", "pictures/figure.png", "checkpoints/epoch3.ckpt"}
+    for name in added:
         (work / name).write_text("mine")
-    own |= {f"elsewhere/{name}" for name in files_below("elsewhere")}
+    added |= {f"elsewhere/{name}" for name in files_below("elsewhere")}
     assert "holds other files: checkpoints, elsewhere" in irmanet("rm", ".", "--yes").err
-    assert {name for name in files_below(".") if not name.startswith(("outputs/", "index/"))} == own
+    assert {name for name in files_below(".") if not name.startswith(("outputs/", "index/"))} == added
     assert in_mlflow() == [0, 0]
+
+
+def test_rm_calls_an_unreadable_file_unreadable_and_an_edited_one_changed(sweep, irmanet):
+    (FIRST / "split.csv").write_text("edited")
+    with unreadable(FIRST / "predictions.csv"):
+        said = irmanet("rm", FIRST, "--yes").err
+    assert "as changed or not written by irmanet: split.csv." in said
+    assert re.search(r"as unreadable.*: predictions.csv.\n", said)
 
 
 def test_the_mlflow_run_goes_with_the_last_copy_in_its_own_store(sweep, irmanet):
@@ -198,24 +226,26 @@ def test_format_1_is_listed_and_removed(tmp_path, monkeypatch, irmanet):
 
 
 def test_a_part_or_a_flag_that_only_one_run_has_tells_it_apart():
-    own = {
+    added = {
         "recipe.loss._target_": "my.Loss",
         "trainer.callbacks.a._target_": "my.Hook",
         "trainer.min_epochs": "3",
     }
-    assert differences([own, {"recipe.loss": "focal"}]) == [own, {"recipe.loss": "focal"}]
+    assert differences([added, {"recipe.loss": "focal"}]) == [added, {"recipe.loss": "focal"}]
     argument = {"recipe.loss.gamma": "1"}
-    assert differences([own | argument, own]) == [argument, {}]
-
-
-@pytest.mark.parametrize("command", ["report", "check"])
-def test_reporting_and_checking_load_no_torch(trained, demo_table, command):
-    target = trained("autoencoder") if command == "report" else demo_table
-    code = "import sys; from irmanet.cli import main; assert main() == 0; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code, command, target], check=True)
+    assert differences([added | argument, added]) == [argument, {}]
 
 
 def test_a_report_finds_the_runs_that_are_listed_at_any_depth(work, irmanet, trained):
     shutil.copytree(trained("autoencoder"), work / "outputs/runs/march/first")
     assert "first" in irmanet("runs", "outputs").out
+    assert "autoencoder" in irmanet("report", "outputs").out
+
+
+def test_runs_and_report_both_follow_a_link_to_runs_elsewhere(work, irmanet, trained):
+    (work / "outputs/linked").symlink_to(
+        shutil.copytree(trained("autoencoder"), work / "elsewhere/run").parent
+    )
+    (work / "outputs/again").symlink_to(work / "outputs")
+    assert list(entries(irmanet("runs", "outputs").out)) == ["outputs/linked/run"]
     assert "autoencoder" in irmanet("report", "outputs").out

@@ -27,7 +27,7 @@ from irmanet.runs.layout import (
 from irmanet.runs.listing import DAMAGE, folders_below, id_of
 from irmanet.runs.mlflow.mirror import Mirror, mirror_of
 
-_SUBFOLDERS = (File.PICTURES, f"{File.PICTURES}/unnamed", File.CHECKPOINTS, File.STAGES, File.FOLD_MODELS)
+_SUBFOLDERS = (*(file.value for file in File if file.inside), f"{File.PICTURES}/unnamed")
 
 
 def remove(paths: Sequence[Path], ask: bool) -> bool:

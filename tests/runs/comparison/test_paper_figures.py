@@ -12,7 +12,7 @@ from irmanet.runs.comparison.layout import compare
 from irmanet.runs.comparison.measures import MEASURES, usual_measure
 from irmanet.runs.comparison.results import RunResult
 from irmanet.runs.comparison.tables import Section
-from tests.harness import FOREST, metrics_of
+from tests.harness import AUTOENCODER, metrics_of
 from tests.runs.comparison.synthetic import scored
 
 
@@ -71,7 +71,15 @@ def test_an_older_run_says_that_it_lacks_them_and_borrows_the_patients(result):
 @pytest.mark.parametrize(("share", "side"), [(0.3, "test"), (0, "val")])
 def test_a_sweep_over_the_training_fraction_gives_a_learning_curve(work, irmanet, archive, share, side):
     data = ("data=table", f"data.file={archive}", "data.split=none", f"split.test={share}")
-    irmanet("train", "-m", *FOREST[1:], *data, "split.train_fraction=0.5,1", "hydra.sweep.dir=sweep")
+    irmanet(
+        "train",
+        "-m",
+        *AUTOENCODER[1:],
+        *data,
+        "trainer.max_epochs=1",
+        "split.train_fraction=0.5,1",
+        "hydra.sweep.dir=sweep",
+    )
     shown = irmanet("report", "sweep", "--measure=f1", "--out=page.html", "--out=cells.csv").out
     curve = shown.partition("Learning curve")[2]
     for fraction, run in zip(("0.5", "1"), sorted(work.glob("sweep/*fraction*")), strict=True):

@@ -14,9 +14,12 @@ from irmanet.runs.comparison import report
 from irmanet.runs.comparison.layout import compare, why_uncompared
 from irmanet.runs.comparison.measures import MEASURES
 from irmanet.runs.comparison.report import axis_limits
-from irmanet.runs.comparison.results import RunResult
+from irmanet.runs.comparison.results import RunResult, read_results
 from irmanet.runs.comparison.tables import Section
-from tests.harness import AUTOENCODER, FOREST, metrics_of
+from irmanet.runs.folder import Run
+from tests.harness import AUTOENCODER, metrics_of
+
+QUICK = (*AUTOENCODER, "trainer.max_epochs=1")
 
 
 @pytest.fixture
@@ -114,15 +117,25 @@ def test_a_baseline_that_meets_nothing_has_a_reason(result):
     assert reason(base, result("original", 60), result("clahe", 70)) is None
 
 
-def test_an_extended_run_is_compared_with_its_parent(work, irmanet):
-    irmanet("train", *AUTOENCODER, "hydra.run.dir=runs/parent")
-    assert "Nothing was compared" in irmanet("report", "runs", "--baseline", "runs/parent").err
-    irmanet("resume", "runs/parent", "trainer.max_epochs=10")
-    irmanet("train", *AUTOENCODER, "trainer.max_epochs=10", "hydra.run.dir=runs/in-one-go")
-    ended = irmanet("report", "runs", "--baseline", "runs/parent")
+def test_an_extended_run_is_compared_with_its_parent(work, irmanet, trained):
+    parent = shutil.copytree(trained("autoencoder"), "outputs/runs/parent")
+    assert "Nothing was compared" in irmanet("report", "outputs", "--baseline", parent, "--out=a.md").err
+    irmanet("resume", parent, "trainer.max_epochs=5")
+    irmanet("train", *AUTOENCODER, "trainer.max_epochs=5")
+    ended = irmanet("report", "outputs", "--baseline", parent, "--out=a.md")
     changes = ended.out.partition("Change from trainer.max_epochs=4")[2]
-    assert re.search(r"\n 10 +[+-].*\n 10 \(from 4\) +[+-]", changes)
+    assert re.search(r"\n 5 +[+-].*\n 5 \(from 4\) +[+-]", changes)
     assert "Nothing was compared" not in ended.err
+
+
+def test_a_run_with_a_trainer_flag_is_not_taken_for_a_repetition(work, trained):
+    run = Run(shutil.copytree(trained("autoencoder"), work / "run"))
+    run.update(id="other")
+    config = run.stored_config
+    config["trainer"]["min_epochs"] = 3
+    run.reconfigure(config, held=False)
+    plain, flagged = read_results([trained("autoencoder"), run.path])
+    assert flagged.factors == plain.factors | {"trainer.min_epochs": "3"}
 
 
 @pytest.mark.parametrize("right", [0, 1, 99, 100])
@@ -155,37 +168,31 @@ def test_the_confusion_matrix_keeps_its_cells_legible_at_193_classes():
 
 
 def test_a_report_pivots_on_what_was_swept_and_repeats_the_runs_figures(work, irmanet):
-    irmanet(
-        "train",
-        "-m",
-        *AUTOENCODER,
-        "features=hog,raw",
-        "features.size=8,16",
-        "seed=0,1",
-        "hydra.sweep.dir=sweep",
-    )
-    irmanet(
-        "train", *AUTOENCODER, "features=raw", "model.dropout=0.5", "split.folds=2", "hydra.run.dir=other"
-    )
+    irmanet("train", "-m", *QUICK, "features=hog,raw", "features.size=8,16", "hydra.sweep.dir=sweep")
+    irmanet("train", *QUICK, "features=raw", "seed=1", "hydra.run.dir=sweep/again")
+    irmanet("train", *QUICK, "features=raw", "model.dropout=0.5", "split.folds=2", "hydra.run.dir=other")
     table = irmanet("report", "sweep", "--out", "cells.csv").out
     assert re.search(r"input +features.size=8 +features.size=16", table)
     cell = next(
-        row for row in read_csv(work / "cells.csv") if (row["input"], row["features.size"]) == ("raw", "8")
+        row for row in read_csv(work / "cells.csv") if (row["input"], row["features.size"]) == ("raw", "16")
     )
-    runs = [metrics_of(run) for run in work.glob("sweep/features.size=8,features=raw,*")]
+    runs = [
+        metrics_of(run) for run in (*work.glob("sweep/features.size=16,features=raw*"), work / "sweep/again")
+    ]
+    assert cell["runs"] == "2"
     assert float(cell["mean"]) == pytest.approx(fmean(run["test/retrieval_irma_error_mean"] for run in runs))
-    both = irmanet("report", "sweep", "other", "--measure", "error").out
+    both = irmanet("report", "sweep", "other", "--measure", "error", "--out", "both.md").out
     assert ("3 runs" in both, "model.dropout=0.5" in both, "folds 0." in both) == (False, True, True)
 
 
 def test_runs_on_mended_labels_are_not_paired(work, irmanet, archive):
-    table = (*FOREST[1:], "data=table", f"data.file={archive}", "scheme=column", "scheme.column=part")
+    table = (*QUICK[1:], "data=table", f"data.file={archive}", "scheme=column", "scheme.column=part")
     rows = [[row["image"], row["split"], row["irma_code"][9]] for row in read_csv(archive)]
     for name in ("before", "after"):
         write_csv(archive, ["image", "split", "part"], rows)
         irmanet("train", *table, f"hydra.run.dir={name}")
         rows[12][2] = ""
-    assert irmanet("report", "before", "after").out.count("(test set ") == 2
+    assert irmanet("report", "before", "after", "--out=a.md").out.count("(test set ") == 2
 
 
 def test_users_text_stays_text_in_every_output(work, irmanet, archive):
@@ -194,7 +201,7 @@ def test_users_text_stays_text_in_every_output(work, irmanet, archive):
     folder = archive.parent.rename(work / f"={name}")
     write_csv(folder / "labels.csv", ["image", name], rows)
     table = ("data=table", f"data.file={folder}/labels.csv", "scheme=column", f"scheme.column='{name}'")
-    irmanet("train", *FOREST[1:], *table, "hydra.run.dir=run")
+    irmanet("train", *QUICK[1:], *table, "hydra.run.dir=run")
     outputs = [f"--out=report.{suffix}" for suffix in ("html", "md", "tex", "csv")]
     assert f"={name}" in irmanet("report", "run", *outputs).out
     page, markdown, latex, cells = ((work / output[6:]).read_text() for output in outputs)

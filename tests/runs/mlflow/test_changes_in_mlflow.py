@@ -1,21 +1,18 @@
 """A run keeps its one mirror when users rename, delete and add things in MLflow, or name things oddly."""
 
 import math
-import shutil
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from mlflow import MlflowClient, MlflowException
-from mlflow.utils.validation import _validate_metric_name, _validate_param
+from mlflow.utils import validation
 
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import Run
+from irmanet.runs.mlflow import tags
 from irmanet.runs.mlflow.artifacts import Artifacts
-from irmanet.runs.mlflow.store import open_store
 from irmanet.runs.mlflow.tags import accepted_name, accepted_text
 from irmanet.runs.mlflow.tracker import Tracker
 from irmanet.runs.mlflow.ui import newest_view
@@ -23,25 +20,6 @@ from irmanet.training.curves import Point, extend_curves
 from tests.harness import query
 
 NAMES = st.text("a_@#./: é\n\0\udc80", max_size=6) | st.text("a@", min_size=245, max_size=260)
-
-
-@pytest.fixture
-def client(work):
-    uri = open_store(work / "outputs")
-    return MlflowClient(uri, uri)
-
-
-@pytest.fixture
-def new_run(work, trained):
-    """Makes a finished run that MLflow has not heard of."""
-
-    def make(name, **state):
-        run = Run(shutil.copytree(trained("autoencoder"), work / "outputs/runs" / name))
-        run.update(id=Path(name).name, mlflow_run_id=None, published=None, **state)
-        run.update(to_output_root=run.way_to(work / "outputs"))
-        return run
-
-    return make
 
 
 def publish(run, **changes):
@@ -144,10 +122,10 @@ def test_settings_and_tags_that_mlflow_refuses_arrive(new_run, client):
 
 
 def test_what_a_stricter_server_refuses_holds_up_nothing_else(new_run, client, monkeypatch, capsys):
-    def strict(self, run_id, metrics, params, tags):
+    def strict(self, run_id, metrics, params, run_tags):
         if any(param.key == "seed" for param in params):
             raise MlflowException.invalid_parameter_value("No.")
-        log_batch(self, run_id, metrics, params, tags)
+        log_batch(self, run_id, metrics, params, run_tags)
 
     log_batch = MlflowClient.log_batch
     monkeypatch.setattr(MlflowClient, "log_batch", strict)
@@ -155,11 +133,18 @@ def test_what_a_stricter_server_refuses_holds_up_nothing_else(new_run, client, m
     assert "MLflow refuses seed" in capsys.readouterr().err
 
 
+def test_the_length_limits_are_mlflows():
+    assert tags.LONGEST_NAME == validation.MAX_ENTITY_KEY_LENGTH
+    assert tags.LONGEST_PARAM == validation.MAX_PARAM_VAL_LENGTH
+    assert tags.LONGEST_TAG == validation.MAX_TAG_VAL_LENGTH
+    assert tags.LONGEST_DATASET_NAME == validation.MAX_DATASET_NAME_SIZE
+
+
 @given(st.sets(NAMES, max_size=20))
 @example({"", ".", "..", "..a", "a/..", "a/...", "/a", "a/", "a//b", "./a", "a@", "a#", "a_"})
 def test_mlflow_accepts_every_name_and_no_two_meet(names):
     for name in names:
-        _validate_param(accepted_name(name), accepted_text(name, 10).encode().decode())
+        validation._validate_param(accepted_name(name), accepted_text(name, 10).encode().decode())
     assert len(set(map(accepted_name, names))) == len(names)
 
 
@@ -168,7 +153,7 @@ def test_mlflow_accepts_every_name_and_no_two_meet(names):
 def test_a_name_that_mlflow_accepts_is_not_changed(names):
     for name in names:
         try:
-            _validate_metric_name(name)
+            validation._validate_metric_name(name)
         except MlflowException:
             continue
         assert (accepted_name(name) == name) == (len(name) <= 250)

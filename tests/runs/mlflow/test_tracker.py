@@ -15,7 +15,8 @@ from mlflow.pyfunc import load_model
 from irmanet.core.files import read_csv
 from irmanet.runs.mlflow.store import local_path, open_store
 from irmanet.runs.mlflow.tags import DESCRIPTION_TAG, FOLDER_TAG, described
-from tests.harness import AUTOENCODER, state_of
+from tests.harness import state_of
+from tests.runs.mlflow.test_changes_in_mlflow import publish
 
 
 def run_and_model(root, folder):
@@ -25,10 +26,9 @@ def run_and_model(root, folder):
     return run, client.get_logged_model(output.model_id)
 
 
-def test_runs_launched_one_by_one_have_names_of_their_own(work, irmanet):
-    for folder in ([], [], ["hydra.run.dir=a/run"], ["hydra.run.dir=b/run"]):
-        irmanet("train", *AUTOENCODER, "trainer.max_epochs=1", *folder)
-    names = {run.info.run_name for run in MlflowClient(open_store(work / "outputs")).search_runs(["1"])}
+def test_runs_launched_one_by_one_have_different_names(work, new_run, client):
+    folders = ("2024-01-01/10-00-00", "2024-01-02/10-00-00", work / "a/run", work / "b/run")
+    names = {client.get_run(publish(new_run(folder))).info.run_name for folder in folders}
     assert len(names) == 4
     assert "a/run autoencoder" in names
 
@@ -42,7 +42,7 @@ def test_a_folder_stays_text_in_markdown_and_in_the_shell(name):
     assert shlex.split(parts[1].content) == ["irmanet", "resume", f"/{name}" if shown else "id"]
 
 
-def test_a_users_own_words_in_the_description_stay():
+def test_a_users_words_in_the_description_stay():
     running, finished = (described({}, "id", "/run", done) for done in (False, True))
     tags = {FOLDER_TAG: "/run", DESCRIPTION_TAG: f"The baseline.\n{running}"}
     assert described(tags, "id", "/run", finished=True) == f"The baseline.\n{finished}"
@@ -50,10 +50,13 @@ def test_a_users_own_words_in_the_description_stay():
 
 
 @pytest.mark.parametrize("step", ["finalize_logged_model", "log_outputs", "set_terminated"])
-def test_logging_that_is_cut_short_ends_with_one_model_and_one_copy(work, irmanet, monkeypatch, step):
+def test_logging_that_is_cut_short_ends_with_one_model_and_one_copy(
+    work, new_run, irmanet, monkeypatch, step
+):
+    new_run(work / "run")
     with monkeypatch.context() as patch:
         patch.setattr(MlflowClient, step, lambda *_: 1 / 0)
-        assert "could not be updated" in irmanet("train", *AUTOENCODER, "hydra.run.dir=run").err
+        assert "could not be updated" in irmanet("resume", "run").err
     irmanet("resume", "run")
     _, model = run_and_model(work / "outputs", work / "run")
     assert model.status == "READY"
@@ -62,18 +65,18 @@ def test_logging_that_is_cut_short_ends_with_one_model_and_one_copy(work, irmane
     assert weights.samefile(work / "run/model/weights.safetensors")
 
 
-def test_a_store_without_logged_models_gets_the_model_as_an_artifact(work, irmanet, monkeypatch):
+def test_a_store_without_logged_models_gets_the_model_as_an_artifact(work, new_run, monkeypatch):
     def unknown(*_):
         raise MlflowException("", error_code=ENDPOINT_NOT_FOUND)
 
     monkeypatch.setattr(MlflowClient, "search_logged_models", unknown)
-    irmanet("train", *AUTOENCODER, "hydra.run.dir=run")
+    publish(new_run(work / "run"))
     assert state_of(work / "run")["published"] == "FINISHED"
     assert any(work.glob("outputs/artifacts/*/artifacts/model/weights.safetensors"))
 
 
-def test_a_logged_and_registered_model_loads_after_a_move(work, irmanet, monkeypatch):
-    irmanet("train", *AUTOENCODER, "hydra.run.dir=outputs/run")
+def test_a_logged_and_registered_model_loads_after_a_move(work, new_run, irmanet, monkeypatch):
+    publish(new_run(work / "outputs/run"))
     run, model = run_and_model(work / "outputs", work / "outputs/run")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", open_store(work / "outputs"))
     register_model(f"runs:/{run.info.run_id}/model", "annotator")
@@ -89,10 +92,10 @@ def test_a_logged_and_registered_model_loads_after_a_move(work, irmanet, monkeyp
     )
 
 
-def test_commands_take_the_paths_that_mlflow_shows(work, irmanet):
+def test_commands_take_the_paths_that_mlflow_shows(work, new_run, irmanet):
     root = work / "100% größer"
-    shutil.copytree(work / "outputs", root)
-    irmanet("train", *AUTOENCODER, f"output_root='{root}'", "hydra.run.dir=run")
+    (work / "outputs").rename(root)
+    publish(new_run(work / "run", root))
     run, model = run_and_model(root, work / "run")
     image, shown = min(root.glob("cache/demo/*/images/*")), run.info.artifact_uri
     expected = irmanet("search", "run", image).out

@@ -1,14 +1,14 @@
 import shutil
 import socket
-import subprocess
-import sys
+import sqlite3
+from contextlib import closing
 
 import pytest
-from mlflow import MlflowClient
 
 from irmanet.runs.mlflow.store import open_store
 from irmanet.runs.mlflow.ui import shared_page, store_uri
-from tests.harness import AUTOENCODER, assert_mirrored, query
+from tests.harness import assert_mirrored, query
+from tests.runs.mlflow.test_changes_in_mlflow import publish
 
 
 def test_a_missing_store_and_a_busy_port_are_explained(work, irmanet):
@@ -17,17 +17,16 @@ def test_a_missing_store_and_a_busy_port_are_explained(work, irmanet):
         assert "--port" in irmanet("ui", "--port", busy.getsockname()[1], expect=1).err
 
 
-def test_the_store_works_and_moves_without_its_default_experiment(work, irmanet):
-    uri = open_store(work / "outputs")
-    irmanet("train", *AUTOENCODER, "hydra.run.dir=outputs/first")
-    MlflowClient(uri).delete_experiment("0")
+def test_the_store_works_and_moves_without_its_default_experiment(work, new_run, client):
+    publish(new_run("first"))
+    client.delete_experiment("0")
     assert shared_page(store_uri(work / "outputs")).startswith("/#/experiments/1/runs")
-    gc = ["--backend-store-uri", uri, "--tracking-uri", uri, "--experiment-ids", "0"]
-    subprocess.run([sys.executable, "-m", "mlflow", "gc", *gc], check=True)
+    with closing(sqlite3.connect("outputs/mlflow.db")) as store, store:
+        store.execute("DELETE FROM experiments WHERE experiment_id = 0")  # As `mlflow gc` does.
     assert query(work / "outputs/mlflow.db", "SELECT name FROM experiments") == [("irmanet",)]
     moved = (work / "outputs").rename(work / "moved")
     assert shared_page(store_uri(moved)).startswith("/#/experiments/1/runs")
-    irmanet("train", *AUTOENCODER, "output_root=moved", "hydra.run.dir=second")
+    publish(new_run(work / "second", moved))
     assert_mirrored(work / "second", moved / "mlflow.db")
     assert len(list(moved.glob("artifacts/*/artifacts/metrics.json"))) == 2
     assert not (work / "outputs").exists()
