@@ -304,7 +304,8 @@ def test_the_official_protocol_on_edge_histograms(work, irmanet, real_data):
     given = ("model=autoencoder", "features=precomputed", f"features.file={folder / 'edge-histograms.csv'}")
     plain = ("retrieval.top_classes=null", "retrieval.weighted=false", "features.standardised=false")
     data = "data=irma", f"data.root={folder}"
-    irmanet("train", *data, *given, *plain, "trainer.max_steps=1", "model.hidden=[8]", "hydra.run.dir=run")
+    quick = "trainer.max_steps=1", "model.hidden=[8]", "split.validation=0"
+    irmanet("train", *data, *given, *plain, *quick, "hydra.run.dir=run")
     metrics = metrics_of(work / "run")
     assert metrics["test/images"] == 1733
     assert metrics["test/retrieval_irma_error"] == pytest.approx(308.97, abs=1.5)  # Plain nearest neighbour.

@@ -29,10 +29,11 @@ class KeepBest(EarlyStopping):
     def has_weights(self) -> bool:
         return self._best is not None
 
-    def on_validation_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any, **__: Any) -> None:
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         # A weight-averaging callback has its average swapped in now, but no longer in on_validation_end.
         if self._restore and self._validated is None and not trainer.sanity_checking:
-            self._validated = {key: value.to("cpu", copy=True) for key, value in module.state_dict().items()}
+            weights = trainer.lightning_module.state_dict()
+            self._validated = {name: value.to("cpu", copy=True) for name, value in weights.items()}
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
