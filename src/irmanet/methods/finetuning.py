@@ -134,7 +134,7 @@ class FineTuning(Method):
             )
         if self.augment.flip:
             raise IrmanetError(
-                "augment.flip keeps an image's code, and so would undo recipe.mirror. "
+                "augment.flip mirrors an image but keeps its IRMA code, which contradicts recipe.mirror. "
                 "Set one of them to false."
             )
 

@@ -42,8 +42,6 @@ class Network(Settings):
         """The config mapping of the user's own backbone class, if any."""
         return self.backbone if isinstance(self.backbone, dict) else None
 
-    own = custom
-
     @property
     def timm_name(self) -> str:
         return self.backbone if isinstance(self.backbone, str) else self.name
@@ -92,12 +90,12 @@ class Network(Settings):
             init=self._init_file,
         )
 
-    def check(self, size: int, taps: tuple[int, ...] | None = None, overview: int | None = None) -> None:
-        """Fetch the weights, and try the network on images of ``size`` and on fields of ``overview``."""
+    def check(self, size: int, taps: tuple[int, ...] | None = None, field_size: int | None = None) -> None:
+        """Fetch the weights, and try the network on images of ``size`` and fields of ``field_size``."""
         if self.custom is not None or self.weight_digests():
-            self._try(size, taps, overview)
+            self._try(size, taps, field_size)
         else:  # A sweep's jobs mostly share the network.
-            _try_once(self, size, taps, overview)
+            _try_once(self, size, taps, field_size)
 
     @property
     def _init_file(self) -> Path | None:
@@ -112,14 +110,14 @@ class Network(Settings):
         found = look_up(self.timm_name)
         return {"timm": found.architecture, "options": found.options} if found.options else found.architecture
 
-    def _try(self, size: int, taps: tuple[int, ...] | None, overview: int | None) -> None:
+    def _try(self, size: int, taps: tuple[int, ...] | None, field_size: int | None) -> None:
         try:
-            backbone = self.build(size, taps=taps, overviews=bool(overview)).eval()
+            backbone = self.build(size, taps=taps, overviews=bool(field_size)).eval()
             blank = torch.zeros(1, 1, size, size)
             with torch.no_grad():
                 width, expected = backbone(blank).shape[1], backbone.width
-                if overview and width == expected:
-                    width, expected = backbone.overview(blank, overview).shape[1], backbone.overview_width
+                if field_size and width == expected:
+                    width, expected = backbone.overview(blank, field_size).shape[1], backbone.overview_width
         except IrmanetError:
             raise
         except Exception as error:  # Networks have no common exception for a bad input.

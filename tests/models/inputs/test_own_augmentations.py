@@ -105,7 +105,8 @@ def test_a_run_that_began_with_mixup_can_still_be_resumed(work, irmanet, monkeyp
 
 def test_an_extra_flip_is_refused_where_mirror_images_have_mirrored_codes(work, irmanet):
     flip = "augment.extra=[{_target_:kornia.augmentation.RandomHorizontalFlip}]"
-    assert "undo recipe.mirror" in irmanet("train", *NETWORK, "recipe.mirror=true", flip, expect=1).err
+    message = irmanet("train", *NETWORK, "recipe.mirror=true", flip, expect=1).err
+    assert "contradicts recipe.mirror" in message
 
 
 def test_a_flip_is_found_behind_a_rotation():

@@ -172,7 +172,7 @@ class AugmentSettings(Settings):
                 if mirrors and probe.mirrors_images():
                     raise registry.error(
                         choice,
-                        "mirrors an image and keeps its code, and so would undo recipe.mirror. "
+                        "mirrors an image but keeps its IRMA code, which contradicts recipe.mirror. "
                         "Leave it out, or set recipe.mirror=false.",
                     )
             _probed.add(key)
