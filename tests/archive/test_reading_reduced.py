@@ -15,7 +15,8 @@ from irmanet.data.sources import TableSource
 from irmanet.irma import Scheme
 from irmanet.models.annotator.ensemble import Ensemble
 from irmanet.models.retrieval import Index
-from irmanet.runs.folder import RunFolder, runs_in
+from irmanet.runs.folder import Run, runs_in
+from irmanet.runs.layout import File
 from irmanet.runs.run_data import recall
 from tests.harness import DISCRIMINANT
 
@@ -70,13 +71,13 @@ def test_each_member_of_an_ensemble_reads_in_its_own_way(table, runs, tmp_path):
 
 
 def test_a_lossless_copy_in_a_files_place_is_named_on_resuming(table, runs, tmp_path):
-    folder, cache = RunFolder(runs[True]), table.parent / "outputs/cache"
+    folder, cache = Run(runs[True]), table.parent / "outputs/cache"
     moved = shutil.copytree(
         table.parent, tmp_path / "data", ignore=shutil.ignore_patterns("outputs", "sweep")
     )
     Image.open(moved / "3.jpg").save(moved / "3.jpg", "PNG")
     dataset = read_source(TableSource(name="table", file=moved / "labels.csv"), cache, reduced=True)
-    stored = read_json(folder.image_fingerprints)["images"]
+    stored = read_json(folder.path / File.FINGERPRINTS)["images"]
     assert recall(folder, stored, dataset, Scheme(name="irma")).read_differently == ["3.jpg"]
 
 
@@ -87,5 +88,5 @@ def test_a_folder_that_reads_in_full_goes_on_so(work, irmanet, sweeper):
     command = ("train", *DISCRIMINANT, *sweeper, f"hydra.{'sweep' if sweeper else 'run'}.dir=home")
     irmanet(*command, "read_reduced=false")
     irmanet(*command)
-    assert [run.config()["read_reduced"] for run in runs_in(work / "home")] == [False]
+    assert [run.stored_config["read_reduced"] for run in runs_in(work / "home")] == [False]
     assert "read_reduced" in irmanet(*command, "read_reduced=true", expect=1).err

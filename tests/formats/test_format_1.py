@@ -136,7 +136,7 @@ def test_a_run_keeps_the_class_names_that_it_made_of_windows_1251(irmanet, store
     settings = ("data=table", f"data.file={table}", "scheme=column", "scheme.column=part", *AUTOENCODER)
     irmanet("train", *settings, "trainer.max_epochs=1", "hydra.run.dir=run")
     run = Run(stored / "run")
-    config = run.typed_config
+    config = run.config
     records = DataReader().data_of(run, config).dataset.records
     table.write_bytes(content)
     assert DataReader().data_of(run, config).dataset.records == records
@@ -154,7 +154,7 @@ def test_a_job_keeps_its_fingerprint_and_its_config_lacks_no_key(stored):
     """This fails when a key is added to conf/ without a line in the config's migration."""
     (job,) = compose_launch([DEMO, *NETWORK, "read_reduced=false"], multirun=False).jobs
     assert job.config.fingerprint() == json.loads(Path("outputs/stopped/run/run.json").read_text())["job"]
-    assert Run(Path("outputs/stopped/run")).typed_config == job.config
+    assert Run(Path("outputs/stopped/run")).config == job.config
 
 
 def test_a_run_gives_first_weights_unless_it_has_seen_the_held_out_images(stored, irmanet):

@@ -144,4 +144,4 @@ def test_a_job_keeps_its_fingerprint_and_its_config_lacks_no_key(stored):
     """This fails when a key is added to conf/ without a line in the config's migration."""
     (job,) = compose_launch([DEMO, *BEST], multirun=False).jobs
     assert job.config.fingerprint() == state_of(RUN)["job"]
-    assert Run(RUN).typed_config == job.config
+    assert Run(RUN).config == job.config

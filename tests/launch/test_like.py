@@ -30,7 +30,7 @@ def test_changed_data_is_named(irmanet, archive, work, capsys):
     data = ("data=table", f"data.file={archive}")
     irmanet("train", *AUTOENCODER[1:], "trainer.max_epochs=1", *data, "hydra.run.dir=first")
     first = Run(work / "first")
-    Preflight().tell_of_changes_since(first, first.typed_config.changed({"seed": 1}))
+    Preflight().log_changes_since(first, first.config.changed({"seed": 1}))
     assert "has changed" not in capsys.readouterr().err
     gone, relabelled, replaced, *rows = read_csv(archive)
     relabelled["irma_code"] = replaced["irma_code"]

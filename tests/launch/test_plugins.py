@@ -19,7 +19,7 @@ from irmanet.core.plugins import sources
 from irmanet.core.plugins.instantiate import importing_from
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composing import compose_launch
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
 from irmanet.runs.mlflow.privacy import Redaction
 from irmanet.runs.serving import _load_pyfunc
 from tests.harness import AUTOENCODER, NETWORK, assert_same_result, curves_of, state_of
@@ -407,7 +407,7 @@ def test_patience_stops_fine_tuning_and_the_best_epoch_is_kept(work, irmanet):
 def test_a_server_learns_no_text_that_a_plugin_gets(work):
     logger = "trainer.loggers.a={_target_:pytorch_lightning.loggers.CSVLogger,name:secret,version:3}"
     (job,) = compose_launch(["model.name=local-dir:secret", logger], multirun=False).jobs
-    sent = Redaction(RunFolder(work), job.config).settings()
+    sent = Redaction(Run(work), job.config).settings()
     assert "secret" not in yaml.safe_dump(sent) + job.name
     assert sent["trainer"]["loggers"]["a"]["version"] == 3
 

@@ -23,15 +23,15 @@ def test_the_layout_names_every_file_that_a_run_writes(trained, method):
 
 
 def test_a_config_is_parsed_once(run, monkeypatch):
-    seed = run.typed_config.seed
+    seed = run.config.seed
     monkeypatch.delattr(yaml, "safe_load")
     assert Run(run.path).stored_config["seed"] == seed
 
 
 def test_a_config_that_another_process_changed_is_read_again(run):
-    longer = run.typed_config.changed({"trainer.max_epochs": 9})
+    longer = run.config.changed({"trainer.max_epochs": 9})
     (run.path / "config.yaml").write_text(yaml.safe_dump(longer.as_dict()))
-    assert run.typed_config.trainer.max_epochs == 9
+    assert run.config.trainer.max_epochs == 9
 
 
 def test_a_caller_cannot_change_the_stored_config(run):

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from irmanet.core.signals import stop_request
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
+from irmanet.runs.layout import File
 from irmanet.training.curves import read_curves
 from irmanet.training.datamodule import RowsDataModule
 from irmanet.training.modules import Classifier
@@ -34,7 +35,7 @@ def train_stage(folder, body=None, *, lr=0.02, epochs=8, rows=ROWS, targets=CLAS
     module = Classifier(body or nn.Identity(), head, loss, optimisation, torch.ones(2))
     batches = RowsDataModule(rows, targets, TRAIN, val, batch_size=8, seed=0)
     with stop_request.listening():
-        runner = StageRunner(RunFolder(folder).stage_paths, folder / "cache", settings, publish_nothing)
+        runner = StageRunner(Run(folder).stage_paths, folder / "cache", settings, publish_nothing)
         runner.train_stage(Stage("stage", 0), module, batches)
     return module
 
@@ -44,7 +45,7 @@ def publish_nothing():
 
 
 def curve(folder, name="val_loss"):
-    points = sorted(read_curves(RunFolder(folder).curves), key=lambda point: point.step)
+    points = sorted(read_curves(Run(folder).path / File.CURVES), key=lambda point: point.step)
     return [point.value for point in points if point.name == f"stage/{name}"]
 
 

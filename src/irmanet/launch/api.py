@@ -20,7 +20,8 @@ from irmanet.launch.hydra.internals import check_launcher
 from irmanet.launch.hydra.job import read_record
 from irmanet.launch.like import Like
 from irmanet.launch.trust import trusted_folders
-from irmanet.runs.folder import RunFolder, locked
+from irmanet.runs.folder import Run, locked
+from irmanet.runs.layout import File
 
 if TYPE_CHECKING:
     from irmanet.launch.sweep import Jobs
@@ -40,7 +41,7 @@ class RunResult:
         """The trained model, loaded on first use."""
         from irmanet.models.annotator import Annotator
 
-        run = RunFolder(self.folder)
+        run = Run(self.folder)
         with instantiate.importing_from(read_record(run).import_folders):
             return Annotator.load(self.folder, trust=self._packages)
 
@@ -70,7 +71,7 @@ def launch(
     """Check a command line, and run its jobs. A job that fails says so in its folder."""
     forget_edited()
     base = read_like(like) if like else None
-    with instantiate.importing_from(trusted_folders([RunFolder(base.path)] if base else [], trust, False)):
+    with instantiate.importing_from(trusted_folders([Run(base.path)] if base else [], trust, False)):
         request = compose_launch(overrides, multirun, config_dir, base)
     homes = [request.folder] if request.folder else [job.config.output_root for job in request.jobs]
     if base and any(home.is_relative_to(base.path) for home in homes):
@@ -96,10 +97,10 @@ def launch(
 
 
 def read_like(path: Path) -> Like:
-    run = RunFolder(path.expanduser().resolve())
+    run = Run(path.expanduser().resolve())
     if not run.exists:
         raise IrmanetError(f"--like {path}: that is no run. For a sweep, name one of its subfolders.")
-    values = run.config()
+    values = run.stored_config
     for key, value in read_record(run).in_folder.items():  # These values name the run's folder.
         *groups, name = key.split(".")
         reduce(dict.__getitem__, groups, values)[name] = value
@@ -131,11 +132,11 @@ def train(
         stop_request.received.clear()
     if not jobs.succeeded:
         run = next((run for run in jobs.runs if not run.finished), None)
-        details = f" See {run.traceback}." if run and run.traceback.exists() else ""
+        details = f" See {file}." if run and (file := run.path / File.TRACEBACK).exists() else ""
         reason = (run.state.error or run.state.status) if run else "it has no valid trial."
         raise IrmanetError(f"{run.path if run else jobs.home} did not finish: {reason}{details}")
     results = {
-        run: RunResult(run.path, run.metrics(), instantiate.packages_named(run.config()))
+        run: RunResult(run.path, run.metrics(), instantiate.packages_named(run.stored_config))
         for run in jobs.runs
         if run.finished
     }

@@ -14,14 +14,13 @@ from irmanet.core.settings import CIRCUMSTANCES, READ_REDUCED, sets_key
 from irmanet.data.dataset import write_left_out
 from irmanet.errors import IrmanetError, first_few, would_repeat
 from irmanet.launch import trust
-from irmanet.launch.checks import check_new_job
 from irmanet.launch.hydra.composing import Job, Launch
 from irmanet.launch.hydra.job import JobConfig, write_record
 from irmanet.launch.hydra.search_space import TUNING_FILE
-from irmanet.launch.preflight import Preflight
+from irmanet.launch.preflight import Preflight, check_new_job
 from irmanet.launch.sweep import Jobs, Sweep
-from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import RESERVED_NAMES, RunFolder, RunState, runs_in
+from irmanet.runs.folder import Run, runs_in
+from irmanet.runs.layout import RESERVED_NAMES, RunState
 from irmanet.runs.mlflow.store import configured_server
 from irmanet.runs.run_data import RunData, summarise
 
@@ -51,33 +50,33 @@ def _reading_as_it_began(request: Launch) -> Launch:
     """Keep reading images at full size if the folder's runs did, unless the command says otherwise."""
     runs = runs_in(request.folder) if request.folder and request.folder.is_dir() else []
     typed = [line for job in request.jobs for line in job.hydra.hydra["overrides"]["task"]]
-    if not runs or sets_key(typed, READ_REDUCED) or any(run.config().get(READ_REDUCED) for run in runs):
+    if not runs or sets_key(typed, READ_REDUCED) or any(run.stored_config.get(READ_REDUCED) for run in runs):
         return request
     jobs = [replace(job, config=job.config.changed({READ_REDUCED: False})) for job in request.jobs]
     return replace(request, jobs=jobs)
 
 
-def check_job(job: Job, preflight: Preflight, run: RunFolder | None = None) -> RunData:
+def check_job(job: Job, preflight: Preflight, run: Run | None = None) -> RunData:
     """Check a new job, or one that has this folder already."""
     subdir = JobConfig(job.hydra, job.config.as_dict(), Path()).setting("output_subdir")
     if subdir is not None and (subdir in ("", "..", *RESERVED_NAMES) or Path(subdir).name != subdir):
         raise IrmanetError(f"hydra.output_subdir={subdir} is not a free name in a run's folder. Use .hydra.")
-    if run and packages_named(run.config()) - packages_named(job.config.as_dict()):
+    if run and packages_named(run.stored_config) - packages_named(job.config.as_dict()):
         raise IrmanetError(f"{run.path} names other code than this command does. Name another folder.")
     data = preflight.check(job.config, run)
     if run is None:
         check_new_job(job.config)
         if job.like:
-            preflight.tell_of_changes_since(RunFolder(job.like), job.config)
+            preflight.log_changes_since(Run(job.like), job.config)
     return data
 
 
-def take_up(run: RunFolder, job: Job, home: Path) -> RunFolder:
+def take_up(run: Run, job: Job, home: Path) -> Run:
     """Reuse a job's existing folder, with this launch's ``CIRCUMSTANCES`` keys and Hydra settings."""
     if not run.finished:
         wanted = job.config_in(run.path).flat()
         now = {key: wanted[key] for key in CIRCUMSTANCES}
-        run.reconfigure(RunConfig.parse(run.config()).changed(now).as_dict(), held=run.path == home)
+        run.reconfigure(run.config.changed(now).as_dict(), held=run.path == home)
         write_record(run, job.hydra)
         trust.remember(run)
     return run
@@ -108,12 +107,12 @@ def _new_folder(parent: Path) -> Path:
     return folder
 
 
-def _present_runs(home: Path, request: Launch) -> dict[str, RunFolder]:
+def _present_runs(home: Path, request: Launch) -> dict[str, Run]:
     """Return the folder's runs by job fingerprint. Refuse a launch that shares no job with them."""
     if (home / TUNING_FILE).exists():
         raise IrmanetError(f"{home} holds a tuning. Name another folder.")
     runs = runs_in(home)
-    if runs and RunFolder(home).exists == request.multirun:
+    if runs and Run(home).exists == request.multirun:
         raise IrmanetError(
             f"{home} holds a {'single run' if request.multirun else 'sweep'}. Name another folder."
         )
@@ -128,9 +127,9 @@ def _present_runs(home: Path, request: Launch) -> dict[str, RunFolder]:
     return present
 
 
-def _differences(runs: Sequence[RunFolder], jobs: Sequence[Job]) -> str:
+def _differences(runs: Sequence[Run], jobs: Sequence[Job]) -> str:
     wanted = jobs[0].config.effective()
-    stored = [RunConfig.parse(run.config()).effective() for run in runs]
+    stored = [run.config.effective() for run in runs]
     differences = [
         [f"{key} is {old.get(key)}, not {value}" for key, value in wanted.items() if old.get(key) != value]
         for old in stored
@@ -138,13 +137,13 @@ def _differences(runs: Sequence[RunFolder], jobs: Sequence[Job]) -> str:
     return first_few(min(differences, key=len), "; ", limit=3) or "it was changed when it was resumed"
 
 
-def create_run(home: Path, job: Job, data: RunData, multirun: bool) -> RunFolder:
+def create_run(home: Path, job: Job, data: RunData, multirun: bool) -> Run:
     """Give a checked job its folder in ``home``, which the caller has locked."""
-    config, folder = job.config, RunFolder(home)
+    config, folder = job.config, Run(home)
     if multirun:
-        folder = RunFolder(home / (job.subdir or _folder_name(job.label)))
+        folder = Run(home / (job.subdir or _folder_name(job.label)))
         if folder.exists:
-            folder = RunFolder(home / f"{folder.path.name}-{config.fingerprint()[:8]}")
+            folder = Run(home / f"{folder.path.name}-{config.fingerprint()[:8]}")
     with environment.restored(JobConfig(job.hydra, config.as_dict(), folder.path).env_set):
         server = configured_server()
     state = RunState(

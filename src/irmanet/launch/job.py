@@ -49,7 +49,7 @@ _SIZE_KEYS = ("recipe.batch_size", "model.batch_size", "input.size", "features.s
 
 def run_job(run: Run, preflight: Preflight, callbacks: Callbacks) -> str | None:
     """Train what is left to train, in a folder that the caller has locked. Return any failure's reason."""
-    config = run.typed_config
+    config = run.config
     tracker = Tracker(run, config)
     try:
         if not run.finished:
@@ -90,7 +90,7 @@ def close(run: Run, status: Status, error: str | None = None, details: str | Non
             log(str(failure))
         if run.finished:
             run.tidy()
-        Tracker(run, run.typed_config).publish()
+        Tracker(run, run.config).publish()
 
 
 def _train(run: Run, config: RunConfig, data: RunData, tracker: Tracker) -> None:

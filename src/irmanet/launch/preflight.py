@@ -61,9 +61,9 @@ class Preflight:
         """
         self._new[_data_key(config)] = self.reader.data_of(run, config)
 
-    def tell_of_changes_since(self, like: Run, config: RunConfig) -> None:
+    def log_changes_since(self, like: Run, config: RunConfig) -> None:
         """Warn if a new job uses the data of an earlier run, but that data or its split has changed."""
-        before, data = like.typed_config, self._new_data(config)
+        before, data = like.config, self._new_data(config)
         places = [
             [one.flat().get(key) for key in ("data.name", "data.root", "data.file")]
             for one in (before, config)

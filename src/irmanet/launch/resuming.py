@@ -134,7 +134,7 @@ def _relaunched(sweep: Sweep | None, overrides: Sequence[Override]) -> Sweep | N
 
 def _plan(runs: Sequence[Run], changes: dict[str, Any]) -> dict[Run, RunConfig | None]:
     """Each run's config from now on, or None where there is nothing left to train."""
-    stored = {run: run.typed_config for run in runs}
+    stored = {run: run.config for run in runs}
     superseded = {config.continues.run for config in stored.values() if config.continues}
     plans: dict[Run, RunConfig | None] = {}
     accepted = {"output_root"}  # It also says where to look for an MLflow id.
@@ -214,7 +214,7 @@ def _apply(run: Run, config: RunConfig, data: RunData, inside: Path) -> Run:
 
 def _continuation(parent: Run, config: RunConfig, data: RunData) -> Run:
     """Create the run that extends a finished run, in a folder beside it. Asking twice gives the same run."""
-    old, before = parent.state, parent.typed_config
+    old, before = parent.state, parent.config
     fold = before.continues.fold if before.continues else int(parent.metrics().get("cv/chosen_fold", 1)) - 1
     so_far = before.trainer
     continues = Continuation(
@@ -225,7 +225,7 @@ def _continuation(parent: Run, config: RunConfig, data: RunData) -> Run:
     length = str(getattr(config.trainer, key))
     folder = Run(parent.path.with_name(f"{parent.path.name},{key}={length}"))
     if folder.exists:
-        if folder.typed_config.continues != continues:
+        if folder.config.continues != continues:
             raise IrmanetError(f"{folder.path} is in the way of the longer run. Move it.")
         return folder
     state = RunState(

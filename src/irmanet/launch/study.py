@@ -31,7 +31,7 @@ from irmanet.launch.hydra.search_space import TUNING_FILE, Dimension, Sweeper
 from irmanet.launch.like import Like
 from irmanet.runs.comparison.results import RunResult
 from irmanet.runs.comparison.tables import TextTable, TuningSummary
-from irmanet.runs.folder import RunFolder, runs_in
+from irmanet.runs.folder import Run, runs_in
 
 FORMAT = 2  # In format 1, a metric such as val/f1 is the macro mean even with a positive class.
 # The value of each tuned key, as a run's `swept` shows it.
@@ -67,7 +67,7 @@ class Trial:
     """
 
     number: int
-    run: RunFolder
+    run: Run
     job: str
     point: Point
     status: str
@@ -101,7 +101,7 @@ class Tuning(Settings):
             return None
         stored = read_json(home / TUNING_FILE, FORMAT) | {"home": home}
         if runs := runs_in(home):  # A run knows where its output_root is, even if both were moved.
-            stored["output_root"] = runs[0].config()["output_root"]
+            stored["output_root"] = runs[0].stored_config["output_root"]
         return cls(**stored)
 
     def save(self) -> None:
@@ -113,10 +113,10 @@ class Tuning(Settings):
 
     def trials(self) -> list[Trial]:
         """List the trials by number. A run that extends a trial is not a trial."""
-        runs = (run for run in runs_in(self.home) if not run.config().get("continues"))
+        runs = (run for run in runs_in(self.home) if not run.stored_config.get("continues"))
         return sorted(map(self.trial, runs), key=lambda trial: trial.number)
 
-    def trial(self, run: RunFolder) -> Trial:
+    def trial(self, run: Run) -> Trial:
         state, number = run.state, read_record(run).hydra.get("job", {}).get("num")
         if not isinstance(number, int) or not state.swept.keys() <= {d.key for d in self.command.dimensions}:
             raise IrmanetError(
@@ -124,7 +124,7 @@ class Tuning(Settings):
             )
         return Trial(number, run, state.job, state.swept, state.status, self.metrics_of(run).get(self.metric))
 
-    def metrics_of(self, run: RunFolder) -> dict[str, float]:
+    def metrics_of(self, run: Run) -> dict[str, float]:
         """A trial's metrics, with the meaning that their names had when the tuning began."""
         return as_macro_means(run.metrics()) if self.format == 1 else run.metrics()
 

@@ -12,7 +12,6 @@ from irmanet.core.terminal import as_typed, log, print_table
 from irmanet.errors import IrmanetError, would_repeat
 from irmanet.evaluation.answers import read_classes
 from irmanet.evaluation.metrics import is_of_finding
-from irmanet.irma import Scheme
 from irmanet.irma.schemes import positive_class
 from irmanet.launch.hydra.internals import check_launcher
 from irmanet.launch.hydra.job import Callbacks, around_launch
@@ -22,8 +21,8 @@ from irmanet.launch.launchers import hand_over, is_sequential
 from irmanet.launch.preflight import Preflight
 from irmanet.launch.trust import remember_launcher
 from irmanet.launch.worker import RunTask, needs_subprocess, run_in_subprocess
-from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import FolderInUseError, RunFolder, RunState, locked
+from irmanet.runs.folder import FolderInUseError, Run, locked
+from irmanet.runs.layout import File, RunState
 
 FORMAT = 1
 _METRICS = {
@@ -69,14 +68,12 @@ class Jobs:
         best: A tuning's best trial.
     """
 
-    best: RunFolder | None = None
+    best: Run | None = None
 
-    def __init__(
-        self, home: Path, runs: Sequence[RunFolder], sweep: Sweep | None, preflight: Preflight
-    ) -> None:
+    def __init__(self, home: Path, runs: Sequence[Run], sweep: Sweep | None, preflight: Preflight) -> None:
         self.home, self.runs, self.sweep, self.preflight = home, runs, sweep, preflight
 
-    def batches(self) -> Generator[Sequence[RunFolder], None, None]:
+    def batches(self) -> Generator[Sequence[Run], None, None]:
         """Yield the runs that may go side by side. A batch has ended before the next is asked for."""
         yield self.runs
 
@@ -84,7 +81,7 @@ class Jobs:
     def succeeded(self) -> bool:
         return all(run.finished for run in self.runs)
 
-    def print_results(self, failures: Mapping[RunFolder, str]) -> None:
+    def print_results(self, failures: Mapping[Run, str]) -> None:
         """Print the closing table and the next step. On a full disk, only ``failures`` knows of a failure."""
         states = [
             run.state.model_copy(
@@ -97,7 +94,7 @@ class Jobs:
         hopeless = all(would_repeat(run.state.error) or lost_its_metrics(run) for run in left)
         self.print_next_step(states, left[0] if left and hopeless else None, complete=not left)
 
-    def print_next_step(self, states: Sequence[RunState], hopeless: RunFolder | None, complete: bool) -> None:
+    def print_next_step(self, states: Sequence[RunState], hopeless: Run | None, complete: bool) -> None:
         """Print each failure, and what to do next. ``hopeless`` is a run that resuming cannot finish."""
         for run, state in zip(self.runs, states, strict=True):
             if state.status == "FAILED":
@@ -121,7 +118,7 @@ class Jobs:
 
 def run_all(jobs: Jobs) -> bool:
     """Run the unfinished jobs, bring MLflow up to date with the others, and return whether all went well."""
-    failures: dict[RunFolder, str] = {}
+    failures: dict[Run, str] = {}
     callbacks = Callbacks()
     if jobs.sweep:
         jobs.sweep.save()
@@ -143,12 +140,12 @@ def run_all(jobs: Jobs) -> bool:
     return jobs.succeeded
 
 
-def lost_its_metrics(run: RunFolder) -> bool:
+def lost_its_metrics(run: Run) -> bool:
     """Whether a finished run's metrics.json was deleted. Training it again would overwrite its model."""
     return not run.finished and run.state.status == "FINISHED"
 
 
-def _left_to_this_process(jobs: Jobs, callbacks: Callbacks, launch: ExitStack) -> Iterator[RunFolder]:
+def _left_to_this_process(jobs: Jobs, callbacks: Callbacks, launch: ExitStack) -> Iterator[Run]:
     """Hand each batch to the sweep's launcher, if it has one, and yield the runs that still need work.
 
     Args:
@@ -172,10 +169,10 @@ def _left_to_this_process(jobs: Jobs, callbacks: Callbacks, launch: ExitStack) -
                 yield run
 
 
-def _run_with_launcher(sweep: Sweep, runs: Sequence[RunFolder]) -> None:
+def _run_with_launcher(sweep: Sweep, runs: Sequence[Run]) -> None:
     settings = for_each_run(sweep.launcher, sweep.path, runs)
     check_launcher(settings[0])
-    hardware = RunConfig.parse(runs[0].config()).trainer
+    hardware = runs[0].config.trainer
     log(f"Launching {len(runs)} jobs. Each writes its progress to job.log in its folder.")
     for run in runs:  # A job that runs already, or whose disk is full, says so itself.
         with suppress(IrmanetError), locked(run.path):
@@ -193,18 +190,18 @@ def _run_with_launcher(sweep: Sweep, runs: Sequence[RunFolder]) -> None:
     stop_request.raise_if_stopped()
 
 
-def _close_if_abandoned(run: RunFolder) -> None:
+def _close_if_abandoned(run: Run) -> None:
     """Record the end of a run whose process was killed outright. The caller has locked the folder."""
     if run.state.status != "RUNNING":
         return
     if stop_request.received:
         close(run, "KILLED")
     else:
-        hint = " See job.log." if (run.path / "job.log").exists() else ""
+        hint = " See job.log." if (run.path / File.LOG).exists() else ""
         close(run, "FAILED", f"Its process was killed, perhaps for lack of memory.{hint}")
 
 
-def _print_closing_table(folders: Sequence[RunFolder], states: Sequence[RunState]) -> None:
+def _print_closing_table(folders: Sequence[Run], states: Sequence[RunState]) -> None:
     """Print a row for each run, in the columns that any run has a value for."""
     metrics = [folder.metrics() for folder in folders]
     rows = [_row(*run) for run in zip(folders, metrics, strict=True)]
@@ -230,22 +227,22 @@ def _print_closing_table(folders: Sequence[RunFolder], states: Sequence[RunState
     )
 
 
-def _row(folder: RunFolder, metrics: Mapping[str, float]) -> dict[str, str]:
+def _row(folder: Run, metrics: Mapping[str, float]) -> dict[str, str]:
     if not metrics:
         return {}
-    config = folder.config()
+    config = folder.config
     row = {title: _formatted(metrics, name, form) for title, (name, form) in _METRICS.items()}
     if is_of_finding(metrics, "test/sensitivity"):
-        row[_FINDING] = positive_class(Scheme(**config["scheme"]), read_classes(folder.path)) or ""
+        row[_FINDING] = positive_class(config.scheme, read_classes(folder.path)) or ""
     else:
         row = {title: text for title, text in row.items() if title not in _ONLY_OF_A_FINDING}
-    folds = config["split"]["folds"]
+    folds = config.split.folds
     if "cv/chosen_fold" in metrics:
         tested = f", test accuracy {metrics['test/accuracy']:.1%}" if "test/accuracy" in metrics else ""
         row[_MODEL] = f"fold {metrics['cv/chosen_fold']:.0f} of {folds}{tested}"
     elif _is_refitted(metrics):
         row[_MODEL] = f"refitted after {folds} folds"
-    elif folds > 1 and config.get("continues"):
+    elif folds > 1 and config.continues:
         row[_MODEL] = f"fold {config['continues']['fold'] + 1} of {folds} alone, which had validated best"
     return row
 

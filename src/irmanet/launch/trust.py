@@ -15,7 +15,7 @@ from irmanet.core.plugins import instantiate
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.internals import check_launcher
 from irmanet.launch.hydra.job import JobConfig, read_record
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
 
 # Hydra's settings that can start a program or write a file, apart from callbacks, which name their package.
 _POWERFUL = ("job.env_set", "job_logging.root", "hydra_logging.root", "output_subdir")
@@ -23,13 +23,13 @@ _POWERFUL = ("job.env_set", "job_logging.root", "hydra_logging.root", "output_su
 _COMMANDS = ("setup", "python", "srun_args", "additional_parameters")
 
 
-def remember(run: RunFolder) -> None:
+def remember(run: Run) -> None:
     """Note that this user launched the run."""
     if packages := _packages(run):
         _leave(_mark(read_record(run), sorted(packages)))
 
 
-def trusted_folders(runs: Sequence[RunFolder], trust: Collection[str], with_hydra: bool = True) -> list[str]:
+def trusted_folders(runs: Sequence[Run], trust: Collection[str], with_hydra: bool = True) -> list[str]:
     """Return the folders to import the runs' code from. Refuse a run neither the user's own nor trusted.
 
     Args:
@@ -38,7 +38,7 @@ def trusted_folders(runs: Sequence[RunFolder], trust: Collection[str], with_hydr
     folders: list[str] = []
     for run in runs:
         record, packages = read_record(run), _packages(run)
-        needed = packages if with_hydra else instantiate.packages_named(run.config())
+        needed = packages if with_hydra else instantiate.packages_named(run.stored_config)
         if needed and _mark(record, sorted(packages)).exists():
             folders += record.import_folders
         else:
@@ -77,7 +77,7 @@ def require_tuning(home: Path, command: Mapping[str, Any], trust: Collection[str
         require(home, ["hydra"], trust)
 
 
-def _packages(run: RunFolder) -> set[str]:
+def _packages(run: Run) -> set[str]:
     job = JobConfig.of(run)
     named = instantiate.packages_named([job.values, job.setting("callbacks")])
     return named | ({"hydra"} if any(map(job.setting, _POWERFUL)) else set())

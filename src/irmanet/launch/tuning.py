@@ -26,7 +26,7 @@ from irmanet.launch.study import Command, Point, Trial, Tuning, proposals, summa
 from irmanet.launch.sweep import Jobs, Sweep, lost_its_metrics
 from irmanet.launch.trust import remember_tuning, require_tuning
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import RunFolder, runs_in
+from irmanet.runs.folder import Run, runs_in
 from irmanet.runs.migration import without_unused_additions
 from irmanet.runs.run_data import RunData
 
@@ -114,7 +114,7 @@ class Trials(Jobs):
         tuning.save()
         remember_tuning(tuning.command.model_dump(mode="json"))
 
-    def batches(self) -> Generator[Sequence[RunFolder], None, None]:
+    def batches(self) -> Generator[Sequence[Run], None, None]:
         tuning = self._tuning
         trials = {trial.number: trial for trial in tuning.trials()}
         yield [trial.run for trial in trials.values() if trial.run.finished]  # MLflow may lack them.
@@ -139,7 +139,7 @@ class Trials(Jobs):
         """Whether all trials have ended, and any has finished."""
         return self._complete and self.best is not None
 
-    def print_results(self, failures: Mapping[RunFolder, str]) -> None:
+    def print_results(self, failures: Mapping[Run, str]) -> None:
         """Read ``runs`` and ``best`` from the trials' folders, and print their summary."""
         trials = self._tuning.trials()
         self.runs = [trial.run for trial in trials]
@@ -159,7 +159,7 @@ class Trials(Jobs):
             if trial := self._add(list(trials.values()), number):
                 trials[number] = trial
                 batch.append(trial)
-                hardware = RunConfig.parse(trial.run.config()).trainer
+                hardware = trial.run.config.trainer
                 size = sweeper.n_jobs or jobs_at_once(self._launcher, sweeper.n_trials, hardware)
             else:
                 self._exhausted = True
@@ -202,7 +202,7 @@ class Trials(Jobs):
 def _follow_first_trial(tuning: Tuning, config: RunConfig, preflight: Preflight) -> None:
     """Give new trials the first trial's images and split, so that they stay comparable with it."""
     for trial in tuning.trials()[:1]:
-        if RunConfig.parse(trial.run.config()).split == config.split:
+        if trial.run.config.split == config.split:
             with suppress(IrmanetError):  # If the data differs, comparing the validation images says so.
                 preflight.follow(trial.run, config)
 
@@ -225,7 +225,7 @@ def _take_up_folder(tuning: Tuning, stored: Tuning | None) -> None:
         )
     for trial in (trial for trial in tuning.trials() if not trial.run.finished):
         job = tuning.compose(trial.point, trial.number)
-        if packages_named(trial.run.config()) - packages_named(job.config.as_dict()):
+        if packages_named(trial.run.stored_config) - packages_named(job.config.as_dict()):
             raise IrmanetError(f"{trial.run.path} names other code than this command. Name another folder.")
         take_up(trial.run, job, home)
 

@@ -23,12 +23,13 @@ from irmanet.core.plugins.instantiate import import_folders
 from irmanet.core.signals import TIME_IS_UP, stop_request
 from irmanet.core.terminal import log
 from irmanet.launch.hydra.job import JobConfig
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
+from irmanet.runs.layout import File
 
 SHARD_FILES, SHARD_FINISHED = "files.json", "finished"
 
 
-def needs_subprocess(folder: RunFolder) -> bool:
+def needs_subprocess(folder: Run) -> bool:
     """Whether a job needs a subprocess, for its ``env_set`` or because this is not the main thread.
 
     Libraries read many variables only as they load, and only the main thread can take signals.
@@ -36,7 +37,7 @@ def needs_subprocess(folder: RunFolder) -> bool:
     return not _takes_signals() or not JobConfig.of(folder).env_set.items() <= os.environ.items()
 
 
-def run_in_subprocess(folder: RunFolder) -> None:
+def run_in_subprocess(folder: Run) -> None:
     """Run a job whose folder the caller has locked, with its output on this process's terminal."""
     with _start(folder.path, True, import_folders(), {}, None) as job, stop_request.deferred(job.terminate):
         job.wait()
@@ -46,7 +47,7 @@ def _start(
     folder: Path, held: bool, imports: Sequence[str], share: Mapping[str, str], output: IO[bytes] | None
 ) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", "irmanet.launch.job", str(folder), "held" if held else "free"]
-    job_env = JobConfig.of(RunFolder(folder)).env_set if RunFolder(folder).hydra.exists() else {}
+    job_env = JobConfig.of(Run(folder)).env_set if (Run(folder).path / File.HYDRA).exists() else {}
     pipe, variables = subprocess.PIPE if held else None, {**os.environ, **share, **job_env}
     return subprocess.Popen([*command, *imports], env=variables, stdin=pipe, stdout=output, stderr=output)
 
@@ -90,7 +91,7 @@ class Task(ABC):
         requeue = signal.getsignal(TIME_IS_UP) if TIME_IS_UP else None
         if _takes_signals():
             stop_request.defer_for_good()
-        with self._share() as share, (folder / "job.log").open("ab") as output:
+        with self._share() as share, (folder / File.LOG).open("ab") as output:
             job = self.start(folder, share, output)
             with stop_request.deferred(job.terminate):
                 while job.poll() is None and not self._orphaned:
@@ -134,10 +135,10 @@ class RunTask(Task):
         return _start(folder, False, self.imports, share, output)
 
     def name(self, folder: Path) -> str:
-        return RunFolder(folder).state.name
+        return Run(folder).state.name
 
     def outcome(self, folder: Path) -> str:
-        status = RunFolder(folder).state.status
+        status = Run(folder).state.status
         return "killed" if status == "RUNNING" else status.lower()
 
 

@@ -120,12 +120,12 @@ def _score(
     except IrmanetError as reason:
         log(f"The ensemble is not scored, and has no index of training images. {reason}")
         return {}, {}
-    uniform = all(run.typed_config.prior == "uniform" for run in runs)
+    uniform = all(run.config.prior == "uniform" for run in runs)
     if len(evaluator.split.val):
         evaluator.calibrate(evaluator.held_out(), "uniform" if uniform else None, prior_power=0.0)
     else:
         log("No image was held out from all members, so each member keeps its calibration and limits.")
-    scores, config = evaluator.scores(), runs[0].typed_config
+    scores, config = evaluator.scores(), runs[0].config
     write_split(out, evaluator.dataset, evaluator.split)
     seen = filter(None, (SeenImages.load(run.path / File.INDEX) for run in runs))
     write_seen(out, evaluator.dataset, evaluator.split, (old for new in seen for old in new.inherited))
@@ -147,7 +147,7 @@ def _evaluator(combined: Annotator, members: Sequence[_Member]) -> Evaluator:
     if len(runs) < len(members):
         raise IrmanetError("Not every member is in the folder of the run that trained it.")
     reader = DataReader()
-    opened = {run: reader.data_of(run, run.typed_config) for run in dict.fromkeys(runs)}
+    opened = {run: reader.data_of(run, run.config) for run in dict.fromkeys(runs)}
     dataset = opened[runs[0]].dataset
     ids = [record.id for record in dataset.records]
     if len({run.state.data.test_set for run in opened}) > 1 or any(
@@ -156,7 +156,7 @@ def _evaluator(combined: Annotator, members: Sequence[_Member]) -> Evaluator:
         raise IrmanetError("The members were trained or tested on different images.")
     device, embeddings, splits = torch.device("cuda" if torch.cuda.is_available() else "cpu"), [], []
     for member, run in zip(members, runs, strict=True):
-        cache = InputCache(run.typed_config.cache_root, opened[run].dataset, device)
+        cache = InputCache(run.config.cache_root, opened[run].dataset, device)
         rows = cache.rows(member.annotator.prepare)
         embeddings.append(infer(member.annotator.embed, rows, device, member.name))
         if member.fold is None:

@@ -4,7 +4,6 @@ A user's files may lie among the run's files. The run's record of digests tells 
 """
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
@@ -76,7 +75,7 @@ class Run:
         return state.model_copy(update={"status": "FINISHED"}) if self.finished else state
 
     @property
-    def typed_config(self) -> "RunConfig":
+    def config(self) -> "RunConfig":
         """The run's config, checked and typed. This loads torch, and ``stored_config`` does not."""
         return _typed_config(*self._read_config())
 
@@ -223,17 +222,6 @@ class Run:
             files = self.written_files((*folders, File.TRACEBACK, _PREVIOUS_CHECKPOINT, *DAMAGED_CHECKPOINTS))
             delete(self.path, files, [*folders, *(f"{folder}*" for folder in folders)])
 
-    # BEGIN TRANSITION
-    def config(self) -> dict[str, Any]:
-        return self.stored_config
-
-    own_files = written_files
-    curves = property(lambda self: self.path / File.CURVES)
-    hydra = property(lambda self: self.path / File.HYDRA)
-    traceback = property(lambda self: self.path / File.TRACEBACK)
-    image_fingerprints = property(lambda self: self.path / File.FINGERPRINTS)
-    # END TRANSITION
-
 
 # A launch asks for a run's config dozens of times, and parsing YAML is slow. Another process may change
 # the file, so the text is the key.
@@ -289,14 +277,6 @@ def files_of_ensemble(description: Path, verified: bool = True) -> list[Path]:
     ]
 
 
-def freed_by(files: Iterable[Path]) -> int:
-    """The bytes that deleting these frees. A file with a hard link elsewhere stays on the disk."""
-    statuses = [path.stat() for path in set(files)]
-    links = Counter((status.st_dev, status.st_ino) for status in statuses)
-    sizes = {(s.st_dev, s.st_ino): s.st_size for s in statuses if links[s.st_dev, s.st_ino] >= s.st_nlink}
-    return sum(sizes.values())
-
-
 def delete(folder: Path, files: Iterable[Path], subfolders: Iterable[str] = ()) -> None:
     """Delete files below a folder, and then their folders and these ``subfolders``, if they are empty."""
     folder, below = folder.resolve(), set()
@@ -313,11 +293,3 @@ def remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         if folder != Path.cwd():
             folder.rmdir()
-
-
-# BEGIN TRANSITION
-from irmanet.runs.layout import ENSEMBLE_FILE, ENSEMBLE_FORMAT, DataSummary, Status, uploads  # noqa
-
-RunFolder = Run
-RESULTS = tuple(uploads(True, False))
-# END TRANSITION

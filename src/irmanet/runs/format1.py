@@ -213,7 +213,7 @@ def seen_images(run: Run, index: Index) -> SeenImages:
 def _listed(run: Run) -> dict[str, Record] | None:
     with suppress(IrmanetError):
         if run.exists:
-            source = run.typed_config.data
+            source = run.config.data
             listed = source.listed(format2=True) if source.name == "table" else []
             return {record.id: record for record in listed}
     return None

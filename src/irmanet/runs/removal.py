@@ -1,7 +1,8 @@
 """``irmanet rm``: deletes a run's files and its MLflow run, whose artifacts are hard links to them."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -13,7 +14,7 @@ from irmanet.core.files import RUN_RECORD, files_at, read_json
 from irmanet.core.outputs import RECORD
 from irmanet.core.terminal import log, show
 from irmanet.errors import IrmanetError, first_few
-from irmanet.runs.folder import Run, delete, files_of_ensemble, freed_by, locked, remove_if_empty, runs_in
+from irmanet.runs.folder import Run, delete, files_of_ensemble, locked, remove_if_empty, runs_in
 from irmanet.runs.layout import (
     CLAIM_FILE,
     ENSEMBLE_FILE,
@@ -37,7 +38,7 @@ def remove(paths: Sequence[Path], ask: bool) -> bool:
     with _removal_of(paths) as removal:
         for item in removal.items:
             log(f"{item.folder}{f' ({item.remark})' if item.remark else ''}")
-        freed = decimal(freed_by(removal.versions))
+        freed = decimal(_freed_by(removal.versions))
         if ask:
             print(f"Remove for good, which frees {freed}? [y/N] ", end="", file=sys.stderr, flush=True)
             if sys.stdin.readline().strip().lower() not in ("y", "yes"):
@@ -234,3 +235,11 @@ def _output_root(run: Run) -> Path:
     with suppress(*DAMAGE):
         return Path(run.stored_config["output_root"])
     return (run.path / run.state.to_output_root).resolve()
+
+
+def _freed_by(files: Iterable[Path]) -> int:
+    """The bytes that deleting these frees. A file with a hard link elsewhere stays on the disk."""
+    statuses = [path.stat() for path in set(files)]
+    links = Counter((status.st_dev, status.st_ino) for status in statuses)
+    sizes = {(s.st_dev, s.st_ino): s.st_size for s in statuses if links[s.st_dev, s.st_ino] >= s.st_nlink}
+    return sum(sizes.values())

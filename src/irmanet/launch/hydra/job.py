@@ -26,7 +26,8 @@ from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composer import ABSENT, resolved, value_at
 from irmanet.launch.hydra.internals import Override, as_current, plain_errors
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
+from irmanet.runs.layout import File
 
 # Placeholders for the folders of a job and its sweep, which depend on the config and so are known later.
 OUTPUT_DIR, SWEEP_DIR = "/irmanet-output-dir", "/irmanet-sweep-dir"
@@ -95,12 +96,13 @@ def require_hydras_keys(config: DictConfig) -> None:
             raise IrmanetError(f"{group}.{min(unknown)} is not one of Hydra's settings.")
 
 
-def read_record(folder: RunFolder) -> HydraJob:
-    return HydraJob(**read_json(folder.hydra, 1)) if folder.hydra.exists() else HydraJob()
+def read_record(folder: Run) -> HydraJob:
+    file = folder.path / File.HYDRA
+    return HydraJob(**read_json(file, 1)) if file.exists() else HydraJob()
 
 
-def write_record(folder: RunFolder, record: HydraJob) -> None:
-    write_json(folder.hydra, record.model_dump())
+def write_record(folder: Run, record: HydraJob) -> None:
+    write_json(folder.path / File.HYDRA, record.model_dump())
 
 
 @dataclass(frozen=True)
@@ -112,8 +114,8 @@ class JobConfig:
     folder: Path
 
     @classmethod
-    def of(cls, run: RunFolder) -> Self:
-        return cls(read_record(run), run.config(), run.path)
+    def of(cls, run: Run) -> Self:
+        return cls(read_record(run), run.stored_config, run.path)
 
     @cached_property
     def whole(self) -> DictConfig:
@@ -158,7 +160,7 @@ class Callbacks:
 
 
 @contextmanager
-def around_launch(first: RunFolder, multirun: bool, callbacks: Callbacks) -> Iterator[None]:
+def around_launch(first: Run, multirun: bool, callbacks: Callbacks) -> Iterator[None]:
     """Call the callbacks at a launch's start and end, with the config of the first job left to run."""
     job, kind = JobConfig.of(first), "multirun" if multirun else "run"
     if not job.setting("callbacks") and job.setting("hydra_logging.root") is None:
@@ -172,7 +174,7 @@ def around_launch(first: RunFolder, multirun: bool, callbacks: Callbacks) -> Ite
 
 
 @contextmanager
-def around_job(folder: RunFolder, task: Callable[..., object], callbacks: Callbacks) -> Iterator[None]:
+def around_job(folder: Run, task: Callable[..., object], callbacks: Callbacks) -> Iterator[None]:
     """Give a job its folder, logging and callbacks, in a process that has the job's ``env_set`` already.
 
     Args:
@@ -204,7 +206,7 @@ def _parts(config: DictConfig) -> tuple[DictConfig, DictConfig]:
     return OmegaConf.masked_copy(config, task_keys), OmegaConf.masked_copy(config, ["hydra"])
 
 
-def _job_return(folder: RunFolder, config: DictConfig, error: Exception | None) -> JobReturn:
+def _job_return(folder: Run, config: DictConfig, error: Exception | None) -> JobReturn:
     hydra = config.hydra
     result = JobReturn(
         list(hydra.overrides.task),

@@ -15,7 +15,7 @@ from irmanet.launch.hydra.composer import resolved
 from irmanet.launch.hydra.internals import Override, as_current, hydra_loader, quoted
 from irmanet.launch.hydra.job import HydraJob, read_record
 from irmanet.launch.hydra.overrides import config_dir_entries
-from irmanet.runs.folder import RunFolder
+from irmanet.runs.folder import Run
 
 # A sweep can move, its launcher can change, and its jobs differ. Hydra's other keys are fixed at the launch.
 _FIXED = re.compile(r"\$\{hydra[.:](?!sweep\.dir|launcher\.|runtime\.choices\.)([\w.]+)\}")
@@ -73,12 +73,12 @@ def for_each_job(
     return settings
 
 
-def for_each_run(launcher: Mapping[str, Any], home: Path, runs: Sequence[RunFolder]) -> list[dict[str, Any]]:
+def for_each_run(launcher: Mapping[str, Any], home: Path, runs: Sequence[Run]) -> list[dict[str, Any]]:
     """Resolve a sweep's stored launcher for each of these runs."""
     with hydra_loader() as loader:
         config = loader.load([f"hydra.sweep.dir={quoted(str(home))}"])
         return for_each_job(
-            launcher, config, [(run.config(), run.state.choices, read_record(run)) for run in runs]
+            launcher, config, [(run.stored_config, run.state.choices, read_record(run)) for run in runs]
         )
 
 

@@ -78,7 +78,7 @@ class _Placement:
                     theirs.mlflow_run_id
                     and theirs.server == state.server
                     and ((state.sweep and theirs.sweep) or (continues and continues.run == theirs.id))
-                    and other.typed_config.tracking.experiment == self.config.tracking.experiment
+                    and other.config.tracking.experiment == self.config.tracking.experiment
                 )
             if related:
                 yield other

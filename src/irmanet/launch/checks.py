@@ -1,4 +1,0 @@
-"""Names that have moved."""
-# ruff: noqa
-
-from irmanet.launch.preflight import check_new_job
