@@ -243,7 +243,7 @@ def _row(folder: Run, metrics: Mapping[str, float]) -> dict[str, str]:
     elif _is_refitted(metrics):
         row[_MODEL] = f"refitted after {folds} folds"
     elif folds > 1 and config.continues:
-        row[_MODEL] = f"fold {config['continues']['fold'] + 1} of {folds} alone, which had validated best"
+        row[_MODEL] = f"fold {config.continues.fold + 1} of {folds} alone, which had validated best"
     return row
 
 
