@@ -32,8 +32,9 @@ def sweep(work, shared, warm, irmanet):
     def train(folder):
         warm(folder)
         irmanet("train", "-m", *QUICK, "seed=0,1", f"hydra.sweep.dir={SWEEP}")
+        Path("outputs").rename("moved")  # Or a copy of a run would go back to this store.
 
-    root = shared("sweep-to-remove", train) / "outputs"
+    root = shared("sweep-to-remove", train) / "moved"
     subprocess.run(["cp", "-a", root / "runs", root / "artifacts", root / "mlflow.db", "outputs"], check=True)
     open_store(work / "outputs")
 
