@@ -17,7 +17,7 @@ from irmanet.evaluation.scores import RetrievalScorer
 from irmanet.irma import Scheme, Terms
 from irmanet.models.annotator import Outputs
 from irmanet.models.retrieval import NO_CLASS, Entry, Index, Ranking
-from irmanet.runs.mlflow.privacy import shared_files
+from irmanet.runs.layout import uploads
 from tests.harness import metrics_of
 from tests.runs.comparison.synthetic import PATIENT, scored, scores_of
 
@@ -100,8 +100,8 @@ def test_patients_are_stored_as_numbers_that_no_server_gets(tmp_path):
     EvaluationReport(scores, scheme, Terms()).write(tmp_path / "run", with_images=False)
     assert "".join(row["group"] for row in read_csv(tmp_path / "run/patient_groups.csv")) == "0001112"
     assert not any(PATIENT.encode() in path.read_bytes() for path in (tmp_path / "run").iterdir())
-    assert "patient_groups.csv" not in shared_files(names=True, pictures=True)
-    assert "probabilities.csv" not in shared_files(names=False, pictures=True)
+    assert "patient_groups.csv" not in uploads(names=True, pictures=True)
+    assert "probabilities.csv" not in uploads(names=False, pictures=True)
 
 
 def test_many_probabilities_are_not_held_in_memory():

@@ -7,7 +7,7 @@ from irmanet.evaluation.class_page import MOST_TABLE_ROWS, ClassPage
 from irmanet.evaluation.plots import MOST_CLASSES
 from irmanet.evaluation.reporting import EvaluationReport
 from irmanet.irma import Scheme, Terms
-from irmanet.runs.mlflow.privacy import shared_files
+from irmanet.runs.layout import uploads
 from tests.runs.comparison.synthetic import PATIENT, answers, codes, scores_of
 
 IRMA, COLUMN = Scheme(name="irma"), Scheme(name="column", column="part")
@@ -31,7 +31,7 @@ def test_a_server_gets_pictures_and_names_only_as_allowed(tmp_path):
     EvaluationReport(scores_of(answers(codes(8)), tmp_path), IRMA, Terms()).write(run)
 
     def sent(names, pictures):
-        paths = [run / name for name in shared_files(names, pictures)]
+        paths = [run / name for name in uploads(names, pictures)]
         pages = [page for path in paths for page in (path, *path.rglob("*")) if page.suffix == ".html"]
         assert run / "classes.html" in pages
         text = "".join(page.read_text("utf-8") for page in pages)

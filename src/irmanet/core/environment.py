@@ -18,14 +18,6 @@ TRAINING = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "THP_MEM_ALLOC_ENABLE": "1",  # torch puts large tensors in huge pages: far fewer page faults.
 }
-MLFLOW = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    # A server that is down costs seconds instead of the minutes of MLflow's usual retries.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-    "MLFLOW_LOGGING_LEVEL": "CRITICAL",  # MLflow logs pages of SQL with errors that it also raises.
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-}
 
 T = TypeVar("T")
 

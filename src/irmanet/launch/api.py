@@ -22,6 +22,7 @@ from irmanet.launch.like import Like
 from irmanet.launch.trust import trusted_folders
 from irmanet.runs.folder import Run, locked
 from irmanet.runs.layout import File
+from irmanet.runs.mlflow import MLFLOW_ENVIRONMENT
 
 if TYPE_CHECKING:
     from irmanet.launch.sweep import Jobs
@@ -115,7 +116,7 @@ def train(
     trust: Collection[str],
 ) -> RunResult | SweepResult:
     """Implement ``irmanet.train``. The caller restores the environment variables afterwards."""
-    environment.set_defaults(environment.TRAINING | environment.MLFLOW)
+    environment.set_defaults(environment.TRAINING | MLFLOW_ENVIRONMENT)
     takes_signals = threading.current_thread() is threading.main_thread()
     script = getattr(sys.modules["__main__"], "__file__", None)  # A job's subprocess needs its modules too.
     try:

@@ -29,6 +29,7 @@ from irmanet.errors import IrmanetError
 from irmanet.runs.layout import (
     CLAIM_FILE,
     DAMAGED_CHECKPOINTS,
+    DATABASE,
     FORMAT,
     LOCK_FILE,
     RESERVED_NAMES,
@@ -94,7 +95,7 @@ class Run:
         except (yaml.YAMLError, TypeError, ValueError, KeyError, AttributeError) as error:
             raise IrmanetError(f"{self.path / File.CONFIG} is damaged.") from error
         nearby = (self.path / self.state.to_output_root).resolve()
-        if (nearby / "mlflow.db").exists() or (not is_there and (nearby / "cache").is_dir()):
+        if (nearby / DATABASE).exists() or (not is_there and (nearby / "cache").is_dir()):
             return text, str(nearby)
         return text, recorded if is_there else str(Path("outputs").resolve())
 

@@ -19,6 +19,8 @@ FORMAT, ENSEMBLE_FORMAT, _EVALUATION_FORMAT = 2, 1, 1
 # The files that say what kind of folder this is. A claimed folder is about to become a run.
 RUN_FILE, ENSEMBLE_FILE, EVALUATION_FILE = "run.json", "ensemble.json", "evaluation.json"
 CLAIM_FILE, LOCK_FILE = ".claimed", ".lock"
+# An output root is recognised by its MLflow store, or by its record of the runs that a server tracks.
+DATABASE, SERVER_RUNS = "mlflow.db", ".server-runs"
 MODEL_FILES = ("annotator.json", "weights.safetensors", "MLmodel")
 SWEEP_FILES = (".submitit/*/*", ".share-*.lock", ".partial-search.json", ".partial-sweep.json")
 

@@ -26,12 +26,18 @@ from irmanet.core.settings import (
 from irmanet.core.terminal import show
 from irmanet.errors import IrmanetError, explain, first_few
 from irmanet.runs.folder import FolderInUseError, Run, files_of_ensemble, locked
-from irmanet.runs.layout import ENSEMBLE_FILE, ENSEMBLE_FORMAT, RUN_FILE, TRAINING_FILES, matching
+from irmanet.runs.layout import (
+    DATABASE,
+    ENSEMBLE_FILE,
+    ENSEMBLE_FORMAT,
+    RUN_FILE,
+    SERVER_RUNS,
+    TRAINING_FILES,
+    matching,
+)
 
 Key = TypeVar("Key", bound=Hashable)
 
-# In an output root, the folder that records where the runs that are tracked on a server lie.
-SERVER_RUNS = ".server-runs"
 _DEEPEST, _COLUMNS = 12, 100
 _GROUPS = ("scheme", "input", "features", "model", "recipe", "experiment")
 _IGNORED = {*CIRCUMSTANCES, *HARDWARE_KEYS, *LOCATION_KEYS, "tracking", "continues"} - {"model.init"}
@@ -68,7 +74,7 @@ def folders_below(root: Path, also: Collection[str] = ()) -> Iterator[Path]:
     for place, subfolders, files in os.walk(root, followlinks=True):
         if not {RUN_FILE, ENSEMBLE_FILE, *also}.isdisjoint(files):
             yield Path(place)
-        skipped = ("cache", "artifacts") if "mlflow.db" in files or SERVER_RUNS in subfolders else ()
+        skipped = ("cache", "artifacts") if DATABASE in files or SERVER_RUNS in subfolders else ()
         subfolders[:] = sorted(n for n in subfolders if n not in skipped and is_searched(Path(place, n)))
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from irmanet.core.files import read_json, write_json
 from irmanet.errors import IrmanetError, first_few
 from irmanet.runs.folder import Run
-from irmanet.runs.listing import SERVER_RUNS, folders_below, id_of
+from irmanet.runs.layout import SERVER_RUNS
+from irmanet.runs.listing import folders_below, id_of
 from irmanet.runs.mlflow.store import local_path, source_run, stored_tags
 from irmanet.runs.mlflow.tags import FOLDER_TAG, ID_TAG
 

@@ -11,14 +11,9 @@ from irmanet.core.settings import LOCATION_KEYS, flatten, within
 from irmanet.models.pretrained import LOCAL_DIR
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import Run
-from irmanet.runs.layout import RunState, uploads
+from irmanet.runs.layout import RunState
 
 WITHHELD = "withheld"
-
-
-def shared_files(names: bool, pictures: bool) -> list[str]:
-    """The files and folders of a run that may be sent as they are."""
-    return uploads(names, pictures)
 
 
 def _is_users_text(key: str, value: object) -> bool:

@@ -24,10 +24,10 @@ from irmanet.core.files import exclusive, replacing
 from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError
 from irmanet.runs.folder import Run
+from irmanet.runs.layout import DATABASE
 from irmanet.runs.listing import DAMAGE
 from irmanet.runs.mlflow.tags import DESCRIPTION_TAG, EXPERIMENT_KIND, FOLDER_TAG, ID_TAG, described
 
-DATABASE = "mlflow.db"
 _ARTIFACT_ROOT = re.compile(r"(file:.*/artifacts)(/\d+)?")
 _DEFAULT_LOCATION = "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
 # Any experiment can be deleted, even Default. Users' experiments may keep their artifacts elsewhere.
