@@ -100,6 +100,7 @@ def test_a_decoder_that_crashes_costs_one_file_in_each_command(work, irmanet, ru
         f"from tests.data.readers import faults\nfaults.break_decoder_of({name!r})"
     )
     monkeypatch.syspath_prepend(work)
+    shutil.rmtree("outputs/cache")  # Or training would find every image decoded.
     parallel._close_idle_workers()
     irmanet("predict", run, archive.parent, "--out", "a.csv", expect=1)
     assert [Path(row["image"]).name for row in read_csv(Path("a.csv")) if row["error"]] == [name]

@@ -40,12 +40,12 @@ def runs(irmanet, table, empty_store):
     with chdir(table.parent):
         data = ("data=table", "data.file=labels.csv", *DISCRIMINANT[1:], "hydra.sweep.dir=sweep")
         irmanet("train", "-m", *data, "read_reduced=false,true")
-    return {own: table.parent / "sweep" / f"read_reduced={own}" for own in (False, True)}
+    return {way: table.parent / "sweep" / f"read_reduced={way}" for way in (False, True)}
 
 
 def test_copies_and_hashes_do_not_depend_on_it(table, runs):
     source, cache = TableSource(name="table", file=table), table.parent / "outputs/cache"
-    full, reduced = (read_source(source, cache, reduced=own) for own in (False, True))
+    full, reduced = (read_source(source, cache, reduced=way) for way in (False, True))
     assert full.content == reduced.content != reduced.as_read
     assert [r.perceptual_hash for r in full.records] == [r.perceptual_hash for r in reduced.records]
     assert reduced.records[0].content == reduced.records[-1].content
@@ -57,14 +57,15 @@ def test_copies_and_hashes_do_not_depend_on_it(table, runs):
 def test_a_saved_model_reads_as_its_run_did(runs, reduced):
     model, index = Annotator.load(runs[reduced]), Index.load(runs[reduced] / "index")
     path = index.entries[1].path
-    own, same, other = model.predict([path, *(read_working_copy(path, r) for r in (reduced, not reduced))])
-    assert np.array_equal(own.embedding, same.embedding)
-    errors = [np.abs(one.embedding - index.embeddings[1].numpy()).max() for one in (own, other)]
+    copies = [read_working_copy(path, way) for way in (reduced, not reduced)]
+    of_file, same, other = model.predict([path, *copies])
+    assert np.array_equal(of_file.embedding, same.embedding)
+    errors = [np.abs(one.embedding - index.embeddings[1].numpy()).max() for one in (of_file, other)]
     assert errors[0] < errors[1] / 10
 
 
 def test_each_member_of_an_ensemble_reads_in_its_own_way(table, runs, tmp_path):
-    members, image = [Annotator.load(runs[own]) for own in (True, False)], table.parent / "3.jpg"
+    members, image = [Annotator.load(runs[way]) for way in (True, False)], table.parent / "3.jpg"
     Annotator.of_ensemble(Ensemble(members, "mean")).save(tmp_path / "model")
     expected = np.concatenate([member.inputs(image).flatten(1) for member in members], axis=1)
     assert np.array_equal(Annotator.load(tmp_path).inputs(image), expected)

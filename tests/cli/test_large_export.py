@@ -10,9 +10,15 @@ from irmanet import Annotator
 from irmanet.models.annotator import export
 
 
+@pytest.fixture(scope="module")
+def graph(trained):
+    return export._graph(Annotator.load(trained("autoencoder"), "cpu"))
+
+
 @pytest.fixture(autouse=True)
-def low_limit(monkeypatch):
+def low_limit(monkeypatch, graph):
     monkeypatch.setattr(export, "_MOST_INLINE_BYTES", 1000)
+    monkeypatch.setattr(export, "_graph", lambda _: graph)  # Tracing takes a second each time.
 
 
 def test_a_large_model_runs_from_its_two_files_in_another_folder(work, irmanet, trained, demo_table):

@@ -2,14 +2,17 @@ import os
 import signal
 
 import pytest
+from PIL import Image
 
 from irmanet import Annotator
 from tests.harness import finish, start, wait_until
 
 
 @pytest.fixture
-def image(demo_table):
-    return demo_table.parent / "images/synthetic-0000.png"
+def image(work, demo_table):
+    """A small image, whose preview is quick to draw."""
+    Image.open(demo_table.parent / "images/synthetic-0000.png").resize((48, 64)).save(work / "small.png")
+    return work / "small.png"
 
 
 @pytest.mark.parametrize(
@@ -75,7 +78,7 @@ def test_a_mistyped_path_or_no_readable_image_keeps_the_earlier_result(
         assert (work / "out.csv").read_text() == earlier
 
 
-def test_a_stopped_ensemble_is_rerun_and_a_finished_one_keeps_its_model(work, irmanet, trained):
+def test_a_stopped_ensemble_leaves_nothing_once_it_is_rerun(work, irmanet, trained):
     line = ("ensemble", trained("network"), trained("autoencoder"), "--out", "both")
     process = start(*line, cwd=work)
     wait_until(lambda: any(work.glob(".partial-*/new/split.csv")))
@@ -84,6 +87,11 @@ def test_a_stopped_ensemble_is_rerun_and_a_finished_one_keeps_its_model(work, ir
     irmanet(*line)
     assert not list(work.glob(".partial*"))
     assert all(b".partial" not in path.read_bytes() for path in work.glob("both/**/*") if path.is_file())
+
+
+def test_a_finished_ensemble_keeps_its_model_unless_forced(work, irmanet, trained):
+    line = ("ensemble", trained("network"), trained("autoencoder"), "--out", "both")
+    irmanet(*line)
     model = Annotator.load("both").fingerprint()
     irmanet(*line)
     assert "another ensemble" in irmanet(*line, "--combine", "vote", expect=1).err

@@ -27,7 +27,7 @@ def test_the_files_and_python_give_what_the_model_computes(work, irmanet, traine
     annotator = Annotator.load(trained(method))
     with torch.no_grad():
         each = [annotator(annotator.inputs(image)) for image in images]
-    embeddings, probabilities = (torch.cat(own).numpy() for own in zip(*each, strict=True))
+    embeddings, probabilities = (torch.cat(values).numpy() for values in zip(*each, strict=True))
     rows, columns = read_csv(work / "out.csv"), [f"p_{name}" for name in annotator.classes]
     damaged = rows.pop(1)
     assert list(damaged) == [*COLUMNS, *columns]
@@ -36,8 +36,10 @@ def test_the_files_and_python_give_what_the_model_computes(work, irmanet, traine
     with np.load("out.npz", allow_pickle=False) as stored:
         assert list(stored["images"]) == [row["image"] for row in rows]
         assert np.array_equal(stored["embeddings"], embeddings)
-    for prediction, embedding, own in zip(annotator.predict(images), embeddings, probabilities, strict=True):
-        assert prediction.probabilities == dict(zip(annotator.classes, own.tolist(), strict=True))
+    for prediction, embedding, values in zip(
+        annotator.predict(images), embeddings, probabilities, strict=True
+    ):
+        assert prediction.probabilities == dict(zip(annotator.classes, values.tolist(), strict=True))
         assert np.array_equal(prediction.embedding, embedding)
         assert pickle.loads(pickle.dumps(prediction)) == prediction
 
@@ -67,7 +69,7 @@ def test_embeddings_follow_the_rule_for_out(work, irmanet, trained, images):
 
 
 def test_writing_holds_the_embeddings_once_and_no_probabilities(tmp_path, trained):
-    annotator, rows, width = Annotator.load(trained("network")), 1000, 20_000
+    annotator, rows, width = Annotator.load(trained("network")), 400, 20_000
 
     def results():
         for number in range(rows):

@@ -7,12 +7,13 @@ import urllib.request
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 from PIL import Image
 
 from irmanet import Annotator
 from irmanet.core.files import read_csv, write_csv
 from irmanet.errors import IrmanetError
-from tests.harness import FOREST, METHODS, free_port, metrics_of, server
+from tests.harness import DISCRIMINANT, METHODS, free_port, metrics_of, server
 
 
 def images_and_predictions(run, table):
@@ -61,25 +62,13 @@ def test_mlflow_serves_the_logged_model_for_posted_files(trained, demo_table):
     run, port = trained("network"), free_port()
     images, expected = images_and_predictions(run, demo_table)
     uri = f"runs:/{json.loads((run / 'run.json').read_text())['mlflow_run_id']}/model"
-    command = [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "models",
-        "serve",
-        "-m",
-        uri,
-        "--env-manager",
-        "local",
-        "-p",
-        port,
-    ]
+    command = [sys.executable, *("-m", "mlflow", "models", "serve", "-m", uri, "--env-manager", "local")]
     files = [*(image.read_bytes() for image in images), str(images[0]).encode()]
     body = json.dumps({"dataframe_records": [{"image": base64.b64encode(file).decode()} for file in files]})
     request = urllib.request.Request(
         f"http://127.0.0.1:{port}/invocations", body.encode(), {"Content-Type": "application/json"}
     )
-    with server(command, port, MLFLOW_TRACKING_URI=f"sqlite:///{run.parents[1]}/mlflow.db"):
+    with server([*command, "-p", port], port, MLFLOW_TRACKING_URI=f"sqlite:///{run.parents[1]}/mlflow.db"):
         *rows, named = json.load(urllib.request.urlopen(request))["predictions"]
     assert_repeats([row["prediction"] for row in rows], [row["confidence"] for row in rows], expected)
     assert named["prediction"] is None
@@ -108,6 +97,14 @@ def test_loading_builds_only_known_parts_and_fetches_nothing(work, trained, chan
         Annotator.load(work)
 
 
+def test_loading_draws_no_random_weights_and_leaves_new_networks_theirs(trained):
+    state = torch.get_rng_state()
+    Annotator.load(trained("network"))
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.nn.Linear(2, 2)
+    assert not torch.equal(torch.get_rng_state(), state)
+
+
 def test_an_unreadable_file_gets_its_row_and_the_others_their_codes(work, irmanet, trained, archive):
     (archive.parent / "images/synthetic-0001.png").write_text("damaged")
     (archive.parent / "images/again").symlink_to(archive.parent)
@@ -123,15 +120,8 @@ def test_an_unreadable_file_gets_its_row_and_the_others_their_codes(work, irmane
 
 @pytest.mark.parametrize("method", METHODS)
 def test_search_repeats_the_runs_matches(work, irmanet, trained, demo_table, method):
-    irmanet(
-        "search",
-        trained(method),
-        *images_and_predictions(trained(method), demo_table)[0],
-        "--top",
-        2,
-        "--out",
-        "out.csv",
-    )
+    images, _ = images_and_predictions(trained(method), demo_table)
+    irmanet("search", trained(method), *images, "--top", 2, "--out", "out.csv")
     rows = read_csv(work / "out.csv")
     assert list(rows[0]) == ["query", "rank", "match", "distance", "label"]
     expected = [str(demo_table.parent / row["match_id"]) for row in read_csv(trained(method) / "matches.csv")]
@@ -192,16 +182,17 @@ def test_any_column_of_a_table_without_a_split_can_be_learnt(work, irmanet, arch
     write_csv(archive, ["Image", "Body Region", "Patient"], rows)
     irmanet(
         "train",
-        *FOREST[1:],
+        *DISCRIMINANT[1:],
         "data=table",
         f"data.file={archive}",
         "scheme=column",
+        "decode=most_likely",
         "scheme.column='Body Region'",
         "hydra.run.dir=run",
     )
-    sides = [row["split"] for row in read_csv(work / "run/split.csv")]
-    assert all(len(set(sides[start : start + 3])) == 1 for start in range(0, 48, 3))
-    assert set(sides) == {"train", "val", "test"}
+    splits = [row["split"] for row in read_csv(work / "run/split.csv")]
+    assert all(len(set(splits[start : start + 3])) == 1 for start in range(0, 48, 3))
+    assert set(splits) == {"train", "val", "test"}
     assert "test/retrieval_irma_error" not in metrics_of(work / "run")
     write_csv(archive, ["image", "body_region"], [[image, f"{region}.0"] for image, region, _ in rows])
     assert "need IRMA codes" in irmanet("predict", "run", "archive", "--decode", "wildcards", expect=1).err

@@ -14,8 +14,11 @@ import torch
 
 # The hub's client reads its environment once, so this needs a process of its own.
 LOAD_TWICE = """
-import torch
-from irmanet.models.backbone import Backbone
+from irmanet.core.environment import paused_gc
+
+with paused_gc():
+    import timm, torch
+    from irmanet.models.backbone import Backbone
 
 for name in ("test_resnet", "test_vit"):
     first = Backbone(name, 64, 1, weights=name).state_dict()

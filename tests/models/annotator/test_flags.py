@@ -4,10 +4,10 @@ from PIL import Image
 
 from irmanet.core.files import read_csv
 from irmanet.models.flags import Limits
-from tests.harness import FOREST
+from tests.harness import DISCRIMINANT
 
 
-def test_limits_flag_few_validation_images_and_never_a_clear_lead():
+def test_limits_flag_few_validation_images_and_never_a_clear_winner():
     tops, novelties = np.random.default_rng(0).random((2, 1000))
     flags = list(map(Limits.of(tops, novelties, 99).flag, tops, novelties, [99] * len(tops)))
     assert (flags.count("unsure"), flags.count("unfamiliar")) == pytest.approx((30, 10), abs=2)
@@ -30,6 +30,6 @@ def test_predict_flags_noise_and_still_names_a_code(work, irmanet, trained, demo
 
 
 def test_a_model_without_validation_images_says_that_it_checked_nothing(work, irmanet, demo_table):
-    irmanet("train", *FOREST, "split.validation=0", "hydra.run.dir=run")
+    irmanet("train", *DISCRIMINANT, "split.validation=0", "hydra.run.dir=run")
     irmanet("predict", "run", demo_table.parent / "images/synthetic-0000.png", "--out", "out.csv")
     assert read_csv(work / "out.csv")[0]["flag"] == "unchecked"

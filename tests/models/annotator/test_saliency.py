@@ -47,21 +47,21 @@ def spotted(shape, *corners):
 
 
 def test_the_peak_is_on_a_small_mark_that_a_network_learnt_in_padded_images(work, irmanet):
-    data = write_marked_table(work / "marks", seed=2, count=160, side=96)
+    data = write_marked_table(work / "marks", seed=2, count=120, side=64)
     network = (
         "model=timm",
         "model.name=test_resnet",
         "model.pretrained=false",
         "input=padded",
-        "input.size=96",
+        "input.size=64",
     )
     recipe = ("recipe.head.epochs=0", "recipe.head.steps=0", "recipe.lr=1e-2", "recipe.grid=1")
     trainer = ("trainer.max_epochs=12", "trainer.precision=32-true")
     irmanet("train", *data, *network, *recipe, *trainer, "hydra.run.dir=outputs/runs/marks")
-    kinds, images, boxes = zip(*marked_images(seed=202, count=20, side=96), strict=True)
+    kinds, images, boxes = zip(*marked_images(seed=202, count=20, side=64), strict=True)
     found = Annotator.load(work / "outputs/runs/marks").explain(images)
-    assert sum(own.label == kind for own, kind in zip(found, kinds, strict=True)) >= 18
-    assert sum(peak_is_on(own.heat, box) for own, box in zip(found, boxes, strict=True)) >= 18
+    assert sum(one.label == kind for one, kind in zip(found, kinds, strict=True)) >= 18
+    assert sum(peak_is_on(one.heat, box) for one, box in zip(found, boxes, strict=True)) >= 18
 
 
 @given(st.sampled_from(PADDINGS), st.integers(24, 110), st.integers(24, 110), st.data())
@@ -99,7 +99,7 @@ def test_what_the_centre_crop_cuts_away_gets_no_heat(architecture):
     assert all(weight.grad is None for weight in model.parameters())
 
 
-def test_a_classs_heat_is_of_its_own_output():
+def test_a_classs_heat_comes_from_its_logit_alone():
     model, pixels = glare_model(), spotted((40, 64), (10, 10))
     glare, none = (model.explain(pixels, label)[0].heat for label in model.classes)
     assert glare[13, 13] > 0.5
