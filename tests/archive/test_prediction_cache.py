@@ -101,9 +101,9 @@ def test_a_decoder_that_crashes_costs_one_file_in_each_command(work, irmanet, ru
     )
     monkeypatch.syspath_prepend(work)
     shutil.rmtree("outputs/cache")  # Or training would find every image decoded.
-    parallel._close_idle_workers()
+    parallel._close_unused_workers()
     irmanet("predict", run, archive.parent, "--out", "a.csv", expect=1)
     assert [Path(row["image"]).name for row in read_csv(Path("a.csv")) if row["error"]] == [name]
     assert f"{name}: its decoder crashed" in irmanet("check", archive, expect=1).out
     assert "1 of 48 images" in irmanet("train", "data=table", f"data.file={archive}", *TINY, expect=1).err
-    parallel._close_idle_workers()
+    parallel._close_unused_workers()

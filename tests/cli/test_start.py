@@ -22,7 +22,7 @@ NEVER = {
 # One process predicts with these models in turn, so each may use what those before it have imported.
 UNUSED = {
     "autoencoder": {"kornia", "numba", "timm", "torch._dynamo"},
-    "discriminant": {"kornia", "numba"},
+    "discriminant": {"numba"},
     "best": {"numba"},
     "network": set(),
     "forest": set(),

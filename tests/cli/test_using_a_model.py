@@ -3,6 +3,7 @@ import json
 import shutil
 import sys
 import urllib.request
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -124,8 +125,8 @@ def test_search_repeats_the_runs_matches(work, irmanet, trained, demo_table, met
     irmanet("search", trained(method), *images, "--top", 2, "--out", "out.csv")
     rows = read_csv(work / "out.csv")
     assert list(rows[0]) == ["query", "rank", "match", "distance", "label"]
-    expected = [str(demo_table.parent / row["match_id"]) for row in read_csv(trained(method) / "matches.csv")]
-    assert [row["match"] for row in rows if row["rank"] == "1"] == expected
+    expected = [row["match_id"] for row in read_csv(trained(method) / "matches.csv")]
+    assert [f"images/{Path(row['match']).name}" for row in rows if row["rank"] == "1"] == expected
 
 
 def test_an_index_is_added_to_and_knows_its_model(work, irmanet, trained, archive):
@@ -182,11 +183,10 @@ def test_any_column_of_a_table_without_a_split_can_be_learnt(work, irmanet, arch
     write_csv(archive, ["Image", "Body Region", "Patient"], rows)
     irmanet(
         "train",
-        *DISCRIMINANT[1:],
+        *DISCRIMINANT[1:-1],  # Without its decoding, which needs IRMA codes.
         "data=table",
         f"data.file={archive}",
         "scheme=column",
-        "decode=most_likely",
         "scheme.column='Body Region'",
         "hydra.run.dir=run",
     )

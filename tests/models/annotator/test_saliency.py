@@ -47,18 +47,18 @@ def spotted(shape, *corners):
 
 
 def test_the_peak_is_on_a_small_mark_that_a_network_learnt_in_padded_images(work, irmanet):
-    data = write_marked_table(work / "marks", seed=2, count=120, side=64)
+    data = write_marked_table(work / "marks", seed=2, count=160, side=96)
     network = (
         "model=timm",
         "model.name=test_resnet",
         "model.pretrained=false",
         "input=padded",
-        "input.size=64",
+        "input.size=96",
     )
     recipe = ("recipe.head.epochs=0", "recipe.head.steps=0", "recipe.lr=1e-2", "recipe.grid=1")
     trainer = ("trainer.max_epochs=12", "trainer.precision=32-true")
     irmanet("train", *data, *network, *recipe, *trainer, "hydra.run.dir=outputs/runs/marks")
-    kinds, images, boxes = zip(*marked_images(seed=202, count=20, side=64), strict=True)
+    kinds, images, boxes = zip(*marked_images(seed=202, count=20, side=96), strict=True)
     found = Annotator.load(work / "outputs/runs/marks").explain(images)
     assert sum(one.label == kind for one, kind in zip(found, kinds, strict=True)) >= 18
     assert sum(peak_is_on(one.heat, box) for one, box in zip(found, boxes, strict=True)) >= 18

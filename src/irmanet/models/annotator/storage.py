@@ -50,7 +50,8 @@ _KINDS: dict[str, type[nn.Module]] = {
 }
 _NAMES = {part: kind for kind, part in _KINDS.items()}
 
-_INITIALISERS = {nn.init.kaiming_uniform_, nn.init.normal_, Tensor.uniform_, Tensor.normal_, Tensor.erfinv_}
+_INITIALISERS: set[object] = {nn.init.kaiming_uniform_, nn.init.normal_, nn.init.uniform_}
+_INITIALISERS |= {Tensor.normal_, Tensor.uniform_, Tensor.erfinv_}  # What the other initialisers call.
 
 TRUST_VARIABLE = "IRMANET_TRUST"
 _VALUES = 16
