@@ -99,8 +99,9 @@ def test_loading_builds_only_known_parts_and_fetches_nothing(work, trained, chan
 
 
 def test_loading_draws_no_random_weights_and_leaves_new_networks_theirs(trained):
+    run = trained("network")
     state = torch.get_rng_state()
-    Annotator.load(trained("network"))
+    Annotator.load(run)
     assert torch.equal(torch.get_rng_state(), state)
     torch.nn.Linear(2, 2)
     assert not torch.equal(torch.get_rng_state(), state)

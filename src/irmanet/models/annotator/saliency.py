@@ -20,6 +20,7 @@ from irmanet.errors import IrmanetError, first_few, first_line
 from irmanet.irma import CODE_COLUMN
 from irmanet.irma.schemes import LABEL_SEPARATOR
 from irmanet.models.annotator.ensemble import Member
+from irmanet.models.discriminant.upright import CorrectingEmbedder
 from irmanet.models.inference import Prediction
 
 _STEPS = 8
@@ -101,11 +102,12 @@ def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
     filtered = [layer.apply(original, model.prepare.filters) for layer in model.prepare.layers]
     layers = ops.to_unit(torch.cat(filtered, 1))
     embed: Any = model.embed
-    if hasattr(embed, "embed_corrected"):  # Fix the correction, or a blurred copy might get another.
+    if isinstance(
+        model.embed, CorrectingEmbedder
+    ):  # Fix the correction, or a blurred copy might get another.
         with torch.no_grad():
-            embed = partial(
-                embed.embed_corrected, alterations=embed.embed_and_correct(model.prepare(list(original)))[1]
-            )
+            _, alterations = embed.embed_and_correct(model.prepare(list(original)))
+        embed = partial(embed.embed_corrected, alterations=alterations)
 
     def logits(versions: Tensor) -> Tensor:
         return head(embed(model.prepare.unrounded(versions, original[0]))) / temperature
