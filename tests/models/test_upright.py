@@ -47,7 +47,7 @@ def test_field_features_are_as_wide_at_any_size_and_leave_the_taps_as_they_were(
     pruned.load_state_dict(whole.state_dict(), strict=False)
     images = torch.rand(2, 1, 64, 64)
     assert torch.allclose(whole(images), pruned(images), atol=1e-5)
-    assert {whole.overview(images, size).shape for size in (40, 64, 200)} == {(2, whole.overview_width)}
+    assert {whole.field_features(images, size).shape for size in (40, 64, 200)} == {(2, whole.field_width)}
 
 
 @pytest.mark.parametrize("views", ["none", "two", "the same twice"])
@@ -64,5 +64,5 @@ def test_views_packed_into_one_pass_give_what_timm_gives_for_each(views):
     assert not can_pack(backbone)
     with torch.no_grad():
         assert can_pack(backbone)
-        expected = torch.cat([*map(backbone, whole), backbone.overview(field, 40)], dim=1)
+        expected = torch.cat([*map(backbone, whole), backbone.field_features(field, 40)], dim=1)
         torch.testing.assert_close(packed_features(backbone, whole, field, 40), expected, atol=1e-4, rtol=0)

@@ -105,7 +105,7 @@ class FieldFeatures:
 
     def of(self, views: Sequence[FieldView], task: str, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return a row of features for each view. They are computed and cached in float32."""
-        features = torch.empty(len(views), self.backbone.overview_width, dtype=dtype)
+        features = torch.empty(len(views), self.backbone.field_width, dtype=dtype)
         with progress(task, len(views)) as bar:
             for start in range(0, len(views), _REQUESTS_AT_ONCE):
                 part = views[start : start + _REQUESTS_AT_ONCE]
@@ -132,7 +132,7 @@ class FieldFeatures:
             batch = fields[start : start + count]
             padded = torch.stack([*batch, *[torch.zeros_like(batch[0])] * (count - len(batch))])
             with torch.no_grad(), true_float32():
-                rows = self.backbone.overview(padded.to(self._device), size).cpu()
+                rows = self.backbone.field_features(padded.to(self._device), size).cpu()
             yield from rows[: len(batch)]
 
     def _entry(self, view: FieldView) -> Entry:
@@ -175,7 +175,7 @@ class FieldStages:
             fields[flipped] = fields[flipped].flip(-1)
             random = torch.Generator().manual_seed(derive_seed("variants", number, int(part[0])))
             varied = [field for batch in fields.split(_VARIANTS_AT_ONCE) for field in variants(batch, random)]
-            features = torch.empty(len(part), self.features.backbone.overview_width)
+            features = torch.empty(len(part), self.features.backbone.field_width)
             with progress(task, len(part)) as bar:
                 for at, row in enumerate(self.features.embed(varied, size)):
                     features[at] = row
@@ -188,4 +188,4 @@ class FieldStages:
         self, size: int, positions: np.ndarray, compute: Callable[[np.ndarray, str], Tensor], change: object
     ) -> Tensor:
         key = self.cache.key(self.features.prepare), self.features.key, size, change
-        return _in_stages(self.runner, self.features.backbone.overview_width, positions, compute, *key)
+        return _in_stages(self.runner, self.features.backbone.field_width, positions, compute, *key)

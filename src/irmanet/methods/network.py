@@ -117,7 +117,10 @@ class Network(Settings):
             with torch.no_grad():
                 width, expected = backbone(blank).shape[1], backbone.width
                 if field_size and width == expected:
-                    width, expected = backbone.overview(blank, field_size).shape[1], backbone.overview_width
+                    width, expected = (
+                        backbone.field_features(blank, field_size).shape[1],
+                        backbone.field_width,
+                    )
         except IrmanetError:
             raise
         except Exception as error:  # Networks have no common exception for a bad input.

@@ -30,7 +30,7 @@ class Backbone(nn.Module):
         grid: 1 is global pooling; 2 keeps which quarter a feature was seen in, and so left and right.
         centre: The share of each side that is kept outside training.
         taps: The blocks or stages whose maps are pooled, counted from 0. None takes the last map.
-        overviews: Whether to keep the blocks after the taps, which ``overview`` needs for field features.
+        overviews: Whether to keep the blocks after the taps, which ``field_features`` needs.
         weights: timm's name for pretrained weights to start from. A saved model needs none.
         init: A file of weights to start from instead.
     """
@@ -97,7 +97,7 @@ class Backbone(nn.Module):
             images = images[..., cut:-cut, cut:-cut]
         return self._pooled_maps(self.normalised(images))
 
-    def overview(self, images: Tensor, size: int) -> Tensor:
+    def field_features(self, images: Tensor, size: int) -> Tensor:
         """Return the field features: the last tap's pooled map, and then the final embedding.
 
         These depend least on how an image was acquired. A transformer's final embedding is its class token.
@@ -106,7 +106,7 @@ class Backbone(nn.Module):
         Args:
             size: The side that the network sees, if it is below ``self.size`` and the network takes any size.
         """
-        normalised = self.normalised_for_overview(images, size)
+        normalised = self.normalised_field(images, size)
         if not self.taps:
             return self._pooled_maps(normalised)
         last, (tapped,) = self.network.forward_intermediates(normalised, indices=[max(self.taps)], norm=True)
@@ -119,11 +119,11 @@ class Backbone(nn.Module):
         return self.network.head_hidden_size if self.taps else self.width
 
     @property
-    def overview_width(self) -> int:
+    def field_width(self) -> int:
         tapped = self._channels([max(self.taps)]) if self.taps else 0
         return tapped * self.grid**2 + self.final_width
 
-    def normalised_for_overview(self, images: Tensor, size: int) -> Tensor:
+    def normalised_field(self, images: Tensor, size: int) -> Tensor:
         side = min(size, self.size) if self._takes_any_size else self.size
         return self.normalised(ops.resize(ops.to_unit(images), side), side)
 

@@ -23,7 +23,7 @@ IMAGES = 18
 @contextmanager
 def counting():
     """Count each decoded file, each image whose field is sought, and each field that the backbone sees."""
-    done, decode, find_field, embed = Counter(), images._decoded, ops.exposed_field, Backbone.overview
+    done, decode, find_field, embed = Counter(), images._decoded, ops.exposed_field, Backbone.field_features
 
     def decoding(path, reduced):
         done["decoded", path.name] += 1
@@ -159,7 +159,7 @@ def test_another_subset_and_order_embeds_only_its_new_images(archive_of):
 
 def test_an_interrupted_command_keeps_its_finished_batches(archive_of):
     with counting() as done, pytest.MonkeyPatch.context() as patch:
-        embed = Backbone.overview
+        embed = Backbone.field_features
 
         def stopping(*arguments):
             if count_of("embedded", done):

@@ -129,7 +129,7 @@ class WholeAndField(CorrectingEmbedder):
         architecture, size, grid, taps = (backbone[key] for key in ("architecture", "size", "grid", "taps"))
         self.backbone = pretrained or Backbone(architecture, size, grid, taps=taps, overviews=True)
         self._views, self._sizes, self._whole_weight = views, sizes, whole_weight
-        self._widths = [views * self.backbone.width, self.backbone.overview_width]
+        self._widths = [views * self.backbone.width, self.backbone.field_width]
         self.whole, self.field = map(Whitening, self._widths, ranks)
         self.upright = Upright(**upright) if upright else None
         self.register_buffer("prototypes", torch.zeros(classes, sum(self._widths)))
@@ -184,4 +184,4 @@ class WholeAndField(CorrectingEmbedder):
         (*whole, field), size = views.split(1, dim=1), size or self._sizes[0]
         if can_pack(self.backbone):
             return packed_features(self.backbone, whole, field, size)
-        return torch.cat([*map(self.backbone, whole), self.backbone.overview(field, size)], dim=1)
+        return torch.cat([*map(self.backbone, whole), self.backbone.field_features(field, size)], dim=1)

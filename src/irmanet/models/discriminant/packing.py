@@ -27,12 +27,12 @@ def can_pack(backbone: Backbone) -> bool:
 
 
 def packed_features(backbone: Backbone, whole: Sequence[Tensor], field: Tensor, size: int) -> Tensor:
-    """Return ``backbone`` of each whole view and ``backbone.overview`` of the field, concatenated."""
+    """Return ``backbone`` of each whole view and ``backbone.field_features`` of the field, concatenated."""
     if len(whole) == 2 and torch.equal(*whole):  # A square radiograph is the same squashed and padded.
         once = packed_features(backbone, whole[:1], field, size)
         return torch.cat([once[:, : backbone.width], once], dim=1)
     network, taps = backbone.network, sorted(backbone.taps or [])
-    pictures = [*map(backbone.normalised, whole), backbone.normalised_for_overview(field, size)]
+    pictures = [*map(backbone.normalised, whole), backbone.normalised_field(field, size)]
     views = [_tokens(network, picture) for picture in pictures]
     tokens, lengths = torch.cat(views, dim=1), [view.shape[1] for view in views]
     pooled: list[list[Tensor]] = [[] for _ in views]
