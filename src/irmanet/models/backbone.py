@@ -58,9 +58,11 @@ class Backbone(nn.Module):
         described: dict[str, Any] = {"timm": architecture} if isinstance(architecture, str) else architecture
         self.is_custom, fetch = "module" in described, bool(weights) and not init
         self.network: Any
+        mean: tuple[float, ...]
+        std: tuple[float, ...]
         if self.is_custom:
             self.network, shape = _custom_network(described["module"], size, fetch)
-            mean, std, self._takes_any_size = (0.0, 0.0, 0.0), (1.0, 1.0, 1.0), False
+            mean, std, self._takes_any_size = (0.0,), (1.0,), False
             self.width = shape[0] * (grid**2 if len(shape) > 1 else 1)
         else:
             spec = TimmSpec(described["timm"], described.get("options", {}), size)

@@ -103,7 +103,8 @@ def create_network(spec: TimmSpec, weights: str | None, pretrained: bool, any_si
     reserved = inspect.signature(timm.create_model).parameters
     if refused := [name for name in options if name in reserved or "pretrained" in name]:
         raise IrmanetError(f"{architecture} cannot have the arguments {', '.join(refused)}.")
-    name, arguments = weights or architecture, options | {"num_classes": 0}
+    name = weights or architecture
+    arguments: dict[str, Any] = options | {"num_classes": 0}
     if interpolates := any_size and architecture in timm.list_models(module="vision_transformer"):
         arguments |= {"dynamic_img_size": True, "dynamic_img_pad": True}
     if "in_chans" in options:  # timm adapts the first layer's weights.

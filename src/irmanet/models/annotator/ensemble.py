@@ -252,6 +252,10 @@ class _LabelHead(nn.Module):
         return sigmoid(ranked.gather(1, self.middle.expand(ranked.shape[0], -1, -1)).mean(1))
 
 
+def _mean(probabilities: Tensor) -> Tensor:
+    return probabilities.mean(0)
+
+
 def _vote(probabilities: Tensor) -> Tensor:
     """Reorder the mean probabilities to rank classes by votes. A share of a few votes is no probability."""
     mean = probabilities.mean(0)

@@ -112,7 +112,7 @@ def _graph(annotator: Annotator) -> tuple[ir.Model, str]:
         raise IrmanetError(f"torch.onnx cannot export this model's backbone: {reason}") from error
     assert program is not None
     parts = filter(is_part, annotator.prepare.modules())
-    prepares = [describe_part(part) | {"constants": constants_of(part)} for part in parts]
+    prepares: list[Any] = [describe_part(part) | {"constants": constants_of(part)} for part in parts]
     steps = [f"{_STEPS[part['kind']]}\nIts settings: {json.dumps(part['arguments'])}\n" for part in prepares]
     note = _NOTE.format(
         shape=f"(batch, {', '.join(map(str, annotator.input_shape))})",

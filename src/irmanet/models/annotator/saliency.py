@@ -102,9 +102,7 @@ def _attributions(model: Member, pixels: np.ndarray, target: int) -> np.ndarray:
     filtered = [layer.apply(original, model.prepare.filters) for layer in model.prepare.layers]
     layers = ops.to_unit(torch.cat(filtered, 1))
     embed: Any = model.embed
-    if isinstance(
-        model.embed, CorrectingEmbedder
-    ):  # Fix the correction, or a blurred copy might get another.
+    if isinstance(model.embed, CorrectingEmbedder):  # Or a blurred copy might get another correction.
         with torch.no_grad():
             _, alterations = embed.embed_and_correct(model.prepare(list(original)))
         embed = partial(embed.embed_corrected, alterations=alterations)
