@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import tarfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import hydra
@@ -44,11 +43,6 @@ def test_training_from_python_gives_the_commands_result_and_leaves_nothing_behin
     assert run.metrics == metrics_of(reference)
     assert run.annotator is run.annotator
     assert [result.folder for result in sweep.runs] == [sweep.folder / "seed=0", sweep.folder / "seed=1"]
-
-
-def test_another_thread_can_train(work, trained):
-    with ThreadPoolExecutor() as pool:
-        assert_same_result(pool.submit(train, *FOREST).result().folder, trained("forest"))
 
 
 def test_a_failure_is_raised(work, monkeypatch):

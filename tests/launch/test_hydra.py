@@ -5,13 +5,18 @@ import logging
 import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import yaml
 
+from irmanet import train
+from irmanet.launch.hydra.job import read_record, write_record
+from irmanet.launch.worker import needs_subprocess
 from irmanet.methods.forest import KeypointForest
-from tests.harness import FOREST, state_of
+from irmanet.runs.folder import Run
+from tests.harness import FOREST, assert_same_result, state_of
 
 SPY = """
 import json, logging, os
@@ -79,17 +84,42 @@ def test_a_run_keeps_hydras_settings_when_resumed_from_elsewhere(work, irmanet, 
     assert logging.root.handlers == handlers
 
 
-@pytest.mark.parametrize(
-    "launcher", ["basic", "joblib", pytest.param("submitit_local", marks=pytest.mark.soak)]
+SWEEP = (
+    *(*FOREST, *SPYING[2:], "+hydra.job.env_set.SPY=job${hydra:job.num}", "hydra.job.env_copy=[TOKEN]"),
+    *("hydra.sweep.dir=sweep", "hydra.sweep.subdir=${hydra.job.num}"),
 )
-def test_a_sweeps_job_gets_its_environment_folder_and_callbacks(work, irmanet, events, monkeypatch, launcher):
-    monkeypatch.setenv("TOKEN", "not-for-the-disk")
-    variables = ("+hydra.job.env_set.SPY=job${hydra:job.num}", "hydra.job.env_copy=[TOKEN]")
-    folders = ("hydra.sweep.dir=sweep", "hydra.sweep.subdir=${hydra.job.num}")
-    irmanet("train", "-m", *FOREST, *SPYING, *variables, *folders, "seed=3", f"hydra/launcher={launcher}")
-    assert events() == [["sweep"], ["job", 3, "job0", True], ["job end", "COMPLETED"], ["sweep end"]]
+
+
+def assert_the_job_got_its_environment_folder_and_callbacks(work, events):
+    assert events() == [["sweep"], ["job", 0, "job0", True], ["job end", "COMPLETED"], ["sweep end"]]
     assert "not-for-the-disk" not in (work / "sweep/0/hydra.json").read_text()
     assert "SPY" not in os.environ
+
+
+def test_another_thread_trains_in_a_subprocess_with_the_jobs_settings(work, events, trained, monkeypatch):
+    monkeypatch.setenv("TOKEN", "not-for-the-disk")
+    with ThreadPoolExecutor() as pool:
+        (run,) = pool.submit(train, *SWEEP, multirun=True, config_dir="mine").result().runs
+    assert_same_result(run.folder, trained("forest"))
+    assert_the_job_got_its_environment_folder_and_callbacks(work, events)
+
+
+def test_a_job_needs_a_subprocess_only_for_variables_that_this_process_lacks(work, trained, monkeypatch):
+    run = Run(shutil.copytree(trained("forest"), work / "run"))
+    record = read_record(run)
+    record.hydra["job"]["env_set"] = {"SPY": "${hydra:job.name}"}
+    write_record(run, record)
+    assert needs_subprocess(run)
+    monkeypatch.setenv("SPY", "irmanet")
+    assert not needs_subprocess(run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["joblib", pytest.param("submitit_local", marks=pytest.mark.soak)])
+def test_a_launchers_job_gets_its_settings(work, irmanet, events, monkeypatch, launcher):
+    monkeypatch.setenv("TOKEN", "not-for-the-disk")
+    irmanet("train", "-m", *SPYING[:2], *SWEEP, f"hydra/launcher={launcher}")
+    assert_the_job_got_its_environment_folder_and_callbacks(work, events)
 
 
 def test_a_strangers_run_imports_nothing_until_it_is_trusted(work, irmanet, events, failed, monkeypatch):

@@ -1,8 +1,6 @@
 import json
-import os
 import re
 import shutil
-import subprocess
 
 import pytest
 import torch
@@ -16,7 +14,7 @@ from irmanet.launch.launchers import share_out
 from irmanet.methods.forest import KeypointForest
 from irmanet.runs.folder import locked
 from irmanet.runs.mlflow.store import configured_server, open_store
-from tests.harness import FOREST, IRMANET, NETWORK, assert_mirrored, metrics_of, mlflow_statuses, state_of
+from tests.harness import FOREST, NETWORK, assert_mirrored, metrics_of, mlflow_statuses, state_of
 
 ON_ARCHIVE = (*FOREST[1:], "data=table", "data.file=archive/labels.csv")
 
@@ -107,13 +105,11 @@ def test_an_impossible_network_is_refused_before_anything_starts(work, irmanet, 
     assert not (work / "outputs/runs").exists()
 
 
-def test_weights_that_cannot_be_downloaded_end_the_real_command_with_one_line(work):
-    environment = {**os.environ, "HF_HOME": str(work / "hub"), "HF_HUB_CACHE": str(work / "hub")}
-    command = [IRMANET, "train", "experiment=quick", "data.images=48"]
-    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert ended.returncode == 1
-    assert "irmanet: The pretrained weights of resnet18.a1_in1k could not be loaded" in ended.stderr
-    assert "Traceback" not in ended.stderr
+def test_weights_that_cannot_be_downloaded_end_the_command_with_one_line(work, irmanet, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(work / "hub"))
+    message = irmanet("train", "experiment=quick", "data.images=48", expect=1).err
+    assert "irmanet: The pretrained weights of resnet18.a1_in1k could not be loaded" in message
+    assert "Traceback" not in message
     assert not (work / "outputs/runs").exists()
 
 
@@ -168,7 +164,7 @@ def test_overrides_mean_what_they_say():
     assert not job("experiment=quick", "recipe=frozen").config.uses("trainer.max_epochs")
 
 
-def test_users_own_configs_are_found_and_never_ignored(work, irmanet):
+def test_a_users_configs_are_found_and_never_ignored(work, irmanet):
     (work / "mine/experiment").mkdir(parents=True)
     (work / "mine/experiment/seven.yaml").write_text("# @package _global_\nseed: 7\n")
     assert compose_launch(["+experiment=seven"], False, work / "mine").jobs[0].config.seed == 7
@@ -226,7 +222,7 @@ def test_a_users_files_are_not_overwritten_by_a_run(work, irmanet):
     assert "would overwrite" in irmanet("train", *FOREST, "hydra.run.dir=mine", expect=1).err
 
 
-def test_launches_in_one_second_get_folders_of_their_own(work):
+def test_launches_in_one_second_get_different_folders(work):
     assert len({_new_folder(work) for _ in range(5)}) == 5
 
 

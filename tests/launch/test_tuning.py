@@ -1,6 +1,10 @@
 import json
 import logging
+import os
 import shutil
+from contextlib import chdir
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -31,51 +35,93 @@ def home(work, monkeypatch):
     return work / "outputs" / "runs" / "tuning"
 
 
-def test_a_killed_tuning_ends_with_its_number_of_trials_and_grows(irmanet, work, home, caplog):
-    command = ("train", *TUNING, LR, "model.batch_size=range(4,17,4)", HERE)
-    process = start(*command, "hydra.sweeper.n_trials=3", cwd=work, XDG_STATE_HOME=str(work / "state"))
-    wait_until(lambda: (home / "trial-001" / "run.json").exists() or not process.is_alive())
+COMMAND = ("train", *TUNING, LR, "model.batch_size=range(4,17,4)", HERE)
+
+
+@pytest.fixture(scope="module")
+def killed_and_grown(tmp_path_factory, warm, irmanet):
+    """A tuning of three trials that was killed in its second and resumed, and then given two more."""
+    work = warm(tmp_path_factory.mktemp("tuning"))
+    home, state = work / "outputs/runs/tuning", {"XDG_STATE_HOME": str(work / "state")}
+    process = start(*COMMAND, "hydra.sweeper.n_trials=3", cwd=work, **state)
+    wait_until(lambda: (home / "trial-001/run.json").exists() or not process.is_alive())
     kill_tree(process.pid)
     assert finish(process) == -9
-    first = (home / "trial-000" / "metrics.json").stat().st_mtime_ns
+    first = (home / "trial-000/metrics.json").stat().st_mtime_ns
+    with chdir(work), mock.patch.dict(os.environ, state):
+        irmanet("resume", home)
+        resumed = mlflow_statuses(work / "outputs/mlflow.db")
+        with mock.patch.object(logging.Logger, "handle") as handle:
+            ended = irmanet(*COMMAND, "hydra.sweeper.n_trials=5", "hydra.sweeper.sampler.n_startup_trials=3")
+    logged = "".join(call.args[0].getMessage() for call in handle.call_args_list)
+    best = min(trials_of(home), key=lambda trial: metrics_of(trial)["val/irma_error_mean"])
+    return SimpleNamespace(
+        work=work, home=home, first=first, resumed=resumed, ended=ended, logged=logged, best=best
+    )
 
-    irmanet("resume", home)
-    assert mlflow_statuses(work / "outputs" / "mlflow.db") == ["FINISHED"] * 3
-    with caplog.at_level(logging.INFO):
-        ended = irmanet(*command, "hydra.sweeper.n_trials=5", "hydra.sweeper.sampler.n_startup_trials=3")
 
-    trials = trials_of(home)
-    assert len({state_of(trial)["job"] for trial in trials}) == 5
-    assert (home / "trial-000" / "metrics.json").stat().st_mtime_ns == first
-    best = min(trials, key=lambda trial: metrics_of(trial)["val/irma_error_mean"])
-    assert f"irmanet train --like outputs/runs/tuning/{best.name}\n" in ended.out
-    assert "Which settings mattered" in ended.out
-    assert "study" not in ended.err + caplog.text
-    assert not [*home.rglob("*.pkl")]
+@pytest.fixture
+def grown(killed_and_grown, monkeypatch):
+    monkeypatch.chdir(killed_and_grown.work)
+    monkeypatch.setenv("XDG_STATE_HOME", str(killed_and_grown.work / "state"))
+    return killed_and_grown
 
-    for other, message in [
-        (("model.dropout=0.4",), "model.dropout was 0.2, not 0.4"),
-        (("model.batch_size=4,8",), "its values of model.batch_size differ"),
-    ]:
-        assert message in irmanet(*command, *other, expect=1).err
-    assert "holds a tuning" in irmanet("train", "-m", *AUTOENCODER, "seed=0,1", HERE, expect=1).err
-    assert "cannot change in a tuning" in irmanet("resume", home, "trainer.max_epochs=2", expect=1).err
 
+def test_a_killed_tuning_ends_with_its_number_of_trials(grown):
+    assert grown.resumed == ["FINISHED"] * 3
+
+
+def test_a_tuning_grows_without_repeating_a_trial(grown):
+    assert len({state_of(trial)["job"] for trial in trials_of(grown.home)}) == 5
+    assert (grown.home / "trial-000/metrics.json").stat().st_mtime_ns == grown.first
+
+
+def test_a_tuning_names_its_best_trial_and_the_settings_that_mattered(grown):
+    assert f"irmanet train --like outputs/runs/tuning/{grown.best.name}\n" in grown.ended.out
+    assert "Which settings mattered" in grown.ended.out
+
+
+def test_optuna_neither_logs_nor_stores_its_study(grown):
+    assert "study" not in grown.ended.err + grown.logged
+    assert not [*grown.home.rglob("*.pkl")]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ((*COMMAND, "model.dropout=0.4"), "model.dropout was 0.2, not 0.4"),
+        ((*COMMAND, "model.batch_size=4,8"), "its values of model.batch_size differ"),
+        (("train", "-m", *AUTOENCODER, "seed=0,1", HERE), "holds a tuning"),
+        (("resume", "outputs/runs/tuning", "trainer.max_epochs=2"), "cannot change in a tuning"),
+    ],
+)
+def test_a_tunings_folder_takes_no_other_settings(irmanet, grown, command, message):
+    assert message in irmanet(*command, expect=1).err
+
+
+def test_the_best_trial_stands_for_its_tuning_in_a_report(irmanet, grown):
     outs = [word for suffix in ("html", "md", "tex", "csv") for word in ("--out", f"report.{suffix}")]
-    report = irmanet("report", home, *outs).out
+    report = irmanet("report", grown.home, *outs).out
     assert report.count("Test accuracy in %") + report.count("Mean test ") == 1
-    for text in (report, *((work / name).read_text() for name in outs[1::2])):
-        assert f"--like outputs/runs/tuning/{best.name}" in text.replace("-{}-", "--")
+    for text in (report, *((grown.work / name).read_text() for name in outs[1::2])):
+        assert f"--like outputs/runs/tuning/{grown.best.name}" in text.replace("-{}-", "--")
         assert "importance" in text
 
 
-def test_an_exhausted_space_ends_early_and_a_failed_trial_ends_nothing(irmanet, home):
-
+def test_an_exhausted_space_ends_early_and_a_failed_trial_ends_nothing(home):
     result = package.train(*TUNING, "model.mlp.lr=1e30,1e-3", HERE, "hydra.sweeper.n_trials=50")
 
     assert sorted(state_of(trial)["status"] for trial in trials_of(home)) == ["FAILED", "FINISHED"]
     assert result.runs == [result.best]
     assert state_of(result.best.folder)["swept"] == {"model.mlp.lr": "0.001"}
+
+
+def test_a_trial_that_lost_its_metrics_is_named_and_not_trained_again(irmanet, home):
+    irmanet("train", *TUNING, LR, HERE, "hydra.sweeper.n_trials=1")
+    (home / "trial-000/metrics.json").unlink()
+    shown = irmanet("resume", home, "hydra.sweeper.n_trials=2").out
+    assert "trial-000 has finished, but its metrics.json is gone" in shown
+    assert [(trial / "metrics.json").exists() for trial in trials_of(home)] == [False, True]
 
 
 def test_a_key_that_an_option_does_not_read_makes_no_further_trials(irmanet, home):

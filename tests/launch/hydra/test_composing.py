@@ -21,7 +21,7 @@ from irmanet.runs.config import RunConfig
 
 FOCAL = {"_target_": "my.Focal", "gamma": 2}
 FILES = {
-    "experiment/slots.yaml": "# @package _global_\nrecipe: {loss: plain, other: null}\naugment: {extra: []}\n"
+    "experiment/slots.yaml": "# @package _global_\nrecipe: {loss: plain}\naugment: {extra: []}\n"
     "trainer: {callbacks: {mine: {_target_: my.Old}}}",
     "experiment/focal.yaml": "# @package _global_\ndefaults: [slots, _self_]\n"
     "recipe: {loss: {_target_: my.Focal, gamma: 2}}",
@@ -62,7 +62,8 @@ def composed(mine, arguments):
 def test_a_mapping_takes_the_place_of_a_name_or_of_null(mine, arguments):
     assert composed(mine, arguments)[0]["recipe"]["loss"] == FOCAL
     if "recipe." in arguments:
-        assert composed(mine, arguments.replace("loss", "other"))[0]["recipe"]["other"] == FOCAL
+        on_null = arguments.replace("recipe.loss", "model.backbone")
+        assert composed(mine, on_null)[0]["model"]["backbone"] == FOCAL
 
 
 def test_parts_are_swept_listed_and_deleted_and_trainer_flags_need_no_plus(mine):
@@ -81,7 +82,7 @@ def test_the_listed_trainer_flags_are_lightnings():
     assert set(inspect.signature(Trainer).parameters) - set(TRAINER_FLAGS) == set()
 
 
-def test_a_users_own_groups_are_chosen_swept_and_referred_to(mine):
+def test_a_users_groups_are_chosen_swept_and_referred_to(mine):
     arguments = ["+site=cluster,desk", "+paths=fast,slow", "output_root=${paths.scratch}/out"]
     jobs = compose_launch([*arguments, "split.seed=${hydra:job.num}"], True, mine).jobs
     assert [(job.name, job.config.seed, job.config.output_root.parts[-2]) for job in jobs[1:3]] == [

@@ -21,9 +21,9 @@ def dimension(values):
     ],
 )
 def test_a_finite_dimension_lists_its_values(typed, values):
-    own = dimension(typed)
-    assert own.values() == values
-    assert Dimension(**own.model_dump(mode="json")).values() == values
+    tuned = dimension(typed)
+    assert tuned.values() == values
+    assert Dimension(**tuned.model_dump(mode="json")).values() == values
 
 
 @given(st.integers(-9, 9), st.integers(1, 20), st.sampled_from([-3, -1, 1, 2, 7]))
@@ -35,10 +35,10 @@ def test_a_range_holds_what_it_holds_in_a_grid(start, length, step):
 
 @given(st.floats(1e-6, 10), st.floats(1e-6, 10), st.floats(0, 1))
 def test_a_rounded_value_stays_in_its_interval_and_near_the_drawn_one(low, width, share):
-    own = dimension(f"interval({low},{low + width})")
+    tuned = dimension(f"interval({low},{low + width})")
     drawn = low + share * width
-    assert own.low <= float(own.text(drawn)) <= own.high
-    assert abs(float(own.text(drawn)) - drawn) <= width / 50
+    assert tuned.low <= float(tuned.text(drawn)) <= tuned.high
+    assert abs(float(tuned.text(drawn)) - drawn) <= width / 50
 
 
 @pytest.mark.parametrize(
