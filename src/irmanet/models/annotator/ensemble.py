@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import partial, reduce
+from functools import reduce
 from statistics import fmean
 from typing import Any, Literal, Protocol
 
@@ -182,10 +182,7 @@ class _Head(nn.Module):
         self, members: Sequence[Member], scheme: Scheme, classes: Sequence[str], combine: Combination
     ) -> None:
         super().__init__()
-        self.joint, self._combine = (
-            _Joint(members),
-            {"mean": partial(torch.mean, dim=0), "vote": _vote}[combine],
-        )
+        self.joint, self._combine = _Joint(members), _vote if combine == "vote" else _mean
         self.members = nn.ModuleList(nn.Sequential(member.head, member.calibration) for member in members)
         self._schemes = list(map(_task, members))
         labels = {
