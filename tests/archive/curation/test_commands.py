@@ -60,7 +60,7 @@ def test_an_audit_finds_each_kind_and_changes_no_file(irmanet, archive, images, 
     assert "&lt;img src=x" in page
 
     first = contents(work / "audit")
-    monkeypatch.setattr(Backbone, "overview", lambda *_: pytest.fail("it embedded again"))
+    monkeypatch.setattr(Backbone, "field_features", lambda *_: pytest.fail("it embedded again"))
     irmanet("audit", archive, "--out", "audit")
     assert contents(work / "audit") == first
 

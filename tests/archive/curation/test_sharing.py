@@ -42,7 +42,7 @@ def counting():
         patch.setattr("irmanet.launch.best_recipe.OVERRIDES", TINY_RECIPE)
         patch.setattr(images, "_decoded", decoding)
         patch.setattr(ops, "exposed_field", finding_field)
-        patch.setattr(Backbone, "overview", embedding)
+        patch.setattr(Backbone, "field_features", embedding)
         yield done
 
 
@@ -166,7 +166,7 @@ def test_an_interrupted_command_keeps_its_finished_batches(archive_of):
                 raise KeyboardInterrupt
             return embed(*arguments)
 
-        patch.setattr(Backbone, "overview", stopping)
+        patch.setattr(Backbone, "field_features", stopping)
         with pytest.raises(KeyboardInterrupt):
             archive_of(range(8)).features(48, range(8))
         patch.undo()
