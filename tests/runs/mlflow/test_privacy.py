@@ -57,7 +57,7 @@ def files_with_the_name(home):
     return {path.name for path in home.rglob("*") if path.is_file() and NAME.encode() in path.read_bytes()}
 
 
-def test_a_server_learns_no_name_unless_asked(mlflow_server, work, archive, irmanet, monkeypatch):
+def test_a_server_learns_no_name_unless_asked(mlflow_server, work, archive, pictures, irmanet, monkeypatch):
     home, port = mlflow_server
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
     first, second = (named_table(archive, work / f"{NAME}{number}") for number in (1, 2))

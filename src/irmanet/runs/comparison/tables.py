@@ -181,7 +181,7 @@ class Section:
         ]
         if rows:
             has_finding = any(run.positive for run in grid.runs)
-            what = f"figures ({finding_or_mean(grid.runs)})" if has_finding else "macro means over classes"
+            what = f"metrics ({finding_or_mean(grid.runs)})" if has_finding else "macro means over classes"
             title = f"{self._split.capitalize()} {what}: {grid.title}".removesuffix(": ")
             yield TextTable(title, header, rows, self._note(rows) + _how_to_name_a_finding(grid))
 
