@@ -47,9 +47,9 @@ def failed_once(tmp_path_factory, irmanet, warm):
 
 
 @pytest.fixture
-def failed(work, failed_once):
+def failed(tmp_path, monkeypatch, failed_once):
     """A run that has its stages, its checkpoints and its model, but no results yet."""
-    shutil.copytree(failed_once, work, dirs_exist_ok=True)
+    monkeypatch.chdir(shutil.copytree(failed_once, tmp_path, dirs_exist_ok=True))
 
 
 def put(*names, folder=RUN):
@@ -173,9 +173,9 @@ def test_a_users_metrics_do_not_finish_a_run(failed, irmanet):
     assert "FAILED" in irmanet("runs", RUN).out
 
 
-def test_what_a_user_logged_to_mlflow_outlasts_rm(failed, work, irmanet):
-    client = MlflowClient(open_store(work / "outputs"))
-    put("folds.csv", folder=work)
+def test_what_a_user_logged_to_mlflow_outlasts_rm(failed, tmp_path, irmanet):
+    client = MlflowClient(open_store(tmp_path / "outputs"))
+    put("folds.csv", folder=tmp_path)
     for folder in (None, "pictures"):
         client.log_artifact(state_of(RUN)["mlflow_run_id"], "folds.csv", folder)
     irmanet("rm", RUN, "--yes")
