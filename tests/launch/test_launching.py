@@ -210,7 +210,7 @@ def test_a_named_folder_takes_a_wider_grid_but_no_other_config(work, irmanet):
     irmanet(*sweep, "scheme=technical")
     irmanet(*sweep, "scheme=irma,technical")
     assert mlflow_statuses(work / "outputs/mlflow.db") == ["FINISHED"] * 2
-    assert "seed is 0, not 1" in irmanet(*sweep, "scheme=irma,technical", "seed=1", expect=1).err
+    assert "seed was 0, not 1" in irmanet(*sweep, "scheme=irma,technical", "seed=1", expect=1).err
     assert "holds a sweep" in irmanet("train", *FOREST, "hydra.run.dir=sweep", expect=1).err
     with locked(work / "sweep"):
         assert "in use" in irmanet(*sweep, "scheme=technical", expect=1).err

@@ -1,12 +1,13 @@
 """Checks a launch's new jobs, and gives each a run's folder, or the folder that it has already."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from irmanet.core import environment
 from irmanet.core.plugins.instantiate import packages_named
@@ -61,8 +62,8 @@ def check_job(job: Job, preflight: Preflight, run: Run | None = None) -> RunData
     subdir = JobConfig(job.hydra, job.config.as_dict(), Path()).setting("output_subdir")
     if subdir is not None and (subdir in ("", "..", *RESERVED_NAMES) or Path(subdir).name != subdir):
         raise IrmanetError(f"hydra.output_subdir={subdir} is not a free name in a run's folder. Use .hydra.")
-    if run and packages_named(run.stored_config) - packages_named(job.config.as_dict()):
-        raise IrmanetError(f"{run.path} names other code than this command does. Name another folder.")
+    if run:
+        require_same_code(run, job)
     data = preflight.check(job.config, run)
     if run is None:
         check_new_job(job.config)
@@ -122,19 +123,23 @@ def _present_runs(home: Path, request: Launch) -> dict[str, Run]:
         way_out = (
             "remove this one with `irmanet rm`" if hopeless else "continue this one with `irmanet resume`"
         )
-        difference = _differences(runs, request.jobs)
+        wanted = request.jobs[0].config.effective()
+        changes = [changed_settings(run.config.effective(), wanted) for run in runs]
+        difference = first_few(min(changes, key=len), "; ", limit=3) or "it was changed when it was resumed"
         raise IrmanetError(f"{home} holds another config ({difference}). Name another folder, or {way_out}.")
     return present
 
 
-def _differences(runs: Sequence[Run], jobs: Sequence[Job]) -> str:
-    wanted = jobs[0].config.effective()
-    stored = [run.config.effective() for run in runs]
-    differences = [
-        [f"{key} is {old.get(key)}, not {value}" for key, value in wanted.items() if old.get(key) != value]
-        for old in stored
-    ]
-    return first_few(min(differences, key=len), "; ", limit=3) or "it was changed when it was resumed"
+def changed_settings(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Describe each setting that has another value now."""
+    changed = [key for key in {**now, **before} if before.get(key) != now.get(key)]
+    return [f"{key} was {before.get(key)}, not {now.get(key)}" for key in changed]
+
+
+def require_same_code(run: Run, job: Job) -> None:
+    """Refuse to take up a folder whose config names packages that the user's command does not."""
+    if packages_named(run.stored_config) - packages_named(job.config.as_dict()):
+        raise IrmanetError(f"{run.path} names other code than this command does. Name another folder.")
 
 
 def create_run(home: Path, job: Job, data: RunData, multirun: bool) -> Run:

@@ -30,7 +30,7 @@ def remember(run: Run) -> None:
 
 
 def trusted_folders(runs: Sequence[Run], trust: Collection[str], with_hydra: bool = True) -> list[str]:
-    """Return the folders to import the runs' code from. Refuse a run neither the user's own nor trusted.
+    """Return the folders to import the runs' code from. The user must have launched or trust each.
 
     Args:
         with_hydra: False where only the runs' configs are used, and nothing of ``hydra.json``.
@@ -42,12 +42,12 @@ def trusted_folders(runs: Sequence[Run], trust: Collection[str], with_hydra: boo
         if needed and _mark(record, sorted(packages)).exists():
             folders += record.import_folders
         else:
-            require(run.path, needed, trust)
+            _require(run.path, needed, trust)
         folders += [str(Path.cwd())] if needed else []
     return folders
 
 
-def require(place: Path, packages: Collection[str], trust: Collection[str]) -> None:
+def _require(place: Path, packages: Collection[str], trust: Collection[str]) -> None:
     if untrusted := sorted(set(packages) - set(trust)):
         note = " (hydra stands for settings such as hydra.job.env_set)" if "hydra" in untrusted else ""
         raise IrmanetError(
@@ -64,7 +64,7 @@ def remember_launcher(launcher: Mapping[str, Any]) -> None:
 def require_launcher(sweep: Path, launcher: Mapping[str, Any], trust: Collection[str]) -> None:
     check_launcher(launcher)
     if any(map(launcher.get, _COMMANDS)) and not _mark(launcher).exists():
-        require(sweep, ["hydra"], trust)
+        _require(sweep, ["hydra"], trust)
 
 
 def remember_tuning(command: Mapping[str, Any]) -> None:
@@ -74,7 +74,7 @@ def remember_tuning(command: Mapping[str, Any]) -> None:
 def require_tuning(home: Path, command: Mapping[str, Any], trust: Collection[str]) -> None:
     """Require trust in a tuning's stored command, since its overrides can name any code for new trials."""
     if not _mark(command).exists():
-        require(home, ["hydra"], trust)
+        _require(home, ["hydra"], trust)
 
 
 def _packages(run: Run) -> set[str]:

@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from irmanet.core.fingerprints import fingerprint
-from irmanet.core.plugins.instantiate import importing_from, packages_named
+from irmanet.core.plugins.instantiate import importing_from
 from irmanet.core.settings import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, READ_REDUCED, sets_key
 from irmanet.core.signals import stop_request
 from irmanet.core.terminal import log, print_table
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.metrics import MACRO_MEANS, PRECISION_RANKS, annotation_metrics, error_name
 from irmanet.irma.schemes import positive_class
-from irmanet.launch.folders import check_job, create_run, take_up
+from irmanet.launch.folders import changed_settings, check_job, create_run, require_same_code, take_up
 from irmanet.launch.hydra.composing import Job, Launch
 from irmanet.launch.hydra.internals import Override, quoted
 from irmanet.launch.hydra.job import read_record
+from irmanet.launch.hydra.overrides import PATH_KEYS
 from irmanet.launch.hydra.search_space import Sweeper
 from irmanet.launch.launchers import jobs_at_once
 from irmanet.launch.preflight import Preflight
@@ -33,7 +34,6 @@ from irmanet.runs.run_data import RunData
 # So many invalid points in a row have a common cause, such as data that has changed.
 _MOST_INVALID = 20
 _RETRIEVAL = ("accuracy", "map", *(f"precision_at_{rank}" for rank in PRECISION_RANKS))
-_PATHS = (*LOCATION_KEYS, "output_root", "code_table")
 
 
 def plan_tuning(request: Launch, preflight: Preflight) -> Callable[[Path], Jobs]:
@@ -88,7 +88,7 @@ def reopen_tuning(home: Path, overrides: Sequence[Override], trust: Collection[s
     if refused := changes.keys() - ({*HARDWARE_KEYS, *LOCATION_KEYS, *CIRCUMSTANCES} - tuned):
         raise IrmanetError(
             f"{min(refused)} cannot change in a tuning, whose trials must stay comparable. For more trials, "
-            "add hydra.sweeper.n_trials=N. To train one of them further, resume its own folder."
+            "add hydra.sweeper.n_trials=N. To train a trial further, resume that trial's folder."
         )
     sized = {o.key_or_group.rpartition(".")[2]: o.value() for o in overrides if sizes(o)}
     fixed = [*tuning.command.fixed, *map(_from_anywhere, changes.values())]
@@ -126,10 +126,8 @@ class Trials(Jobs):
                 yield [trial.run for trial in batch]
             batch, left = [tuning.trial(trial.run) for trial in batch], []
             trials |= {trial.number: trial for trial in batch}
-            if unranked := [t.run for t in batch if t.status == "FINISHED" and t.value is None]:
-                raise IrmanetError(
-                    f"{unranked[0].path} has no {tuning.metric}. Name another hydra.sweeper.metric."
-                )
+            if run := next((t.run for t in batch if t.status == "FINISHED" and t.value is None), None):
+                raise IrmanetError(f"{run.path} has no {tuning.metric}. Name another hydra.sweeper.metric.")
             if not all(trial.ended for trial in batch):
                 return  # The launcher failed, and would do so again.
         self._complete = True
@@ -168,15 +166,13 @@ class Trials(Jobs):
 
     def _add(self, trials: Sequence[Trial], number: int) -> Trial | None:
         """Give a folder to the first point that Optuna proposes and that is valid and has not been tried."""
-        tuning, invalid = self._tuning, 0
+        tuning, invalid, tried = self._tuning, 0, [trial.point for trial in trials]
         _require_unchanged(tuning)
         if not self._has_added:
             _follow_first_trial(tuning, tuning.corner().config, self.preflight)
         for point in proposals(tuning, trials, number):
             stop_request.raise_if_stopped()
-            if any(
-                known.items() <= point.items() for known in [*(t.point for t in trials), *self._passed_over]
-            ):
+            if any(known.items() <= point.items() for known in [*tried, *self._passed_over]):
                 continue
             try:
                 job = tuning.compose(point, number)
@@ -214,10 +210,9 @@ def _take_up_folder(tuning: Tuning, stored: Tuning | None) -> None:
         return
     if not stored:
         raise IrmanetError(f"{home} holds runs that are not those of a tuning. Name another folder.")
-    spaces = [{d.key: d for d in one.command.dimensions} for one in (stored, tuning)]
-    other = [key for key in spaces[0] | spaces[1] if spaces[0].get(key) != spaces[1].get(key)]
-    difference = f"its values of {other[0]} differ" if other else ""
-    difference = difference or _differences(stored.reference, tuning.reference)
+    old, new = ({d.key: d for d in one.command.dimensions} for one in (stored, tuning))
+    changes = [f"its values of {key} differ" for key in old | new if old.get(key) != new.get(key)]
+    difference = first_few(changes or changed_settings(stored.reference, tuning.reference), "; ", limit=3)
     if difference or stored.validation != tuning.validation:
         raise IrmanetError(
             f"{home} holds another tuning ({difference or 'its validation images differ'}). "
@@ -225,8 +220,7 @@ def _take_up_folder(tuning: Tuning, stored: Tuning | None) -> None:
         )
     for trial in (trial for trial in tuning.trials() if not trial.run.finished):
         job = tuning.compose(trial.point, trial.number)
-        if packages_named(trial.run.stored_config) - packages_named(job.config.as_dict()):
-            raise IrmanetError(f"{trial.run.path} names other code than this command. Name another folder.")
+        require_same_code(trial.run, job)
         take_up(trial.run, job, home)
 
 
@@ -306,9 +300,7 @@ def _settings_of(job: Job) -> dict[str, Any]:
 def _reading_as_it_began(tuning: Tuning, reference: Mapping[str, Any]) -> Tuning:
     """Keep reading images at full size if the tuning's trials did, unless its command says otherwise."""
     command = tuning.command
-    is_named = sets_key(command.fixed, READ_REDUCED) or READ_REDUCED in {
-        dimension.key for dimension in command.dimensions
-    }
+    is_named = sets_key(command.fixed, READ_REDUCED) or any(d.key == READ_REDUCED for d in command.dimensions)
     if READ_REDUCED in reference or is_named or not tuning.corner().config.read_reduced:
         return tuning
     command = command.model_copy(update={"fixed": [*command.fixed, f"{READ_REDUCED}=false"]})
@@ -318,22 +310,17 @@ def _reading_as_it_began(tuning: Tuning, reference: Mapping[str, Any]) -> Tuning
 def _require_unchanged(tuning: Tuning, apart_from: Collection[str] = ()) -> dict[str, Any]:
     """Compose the tuning's reference settings again, and refuse them if configs or user code have changed."""
     now = _settings_of(tuning.corner())
-    if changed := _differences(tuning.reference | {key: now.get(key) for key in apart_from}, now):
+    if changed := changed_settings(tuning.reference | {key: now.get(key) for key in apart_from}, now):
         raise IrmanetError(
-            f"The configs have changed since the tuning in {tuning.home} began ({changed}). Put them back, "
-            "or start a new tuning."
+            f"The configs have changed since the tuning in {tuning.home} began "
+            f"({first_few(changed, '; ', limit=3)}). Put them back, or start a new tuning."
         )
     return now
 
 
-def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
-    changed = [key for key in {**before, **now} if before.get(key) != now.get(key)]
-    return first_few([f"{key} was {before.get(key)}, not {now.get(key)}" for key in changed], "; ", limit=3)
-
-
 def _from_anywhere(override: Override) -> str:
     """Make an override's path absolute, since trials are composed in the folder where tuning began."""
-    is_path = override.key_or_group in _PATHS and override.value() is not None
+    is_path = override.key_or_group in PATH_KEYS and override.value() is not None
     return f"{override.key_or_group}={quoted(str(_path(override)))}" if is_path else str(override.input_line)
 
 

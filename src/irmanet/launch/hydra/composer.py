@@ -92,7 +92,7 @@ class Composer:
             try:
                 loaded[key] = pickle.dumps(self._loader.load(lines, self._search_path))
             except KeyError as error:
-                if type(error) is not KeyError:  # OmegaConf has subclasses of its own.
+                if type(error) is not KeyError:  # OmegaConf raises subclasses of KeyError.
                     raise
                 raise IrmanetError(f"hydra.job.env_copy names {error.args[0]}, which is not set.") from None
         config = pickle.loads(loaded[key])
@@ -150,7 +150,7 @@ def values_of(config: DictConfig, resolve: bool = False, without: Sequence[str] 
     if resolve:
         return {key: resolved(config, key) for key in keys}
     nodes = dict(config.items_ex(resolve=False, keys=keys))
-    return {key: OmegaConf.to_container(n) if OmegaConf.is_config(n) else n for key, n in nodes.items()}
+    return {str(key): OmegaConf.to_container(n) if OmegaConf.is_config(n) else n for key, n in nodes.items()}
 
 
 def resolved(config: DictConfig, key: str) -> Any:

@@ -45,7 +45,7 @@ class HydraJob(Settings):
 
     Attributes:
         hydra: Hydra's part of the config. It is unresolved, so it holds no value of ``${oc.env:...}``.
-        context: The user's own top-level keys, which the ``hydra`` node may refer to.
+        context: The user's top-level keys, which the ``hydra`` node may refer to.
         in_folder: The job's values that name its folder, by key.
         import_folders: Where a ``_target_``'s module is looked for, after the installed ones.
     """
@@ -59,13 +59,18 @@ class HydraJob(Settings):
 
 def placed(value: Any, folder: Path) -> Any:
     """Replace the placeholders in a value with the folders of the job and its sweep."""
+    return map_strings(
+        value, lambda text: text.replace(OUTPUT_DIR, str(folder)).replace(SWEEP_DIR, str(folder.parent))
+    )
+
+
+def map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    """Apply ``change`` to each string in nested mappings and lists."""
     if isinstance(value, Mapping):
-        return {key: placed(item, folder) for key, item in value.items()}
+        return {key: map_strings(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [placed(item, folder) for item in value]
-    if isinstance(value, str):
-        return value.replace(OUTPUT_DIR, str(folder)).replace(SWEEP_DIR, str(folder.parent))
-    return value
+        return [map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def to_keep(hydra: DictConfig) -> dict[str, Any]:

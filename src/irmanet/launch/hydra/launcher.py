@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,7 +14,7 @@ from irmanet.core.plugins.instantiate import TARGET, literal
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composer import resolved
 from irmanet.launch.hydra.internals import Override, as_current, hydra_loader, quoted
-from irmanet.launch.hydra.job import HydraJob, read_record
+from irmanet.launch.hydra.job import HydraJob, map_strings, read_record
 from irmanet.launch.hydra.overrides import config_dir_entries
 from irmanet.runs.folder import Run
 
@@ -32,19 +33,11 @@ def uses_submitit(launcher: Mapping[str, Any]) -> bool:
 def to_store(config: DictConfig) -> dict[str, Any]:
     """Return the launcher's config to store, with the Hydra values filled in that are fixed at launch."""
 
-    def filled(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: filled(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(filled, value))
-        if isinstance(value, str):
-            return _FIXED.sub(
-                lambda found: str(OmegaConf.select(config.hydra, found[1], default=found[0])), value
-            )
-        return value
+    def fixed(found: re.Match[str]) -> str:
+        return str(OmegaConf.select(config.hydra, found[1], default=found[0]))
 
     with as_current(config):
-        return filled(OmegaConf.to_container(config.hydra.launcher))
+        return map_strings(OmegaConf.to_container(config.hydra.launcher), partial(_FIXED.sub, fixed))
 
 
 def for_each_job(

@@ -16,10 +16,9 @@ from irmanet.launch.hydra.internals import hydra_loader, parse_overrides, quoted
 PATH_KEYS = (*LOCATION_KEYS, "output_root", "code_table", "hydra.run.dir", "hydra.sweep.dir")
 _HYDRAS_GROUPS = ("hydra/launcher", "hydra/sweeper", "hydra/sweeper/sampler")
 _FILLED_IN = ("hydra.runtime", "hydra.overrides", "hydra.help", "hydra.hydra_help")
-_ONE_VALUE = (
-    *("output_root", "code_table", "hydra.run.dir", "hydra.sweep.dir", "hydra.sweep.subdir"),
-    *("tracking.experiment", "data.patient", "data.image", "data.split", "scheme.separator"),
-    "data.patient_pattern",
+_TEXT_KEYS = (
+    *("hydra.sweep.subdir", "tracking.experiment", "scheme.separator"),
+    *("data.patient", "data.patient_pattern", "data.image", "data.split"),
 )
 
 
@@ -32,7 +31,7 @@ def with_quoted_paths(arguments: Sequence[str], multirun: bool) -> list[str]:
     for argument in arguments:
         key, equals, value = argument.partition("=")
         name = key.lstrip("+")
-        if name in (*LOCATION_KEYS, *_ONE_VALUE) and value != "null" and not re.match(r"['\"]|$", value):
+        if name in (*PATH_KEYS, *_TEXT_KEYS) and value != "null" and not re.match(r"['\"]|$", value):
             several = multirun and name in LOCATION_KEYS and "${" not in value
             several = several and not Path(value).expanduser().exists()
             value = ",".join(map(quoted, value.split(",") if several else [value]))
@@ -61,7 +60,7 @@ def completions(prefix: str, words: Sequence[str], config_dir: Path | None) -> l
         words: The rest of the line. Its choices of options decide which keys there are, and nothing in
             their files is resolved.
     """
-    search_path = [f"file://{config_dir.expanduser().resolve()}"] if config_dir else []
+    search_path = config_dir_entries(config_dir and config_dir.expanduser())
     key, equals, value = prefix.partition("=")
     name = key.lstrip("+~")
     with hydra_loader() as loader:
