@@ -111,8 +111,8 @@ def test_the_hierarchys_loss_is_the_cross_entropy_of_each_levels_nodes():
 
 def test_smoothing_goes_to_relatives():
     errors = torch.tensor([[0, 0.05, 1], [0.05, 0, 1], [1, 1, 0]])
-    own, relative, stranger = ClassLoss(torch.ones(3), 0.2, errors).targets[0].tolist()
-    assert (own + relative + stranger, stranger) == pytest.approx((1, 0), abs=1e-4)
+    itself, relative, stranger = ClassLoss(torch.ones(3), 0.2, errors).targets[0].tolist()
+    assert (itself + relative + stranger, stranger) == pytest.approx((1, 0), abs=1e-4)
     assert 0.05 < relative < 0.1
 
 

@@ -90,7 +90,7 @@ def test_clahe_of_mixed_sizes_in_one_batch_is_that_of_each(device, shapes, limit
     torch.manual_seed(0)
     images = [ops.to_bytes(torch.rand(1, *shape) * torch.linspace(0, 1, shape[1])) for shape in shapes]
     for image, together in zip(
-        images, ops.clahe_of_each([own.to(device) for own in images], limit), strict=True
+        images, ops.clahe_of_each([image.to(device) for image in images], limit), strict=True
     ):
         alone = 255 * ops.clahe(ops.to_unit(image)[None], limit)[0]
         assert (together.cpu() - alone).abs().max() < 0.501
@@ -138,9 +138,11 @@ def plain_nl_means(image, strength):
         patches = {
             (v, u): padded[y + v + 4 : y + v + 13, x + u + 4 : x + u + 13] for v in offsets for u in offsets
         }
-        own = patches.pop((0, 0))
-        weights = [np.exp(-(kernel * (patch - own) ** 2).sum() / strength**2) for patch in patches.values()]
-        values = [patch[4, 4] for patch in (*patches.values(), own)]
+        middle = patches.pop((0, 0))
+        weights = [
+            np.exp(-(kernel * (patch - middle) ** 2).sum() / strength**2) for patch in patches.values()
+        ]
+        values = [patch[4, 4] for patch in (*patches.values(), middle)]
         result[y, x] = np.average(values, weights=[*weights, max(*weights, 1e-15)])
     return result
 

@@ -66,10 +66,10 @@ def test_an_ensemble_combines_a_label_among_the_members_that_know_it(combine):
         Annotator.of_ensemble(Ensemble(members, combine)),
         torch.randn(200, 4, generator=torch.manual_seed(0)),
     )
-    own, combined = [one(inputs)[1].numpy() for one in members], ensemble(inputs.repeat(1, 3))[1].numpy()
-    assert combined[:, 2] == pytest.approx(own[1][:, 2], abs=1e-5)
+    alone, combined = [one(inputs)[1].numpy() for one in members], ensemble(inputs.repeat(1, 3))[1].numpy()
+    assert combined[:, 2] == pytest.approx(alone[1][:, 2], abs=1e-5)
     if combine == "mean":
-        assert combined[:, :2] == pytest.approx(np.mean([rows[:, :2] for rows in own], 0), abs=1e-5)
+        assert combined[:, :2] == pytest.approx(np.mean([rows[:, :2] for rows in alone], 0), abs=1e-5)
     else:
-        votes = sum(one.thresholds.given(rows)[:, :2] for one, rows in zip(members, own, strict=True))
+        votes = sum(one.thresholds.given(rows)[:, :2] for one, rows in zip(members, alone, strict=True))
         assert np.array_equal(ensemble.thresholds.given(combined)[:, :2], votes >= 2)
