@@ -36,7 +36,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def without_figures(text):
+def without_decimals(text):
     """Decimals may differ between machines, and the width of a table's columns with them."""
     return " ".join(re.sub(r"\d+\.\d+", "#", text).split())
 
@@ -106,7 +106,7 @@ def test_the_tutorial_prints_and_writes_what_it_says(tmp_path):
             assert (tmp_path / "demo/labels.csv").read_text("utf-8-sig").startswith(block.content)
         else:
             for line in block.content.splitlines():
-                assert without_figures(line) in without_figures(printed)
+                assert without_decimals(line) in without_decimals(printed)
 
     run = tmp_path / "outputs/runs/first/scheme=irma"
     for file in (run / "confusion.png", run / "pictures/mistakes.png", tmp_path / "outputs/report.html"):

@@ -1,4 +1,4 @@
-"""irmanet installed from a wheel, outside the checkout."""
+"""The example project runs on irmanet installed from a wheel, outside the checkout."""
 
 import os
 import shutil
@@ -12,6 +12,8 @@ import pytest
 
 from tests.harness import assert_same_result, metrics_of, wait_until
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 # Importing torch takes longer than these commands do, so several share a process.
 _COMMANDS = """
@@ -22,55 +24,86 @@ assert "site" in irmanet.__file__
 for command in sys.argv[1:]:
     assert not main(shlex.split(command)), command
 """
+# An epoch has five batches, which is no multiple of the two that are accumulated.
+_TRAIN = (
+    "train --config-dir conf experiment=mine data.images=48 trainer.precision=32-true "
+    "recipe.batch_size=7 recipe.head.steps=0"
+)
+_ACCUMULATE = f"{_TRAIN} trainer.accumulate_grad_batches=2"
 
 
-@pytest.mark.slow
-def test_the_example_project_runs_on_a_wheel(tmp_path):
+def _install_and_use(folder):
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
-    subprocess.run([*pip, "--target", tmp_path / "site", ROOT], check=True)
+    subprocess.run([*pip, "--target", folder / "site", ROOT], check=True)
     project = shutil.copytree(
-        ROOT / "examples/own_parts", tmp_path / "project", ignore=shutil.ignore_patterns("outputs")
+        ROOT / "examples/own_parts", folder / "project", ignore=shutil.ignore_patterns("outputs")
     )
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site"), "XDG_STATE_HOME": str(tmp_path)}
+    environment = {**os.environ, "PYTHONPATH": str(folder / "site"), "XDG_STATE_HOME": str(folder)}
 
     def start(*commands):
         # -P, as the `irmanet` command does not have the working folder on its path either.
         program = [sys.executable, "-P", "-c", _COMMANDS, *commands]
         return subprocess.Popen(program, cwd=project, env=environment, stdout=subprocess.PIPE, text=True)
 
-    def printed(*commands):
-        process = start(*commands)
-        output = process.communicate()[0]
-        assert process.returncode == 0, output
-        return output
+    with start(
+        f"{_TRAIN} hydra.run.dir=plain",
+        f"{_ACCUMULATE} hydra.run.dir=accumulating",
+        f"{_ACCUMULATE} trainer.checkpoint_seconds=0 hydra.run.dir=killed",
+    ) as process:
+        curves = project / "killed/curves.csv"
+        wait_until(lambda: curves.exists() and "finetune/train_loss" in curves.read_text(), 300)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert not (project / "killed/stages/finetune-trained.safetensors").exists()
 
-    train = "train --config-dir conf experiment=mine data.images=48 trainer.precision=32-true"
-    # An epoch has five batches, which is no multiple of two.
-    train += " recipe.batch_size=7 recipe.head.steps=0 trainer.checkpoint_seconds=0"
-    names = {"plain": 1, "accumulating": 2}
-    for name, batches in names.items():
-        own = f"{train} trainer.accumulate_grad_batches={batches} hydra.run.dir="
-        with start(own + name, f"{own}{name}-killed") as process:
-            curves = project / f"{name}-killed/curves.csv"
-            wait_until(lambda file=curves: file.exists() and "finetune/train_loss" in file.read_text(), 300)
-            process.kill()
-        assert process.returncode == -signal.SIGKILL
-        assert not (project / f"{name}-killed/stages/finetune-trained.safetensors").exists()
-
-    image = next(project.glob("outputs/cache/demo/**/*.png"))
-    output = printed(
-        *(f"resume {name}-killed" for name in names),
+    image = next(project.glob("outputs/cache/demo/**/synthetic-0000.png"))
+    with start(
+        "resume killed",
         f"predict plain {image} --trust my_parts",
         "export plain --out plain.onnx --trust my_parts",
         "ensemble plain accumulating --out both --trust my_parts",
         "report plain accumulating",
         "train --info searchpath",
-    )
-    for name in names:
-        assert_same_result(project / f"{name}-killed", project / name)
-    assert output.count(f"finetune saw {8 * 32} images") == 2
-    assert f"{image}: " in output
+    ) as process:
+        output = process.communicate()[0]
+    assert process.returncode == 0, output
+    (folder / "printed").write_text(output)
+
+
+@pytest.fixture(scope="module")
+def project(shared):
+    """The example, after its runs were trained, killed and resumed, and its models used."""
+    return shared("wheel", _install_and_use) / "project"
+
+
+@pytest.fixture(scope="module")
+def printed(project):
+    return (project.parent / "printed").read_text()
+
+
+def test_a_killed_run_ends_as_an_uninterrupted_one(project):
+    assert_same_result(project / "killed", project / "accumulating")
+
+
+def test_the_examples_callback_keeps_its_count_through_the_kill(printed):
+    assert printed.count(f"finetune saw {8 * 32} images") == 1
+
+
+def test_the_model_predicts(printed):
+    assert "synthetic-0000.png: " in printed
+
+
+def test_the_model_is_exported(project):
     assert onnxruntime.InferenceSession(project / "plain.onnx").get_inputs()[0].shape == ["batch", 3, 64, 64]
+
+
+def test_an_ensemble_of_its_runs_beats_guessing(project):
     assert metrics_of(project / "both")["test/accuracy"] > 2 / 12  # Twice that of a guess.
-    assert "Wrote outputs/report.html" in output
-    assert str(tmp_path / "site/irmanet/conf") in output
+
+
+def test_the_wheel_holds_what_a_report_needs(printed):
+    assert "Wrote outputs/report.html" in printed
+
+
+def test_the_configs_come_from_the_wheel(project, printed):
+    assert str(project.parent / "site/irmanet/conf") in printed

@@ -1,5 +1,6 @@
 """Stops a run with a real signal at an exact moment, which another process could not time."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -59,6 +60,7 @@ def _run_until(arguments, folder, pattern, sent):
         if event == "os.rename" and unsent and any(folder.glob(pattern)):
             os.kill(os.getpid(), unsent.pop())
 
+    gc.freeze()  # Or a collection would copy every page of the forked imports.
     os.chdir(folder)
     sys.addaudithook(before_rename)
     with drawing(False):

@@ -156,6 +156,11 @@ def stopped(irmanet, *command):
         irmanet(*command)
 
 
+def curve(run, metric):
+    """A metric of fine-tuning, by step."""
+    return {step: value for (name, step), value in curves_of(run).items() if name == f"finetune/{metric}"}
+
+
 def edit(file, old, new):
     file.write_text(file.read_text().replace(old, new))
 
@@ -382,10 +387,8 @@ def test_lightnings_flags_and_loggers_reach_the_trainer_and_stay_in_their_job(wo
     flags += ["trainer.check_val_every_n_epoch=2", "trainer.profiler={_target_:simple,filename:times}"]
     logger = "trainer.loggers.csv._target_=pytorch_lightning.loggers.CSVLogger"
     irmanet("train", *TIMM, *flags, logger, "recipe.loss=focal", "trainer.max_epochs=4", "hydra.run.dir=run")
-    steps = {name: [] for name in ("finetune/train_loss", "finetune/val_loss")}
-    for name, step in curves_of(work / "run"):
-        steps.get(name, []).append(step)
-    assert list(steps.values()) == [[2, 4, 6, 8], [4, 8]]
+    assert list(curve(work / "run", "train_loss")) == [2, 4, 6, 8]
+    assert list(curve(work / "run", "val_loss")) == [4, 8]
     logs = work / "run/logs/finetune/version_0"
     assert "val_loss" in (logs / "metrics.csv").read_text()
     assert "run_training_batch" in next(logs.glob("*times.txt")).read_text()
@@ -393,11 +396,12 @@ def test_lightnings_flags_and_loggers_reach_the_trainer_and_stay_in_their_job(wo
 
 
 def test_patience_stops_fine_tuning_and_the_best_epoch_is_kept(work, irmanet):
-    unsteady = ("train", *TIMM, "recipe.schedule=constant", "recipe.lr=0.05", "recipe.loss=weighted")
+    unsteady = ("train", *TIMM, "recipe.schedule=constant", "recipe.lr=0.003", "recipe.loss=weighted")
+    unsteady += ("trainer.limit_train_batches=2",)
     irmanet(
         *unsteady, "trainer.max_epochs=40", "trainer.patience=2", "trainer.keep=best", "hydra.run.dir=best"
     )
-    losses = [value for (name, _), value in curves_of(work / "best").items() if name == "finetune/val_loss"]
+    losses = list(curve(work / "best", "val_loss").values())
     best = losses.index(min(losses)) + 1
     assert len(losses) == best + 2 < 40
     irmanet(*unsteady, f"trainer.max_epochs={best}", "hydra.run.dir=short")
