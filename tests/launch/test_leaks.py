@@ -56,6 +56,10 @@ def assert_triples_stay_together(splits):
 def test_check_sees_a_patient_in_two_splits_whatever_the_column_is_called(irmanet, archive, column):
     rewrite(archive, ["image", "irma_code", "split", column], lambda at, row: [*row.values(), at % 13])
     assert "same patient as" in irmanet("check", archive, expect=1).out
+
+
+def test_a_column_can_be_declared_to_name_no_patients(irmanet, archive):
+    rewrite(archive, ["image", "irma_code", "split", "MRN"], lambda at, row: [*row.values(), at % 13])
     assert "0 across the split" in irmanet("check", archive, "data.patient=none").out
 
 

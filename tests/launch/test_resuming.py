@@ -2,7 +2,7 @@
 
 import resource
 import shutil
-import signal
+from signal import SIGINT, SIGKILL, SIGTERM, raise_signal
 from unittest.mock import Mock
 
 import pytest
@@ -72,22 +72,31 @@ def test_a_run_stopped_at_every_step_ends_as_an_uninterrupted_one(
     assert_mirrored(work / RUN, STORE)
 
 
-@pytest.mark.parametrize(
-    ("method", "sent", "moments"),
-    [
-        ("network", "SIGKILL", ["stages/features-*", "stages/head-*", "stages/finetune-*"]),
-        ("network", "SIGTERM", ["checkpoints/last.ckpt", "stages/head-*"]),
-        ("autoencoder", "SIGKILL", ["checkpoints/last.ckpt", "stages/autoencoder-*"]),
-        ("autoencoder", "SIGINT", ["stages/autoencoder-*", "stages/mlp-*"]),
-        ("discriminant", "SIGTERM", ["stages/features-*"]),
-        ("forest", "SIGKILL", ["stages/vocabulary-*", "stages/trees-*", "model"]),
-    ],
-)
-def test_resume_after_a_kill_gives_the_same_weights(work, irmanet, trained, method, sent, moments):
+# For each method, the files whose appearance brings a signal. After each signal the run is resumed.
+SIGNALS = {
+    "network": {
+        "stages/features-*": SIGKILL,
+        "checkpoints/last.ckpt": SIGTERM,
+        "stages/head-*": SIGKILL,
+        "stages/finetune-*": SIGKILL,
+    },
+    "autoencoder": {
+        "checkpoints/last.ckpt": SIGKILL,
+        "checkpoints/previous.ckpt": SIGINT,
+        "stages/autoencoder-*": SIGKILL,
+        "stages/mlp-*": SIGINT,
+    },
+    "discriminant": {"stages/features-*": SIGTERM},
+    "forest": {"stages/vocabulary-*": SIGKILL, "stages/trees-*": SIGKILL, "model": SIGKILL},
+}
+
+
+@pytest.mark.parametrize("method", SIGNALS)
+def test_resume_after_a_kill_gives_the_same_weights(work, irmanet, trained, method):
     command = ("train", *METHODS[method], EVERY_STEP, f"hydra.run.dir={RUN}")
-    for written in moments:
-        kill(*command, once=f"{RUN}/{written}", sent=signal.Signals[sent])
-        assert mlflow_statuses(STORE) == ["RUNNING" if sent == "SIGKILL" else "KILLED"]
+    for written, sent in SIGNALS[method].items():
+        kill(*command, once=f"{RUN}/{written}", sent=sent)
+        assert mlflow_statuses(STORE) == ["RUNNING" if sent == SIGKILL else "KILLED"]
         command = ("resume", RUN)
     irmanet(*command)
     assert_same_result(work / RUN, trained(method))
@@ -112,7 +121,7 @@ def test_a_signal_that_a_library_turns_into_another_error_is_still_a_stop(
 ):
     def as_when_reading_tensors(*arguments, **options):
         try:
-            signal.raise_signal(signal.SIGINT)
+            raise_signal(SIGINT)
         except BaseException:
             raise ValueError("could not determine the shape of object") from None
 
