@@ -396,7 +396,7 @@ def test_lightnings_flags_and_loggers_reach_the_trainer_and_stay_in_their_job(wo
 
 
 def test_patience_stops_fine_tuning_and_the_best_epoch_is_kept(work, irmanet):
-    unsteady = ("train", *TIMM, "recipe.schedule=constant", "recipe.lr=0.003", "recipe.loss=weighted")
+    unsteady = ("train", *TIMM, "recipe.schedule=constant", "recipe.lr=0.01", "recipe.loss=weighted")
     unsteady += ("trainer.limit_train_batches=2",)
     irmanet(
         *unsteady, "trainer.max_epochs=40", "trainer.patience=2", "trainer.keep=best", "hydra.run.dir=best"
