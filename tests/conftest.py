@@ -2,6 +2,7 @@ import gc
 import io
 import os
 import shutil
+import sys
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,8 +31,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+_frozen = {"modules": 0}
+
+
+def _freeze_imports():
+    """Keep the garbage collector, which every fold calls, from going through all that is imported."""
+    gc.collect()
+    gc.freeze()
+    _frozen["modules"] = len(sys.modules) + 50
+
+
 def pytest_collection_finish():
-    gc.freeze()  # Or each collection, of which every fold makes one, would go through all that is imported.
+    _freeze_imports()
 
 
 def pytest_runtest_setup(item):
@@ -40,6 +51,8 @@ def pytest_runtest_setup(item):
 
 
 def pytest_runtest_teardown():
+    if len(sys.modules) > _frozen["modules"]:  # Libraries that the product imports late.
+        _freeze_imports()
     stop_request.received.clear()  # A test's signal must not stop the next test in this process.
 
 
