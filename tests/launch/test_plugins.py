@@ -271,7 +271,7 @@ def test_an_edited_backbone_reuses_neither_a_sweep_nor_its_features(lab, work, i
     irmanet(*frozen, "hydra.sweep.dir=sweep")
     before = len(list(work.glob(features)))
     edit(lab / "helpers.py", "* 2", "+ 1")
-    assert "sources.lab.helpers is" in irmanet(*frozen, "hydra.sweep.dir=sweep", expect=1).err
+    assert "sources.lab.helpers was" in irmanet(*frozen, "hydra.sweep.dir=sweep", expect=1).err
     irmanet(*frozen, "hydra.sweep.dir=edited")
     assert len(list(work.glob(features))) == 2 * before > 0
 
@@ -438,10 +438,10 @@ def test_a_class_of_the_caller_trains_and_its_changes_are_noticed(lab, work, irm
     assert package.train(*command).metrics == package.train(*command).metrics
     if not file:
         caller.WEIGHT = 2
-        with pytest.raises(IrmanetError, match=r"sources\.__main__\.Focal is"):
+        with pytest.raises(IrmanetError, match=r"sources\.__main__\.Focal was"):
             package.train(*command)
     edit(lab / "helpers.py", "* 2", "* 3")
-    with pytest.raises(IrmanetError, match=r"sources\.lab\.helpers is"):
+    with pytest.raises(IrmanetError, match=r"sources\.lab\.helpers was"):
         package.train(*command)
     del caller.Focal
     assert "name my_parts.Focal" in irmanet("resume", "run", "trainer.max_epochs=2", expect=1).err
