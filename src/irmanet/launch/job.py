@@ -108,7 +108,7 @@ def _train(run: Run, config: RunConfig, data: RunData, tracker: Tracker) -> None
         start = Fitted(trained, spare=Checkpoints(earlier).spare())
         fitted, scores = plan.run_fold(splits[config.continues.fold], cache, runner, start)
     else:
-        fitted, scores = plan.run(splits, cache, runner)
+        fitted, scores = plan.run_folds(splits, cache, runner)
     stop_request.raise_if_stopped()  # Python drops an exception that is raised in a finaliser.
     write_split(run.path, dataset, scores.split)
     write_seen(run.path, dataset, scores.split, seen_before(config.method.network))

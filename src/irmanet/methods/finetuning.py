@@ -1,11 +1,11 @@
 """Fine-tuning a pretrained network in two phases: the new head, then everything."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
-from torch import Tensor, nn
+from torch import nn
 
 from irmanet.core.plugins.registry import Choice, arguments_of, name_of
 from irmanet.core.settings import Fraction, Settings
@@ -181,10 +181,12 @@ class FineTuning(Method):
             spare.load_state_dict(task.start.spare)
         key = [task.cache.key(annotator.prepare), backbone.arguments, tensors_digest(backbone.state_dict())]
         shaped_by = [key, task.labels_key, task.seed, recipe, self.augment, self.sampling]
-
-        def train_phase(name: str, features: Tensor | None = None) -> None:
-            """Train on the images, or on the frozen backbone's ``features`` if they are given."""
-            on_images, frozen = features is None, name == "head"
+        features = None
+        for name in self._phases(task):
+            frozen = name == "head"
+            # The head alone can train on the frozen backbone's features, which are computed once.
+            on_images = not (frozen and recipe.head.cached)
+            features = None if on_images else frozen_features(runner, backbone, images, key)
             body, rows = (backbone, images) if features is None else (nn.Identity(), features.numpy())
             batches = task.batches(
                 rows, recipe.batch_size, name, augment if on_images else None, sampling=self.sampling
@@ -202,14 +204,6 @@ class FineTuning(Method):
             )
             if optimisation.steps:
                 runner.train_stage(Stage(name, shaped_by), module, batches)
-
-        features = None
-        if not task.start:
-            features = frozen_features(runner, backbone, images, key) if recipe.head.cached else None
-            train_phase("head", features)
-        if self._fine_tunes(task.length):
-            features = None
-            train_phase("finetune")
         prior_power = 0.0 if self.sampling == "balanced" else learnt_prior
         return Fitted(annotator, features, spare.state_dict(), prior_power=prior_power)
 
@@ -236,6 +230,12 @@ class FineTuning(Method):
             decay_every=decay_every,
             lr_key="recipe.optimiser.lr" if "lr" in arguments else phase.lr_key,
         )
+
+    def _phases(self, task: TrainingTask) -> Iterator[str]:
+        if not task.start:  # A run that is extended has a trained head.
+            yield "head"
+        if self._fine_tunes(task.length):
+            yield "finetune"
 
     def _fine_tunes(self, length: Length) -> bool:
         return not self.recipe.head_only and bool(length.max_steps or length.max_epochs)

@@ -66,7 +66,7 @@ class TrainingPlan:
         require_positive_class(self.scheme, names := sorted(classes))
         return names
 
-    def run(
+    def run_folds(
         self, splits: Sequence[Split], cache: InputCache, runner: StageRunner
     ) -> tuple[Fitted, SplitScores]:
         """Train on each split. The result is the model that validates best, or the refitted one."""

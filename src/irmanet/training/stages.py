@@ -1,6 +1,7 @@
 """Stages: named steps whose results are stored, for resuming, folds and sharing between jobs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -90,49 +91,59 @@ class StageRunner:
     def compute(self, stage: Stage, work: Callable[[], Tensors]) -> Tensors:
         """Return the stage's tensors, which ``work`` computes unless they are stored."""
         file = self.paths.stages / f"{self.prefix}{stage.name}-{stage.fingerprint}.safetensors"
-        return self._result(stage, file, stage.fingerprint, work)
+        with self._unless_stored(stage, file, stage.fingerprint) as target:
+            if target:
+                self._write(stage, target, work())
+        return self._read(stage, file)
 
     def train_stage(self, stage: Stage, module: TrainingModule, batches: RowsDataModule) -> str:
         """Train the module or load its stored weights, and return the key that identifies them."""
         settings, paths = self.settings, self.paths
         module.stage = name = self.prefix + stage.name
         key = fingerprint(stage.fingerprint, module.optimisation.steps, batches.steps_per_epoch)
-
-        def work() -> Tensors:
-            checkpoints = Checkpoints(paths.checkpoints, name)
-            saver = StageCheckpoint(checkpoints, settings.checkpoint_seconds, paths.curves, self.on_curves)
-            run_trainer(module, batches, settings, saver, paths.logs)
-            return module.state_dict()
-
         hardware = settings.chosen_precision, settings.processes, settings.gradient_clip_val, settings.compile
         changed = settings.model_dump(include={*settings.flags, *_SHAPING}, exclude_defaults=True)
         extensions = [changed, source_digests(changed)] if changed else []
         shared_key = fingerprint(key, _TRAINING_VERSION, *hardware, *extensions)
-        module.load_state_dict(self._result(stage, paths.trained(name), shared_key, work))
+        with self._unless_stored(stage, paths.trained(name), shared_key) as target:
+            if target:
+                checkpoints = Checkpoints(paths.checkpoints, name)
+                saver = StageCheckpoint(
+                    checkpoints, settings.checkpoint_seconds, paths.curves, self.on_curves
+                )
+                run_trainer(module, batches, settings, saver, paths.logs)
+                self._write(stage, target, module.state_dict())
+        module.load_state_dict(self._read(stage, paths.trained(name)))
         # A result that was stored earlier is checked too.
         require_not_diverged(module, list(batches.sample(_DIVERGENCE_IMAGES, self.device)))
         return key
 
-    def _result(self, stage: Stage, file: Path, shared_key: str, work: Callable[[], Tensors]) -> Tensors:
+    @contextmanager
+    def _unless_stored(self, stage: Stage, file: Path, shared_key: str) -> Iterator[Path | None]:
+        """Yield the path to write the stage's result to, or None if it is stored. Then ``file`` has it."""
         stop_request.raise_if_stopped()
-        curves, curve_prefix = self.paths.curves, f"{self.prefix}{stage.name}/"
-
-        def store(path: Path) -> None:
-            tensors = work()
-            points = [point for point in read_curves(curves) if point.name.startswith(curve_prefix)]
-            write_tensors(path, tensors, [(name.removeprefix(curve_prefix), *rest) for name, *rest in points])
-
-        if not file.exists() and stage.shared:
+        if file.exists():
+            yield None
+        elif stage.shared:
             # A run keeps its stages on any hardware, but shares them only with runs on the same device type.
             cache = self.cache_root / f"stages-v{_VERSION}-{self.device.type}"
             shared = cache / f"{stage.name}-{shared_key}.safetensors"
             with exclusive(shared):
-                if not shared.exists():
-                    store(shared)
+                yield None if shared.exists() else shared
             duplicate(shared, file)  # So that clearing the cache cannot change a run that is under way.
-        elif not file.exists():
-            store(file)
+        else:
+            yield file
         stop_request.raise_if_stopped()
+
+    def _write(self, stage: Stage, path: Path, tensors: Tensors) -> None:
+        """Store a stage's tensors with its curves, so that a job which reuses the stage shows them too."""
+        prefix = f"{self.prefix}{stage.name}/"
+        points = [point for point in read_curves(self.paths.curves) if point.name.startswith(prefix)]
+        write_tensors(path, tensors, [(name.removeprefix(prefix), *rest) for name, *rest in points])
+
+    def _read(self, stage: Stage, file: Path) -> Tensors:
+        """Return a stage's tensors, and add its curves to the run's."""
         tensors, points = read_tensors(file)
-        extend_curves(curves, [Point(curve_prefix + name, *rest) for name, *rest in points])
+        prefix = f"{self.prefix}{stage.name}/"
+        extend_curves(self.paths.curves, [Point(prefix + name, *rest) for name, *rest in points])
         return tensors
