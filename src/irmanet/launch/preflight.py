@@ -16,7 +16,7 @@ from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import Run
 from irmanet.runs.layout import File
 from irmanet.runs.run_data import DataReader, Listing, RunData, source_key, summarise
-from irmanet.training.trainer import check_extensions
+from irmanet.training.extensions import check_extensions
 
 
 class Preflight:

@@ -5,41 +5,28 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import (
-    DeviceStatsMonitor,
-    LearningRateMonitor,
     ProgressBar,
-    StochasticWeightAveraging,
     WeightAveraging,
 )
-from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins.environments import LightningEnvironment
-from pytorch_lightning.profilers import AdvancedProfiler, Profiler, PyTorchProfiler, SimpleProfiler
-from pytorch_lightning.utilities import is_picklable
 from torch.multiprocessing import ProcessExitedException
 
-from irmanet.core.plugins.registry import Choice, Registry, option, require_plain_state
 from irmanet.core.signals import stop_request
-from irmanet.errors import IrmanetError
 from irmanet.training.callbacks import EpochLines, KeepBest, StageProgressBar
 from irmanet.training.checkpoints import StageCheckpoint
 from irmanet.training.datamodule import RowsDataModule
 from irmanet.training.ddp import SpawnedDDP, WholeBatchNorm, stop_processes
+from irmanet.training.extensions import PROFILER, users_callbacks, users_loggers
 from irmanet.training.lightning_internals import ExactResuming, RestoreUnaveraged, silence_known_messages
 from irmanet.training.modules import TrainingModule
 from irmanet.training.settings import TrainerSettings
 
-_PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
-_PROFILER: Registry[Any] = Registry(
-    "trainer.profiler", Profiler, {name: option(kind) for name, kind in _PROFILERS.items()}
-)
-_LOGGED_METRICS = ("val_loss", "val_accuracy", "train_loss", "train_accuracy", "step", "epoch")
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 
@@ -74,12 +61,9 @@ def run_trainer(
     """
     silence_known_messages()
     flags = {"default_root_dir": logs, **_flags(settings, batches)}
-    checkpoint.users_callbacks = _users_callbacks(settings)
+    checkpoint.users_callbacks = users_callbacks(settings)
     callbacks = _callbacks(module, checkpoint, flags.pop("enable_progress_bar", sys.stderr.isatty()))
-    loggers = [
-        registry.build(choice, save_dir=str(logs), name=module.stage)
-        for registry, choice in _plugins(settings, "loggers", Logger)
-    ]
+    loggers = users_loggers(settings, logs, module.stage)
     distributed = settings.processes > 1
     norms = [WholeBatchNorm()] if distributed and settings.on_gpu else []  # torch has it for GPUs only.
     trainer = Trainer(
@@ -115,7 +99,7 @@ def _flags(settings: TrainerSettings, batches: RowsDataModule) -> dict[str, Any]
     flags = {"enable_model_summary": False, "num_sanity_val_steps": 0, **settings.flags}
     flags["accumulate_grad_batches"] = batches.accumulate
     if "profiler" in flags:
-        flags["profiler"] = _PROFILER.build(flags["profiler"])
+        flags["profiler"] = PROFILER.build(flags["profiler"])
     if settings.overfit_batches and len(batches.val):  # The DataModule repeats the training batches itself.
         flags["overfit_batches"] = batches.batches_per_epoch
     if isinstance(interval := flags.get("val_check_interval"), int):
@@ -139,62 +123,3 @@ def _callbacks(module: TrainingModule, checkpoint: StageCheckpoint, wants_bar: b
     if patience or restore:
         callbacks.append(KeepBest(patience, restore))
     return callbacks
-
-
-def _users_callbacks(settings: TrainerSettings) -> dict[str, Callback]:
-    """Instantiate the user's callbacks, and return them by config key."""
-    callbacks = {}
-    for registry, choice in _plugins(settings, "callbacks", Callback):
-        callbacks[registry.key] = callback = registry.build(choice)
-        if settings.processes > 1 and not is_picklable(callback):
-            # DDP's processes get a callback by pickle, and EMAWeightAveraging holds a local function.
-            vars(callback)["__reduce_ex__"] = partial(_as_call_to_build, registry, choice)
-    return callbacks
-
-
-def _as_call_to_build(registry: Registry[Callback], choice: Choice, protocol: int) -> tuple[Any, ...]:
-    return registry.build, (choice,)
-
-
-def _plugins(settings: TrainerSettings, group: str, base: type) -> Iterator[tuple[Registry[Any], Choice]]:
-    for name, choice in getattr(settings, group).items():
-        if choice is not None:
-            yield Registry(f"trainer.{group}.{name}", base), choice
-
-
-def check_extensions(settings: TrainerSettings) -> None:
-    """Check the user's callbacks, loggers and profiler. No logger is built, as it may open a remote run."""
-    for registry, choice in _plugins(settings, "loggers", Logger):
-        registry.check(choice, save_dir=None, name=None)
-    if profiler := settings.flags.get("profiler"):
-        _PROFILER.check(profiler)
-    stateful: dict[str, str] = {}
-    callbacks = _users_callbacks(settings)
-    # A user's callback may log further metrics.
-    only_lightnings = all(type(one).__module__.startswith("pytorch_lightning.") for one in callbacks.values())
-    for key, callback in callbacks.items():
-        _require_able_to_work(key, callback, settings)
-        if only_lightnings and (monitor := getattr(callback, "monitor", None)) not in (
-            None,
-            *_LOGGED_METRICS,
-        ):
-            raise IrmanetError(f"{key}.monitor={monitor} is none of {', '.join(_LOGGED_METRICS)}.")
-        require_plain_state(key, callback.state_dict())
-        has_state = type(callback).state_dict is not Callback.state_dict
-        if has_state and (twin := stateful.setdefault(callback.state_key, key)) != key:
-            raise IrmanetError(
-                f"{twin} and {key} would share one place in a checkpoint. Give them different state_keys."
-            )
-
-
-def _require_able_to_work(key: str, callback: Callback, settings: TrainerSettings) -> None:
-    if isinstance(callback, LearningRateMonitor | DeviceStatsMonitor) and not any(settings.loggers.values()):
-        raise IrmanetError(
-            f"{key} needs a logger. Add trainer.loggers.csv._target_=pytorch_lightning.loggers.CSVLogger. "
-            "The learning rate is among MLflow's curves without it."
-        )
-    if isinstance(callback, StochasticWeightAveraging):
-        raise IrmanetError(
-            f"{key} would never average, since it waits for the last epoch and a stage's length is in steps. "
-            "Use pytorch_lightning.callbacks.WeightAveraging."
-        )

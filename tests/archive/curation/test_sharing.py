@@ -184,8 +184,10 @@ def test_a_damaged_entry_is_computed_again(archive_of, tmp_path):
 
 def test_features_do_not_depend_on_how_many_images_are_missing(archive_of, monkeypatch):
     """On hardware whose rounding depends on the size of a batch."""
-    embed = Backbone.overview
-    monkeypatch.setattr(Backbone, "overview", lambda self, batch, size: embed(self, batch, size) + len(batch))
+    embed = Backbone.field_features
+    monkeypatch.setattr(
+        Backbone, "field_features", lambda self, batch, size: embed(self, batch, size) + len(batch)
+    )
     with counting():
         alone, together = archive_of([0]).features(48, [0]), archive_of([0, 1], "cold").features(48, [0, 1])
     assert torch.equal(alone[0], together[0])
