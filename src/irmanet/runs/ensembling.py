@@ -6,10 +6,10 @@ from functools import reduce
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from irmanet.archive.searching import run_index
 from irmanet.core.files import write_json
+from irmanet.core.hardware import choose_device
 from irmanet.core.outputs import output_folder
 from irmanet.core.plugins.instantiate import packages_named
 from irmanet.core.terminal import log, print_metrics
@@ -154,7 +154,7 @@ def _evaluator(combined: Annotator, members: Sequence[_Member]) -> Evaluator:
         ids != [record.id for record in other.dataset.records] for other in opened.values()
     ):
         raise IrmanetError("The members were trained or tested on different images.")
-    device, embeddings, splits = torch.device("cuda" if torch.cuda.is_available() else "cpu"), [], []
+    device, embeddings, splits = choose_device(), [], []
     for member, run in zip(members, runs, strict=True):
         cache = InputCache(run.config.cache_root, opened[run].dataset, device)
         rows = cache.rows(member.annotator.prepare)

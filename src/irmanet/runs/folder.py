@@ -25,6 +25,7 @@ from irmanet.core.files import (
     write_text,
 )
 from irmanet.core.outputs import RECORD
+from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError
 from irmanet.runs.layout import (
     CLAIM_FILE,
@@ -133,7 +134,16 @@ class Run:
 
     def update(self, **changes: object) -> None:
         self._keep_record()
-        write_json(self.path / RUN_FILE, self.state.model_copy(update=changes).model_dump())
+        # A run of an earlier format gets no later format's fields, which its release would refuse.
+        write_json(self.path / RUN_FILE, self.state.model_copy(update=changes).model_dump(exclude_unset=True))
+
+    def note_hardware(self, device: str, gpu: str | None, precision: str) -> None:
+        """Record and print what the run computes on from now on."""
+        before, used = self.state, {"device": device, "gpu": gpu, "precision": precision}
+        now = before.model_copy(update=used).hardware
+        earlier = [old for old in (*before.earlier_hardware, before.hardware) if old and old != now]
+        self.update(**used, earlier_hardware=earlier)
+        log(f"Running on {now}." + (f" Earlier it ran on {' and '.join(earlier)}." if earlier else ""))
 
     def reconfigure(self, config: Mapping[str, Any], held: bool) -> None:
         """Store a changed config. ``held`` says whether the caller has locked this folder already."""
@@ -203,8 +213,8 @@ class Run:
     def open_log(self) -> None:
         """Note that a job is about to write to ``job.log``, unless that holds a user's text."""
         self._keep_record()
-        log, known = self.path / File.LOG, self.record.digests().get(File.LOG, [])
-        if not log.exists() or has_digest(log, known):
+        file, known = self.path / File.LOG, self.record.digests().get(File.LOG, [])
+        if not file.exists() or has_digest(file, known):
             self._record_log(_GROWING)
 
     def close_log(self) -> None:

@@ -171,6 +171,10 @@ class RunState(Settings):
         choices: The option of each config group that the run uses.
         swept: The run's value of each key that its sweep varied.
         to_output_root: The relative path from the run's folder, in case both are moved together.
+        device: ``cpu`` or ``cuda``, as last used. None before the run starts, and before format 3.
+        gpu: The card's name.
+        precision: The precision that training last used.
+        earlier_hardware: Each other ``hardware`` that the run was on before it was resumed.
         server: The MLflow tracking URI, unless the embedded store is used.
         published: The status that MLflow is known to show.
     """
@@ -189,9 +193,19 @@ class RunState(Settings):
     started: int | None = None
     ended: int | None = None
     versions: dict[str, str] = Field(default_factory=dict)
+    device: str | None = None
+    gpu: str | None = None
+    precision: str | None = None
+    earlier_hardware: list[str] = Field(default_factory=list)
     server: str | None = None
     mlflow_run_id: str | None = None
     published: Status | None = None
+
+    @property
+    def hardware(self) -> str | None:
+        """The device and the precision in words, such as ``cuda (NVIDIA H100) in bf16-mixed``."""
+        card = f" ({self.gpu})" if self.gpu else ""
+        return self.device and f"{self.device}{card} in {self.precision}"
 
 
 class Training(Settings):

@@ -15,6 +15,7 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from irmanet.core.fingerprints import fingerprint
+from irmanet.core.hardware import choose_device
 from irmanet.core.tensor_files import tensors_digest
 from irmanet.data.readers.files import each_image
 from irmanet.data.readers.images import AnyImage, UnreadableImageError, name_of, working_copies
@@ -107,7 +108,7 @@ class Annotator(nn.Module):
     def load(
         cls, run: str | PathLike[str], device: str | torch.device | None = None, trust: Collection[str] = ()
     ) -> "Annotator":
-        """Load a run or its ``model/``, on a GPU if there is one. Downloads nothing.
+        """Load a run or its ``model/``, on a GPU if there is one that works. Downloads nothing.
 
         Args:
             trust: The packages whose code may run, for a model with a user's own backbone.
@@ -125,7 +126,7 @@ class Annotator(nn.Module):
             if cause := explain(error):  # Such as a missing permission, or too little memory.
                 raise IrmanetError(f"The model in {folder} cannot be loaded. {cause}") from error
             raise IrmanetError(f"The model in {folder} is damaged: {first_line(error)}") from error
-        return annotator.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        return annotator.to(choose_device(device))
 
     def save(self, folder: Path) -> None:
         """Write JSON and safetensors, which hold no image's path or embedding."""

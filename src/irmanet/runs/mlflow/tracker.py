@@ -141,8 +141,9 @@ class Tracker:
         self._send_values(client, run, state, with_names)
         if not run.inputs or not run.inputs.dataset_inputs:
             client.log_inputs(run_id, [_dataset(state)])
-        if state.error is None and "error" in run.data.tags:
-            client.delete_tag(run_id, "error")
+        for tag, value in (("error", state.error), ("device.name", state.gpu)):
+            if value is None and tag in run.data.tags:
+                client.delete_tag(run_id, tag)
         if ended or state.published != state.status:
             Artifacts(client, run, self._folder, self._config).send()
         if ended:
@@ -219,6 +220,11 @@ class Tracker:
             "error": state.error and state.error[:2000],
             "data.skipped_images": str(state.data.left_out or ""),
             "data.fingerprint": state.data.fingerprint,
+            # Tags, since resuming can change them.
+            "device": state.device,
+            "device.name": state.gpu,
+            "precision": state.precision,
+            "device.earlier": ", ".join(state.earlier_hardware),
             **{f"version.{name}": number for name, number in state.versions.items()},
         }
         return {key: value for key, value in texts.items() if value}
