@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SCHEMES := technical,directional,anatomical,biological,irma
 
-.PHONY: install demo test test-slow test-gpu lint soak bench bench-scale ablation transfer curation
+.PHONY: install demo test test-slow test-emulated test-gpu lint soak bench bench-scale ablation transfer curation
 
 install: $(INSTALLED)
 
@@ -21,6 +21,10 @@ test: install
 # The tests that start many processes, a server or a browser.
 test-slow: install
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m 'slow and not soak'
+
+# The GPU's tests on an emulated card. The plugin must load before torch, so this is a process of its own.
+test-emulated: install
+	$(BIN)/python -m pytest -p tests.emulated.plugin -m 'gpu and not soak'
 
 test-gpu: install
 	IRMANET_TEST_GPU=1 $(BIN)/pytest -m gpu

@@ -47,7 +47,7 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device, and `make test-gpu`")
+        pytest.skip("needs `make test-gpu` and a CUDA device, or `make test-emulated`")
 
 
 def pytest_runtest_teardown():
