@@ -73,7 +73,7 @@ def test_a_stopped_run_goes_on_at_its_step(irmanet, stored, steps):
     irmanet("resume", run)
     assert steps == list(range(6, 12))
     assert_ends_as_it_would_have(run)
-    assert state_of(run)["format"] == 2
+    assert state_of(run)["format"] == 3
 
 
 def test_a_finished_stages_checkpoint_is_not_taken_for_the_next_ones(irmanet, stored, steps):

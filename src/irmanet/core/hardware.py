@@ -132,6 +132,10 @@ class Hardware(Settings):
             return torch.cuda.get_device_properties(0).total_memory
         return usable_memory()
 
+    @property
+    def gpu_name(self) -> str | None:
+        return torch.cuda.get_device_name() if self._start_driver() else None
+
     def require(self) -> None:
         """Refuse hardware that this machine lacks."""
         self._start_driver()
@@ -144,7 +148,7 @@ class Hardware(Settings):
             raise IrmanetError("trainer.precision=16-mixed needs a GPU. Use bf16-mixed or 32-true.")
 
     @contextmanager
-    def in_use(self) -> Iterator[torch.device]:
+    def in_use(self) -> Iterator[None]:
         """Choose the device for a job in this process. A job on the CPU sees no GPU while it runs.
 
         Lightning, torch's optimisers and its compiler call CUDA whenever a card is visible, even for
@@ -153,13 +157,13 @@ class Hardware(Settings):
         device = self.device
         self.require()
         if device.type == "cuda" or not torch.cuda.device_count():
-            yield device
+            yield
             return
         # The driver reads CUDA_VISIBLE_DEVICES only as it starts, and a later job may want the GPU.
         with restored({_COUNT_ONLY: "0"}), warnings.catch_warnings(action="ignore"):
             torch.cuda.is_available()
         with restored({"CUDA_VISIBLE_DEVICES": "", _COUNT_ONLY: "1"}):
-            yield device
+            yield
 
     def _start_driver(self) -> bool:
         """Return whether the job has a GPU whose driver starts. This takes no CUDA context."""

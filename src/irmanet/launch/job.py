@@ -55,8 +55,9 @@ def run_job(run: Run, preflight: Preflight, callbacks: Callbacks) -> str | None:
         if not run.finished:
             started = run.state.started or _now()
             run.update(status="RUNNING", error=None, started=started, ended=None, versions=_versions())
-            tracker.publish()
-            with stop_request.undisguised():
+            with stop_request.undisguised(), config.trainer.in_use():
+                _note_hardware(run, config)
+                tracker.publish()
                 data = preflight.reader.bring_up_to_date(run, config)
                 with around_job(run, _train, callbacks):
                     _train(run, config, data, tracker)
@@ -93,9 +94,15 @@ def close(run: Run, status: Status, error: str | None = None, details: str | Non
         Tracker(run, run.config).publish()
 
 
+def _note_hardware(run: Run, config: RunConfig) -> None:
+    trainer = config.trainer
+    # Only training steps are ever computed in less than float32.
+    precision = trainer.chosen_precision if config.method.main_stages else "32-true"
+    run.note_hardware(trainer.device.type, trainer.gpu_name, precision)
+
+
 def _train(run: Run, config: RunConfig, data: RunData, tracker: Tracker) -> None:
     dataset, splits = data.dataset, data.splits
-    config.trainer.require()
     config.method.check(dataset, config.trainer, config.trainer.memory)
     require_same_sources(config, has_model=bool(config.continues))
     write_split(run.path, dataset, splits[0])

@@ -1,5 +1,6 @@
 """Runs a launch's jobs to their end, and prints their results and what to do next."""
 
+from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from irmanet.evaluation.metrics import is_of_finding
 from irmanet.irma.schemes import positive_class
 from irmanet.launch.hydra.internals import check_launcher
 from irmanet.launch.hydra.job import Callbacks, around_launch
-from irmanet.launch.hydra.launcher import for_each_run
+from irmanet.launch.hydra.launcher import for_each_run, lacks_gpu_request
 from irmanet.launch.job import close, run_job
 from irmanet.launch.launchers import hand_over, is_sequential
 from irmanet.launch.preflight import Preflight
@@ -173,6 +174,12 @@ def _run_with_launcher(sweep: Sweep, runs: Sequence[Run]) -> None:
     settings = for_each_run(sweep.launcher, sweep.path, runs)
     check_launcher(settings[0])
     hardware = runs[0].config.trainer
+    pairs = zip(runs, settings, strict=True)
+    if any(run.config.trainer.accelerator != "cpu" and lacks_gpu_request(job) for run, job in pairs):
+        log(
+            "The jobs ask Slurm for no GPU, and on most clusters then get none. "
+            "Add hydra.launcher.gres=gpu:1, or trainer.accelerator=cpu if you mean the CPU."
+        )
     log(f"Launching {len(runs)} jobs. Each writes its progress to job.log in its folder.")
     for run in runs:  # A job that runs already, or whose disk is full, says so itself.
         with suppress(IrmanetError), locked(run.path):
@@ -187,6 +194,8 @@ def _run_with_launcher(sweep: Sweep, runs: Sequence[Run]) -> None:
                 _close_if_abandoned(run)
                 with suppress(IrmanetError):
                     run.close_log()
+    for used, count in Counter(filter(None, (run.state.hardware for run in runs))).items():
+        log(f"{count} of {len(runs)} jobs ran on {used}.")
     stop_request.raise_if_stopped()
 
 

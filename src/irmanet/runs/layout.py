@@ -15,7 +15,7 @@ from irmanet.core.files import read_json
 from irmanet.core.settings import Settings
 from irmanet.irma import Scheme
 
-FORMAT, ENSEMBLE_FORMAT, _EVALUATION_FORMAT = 2, 1, 1
+FORMAT, ENSEMBLE_FORMAT, _EVALUATION_FORMAT = 3, 1, 2
 # The files that say what kind of folder this is. A claimed folder is about to become a run.
 RUN_FILE, ENSEMBLE_FILE, EVALUATION_FILE = "run.json", "ensemble.json", "evaluation.json"
 CLAIM_FILE, LOCK_FILE = ".claimed", ".lock"

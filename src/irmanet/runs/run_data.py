@@ -127,13 +127,14 @@ class DataReader:
 
     def bring_up_to_date(self, run: Run, config: RunConfig) -> RunData:
         """Like ``data_of``, but also migrate the run if need be. It must be unfinished and locked."""
-        data, outdated = self.data_of(run, config), run.state.format < layout.FORMAT
+        data, outdated = self.data_of(run, config), run.state.format == 1
         data.log_new_readings()
         if outdated:
             _log_leaks(data)
             format1.migrate_stages(run, config, len(data.dataset.records))
         if outdated or data.read_differently:
             data.save(run)
+        if run.state.format < layout.FORMAT:
             run.update(format=layout.FORMAT)
         return data
 

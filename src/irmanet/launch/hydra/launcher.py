@@ -1,5 +1,6 @@
 """The settings of Hydra's launcher: storing them with a sweep, and resolving them for each job."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
@@ -28,6 +29,16 @@ def is_for_launcher(override: Override) -> bool:
 
 def uses_submitit(launcher: Mapping[str, Any]) -> bool:
     return launcher["_target_"].startswith("hydra_plugins.hydra_submitit_launcher.")
+
+
+def lacks_gpu_request(settings: Mapping[str, Any]) -> bool:
+    """Whether a job goes to Slurm without asking for a GPU, in any of the ways that sbatch takes."""
+    if not settings["_target_"].endswith(".SlurmLauncher"):
+        return False
+    options = {**settings, **(settings.get("additional_parameters") or {})}
+    options |= {name: value for name, value in os.environ.items() if name.startswith("SBATCH_")}
+    request = re.compile(r"(sbatch_)?(gpus|(gres|tres.per.task)=.*(gpu|shard|mps))", re.IGNORECASE)
+    return not any(value and request.match(f"{name}={value}") for name, value in options.items())
 
 
 def to_store(config: DictConfig) -> dict[str, Any]:
