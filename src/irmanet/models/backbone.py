@@ -62,11 +62,11 @@ class Backbone(nn.Module):
         std: tuple[float, ...]
         if self.is_custom:
             self.network, shape = _custom_network(described["module"], size, fetch)
-            mean, std, self._takes_any_size = (0.0,), (1.0,), False
+            mean, std, self.takes_any_size = (0.0,), (1.0,), False
             self.width = shape[0] * (grid**2 if len(shape) > 1 else 1)
         else:
             spec = TimmSpec(described["timm"], described.get("options", {}), size)
-            self.network, self._family, mean, std, self._takes_any_size = create_network(
+            self.network, self._family, mean, std, self.takes_any_size = create_network(
                 spec, weights, fetch, any_size=overviews
             )
             self.width = self._channels(taps) * grid**2
@@ -126,7 +126,7 @@ class Backbone(nn.Module):
         return tapped * self.grid**2 + self.final_width
 
     def normalised_field(self, images: Tensor, size: int) -> Tensor:
-        side = min(size, self.size) if self._takes_any_size else self.size
+        side = min(size, self.size) if self.takes_any_size else self.size
         return self.normalised(ops.resize(ops.to_unit(images), side), side)
 
     def normalised(self, images: Tensor, size: int | None = None) -> Tensor:

@@ -147,13 +147,13 @@ class AuxiliaryHead(nn.Module):
 
         super().__init__()
         self.weight = weight
-        self._layer, channels = self.TAPS[architecture]
+        self.tapped, channels = self.TAPS[architecture]
         self.layers = InceptionAux(channels, classes)
 
     def tap(self, backbone: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
         """The backbone's embeddings, and this head's logits."""
         seen: list[Tensor] = []
-        with backbone.get_submodule(self._layer).register_forward_hook(lambda *call: seen.append(call[-1])):
+        with backbone.get_submodule(self.tapped).register_forward_hook(lambda *call: seen.append(call[-1])):
             embeddings = backbone(images)
         return embeddings, self.layers(seen[0])
 
