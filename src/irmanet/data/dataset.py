@@ -10,10 +10,11 @@ import numpy as np
 
 from irmanet.core.files import exclusive, write_csv
 from irmanet.core.fingerprints import digest, fingerprint
-from irmanet.core.terminal import print_table, progress, show
+from irmanet.core.terminal import log, print_table, progress, show
 from irmanet.data import label_checks
 from irmanet.data.feature_table import read_features
 from irmanet.data.image_store import Hashes, ImageStore
+from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
 from irmanet.data.patients import lack_patients, with_dicom_patients
 from irmanet.data.readers.images import UnreadableImageError
 from irmanet.data.records import LeftOut, Record, by_name, columns_in
@@ -85,6 +86,13 @@ class DataSet:
             return make_benchmark_splits(self.records, self.left_out, settings, scheme)
         return make_splits(self.records, settings, scheme)
 
+    def checked_splits(self, source: Source, settings: SplitSettings, scheme: Scheme) -> list[Split]:
+        """Split for a new training, unless the labels cannot be learnt or the patients are unclear."""
+        self.require_learnable_labels(scheme)
+        if source.finds_patients:
+            ask_about_patients(self.records, scheme)
+        return self.splits(settings, scheme)
+
     def without_leaks(self) -> "DataSet":
         """Leave out the images that share a patient or a picture with an image in a held-out split."""
         leaks = find_leaks(self.records)
@@ -137,6 +145,16 @@ def require_sound(dataset: DataSet, skip_unreadable: bool) -> DataSet:
             f"The split leaks, which would make every result too good:\n  {_listed(leaks)}\n"
             "Move related images into the same split. For a table, data.split=none draws a new split."
         )
+    return sound
+
+
+def ready_to_train(dataset: DataSet, source: Source, feature_file: Path | None) -> DataSet:
+    """Return the sound data set with its features, and warn of skipped images and unknown patients."""
+    sound = require_sound(dataset, source.skip_unreadable).with_features(feature_file)
+    if sound.left_out:
+        log(f"Going on without these images, which skipped.csv records:\n  {_listed(sound.left_out)}")
+    if source.name != "demo" and not any(record.patient for record in sound.records):
+        log(NO_PATIENTS)
     return sound
 
 

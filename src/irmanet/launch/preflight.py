@@ -1,17 +1,15 @@
 """Checks every job's hardware, plugins, data and initial weights before the first job starts."""
 
-import numpy as np
 import torch
 
 from irmanet.core.files import read_json
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.terminal import log
-from irmanet.data.dataset import DataSet, require_sound
-from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
+from irmanet.data.dataset import DataSet, ready_to_train
 from irmanet.errors import IrmanetError, first_few
-from irmanet.evaluation.evaluator import targets_of
 from irmanet.irma import Terms
 from irmanet.launch.initial_weights import require_unseen
+from irmanet.models.targets import log_unlearnable
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import Run
 from irmanet.runs.layout import File
@@ -89,23 +87,18 @@ class Preflight:
     def _new_data(self, config: RunConfig) -> RunData:
         if (key := _data_key(config)) not in self._new:
             dataset = self._sound(config)
-            dataset.require_learnable_labels(config.scheme)
-            if config.data.finds_patients:
-                ask_about_patients(dataset.records, config.scheme)
             listing = Listing(encoding=next((record.guessed_encoding for record in dataset.records), None))
-            splits = dataset.splits(config.split, config.scheme)
+            splits = dataset.checked_splits(config.data, config.split, config.scheme)
             self._new[key] = RunData(dataset, config.scheme, splits, listing=listing)
-            _check_classes(config, self._new[key])
+            first, *_ = map(config.training_plan(dataset).classes, splits)
+            log_unlearnable(dataset, config.scheme, splits, first)
         return self._new[key]
 
     def _sound(self, config: RunConfig) -> DataSet:
         if (key := source_key(config)) not in self._datasets:
-            sound = require_sound(self.reader.read(config), config.data.skip_unreadable)
-            self._datasets[key] = sound.with_features(config.method.feature_file)
-            if left_out := first_few([str(item) for item in sound.left_out], "\n  "):
-                log(f"Going on without these images, which skipped.csv records:\n  {left_out}")
-            if config.data.name != "demo" and not any(record.patient for record in sound.records):
-                log(NO_PATIENTS)
+            self._datasets[key] = ready_to_train(
+                self.reader.read(config), config.data, config.method.feature_file
+            )
         return self._datasets[key]
 
 
@@ -163,34 +156,4 @@ def _check_trainer(config: RunConfig, data: RunData) -> None:
     if isinstance(interval, int) and 0 < batches < interval:
         raise IrmanetError(
             f"trainer.val_check_interval={interval} is more than an epoch's {batches} batches."
-        )
-
-
-def _check_classes(config: RunConfig, data: RunData) -> None:
-    plan, labels = config.training_plan(data.dataset), data.dataset.labels(config.scheme)
-    first, *_ = [plan.classes(split) for split in data.splits]
-    if config.scheme.is_multilabel:
-        _log_unlearnable_labels(data, first)
-        return
-    known = {None, *first}
-    if unseen := sum(labels[at] not in known for at in data.splits[0].test):
-        log(f"scheme={config.scheme.name}: {unseen} test images have an untrained class, and count as wrong.")
-
-
-def _log_unlearnable_labels(data: RunData, classes: list[str]) -> None:
-    """Warn of labels with no positive or no negative training image.
-
-    The first fold's validation images count too, since a refitted model and most folds learn from them.
-    """
-    split, label_sets = data.splits[0], data.dataset.label_sets(data.scheme)
-    train = np.union1d(split.train, data.splits[-1].train)
-    named = {*data.scheme.columns}.union(*(labels.positive for labels in label_sets if labels))
-    learnt = sorted({*classes}.union(*(labels.positive for at in train if (labels := label_sets[at]))))
-    if missing := sorted(named - {*learnt}):
-        log(f"No training image has these labels, so the model will never give them: {first_few(missing)}.")
-    has_negatives = (targets_of(data.dataset, data.scheme, learnt, split.test)[train] == 0).any(0)
-    if constant := [label for label, varies in zip(learnt, has_negatives, strict=True) if not varies]:
-        log(
-            f"No training image is known to lack these labels, so the model will always give them: "
-            f"{first_few(constant)}. If an empty cell means no, add scheme.empty=negative."
         )

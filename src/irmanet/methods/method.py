@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -15,7 +15,6 @@ from irmanet.core.seeding import seed_generators
 from irmanet.core.settings import Settings
 from irmanet.core.tensor_files import Tensors
 from irmanet.data.dataset import DataSet
-from irmanet.errors import IrmanetError
 from irmanet.evaluation.metrics import image_error
 from irmanet.irma import Scheme
 from irmanet.irma.schemes import lineages
@@ -27,11 +26,12 @@ from irmanet.models.inputs.cache import InputCache
 from irmanet.models.inputs.prepare import Prepare
 from irmanet.models.losses import build_label_loss, build_loss, log_odds
 from irmanet.models.retrieval import NO_CLASS, Ranking
-from irmanet.training.datamodule import RowsDataModule
+from irmanet.models.targets import with_targets
+from irmanet.training.datamodule import RadiographDataModule
+from irmanet.training.datamodule import Sampling as Sampling
+from irmanet.training.datamodule import check_sampling as check_sampling
 from irmanet.training.settings import Length
 from irmanet.training.stages import StageRunner
-
-Sampling = Literal["shuffled", "balanced"]
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,7 @@ class TrainingTask:
 
     def labelled(self, positions: np.ndarray) -> np.ndarray:
         """Return those ``positions`` whose records have a class, or any known label."""
-        known = self.targets[positions] != NO_CLASS
-        return positions[known.any(1) if self.scheme.is_multilabel else known]
+        return with_targets(self.targets, positions)
 
     def start_at_prevalence(self, head: Head, prior_power: float = 1.0) -> None:
         """With several labels, initialise the head's bias to the log odds of each label's prevalence.
@@ -150,12 +149,12 @@ class TrainingTask:
         augment: nn.Module | None = None,
         labelled: bool = True,
         sampling: Sampling = "shuffled",
-    ) -> RowsDataModule:
+    ) -> RadiographDataModule:
         """Build the DataModule for ``rows``. If they hold several copies of the data set, train on all."""
         train, val = (self.labelled(part) if labelled else part for part in (self.train, self.val))
         mirrors = rows.ndim == 4 and len(self.mirrorable)
         copies = len(rows) // len(self.targets)
-        return RowsDataModule(
+        return RadiographDataModule.for_stage(
             rows,
             np.concatenate([self.targets] * copies),
             np.concatenate([train + copy * len(self.targets) for copy in range(copies)]),
@@ -166,7 +165,9 @@ class TrainingTask:
             limit=self.length.most_batches,
             accumulate=self.length.accumulate_grad_batches,
             overfit=bool(self.length.overfit_batches),
-            balanced=sampling == "balanced",
+            sampling=sampling,
+            classes=self.classes,
+            scheme=self.scheme,
             mirror_targets=self.mirror_targets if mirrors else None,
         )
 
@@ -221,11 +222,3 @@ class Method(Settings):
     def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
         """Train on one fold, by handing stages to ``runner``."""
         raise NotImplementedError
-
-
-def check_sampling(sampling: Sampling, scheme: Scheme) -> None:
-    if sampling == "balanced" and scheme.is_multilabel:
-        raise IrmanetError(
-            "sampling=balanced needs one class an image, so leave it out with scheme=multilabel. "
-            "In fine-tuning, recipe.loss=weighted favours rare labels."
-        )

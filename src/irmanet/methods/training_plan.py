@@ -12,12 +12,9 @@ import torch
 from irmanet.core.tensor_files import Tensors
 from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
-from irmanet.errors import IrmanetError
-from irmanet.evaluation.answers import label_set
-from irmanet.evaluation.evaluator import Evaluator, HeldOut, Prior, SplitScores, class_numbers, targets_of
+from irmanet.evaluation.evaluator import Evaluator, HeldOut, Prior, SplitScores
 from irmanet.evaluation.metrics import as_macro_means, require_positive_class
-from irmanet.irma import CODE_COLUMN, Scheme
-from irmanet.irma.code import mirrored
+from irmanet.irma import Scheme
 from irmanet.irma.error import Decoding
 from irmanet.irma.schemes import positive_class
 from irmanet.methods.method import Fitted, Method, TrainingTask
@@ -25,6 +22,7 @@ from irmanet.models.flags import Novelty
 from irmanet.models.inference import infer
 from irmanet.models.inputs.cache import InputCache
 from irmanet.models.retrieval import Ranking
+from irmanet.models.targets import class_numbers, mirror_labels, targets_of, training_classes
 from irmanet.training.settings import Length
 from irmanet.training.stages import Stage, StageRunner
 
@@ -52,19 +50,9 @@ class TrainingPlan:
 
     def classes(self, split: Split) -> list[str]:
         """The classes of a split's training images, and of their mirror images if those are trained on."""
-        labels = [label for at in split.train if (label := self._labels[at])]
-        if self.scheme.is_multilabel:
-            classes = {label for joined in labels for label in label_set(self.scheme, joined)}
-            if not classes:
-                raise IrmanetError("scheme=multilabel finds no positive label among the training images.")
-        elif (count := len(set(labels))) < 2:
-            raise IrmanetError(
-                f"scheme={self.scheme.name} gives the training images {count} class, and needs two."
-            )
-        else:
-            classes = {*labels, *(label for at in split.train if (label := self._mirror_labels[at]))}
-        require_positive_class(self.scheme, names := sorted(classes))
-        return names
+        classes = training_classes(self.scheme, self._labels, self._mirror_labels, split.train)
+        require_positive_class(self.scheme, classes)
+        return classes
 
     def run_folds(
         self, splits: Sequence[Split], cache: InputCache, runner: StageRunner
@@ -177,10 +165,7 @@ class TrainingPlan:
 
     @cached_property
     def _mirror_labels(self) -> list[str | None]:
-        if not (self.method.mirrors(self.length) and self.scheme.axes):
-            return [None] * len(self.dataset.records)
-        twins = {code: code and mirrored(code) for code in {record.code for record in self.dataset.records}}
-        return [self.scheme.label({CODE_COLUMN: twins[r.code] or ""}) or None for r in self.dataset.records]
+        return mirror_labels(self.dataset, self.scheme, self.method.mirrors(self.length))
 
 
 def _across(folds: Sequence[dict[str, float]]) -> dict[str, float]:

@@ -1,67 +1,198 @@
-"""The DataModule of all methods. A step's number fixes its batch and randomness, so resuming is exact."""
+"""The DataModule that ``irmanet train`` and a user's own Trainer share, and a Dataset of one split."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from importlib import import_module
 from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import torch
-from pytorch_lightning import LightningDataModule, Trainer
-from torch import Tensor, nn
+from pytorch_lightning import LightningDataModule, LightningModule, Trainer
+from torch import Tensor, distributed, nn
+from torch.utils.data import Dataset
 
 from irmanet.core.fingerprints import derive_seed
 from irmanet.core.seeding import seed_generators
+from irmanet.data.dataset import read_source, ready_to_train
+from irmanet.data.records import SplitName
+from irmanet.data.sources import Source, matched
+from irmanet.data.splits import SplitSettings
+from irmanet.errors import IrmanetError
+from irmanet.irma import Scheme
+from irmanet.models.inputs.augmentation import AugmentSettings
+from irmanet.models.inputs.cache import InputCache
+from irmanet.models.inputs.features import FeatureSettings, FeatureVectors, GivenVectors, PrecomputedFeatures
+from irmanet.models.inputs.prepare import InputSettings, Prepare, SquareImages
+from irmanet.models.targets import (
+    class_numbers,
+    log_unlearnable,
+    mirror_labels,
+    targets_of,
+    training_classes,
+    with_targets,
+)
 from irmanet.ops import to_unit
+from irmanet.training.batches import Draw, Rows, count_batches, evaluation_draws, restoring_generators, send
 
-_RESIDENT_SHARE = 0.4  # Of a GPU's free memory; the network needs the rest.
+Batch = tuple[Tensor, Tensor]
+Sampling = Literal["shuffled", "balanced"]
 
-
-@dataclass(frozen=True)
-class Draw:
-    """Which rows make a batch and, in training, the seed of its augmentation and dropout."""
-
-    positions: np.ndarray
-    seed: int | None = None
+IGNORED = -100  # The target of an image that has none of the classes. torch's losses ignore this number.
+_CPU = torch.device("cpu")
 
 
-class _Loader:
-    """A data loader that yields only the remaining steps, but has the full length that Lightning expects."""
+class RadiographDataModule(LightningDataModule):
+    """Batches of ``(inputs, targets)`` from any data set that irmanet reads, for any Trainer and module.
 
-    def __init__(self, length: int, draws: Callable[[], Iterator[Draw]]) -> None:
-        self._length, self._draws = length, draws
+    The constructor reads and checks the data, splits it by patient and fills the cache, as ``irmanet train``
+    does. Batches then come from the cache without worker processes, and are augmented on the Trainer's
+    device. ``from_overrides`` is the short way to build one.
 
-    def __len__(self) -> int:
-        return self._length
+    ``inputs`` are float32: images of ``(B, 1 or 3, size, size)`` in [0, 1], or feature vectors of
+    ``(B, width)``. ``targets`` are int64: ``(B,)`` positions in ``classes`` or, with several labels,
+    ``(B, len(classes))`` of 1, 0 and -1 for unknown.
 
-    def __iter__(self) -> Iterator[Draw]:
-        return self._draws()
+    Training and validation leave out images that have no label, or a class that no training image has.
+    Testing keeps the images of such a class, with the target -100: ``cross_entropy`` ignores it, and no
+    prediction equals it, so they count as wrong. Predicting covers all test images, unlabelled ones too.
 
-
-class RowsDataModule(LightningDataModule):
-    """Batches of ``(inputs, targets)`` from cached rows: bytes for images, and otherwise floats.
-
-    Rows reach the device as they are stored, and stay there if they fit. Scaling and augmentation
-    happen on the device. No worker process is needed, since nothing is decoded.
+    Under DDP, the processes divide each batch among them. No validation or test image is repeated, so
+    metrics that are logged with ``sync_dist=True`` or by torchmetrics count each image once.
 
     Args:
-        rows: One input for each record.
-        targets: For each record, a class number or a row of labels.
-        train: Positions to train on.
-        val: Positions to validate on; may be empty.
-        batch_size: Over all devices together, so that other hardware takes the same steps.
-        limit: The most batches in an epoch: a count, or a fraction if it is a float.
-        accumulate: How many batches make one step. An epoch's last step takes the remaining batches.
-        overfit: Whether every epoch repeats the first epoch's batches.
-        balanced: Draw every class equally often, instead of every image once an epoch.
-        mirror_targets: Each record's class when mirrored, or a negative number for none. An image with
-            such a class is mirrored in half of its draws.
+        data: Where the images and labels are: a ``TableSource``, ``FolderSource``, ``IrmaSource`` or
+            ``DemoSource`` from ``irmanet.data.sources``.
+        scheme: Which labels to learn.
+        inputs: The layers, padding and size of the images, or the features to compute from them.
+        split: The shares of validation and test images, and the split's seed.
+        augment: How to change training images, or a module that changes a batch of training inputs.
+        batch_size: The size of a batch over all processes together. An epoch's batches are near equal in
+            size, so that no image is dropped.
+        sampling: ``shuffled`` draws each image once an epoch, and ``balanced`` each class equally often.
+        mirror: Whether to mirror half of the training images whose IRMA code says what their mirror image
+            shows, and to change their targets to match.
+        unlabelled: Whether training and validation include unlabelled images, with the target -100.
+        fold: Which fold to serve, from 1 to ``split.folds``.
+        seed: The seed of the order and the augmentation. None takes that of ``seed_everything``, or else 0.
+            The global random number generators are left as they are.
+        keep_on_gpu: Whether to keep all inputs on the GPU, if they need under 40% of its free memory.
+        cache_root: The folder of the cache, which runs of ``irmanet train`` can share.
+        device: Where to compute the inputs that the cache lacks.
+        read_reduced: Whether to decode large JPEG and JPEG 2000 images at a reduced size, which is faster.
+
+    Attributes:
+        classes: The names of the classes, or of the labels.
+        scheme: Which labels are learnt.
+        dataset: The ``records`` of all images, each with its ``id``, ``path`` and ``patient``.
+        split: The positions of the ``train``, ``val`` and ``test`` images among the records.
+        prepare: The module that turns radiographs into inputs.
+        targets: Each record's target.
+
+    Raises:
+        IrmanetError: If the data cannot be trained on as it is. The message says what to change.
     """
 
     def __init__(
         self,
-        rows: np.ndarray,
+        data: Source,
+        scheme: Scheme,
+        inputs: InputSettings | FeatureSettings,
+        split: SplitSettings,
+        *,
+        augment: AugmentSettings | nn.Module | None = None,
+        batch_size: int = 32,
+        sampling: Sampling = "shuffled",
+        mirror: bool = False,
+        unlabelled: bool = False,
+        fold: int = 1,
+        seed: int | None = None,
+        keep_on_gpu: bool = False,
+        cache_root: str | Path = "outputs/cache",
+        device: str | torch.device = "cpu",
+        read_reduced: bool = True,
+    ) -> None:
+        check_sampling(sampling, scheme)
+        if batch_size < 1:
+            raise IrmanetError(f"batch_size={batch_size} is less than one image.")
+        if mirror and not isinstance(inputs, InputSettings):
+            raise IrmanetError("mirror=True needs images, not feature vectors. Leave it out.")
+        data, scheme = matched(data, scheme, split.balance_on)
+        root = Path(cache_root).expanduser().resolve()
+        table = inputs.file if isinstance(inputs, PrecomputedFeatures) else None
+        self.inputs, self.prepare, self.read_reduced = inputs, _prepare(inputs), read_reduced
+        self.dataset = dataset = ready_to_train(read_source(data, root, not table, read_reduced), data, table)
+        splits = dataset.checked_splits(data, split, scheme)
+        if not 1 <= fold <= len(splits):
+            raise IrmanetError(f"fold={fold} is not between 1 and {len(splits)}, the number of split.folds.")
+        self.split = chosen = splits[fold - 1]
+        labels, mirrors = dataset.labels(scheme), mirror_labels(dataset, scheme, mirror)
+        classes = training_classes(scheme, labels, mirrors, chosen.train)
+        log_unlearnable(dataset, scheme, [chosen], classes)
+        targets = targets_of(dataset, scheme, classes, hidden=chosen.test[:0]).astype(np.int64)
+        train, val = (part if unlabelled else with_targets(targets, part) for part in chosen.parts[:2])
+        self.cache = InputCache(root, dataset, torch.device(device))
+        with restoring_generators():
+            steps, extras = _augmentation(augment, inputs, any(mirrors))
+            rows = Rows(self.cache.rows(self.prepare), keep_on_gpu)
+        self._serve(
+            rows,
+            targets if scheme.is_multilabel else np.where(targets < 0, IGNORED, targets),
+            train,
+            val,
+            batch_size=batch_size,
+            seed=int(os.environ.get("PL_GLOBAL_SEED", "0")) if seed is None else seed,
+            augment=steps,
+            sampling=sampling,
+            mirror_targets=class_numbers(mirrors, classes, chosen.test) if any(mirrors) else None,
+            classes=classes,
+            scheme=scheme,
+        )
+        self.test = chosen.test[[labels[at] is not None for at in chosen.test]]
+        self._predicted, self._extras = chosen.test, extras
+
+    @classmethod
+    def from_overrides(cls, *overrides: str, config_dir: str | Path | None = None, **arguments: Any) -> Self:
+        """Build the DataModule from overrides of ``irmanet train``, with that command's split and classes.
+
+        Only the cache is written: there is no run and no MLflow store.
+
+        Args:
+            *overrides: Such as ``"data=table"``, ``"data.file=labels.csv"``, ``"input.size=128"`` and
+                ``"recipe.batch_size=16"``. ``"model=autoencoder"`` gives feature vectors. Settings that only
+                shape the network or its training have no effect here, except ``trainer.accelerator``, which
+                says where missing inputs are computed.
+            config_dir: A folder of your own config files.
+            **arguments: Arguments of the constructor, which override the config.
+
+        Raises:
+            IrmanetError: If the overrides are wrong, or the data cannot be trained on as it is.
+        """
+        composing = import_module("irmanet.launch.hydra.composing")  # Hydra is not needed otherwise.
+        with composing.datamodule_arguments(overrides, Path(config_dir) if config_dir else None) as composed:
+            return cls(**composed | arguments)
+
+    @classmethod
+    def for_stage(
+        cls, rows: np.ndarray, targets: np.ndarray, train: np.ndarray, val: np.ndarray, **options: Any
+    ) -> Self:
+        """Build the DataModule of one stage of ``irmanet train``, from inputs that are prepared already.
+
+        A step's number fixes its batch and seeds the global generators, so that dropout repeats too and
+        resuming is exact. Every process validates on all images, so that all agree on when to stop. There
+        are no test images, and no ``dataset``, ``split`` or ``prepare``.
+        """
+        datamodule = cls.__new__(cls)
+        datamodule._serve(Rows(rows, keep_on_gpu=True), targets, train, val, **options)
+        datamodule._is_stage = True
+        return datamodule
+
+    def _serve(
+        self,
+        rows: Rows,
         targets: np.ndarray,
         train: np.ndarray,
         val: np.ndarray,
@@ -69,107 +200,278 @@ class RowsDataModule(LightningDataModule):
         batch_size: int,
         seed: int,
         augment: nn.Module | None = None,
+        sampling: Sampling = "shuffled",
+        mirror_targets: np.ndarray | None = None,
+        classes: Sequence[str] = (),
+        scheme: Scheme | None = None,
         limit: int | float | None = None,
         accumulate: int = 1,
         overfit: bool = False,
-        balanced: bool = False,
-        mirror_targets: np.ndarray | None = None,
     ) -> None:
+        """Set what every batch is made from.
+
+        Args:
+            mirror_targets: Each record's class when mirrored, or a negative number for none.
+            limit: The most batches in an epoch: a count, or a fraction if it is a float.
+            accumulate: How many batches make one step. An epoch's last step takes the remaining batches.
+            overfit: Whether every epoch repeats the first epoch's batches.
+        """
         super().__init__()
-        self.rows, self.train, self.val = rows, train, val
-        self._targets, self._mirror_targets, self._balanced = targets, mirror_targets, balanced
-        self._batch_size, self._seed, self._augment = batch_size, seed, augment
-        self.accumulate, self._overfit = accumulate, overfit
-        self._parts = count_batches(len(train), batch_size)
-        self.batches_per_epoch = count_batches(len(train), batch_size, limit)
-        self.steps_per_epoch = math.ceil(self.batches_per_epoch / accumulate)
-        self._resident: Tensor | None = None
+        self._rows, self.targets, self.mirror_targets = rows, targets, mirror_targets
+        self.train, self.val, self.test, self._predicted = train, val, val[:0], val[:0]
+        self.classes, self.scheme = list(classes), scheme
+        self.batch_size, self.seed, self.sampling, self.augment = batch_size, seed, sampling, augment
+        self._limit, self.accumulate, self._overfit = limit, accumulate, overfit
+        self._is_stage, self._extras, self._passes = False, nn.Module(), 0
+
+    @property
+    def rows(self) -> np.ndarray:
+        """Each record's input as it is cached: bytes for an image, and otherwise floats."""
+        return self._rows.array
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one input: ``(channels, size, size)``, or ``(width,)``."""
+        return self.rows.shape[1:]
+
+    @property
+    def batches_per_epoch(self) -> int:
+        """The number of training batches in an epoch."""
+        return count_batches(len(self.train), self.batch_size, self._limit)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The optimiser's steps in an epoch, before a limit or accumulation set in your own Trainer."""
+        return math.ceil(self.batches_per_epoch / self.accumulate)
+
+    def train_dataloader(self) -> "_Loader":
+        """Return augmented batches of the training images, in a new order with each epoch."""
+        return _TrainingLoader(self)
+
+    def val_dataloader(self) -> "_Loader":
+        """Return batches of the validation images, in order."""
+        return _Loader(self, self.val)
+
+    def test_dataloader(self) -> "_Loader":
+        """Return batches of the labelled test images, in order."""
+        return _Loader(self, self.test)
+
+    def predict_dataloader(self) -> "_Loader":
+        """Return batches of all test images, in the order of ``split.test``.
+
+        A module without a ``predict_step`` of its own gets no targets, since Lightning would pass them
+        to ``forward``.
+        """
+        module = self.trainer and self.trainer.lightning_module
+        bare = module is not None and type(module).predict_step is LightningModule.predict_step
+        return _Loader(self, self._predicted, bare)
+
+    def teardown(self, stage: str) -> None:
+        self._rows.release()
 
     def draws(self, epoch: int, start: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Draw]:
-        """One process's share of an epoch's batches, from batch ``start`` on."""
-        rng = np.random.default_rng(derive_seed(self._seed, 0 if self._overfit else epoch))
-        if self._balanced:
-            classes = self._targets[self.train]
-            chances = 1 / np.bincount(classes)[classes]
+        """Yield one process's share of an epoch's batches, from batch ``start`` on."""
+        overfits = self._overfit or (self.trainer is not None and self.trainer.overfit_batches)
+        rng = np.random.default_rng(derive_seed(self.seed, 0 if overfits else epoch))
+        if self.sampling == "balanced":
+            _, classes, counts = np.unique(self.targets[self.train], return_inverse=True, return_counts=True)
+            chances = 1 / counts[classes]
             order = rng.choice(self.train, len(self.train), p=chances / chances.sum())
         else:
             order = rng.permutation(self.train)
-        batches = np.array_split(order, self._parts)[start : self.batches_per_epoch]
-        for step, batch in enumerate(batches, start):
+        batches = np.array_split(order, count_batches(len(order), self.batch_size))
+        for step, batch in enumerate(batches[start : self.batches_per_epoch], start):
             share = np.resize(batch, max(len(batch), 2 * ranks))[rank::ranks]
-            yield Draw(share, derive_seed(self._seed, epoch, step, rank))
+            yield Draw(share, derive_seed(self.seed, epoch, step, rank))
 
-    def sample(self, images: int, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-        """The first batches of training, up to about this many images, without augmentation."""
-        for draw in islice(self.draws(0), math.ceil(images / self._batch_size)):
-            inputs, targets = self.rows[draw.positions], self._targets[draw.positions]
-            yield to_unit(_send(inputs, device)), _send(targets, device)
-
-    def train_dataloader(self) -> _Loader:
-        return _Loader(self.batches_per_epoch, self._remaining_draws)
-
-    def val_dataloader(self) -> _Loader:
-        # Every process validates on all images, so that all agree on when to stop.
-        size = self._batch_size
-        draws = [Draw(self.val[start : start + size]) for start in range(0, len(self.val), size)]
-        return _Loader(len(draws), draws.__iter__)
-
-    def transfer_batch_to_device(self, batch: Draw, device: torch.device, dataloader_idx: int) -> Any:
-        if self._resident is None and self._fits_on_gpu(device):
-            self._resident = torch.tensor(self.rows, device=device)
-        if self._resident is None:
-            inputs = _send(self.rows[batch.positions], device)
-        else:
-            inputs = self._resident[_send(batch.positions, device)]
-        targets = self._targets[batch.positions]
-        if self._mirror_targets is not None and batch.seed is not None:
-            twins = self._mirror_targets[batch.positions]
-            flips = (twins >= 0) & (np.random.default_rng(batch.seed).random(len(twins)) < 0.5)
-            mirrored = _send(np.flatnonzero(flips), device)
+    def load(self, draw: Draw, device: torch.device) -> Batch:
+        """Send a batch to the device as it is stored, and there scale it and, in training, augment it."""
+        inputs, targets = self._rows.take(draw.positions, device), self.targets[draw.positions]
+        if self.mirror_targets is not None and draw.seed is not None:
+            twins = self.mirror_targets[draw.positions]
+            flips = (twins >= 0) & (np.random.default_rng(draw.seed).random(len(twins)) < 0.5)
+            mirrored = send(np.flatnonzero(flips), device)
             inputs[mirrored] = inputs.index_select(0, mirrored).flip(-1)
             targets = np.where(flips, twins, targets)
-        return inputs, _send(targets, device), batch.seed
-
-    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> tuple[Tensor, Tensor]:
-        inputs, targets, seed = batch
         inputs = to_unit(inputs)
-        if seed is not None:
-            seed_generators(seed)
-            if self._augment is not None:
-                inputs = self._augment(inputs)
-        return inputs, targets
+        if draw.seed is not None:
+            with nullcontext() if self._is_stage else restoring_generators():
+                seed_generators(draw.seed)
+                if self.augment is not None:
+                    inputs = self.augment(inputs)
+        return inputs, send(targets, device)
 
-    def teardown(self, stage: str) -> None:
-        self._resident = None
+    def sample(self, images: int, device: torch.device) -> Iterator[Batch]:
+        """Yield the first batches of training, up to about this many images, without augmentation."""
+        for draw in islice(self.draws(0), math.ceil(images / self.batch_size)):
+            inputs, targets = self.rows[draw.positions], self.targets[draw.positions]
+            yield to_unit(send(inputs, device)), send(targets, device)
 
-    def _fits_on_gpu(self, device: torch.device) -> bool:
+    def __repr__(self) -> str:
         return (
-            device.type == "cuda" and self.rows.nbytes < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]
+            f"{type(self).__name__}: {len(self.train)} training, {len(self.val)} validation and "
+            f"{len(self.test)} test inputs of shape {self.input_shape}, {len(self.classes)} classes, "
+            f"{self.batches_per_epoch} batches of up to {self.batch_size} in an epoch"
         )
 
-    def _remaining_draws(self) -> Iterator[Draw]:
-        trainer = self.trainer
-        assert isinstance(trainer, Trainer)
-        epoch, step = divmod(trainer.global_step, self.steps_per_epoch)
-        yield from self.draws(epoch, step * self.accumulate, trainer.global_rank, trainer.world_size)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # DDP's processes map the cache file themselves instead of receiving a copy of it.
-        return {**self.__dict__, "rows": getattr(self.rows, "filename", None) or self.rows}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if not isinstance(self.rows, np.ndarray):
-            self.rows = np.load(self.rows, mmap_mode="r")
+    __str__ = __repr__
 
 
-def count_batches(images: int, batch_size: int, limit: int | float | None = None) -> int:
-    """Count an epoch's batches. They are near equal in size, so none is dropped or too small to normalise."""
-    parts = max(1, min(math.ceil(images / batch_size), images // 2))
-    return min(parts, (math.ceil(limit * parts) if isinstance(limit, float) else limit) or parts)
+class RadiographDataset(Dataset[Batch]):
+    """One split of a ``RadiographDataModule`` as a map-style Dataset, for your own DataLoader.
+
+    An item is ``(input, target)`` as in the DataModule's batches, but not augmented. Worker processes map
+    the cache's file instead of receiving a copy of it.
+
+    Args:
+        datamodule: The DataModule that has read, split and cached the data.
+        split: Which of its images to serve.
+        transform: A function to apply to each input.
+
+    Attributes:
+        classes: The names of the classes, or of the labels.
+        targets: Each item's target, as a sampler may need them.
+        positions: Each item's position in ``datamodule.dataset.records``, which has its id and path.
+    """
+
+    def __init__(
+        self,
+        datamodule: RadiographDataModule,
+        split: SplitName = "train",
+        transform: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        if split not in get_args(SplitName):
+            raise IrmanetError(f"split={split!r} is none of train, val and test.")
+        self.positions: np.ndarray = getattr(datamodule, split)
+        self.classes, self.targets = datamodule.classes, datamodule.targets[self.positions]
+        self.transform, self._rows = transform, Rows(datamodule.rows, keep_on_gpu=False)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: int) -> Batch:
+        item = to_unit(torch.tensor(self._rows.array[self.positions[index]]))
+        return item if self.transform is None else self.transform(item), torch.tensor(self.targets[index])
 
 
-def _send(values: np.ndarray, device: torch.device) -> Tensor:
-    """Copy an array to the device. Only a copy from pinned memory is sure not to wait for the GPU."""
-    tensor = torch.from_numpy(values)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+class _Loader:
+    """An iterable of batches, in the order of ``positions``.
+
+    It is no DataLoader, so that Lightning puts in no DistributedSampler, which would repeat images.
+    """
+
+    def __init__(self, datamodule: RadiographDataModule, positions: np.ndarray, bare: bool = False) -> None:
+        self._data, self._positions, self._bare = datamodule, positions, bare
+
+    @property
+    def batch_size(self) -> int:
+        return self._data.batch_size
+
+    @property
+    def dataset(self) -> RadiographDataset:
+        dataset = RadiographDataset(self._data)
+        dataset.positions, dataset.targets = self._positions, self._data.targets[self._positions]
+        return dataset
+
+    def __len__(self) -> int:
+        return len(list(self._draws()))
+
+    def __iter__(self) -> Iterator[Any]:
+        trainer = self._trainer
+        device = trainer.strategy.root_device if trainer else _CPU
+        for draw in self._draws():
+            batch = self._data.load(draw, device)
+            yield batch[0] if self._bare else batch
+
+    def _draws(self) -> Iterator[Draw]:
+        share = (0, 1) if self._data._is_stage else self._share
+        return iter(evaluation_draws(self._positions, self.batch_size, *share))
+
+    @property
+    def _trainer(self) -> Trainer | None:
+        """The Trainer, while it runs. A DataModule keeps its Trainer afterwards."""
+        trainer = self._data.trainer
+        return trainer if trainer and trainer.state.status == "running" else None
+
+    @property
+    def _share(self) -> tuple[int, int]:
+        """This process's rank, and the number of processes that divide each batch."""
+        if trainer := self._data.trainer:
+            return (trainer.global_rank, trainer.world_size) if self._trainer else (0, 1)
+        if distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+        return 0, 1
+
+
+class _TrainingLoader(_Loader):
+    """The training batches. After resuming it yields the epoch's rest, but has the full length."""
+
+    def __init__(self, datamodule: RadiographDataModule) -> None:
+        super().__init__(datamodule, datamodule.train)
+        self._epoch: int | None = None
+
+    def __len__(self) -> int:
+        return self._data.batches_per_epoch
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self._epoch}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._epoch = state["epoch"]
+
+    def _draws(self) -> Iterator[Draw]:
+        data, trainer = self._data, self._trainer
+        if not trainer or trainer.train_dataloader is not self:
+            data._passes += 1
+            return data.draws(data._passes - 1, 0, *self._share)
+        if data._is_stage:
+            epoch, step = divmod(trainer.global_step, data.steps_per_epoch)
+            return data.draws(epoch, step * data.accumulate, *self._share)
+        data._extras.to(trainer.strategy.root_device)
+        start = (trainer.fit_loop.epoch_loop.batch_idx + 1) % int(trainer.num_training_batches)
+        # Lightning counts an epoch that max_steps cut short as done, and still goes on with its rest.
+        if not start or self._epoch is None:
+            self._epoch = trainer.current_epoch
+        return data.draws(self._epoch, start, *self._share)
+
+
+def check_sampling(sampling: Sampling, scheme: Scheme) -> None:
+    if sampling not in get_args(Sampling):
+        raise IrmanetError(f"sampling={sampling} is neither shuffled nor balanced.")
+    if sampling == "balanced" and scheme.is_multilabel:
+        raise IrmanetError(
+            "sampling=balanced needs one class an image, so leave it out with scheme=multilabel. "
+            "In fine-tuning, recipe.loss=weighted favours rare labels."
+        )
+
+
+def _prepare(inputs: InputSettings | FeatureSettings) -> Prepare:
+    if not isinstance(inputs, InputSettings):
+        is_given = isinstance(inputs, PrecomputedFeatures)
+        return GivenVectors() if is_given else FeatureVectors(inputs.model_dump())
+    if inputs.size is None:
+        raise IrmanetError("input.size is not set, and there is no network to take it from. Give a number.")
+    inputs.require_one_picture()
+    return SquareImages(inputs.channels(), inputs.paddings, inputs.size)
+
+
+def _augmentation(
+    augment: AugmentSettings | nn.Module | None, inputs: InputSettings | FeatureSettings, mirrors: bool
+) -> tuple[nn.Module | None, nn.Module]:
+    """Return the augmentation, and the user's part of it, which has to move to the Trainer's device."""
+    if not isinstance(augment, AugmentSettings):
+        return augment, augment if isinstance(augment, nn.Module) else nn.Module()
+    if not (isinstance(inputs, InputSettings) and inputs.size):
+        raise IrmanetError("augment changes images, not feature vectors. Leave it out, or give a module.")
+    if mirrors and augment.flip:
+        raise IrmanetError(
+            "augment.flip mirrors an image but keeps its IRMA code, which contradicts recipe.mirror. "
+            "Set one of them to false."
+        )
+    augment.check(inputs.size, len(inputs.layers))
+    augment.require_true_labels(inputs.size, len(inputs.layers), mirrors)
+    extras = augment.extras()
+    return augment.build(inputs.size, len(inputs.layers), extras), extras
+
+
+RowsDataModule: Any = RadiographDataModule.for_stage

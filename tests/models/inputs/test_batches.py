@@ -15,7 +15,9 @@ from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.cache import InputCache
 from irmanet.models.inputs.features import FeatureVectors
 from irmanet.models.inputs.prepare import InputSettings, Layer, SquareImages
-from irmanet.training.datamodule import RowsDataModule
+from irmanet.ops import to_bytes
+from irmanet.training.batches import Rows
+from irmanet.training.datamodule import RadiographDataModule
 
 INPUTS = ("original", "clahe", "nlmeans", "layered", "padded", "padded_layered")
 
@@ -80,7 +82,7 @@ def batches(count, batch_size=8, rows=None, **more):
         if rows is None
         else rows
     )
-    return RowsDataModule(
+    return RadiographDataModule.for_stage(
         rows, np.arange(count), np.arange(count), np.arange(0), batch_size=batch_size, seed=0, **more
     )
 
@@ -98,8 +100,8 @@ def test_an_epoch_shows_every_image_and_no_process_gets_a_lone_one(count, batch_
 
 def test_balanced_sampling_draws_a_rare_class_as_often_as_a_common_one():
     targets = (np.arange(2000) < 100).astype(int)
-    data = RowsDataModule(
-        targets, targets, np.arange(2000), targets[:0], batch_size=50, seed=0, balanced=True
+    data = RadiographDataModule.for_stage(
+        targets, targets, np.arange(2000), targets[:0], batch_size=50, seed=0, sampling="balanced"
     )
     assert np.mean([targets[draw.positions] for draw in data.draws(0)]) == pytest.approx(0.5, abs=0.04)
 
@@ -108,8 +110,10 @@ def test_an_image_is_mirrored_exactly_when_its_class_is():
     twins = np.where(np.arange(40) < 30, np.arange(40) + 100, -1)
     data = batches(40, batch_size=40, mirror_targets=twins)
     draw = next(data.draws(0))
-    inputs, targets, _ = data.transfer_batch_to_device(draw, torch.device("cpu"), 0)
-    for position, image, target in zip(draw.positions, inputs.numpy(), targets.tolist(), strict=True):
+    inputs, targets = on_device(data, draw)
+    for position, image, target in zip(
+        draw.positions, to_bytes(inputs).numpy(), targets.tolist(), strict=True
+    ):
         assert target in (position, twins[position])
         np.testing.assert_array_equal(image, data.rows[position][..., :: 1 if target == position else -1])
     assert targets.min() >= 0
@@ -117,7 +121,7 @@ def test_an_image_is_mirrored_exactly_when_its_class_is():
 
 
 def on_device(data, draw, device="cpu"):
-    return data.on_after_batch_transfer(data.transfer_batch_to_device(draw, torch.device(device), 0), 0)
+    return data.load(draw, torch.device(device))
 
 
 def test_a_step_is_the_same_whatever_came_before_it():
@@ -139,7 +143,7 @@ def test_default_augmentation_never_mirrors():
 def test_bytes_reach_the_device_and_are_augmented_there(device):
     data = batches(16, augment=AugmentSettings(**packaged("augment")).build(32, 3))
     draw = next(data.draws(0))
-    assert data.transfer_batch_to_device(draw, torch.device(device), 0)[0].dtype == torch.uint8
+    assert Rows(data.rows, True).take(draw.positions, torch.device(device)).dtype == torch.uint8
     inputs, targets = on_device(data, draw, device)
     assert (inputs.device.type, inputs.dtype, targets.device.type) == (device, torch.float32, device)
 

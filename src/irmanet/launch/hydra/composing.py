@@ -4,7 +4,8 @@ The schemas load torch, so they are imported only once the command line has been
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from irmanet.core.plugins import instantiate
-from irmanet.core.settings import flatten
+from irmanet.core.settings import flatten, sets_key
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composer import Composed, resolved, values_of
 from irmanet.launch.hydra.grid import Grid, is_read, unused, user_keys
@@ -131,6 +132,43 @@ def compose_job(
         grid = Grid.of(loader, arguments, True, config_dir, like, checked=False)
         (cell,) = grid.cells()
         return _job(grid, _compose(grid, cell, number), swept, config_dir)
+
+
+@contextmanager
+def datamodule_arguments(overrides: Sequence[str], config_dir: Path | None) -> Iterator[dict[str, Any]]:
+    """Yield the arguments of ``RadiographDataModule`` for these overrides, with their plugins importable."""
+    from irmanet.methods.autoencoder import Autoencoding
+    from irmanet.methods.finetuning import FineTuning
+
+    if not all(isinstance(override, str) for override in overrides):
+        raise IrmanetError('Give each override as a string of its own: from_overrides("data=irma", ...).')
+    launch = compose_launch(overrides, False, config_dir)
+    if launch.multirun:
+        raise IrmanetError("These overrides describe a sweep, and a DataModule serves one job. Leave it out.")
+    config = launch.jobs[0].config
+    method, arguments = config.method, dict[str, Any]()
+    if isinstance(method, FineTuning):
+        inputs = method.input.model_copy(update={"size": method.input.size or method.model.native_size()})
+        arguments |= {"inputs": inputs, "augment": method.augment, "batch_size": method.recipe.batch_size}
+    elif not isinstance(method, Autoencoding):
+        raise IrmanetError(
+            "This model trains no network, so it takes no batches. Leave it out for images, or use "
+            "model=autoencoder for feature vectors."
+        )
+    elif method.model.augmented_copies:
+        raise IrmanetError("model.augmented_copies works only in `irmanet train`. Leave it out.")
+    else:
+        arguments |= {"inputs": method.features, "batch_size": method.model.batch_size}
+    with instantiate.importing_from(launch.jobs[0].hydra.import_folders):
+        yield arguments | {
+            **{
+                key: getattr(config, key) for key in ("data", "scheme", "split", "cache_root", "read_reduced")
+            },
+            "sampling": method.sampling,
+            "mirror": method.mirrors(config.length),
+            "seed": config.seed if config.seed or sets_key(overrides, "seed") else None,
+            "device": config.trainer.device,
+        }
 
 
 def config_as_yaml(

@@ -1,0 +1,107 @@
+"""Which rows make each batch, and how they reach the device."""
+
+import math
+import mmap
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_RESIDENT_SHARE = 0.4  # Of a GPU's free memory; the network needs the rest.
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Which rows make a batch and, in training, the seed of its augmentation."""
+
+    positions: np.ndarray
+    seed: int | None = None
+
+
+def count_batches(images: int, batch_size: int, limit: int | float | None = None) -> int:
+    """Count an epoch's batches. They are near equal in size, so none is dropped or too small to normalise."""
+    parts = max(1, min(math.ceil(images / batch_size), images // 2))
+    return min(parts, (math.ceil(limit * parts) if isinstance(limit, float) else limit) or parts)
+
+
+def evaluation_draws(positions: np.ndarray, batch_size: int, rank: int = 0, ranks: int = 1) -> list[Draw]:
+    """Return one process's share of the batches that hold each position once, in order.
+
+    All processes get equally many batches, or one would wait for the others for ever. So if there are fewer
+    positions than processes, each process gets them all.
+    """
+    if len(positions) < ranks:
+        rank, ranks = 0, 1
+    size = max(batch_size, ranks)
+    batches = np.split(positions, range(size, len(positions) - ranks + 1, size))
+    return [Draw(batch[rank::ranks]) for batch in batches if len(batch)]
+
+
+class Rows:
+    """One input for each record, on the host and, if they fit, on a GPU too.
+
+    Attributes:
+        keep_on_gpu: Whether to copy all rows to the GPU with the first batch, instead of sending each batch.
+    """
+
+    def __init__(self, array: np.ndarray, keep_on_gpu: bool) -> None:
+        self.array, self.keep_on_gpu = array, keep_on_gpu
+        self._resident: Tensor | None = None
+
+    def take(self, positions: np.ndarray, device: torch.device) -> Tensor:
+        """Return these rows on the device, as they are stored."""
+        if self.keep_on_gpu and device.type == "cuda":
+            if self._resident is None:
+                self._upload(device)
+            if self._resident is not None:
+                return self._resident[send(positions, device)]
+        return send(self.array[positions], device)
+
+    def release(self) -> None:
+        """Free the copy on the GPU."""
+        self._resident = None
+
+    def _upload(self, device: torch.device) -> None:
+        if self.array.nbytes < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+            with suppress(torch.OutOfMemoryError):  # Another program may have been quicker.
+                self._resident = torch.tensor(self.array, device=device)
+        self.keep_on_gpu = self._resident is not None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Other processes map the cache file themselves instead of receiving a copy of it.
+        file = getattr(self.array, "filename", None) if isinstance(self.array.base, mmap.mmap) else None
+        return {"array": file or self.array, "keep_on_gpu": self.keep_on_gpu, "_resident": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if not isinstance(self.array, np.ndarray):
+            self.array = np.load(self.array, mmap_mode="r")
+
+
+def send(values: np.ndarray, device: torch.device) -> Tensor:
+    """Copy an array to the device. Only a copy from pinned memory is sure not to wait for the GPU."""
+    tensor = torch.from_numpy(values)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+@contextmanager
+def restoring_generators() -> Iterator[None]:
+    """Undo ``seed_generators`` and every draw afterwards, so that the caller's random numbers go on."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if gpus is not None:
+            torch.cuda.set_rng_state_all(gpus)
+        elif torch.cuda.is_available():
+            # Reading the state would have started CUDA, which forbids forking. No GPU had drawn yet.
+            torch.cuda.manual_seed_all(torch.initial_seed())
