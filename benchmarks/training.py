@@ -25,7 +25,8 @@ from irmanet.core.files import read_csv
 from irmanet.core.hardware import Hardware
 from irmanet.launch.hydra.composing import compose_launch
 from irmanet.models.backbone import Backbone
-from irmanet.training.datamodule import Draw, RowsDataModule
+from irmanet.training.batches import Draw
+from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.modules import TrainingModule
 
 SIZE, BATCH, CLASSES = 299, 32, 192
@@ -48,15 +49,13 @@ def batches():
     (job,) = compose_launch(["model=inception_v3"], multirun=False).jobs
     rows, classes = np.zeros((BATCH, 3, SIZE, SIZE), np.uint8), np.zeros(BATCH, np.int64)
     everything, augment = np.arange(BATCH), job.config.method.augment.build(SIZE, 3)
-    data = RowsDataModule(
+    data = RadiographDataModule.for_stage(
         rows, classes, everything, everything, batch_size=BATCH, seed=0, mirror_targets=classes
     )
     backbone = Backbone("inception_v3", SIZE, 2).to(device())
 
     def send():
-        return data.on_after_batch_transfer(
-            data.transfer_batch_to_device(Draw(everything, 0), device(), 0), 0
-        )[0]
+        return data.load(Draw(everything, 0), device())[0]
 
     images = send()
     parts = {

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from irmanet import Annotator
 from irmanet.core.files import read_csv, write_csv
 from irmanet.launch.hydra.composing import compose_launch
-from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.modules import Classifier
 from tests.harness import (
     AUTOENCODER,
@@ -262,7 +262,7 @@ def test_the_radon_papers_setting_is_uncapped_and_has_ten_folds():
 def test_slims_schedule_has_its_defined_rates():
     (job,) = compose_launch(["experiment=annotation_paper"], multirun=False).jobs
     train = np.arange(12677)
-    batches = RowsDataModule(train, train, train, train[:0], batch_size=32, seed=0)
+    batches = RadiographDataModule.for_stage(train, train, train, train[:0], batch_size=32, seed=0)
     first = job.config.method.first_phase(batches)
     second = job.config.method.second_phase(batches, job.config.trainer)
     assert (first.steps, set(rates_of(first))) == (1000, {0.01})

@@ -8,7 +8,7 @@ from irmanet.core.signals import stop_request
 from irmanet.runs.folder import Run
 from irmanet.runs.layout import File
 from irmanet.training.curves import read_curves
-from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.modules import Classifier
 from irmanet.training.optimisation import Optimisation
 from irmanet.training.settings import TrainerSettings
@@ -33,7 +33,7 @@ def train_stage(folder, body=None, *, lr=0.02, epochs=8, rows=ROWS, targets=CLAS
     steps = epochs * STEPS_PER_EPOCH
     optimisation = Optimisation(lr, steps, schedule=schedule, patience=settings.patience, keep=settings.keep)
     module = Classifier(body or nn.Identity(), head, loss, optimisation, torch.ones(2))
-    batches = RowsDataModule(rows, targets, TRAIN, val, batch_size=8, seed=0)
+    batches = RadiographDataModule.for_stage(rows, targets, TRAIN, val, batch_size=8, seed=0)
     with stop_request.listening():
         runner = StageRunner(Run(folder).stage_paths, folder / "cache", settings, publish_nothing)
         runner.train_stage(Stage("stage", 0), module, batches)

@@ -16,7 +16,7 @@ from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.prepare import Layer
 from irmanet.models.losses import ClassLoss, build_loss
 from irmanet.models.pretrained import AuxiliaryHead
-from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.ddp import WholeBatchNorm
 from irmanet.training.modules import Classifier, TrainingModule
 from irmanet.training.optimisation import Optimisation
@@ -50,7 +50,7 @@ def test_a_step_reads_nothing_back_from_its_device(changes, loss, network):
     positions, meta = np.arange(8), torch.device("meta")
     augment = AugmentSettings(**{**packaged("augment"), **changes}).build(32, 3)
     rows, classes = np.zeros((8, 3, 32, 32), np.uint8), positions % 2
-    data = RowsDataModule(
+    data = RadiographDataModule.for_stage(
         rows,
         classes,
         positions,
@@ -66,7 +66,7 @@ def test_a_step_reads_nothing_back_from_its_device(changes, loss, network):
     module = Classifier(backbone, head, loss, Optimisation(0.1, 1), torch.ones(2)).to(meta)
     module.on_fit_start()
     with Reads() as reads:
-        batch = data.on_after_batch_transfer(data.transfer_batch_to_device(next(data.draws(0)), meta, 0), 0)
+        batch = data.load(next(data.draws(0)), meta)
         module.training_step(batch, 0).backward()
     assert (reads.waiting, reads.ops > 100) == ([], True)
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
 from irmanet.evaluation.scores import Scores, score
-from irmanet.irma import Scheme
 from irmanet.models.annotator import Annotator, Outputs
 from irmanet.models.annotator.thresholds import Thresholds
 from irmanet.models.flags import Limits
@@ -22,6 +21,7 @@ from irmanet.models.inference import Traits, infer
 from irmanet.models.losses import log_odds
 from irmanet.models.retrieval import NO_CLASS, Entry, Index
 from irmanet.models.retrieval.index import likeliest_labels
+from irmanet.models.targets import targets_of
 
 Prior = Literal["training", "uniform"]
 _MIRROR_ONLY = 0.5  # The image count assumed for a class that has only mirror images.
@@ -179,26 +179,3 @@ class Evaluator:
     @cached_property
     def _novelties(self) -> Tensor:
         return infer(self.annotator.novelty, self.embeddings.numpy(), self.device, "measuring novelty")
-
-
-def targets_of(dataset: DataSet, scheme: Scheme, classes: Sequence[str], hidden: np.ndarray) -> np.ndarray:
-    """Return class numbers or, for several labels, a row for each record: 1, 0 or ``NO_CLASS`` (unknown)."""
-    if not scheme.is_multilabel:
-        return class_numbers(dataset.labels(scheme), classes, hidden)
-    numbers = {label: number for number, label in enumerate(classes)}
-    targets = np.full((len(dataset.records), len(classes)), NO_CLASS, dtype=np.int8)
-    for row, labels in zip(targets, dataset.label_sets(scheme), strict=True):
-        if labels is not None:
-            row[:] = 0
-            for value, names in ((1, labels.positive), (NO_CLASS, labels.unknown)):
-                row[[numbers[label] for label in names if label in numbers]] = value
-    targets[hidden] = NO_CLASS
-    return targets
-
-
-def class_numbers(labels: Sequence[str | None], classes: Sequence[str], hidden: np.ndarray) -> np.ndarray:
-    """Each label's position in ``classes``, or ``NO_CLASS`` if it has none or is ``hidden``."""
-    numbers = {label: number for number, label in enumerate(classes)}
-    targets = np.array([numbers.get(label or "", NO_CLASS) for label in labels])
-    targets[hidden] = NO_CLASS
-    return targets

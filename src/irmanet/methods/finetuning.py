@@ -24,7 +24,7 @@ from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.prepare import InputSettings, SquareImages
 from irmanet.models.losses import LOSS, ClassLoss, KnownLabels, check_loss
 from irmanet.models.pretrained import AuxiliaryHead
-from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.modules import Classifier
 from irmanet.training.optimisation import Optimisation
 from irmanet.training.settings import Length
@@ -207,16 +207,16 @@ class FineTuning(Method):
         prior_power = 0.0 if self.sampling == "balanced" else learnt_prior
         return Fitted(annotator, features, spare.state_dict(), prior_power=prior_power)
 
-    def first_phase(self, batches: RowsDataModule) -> Optimisation:
+    def first_phase(self, batches: RadiographDataModule) -> Optimisation:
         head = self.recipe.head
         steps = max(head.steps, head.epochs * batches.steps_per_epoch)
         return self._optimisation(head, steps, self._decay_every(batches))
 
-    def second_phase(self, batches: RowsDataModule, length: Length) -> Optimisation:
+    def second_phase(self, batches: RadiographDataModule, length: Length) -> Optimisation:
         optimisation = self._optimisation(self.recipe, length.steps(batches), self._decay_every(batches))
         return replace(optimisation, patience=length.patience, keep=length.keep)
 
-    def _decay_every(self, batches: RowsDataModule) -> int:
+    def _decay_every(self, batches: RadiographDataModule) -> int:
         return max(1, _EPOCHS_PER_DECAY * len(batches.train) // (self.recipe.batch_size * batches.accumulate))
 
     def _optimisation(self, phase: HeadPhase | Recipe, steps: int, decay_every: int = 1) -> Optimisation:

@@ -1,6 +1,6 @@
 """The config keys below ``trainer``: irmanet's settings, and the flags passed to Lightning's Trainer."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import (
     ConfigDict,
@@ -17,8 +17,11 @@ from irmanet.core.hardware import Hardware
 from irmanet.core.plugins.registry import Choice
 from irmanet.core.settings import Settings
 from irmanet.errors import IrmanetError
-from irmanet.training.datamodule import RowsDataModule, count_batches
+from irmanet.training.batches import count_batches
 from irmanet.training.optimisation import Keep
+
+if TYPE_CHECKING:
+    from irmanet.training.datamodule import RadiographDataModule
 
 _Count = Annotated[int, Field(gt=0, strict=True)]
 _Share = Annotated[float, Field(gt=0, le=1)]
@@ -78,7 +81,7 @@ class Length(Settings):
     def batches(self, images: int, batch_size: int) -> int:
         return count_batches(images, batch_size, self.most_batches)
 
-    def steps(self, batches: RowsDataModule) -> int:
+    def steps(self, batches: "RadiographDataModule") -> int:
         return self.max_steps or self.max_epochs * batches.steps_per_epoch
 
 

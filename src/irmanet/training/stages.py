@@ -15,7 +15,7 @@ from irmanet.core.tensor_files import Tensors, read_tensors, write_tensors
 from irmanet.models.annotator import Annotator
 from irmanet.training.checkpoints import Checkpoints, StageCheckpoint
 from irmanet.training.curves import Point, extend_curves, read_curves
-from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.modules import TrainingModule, require_not_diverged
 from irmanet.training.settings import TrainerSettings
 from irmanet.training.trainer import run_trainer
@@ -96,7 +96,7 @@ class StageRunner:
                 self._write(stage, target, work())
         return self._read(stage, file)
 
-    def train_stage(self, stage: Stage, module: TrainingModule, batches: RowsDataModule) -> str:
+    def train_stage(self, stage: Stage, module: TrainingModule, batches: RadiographDataModule) -> str:
         """Train the module or load its stored weights, and return the key that identifies them."""
         settings, paths = self.settings, self.paths
         module.stage = name = self.prefix + stage.name

@@ -20,7 +20,7 @@ from torch.multiprocessing import ProcessExitedException
 from irmanet.core.signals import stop_request
 from irmanet.training.callbacks import EpochLines, KeepBest, StageProgressBar
 from irmanet.training.checkpoints import StageCheckpoint
-from irmanet.training.datamodule import RowsDataModule
+from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.ddp import SpawnedDDP, WholeBatchNorm, stop_processes
 from irmanet.training.extensions import PROFILER, users_callbacks, users_loggers
 from irmanet.training.lightning_internals import ExactResuming, RestoreUnaveraged, silence_known_messages
@@ -49,7 +49,7 @@ def _restoring_determinism() -> Iterator[None]:
 @_restoring_determinism()
 def run_trainer(
     module: TrainingModule,
-    batches: RowsDataModule,
+    batches: RadiographDataModule,
     settings: TrainerSettings,
     checkpoint: StageCheckpoint,
     logs: Path,
@@ -94,7 +94,7 @@ def run_trainer(
             raise
 
 
-def _flags(settings: TrainerSettings, batches: RowsDataModule) -> dict[str, Any]:
+def _flags(settings: TrainerSettings, batches: RadiographDataModule) -> dict[str, Any]:
     """Return the user's flags, over irmanet's defaults and fitted to the number of batches."""
     flags = {"enable_model_summary": False, "num_sanity_val_steps": 0, **settings.flags}
     flags["accumulate_grad_batches"] = batches.accumulate
