@@ -14,8 +14,13 @@ from irmanet.training.lightning_internals import LateCallback, holds_average
 
 
 class KeepBest(EarlyStopping):
-    """Early stopping that can restore the best weights, also in a run that was killed and resumed."""
+    """Early stopping that can restore the best weights, also in a run that was killed and resumed.
 
+    Attributes:
+        best_step: The step of the weights that will be restored.
+    """
+
+    best_step: int | None = None
     _best: Tensors | None = None
     _validated: Tensors | None = None
 
@@ -38,7 +43,7 @@ class KeepBest(EarlyStopping):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
         if self._validated is not None and self.wait_count == 0:
-            self._best = self._validated
+            self._best, self.best_step = self._validated, trainer.global_step
         self._validated = None
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -52,11 +57,11 @@ class KeepBest(EarlyStopping):
             checkpoint["callbacks"][self.state_key] = self.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
-        return {**super().state_dict(), "best_weights": self._best}
+        return {**super().state_dict(), "best_weights": self._best, "best_step": self.best_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._best = state_dict["best_weights"]
+        self._best, self.best_step = state_dict["best_weights"], state_dict.get("best_step")
 
 
 class StageProgressBar(TQDMProgressBar):

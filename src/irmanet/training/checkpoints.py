@@ -3,6 +3,7 @@
 import time
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,12 @@ from irmanet.core.tensor_files import Tensors
 from irmanet.core.terminal import log
 from irmanet.errors import NO_USE_RESUMING, IrmanetError
 from irmanet.training.callbacks import KeepBest
-from irmanet.training.curves import Point, extend_curves
 from irmanet.training.ddp import ErrorPipe
-from irmanet.training.lightning_internals import LateCallback, has_finished, validates_after
+from irmanet.training.lightning_internals import LateCallback, after_module, has_finished, validates_after
 from irmanet.training.modules import DivergedError, TrainingModule
+from irmanet.training.recorder import Recorder
 
 FORMAT = 3
-_STEPS_PER_POINT = 10
 
 
 class Checkpoints(CheckpointIO):
@@ -70,8 +70,8 @@ class Checkpoints(CheckpointIO):
         """Write a checkpoint. With ``rotate``, the file that it replaces becomes ``previous.ckpt``."""
         if path in (self.last, self._previous):
             checkpoint = {**checkpoint, "irmanet": {"format": FORMAT, "stage": self.stage}}
-        with replacing(path) as partial:
-            with partial.open("wb") as file:
+        with replacing(path) as unfinished:
+            with unfinished.open("wb") as file:
                 try:
                     torch.save(checkpoint, file)
                 except RuntimeError as error:
@@ -117,10 +117,10 @@ class StageCheckpoint(LateCallback):
         self, checkpoints: Checkpoints, seconds: float, curves: Path, on_curves: Callable[[], None]
     ) -> None:
         self.checkpoints, self.errors = checkpoints, ErrorPipe()
-        self._seconds, self._curves, self._on_curves = seconds, curves, on_curves
+        self._seconds, self._on_curves = seconds, on_curves
+        self._recorder = Recorder(curves, checkpoints.stage)
         self.users_callbacks: dict[str, Callback] = {}
         self._save_after_validation = False
-        self._pending: list[Point] = []
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()
@@ -132,11 +132,13 @@ class StageCheckpoint(LateCallback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if trainer.global_step == self._step:
-            return  # A checkpoint holds no gradients, so wait until the accumulated gradients are applied.
-        if trainer.global_step % _STEPS_PER_POINT == 0:
-            loss, shares = outputs["loss"], trainer.accumulate_grad_batches
-            self._note(trainer, {"batch_loss": loss if shares == 1 else loss * shares, "lr": self._lr})
+        # A checkpoint holds no gradients, so wait until the accumulated gradients are applied.
+        if trainer.global_step > self._step:
+            end = partial(self._end_step, trainer, (outputs or {}).get("loss"), batch_idx)
+            after_module(pl_module, "on_train_batch_end", end)
+
+    def _end_step(self, trainer: Trainer, loss: torch.Tensor | None, batch_idx: int) -> None:
+        self._recorder.note_step(trainer, loss, self._lr)
         if batch_idx + 1 < trainer.num_training_batches and trainer.global_step < trainer.max_steps:
             # Resumed from here, Lightning would leave out a validation that comes next.
             self._save_after_validation = validates_after(trainer, batch_idx)
@@ -145,29 +147,34 @@ class StageCheckpoint(LateCallback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self._note(trainer, trainer.callback_metrics, "val_")
+            self._recorder.note_epoch(trainer)
         if self._save_after_validation:
             self._save_after_validation = False
-            self._save_if_due(trainer)
+            after_module(pl_module, "on_validation_end", partial(self._save_if_due, trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._note(trainer, trainer.callback_metrics, "train_")
+        self._recorder.note_epoch(trainer)
         with self.errors.sending():
             loss = trainer.callback_metrics.get("train_loss")
             if loss is not None and not loss.isfinite():
                 _end_on_best_or_fail(trainer, pl_module)
             if has_finished(trainer):
                 # The stage's result is stored next, and is all that resuming needs.
-                self._write_curves(trainer)
+                best = _keeping_best(trainer)
+                self._write_curves(trainer, best.best_step if best else None)
             else:
                 self._save(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["recorder"] = self._recorder.state_dict()
         for key, callback in self.users_callbacks.items():
             try:
                 require_plain_state(key, checkpoint["callbacks"].get(callback.state_key))
             except IrmanetError as error:
                 raise IrmanetError(f"{error} {NO_USE_RESUMING}") from error
+
+    def on_load_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._recorder.load_state_dict(checkpoint.get("recorder", {}))
 
     def _save_if_due(self, trainer: Trainer) -> None:
         due = bool(stop_request.received) or time.monotonic() - self._saved_at >= self._seconds
@@ -183,24 +190,22 @@ class StageCheckpoint(LateCallback):
             stop_request.raise_if_stopped()
             raise Interrupted(0)  # Another of DDP's processes got the signal.
 
-    def _note(self, trainer: Trainer, metrics: Mapping[str, Any], prefix: str = "") -> None:
-        # Tensors stay on their device until they are written, so that a step never waits for a GPU.
-        stage, now = self.checkpoints.stage, time.time_ns() // 1_000_000
-        for name, value in metrics.items():
-            if name.startswith(prefix):
-                self._pending.append(Point(f"{stage}/{name}", trainer.global_step, value, now))
-
-    def _write_curves(self, trainer: Trainer) -> None:
-        pending, self._pending = self._pending, []
+    def _write_curves(self, trainer: Trainer, kept_step: int | None = None) -> None:
+        self._recorder.write(trainer, kept_step)
         if trainer.is_global_zero:
-            extend_curves(self._curves, [point._replace(value=float(point.value)) for point in pending])
             self._on_curves()
+
+
+def _keeping_best(trainer: Trainer) -> KeepBest | None:
+    """Return the callback that holds the best weights so far, if any does."""
+    stoppers = trainer.early_stopping_callbacks
+    return next((one for one in stoppers if isinstance(one, KeepBest) and one.has_weights), None)
 
 
 def _end_on_best_or_fail(trainer: Trainer, module: LightningModule) -> None:
     """After a non-finite loss, which is beyond recovery, stop on the best weights if any, or else raise."""
     assert isinstance(module, TrainingModule)
-    if not any(isinstance(kept, KeepBest) and kept.has_weights for kept in trainer.early_stopping_callbacks):
+    if not _keeping_best(trainer):
         raise DivergedError(module)
     if trainer.is_global_zero and not trainer.should_stop:
         log(f"{module.stage}: the loss is no longer finite, so the stage ends on its best weights.")

@@ -1,18 +1,21 @@
 """All that depends on details which Lightning does not promise to keep. Read it after an upgrade.
 
-These are the state of its loops, the order of its hooks, its signal handler, what ``WeightAveraging``
-saves, and the wording of its messages. The other modules use only Lightning's public interface.
+These are the state of its loops and of ``self.log``, the order of its hooks, its signal handler, what
+``WeightAveraging`` saves, and the wording of its messages. The other modules use only its public interface.
 """
 
 import logging
 import re
 import warnings
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint, WeightAveraging
+from pytorch_lightning.utilities import move_data_to_device
+from torchmetrics import Metric
 
 from irmanet.core.signals import stop_request
 
@@ -20,6 +23,8 @@ _AVERAGING_STATE = "averaging_state"
 _WARNINGS = (
     # The data module goes on with the very next batch.
     r"You're resuming from a checkpoint that ended before the epoch ended",
+    # A resumed stage finds the files of its own ModelCheckpoint.
+    r"Checkpoint directory .* exists and is not empty",
     # The user chose trainer.accelerator=cpu.
     r"GPU available but not used",
     # Jobs get to Slurm through the launcher, and each starts its own processes.
@@ -81,14 +86,133 @@ def holds_average(checkpoint: dict[str, Any]) -> bool:
     return _AVERAGING_STATE in checkpoint
 
 
+def after_module(module: LightningModule, hook: str, action: Callable[[], None]) -> None:
+    """From a callback's hook, do something after the module's hook of that name, which comes later."""
+
+    def hook_and_action(*arguments: Any) -> None:
+        delattr(module, hook)
+        getattr(module, hook)(*arguments)
+        action()
+
+    if getattr(type(module), hook) is getattr(LightningModule, hook):
+        action()
+    else:
+        setattr(module, hook, hook_and_action)
+
+
+def logged_on_step(trainer: Trainer) -> dict[str, torch.Tensor]:
+    """Return the current loop's latest values with ``on_step``. Each ``self.log`` makes a new tensor."""
+    return {
+        result.meta.forked_name(on_step=True): result._forward_cache
+        for _, result in (trainer._results.valid_items() if trainer._results else ())
+        if result.meta.on_step and result.meta.logger and isinstance(result._forward_cache, torch.Tensor)
+    }
+
+
+def logged_on_epoch(trainer: Trainer) -> dict[str, torch.Tensor]:
+    """Return the values of the epoch or validation that is ending. ``callback_metrics`` keeps older ones."""
+    if not trainer._results:
+        return {}
+    metrics = trainer._results.metrics(on_step=False)
+    for_loggers = metrics["log"]
+    return {
+        name: value
+        for name, value in metrics["callback"].items()
+        if name in for_loggers or f"{name}_epoch" in for_loggers
+    }
+
+
 class LateCallback(Checkpoint):
     """A callback that sees an epoch's metrics. Lightning calls a plain one before the module logs them."""
 
 
+class _LoggedSoFar:
+    """What one process has logged in the epoch under way, which Lightning leaves out of a checkpoint."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, Any] = {}
+        self._earlier: dict[str, dict[str, Any]] = {}
+
+    def state(self, trainer: Trainer, in_epoch: bool) -> dict[str, Any]:
+        self.merge(trainer)
+        sums, metrics = dict(self._earlier), {}
+        if in_epoch:
+            for key, result in _training_results(trainer).items():
+                if result.is_tensor and result.meta.on_epoch and not result.has_reset:
+                    meta = result.meta
+                    sums[key] = {
+                        "names": [meta.name, meta.forked_name(on_step=False)],
+                        "value": result.value,
+                        "count": result.cumulated_batch_size if meta.is_mean_reduction else 1,
+                        "reduce_fx": meta.reduce_fx.__name__,
+                        "sync_dist": meta.sync.should and not meta.sync.rank_zero_only,
+                        "logger": meta.logger,
+                    }
+            for name, metric in trainer.lightning_module.named_modules():
+                if isinstance(metric, Metric) and metric.update_called:
+                    metrics[name] = {**metric.metric_state, "_update_count": metric.update_count}
+        latest = {name: value for name, value in trainer.callback_metrics.items() if torch.is_tensor(value)}
+        return move_data_to_device({"sums": sums, "metrics": metrics, "latest": latest}, "cpu")
+
+    def load(self, state: dict[str, Any]) -> None:
+        self._loaded = state
+
+    def restore(self, trainer: Trainer) -> None:
+        """Restore the loaded state, once the module is on its device."""
+        if state := move_data_to_device(self._loaded, trainer.strategy.root_device):
+            self._earlier = state["sums"]
+            trainer.callback_metrics.update(state["latest"])
+            for name, values in state["metrics"].items():
+                vars(trainer.lightning_module.get_submodule(name)).update(values)
+
+    def merge(self, trainer: Trainer) -> None:
+        """Add the sums from before the stop to those that have begun again. Lightning clears these first."""
+        if self._loaded:  # The stage's start was logged before the stop, too.
+            self._loaded = {}
+            _training_results(trainer).reset(fx="on_train_start")
+        for key in list(self._earlier):
+            if (result := _training_results(trainer).get(key)) is not None and not result.has_reset:
+                earlier, meta = self._earlier.pop(key), result.meta
+                extreme = meta.is_max_reduction or meta.is_min_reduction
+                result.value = (meta.reduce_fx if extreme else torch.add)(earlier["value"], result.value)
+                if meta.is_mean_reduction:
+                    result.cumulated_batch_size = result.cumulated_batch_size + earlier["count"]
+                result._computed = None
+
+    def end_epoch(self, trainer: Trainer) -> None:
+        """Log again what this epoch logged only before the stop."""
+        self.merge(trainer)
+        for earlier in self._earlier.values():
+            options = {name: earlier[name] for name in ("reduce_fx", "sync_dist", "logger")}
+            for name in dict.fromkeys(earlier["names"]):
+                value, reduce = earlier["value"] / earlier["count"], trainer.strategy.reduce
+                _training_results(trainer).log("resumed", name, value, sync_dist_fn=reduce, **options)
+        self._earlier = {}
+
+
+def _training_results(trainer: Trainer) -> Any:
+    return trainer.fit_loop.epoch_loop._results
+
+
 class ExactResuming(Callback):
-    """Keeps Lightning from stopping without a checkpoint, and from repeating or forgetting work on resume."""
+    """Keeps Lightning from stopping without a checkpoint, and from repeating or forgetting work on resume.
+
+    It must be the first callback.
+    """
+
+    def __init__(self) -> None:
+        self._logged, self._in_epoch = _LoggedSoFar(), False
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._in_epoch = True
+        self._logged.merge(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._in_epoch = False
+        self._logged.end_epoch(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._logged.restore(trainer)
         # Lightning has just installed a signal handler that stops without saving.
         if trainer.world_size > 1:
             stop_request.defer_for_good()
@@ -97,9 +221,15 @@ class ExactResuming(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["should_stop"] = trainer.should_stop  # A stop can be waiting for min_epochs.
+        state = self._logged.state(trainer, self._in_epoch)
+        checkpoint["logged"] = [state] * trainer.world_size
+        if trainer.world_size > 1:
+            torch.distributed.all_gather_object(checkpoint["logged"], state)
 
     def on_load_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
         trainer.should_stop = checkpoint.get("should_stop", False)
+        states = checkpoint.get("logged", [{}])
+        self._logged.load(states[trainer.global_rank % len(states)])  # There may be more processes now.
         loop = checkpoint["loops"]["fit_loop"]
         epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
         # Unless a finished epoch is marked as completed, Lightning repeats its on_train_epoch_end.

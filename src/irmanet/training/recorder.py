@@ -1,0 +1,78 @@
+"""Collects a stage's curves: the loss, the learning rate, and whatever is logged with ``self.log``."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Trainer
+from torch import Tensor
+
+from irmanet.training.curves import KEPT_STEP, RENAMED, Point, extend_curves, logged_metrics
+from irmanet.training.lightning_internals import logged_on_epoch, logged_on_step
+
+_STEPS_PER_POINT = 10
+
+
+class Recorder:
+    """Notes points, and adds them to the file ``curves`` on request.
+
+    Tensors stay on their device until they are written, so that a step never waits for a GPU. Of a value
+    that is logged on steps, the latest becomes a point at every tenth step, validation and epoch's end.
+    """
+
+    def __init__(self, curves: Path, stage: str) -> None:
+        self._curves, self._stage = curves, stage
+        self._points: list[Point] = []
+        self._seen: dict[str, Tensor] = {}
+        self._latest: dict[str, tuple[int, Any]] = {}
+
+    def note_step(self, trainer: Trainer, loss: Tensor | None, lr: float) -> None:
+        """Call this after each optimiser step."""
+        self._look_at_step(trainer)
+        if (step := trainer.global_step) % _STEPS_PER_POINT == 0:
+            if loss is not None:  # A training step may skip its batch.
+                shares = trainer.accumulate_grad_batches
+                self._note("batch_loss", step, loss if shares == 1 else loss * shares)
+            self._note("lr", step, lr)
+            self._note_latest()
+
+    def note_epoch(self, trainer: Trainer) -> None:
+        """Call this after each epoch and each validation."""
+        self._look_at_step(trainer)
+        self._latest |= {
+            name: (trainer.global_step, value) for name, value in logged_on_epoch(trainer).items()
+        }
+        self._note_latest()
+
+    def write(self, trainer: Trainer, kept_step: int | None = None) -> None:
+        """Write the new points. ``kept_step`` is that of the best weights, if the stage ends on them now."""
+        points, self._points = self._points, []
+        if not trainer.is_global_zero:
+            return
+        extend_curves(self._curves, [point._replace(value=float(point.value)) for point in points])
+        if kept_step is not None and logged_metrics(self._curves, [self._stage]):
+            self._note(KEPT_STEP, trainer.global_step, float(kept_step))
+            self.write(trainer)
+
+    def state_dict(self) -> dict[str, tuple[int, Any]]:
+        return dict(self._latest)
+
+    def load_state_dict(self, state: dict[str, tuple[int, Any]]) -> None:
+        self._latest = dict(state)
+
+    def _look_at_step(self, trainer: Trainer) -> None:
+        for name, value in logged_on_step(trainer).items():
+            if value is not self._seen.get(name):
+                self._seen[name], self._latest[name] = value, (trainer.global_step, value.detach())
+
+    def _note_latest(self) -> None:
+        for name, (step, value) in self._latest.items():
+            if value.numel() == 1:
+                self._note(RENAMED.get(name, name), step, value)
+            else:  # A torchmetrics Metric with a value for each class.
+                for number, item in enumerate(value.flatten()):
+                    self._note(f"{name}/{number}", step, item)
+        self._latest = {}
+
+    def _note(self, name: str, step: int, value: Any) -> None:
+        self._points.append(Point(f"{self._stage}/{name}", step, value, time.time_ns() // 1_000_000))
