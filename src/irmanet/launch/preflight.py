@@ -14,7 +14,7 @@ from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import Run
 from irmanet.runs.layout import File
 from irmanet.runs.run_data import DataReader, Listing, RunData, source_key, summarise
-from irmanet.training.extensions import check_extensions
+from irmanet.training.extensions import check_extensions, check_monitors
 
 
 class Preflight:
@@ -42,7 +42,8 @@ class Preflight:
             if not has_model:
                 config.method.check_network()
             if config.method.main_stages:
-                check_extensions(config.trainer)
+                stages = config.method.trained_stages(config.trainer)
+                check_extensions(config.trainer, stages, is_new=not (run or config.continues))
         data = self.reader.data_of(run, config) if run else self._new_data(config)
         config.method.check(data.dataset, config.trainer, config.trainer.memory if self._runs_here else None)
         _check_labels(config, data)
@@ -151,6 +152,8 @@ def _check_trainer(config: RunConfig, data: RunData) -> None:
         if is_set and config.uses(f"trainer.{key}") and (not len(first.val) or refits):
             remedy = "Set split.refit=false" if refits else "Raise split.validation"
             raise IrmanetError(f"trainer.{key} needs validation images, and this model has none. {remedy}.")
+    stages, validates = config.method.trained_stages(trainer), len(first.val) > 0 and not refits
+    check_monitors(trainer, stages, validates, "model.module" in config.code_digests())
     interval = trainer.flags.get("val_check_interval")
     batches = config.method.batches(min(len(split.train) for split in data.splits), trainer)
     if isinstance(interval, int) and 0 < batches < interval:

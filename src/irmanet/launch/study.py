@@ -32,6 +32,7 @@ from irmanet.launch.like import Like
 from irmanet.runs.comparison.results import RunResult
 from irmanet.runs.comparison.tables import TextTable, TuningSummary
 from irmanet.runs.folder import Run, runs_in
+from irmanet.training.curves import stage_and_name
 
 FORMAT = 2  # In format 1, a metric such as val/f1 is the macro mean even with a positive class.
 # The value of each tuned key, as a run's `swept` shows it.
@@ -109,7 +110,7 @@ class Tuning(Settings):
 
     @property
     def minimises(self) -> bool:
-        return "error" in self.metric
+        return self.sweeper.direction == "minimize" if stage_and_name(self.metric) else "error" in self.metric
 
     def trials(self) -> list[Trial]:
         """List the trials by number. A run that extends a trial is not a trial."""
@@ -259,9 +260,11 @@ def summarise(tuning: Tuning, trials: Sequence[Trial]) -> TuningSummary:
 
 def _best(tuning: Tuning, best: Trial, command: str) -> TextTable:
     metrics, on_test = tuning.metrics_of(best.run), f"test/{tuning.metric.rpartition('/')[2]}"
+    is_logged = stage_and_name(tuning.metric) is not None
+    on_test = "test/accuracy" if is_logged else on_test
     values = {name: f"{metrics[name]:.4f}" for name in (tuning.metric, on_test) if name in metrics}
     return TextTable(
-        "The best trial, chosen on validation",
+        "The best trial" if is_logged else "The best trial, chosen on validation",
         ["trial", *values],
         [[best.run.path.name, *values.values()]],
         f"Train like it with: {command}",

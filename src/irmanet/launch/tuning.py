@@ -30,6 +30,8 @@ from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import Run, runs_in
 from irmanet.runs.migration import without_unused_additions
 from irmanet.runs.run_data import RunData
+from irmanet.training.curves import BUILT_IN, stage_and_name
+from irmanet.training.extensions import for_stage, has_users_callbacks
 
 # So many invalid points in a row have a common cause, such as data that has changed.
 _MOST_INVALID = 20
@@ -126,8 +128,10 @@ class Trials(Jobs):
                 yield [trial.run for trial in batch]
             batch, left = [tuning.trial(trial.run) for trial in batch], []
             trials |= {trial.number: trial for trial in batch}
-            if run := next((t.run for t in batch if t.status == "FINISHED" and t.value is None), None):
-                raise IrmanetError(f"{run.path} has no {tuning.metric}. Name another hydra.sweeper.metric.")
+            for trial in (t for t in batch if t.status == "FINISHED" and t.value is None):
+                # A logged value can be NaN in some trials, which then count as the worst.
+                if not (stage_and_name(tuning.metric) and tuning.ranked(list(trials.values()))):
+                    raise IrmanetError(_lack_of_metric(trial.run, tuning.metric))
             if not all(trial.ended for trial in batch):
                 return  # The launcher failed, and would do so again.
         self._complete = True
@@ -195,6 +199,16 @@ class Trials(Jobs):
         return None
 
 
+def _lack_of_metric(run: Run, metric: str) -> str:
+    if not stage_and_name(metric):
+        return f"{run.path} has no {metric}. Name another hydra.sweeper.metric."
+    logged = first_few([name for name in run.metrics() if stage_and_name(name)]) or "nothing"
+    return (
+        f"{run.path} has no finite {metric} to be ranked by. Your code logged {logged}. "
+        "Name another hydra.sweeper.metric, or log this one with self.log."
+    )
+
+
 def _follow_first_trial(tuning: Tuning, config: RunConfig, preflight: Preflight) -> None:
     """Give new trials the first trial's images and split, so that they stay comparable with it."""
     for trial in tuning.trials()[:1]:
@@ -252,6 +266,11 @@ def _require_one_validation(jobs: Sequence[Job], checked: Sequence[RunData]) -> 
 def _choose_metric(sweeper: Sweeper, jobs: Sequence[Job], checked: Sequence[RunData]) -> str:
     """Return the metric that the user named, or else the default. Refuse a metric that any job will lack."""
     metric = sweeper.metric or _usual_metric([job.config for job in jobs])
+    if logged := stage_and_name(metric):
+        for job in jobs:
+            if problem := _why_never_logged(job.config, metric, *logged):
+                raise IrmanetError(f"A trial with {job.label} has no {metric} to be ranked by: {problem}.")
+        return metric
     for job, data in zip(jobs, checked, strict=True):
         if metric not in (known := _metrics(job.config, data)):
             close = difflib.get_close_matches(metric, known, n=1, cutoff=0)[0]
@@ -265,6 +284,21 @@ def _choose_metric(sweeper: Sweeper, jobs: Sequence[Job], checked: Sequence[RunD
             f"Leave it out, or say {direction}."
         )
     return metric
+
+
+def _why_never_logged(config: RunConfig, metric: str, stage: str, name: str) -> str | None:
+    stages = [known for known, is_used in config.method.trained_stages(config.trainer).items() if is_used]
+    if not stages:
+        return "its model has no stage that Lightning trains. Name a metric that begins with val/"
+    if stage not in stages or not name:
+        return f"the form is logged/STAGE/NAME, and its stages are {', '.join(stages)}"
+    if name in BUILT_IN:
+        return f"irmanet logs {name} itself, for the curves. Name a metric that begins with val/"
+    if not ("model.module" in config.code_digests() or has_users_callbacks(for_stage(config.trainer, stage))):
+        return f"the stage {stage} has no callback or module of yours that could log it"
+    if metric.startswith("cv_mean/") and config.split.folds == 1:
+        return "it has no folds. Leave out cv_mean/"
+    return None
 
 
 def _usual_metric(configs: Sequence[RunConfig]) -> str:

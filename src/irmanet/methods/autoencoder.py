@@ -90,6 +90,9 @@ class Autoencoding(Method):
     def feature_file(self) -> Path | None:
         return self.features.file if isinstance(self.features, PrecomputedFeatures) else None
 
+    def trained_stages(self, length: Length) -> dict[str, bool]:
+        return {"autoencoder": bool(self.model.reduction), "mlp": True, "joint": self.model.fine_tune}
+
     def unused_keys(self, length: Length) -> Sequence[str]:
         switches = {"augment": self.model.augmented_copies, "model.joint": self.model.fine_tune}
         switches |= dict.fromkeys(("model.autoencoder", "model.max_width"), self.model.reduction)

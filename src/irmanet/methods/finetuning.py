@@ -81,6 +81,12 @@ class FineTuning(Method):
     augment: AugmentSettings
     sampling: Sampling
 
+    def trained_stages(self, length: Length) -> dict[str, bool]:
+        return {
+            "head": bool(self.recipe.head.epochs or self.recipe.head.steps),
+            "finetune": self._fine_tunes(length),
+        }
+
     def mirrors(self, length: Length) -> bool:
         if self.recipe.mirror == "auto":
             return not self.augment.flip and self._sees_images(length)

@@ -187,6 +187,10 @@ class Method(Settings):
         """The table that stands in for the image files, if any."""
         return None
 
+    def trained_stages(self, length: Length) -> dict[str, bool]:
+        """Return the stages that Lightning can train, in order, and whether these settings use each."""
+        return {}
+
     def mirrors(self, length: Length) -> bool:
         """Whether the method also trains on mirror images, labelled with their mirrored IRMA codes."""
         return False

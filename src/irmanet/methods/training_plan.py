@@ -23,6 +23,7 @@ from irmanet.models.inference import infer
 from irmanet.models.inputs.cache import InputCache
 from irmanet.models.retrieval import Ranking
 from irmanet.models.targets import class_numbers, mirror_labels, targets_of, training_classes
+from irmanet.training.curves import LOGGED, logged_metrics
 from irmanet.training.settings import Length
 from irmanet.training.stages import Stage, StageRunner
 
@@ -65,6 +66,7 @@ class TrainingPlan:
         folds = [metrics for metrics, _ in results]
         if len({positive_class(self.scheme, self.classes(split)) for split in splits}) > 1:
             folds = list(map(as_macro_means, folds))  # A fold that lacks a rare third class is binary.
+        folds = [metrics | self._logged(fold) for metrics, fold in zip(folds, runners, strict=True)]
         summary = {**_across(folds), "cv/folds": len(folds)}
         if self.refit:
             everything = Split(
@@ -91,7 +93,11 @@ class TrainingPlan:
         """Train, calibrate and test on one split."""
         fitted, evaluator = self._fit_method(split, cache, runner, start)
         evaluator.calibrate(pooled or evaluator.held_out(), self.prior, fitted.prior_power)
-        return fitted, evaluator.scores(pooled)
+        scores = evaluator.scores(pooled)
+        return fitted, replace(scores, metrics=scores.metrics | self._logged(runner))
+
+    def _logged(self, runner: StageRunner) -> dict[str, float]:
+        return logged_metrics(runner.paths.curves, self.method.trained_stages(self.length), runner.prefix)
 
     def _fit_method(
         self,
@@ -172,7 +178,7 @@ def _across(folds: Sequence[dict[str, float]]) -> dict[str, float]:
     """The mean and standard deviation of each metric that all folds have."""
     summary: dict[str, float] = {}
     for name in folds[0]:
-        if all(name in fold for fold in folds) and not name.endswith("images"):
+        if all(name in fold for fold in folds) and (name.startswith(LOGGED) or not name.endswith("images")):
             values = [fold[name] for fold in folds]
             summary |= {f"cv_mean/{name}": fmean(values), f"cv_std/{name}": stdev(values)}
     return summary

@@ -16,6 +16,7 @@ from irmanet.models.annotator import Annotator
 from irmanet.training.checkpoints import Checkpoints, StageCheckpoint
 from irmanet.training.curves import Point, extend_curves, read_curves
 from irmanet.training.datamodule import RadiographDataModule
+from irmanet.training.extensions import for_stage
 from irmanet.training.modules import TrainingModule, require_not_diverged
 from irmanet.training.settings import TrainerSettings
 from irmanet.training.trainer import run_trainer
@@ -98,7 +99,7 @@ class StageRunner:
 
     def train_stage(self, stage: Stage, module: TrainingModule, batches: RadiographDataModule) -> str:
         """Train the module or load its stored weights, and return the key that identifies them."""
-        settings, paths = self.settings, self.paths
+        settings, paths = for_stage(self.settings, stage.name), self.paths
         module.stage = name = self.prefix + stage.name
         key = fingerprint(stage.fingerprint, module.optimisation.steps, batches.steps_per_epoch)
         hardware = settings.chosen_precision, settings.processes, settings.gradient_clip_val, settings.compile

@@ -61,7 +61,7 @@ def run_trainer(
     """
     silence_known_messages()
     flags = {"default_root_dir": logs, **_flags(settings, batches)}
-    checkpoint.users_callbacks = users_callbacks(settings)
+    checkpoint.users_callbacks = users_callbacks(settings, Path(flags["default_root_dir"], module.stage))
     callbacks = _callbacks(module, checkpoint, flags.pop("enable_progress_bar", sys.stderr.isatty()))
     loggers = users_loggers(settings, logs, module.stage)
     distributed = settings.processes > 1

@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 from irmanet.core.settings import Settings
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.internals import IntervalSweep, Override, RangeSweep, parse_overrides
+from irmanet.training.curves import stage_and_name
 
 TUNING_FILE = "search.json"
 VALIDATION_PREFIXES = ("val/", "cv_mean/val/")
@@ -38,10 +39,17 @@ class Sweeper(Settings):
             problem = error.errors()[0]
             key = ".".join(map(str, problem["loc"]))
             raise IrmanetError(f"hydra.sweeper.{key}={problem['input']}: {problem['msg']}.") from error
-        if sweeper.metric is not None and not sweeper.metric.startswith(VALIDATION_PREFIXES):
+        if stage_and_name(sweeper.metric or ""):
+            if not sweeper.direction:
+                raise IrmanetError(
+                    f"hydra.sweeper.metric={sweeper.metric} is logged by your code, so only you know which "
+                    "way is better. Add hydra.sweeper.direction=minimize or maximize."
+                )
+        elif sweeper.metric is not None and not sweeper.metric.startswith(VALIDATION_PREFIXES):
             raise IrmanetError(
                 f"hydra.sweeper.metric={sweeper.metric}: only validation images may choose a trial. "
-                "Name a metric that begins with val/ or cv_mean/val/."
+                "Name a metric that begins with val/ or cv_mean/val/, or what your code logs as "
+                "logged/STAGE/NAME."
             )
         return sweeper
 
