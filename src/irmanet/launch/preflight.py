@@ -142,6 +142,8 @@ def _check_labels(config: RunConfig, data: RunData) -> None:
         )
     classes = config.training_plan(data.dataset).classes(data.splits[0])
     config.method.check_labels(config.scheme, len(classes))
+    with torch.random.fork_rng(devices=[]):
+        config.method.check_module(data.dataset, config.scheme, len(classes), config.trainer)
 
 
 def _check_trainer(config: RunConfig, data: RunData) -> None:

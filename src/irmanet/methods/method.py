@@ -217,6 +217,9 @@ class Method(Settings):
     def check_labels(self, scheme: Scheme, classes: int) -> None:
         """Check the settings that depend on the kind and number of labels, such as the loss."""
 
+    def check_module(self, dataset: DataSet, scheme: Scheme, classes: int, length: Length) -> None:
+        """Try the subclass that ``model.module`` names, and refuse one that no stage would use."""
+
     def check_mirroring(self, scheme: Scheme, length: Length) -> None:
         """Refuse settings that contradict training on mirror images."""
 

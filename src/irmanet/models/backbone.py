@@ -179,6 +179,10 @@ class Backbone(nn.Module):
         return sum(network.feature_info[tap]["num_chs"] for tap in taps)
 
 
+def timm_architecture(spec: TimmSpec) -> Architecture:
+    return {"timm": spec.architecture, "options": spec.options} if spec.options else spec.architecture
+
+
 def _custom_network(spec: dict[str, Any], size: int, pretrained: bool) -> tuple[nn.Module, torch.Size]:
     """Instantiate and check a user's network, and return it with the shape of its output for one image."""
     for part in specs_in(spec):
