@@ -11,7 +11,13 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
 
 LENGTH_KEYS = ("trainer.max_epochs", "trainer.max_steps")
-HARDWARE_KEYS = ("trainer.accelerator", "trainer.devices", "trainer.precision", "trainer.compile")
+HARDWARE_KEYS = (
+    "trainer.accelerator",
+    "trainer.devices",
+    "trainer.num_nodes",
+    "trainer.precision",
+    "trainer.compile",
+)
 LOCATION_KEYS = ("data.root", "data.file", "features.file", "model.init")
 READ_REDUCED = "read_reduced"
 # Where and how a job runs, as opposed to what it computes.

@@ -103,7 +103,7 @@ def users_callbacks(settings: TrainerSettings, folder: Path = Path()) -> dict[st
     for registry, choice in _plugins(settings, "callbacks", Callback):
         arguments = registry, choice, folder / registry.key.rpartition(".")[2]
         callbacks[registry.key] = callback = _build_callback(*arguments)
-        if settings.processes > 1 and not is_picklable(callback):
+        if settings.world_size > 1 and not is_picklable(callback):
             # DDP's processes get a callback by pickle, and EMAWeightAveraging holds a local function.
             vars(callback)["__reduce_ex__"] = partial(_as_call_to_build, arguments)
     return callbacks
@@ -207,7 +207,7 @@ def _problem_of_instance(
             )
         if arguments.get("train_time_interval") is not None:
             return "takes train_time_interval as an object that a config cannot name. Set every_n_train_steps"
-        if callback.save_on_exception and settings.processes > 1:
+        if callback.save_on_exception and settings.world_size > 1:
             return "would hang DDP when only one process fails. Leave out save_on_exception"
     return None
 

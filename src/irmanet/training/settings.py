@@ -53,7 +53,6 @@ _REFUSED = {
     "logger": "MLflow is written from the run's folder. Add further loggers as trainer.loggers.NAME",
     "max_time": "the result would depend on the machine's speed. Stop the run by a signal, and resume it",
     "model_registry": "models are stored in the run's folder and in MLflow",
-    "num_nodes": "a job runs on one machine. The Slurm launcher spreads a sweep over many",
     "plugins": "checkpoints, precision and processes are set up so that resuming is exact",
     "reload_dataloaders_every_n_epochs": "every batch follows from the number of its step",
     "strategy": "trainer.devices chooses between one device and DDP",
@@ -88,6 +87,7 @@ class Length(Settings):
 class TrainerSettings(Length, Hardware):
     model_config = ConfigDict(extra="allow")
 
+    num_nodes: PositiveInt = 1
     gradient_clip_val: float | None = Field(gt=0)
     checkpoint_seconds: float = Field(ge=0)
     callbacks: dict[str, Choice | None] = Field(default_factory=dict)
@@ -101,6 +101,11 @@ class TrainerSettings(Length, Hardware):
             for name, value in values.items()
             if value is not None or name not in _PASSED_ON
         }
+
+    @property
+    def world_size(self) -> int:
+        """The number of processes that train, on all nodes together."""
+        return self.num_nodes * self.processes
 
     @property
     def flags(self) -> dict[str, Any]:
