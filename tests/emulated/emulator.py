@@ -15,7 +15,7 @@ Every test gets a fresh ``Card`` from the fixture ``card``:
     card.capability = (7, 5)         # A card without bfloat16.
     card.ops["convolution"]          # How often each op ran on the device.
     card.syncs                       # The host's waits, by ("op", "file.py:line").
-    with card.watching() as seen:    # `seen.ops` and `seen.syncs` count only this block.
+    with card.watching() as seen:    # `seen.ops`, `seen.syncs` and `seen.host_ops` of this block.
 
 An empty ``CUDA_VISIBLE_DEVICES`` hides the card. The children of ``harness.start`` and ``stopping.kill``
 have a default card of their own. Other child processes, and other threads, have none.
@@ -59,6 +59,7 @@ _TORCH_FOLDER = str(Path(torch.__file__).parent) + os.sep
 class Counts:
     ops: Counter = field(default_factory=Counter)
     syncs: Counter = field(default_factory=Counter)
+    host_ops: Counter = field(default_factory=Counter)
 
 
 class Card:
@@ -97,6 +98,10 @@ class Card:
     def count_op(self, name):
         for counts in self._counts:
             counts.ops[name] += 1
+
+    def count_host_op(self, name):
+        for counts in self._counts:
+            counts.host_ops[name] += 1
 
     def count_sync(self, name):
         frame = sys._getframe()
@@ -189,6 +194,7 @@ class _Dispatcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if not types and not (kwargs and kwargs.get("device")):
+            card.count_host_op(op.overloadpacket.__name__)
             return op(*args, **kwargs or {})
         return _dispatch(op, args, kwargs or {})
 

@@ -24,6 +24,8 @@ except UnavailableError as error:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    # This folder goes first, because its `trained` watches the runs that all tests share.
+    items.sort(key=lambda item: not item.path.is_relative_to(_HERE))
     for item in items:
         if item.path.is_relative_to(_HERE):
             item.add_marker("gpu")
