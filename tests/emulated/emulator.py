@@ -320,7 +320,7 @@ def _cuda_functions():
         "get_rng_state": lambda device=None: card.generator.get_state(),
         "set_rng_state": lambda state, device=None: card.generator.set_state(state),
         "get_rng_state_all": lambda: [card.generator.get_state()],
-        "set_rng_state_all": lambda states: card.generator.set_state(*states),
+        "set_rng_state_all": lambda states: [card.generator.set_state(state) for state in states],
     }
 
 
