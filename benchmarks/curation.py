@@ -25,7 +25,7 @@ ROUNDS, COUNT = 5, 20
 
 
 def planted_faults(records, home, seeds):
-    print("| | Wrong labels | Copies | Negatives | Turned | Outliers |\n|---|---|---|---|---|---|")
+    print("| | Wrong labels | Copies | Inverted | Rotated | Outliers |\n|---|---|---|---|---|---|")
     for seed in seeds:
         folder = home / "curation" / f"planted-{seed}"
         planted = plant(records, folder, seed)
@@ -45,7 +45,7 @@ def suggested(archive, truth, home, seed):
         out, began = folder / f"round{number + 1}.csv", time.perf_counter()
         options = ("--count", COUNT, "--seed", seed, "--out", out, "--force", "--output-root", home)
         irmanet("suggest", archive, *labels, *options)
-        names = [own["image"] for own in read_csv(out)]
+        names = [line["image"] for line in read_csv(out)]
         write_csv(out, ("image", "label"), ((name, truth[Path(name).name]) for name in names))
         labels = ["--labels", out]
     print(f"The last round took {time.perf_counter() - began:.1f} s.", flush=True)
@@ -66,7 +66,7 @@ def accuracy(archive, truth, labelled, home, name, overrides):
 
 
 def labelling(records, home, seeds, overrides):
-    # One file of each image, since a copy of a labelled image would flatter.
+    # One file of each image, since a copy of a labelled image would inflate the accuracy.
     hashed, _ = read_images([replace(record, patient=None) for record in records], identify)
     records = [hashed[first] for first, *_ in related_groups(hashed)]
     archive, truth = home / "curation" / "archive", {r.path.name: r.labels["target"] for r in records}
@@ -79,7 +79,7 @@ def labelling(records, home, seeds, overrides):
         at_random = set(np.random.default_rng(seed).choice(list(truth), ROUNDS * COUNT, replace=False))
         choices = {"suggested": suggested(archive, truth, home, seed), "random": at_random}
         results.append(
-            [accuracy(archive, truth, own, home, f"{k}-{seed}", overrides) for k, own in choices.items()]
+            [accuracy(archive, truth, ids, home, f"{k}-{seed}", overrides) for k, ids in choices.items()]
         )
         print(f"Seed {seed}: suggested {results[-1][0]:.1%}, random {results[-1][1]:.1%}", flush=True)
     print("Mean: suggested {:.1%}, random {:.1%}".format(*map(fmean, zip(*results, strict=True))))

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from irmanet.cli import report as command
 from irmanet.core.files import read_csv, write_csv
 from irmanet.evaluation.plots import confusion_matrix
 from irmanet.irma import Scheme
@@ -219,3 +220,7 @@ def test_edited_predictions_are_named_and_not_reported(work, irmanet, trained):
     file = shutil.copytree(trained("autoencoder"), work / "run") / "predictions.csv"
     file.write_text("".join(file.read_text().splitlines(keepends=True)[:4]))
     assert "predictions.csv has changed" in irmanet("report", "run", expect=1).err
+
+
+def test_the_command_offers_every_measure():
+    assert list(command._MEASURES) == list(MEASURES)

@@ -69,6 +69,7 @@ class Measure:
 
     def _value(self, scheme: Scheme, truth: str, given: str) -> float:
         if not self.is_error:
+            assert self.name in ("accuracy", "retrieval_accuracy"), f"{self.name} has no value for each image"
             return float(truth == scheme.without_wildcards(given))
         if self.of_matches:
             return match_error(truth, given)

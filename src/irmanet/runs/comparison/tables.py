@@ -219,7 +219,7 @@ class Section:
         rows = _pivot(grid, [row for row in grid.rows if row != grid.baseline], text)
         note = (
             f"Paired by {self.comparison.units.removesuffix('s')}; "
-            f"p is adjusted for the {len(grid.changes)} tests of this table (Holm). "
+            f"p is adjusted for the number of tests in this table, {len(grid.changes)} (Holm). "
             f'Without "better" or "worse", these runs do not show a difference. {_seeds_note(grid)}'
         )
         title = f"Change from {grid.row_factor}={grid.baseline}{self.suffix(grid.runs)}: {grid.title}"
