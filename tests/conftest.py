@@ -6,6 +6,7 @@ import sys
 from contextlib import chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 # Before torch and the hub's client load. Tests run side by side, and must download nothing.
 os.environ.update(
@@ -172,8 +173,9 @@ def work(tmp_path, monkeypatch, warm):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _blank_pictures():
-    with drawing(False):
+def _shortcuts():
+    """Leave pictures blank, and wait for no disk: no test cuts the power."""
+    with drawing(False), mock.patch("os.fsync"):
         yield
 
 

@@ -94,6 +94,7 @@ def test_the_number_of_cores_changes_no_bit(irmanet, run, images, monkeypatch):
     assert written("one") == written()
 
 
+@pytest.mark.slow
 def test_a_decoder_that_crashes_costs_one_file_in_each_command(work, irmanet, run, archive, monkeypatch):
     name = Path(read_csv(archive)[3]["image"]).name
     (work / "sitecustomize.py").write_text(

@@ -78,6 +78,7 @@ def test_a_mistyped_path_or_no_readable_image_keeps_the_earlier_result(
         assert (work / "out.csv").read_text() == earlier
 
 
+@pytest.mark.slow
 def test_a_stopped_ensemble_leaves_nothing_once_it_is_rerun(work, irmanet, trained):
     line = ("ensemble", trained("network"), trained("autoencoder"), "--out", "both")
     process = start(*line, cwd=work)

@@ -100,6 +100,7 @@ assert "torch" not in sys.modules, "rm"
     subprocess.run([sys.executable, "-c", code, trained("autoencoder"), demo_table], check=True)
 
 
+@pytest.mark.slow
 def test_a_live_run_is_refused_and_once_killed_is_not_listed_as_running(work, irmanet):
     process = start(
         "train",

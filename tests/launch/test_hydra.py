@@ -96,6 +96,7 @@ def assert_the_job_got_its_environment_folder_and_callbacks(work, events):
     assert "SPY" not in os.environ
 
 
+@pytest.mark.slow
 def test_another_thread_trains_in_a_subprocess_with_the_jobs_settings(work, events, trained, monkeypatch):
     monkeypatch.setenv("TOKEN", "not-for-the-disk")
     with ThreadPoolExecutor() as pool:

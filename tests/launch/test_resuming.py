@@ -92,6 +92,7 @@ SIGNALS = {
 
 
 @pytest.mark.parametrize("method", SIGNALS)
+@pytest.mark.slow
 def test_resume_after_a_kill_gives_the_same_weights(work, irmanet, trained, method):
     command = ("train", *METHODS[method], EVERY_STEP, f"hydra.run.dir={RUN}")
     for written, sent in SIGNALS[method].items():
@@ -103,6 +104,7 @@ def test_resume_after_a_kill_gives_the_same_weights(work, irmanet, trained, meth
     assert_mirrored(work / RUN, STORE)
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_ends_with_one_finished_run_for_each_job(work, irmanet):
     sweep = ("train", "-m", *AUTOENCODER, "trainer.max_epochs=2", "scheme=technical,anatomical,irma")
     kill(*sweep, "hydra.sweep.dir=sweep", once="sweep/scheme=anatomical/checkpoints/last.ckpt")

@@ -67,20 +67,24 @@ def grown(killed_and_grown, monkeypatch):
     return killed_and_grown
 
 
+@pytest.mark.slow
 def test_a_killed_tuning_ends_with_its_number_of_trials(grown):
     assert grown.resumed == ["FINISHED"] * 3
 
 
+@pytest.mark.slow
 def test_a_tuning_grows_without_repeating_a_trial(grown):
     assert len({state_of(trial)["job"] for trial in trials_of(grown.home)}) == 5
     assert (grown.home / "trial-000/metrics.json").stat().st_mtime_ns == grown.first
 
 
+@pytest.mark.slow
 def test_a_tuning_names_its_best_trial_and_the_settings_that_mattered(grown):
     assert f"irmanet train --like outputs/runs/tuning/{grown.best.name}\n" in grown.ended.out
     assert "Which settings mattered" in grown.ended.out
 
 
+@pytest.mark.slow
 def test_optuna_neither_logs_nor_stores_its_study(grown):
     assert "study" not in grown.ended.err + grown.logged
     assert not [*grown.home.rglob("*.pkl")]
@@ -95,10 +99,12 @@ def test_optuna_neither_logs_nor_stores_its_study(grown):
         (("resume", "outputs/runs/tuning", "trainer.max_epochs=2"), "cannot change in a tuning"),
     ],
 )
+@pytest.mark.slow
 def test_a_tunings_folder_takes_no_other_settings(irmanet, grown, command, message):
     assert message in irmanet(*command, expect=1).err
 
 
+@pytest.mark.slow
 def test_the_best_trial_stands_for_its_tuning_in_a_report(irmanet, grown):
     outs = [word for suffix in ("html", "md", "tex", "csv") for word in ("--out", f"report.{suffix}")]
     report = irmanet("report", grown.home, *outs).out
