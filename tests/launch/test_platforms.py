@@ -41,12 +41,14 @@ def submitted(work, monkeypatch):
     programs = {
         "sbatch": f'cat "$1" >> {work}/scripts; echo "Submitted batch job $$"',
         "srun": "true",
+        "squeue": "true",
     }
     (work / "bin").mkdir()
     for name, body in programs.items():
         (work / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
         (work / "bin" / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{work / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr("submitit.Job.done", lambda job: True)
     monkeypatch.setattr("submitit.Job.exception", lambda job: None)
     monkeypatch.setattr("submitit.Job.result", lambda job: None)
     return work / "scripts"

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser
 
 from irmanet.cli.arguments import run_path
+from irmanet.core.nodes import nodes
 from irmanet.core.signals import stop_request
 
 
@@ -30,4 +31,4 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     # A run id is left as it is, since output_root=FOLDER may say where to look for it.
     target = str(run_path(arguments.target)) if "/" in arguments.target else arguments.target
     with stop_request.listening():
-        return 0 if resume(target, arguments.overrides, arguments.trust) else 1
+        return 0 if nodes.lead(lambda: resume(target, arguments.overrides, arguments.trust)) else 1

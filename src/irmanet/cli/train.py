@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from irmanet.cli.arguments import run_path
+from irmanet.core.nodes import nodes
 from irmanet.core.signals import stop_request
 from irmanet.errors import IrmanetError
 
@@ -49,4 +50,4 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         print(text, end="")
         return 0
     with stop_request.listening():
-        return 0 if launch(*command, arguments.like, arguments.trust).succeeded else 1
+        return 0 if nodes.lead(lambda: launch(*command, arguments.like, arguments.trust).succeeded) else 1

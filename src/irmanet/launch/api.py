@@ -6,11 +6,12 @@ import threading
 from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from irmanet.core import environment
+from irmanet.core.nodes import nodes
 from irmanet.core.plugins import instantiate
 from irmanet.core.plugins.sources import forget_edited
 from irmanet.core.signals import Interrupted, stop_request
@@ -80,10 +81,12 @@ def launch(
     check_launcher(request.launcher)
 
     from irmanet.launch.folders import home_of, plan_grid
-    from irmanet.launch.launchers import runs_here
+    from irmanet.launch.launchers import require_nodes, runs_here
     from irmanet.launch.preflight import Preflight
     from irmanet.launch.sweep import run_all
 
+    for job in request.jobs:
+        require_nodes(job.config, request.launcher)
     plan = plan_grid
     if request.space:
         from irmanet.launch.tuning import plan_tuning  # It loads Optuna.
@@ -124,7 +127,8 @@ def train(
             stop_request.listening() if takes_signals else nullcontext(),
             instantiate.importing_from([Path(script).resolve().parent] if script else []),
         ):
-            jobs = launch(overrides, multirun, config_dir, like, trust)
+            command = partial(launch, overrides, multirun, config_dir, like, trust)
+            jobs = nodes.lead(command, lambda jobs: jobs.succeeded)
     except Interrupted as stop:
         if stop.code == 128 + signal.SIGINT:
             raise KeyboardInterrupt from None

@@ -1,6 +1,7 @@
 """Runs one job: trains whatever is left of a run, and records how it ended."""
 
 import gc
+import os
 import platform
 import sys
 import time
@@ -10,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from irmanet.core.files import write_csv, write_json, write_text
+from irmanet.core.nodes import nodes
 from irmanet.core.plugins.instantiate import importing_from, packages_named
 from irmanet.core.signals import Interrupted, stop_request, stop_with_parent
 from irmanet.core.terminal import log
@@ -20,6 +22,7 @@ from irmanet.irma import Terms
 from irmanet.launch.hydra.job import Callbacks, around_job
 from irmanet.launch.initial_weights import seen_before
 from irmanet.launch.preflight import Preflight, require_same_sources
+from irmanet.launch.worker import LAUNCHER_MIRRORS
 from irmanet.methods.method import Fitted
 from irmanet.models.annotator import Annotator
 from irmanet.models.inputs.cache import InputCache
@@ -50,7 +53,11 @@ _SIZE_KEYS = ("recipe.batch_size", "model.batch_size", "input.size", "features.s
 def run_job(run: Run, preflight: Preflight, callbacks: Callbacks) -> str | None:
     """Train what is left to train, in a folder that the caller has locked. Return any failure's reason."""
     config = run.config
-    tracker = Tracker(run, config)
+    if not run.finished and config.trainer.num_nodes != nodes.count and config.method.main_stages:
+        # A tuning that was resumed on other nodes still adds trials with the number that it began with.
+        config = config.changed({"trainer.num_nodes": nodes.count})
+        run.reconfigure(config.as_dict(), held=True)
+    tracker = _tracker(run)
     try:
         if not run.finished:
             started = run.state.started or _now()
@@ -91,7 +98,18 @@ def close(run: Run, status: Status, error: str | None = None, details: str | Non
             log(str(failure))
         if run.finished:
             run.tidy()
-        Tracker(run, run.config).publish()
+        _tracker(run).publish()
+
+
+class _MirroredLater(Tracker):
+    """Leaves MLflow to the process that has submitted the job."""
+
+    def publish(self) -> None:
+        pass
+
+
+def _tracker(run: Run) -> Tracker:
+    return (_MirroredLater if os.environ.get(LAUNCHER_MIRRORS) else Tracker)(run, run.config)
 
 
 def _note_hardware(run: Run, config: RunConfig) -> None:
@@ -156,9 +174,16 @@ def _now() -> int:
     return time.time_ns() // 1_000_000
 
 
-if __name__ == "__main__":  # A job in a process of its own, as worker.py starts it.
-    job, held = Run(Path(sys.argv[1])), sys.argv[2] == "held"
-    with stop_request.listening(), importing_from(sys.argv[3:]), nullcontext() if held else locked(job.path):
+def _run_alone(job: Run, held: bool) -> bool:
+    with nullcontext() if held else locked(job.path):
         if held:  # The parent has locked the folder for this job, so the job must not outlive it.
             stop_with_parent()
-        run_job(job, Preflight(), Callbacks())
+        return run_job(job, Preflight(), Callbacks()) is None
+
+
+if __name__ == "__main__":  # A job in a process of its own, as worker.py starts it on each node.
+    with stop_request.listening(), importing_from(sys.argv[3:]):
+        try:
+            nodes.lead(lambda: _run_alone(Run(Path(sys.argv[1])), held=sys.argv[2] == "held"))
+        except IrmanetError as refusal:
+            sys.exit(str(refusal))

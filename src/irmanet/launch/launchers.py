@@ -6,12 +6,16 @@ Each job gets a separate process, so one that the system kills takes no other jo
 """
 
 import os
+import signal
+import subprocess
+import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import cycle
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import submitit
@@ -20,15 +24,21 @@ from joblib.externals.loky import get_reusable_executor
 
 from irmanet.core.environment import READERS, usable_cores
 from irmanet.core.hardware import Hardware
+from irmanet.core.nodes import nodes
 from irmanet.core.signals import stop_request
 from irmanet.core.terminal import log
 from irmanet.data.readers.parallel import most_workers
-from irmanet.errors import explain
+from irmanet.errors import IrmanetError, explain
 from irmanet.launch.hydra.internals import launch_with_plugin
 from irmanet.launch.hydra.launcher import submitit_parameters, uses_submitit
 from irmanet.launch.worker import Task
 
+if TYPE_CHECKING:  # It loads Lightning, which shards and workers do not need.
+    from irmanet.runs.config import RunConfig
+
 _ON_A_CLUSTER = 4
+_SECONDS_BETWEEN_SQUEUES = 15
+_Job = submitit.Job[str | None]
 
 
 @dataclass(frozen=True)
@@ -37,29 +47,90 @@ class _Requeued(submitit.helpers.Checkpointable):
 
     def __call__(self, number: int) -> str | None:
         """Run a job, and return any error around it. submitit would keep only a traceback's text."""
+        place = submitit.JobEnvironment()
         try:
-            self.task.run(number)
+            self.task.run(number, _as_torchrun_would(place))
         except Exception as error:
             traceback.print_exc()
             return explain(error) or str(error)
+        was_stopped = signal.SIGTERM in stop_request.received and place.cluster == "slurm"
+        if was_stopped and not place.global_rank and not self.task.has_finished(self.task.folders[number]):
+            # Slurm may requeue a job that it has preempted, and a result would tell that the job is over.
+            stop_request.raise_if_stopped()
         return None
 
 
-def _submit_and_wait(task: Task, settings: Sequence[Mapping[str, Any]]) -> None:
-    """Submit jobs with equal settings as one job array, wait, and log every job that is cut short."""
-    arrays: dict[str, list[int]] = {}
+def _as_torchrun_would(place: submitit.JobEnvironment) -> dict[str, str]:
+    """Return the variables by which the nodes of a Slurm job find each other."""
+    if place.num_nodes == 1:
+        return {}
+    job = os.environ["SLURM_JOB_ID"]  # Unlike submitit's id, it is a number also in an array.
+    return {
+        "GROUP_RANK": str(place.node),
+        "GROUP_WORLD_SIZE": str(place.num_nodes),
+        "LOCAL_RANK": "0",
+        "TORCHELASTIC_RUN_ID": job,
+        "MASTER_ADDR": os.environ.get("MASTER_ADDR") or place.hostnames[0],
+        "MASTER_PORT": os.environ.get("MASTER_PORT") or str(15000 + int(job) % 10000),
+    }
+
+
+class _SlurmQueue:
+    """Tells which jobs have left Slurm's queue. submitit asks ``sacct``, which not every cluster has."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+        self._queued: set[str] = set()
+        self._next_look = 0.0
+
+    def has_left(self, job: _Job) -> bool:
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _SECONDS_BETWEEN_SQUEUES
+            command = ["squeue", "--all", "--array", "--noheader", "--format=%i", f"--user={os.getuid()}"]
+            with suppress(OSError, subprocess.SubprocessError):
+                listed = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
+                self._queued = set(listed.stdout.split())
+                self._seen |= self._queued
+        # A job that was never listed may have gone to another cluster.
+        return job.job_id in self._seen and job.job_id not in self._queued
+
+
+def _submit_and_wait(
+    task: Task, settings: Sequence[Mapping[str, Any]], on_end: Callable[[Path], None]
+) -> None:
+    """Submit jobs with equal settings as one job array, wait, and log every job that is cut short.
+
+    If the task has shares, a job is submitted only once a share is free, since its time runs from then.
+    """
+    arrays: dict[object, list[int]] = {}
     for number, job_settings in enumerate(settings):
-        arrays.setdefault(repr(job_settings), []).append(number)
-    jobs: dict[int, submitit.Job[str | None]] = {}
-    try:
-        for numbers in arrays.values():
-            submitted = _executor(settings[numbers[0]]).map_array(_Requeued(task), numbers)
-            jobs |= zip(numbers, submitted, strict=True)
-    except Exception as error:  # The arrays that were accepted run all the same.
-        log(f"The launcher failed: {error}")
-    for number, job in jobs.items():
-        if cause := "The job ended without a result." if job.exception() else job.result():
-            log(f"{task.name(task.folders[number])}: {cause} See {job.paths.stderr}")
+        arrays.setdefault(number if task.shares else repr(job_settings), []).append(number)
+    waiting, queue = list(arrays.values()), None if runs_here(settings[0]) else _SlurmQueue()
+    jobs: dict[int, _Job] = {}
+    while waiting or jobs:
+        while waiting and len(jobs) < (len(task.shares) or len(settings)):
+            numbers = waiting.pop(0)
+            try:
+                submitted = _executor(settings[numbers[0]]).map_array(_Requeued(task), numbers)
+                # Of a job on several nodes, only the first task tells how it went.
+                jobs |= zip(
+                    numbers, (job.task(0) if job.num_tasks > 1 else job for job in submitted), strict=True
+                )
+            except Exception as error:  # The arrays that were accepted run all the same.
+                log(f"The launcher failed: {error}")
+                waiting.clear()
+        for number, job in list(jobs.items()):
+            if (queue and queue.has_left(job)) or job.done():
+                del jobs[number]
+                _log_if_cut_short(task, task.folders[number], job)
+                on_end(task.folders[number])
+        time.sleep(1 if jobs else 0)
+
+
+def _log_if_cut_short(task: Task, folder: Path, job: _Job) -> None:
+    cause = job.result() if job.done() and not job.exception() else "The job ended without a result."
+    if cause and not task.has_finished(folder):
+        log(f"{task.name(folder)}: {cause} See {job.paths.stderr}")
 
 
 def _executor(settings: Mapping[str, Any]) -> submitit.AutoExecutor:
@@ -79,18 +150,74 @@ def runs_here(launcher: Mapping[str, Any]) -> bool:
     return not launcher["_target_"].endswith(".SlurmLauncher")
 
 
-def hand_over(task: Task, settings: Sequence[Mapping[str, Any]], on_gpu: bool, devices: int) -> None:
-    """Run a task's jobs, each with its launcher settings, and wait until all have finished or failed."""
+def require_nodes(config: "RunConfig", launcher: Mapping[str, Any] | None) -> None:
+    """Refuse a job whose numbers of nodes and devices are not what torchrun or the launcher will start."""
+    trainer, trains = config.trainer, bool(config.method.main_stages)
+    wanted = trainer.num_nodes
+    if launcher and not is_sequential(launcher) and nodes.count > 1:
+        raise IrmanetError("Under torchrun, each job runs on all nodes in turn. Leave out hydra/launcher.")
+    if launcher and uses_submitit(launcher) and str(launcher["tasks_per_node"]) != "1":
+        raise IrmanetError(
+            "hydra.launcher.tasks_per_node must be 1: that task starts a process for each of trainer.devices."
+        )
+    if launcher and not runs_here(launcher):
+        if trains and isinstance(asked := launcher["nodes"], int) and asked not in (1, wanted):
+            raise IrmanetError(
+                f"hydra.launcher.nodes={asked} differs from trainer.num_nodes={wanted}. Set "
+                f"trainer.num_nodes={asked}, which alone is enough."
+            )
+    elif trains and nodes.count == 1 < wanted:
+        raise IrmanetError(
+            f"trainer.num_nodes={wanted}, but only this node runs the command. Start it on each node with "
+            f"`torchrun --nnodes={wanted} ... -m irmanet`, add -m hydra/launcher=submitit_slurm, or set "
+            "trainer.num_nodes=1."
+        )
+    elif trains and nodes.count != wanted:
+        raise IrmanetError(
+            f"torchrun has started {nodes.count} nodes, but trainer.num_nodes is {wanted}. Set "
+            f"trainer.num_nodes={nodes.count}."
+        )
+    elif trains and nodes.per_node not in (1, trainer.processes):
+        raise IrmanetError(
+            f"torchrun has started {nodes.per_node} processes on this node, but trainer.devices is "
+            f"{trainer.processes}. Set trainer.devices={nodes.per_node}, or leave out --nproc-per-node."
+        )
+
+
+def with_nodes(settings: Mapping[str, Any], config: "RunConfig") -> Mapping[str, Any]:
+    """Return a job's launcher settings, with the nodes to ask Slurm for."""
+    require_nodes(config, settings)
+    if runs_here(settings) or not config.method.main_stages:
+        return settings
+    return {**settings, "nodes": config.trainer.num_nodes}
+
+
+def hand_over(
+    task: Task,
+    settings: Sequence[Mapping[str, Any]],
+    on_gpu: bool,
+    devices: int,
+    on_end: Callable[[Path], None] = lambda folder: None,
+) -> None:
+    """Run a task's jobs, each with its launcher settings, and wait until all have finished or failed.
+
+    Args:
+        on_gpu: With ``devices``, what each job needs of this machine.
+        on_end: With submitit, called with a job's folder as soon as that job is over.
+    """
     launcher = settings[0]
     if is_joblib := launcher["_target_"].endswith(".JoblibLauncher"):
         shares = _shares(launcher["n_jobs"], len(task.folders), on_gpu, devices)
         launcher = {**launcher, "n_jobs": len(shares), "batch_size": 1}
         task = replace(task, shares=shares, launcher=os.getpid())
+    elif uses_submitit(launcher) and runs_here(launcher) and on_gpu and _visible_gpus():
+        # submitit would hide every GPU, or with gpus_per_node give all jobs the same ones.
+        task = replace(task, shares=_shares(-1, len(task.folders), on_gpu, devices))
     try:
         # Jobs on this machine stop with this process. Jobs on a cluster outlive it.
         with stop_request.deferred(_stop_children) if is_joblib else nullcontext():
             if uses_submitit(launcher):
-                _submit_and_wait(task, settings)
+                _submit_and_wait(task, settings, on_end)
             else:
                 launch_with_plugin(launcher, task.home, task.run, len(task.folders))
     except Exception as error:

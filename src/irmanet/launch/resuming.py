@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from irmanet.core.files import duplicate, is_writable
+from irmanet.core.nodes import nodes
 from irmanet.core.plugins.instantiate import TARGET, importing_from
 from irmanet.core.plugins.sources import forget_edited
 from irmanet.core.settings import (
@@ -24,7 +25,7 @@ from irmanet.launch.hydra.internals import Override, parse_overrides
 from irmanet.launch.hydra.job import placed, read_record, write_record
 from irmanet.launch.hydra.launcher import changed_launcher, is_for_launcher
 from irmanet.launch.hydra.overrides import with_quoted_paths
-from irmanet.launch.launchers import runs_here
+from irmanet.launch.launchers import require_nodes, runs_here
 from irmanet.launch.preflight import Preflight
 from irmanet.launch.sweep import Jobs, Sweep, run_all
 from irmanet.launch.trust import require_launcher, trusted_folders
@@ -37,6 +38,7 @@ from irmanet.runs.run_data import RunData
 from irmanet.training.checkpoints import Checkpoints
 
 _CHANGEABLE = (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS, *CIRCUMSTANCES)
+_NODES = "trainer.num_nodes"
 
 
 def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -> bool:
@@ -62,6 +64,7 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
         _require_writable(home, "Make it writable, or resume a copy of it.")
     with nullcontext() if is_only_read else locked(home), importing_from(imports):
         plans = _plan(runs_in(home), changes) if active or not tuning else {}
+        sweep = _settle_nodes(plans, sweep, {o.key_or_group for o in overrides} | changes.keys())
         for run, config in plans.items():
             if config and run.finished:
                 _require_writable(
@@ -159,6 +162,29 @@ def _plan(runs: Sequence[Run], changes: dict[str, Any]) -> dict[Run, RunConfig |
         reason = "no unfinished run here uses it" if any(plans.values()) else "there is nothing left to train"
         raise IrmanetError(f"{min(unused)} would have no effect: {reason}.")
     return plans
+
+
+def _settle_nodes(
+    plans: dict[Run, RunConfig | None], sweep: Sweep | None, given: Collection[str]
+) -> Sweep | None:
+    """Make the plans and the launcher agree on the number of nodes, so that it need be given only once.
+
+    On this machine the number is that of the nodes which run the command. Returns the sweep to go on with.
+    """
+    count: int | None = nodes.count
+    if sweep and not runs_here(sweep.launcher):
+        count = sweep.launcher["nodes"] if "hydra.launcher.nodes" in given else None
+        if _NODES in given and not count:  # With its default, the launcher follows each job.
+            sweep = Sweep(sweep.path, {**sweep.launcher, "nodes": 1})
+    for run, config in plans.items():
+        if not config:
+            continue
+        before = config.trainer.num_nodes
+        if _NODES not in given and isinstance(count, int) and before != count and config.uses(_NODES):
+            log(f"{run.state.name} had {_NODES}={before}, and goes on with {count}.")
+            plans[run] = config = config.changed({_NODES: count})
+        require_nodes(config, sweep.launcher if sweep else None)
+    return sweep
 
 
 def _would_change(key: str, config: RunConfig) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from irmanet.core.files import read_json, write_json
+from irmanet.core.nodes import nodes
 from irmanet.core.signals import stop_request
 from irmanet.core.terminal import as_typed, log, print_table
 from irmanet.errors import IrmanetError, would_repeat
@@ -18,12 +19,14 @@ from irmanet.launch.hydra.internals import check_launcher
 from irmanet.launch.hydra.job import Callbacks, around_launch
 from irmanet.launch.hydra.launcher import for_each_run, lacks_gpu_request
 from irmanet.launch.job import close, run_job
-from irmanet.launch.launchers import hand_over, is_sequential
+from irmanet.launch.launchers import hand_over, is_sequential, runs_here, with_nodes
 from irmanet.launch.preflight import Preflight
 from irmanet.launch.trust import remember_launcher
 from irmanet.launch.worker import RunTask, needs_subprocess, run_in_subprocess
 from irmanet.runs.folder import FolderInUseError, Run, locked
 from irmanet.runs.layout import File, RunState
+from irmanet.runs.mlflow.store import is_file
+from irmanet.runs.mlflow.tracker import Tracker
 
 FORMAT = 1
 _METRICS = {
@@ -129,6 +132,7 @@ def run_all(jobs: Jobs) -> bool:
                 try:
                     with nullcontext() if run.path == jobs.home else locked(run.path):
                         if not run.finished and needs_subprocess(run):
+                            _require_one_node()
                             run_in_subprocess(run)
                             _close_if_abandoned(run)
                             stop_request.raise_if_stopped()
@@ -139,6 +143,14 @@ def run_all(jobs: Jobs) -> bool:
     finally:
         jobs.print_results(failures)
     return jobs.succeeded
+
+
+def _require_one_node() -> None:
+    if nodes.count > 1:
+        raise IrmanetError(
+            "Under torchrun, hydra.job.env_set would not reach the other nodes. Export those variables "
+            "on each node before torchrun, and call irmanet from the main thread."
+        )
 
 
 def lost_its_metrics(run: Run) -> bool:
@@ -173,27 +185,46 @@ def _left_to_this_process(jobs: Jobs, callbacks: Callbacks, launch: ExitStack) -
 def _run_with_launcher(sweep: Sweep, runs: Sequence[Run]) -> None:
     settings = for_each_run(sweep.launcher, sweep.path, runs)
     check_launcher(settings[0])
-    hardware = runs[0].config.trainer
     pairs = zip(runs, settings, strict=True)
     if any(run.config.trainer.accelerator != "cpu" and lacks_gpu_request(job) for run, job in pairs):
         log(
             "The jobs ask Slurm for no GPU, and on most clusters then get none. "
             "Add hydra.launcher.gres=gpu:1, or trainer.accelerator=cpu if you mean the CPU."
         )
+    # Jobs on this machine share out its devices, so those that need the same run together.
+    groups: dict[tuple[bool, int], dict[Path, Mapping[str, Any]]] = {}
+    for run, job in zip(runs, settings, strict=True):
+        hardware = run.config.trainer
+        needs = hardware.on_gpu, hardware.processes if run.config.method.main_stages else 1
+        groups.setdefault(needs if runs_here(job) else (False, 1), {})[run.path] = with_nodes(job, run.config)
     log(f"Launching {len(runs)} jobs. Each writes its progress to job.log in its folder.")
+    # SQLite cannot be trusted with writers on several machines.
+    on_sqlite = any(is_file(run.state.server or "") for run in runs)
+    if mirrors := on_sqlite and len(runs) > 1 and not runs_here(sweep.launcher):
+        log("This command adds each job to MLflow once it has ended. Live curves need an MLflow server.")
     for run in runs:  # A job that runs already, or whose disk is full, says so itself.
         with suppress(IrmanetError), locked(run.path):
             run.open_log()
-    try:
-        hand_over(
-            RunTask(sweep.path, [run.path for run in runs]), settings, hardware.on_gpu, hardware.processes
-        )
-    finally:
-        for run in (run for run in runs if run.state.status != "SCHEDULED"):
-            with suppress(FolderInUseError), locked(run.path):
+    open_jobs = {run.path for run in runs}
+
+    def close_job(folder: Path) -> None:
+        if (run := Run(folder)).state.status != "SCHEDULED":
+            with suppress(FolderInUseError), locked(folder):
+                open_jobs.remove(folder)
                 _close_if_abandoned(run)
+                if mirrors:
+                    Tracker(run, run.config).publish()
                 with suppress(IrmanetError):
                     run.close_log()
+
+    try:
+        for (on_gpu, devices), jobs in groups.items():
+            task = RunTask(sweep.path, list(jobs), launcher_mirrors=mirrors)
+            hand_over(task, list(jobs.values()), on_gpu, devices, close_job)
+            stop_request.raise_if_stopped()
+    finally:
+        for folder in sorted(open_jobs):
+            close_job(folder)
     for used, count in Counter(filter(None, (run.state.hardware for run in runs))).items():
         log(f"{count} of {len(runs)} jobs ran on {used}.")
     stop_request.raise_if_stopped()

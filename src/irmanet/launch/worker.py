@@ -11,7 +11,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import cycle
 from pathlib import Path
@@ -27,6 +27,9 @@ from irmanet.runs.folder import Run
 from irmanet.runs.layout import File
 
 SHARD_FILES, SHARD_FINISHED = "files.json", "finished"
+# Set for a job that must leave MLflow alone, since jobs on other machines have the same SQLite store.
+LAUNCHER_MIRRORS = "IRMANET_LAUNCHER_MIRRORS"
+Output = IO[bytes] | None  # None is the worker's own output.
 
 
 def needs_subprocess(folder: Run) -> bool:
@@ -44,7 +47,7 @@ def run_in_subprocess(folder: Run) -> None:
 
 
 def _start(
-    folder: Path, held: bool, imports: Sequence[str], share: Mapping[str, str], output: IO[bytes] | None
+    folder: Path, held: bool, imports: Sequence[str], share: Mapping[str, str], output: Output
 ) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", "-m", "irmanet.launch.job", str(folder), "held" if held else "free"]
     job_env = JobConfig.of(Run(folder)).env_set if (Run(folder).path / File.HYDRA).exists() else {}
@@ -72,7 +75,7 @@ class Task(ABC):
     launcher: int | None = None
 
     @abstractmethod
-    def start(self, folder: Path, share: Mapping[str, str], output: IO[bytes]) -> subprocess.Popen[bytes]: ...
+    def start(self, folder: Path, share: Mapping[str, str], output: Output) -> subprocess.Popen[bytes]: ...
 
     @abstractmethod
     def name(self, folder: Path) -> str: ...
@@ -84,20 +87,24 @@ class Task(ABC):
     def has_finished(self, folder: Path) -> bool:
         return self.outcome(folder) == "finished"
 
-    def run(self, number: int) -> None:
+    def run(self, number: int, node: Mapping[str, str] | None = None) -> None:
+        """Run a job. For a job on several nodes, ``node`` has the variables that torchrun would set here."""
         if stop_request.received or self._orphaned:
             return
         folder = self.folders[number]
         requeue = signal.getsignal(TIME_IS_UP) if TIME_IS_UP else None
         if _takes_signals():
             stop_request.defer_for_good()
-        with self._share() as share, (folder / File.LOG).open("ab") as output:
-            job = self.start(folder, share, output)
+        leads = not node or node["GROUP_RANK"] == "0"
+        with self._share() as share, (folder / File.LOG).open("ab") if leads else nullcontext() as output:
+            job = self.start(folder, {**share, **(node or {})}, output)
             with stop_request.deferred(job.terminate):
                 while job.poll() is None and not self._orphaned:
                     time.sleep(0.1)
                 job.terminate()  # Does nothing to a job that has ended.
                 job.communicate()
+        if not leads:
+            return
         log(f"{self.name(folder)}: {self.outcome(folder)}")
         # submitit's handler requeues the job. It comes last, so that the checkpoint is written by then.
         if TIME_IS_UP in stop_request.received and callable(requeue) and not self.has_finished(folder):
@@ -127,12 +134,19 @@ class Task(ABC):
 
 @dataclass(frozen=True)
 class RunTask(Task):
-    """Trains runs. ``imports`` are the folders with the user's modules."""
+    """Trains runs.
+
+    Attributes:
+        imports: The folders with the user's modules.
+        launcher_mirrors: Whether the jobs leave MLflow to the process that launches them.
+    """
 
     imports: Sequence[str] = field(default_factory=import_folders)
+    launcher_mirrors: bool = False
 
-    def start(self, folder: Path, share: Mapping[str, str], output: IO[bytes]) -> subprocess.Popen[bytes]:
-        return _start(folder, False, self.imports, share, output)
+    def start(self, folder: Path, share: Mapping[str, str], output: Output) -> subprocess.Popen[bytes]:
+        mirroring = {LAUNCHER_MIRRORS: "1"} if self.launcher_mirrors else {}
+        return _start(folder, False, self.imports, {**share, **mirroring}, output)
 
     def name(self, folder: Path) -> str:
         return Run(folder).state.name
@@ -148,7 +162,7 @@ class ShardTask(Task):
 
     order: str = field(kw_only=True)
 
-    def start(self, folder: Path, share: Mapping[str, str], output: IO[bytes]) -> subprocess.Popen[bytes]:
+    def start(self, folder: Path, share: Mapping[str, str], output: Output) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-P", "-m", "irmanet.launch.shards", str(folder), self.order]
         return subprocess.Popen(
             command, env={**os.environ, **share}, stdin=subprocess.PIPE, stdout=output, stderr=output

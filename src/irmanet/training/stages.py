@@ -102,7 +102,12 @@ class StageRunner:
         settings, paths = for_stage(self.settings, stage.name), self.paths
         module.stage = name = self.prefix + stage.name
         key = fingerprint(stage.fingerprint, module.optimisation.steps, batches.steps_per_epoch)
-        hardware = settings.chosen_precision, settings.processes, settings.gradient_clip_val, settings.compile
+        hardware = (
+            settings.chosen_precision,
+            settings.world_size,
+            settings.gradient_clip_val,
+            settings.compile,
+        )
         changed = settings.model_dump(include={*settings.flags, *_SHAPING}, exclude_defaults=True)
         extensions = [changed, source_digests(changed)] if changed else []
         shared_key = fingerprint(key, _TRAINING_VERSION, *hardware, *extensions)

@@ -15,19 +15,17 @@ from pytorch_lightning.callbacks import (
     WeightAveraging,
 )
 from pytorch_lightning.plugins.environments import LightningEnvironment
-from torch.multiprocessing import ProcessExitedException
+from pytorch_lightning.strategies import DDPStrategy
 
 from irmanet.core.signals import stop_request
 from irmanet.training.callbacks import EpochLines, KeepBest, StageProgressBar
 from irmanet.training.checkpoints import StageCheckpoint
 from irmanet.training.datamodule import RadiographDataModule
-from irmanet.training.ddp import SpawnedDDP, WholeBatchNorm, stop_processes
+from irmanet.training.ddp import CUBLAS_WORKSPACE, WholeBatchNorm, fit_in_processes
 from irmanet.training.extensions import PROFILER, users_callbacks, users_loggers
 from irmanet.training.lightning_internals import ExactResuming, RestoreUnaveraged, silence_known_messages
 from irmanet.training.modules import TrainingModule
 from irmanet.training.settings import TrainerSettings
-
-_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 
 @contextmanager
@@ -35,7 +33,7 @@ def _restoring_determinism() -> Iterator[None]:
     """Restore the process-wide state that ``deterministic`` and ``benchmark`` set, for a sweep's next job."""
     strict = torch.are_deterministic_algorithms_enabled()
     warn = torch.is_deterministic_algorithms_warn_only_enabled()
-    benchmark, had_workspace = torch.backends.cudnn.benchmark, _CUBLAS in os.environ
+    benchmark, had_workspace = torch.backends.cudnn.benchmark, CUBLAS_WORKSPACE in os.environ
     try:
         yield
     finally:
@@ -43,7 +41,7 @@ def _restoring_determinism() -> Iterator[None]:
             torch.use_deterministic_algorithms(strict, warn_only=warn)
         torch.backends.cudnn.benchmark = benchmark
         if not had_workspace:
-            os.environ.pop(_CUBLAS, None)
+            os.environ.pop(CUBLAS_WORKSPACE, None)
 
 
 @_restoring_determinism()
@@ -64,12 +62,13 @@ def run_trainer(
     checkpoint.users_callbacks = users_callbacks(settings, Path(flags["default_root_dir"], module.stage))
     callbacks = _callbacks(module, checkpoint, flags.pop("enable_progress_bar", sys.stderr.isatty()))
     loggers = users_loggers(settings, logs, module.stage)
-    distributed = settings.processes > 1
+    distributed = settings.world_size > 1
     norms = [WholeBatchNorm()] if distributed and settings.on_gpu else []  # torch has it for GPUs only.
     trainer = Trainer(
         accelerator=settings.device.type,
         devices=settings.processes,
-        strategy=SpawnedDDP() if distributed else "auto",
+        num_nodes=settings.num_nodes,
+        strategy=DDPStrategy(find_unused_parameters=True) if distributed else "auto",
         precision=settings.chosen_precision,
         gradient_clip_val=settings.gradient_clip_val,
         max_epochs=-1,
@@ -82,16 +81,14 @@ def run_trainer(
         enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in callbacks),
         **flags,
     )
-    if distributed:
-        module.cpu()  # An earlier stage may have left it on a GPU, whose memory DDP would share.
     module.compile_mode = settings.compile
     start = checkpoint.checkpoints.newest()
-    with stop_request.deferred(stop_processes), checkpoint.errors.receiving():
-        try:
-            trainer.fit(module.train(), datamodule=batches, ckpt_path=start)
-        except ProcessExitedException:
-            stop_request.raise_if_stopped()
-            raise
+    module.train()
+    if distributed:
+        fit_in_processes(trainer, module, batches, start, checkpoint.checkpoints.last.parent)
+    else:
+        with stop_request.deferred():
+            trainer.fit(module, datamodule=batches, ckpt_path=start)
 
 
 def _flags(settings: TrainerSettings, batches: RadiographDataModule) -> dict[str, Any]:

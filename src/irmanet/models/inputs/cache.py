@@ -1,6 +1,10 @@
 """Prepared inputs on disk. A layer is computed once, whichever job or input asks for it."""
 
+import math
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -10,9 +14,10 @@ from torch import Tensor
 
 from irmanet.core.files import exclusive, replacing
 from irmanet.core.fingerprints import derive_seed, fingerprint
+from irmanet.core.nodes import nodes
 from irmanet.core.seeding import seed_generators
 from irmanet.core.tensor_files import tensors_digest
-from irmanet.core.terminal import progress
+from irmanet.core.terminal import log, progress
 from irmanet.data.dataset import DataSet
 from irmanet.data.image_store import ORIGINAL, ImageStore
 from irmanet.models.inputs.prepare import Layer, Prepare
@@ -87,8 +92,8 @@ class InputCache:
         path = self._root / f"inputs-{self._device.type}" / f"{key}.npy"
         with exclusive(path):
             if not path.exists():
-                with replacing(path) as partial:
-                    self._write(partial, prepare.to(self._device), key)
+                with replacing(path) as unfinished:
+                    self._write(unfinished, prepare, key)
         return np.load(path, mmap_mode="r")
 
     def stacks(self, layers: Sequence[Layer], positions: Sequence[int], task: str) -> Iterator[list[Tensor]]:
@@ -105,10 +110,33 @@ class InputCache:
                 bar.update(len(contents))
 
     def _write(self, path: Path, prepare: Prepare, key: str) -> None:
-        count = len(self._dataset.records)
+        """Have each node write a consecutive part of the file, and append the others' parts to node 0's."""
+        parts = [path, *(path.with_name(f"{path.name}.{node}") for node in range(1, nodes.count))]
+        try:
+            nodes.share(partial(self._write_part, parts, prepare, key), path.parent)
+            for part in parts[1:]:
+                with part.open("rb") as source, path.open("ab") as file:
+                    shutil.copyfileobj(source, file)
+        finally:
+            for part in parts[1:]:
+                part.unlink(missing_ok=True)
+
+    def _write_part(self, parts: Sequence[Path], prepare: Prepare, key: str) -> None:
+        """Write this node's chunks. A chunk's number seeds it, so any number of nodes writes the same."""
+        count, path = len(self._dataset.records), parts[nodes.rank]
+        chunks = math.ceil(count / _CHUNK)
+        first, end = (math.ceil(chunks * node / len(parts)) for node in (nodes.rank, nodes.rank + 1))
+        positions = range(count)[first * _CHUNK : end * _CHUNK]
+        if len(parts) > 1:
+            log(f"Node {nodes.rank} prepares {len(positions)} of {count} inputs.")
+        prepare.to(self._device)
         # Written in sequence, not through a memory map, where a full disk would be a bus error.
         with path.open("wb") as file, torch.no_grad(), true_float32():
-            for number, stacks in enumerate(self.stacks(prepare.layers, range(count), "preparing inputs")):
+            for number, stacks in enumerate(
+                self.stacks(prepare.layers, positions, "preparing inputs"), first
+            ):
+                if len(parts) > 1:
+                    nodes.raise_if_failed()
                 with torch.random.fork_rng(devices=[]):
                     seed_generators(derive_seed(key, number))
                     rows = prepare.assemble(stacks).cpu().numpy()
@@ -122,11 +150,14 @@ class InputCache:
         folder = self._folder(layer)
         if all(self.store.has(content, folder) for content in contents):
             return
-        with exclusive(self.store.root / folder), true_float32():
+        lock = exclusive(self.store.root / folder)
+        # A sweep's jobs wait for each other, since they need the same images. Nodes have different images.
+        with lock if nodes.count == 1 else nullcontext(), true_float32():
             missing = [content for content in set(contents) if not self.store.has(content, folder)]
             results = layer.apply_to_each([self._load(content, ORIGINAL) for content in missing])
             for content, result in zip(missing, results, strict=True):
-                self.store.save(content, folder, result[0].cpu().numpy())
+                with lock:
+                    self.store.save(content, folder, result[0].cpu().numpy())
 
     def _folder(self, layer: Layer) -> str:
         return ORIGINAL if layer.name == ORIGINAL else f"{layer.key}-{self._device.type}"
