@@ -12,5 +12,5 @@ num_nodes: 1 # Machines, each with that many devices. torchrun or the Slurm laun
 precision: auto # bf16-mixed where the hardware gains from it, else 32-true.
 compile: null # A mode of torch.compile: default, reduce-overhead or max-autotune.
 checkpoint_seconds: 120 # Between checkpoints within an epoch.
-callbacks: {} # By name, each a `_target_`.
+callbacks: {} # By name, each a `_target_` and perhaps `_stages_`: see docs/how-to/callbacks.md.
 loggers: {} # Likewise. MLflow needs none.

@@ -8,6 +8,7 @@ from pytorch_lightning import Callback, callbacks
 
 from irmanet.errors import IrmanetError
 from irmanet.training.extensions import check_extensions, check_monitors
+from irmanet.training.modules import Classifier
 from irmanet.training.settings import TrainerSettings
 from tests.harness import AUTOENCODER, NETWORK, metrics_of
 from tests.training.stages import callback, train_stage
@@ -158,12 +159,19 @@ def test_a_metric_that_will_be_missing_is_no_monitor(monitor, stage, validates, 
     check_monitors(settings, {stage: False}, validates, has_users_module=False)
 
 
+def test_a_callback_from_the_module_is_refused_before_the_first_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(Classifier, "configure_callbacks", lambda _: [Finder()])
+    with pytest.raises(IrmanetError, match="configure_callbacks: Finder rewinds the Trainer"):
+        train_stage(tmp_path)
+
+
 def test_the_command_refuses_a_stage_of_another_method(work, irmanet):
     timer = "trainer.callbacks.a={_target_:pytorch_lightning.callbacks.Timer,_stages_:[mlp]}"
     assert "Its stages are head, finetune." in irmanet("train", *NETWORK, timer, expect=1).err
     assert not (work / "outputs/runs").exists()
 
 
+@pytest.mark.slow
 def test_a_stage_without_the_callback_is_shared_as_if_there_were_none(work, irmanet):
     short = ("train", *AUTOENCODER, "trainer.max_epochs=1")
     irmanet(*short, "hydra.run.dir=plain")

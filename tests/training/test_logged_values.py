@@ -7,6 +7,7 @@ import pytest
 import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import EarlyStopping
+from torch.multiprocessing import ProcessExitedException
 from torchmetrics import MeanMetric
 
 from irmanet.core.files import read_csv
@@ -70,6 +71,16 @@ class StopAt(Callback):
             signal.raise_signal(signal.SIGTERM)
 
 
+class Watchful(Callback):
+    """Logs tensors, and forbids waiting for the GPU from the tenth step's start to the next one's."""
+
+    def on_train_batch_start(self, trainer, *_):
+        torch.cuda.set_sync_debug_mode("error" if trainer.global_step == 9 else "default")
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        self.log("loss", outputs["loss"], on_epoch=True)
+
+
 def final(folder):
     metrics = logged_metrics(folder / "curves.csv", ["stage"])
     return {name.removeprefix("logged/stage/"): value for name, value in metrics.items()}
@@ -78,7 +89,7 @@ def final(folder):
 def train_with_stops(folder, steps, callbacks, **options):
     options["callbacks"] = {**callbacks, "stop": callback(StopAt, steps=steps)}
     for _ in steps:
-        with pytest.raises(Interrupted):
+        with pytest.raises(ProcessExitedException if options.get("devices") else Interrupted):
             train_stage(folder, **options)
     train_stage(folder, **options)
 
@@ -112,11 +123,20 @@ def test_stops_change_no_curve(tmp_path, interval):
 
 
 @pytest.mark.slow
-def test_a_stop_under_ddp_forgets_no_processs_values(tmp_path):
+def test_a_stop_under_ddp_forgets_the_values_of_no_process(tmp_path):
     train_with_stops(tmp_path, [2], {"a": callback(Everywhere)}, epochs=1, devices=2)
     values = final(tmp_path)
     assert (values["sum"], values["min"], values["began"]) == (10 + 14, 1, 0)
     assert values["metric"] == pytest.approx(values["both"])
+
+
+@pytest.mark.gpu
+def test_a_logged_tensor_makes_no_step_wait_for_the_gpu_also_after_a_stop(tmp_path):
+    try:
+        train_with_stops(tmp_path, [9], {"a": callback(Watchful)}, epochs=3, accelerator="gpu")
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert final(tmp_path)["loss"] == pytest.approx(curve(tmp_path, "train_loss")[-1])
 
 
 def test_the_modules_last_hook_is_in_a_checkpoint(tmp_path, monkeypatch):
@@ -141,6 +161,7 @@ def test_the_final_value_is_that_of_the_weights_that_are_kept(tmp_path):
     assert final(tmp_path) == {"validated_at": best, "test/images": best, "lr": pytest.approx(0.02)}
 
 
+@pytest.mark.slow
 def test_folds_and_a_shared_stage_report_their_values(work, irmanet):
     command = ("train", *SHORT, STEPS, "split.folds=2")
     irmanet(*command, "hydra.run.dir=first")
@@ -155,6 +176,7 @@ def test_folds_and_a_shared_stage_report_their_values(work, irmanet):
     assert_mirrored(work / "second", work / "outputs/mlflow.db")
 
 
+@pytest.mark.slow
 def test_tuning_ranks_by_a_logged_value_in_the_direction_given(work, irmanet):
     command = (*TUNING, STEPS, "hydra.sweeper.n_trials=2", "hydra.sweep.dir=tuning")
     printed = irmanet(

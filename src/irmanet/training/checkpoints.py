@@ -19,6 +19,7 @@ from irmanet.core.terminal import log
 from irmanet.errors import NO_USE_RESUMING, IrmanetError
 from irmanet.training.callbacks import KeepBest
 from irmanet.training.ddp import ErrorPipe
+from irmanet.training.extensions import check_modules_callbacks
 from irmanet.training.lightning_internals import LateCallback, after_module, has_finished, validates_after
 from irmanet.training.modules import DivergedError, TrainingModule
 from irmanet.training.recorder import Recorder
@@ -121,6 +122,12 @@ class StageCheckpoint(LateCallback):
         self._recorder = Recorder(curves, checkpoints.stage)
         self.users_callbacks: dict[str, Callback] = {}
         self._save_after_validation = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        configured = {type(callback) for callback in self.users_callbacks.values()}
+        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        with self.errors.sending():
+            check_modules_callbacks(one for one in callbacks if type(one) not in configured)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()

@@ -1,6 +1,6 @@
 """The user's callbacks, loggers and profiler: building them, and refusing those that cannot work."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path, PurePath
@@ -14,7 +14,7 @@ from pytorch_lightning.utilities import is_picklable
 
 from irmanet.core.plugins.registry import Choice, Registry, arguments_of, option, require_plain_state
 from irmanet.core.terminal import log
-from irmanet.errors import IrmanetError
+from irmanet.errors import NO_USE_RESUMING, IrmanetError
 from irmanet.training.curves import BUILT_IN
 from irmanet.training.settings import TrainerSettings
 
@@ -93,7 +93,7 @@ def _without_stages(choice: Any) -> Any:
     return {k: v for k, v in choice.items() if k != _STAGES} if isinstance(choice, dict) else choice
 
 
-def users_callbacks(settings: TrainerSettings, folder: Path = Path()) -> dict[str, Callback]:
+def users_callbacks(settings: TrainerSettings, folder: Path) -> dict[str, Callback]:
     """Instantiate the user's callbacks, and return them by config key.
 
     Args:
@@ -137,7 +137,7 @@ def _plugins(settings: TrainerSettings, group: str, base: type) -> Iterator[tupl
             yield Registry(f"trainer.{group}.{name}", base), choice
 
 
-def check_extensions(settings: TrainerSettings, stages: Mapping[str, bool] = {}, is_new: bool = True) -> None:
+def check_extensions(settings: TrainerSettings, stages: Mapping[str, bool], is_new: bool) -> None:
     """Check the user's callbacks, loggers and profiler. No logger is built, as it may open a remote run.
 
     Args:
@@ -161,6 +161,13 @@ def check_extensions(settings: TrainerSettings, stages: Mapping[str, bool] = {},
     for stage in filter(stages.get, stages):
         together = _plugins(for_stage(settings, stage), "callbacks", Callback)
         _require_compatible({registry.key: callbacks[registry.key] for registry, _ in together})
+
+
+def check_modules_callbacks(callbacks: Iterable[Callback]) -> None:
+    """Refuse what a LightningModule's ``configure_callbacks`` returned, which no config shows beforehand."""
+    for kind in map(type, callbacks):
+        if problem := _problem_of_class(kind):
+            raise IrmanetError(f"configure_callbacks: {kind.__name__} {problem}. {NO_USE_RESUMING}")
 
 
 def _check_stages(key: str, named: list[Any] | None, stages: Mapping[str, bool]) -> None:
