@@ -122,7 +122,7 @@ def test_stops_change_no_curve(tmp_path, interval):
     assert curves_of(tmp_path / "stopped") == curves_of(tmp_path / "whole")
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_stop_under_ddp_forgets_the_values_of_no_process(tmp_path):
     train_with_stops(tmp_path, [2], {"a": callback(Everywhere)}, epochs=1, devices=2)
     values = final(tmp_path)
