@@ -14,6 +14,7 @@ model:
   autoencoder: { lr: 3e-4, schedule: constant, weight_decay: 0.0, patience: 5 }
   mlp: { lr: 1e-3, schedule: constant, weight_decay: 0.01, patience: 10 }
   joint: { lr: 1e-4, schedule: constant, weight_decay: 0.01, patience: 5 }
+  module: null # A `_target_` for your subclass of Autoencoder or MLPHead: see docs/how-to/lightning.md.
 
 retrieval:
   distance: euclidean

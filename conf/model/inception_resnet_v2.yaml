@@ -9,3 +9,4 @@ model:
   backbone: null
   init: null
   allow_overlap: false
+  module: null

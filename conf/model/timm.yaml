@@ -6,6 +6,7 @@ model:
   backbone: null # A `_target_` of your own, which counts instead of name.
   init: null # A run or a file of weights to start from.
   allow_overlap: false # Whether that run may have seen the test and validation images.
+  module: null # A `_target_` for your subclass of Classifier or MLPHead: see docs/how-to/lightning.md.
 
 input:
   size: null # The size that the network was pretrained on.

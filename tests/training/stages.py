@@ -1,15 +1,19 @@
 """One stage on a few synthetic vectors, trained as a run would train it."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import nn
 
 from irmanet.core.signals import stop_request
+from irmanet.models.backbone import Backbone
 from irmanet.runs.folder import Run
 from irmanet.runs.layout import File
+from irmanet.training.base import StageModules
 from irmanet.training.curves import read_curves
 from irmanet.training.datamodule import RadiographDataModule
-from irmanet.training.modules import Classifier
+from irmanet.training.modules import Classifier, MLPHead
 from irmanet.training.optimisation import Optimisation
 from irmanet.training.settings import TrainerSettings
 from irmanet.training.stages import Stage, StageRunner
@@ -18,6 +22,15 @@ STEPS_PER_EPOCH = 4
 CLASSES = np.arange(64) % 2
 ROWS = (np.random.default_rng(0).normal(size=(64, 8)) + 0.5 * CLASSES[:, None]).astype(np.float32)
 TRAIN, VAL = np.arange(32), np.arange(32, 64)
+
+
+def classifier(body, head, loss, optimisation, auxiliary=None):
+    """A stage's module of two classes, around these parts."""
+    parts = {"body": body, "head": head, "auxiliary": auxiliary, "loss": loss, "val_weights": torch.ones(2)}
+    build = partial(StageModules(None).build, parts=parts, optimisation=optimisation, num_classes=2)
+    if isinstance(body, Backbone):
+        return build(Classifier, backbone=body.architecture)
+    return build(MLPHead, in_features=8, encoder=None)
 
 
 def train_stage(folder, body=None, *, lr=0.02, epochs=8, rows=ROWS, targets=CLASSES, val=VAL, **options):
@@ -32,7 +45,7 @@ def train_stage(folder, body=None, *, lr=0.02, epochs=8, rows=ROWS, targets=CLAS
     )
     steps = epochs * STEPS_PER_EPOCH
     optimisation = Optimisation(lr, steps, schedule=schedule, patience=settings.patience, keep=settings.keep)
-    module = Classifier(body or nn.Identity(), head, loss, optimisation, torch.ones(2))
+    module = classifier(body or nn.Identity(), head, loss, optimisation)
     batches = RadiographDataModule.for_stage(rows, targets, TRAIN, val, batch_size=8, seed=0)
     with stop_request.listening():
         runner = StageRunner(Run(folder).stage_paths, folder / "cache", settings, publish_nothing)

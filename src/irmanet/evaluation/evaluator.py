@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, mode
-from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -14,25 +13,11 @@ from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
 from irmanet.evaluation.scores import Scores, score
 from irmanet.models.annotator import Annotator, Outputs
-from irmanet.models.annotator.thresholds import Thresholds
-from irmanet.models.flags import Limits
-from irmanet.models.heads import LabelCalibration
-from irmanet.models.inference import Traits, infer
-from irmanet.models.losses import log_odds
-from irmanet.models.retrieval import NO_CLASS, Entry, Index
+from irmanet.models.annotator.calibration import HeldOut, Prior, calibrate
+from irmanet.models.inference import infer
+from irmanet.models.retrieval import Entry, Index
 from irmanet.models.retrieval.index import likeliest_labels
 from irmanet.models.targets import targets_of
-
-Prior = Literal["training", "uniform"]
-_MIRROR_ONLY = 0.5  # The image count assumed for a class that has only mirror images.
-
-
-class HeldOut(NamedTuple):
-    """A model's uncalibrated outputs for records that it was not trained on."""
-
-    positions: Tensor
-    probabilities: Tensor
-    novelties: Tensor
 
 
 @dataclass(frozen=True)
@@ -69,55 +54,16 @@ class Evaluator:
         return HeldOut(val, self._uncalibrated[val], self._novelties[val])
 
     def calibrate(self, held_out: HeldOut, prior: Prior | None = None, prior_power: float = 1.0) -> None:
-        """Fit the model's calibration, its limits for flags and, for several labels, its thresholds.
-
-        Args:
-            prior: The class prior to adjust the logits to. None keeps the prior that the model learnt.
-            prior_power: The exponent of the training class prior in the head's probabilities.
-        """
-        calibration = self.annotator.calibration.cpu()
-        targets = self._targets[held_out.positions.numpy()]
-        if isinstance(calibration, LabelCalibration):
-            self._calibrate_labels(calibration, held_out, targets, prior_power)
-            return
-        known = targets != NO_CLASS
-        if prior is None:
-            calibration.fit_temperature(held_out.probabilities[known], targets[known])
-        else:
-            trained = self._targets[self.split.train]
-            if prior == "uniform" and self.mirror_targets is not None:
-                # Otherwise a class with only mirror images would be lifted above the class they came from.
-                trained = np.concatenate([trained, self.mirror_targets[self.split.train]])
-            counts = np.bincount(trained[trained != NO_CLASS], minlength=len(calibration.bias))
-            counts, power = counts.clip(min=_MIRROR_ONLY), float(prior == "training")
-            calibration.fit_to_prior(
-                held_out.probabilities[known], targets[known], counts, counts**power, power - prior_power
-            )
-        if len(targets):
-            top = calibration(held_out.probabilities).amax(1)
-            self._set_limits(top.numpy(), held_out)
-
-    def _calibrate_labels(
-        self, calibration: LabelCalibration, held_out: HeldOut, targets: np.ndarray, prior_power: float
-    ) -> None:
-        annotator, trained = self.annotator, self._targets[self.split.train]
-        head = Traits.of(annotator.head)
-        if head.sets_thresholds:
-            probabilities = calibration(held_out.probabilities).numpy()
-        else:
-            unlearnt = 0.0 if head.calibrated else 1 - prior_power
-            bias = unlearnt * log_odds(torch.from_numpy(trained)).numpy()
-            calibration.fit(held_out.probabilities, targets, bias, head.tied_labels)
-            probabilities = calibration(held_out.probabilities).numpy()
-            at_least_one = bool((trained[(trained != NO_CLASS).any(1)] == 1).any(1).all())
-            annotator.thresholds = Thresholds.of(probabilities, targets, at_least_one)
-        if annotator.thresholds and len(targets):
-            self._set_limits(annotator.thresholds.confidences(probabilities), held_out)
-
-    def _set_limits(self, confidences: np.ndarray, held_out: HeldOut) -> None:
-        model = self.annotator
-        model.limits = Limits.of(
-            confidences, held_out.novelties.numpy(), model.answers, model.novelty.headroom
+        """Calibrate the model on ``held_out``. The function ``calibrate`` explains the arguments."""
+        train, mirrored = self.split.train, self.mirror_targets
+        calibrate(
+            self.annotator,
+            held_out,
+            self._targets,
+            train,
+            prior,
+            prior_power,
+            None if mirrored is None else mirrored[train],
         )
 
     def scores(self, pooled: HeldOut | None = None) -> SplitScores:

@@ -1,11 +1,12 @@
 """Fine-tuning a pretrained network in two phases: the new head, then everything."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
+import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
-from torch import nn
+from torch import Tensor, nn
 
 from irmanet.core.plugins.registry import Choice, arguments_of, name_of
 from irmanet.core.settings import Fraction, Settings
@@ -22,10 +23,11 @@ from irmanet.models.backbone import Backbone
 from irmanet.models.heads import Head, LinearHead
 from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.prepare import InputSettings, SquareImages
-from irmanet.models.losses import LOSS, ClassLoss, KnownLabels, check_loss
+from irmanet.models.losses import LOSS, ClassLoss, KnownLabels, check_loss, trial_loss
 from irmanet.models.pretrained import AuxiliaryHead
+from irmanet.training.base import StageModules, TrainingModule
 from irmanet.training.datamodule import RadiographDataModule
-from irmanet.training.modules import Classifier
+from irmanet.training.modules import Classifier, LossName, MLPHead
 from irmanet.training.optimisation import Optimisation
 from irmanet.training.settings import Length
 from irmanet.training.stages import Stage, StageRunner
@@ -36,6 +38,7 @@ _TRIAL_STEPS = 100
 
 class NetworkSettings(Network):
     method: Literal["finetuning"]
+    module: dict[str, Any] | None
 
 
 class HeadPhase(Settings):
@@ -160,16 +163,39 @@ class FineTuning(Method):
                 "To train without it, set recipe.auxiliary_loss=0."
             )
 
+    def check_module(self, dataset: DataSet, scheme: Scheme, classes: int, length: Length) -> None:
+        if self.model.module is None:
+            return
+        recipe, modules = self.recipe, StageModules(self.model.module)
+        on_features = recipe.head.cached and self.trained_stages(length)["head"]
+        bases = [Classifier] * self._sees_images(length) + [MLPHead] * on_features
+        hint = " To train the head on images, set recipe.head.cached=false." * (Classifier not in bases)
+        modules.require_used(bases, hint)
+        network = self.model.model_copy(update={"pretrained": False, "init": None})
+        backbone = network.build(self._size, recipe.grid, recipe.centre)
+        on_images = modules.replaces(Classifier)
+        loss, targets = trial_loss(recipe.loss, classes, scheme.is_multilabel)
+        parts = {
+            "body": backbone if on_images else nn.Identity(),
+            "head": self._head(backbone, classes, scheme).layers,
+            "auxiliary": self._auxiliary(backbone, classes) if on_images else None,
+            "loss": loss,
+            "augmentation": None,
+            "val_weights": torch.ones(classes),
+        }
+        module = self._module(modules, parts, self._optimisation(recipe, 1), backbone, scheme, classes)
+        shape = (len(self.input.layers), self._size, self._size) if on_images else (backbone.width,)
+        modules.check(module, (torch.rand(len(targets), *shape), targets))
+
     def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
         recipe = self.recipe
         annotator = task.start.annotator if task.start else self._untrained(task)
         backbone, head = annotator.embed, annotator.head.get_submodule("layers")
         assert isinstance(backbone, Backbone)
         assert isinstance(annotator.head, Head)
-        auxiliary = None
-        if recipe.auxiliary_loss:
-            task.seed_weights("auxiliary")
-            auxiliary = AuxiliaryHead(str(backbone.architecture), len(task.classes), recipe.auxiliary_loss)
+        modules = StageModules(self.model.module, task.seed, task.start and task.start.spare)
+        task.seed_weights("auxiliary")
+        auxiliary = self._auxiliary(backbone, len(task.classes))
         images = task.cache.rows(annotator.prepare)
         task.seed_weights("augment")
         extras = self.augment.extras()
@@ -184,7 +210,7 @@ class FineTuning(Method):
             dict(auxiliary.named_children() if auxiliary else (), loss=loss, augment=extras)
         )
         if task.start:
-            spare.load_state_dict(task.start.spare)
+            spare.load_state_dict(modules.other_spare)
         key = [task.cache.key(annotator.prepare), backbone.arguments, tensors_digest(backbone.state_dict())]
         shaped_by = [key, task.labels_key, task.seed, recipe, self.augment, self.sampling]
         features = None
@@ -198,20 +224,46 @@ class FineTuning(Method):
                 rows, recipe.batch_size, name, augment if on_images else None, sampling=self.sampling
             )
             optimisation = self.first_phase(batches) if frozen else self.second_phase(batches, task.length)
-            module = Classifier(
-                body,
-                head,
-                loss,
-                optimisation,
-                task.val_weights(),
-                frozen=frozen,
-                auxiliary=auxiliary if on_images else None,
-                augmentation=extras,
+            parts = {
+                "body": body,
+                "head": head,
+                "auxiliary": auxiliary if on_images else None,
+                "loss": loss,
+                "augmentation": extras,
+                "val_weights": task.val_weights(),
+            }
+            module = self._module(
+                modules, parts, optimisation, backbone, task.scheme, len(task.classes), frozen
             )
             if optimisation.steps:
-                runner.train_stage(Stage(name, shaped_by), module, batches)
+                runner.train_stage(Stage(name, [*shaped_by, *modules.key(type(module))]), module, batches)
         prior_power = 0.0 if self.sampling == "balanced" else learnt_prior
-        return Fitted(annotator, features, spare.state_dict(), prior_power=prior_power)
+        return Fitted(annotator, features, spare.state_dict() | modules.spare(), prior_power=prior_power)
+
+    def _module(
+        self,
+        modules: StageModules,
+        parts: Mapping[str, nn.Module | Tensor | None],
+        optimisation: Optimisation,
+        backbone: Backbone,
+        scheme: Scheme,
+        classes: int,
+        frozen: bool = False,
+    ) -> TrainingModule:
+        """Build a phase's module: a Classifier for images, or an MLPHead for the backbone's features."""
+        recipe = self.recipe
+        head = recipe.model_dump(include={"dropout", "batch_norm", "label_smoothing"})
+        head |= {"num_classes": classes, "multilabel": scheme.is_multilabel}
+        head |= {"loss": recipe.loss} if recipe.loss in get_args(LossName) else {}
+        if parts["body"] is not backbone:
+            return modules.build(
+                MLPHead, parts, optimisation, in_features=backbone.width, hidden=None, **head
+            )
+        network = recipe.model_dump(include={"grid", "centre", "auxiliary_loss"})
+        network |= {"backbone": backbone.architecture, "size": backbone.size, "freeze_backbone": frozen}
+        return modules.build(
+            Classifier, parts, optimisation, pretrained=self.model.pretrained, **network, **head
+        )
 
     def first_phase(self, batches: RadiographDataModule) -> Optimisation:
         head = self.recipe.head
@@ -260,6 +312,12 @@ class FineTuning(Method):
         prepare = SquareImages(self.input.channels(), self.input.paddings, side)
         task.seed_weights(BACKBONE_SEED)
         backbone = self.model.build(size, recipe.grid, recipe.centre)
-        classes, multilabel = len(task.classes), task.scheme.is_multilabel
-        head = LinearHead(backbone.width, classes, recipe.dropout, recipe.batch_norm, multilabel)
-        return task.annotator(prepare, backbone, head)
+        return task.annotator(prepare, backbone, self._head(backbone, len(task.classes), task.scheme))
+
+    def _head(self, backbone: Backbone, classes: int, scheme: Scheme) -> LinearHead:
+        recipe = self.recipe
+        return LinearHead(backbone.width, classes, recipe.dropout, recipe.batch_norm, scheme.is_multilabel)
+
+    def _auxiliary(self, backbone: Backbone, classes: int) -> AuxiliaryHead | None:
+        weight = self.recipe.auxiliary_loss
+        return AuxiliaryHead(str(backbone.architecture), classes, weight) if weight else None

@@ -15,7 +15,7 @@ from irmanet.core.plugins.sources import source_digests
 from irmanet.core.settings import Location, Settings
 from irmanet.errors import IrmanetError, out_of_memory
 from irmanet.models.annotator.storage import weights_file
-from irmanet.models.backbone import BACKBONE, Architecture, Backbone
+from irmanet.models.backbone import BACKBONE, Architecture, Backbone, timm_architecture
 from irmanet.models.pretrained import LOCAL_DIR, local_folder, look_up
 
 BACKBONE_SEED = "trunk"  # Changing this value would change the initial weights of stored seeds.
@@ -95,7 +95,8 @@ class Network(Settings):
         if self.custom is not None or self.weight_digests():
             self._try(size, taps, field_size)
         else:  # A sweep's jobs mostly share the network.
-            _try_once(self, size, taps, field_size)
+            network = Network(**self.model_dump(include=set(Network.model_fields)))
+            _try_once(network, size, taps, field_size)
 
     @property
     def _init_file(self) -> Path | None:
@@ -107,8 +108,7 @@ class Network(Settings):
         if self.custom is not None:
             BACKBONE.class_of(self.custom)
             return {"module": self.custom, "sources": source_digests(self.custom)}
-        found = look_up(self.timm_name)
-        return {"timm": found.architecture, "options": found.options} if found.options else found.architecture
+        return timm_architecture(look_up(self.timm_name))
 
     def _try(self, size: int, taps: tuple[int, ...] | None, field_size: int | None) -> None:
         try:

@@ -209,19 +209,27 @@ def build_label_loss(choice: Choice, targets: Tensor, smoothing: float = 0.0) ->
     return KnownLabels(_LABEL_LOSS.build(choice, counts=(targets == 1).sum(0).float(), **recipe))
 
 
+def trial_loss(choice: Choice, classes: int, multilabel: bool) -> tuple[nn.Module, Tensor]:
+    """Return a loss for a dry run, and the targets of a tiny batch in which two images are alike."""
+    images = torch.tensor([0, 1, 2, 0])
+    targets = (images[:, None] + torch.arange(classes)) % 2 if multilabel else images % classes
+    return build_label_loss(choice, targets) if multilabel else build_loss(
+        choice, torch.ones(classes)
+    ), targets
+
+
 def check_loss(choice: Choice, classes: int, multilabel: bool) -> None:
     """Run the loss forwards and backwards on a tiny batch."""
-    images = torch.arange(3)
-    targets = (images[:, None] + torch.arange(classes)) % 2 if multilabel else images % classes
-    loss = build_label_loss(choice, targets) if multilabel else build_loss(choice, torch.ones(classes))
-    logits = torch.randn(len(images), classes, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    loss, targets = trial_loss(choice, classes, multilabel)
+    targets, images = targets[:3], 3
+    logits = torch.randn(images, classes, generator=torch.Generator().manual_seed(0)).requires_grad_()
     kind = "multi-hot targets" if multilabel else "targets"
     with LOSS.trying(choice, f"on logits of {shape_of(logits)} and {kind} of {shape_of(targets)}"):
         value = loss(logits, targets)
-        if not isinstance(value, Tensor) or value.shape not in ((), images.shape):
+        if not isinstance(value, Tensor) or value.shape not in ((), (images,)):
             raise LOSS.error(
                 choice,
-                f"returned {shape_of(value)} for {len(images)} images. A loss returns a scalar tensor, "
+                f"returned {shape_of(value)} for {images} images. A loss returns a scalar tensor, "
                 "or one value an image.",
             )
         if not value.requires_grad:

@@ -64,6 +64,7 @@ _ADDED = {
     "data.patient_pattern": _Added(None, {"data.name": ("table", "folder")}),
     "scheme.empty": _Added(None, {"scheme.name": "multilabel"}),
     "scheme.positive": _Added(None, {"scheme.name": "column"}),
+    "model.module": _Added(None, {"model.method": ("finetuning", "autoencoder")}),
 }
 
 

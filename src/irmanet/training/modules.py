@@ -1,26 +1,39 @@
-"""The LightningModules, which train the plain ``nn.Module`` objects that they are given.
+"""The LightningModules, which ``irmanet train`` and a user's own Trainer share, and the test for divergence.
 
 Whether a module has diverged is judged by its final weights alone, so a passing loss spike is harmless.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from copy import deepcopy
+from functools import partial
+from typing import Any, Literal, Self, get_args
 
 import torch
-from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torchmetrics import MeanAbsoluteError, Metric
+from torchmetrics.classification import MulticlassF1Score, MultilabelF1Score
 
 from irmanet.core.tensor_files import Tensors
 from irmanet.core.terminal import log
 from irmanet.errors import NO_USE_RESUMING, IrmanetError
-from irmanet.models.losses import ClassLoss
-from irmanet.models.pretrained import AuxiliaryHead
-from irmanet.ops import true_float32
-from irmanet.training.optimisation import Constant, Optimisation
+from irmanet.models.annotator import Annotator
+from irmanet.models.annotator.calibration import HeldOut, calibrate
+from irmanet.models.backbone import Architecture, Backbone, timm_architecture
+from irmanet.models.flags import Novelty
+from irmanet.models.heads import Activation, EncodedHead, Head, LinearHead, Standardise, dense_layers
+from irmanet.models.inference import infer
+from irmanet.models.losses import ClassLoss, build_label_loss, build_loss
+from irmanet.models.pretrained import AuxiliaryHead, look_up
+from irmanet.models.retrieval import NO_CLASS, Ranking
+from irmanet.ops import to_unit, true_float32
+from irmanet.training.base import Batch, SplitName, TrainingModule, is_restoring, pair, require_option
+from irmanet.training.datamodule import RadiographDataModule
 
-Batch = tuple[Tensor, Tensor]
+LossName = Literal["cross_entropy", "focal"]
 
+_NOVELTY_IMAGES = 4096
+_AUXILIARY_LOSS = 0.4  # TF-Slim's weight.
 # As multiples of the loss of guessing. A network that has learnt nothing has about 1.
 _DIVERGED, _SOUND = 5, 2
 # Before this step, batch normalisation's running statistics still hold much of their initial values.
@@ -28,117 +41,183 @@ _STEPS_TO_SETTLE = 30
 _BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
-class TrainingModule(LightningModule):
-    """The base LightningModule. Logs each epoch's loss and other metrics as ``train_*`` and ``val_*``.
-
-    Attributes:
-        stage: The name of the stage, for a user's callbacks.
-    """
-
-    def __init__(self, optimisation: Optimisation) -> None:
-        super().__init__()
-        self.optimisation, self.stage = optimisation, ""
-        # Lightning's epoch means would forget the steps before a kill.
-        self._sums: dict[str, Any] = {}
-        self.compile_mode: str | None = None
-        self._step: Callable[..., Tensors]
-
-    def shared_step(self, inputs: Tensor, targets: Tensor) -> Tensors:
-        """Return the batch's mean ``loss`` and any other metrics to log."""
-        raise NotImplementedError
-
-    def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the batch's mean loss and that of guessing, by a standard loss: a user's has any scale."""
-        raise NotImplementedError
-
-    def configure_optimizers(self) -> Any:
-        # Lightning cannot clip the gradients of a fused optimiser under mixed precision.
-        optimiser = self.optimisation.build(self.parameters(), fused=not self.trainer.gradient_clip_val)
-        schedule = {"scheduler": self.optimisation.scheduler(optimiser), "interval": "step"}
-        return {"optimizer": optimiser, "lr_scheduler": schedule}
-
-    def on_fit_start(self) -> None:
-        # Only the step is compiled, so the modules stay plain. Batches come in at most two sizes.
-        self._step = self.shared_step
-        if self.compile_mode:
-            self._step = torch.compile(self.shared_step, mode=self.compile_mode, dynamic=False)
-
-    def on_train_start(self) -> None:
-        if isinstance(schedule := self.lr_schedulers(), Constant):
-            schedule.go_to(self.global_step)
-
-    def on_train_end(self) -> None:
-        # Lightning's reference cycles would keep gradients and optimiser state alive through later stages.
-        self.zero_grad()
-        self.trainer.optimizers[0].state.clear()
-
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        metrics, count = self._step(*batch), len(batch[0])
-        for name, value in metrics.items():
-            self._sums[name] = self._sums.get(name, 0.0) + value.detach() * count
-        self._sums["images"] = self._sums.get("images", 0) + count
-        return metrics["loss"]
-
-    def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        # In float32, like the saved model. bfloat16's rounding adds up over the layers, and changes answers.
-        with true_float32():
-            metrics = {f"val_{name}": value for name, value in self.shared_step(*batch).items()}
-        self.log_dict(metrics, prog_bar=True, batch_size=len(batch[0]), sync_dist=True)
-
-    def on_train_epoch_end(self) -> None:
-        sums, self._sums = self._sums, {}
-        if images := sums.pop("images", 0):
-            self.log_dict({f"train_{name}": total / images for name, total in sums.items()}, sync_dist=True)
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["epoch_sums"] = {name: float(total) for name, total in self._sums.items()}
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._sums = checkpoint["epoch_sums"]
-
-
-class Classifier(TrainingModule):
-    """Trains ``head`` on the embeddings from ``body``, and ``body`` too unless it is frozen.
+class Accuracy(Metric):
+    """The share of images whose likeliest class is right or, with several labels, whose known labels all are.
 
     Args:
-        loss: Maps logits and targets to a scalar, or to one value per image.
-        augmentation: The steps whose state is stored and moved with the weights. The DataModule runs them.
-        val_weights: Each class's weight for its images in validation.
+        weights: Each class's weight for its images.
     """
 
-    val_weights: Tensor
+    higher_is_better, full_state_update = True, False
+    weights: Tensor | None
+    right: Tensor
+    images: Tensor
 
-    def __init__(
-        self,
-        body: nn.Module,
-        head: nn.Module,
-        loss: nn.Module,
-        optimisation: Optimisation,
-        val_weights: Tensor,
-        *,
-        frozen: bool = False,
-        auxiliary: AuxiliaryHead | None = None,
-        augmentation: nn.Module | None = None,
-    ) -> None:
-        super().__init__(optimisation)
-        self.body, self.head, self.auxiliary = body.requires_grad_(not frozen), head, auxiliary
-        self.loss, self.augmentation = loss, augmentation
-        self.register_buffer("val_weights", val_weights, persistent=False)
+    def __init__(self, weights: Tensor | None = None) -> None:
+        super().__init__()
+        self.register_buffer("weights", weights, persistent=False)
+        self.add_state("right", torch.tensor(0.0), dist_reduce_fx="sum")
+        self.add_state("images", torch.tensor(0), dist_reduce_fx="sum")
+
+    def update(self, probabilities: Tensor, targets: Tensor) -> None:
+        if targets.ndim == 2:
+            right = (((probabilities > 0.5) == (targets > 0)) | (targets < 0)).all(1)
+        else:
+            right = probabilities.argmax(-1) == targets
+            right = right if self.weights is None else right * self.weights[targets]
+        self.right, self.images = self.right + right.sum(), self.images + len(targets)
+
+    def compute(self) -> Tensor:
+        return self.right / self.images
+
+
+class _Labeller(TrainingModule):
+    """A ``head`` on the embeddings from a ``body``: what ``Classifier`` and ``MLPHead`` share."""
+
+    body: nn.Module
+    head: nn.Sequential
+    loss: nn.Module
+    auxiliary: AuxiliaryHead | None
+    augmentation: nn.Module | None  # A user's augmentation has its state stored and moved with the weights.
+    val_weights: Tensor | None
+    _build_head: Callable[[], Head] | None = None
+    _distance: Literal["euclidean", "cosine"]
+
+    def _add_head(self, build: Callable[[], Head], loss: LossName, smoothing: float) -> None:
+        require_option("loss", loss, get_args(LossName))
+        if self.num_classes < 2 - self.multilabel:
+            raise IrmanetError(
+                f"num_classes={self.num_classes}: a softmax needs two classes. For one finding, pass 2."
+            )
+        self._build_head, self.head = build, build().layers
+        self.auxiliary = self.augmentation = self.val_weights = None
+        if self.multilabel:
+            self.loss = build_label_loss(loss, torch.zeros(0, self.num_classes), smoothing)
+        else:
+            self.loss = build_loss(loss, torch.ones(self.num_classes), smoothing=smoothing)
+
+    def _set_labels(self, num_classes: int, multilabel: bool) -> None:
+        self.num_classes = self._argument("num_classes", num_classes)
+        self.multilabel = self._argument("multilabel", multilabel)
+
+    @property
+    def _top(self) -> nn.Module:
+        """The layers from the embeddings to the logits."""
+        return self.head
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        """Return the embeddings that the head classifies, ``(B, embedding_width)``."""
+        return self.body(inputs)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Return the logits, ``(B, num_classes)``."""
+        return self._top(self.embed(inputs))
 
     def shared_step(self, inputs: Tensor, targets: Tensor) -> Tensors:
-        if self.auxiliary is not None and self.training:
-            embeddings, early_logits = self.auxiliary.tap(self.body, inputs)
-            extra = self.auxiliary.weight * self.loss(early_logits.float(), targets)
+        """Compute one batch, in training, validation and testing alike. ``self.training`` tells which.
+
+        To change what is optimised, call this from your override and replace ``loss`` in the result. Each
+        scalar that you add is averaged over the epoch, and logged as ``train_NAME``, ``val_NAME`` or
+        ``test_NAME``.
+
+        Args:
+            inputs: A batch as ``forward`` takes it.
+            targets: ``(B,)`` class numbers or, with several labels, ``(B, num_classes)`` of 1, 0 and -1
+                for unknown.
+
+        Returns:
+            ``embeddings``, ``logits``, and the scalar ``loss``, which includes any auxiliary loss.
+        """
+        auxiliary, seen = self.auxiliary if self.training else None, {}
+        if auxiliary is not None:
+            layer = self.body.get_submodule(auxiliary.tapped)
+            with layer.register_forward_hook(lambda *call: seen.update(maps=call[-1])):
+                embeddings, logits = self._embed_and_classify(inputs)
+            early = auxiliary.weight * self.loss(auxiliary.layers(seen["maps"]).float(), targets)
+            losses = self.loss(logits.float(), targets) + early
         else:
-            embeddings, extra = self.body(inputs), inputs.new_zeros(())
-        logits = self.head(embeddings)
-        weights: Tensor | float
-        if targets.ndim == 2:  # Several labels, of which all the known ones must be right.
-            right, weights = (((logits > 0) == (targets > 0)) | (targets < 0)).all(1), 1.0
+            embeddings, logits = self._embed_and_classify(inputs)
+            losses = self.loss(logits.float(), targets)
+        if not self.training and self.val_weights is not None and targets.ndim == 1:
+            losses = losses * self.val_weights[targets]
+        return {"loss": losses.mean(), "embeddings": embeddings, "logits": logits}
+
+    def _embed_and_classify(self, inputs: Tensor) -> Batch:
+        if type(self).forward is _Labeller.forward:
+            embeddings = self.embed(inputs)
+            return embeddings, self._top(embeddings)
+        seen = [inputs]  # A subclass's forward is what has to be trained.
+        with self._top.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+            logits = self(inputs)
+        return seen[-1], logits
+
+    def configure_metrics(self, split: SplitName) -> dict[str, Metric]:
+        """Return new torchmetrics by name: ``accuracy``, and for testing also the macro mean ``f1``.
+
+        Each is updated with ``(B, num_classes)`` probabilities and the targets, and logged once an epoch as
+        ``SPLIT_NAME``. The base class's constructor calls this, so read a subclass's arguments from
+        ``self.hparams``. Give a training metric ``validate_args=False``, or each step waits for the GPU.
+        """
+        metrics: dict[str, Metric] = {"accuracy": Accuracy(self.val_weights if split == "val" else None)}
+        if split == "test" and self.multilabel:
+            # torchmetrics checks for at least two labels.
+            metrics["f1"] = MultilabelF1Score(self.num_classes, ignore_index=NO_CLASS, validate_args=False)
+        elif split == "test":
+            metrics["f1"] = MulticlassF1Score(self.num_classes)
+        return metrics
+
+    def _compared(self, step: Tensors, inputs: Tensor, targets: Tensor) -> Batch | None:
+        return (self._probabilities(step["logits"].detach()), targets) if "logits" in step else None
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        return logits.float().sigmoid() if self.multilabel else logits.float().softmax(-1)
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        """Run ``shared_step`` in float32, and log its results and ``test_metrics``.
+
+        An image with a negative target, whose class was never trained, counts as wrong in the accuracy. The
+        loss and the other metrics leave it out.
+        """
+        inputs, targets = pair(batch)
+        if targets.ndim == 2 or not (untrained := targets < 0).any():
+            self._evaluate(self.test_metrics, inputs, targets)
+            return
+        for metric in self.test_metrics.children():
+            if isinstance(metric, Accuracy):
+                metric.update(inputs.new_zeros(int(untrained.sum()), 1), targets[untrained])
+        if untrained.all():  # All of DDP's processes must log the same names.
+            self._evaluate(self.test_metrics, inputs, torch.zeros_like(targets), counts=False)
         else:
-            right, weights = logits.argmax(-1) == targets, 1.0 if self.training else self.val_weights[targets]
-        metrics = {"loss": self.loss(logits.float(), targets) + extra, "accuracy": right}
-        return {name: (values * weights).mean() for name, values in metrics.items()}
+            self._evaluate(self.test_metrics, inputs[~untrained], targets[~untrained])
+
+    def predict_step(self, batch: Batch | Tensor, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """Return the probabilities, ``(B, num_classes)``, computed in float32 and not calibrated."""
+        with true_float32():
+            return self._probabilities(self(pair(batch)[0]))
+
+    def setup(self, stage: str) -> None:
+        """Refuse a ``RadiographDataModule`` whose labels the module does not fit."""
+        if (data := self._own_data) is None:
+            return
+        self._require_fitting(data)
+        if stage == "fit" and not self.multilabel and (data.targets[data.train] < 0).any():
+            raise IrmanetError(f"{type(self).__name__} cannot train on a DataModule with unlabelled=True.")
+
+    def _require_fitting(self, data: RadiographDataModule) -> None:
+        classes, multilabel = len(data.classes), data.targets.ndim == 2
+        if (classes, multilabel) != (self.num_classes, self.multilabel):
+            raise IrmanetError(
+                f"The DataModule needs num_classes={classes} and multilabel={multilabel}, but this "
+                f"{type(self).__name__} has num_classes={self.num_classes} and multilabel={self.multilabel}."
+            )
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if is_restoring():  # A stage also stores the state of a user's loss and augmentation.
+            weights, known = checkpoint["state_dict"], self.state_dict()
+            for name in [name for name in weights if name.startswith(("loss.", "augmentation."))]:
+                if name not in known:
+                    del weights[name]
 
     def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.head(self.body(inputs))
@@ -151,25 +230,514 @@ class Classifier(TrainingModule):
             cross_entropy = F.cross_entropy
         return cross_entropy(logits, targets), cross_entropy(torch.zeros_like(logits), targets)
 
+    def matches_its_parts(self, inputs: Tensor) -> bool:
+        # An untrained linear head gives zeros whatever it gets, so the embeddings are compared too.
+        ours = self._embed_and_classify(inputs)
+        seen: list[Tensor] = []
+        with self._top.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
+            logits = self.head(self.body(inputs))
+        return all(map(_agree, ours, (*seen, logits)))
 
-class Reconstructor(TrainingModule):
-    """Trains an autoencoder to reconstruct the scaled inputs."""
+    def to_annotator(self, datamodule: RadiographDataModule) -> Annotator:
+        """Return a calibrated copy of the network, with the DataModule's preprocessing and classes.
+
+        The Annotator takes image files. After ``annotator.save(folder)``, the commands ``predict``,
+        ``index``, ``search`` and ``export`` take that folder. It holds no subclass's code or layers.
+
+        The temperature and the limits for flags are fitted on the validation images, which leaves each
+        image's likeliest class as it is. With several labels, each label gets Platt scaling and a threshold.
+
+        Args:
+            datamodule: The DataModule that the module was trained on.
+
+        Raises:
+            IrmanetError: If the DataModule does not fit, or if a subclass has changed the network itself.
+        """
+        if not (isinstance(datamodule, RadiographDataModule) and datamodule.scheme and self._build_head):
+            raise IrmanetError(
+                "to_annotator needs the RadiographDataModule that the module was trained on, and a module "
+                "that takes its inputs. For an MLP on an autoencoder, use MLPHead.from_autoencoder."
+            )
+        self._require_fitting(datamodule)
+        with torch.random.fork_rng(devices=[]):
+            head = self._build_head()
+        body, rows, device = self._saved_body(datamodule), datamodule.rows, self.device
+        modes = {part: part.training for part in self.modules()}
+        with torch.no_grad(), true_float32():
+            sample = to_unit(torch.tensor(rows[:2], device=device)).to(self.dtype)
+            plain = self.eval().matches_its_parts(sample)
+        for part, mode in modes.items():
+            part.training = mode
+        if body is None or not (plain and _layout(head.layers) == _layout(self.head)):
+            raise IrmanetError(
+                f"{type(self).__name__} changes the network or its forward pass, and a saved model holds no "
+                "code. Keep your own layers beside `body` and `head`, and use them only in shared_step."
+            )
+        head.layers.load_state_dict(self.head.state_dict())
+        ranking = Ranking(top_classes=5, weighted=True, distance=self._distance)
+        prepare = deepcopy(datamodule.prepare)
+        annotator = Annotator(prepare, body, head, datamodule.scheme, datamodule.classes, ranking)
+        annotator.readings = (datamodule.read_reduced,)
+        _fit_to_images(annotator, datamodule, device)
+        return annotator.to(device)
+
+    def _saved_body(self, data: RadiographDataModule) -> nn.Module | None:
+        """Return a copy of ``body`` as a saved model builds it, or None if a subclass has changed it."""
+        raise NotImplementedError
+
+
+class Classifier(_Labeller):
+    """Classifies images with a timm network and a linear head.
+
+    ``forward`` takes ``(B, 1 or 3, H, W)`` in [0, 1], normalises as the pretrained weights expect, and gives
+    logits. The curves are ``loss`` and ``accuracy``. In ``irmanet train``, the config sets every argument.
+
+    Args:
+        backbone: Any of ``timm.list_models()``, with or without a tag; ``hf-hub:REPO``; or ``local-dir:DIR``.
+        num_classes: The number of classes, or of labels.
+        pretrained: Whether to start from timm's weights, which are downloaded once.
+        multilabel: Whether an image can have any number of labels, instead of one class.
+        size: The side that images are resized to. None takes them as they come, except in a network that
+            needs one size, such as a ViT or an Inception with its auxiliary loss. That gets the size it was
+            pretrained on.
+        grid: The last feature map is pooled to this many cells a side. 1 is global pooling, and 2 keeps
+            left and right apart.
+        centre: The share of each side that the network sees outside training.
+        batch_norm: Whether the head normalises the embeddings, which lets one rate suit most backbones.
+        dropout: The share of the embedding that the head drops in training.
+        auxiliary_loss: The weight of the second classifier of ``inception_v3`` and ``inception_resnet_v2``,
+            which needs 299 pixels or more. None is 0.4 where it is possible, and otherwise 0.
+        freeze_backbone: Whether to train only the head. The backbone's batch statistics still adapt.
+        loss: ``cross_entropy`` or ``focal``, and with several labels their binary forms. A subclass can set
+            ``self.loss`` to any module that maps logits and targets to a scalar or a value for each image.
+        label_smoothing: The share of each target that is spread evenly over the classes.
+        lr: The highest learning rate.
+        weight_decay: For all weights but biases and normalisation layers.
+        optimiser: ``adamw``, ``sgd`` or ``rmsprop``.
+        schedule: ``one_cycle``, ``cosine``, ``exponential`` or ``constant``. It spans the Trainer's
+            ``max_epochs`` or ``max_steps``. Without an end to training, the rate is constant.
+
+    Attributes:
+        body: The backbone, from images to embeddings. timm's network is ``body.network``.
+        head: The layers from embeddings to logits.
+        embedding_width: The length of an embedding.
+    """
+
+    body: Any
+    _distance = "cosine"
 
     def __init__(
-        self, scale: nn.Module, encoder: nn.Module, decoder: nn.Module, optimisation: Optimisation
+        self,
+        backbone: Architecture,
+        num_classes: int,
+        *,
+        pretrained: bool = True,
+        multilabel: bool = False,
+        size: int | None = None,
+        grid: int = 2,
+        centre: float = 1.0,
+        batch_norm: bool = True,
+        dropout: float = 0.2,
+        auxiliary_loss: float | None = None,
+        freeze_backbone: bool = False,
+        loss: LossName = "cross_entropy",
+        label_smoothing: float = 0.0,
+        lr: float = 5e-4,
+        weight_decay: float = 0.02,
+        optimiser: str = "adamw",
+        schedule: str = "one_cycle",
     ) -> None:
-        super().__init__(optimisation)
-        self.scale, self.encoder, self.decoder = scale, encoder, decoder
+        super().__init__(lr, weight_decay, optimiser, schedule)
+        self._set_labels(num_classes, multilabel)
+        self._any_size = False
+        if not self._in_stage:
+            self.body = _backbone(backbone, size, grid, centre, pretrained and not is_restoring())
+            head = partial(LinearHead, self.body.width, num_classes, dropout, batch_norm, multilabel)
+            self._add_head(head, loss, label_smoothing)
+            self._add_auxiliary(auxiliary_loss)
+            self._any_size = size is None and self.body.takes_any_size and self.auxiliary is None
+            self._body_layout = _layout(self.body)
+        self.body.requires_grad_(not self._argument("freeze_backbone", freeze_backbone))
+        self._add_metrics()
+
+    def _add_auxiliary(self, weight: float | None) -> None:
+        architecture, least = str(self.body.architecture), AuxiliaryHead.LEAST_SIZE
+        possible = architecture in AuxiliaryHead.TAPS and self.body.size >= least
+        if weight and not possible:
+            networks = " or ".join(AuxiliaryHead.TAPS)
+            raise IrmanetError(f"auxiliary_loss needs {networks}, and a size of {least} or more.")
+        if weight := _AUXILIARY_LOSS * possible if weight is None else weight:
+            self.auxiliary = AuxiliaryHead(architecture, self.num_classes, weight)
+
+    @property
+    def backbone(self) -> Backbone:
+        """``body``, by the name that Lightning's ``BackboneFinetuning`` looks for."""
+        return self.body
+
+    @property
+    def embedding_width(self) -> int:
+        return self.body.width
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        """From images of ``(B, 1 or 3, H, W)`` in [0, 1] to embeddings of ``(B, embedding_width)``."""
+        if inputs.ndim != 4 or inputs.shape[1] not in (1, 3):
+            raise IrmanetError(
+                f"A Classifier takes images of shape (B, 1 or 3, H, W), not {tuple(inputs.shape)}. "
+                "For feature vectors, use MLPHead."
+            )
+        if self._any_size:
+            self.body.size = inputs.shape[-1]
+        return self.body(inputs)
+
+    def setup(self, stage: str) -> None:
+        """Check the DataModule and, under DDP, freeze the layers of timm's network that pooling skips."""
+        super().setup(stage)
+        if stage != "fit" or self._in_stage or self.trainer.world_size == 1:
+            return
+        # DDP would wait for their gradients.
+        free = [weight for weight in self.body.parameters() if weight.requires_grad]
+        if free and isinstance(self.body, Backbone):
+            copy = deepcopy(self.body).eval()
+            copy(copy.mean.new_zeros(1, 3, copy.size, copy.size)).sum().backward()
+            for weight, tried in zip(self.body.parameters(), copy.parameters(), strict=True):
+                weight.requires_grad_(tried.grad is not None)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        stored = checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY]
+        if ":" in str(stored.get("backbone")) and isinstance(self.body, Backbone):
+            # Loading must need neither the hub nor the folder.
+            stored |= {"backbone": self.body.architecture, "size": None if self._any_size else self.body.size}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        size = checkpoint.get(self.CHECKPOINT_HYPER_PARAMS_KEY, {}).get("size")
+        if is_restoring() and size and (self._any_size or size != getattr(self.body, "size", size)):
+            raise IrmanetError(
+                f"The checkpoint has size={size}, which {type(self).__name__} does not pass on. "
+                "Let its constructor take **kwargs, and pass them to Classifier's."
+            )
+
+    def _saved_body(self, data: RadiographDataModule) -> nn.Module | None:
+        if not isinstance(self.body, Backbone) or _layout(self.body) != self._body_layout:
+            return None
+        body = deepcopy(self.body).float()
+        if self._any_size:
+            body.size = body.arguments["size"] = data.input_shape[-1]
+        return body
+
+
+class Autoencoder(TrainingModule):
+    """Learns to reconstruct feature vectors, such as Radon projections, through narrower dense layers.
+
+    ``forward`` takes ``(B, in_features)`` and gives the reconstruction. The curve is ``loss``, the mean
+    squared error of the standardised features. In ``irmanet train``, the config sets every argument.
+
+    Args:
+        in_features: The length of a feature vector, which is ``datamodule.input_shape[0]``.
+        hidden: The widths of the encoder's layers. The decoder mirrors them.
+        activation: ``relu``, ``sigmoid`` or ``tanh``.
+        dropout: The share of each hidden layer that is dropped in training.
+        lr: The highest learning rate.
+        weight_decay: For all weights but biases.
+        optimiser: ``adamw``, ``sgd`` or ``rmsprop``.
+        schedule: ``one_cycle``, ``cosine``, ``exponential`` or ``constant``. It spans the Trainer's
+            ``max_epochs`` or ``max_steps``. Without an end to training, the rate is constant.
+
+    Attributes:
+        scale: Standardises the features. It is fitted to a ``RadiographDataModule``'s training images when
+            training starts, if their kind of feature calls for it. With other loaders, call
+            ``scale.fit(vectors)`` yourself, or leave the features as they are.
+        encoder: The layers from standardised features to embeddings.
+        decoder: The layers from embeddings to standardised features.
+        embedding_width: The length of an embedding.
+    """
+
+    scale: Standardise
+    encoder: nn.Sequential
+    decoder: nn.Sequential
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden: Sequence[int] = (1024,),
+        *,
+        activation: Activation = "relu",
+        dropout: float = 0.2,
+        lr: float = 3e-4,
+        weight_decay: float = 0.0,
+        optimiser: str = "adamw",
+        schedule: str = "constant",
+    ) -> None:
+        super().__init__(lr, weight_decay, optimiser, schedule)
+        self.widths = [self._argument("in_features", in_features), *self._argument("hidden", hidden)]
+        self.embedding_width, self._activation = self.widths[-1], self._argument("activation", activation)
+        if not self._in_stage:
+            require_option("activation", activation, get_args(Activation))
+            if not hidden:
+                raise IrmanetError("An Autoencoder needs a hidden layer, as in hidden=[1024].")
+            self.scale = Standardise(in_features)
+            self.encoder = dense_layers(self.widths, activation, dropout, linear_output=False)
+            self.decoder = dense_layers(self.widths[::-1], activation, dropout, linear_output=True)
+        self._add_metrics()
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        """From ``(B, in_features)`` to the deepest layer, ``(B, embedding_width)``."""
+        return self.encoder(self.scale(inputs))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """Return the reconstruction, in the shape and the units of ``inputs``."""
+        return self.decoder(self.embed(inputs)) * self.scale.std + self.scale.mean
 
     def shared_step(self, inputs: Tensor, targets: Tensor) -> Tensors:
-        scaled = self.scale(inputs)
-        return {"loss": F.mse_loss(self.decoder(self.encoder(scaled)), scaled)}
+        """Compute one batch, in training, validation and testing alike. ``self.training`` tells which.
+
+        To change what is optimised, call this from your override and replace ``loss`` in the result. Each
+        scalar that you add is averaged over the epoch, and logged as ``train_NAME``, ``val_NAME`` or
+        ``test_NAME``.
+
+        Args:
+            inputs: ``(B, in_features)``.
+            targets: Not used. An unlabelled image has a negative target.
+
+        Returns:
+            ``embeddings``, the standardised ``features`` and their ``reconstruction``, and ``loss``.
+        """
+        features = self.scale(inputs)
+        embeddings = self.encoder(features) if type(self).embed is Autoencoder.embed else self.embed(inputs)
+        reconstruction = self.decoder(embeddings)
+        step = {"embeddings": embeddings, "features": features, "reconstruction": reconstruction}
+        return {"loss": F.mse_loss(reconstruction, features), **step}
+
+    def configure_metrics(self, split: SplitName) -> dict[str, Metric]:
+        """Return new torchmetrics by name: for testing, the mean absolute error ``mae``.
+
+        Each is updated with the standardised reconstruction and features, and logged once an epoch as
+        ``SPLIT_NAME``. The base class's constructor calls this, so read a subclass's arguments from
+        ``self.hparams``.
+        """
+        return {"mae": MeanAbsoluteError()} if split == "test" else {}
+
+    def _compared(self, step: Tensors, inputs: Tensor, targets: Tensor) -> Batch | None:
+        if "reconstruction" not in step:
+            return None
+        return step["reconstruction"].detach().float(), self.scale(inputs)
+
+    def predict_step(self, batch: Batch | Tensor, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
+        """Return the reconstruction, computed in float32."""
+        with true_float32():
+            return self(pair(batch)[0])
+
+    def setup(self, stage: str) -> None:
+        """Check a ``RadiographDataModule``, and before the first training fit ``scale`` to it."""
+        _fit_scale(self, self.scale, self._own_data, stage)
 
     def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.scale(inputs)
         # The guess is 0. However small the features are, an untrained decoder's outputs can reach 1.
-        guess = self.scale(inputs).square().mean().clamp(min=1)
+        guess = features.square().mean().clamp(min=1)
         # Square roots grow in proportion to the outputs, as a cross-entropy does.
-        return self.shared_step(inputs, targets)["loss"].sqrt(), guess.sqrt()
+        return F.mse_loss(self.decoder(self.encoder(features)), features).sqrt(), guess.sqrt()
+
+    def matches_its_parts(self, inputs: Tensor) -> bool:
+        return _agree(self.embed(inputs), self.encoder(self.scale(inputs)))
+
+    def to_annotator(self, datamodule: RadiographDataModule) -> Annotator:
+        """Raise an ``IrmanetError``: an Annotator gives classes, so an ``MLPHead`` must be trained first."""
+        raise IrmanetError(
+            "An Autoencoder alone gives no classes. Train MLPHead.from_autoencoder(autoencoder, "
+            "num_classes), and call to_annotator on that."
+        )
+
+
+class MLPHead(_Labeller):
+    """Classifies feature vectors with a multilayer perceptron, on an autoencoder's encoder if it has one.
+
+    ``forward`` takes ``(B, in_features)`` and gives logits. The curves are ``loss`` and ``accuracy``.
+    ``from_autoencoder`` builds the Radon paper's classifier. In ``irmanet train``, the config sets every
+    argument, and this class also trains a network's head on its cached features.
+
+    Args:
+        in_features: The length of a feature vector, which is ``datamodule.input_shape[0]``.
+        num_classes: The number of classes, or of labels.
+        hidden: The widths of the MLP's hidden layers. None gives a ``Classifier``'s linear head instead.
+        encoder: The widths of the encoder's layers, which come between the standardised features and the
+            MLP. None leaves out the standardising too.
+        freeze_encoder: Whether to train only the MLP. The encoder then has no dropout.
+        multilabel: Whether an image can have any number of labels, instead of one class.
+        activation: ``relu``, ``sigmoid`` or ``tanh``.
+        dropout: The share of each hidden layer that is dropped in training.
+        batch_norm: Whether the linear head of ``hidden=None`` normalises its inputs.
+        loss: ``cross_entropy`` or ``focal``, and with several labels their binary forms. A subclass can set
+            ``self.loss`` to any module that maps logits and targets to a scalar or a value for each image.
+        label_smoothing: The share of each target that is spread evenly over the classes.
+        lr: The highest learning rate.
+        weight_decay: For all weights but biases.
+        optimiser: ``adamw``, ``sgd`` or ``rmsprop``.
+        schedule: ``one_cycle``, ``cosine``, ``exponential`` or ``constant``. It spans the Trainer's
+            ``max_epochs`` or ``max_steps``. Without an end to training, the rate is constant.
+
+    Attributes:
+        body: Standardises the features, as an ``Autoencoder``'s ``scale`` does.
+        head: The encoder, if any, and the MLP.
+        embedding_width: The length of an embedding, which is the MLP's input.
+    """
+
+    _distance = "euclidean"
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        hidden: Sequence[int] | None = (512,),
+        *,
+        encoder: Sequence[int] | None = (),
+        freeze_encoder: bool = False,
+        multilabel: bool = False,
+        activation: Activation = "relu",
+        dropout: float = 0.2,
+        batch_norm: bool = True,
+        loss: LossName = "cross_entropy",
+        label_smoothing: float = 0.0,
+        lr: float = 1e-3,
+        weight_decay: float = 0.01,
+        optimiser: str = "adamw",
+        schedule: str = "constant",
+    ) -> None:
+        super().__init__(lr, weight_decay, optimiser, schedule)
+        self._set_labels(num_classes, multilabel)
+        encoder, hidden = self._argument("encoder", encoder), self._argument("hidden", hidden)
+        self._encodes = encoder is not None and hidden is not None
+        widths = [self._argument("in_features", in_features), *(encoder or ())]
+        self.embedding_width = widths[-1]
+        if not self._in_stage:
+            require_option("activation", activation, get_args(Activation))
+            self.body = Standardise(in_features) if self._encodes else nn.Identity()
+            head: Callable[[], Head]
+            if hidden is not None:
+                head = partial(
+                    EncodedHead, widths, list(hidden), num_classes, activation, dropout, multilabel
+                )
+            elif encoder:
+                raise IrmanetError(
+                    "hidden=None takes no encoder. For one linear layer on it, pass hidden=[]."
+                )
+            else:
+                head = partial(LinearHead, in_features, num_classes, dropout, batch_norm, multilabel)
+            self._add_head(head, loss, label_smoothing)
+            if hidden is not None and not self._encodes:
+                self.head, self._build_head = self.head[1], None
+            if self._encodes and freeze_encoder:
+                for layer in self.head[0].requires_grad_(False).modules():
+                    if isinstance(layer, nn.Dropout):
+                        layer.p = 0.0
+        self._add_metrics()
+
+    @classmethod
+    def from_autoencoder(cls, autoencoder: Autoencoder, num_classes: int, **arguments: Any) -> Self:
+        """Build an MLP on a copy of a trained autoencoder's standardising and encoder.
+
+        Args:
+            autoencoder: Gives ``in_features``, ``encoder`` and ``activation``.
+            num_classes: The number of classes, or of labels.
+            **arguments: For the constructor. ``freeze_encoder=False`` also trains the encoder.
+        """
+        in_features, *encoder = autoencoder.widths
+        given = {"in_features": in_features, "encoder": encoder, "activation": autoencoder._activation}
+        module = cls(num_classes=num_classes, **given, **{"freeze_encoder": True} | arguments)
+        module.body.load_state_dict(autoencoder.scale.state_dict())
+        module.head[0].load_state_dict(autoencoder.encoder.state_dict())
+        return module
+
+    @property
+    def _top(self) -> nn.Module:
+        return self.head[1] if self._encodes else self.head
+
+    def embed(self, inputs: Tensor) -> Tensor:
+        """From ``(B, in_features)`` to the MLP's input, ``(B, embedding_width)``."""
+        return self.head[0](self.body(inputs)) if self._encodes else self.body(inputs)
+
+    def setup(self, stage: str) -> None:
+        """Check a ``RadiographDataModule``, and before the first training fit the standardising to it."""
+        super().setup(stage)
+        # A frozen encoder has learnt with the scale that it came with.
+        if isinstance(self.body, Standardise) and all(one.requires_grad for one in self.head.parameters()):
+            _fit_scale(self, self.body, self._own_data, stage)
+
+    def _require_fitting(self, data: RadiographDataModule) -> None:
+        super()._require_fitting(data)
+        if isinstance(self.body, Standardise):
+            _require_width(self, self.body, data)
+
+    def _saved_body(self, data: RadiographDataModule) -> nn.Module | None:
+        if type(self.body) is nn.Identity:
+            return Standardise(self.embedding_width)
+        return deepcopy(self.body).float() if type(self.body) is Standardise else None
+
+
+def _backbone(name: Architecture, size: int | None, grid: int, centre: float, pretrained: bool) -> Backbone:
+    if not isinstance(name, str):
+        # A checkpoint describes a folder's or a repository's network by timm's arguments.
+        if not (isinstance(name, dict) and name.keys() == {"timm", "options"}):
+            raise IrmanetError(
+                "A Classifier's backbone is a name in timm. For a network of your own, train with "
+                "`irmanet train model.backbone._target_=...`, and open the result with Annotator.load."
+            )
+        return Backbone(name, size or look_up(name["timm"]).size, grid, centre)
+    try:
+        spec = look_up(name)
+        return Backbone(
+            timm_architecture(spec), size or spec.size, grid, centre, weights=name if pretrained else None
+        )
+    except IrmanetError as error:  # The messages name the config's keys.
+        reworded = str(error).replace("model.name=", "backbone=")
+        raise IrmanetError(
+            reworded.replace("model.pretrained=false", "pretrained=False")
+        ) from error.__cause__
+
+
+def _layout(module: nn.Module) -> dict[str, torch.Size]:
+    return {name: value.shape for name, value in module.state_dict().items()}
+
+
+def _agree(values: Tensor, expected: Tensor) -> bool:
+    return values.shape == expected.shape and torch.allclose(values, expected, 1e-3, 1e-5, equal_nan=True)
+
+
+def _require_width(module: TrainingModule, scale: Standardise, data: RadiographDataModule) -> None:
+    if data.input_shape != scale.mean.shape:
+        remedy = "Pass datamodule.input_shape[0]" if len(data.input_shape) == 1 else "Add model=autoencoder"
+        raise IrmanetError(
+            f"This {type(module).__name__} takes vectors with in_features={len(scale.mean)}, but the "
+            f"DataModule's inputs have the shape {data.input_shape}. {remedy}."
+        )
+
+
+def _fit_scale(
+    module: TrainingModule, scale: Standardise, data: RadiographDataModule | None, stage: str
+) -> None:
+    if data is None:
+        return
+    _require_width(module, scale, data)
+    if stage == "fit" and getattr(data.inputs, "standardised", False) and not scale.mean.any():
+        scale.fit(torch.from_numpy(data.rows[data.train]))
+
+
+def _fit_to_images(annotator: Annotator, data: RadiographDataModule, device: torch.device) -> None:
+    """Fit the novelty score to the training images, and the calibration to the validation images."""
+    train, val = data.split.train, data.split.val
+    sample = train[:: -(-len(train) // _NOVELTY_IMAGES)]
+    embeddings = infer(annotator.embed, data.rows[sample], device, "embedding")
+    annotator.novelty = Novelty.of(embeddings, torch.arange(len(sample)))
+    held_out = HeldOut(torch.from_numpy(val), torch.empty(0, len(data.classes)), torch.empty(0))
+    if len(val):
+        embeddings = infer(annotator.embed, data.rows[val], device, "embedding")
+        outputs = (
+            infer(part, embeddings.numpy(), device, "calibrating")
+            for part in (annotator.head, annotator.novelty)
+        )
+        held_out = HeldOut(held_out.positions, *outputs)
+    calibrate(annotator, held_out, data.targets.clip(min=NO_CLASS), train)
 
 
 class DivergedError(IrmanetError):

@@ -1,0 +1,490 @@
+"""What the LightningModules share, and how a stage builds one of them, or the user's subclass of it."""
+
+import inspect
+import math
+import os
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, TypeVar
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from irmanet.core.fingerprints import derive_seed
+from irmanet.core.plugins.instantiate import build
+from irmanet.core.plugins.registry import Registry, arguments_of, require_plain_state, shape_of
+from irmanet.core.plugins.sources import source_digests
+from irmanet.core.seeding import seed_generators
+from irmanet.core.tensor_files import Tensors
+from irmanet.errors import IrmanetError
+from irmanet.ops import true_float32
+from irmanet.training.datamodule import RadiographDataModule
+from irmanet.training.optimisation import OPTIMISER, SCHEDULE, Constant, Optimisation
+
+Batch = tuple[Tensor, Tensor]
+SplitName = Literal["train", "val", "test"]
+
+_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+_OWN = "module."  # The prefix of a subclass's weights among a finished run's spare weights.
+# A step that counts on one of these hooks cannot be tried without a Trainer.
+_PREPARING = (
+    *("setup", "configure_model", "on_fit_start", "on_train_start", "on_train_epoch_start"),
+    *("on_train_batch_start", "on_before_batch_transfer", "on_after_batch_transfer"),
+)
+
+
+@dataclass(frozen=True)
+class _Given:
+    """What a stage hands to the constructor of ``kind``, past any subclass's signature."""
+
+    kind: type
+    parts: Mapping[str, nn.Module | Tensor | None]
+    optimisation: Optimisation
+    arguments: dict[str, Any]
+
+
+_given: ContextVar[_Given | None] = ContextVar("given", default=None)
+_restoring = ContextVar("restoring", default=False)
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+class TrainingModule(LightningModule):
+    """The base of ``Classifier``, ``Autoencoder`` and ``MLPHead``: their steps, curves and optimiser.
+
+    Override ``shared_step`` to change what is optimised, and ``configure_metrics`` to add torchmetrics. The
+    arguments of a subclass's constructor are saved in checkpoints without a call of its own.
+
+    Args:
+        lr: The highest learning rate.
+        weight_decay: For all weights but biases and normalisation layers.
+        optimiser: ``adamw``, ``sgd`` or ``rmsprop``.
+        schedule: ``one_cycle``, ``cosine``, ``exponential`` or ``constant``. It spans the Trainer's
+            ``max_epochs`` or ``max_steps``. Without an end to training, the rate is constant.
+
+    Attributes:
+        stage: The name of the stage in ``irmanet train``, and empty under any other Trainer.
+        train_metrics: The result of ``configure_metrics("train")``. So are ``val_metrics`` and
+            ``test_metrics`` for their splits.
+    """
+
+    def __init__(self, lr: float, weight_decay: float, optimiser: str, schedule: str) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.stage = ""
+        self.compile_mode: str | None = None
+        self._compiled: Callable[..., Tensors] | None = None
+        self._without_gradient: list[nn.Parameter] = []
+        # Lightning's epoch means would forget the steps before a kill.
+        self._sums: dict[str, Any] = {}
+        given = _given.get()
+        self._in_stage = given is not None and given.kind is type(self)
+        self._stage_arguments = given.arguments if given and self._in_stage else {}
+        if given and self._in_stage:
+            _given.set(None)  # A subclass may build a second module, such as a teacher.
+            self.optimisation = given.optimisation
+            self.save_hyperparameters(given.arguments)
+            for name, part in given.parts.items():
+                if isinstance(part, Tensor):
+                    self.register_buffer(name, part, persistent=False)
+                else:
+                    setattr(self, name, part)
+        else:
+            require_option("optimiser", optimiser, OPTIMISER.options)
+            require_option("schedule", schedule, SCHEDULE.options)
+            self.optimisation = Optimisation(lr, 0, weight_decay, optimiser, schedule)
+
+    def _argument(self, name: str, received: Any) -> Any:
+        """Return a constructor's argument. In a stage, the config overrides what a subclass passed on."""
+        return self._stage_arguments.get(name, received)
+
+    @property
+    def _own_data(self) -> RadiographDataModule | None:
+        """The DataModule of a user's own Trainer, if it is irmanet's."""
+        data = getattr(self.trainer, "datamodule", None)
+        return data if isinstance(data, RadiographDataModule) and data.scheme and not self._in_stage else None
+
+    def _add_metrics(self) -> None:
+        # Compute groups would compare the metrics' states on the host.
+        self.train_metrics, self.val_metrics, self.test_metrics = (
+            MetricCollection(dict(self.configure_metrics(split)), prefix=f"{split}_", compute_groups=False)
+            for split in ("train", "val", "test")
+        )
+
+    @property
+    def lr(self) -> float:
+        """The highest learning rate. Lightning's ``Tuner`` can set it."""
+        return self.optimisation.lr
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self.optimisation = replace(self.optimisation, lr=lr)
+
+    def shared_step(self, inputs: Tensor, targets: Tensor) -> Tensors:
+        """Compute one batch, in training, validation and testing alike. ``self.training`` tells which.
+
+        Returns:
+            ``loss``, the scalar to minimise, and any other tensors. Each scalar is averaged over the epoch
+            and logged as ``train_NAME``, ``val_NAME`` or ``test_NAME``.
+        """
+        raise NotImplementedError
+
+    def configure_metrics(self, split: SplitName) -> dict[str, Metric]:
+        """Return new torchmetrics by name, which are logged once an epoch as ``SPLIT_NAME``.
+
+        The base class's constructor calls this, so read a subclass's arguments from ``self.hparams``. Give a
+        training metric ``validate_args=False``, or each step waits for the GPU.
+        """
+        return {}
+
+    def _compared(self, step: Tensors, inputs: Tensor, targets: Tensor) -> Batch | None:
+        """Return the predictions and targets that the metrics take, unless a subclass's step lacks them."""
+        raise NotImplementedError
+
+    def matches_its_parts(self, inputs: Tensor) -> bool:
+        """Whether the module computes what a saved model would, which holds none of a subclass's code."""
+        raise NotImplementedError
+
+    def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the batch's mean loss and that of guessing, by a standard loss: a user's has any scale."""
+        raise NotImplementedError
+
+    def configure_optimizers(self) -> Any:
+        """Build the optimiser, and a schedule that is stepped with it."""
+        trainer, optimisation = self.trainer, self.optimisation
+        if not self._in_stage:
+            steps = trainer.estimated_stepping_batches
+            if 0 < steps < math.inf:
+                two_epochs = min(steps, 2 * trainer.num_training_batches / trainer.accumulate_grad_batches)
+                optimisation = replace(optimisation, steps=int(steps), decay_every=math.ceil(two_epochs))
+            else:
+                optimisation = replace(optimisation, schedule="constant")
+        # Lightning cannot clip the gradients of a fused optimiser under mixed precision.
+        optimiser = optimisation.build(self.parameters(), fused=not trainer.gradient_clip_val)
+        schedule = {"scheduler": optimisation.scheduler(optimiser), "interval": "step"}
+        return {"optimizer": optimiser, "lr_scheduler": schedule}
+
+    def on_train_start(self) -> None:
+        if isinstance(schedule := self.lr_schedulers(), Constant):
+            schedule.go_to(self.global_step)
+
+    def on_train_end(self) -> None:
+        self._compiled = None
+        if self._in_stage:
+            # Lightning's reference cycles would keep gradients and optimiser state alive in later stages.
+            self.zero_grad()
+            self.trainer.optimizers[0].state.clear()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """Run ``shared_step``, add its results to the epoch's curves, and return its loss."""
+        inputs, targets = pair(batch)
+        if self.compile_mode and self._compiled is None:
+            # Only the step is compiled, so the modules stay plain. Batches come in at most two sizes.
+            self._compiled = torch.compile(self._detached_step, mode=self.compile_mode, dynamic=False)
+        step, count = (self._compiled or self._detached_step)(inputs, targets), len(inputs)
+        for name, value in _scalars(step).items():
+            self._sums[name] = self._sums.get(name, 0.0) + value.detach().float() * count
+        self._sums["images"] = self._sums.get("images", 0) + count
+        self._update(self.train_metrics, step, inputs, targets)
+        return step["loss"]
+
+    def _detached_step(self, inputs: Tensor, targets: Tensor) -> Tensors:
+        """A compiled backward pass would otherwise take a gradient of zeros for every other output."""
+        step = self.shared_step(inputs, targets)
+        return {name: value if name == "loss" else value.detach() for name, value in step.items()}
+
+    def on_before_backward(self, loss: Tensor) -> None:
+        if self.compile_mode in _CUDA_GRAPH_MODES and self.trainer.accumulate_grad_batches > 1:
+            self._without_gradient = [weight for weight in self.parameters() if weight.grad is None]
+
+    def on_after_backward(self) -> None:
+        # A first gradient is the CUDA graph's own output, whose memory the next batch's replay reuses.
+        for weight in self._without_gradient:
+            weight.grad = None if weight.grad is None else weight.grad.clone()
+        self._without_gradient = []
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        """Run ``shared_step`` in float32, and log its results and ``val_metrics``."""
+        self._evaluate(self.val_metrics, *pair(batch))
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        """Run ``shared_step`` in float32, and log its results and ``test_metrics``."""
+        self._evaluate(self.test_metrics, *pair(batch))
+
+    def _evaluate(
+        self, metrics: MetricCollection, inputs: Tensor, targets: Tensor, counts: bool = True
+    ) -> None:
+        # In float32, like the saved model. bfloat16's rounding adds up over the layers, and changes answers.
+        with true_float32():
+            step = self.shared_step(inputs, targets)
+            if counts:
+                self._update(metrics, step, inputs, targets)
+        means = {f"{metrics.prefix}{name}": value for name, value in _scalars(step).items()}
+        self.log_dict(
+            dict(metrics.items()) | means, prog_bar=True, batch_size=counts * len(inputs), sync_dist=True
+        )
+
+    def _update(self, metrics: MetricCollection, step: Tensors, inputs: Tensor, targets: Tensor) -> None:
+        if len(metrics) and (compared := self._compared(step, inputs, targets)):
+            for metric in metrics.children():
+                metric.update(*compared)  # type: ignore[operator]
+
+    def on_train_epoch_end(self) -> None:
+        sums, self._sums = self._sums, {}
+        if images := sums.pop("images", 0):
+            values = {name: one.compute() for name, one in self.train_metrics.items() if one.update_called}
+            values |= {f"train_{name}": total / images for name, total in sums.items()}
+            self.log_dict(values, prog_bar=not self._in_stage, sync_dist=True)
+        self.train_metrics.reset()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["epoch_sums"] = {name: float(total) for name, total in self._sums.items()}
+        checkpoint["train_metrics"] = {name: one.metric_state for name, one in self.train_metrics.items()}
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain = {}
+        for name, value in self.hparams.items():
+            with suppress(TypeError):  # Such an argument must be given to load_from_checkpoint again.
+                plain[name] = _plain(value)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if _restoring.get() or self.trainer.state.fn != "fit":
+            return
+        self._sums = sums = dict(checkpoint.get("epoch_sums", {}))
+        states = checkpoint.get("train_metrics", {})
+        if not states and "accuracy" in sums:  # Earlier releases kept the accuracy among the sums.
+            counts = {"right": sums.pop("accuracy"), "images": sums["images"]}
+            states = {"train_accuracy": {name: torch.tensor(count) for name, count in counts.items()}}
+        for name, metric in self.train_metrics.items():
+            for key, value in states.get(name, {}).items():
+                setattr(metric, key, value)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: Any,
+        map_location: Any = None,
+        hparams_file: Any = None,
+        strict: bool | None = None,
+        weights_only: bool | None = True,
+        **kwargs: Any,
+    ) -> Self:
+        """Build the module from a checkpoint, as Lightning does. Nothing is downloaded.
+
+        Args:
+            checkpoint_path: A file that a Trainer saved, or a stopped run's ``checkpoints/last.ckpt``.
+            map_location: The device for the weights. By default, the one that they were saved from.
+            hparams_file: A YAML file of the constructor's arguments, which replaces the checkpoint's.
+            strict: Whether the checkpoint must have exactly the module's weights, as it must by default.
+            weights_only: Whether to refuse a file that could run code.
+            kwargs: Arguments of the constructor that override the checkpoint's. A checkpoint keeps only
+                numbers, text, paths (as text), tensors and containers of these, so pass any other again.
+        """
+        try:
+            with _setting(_restoring, True):
+                return super().load_from_checkpoint(
+                    checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs
+                )
+        except (KeyError, TypeError) as error:
+            if "required" not in str(error) and "pytorch-lightning_version" not in str(error):
+                raise
+            raise IrmanetError(
+                f"{checkpoint_path} does not say how to build a {cls.__name__} ({error}). If it is a "
+                "checkpoint of that class, pass what is missing to load_from_checkpoint. A finished run of "
+                "`irmanet train` keeps its network in model/ instead, which Annotator.load(RUN) opens."
+            ) from error
+
+
+def is_restoring() -> bool:
+    """Whether ``load_from_checkpoint`` is building the module, and so brings its weights."""
+    return _restoring.get()
+
+
+def require_option(argument: str, value: object, options: Any) -> None:
+    if value not in list(options):
+        raise IrmanetError(f"{argument}={value!r} is none of {', '.join(options)}.")
+
+
+def pair(batch: Any) -> Batch:
+    """Return a batch's inputs and targets. A loader without labels gives its inputs as both."""
+    return (batch, batch) if isinstance(batch, Tensor) else (batch[0], batch[min(1, len(batch) - 1)])
+
+
+def _scalars(step: Tensors) -> Tensors:
+    return {name: value for name, value in step.items() if not value.ndim}
+
+
+def _plain(value: Any) -> Any:
+    """Convert a value to what loads with ``weights_only``, or raise a ``TypeError``."""
+    if value is None or type(value) in (bool, int, float, str, Tensor):
+        return value
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    raise TypeError(type(value))
+
+
+Module = TypeVar("Module", bound=TrainingModule)
+MODULE = Registry("model.module", object, nested=(nn.Module,))  # Each stage has its own base class.
+
+
+class StageModules:
+    """Builds the modules of a method's stages, as the subclass that ``model.module`` names where it fits.
+
+    The parts of a stage's module belong to the Annotator, and outlive the stage. The weights that a subclass
+    adds go from each of its stages to the next.
+
+    Args:
+        choice: The value of ``model.module``.
+        spare: The spare weights of a finished run that is trained further.
+    """
+
+    def __init__(self, choice: dict[str, Any] | None, seed: int = 0, spare: Tensors | None = None) -> None:
+        self._choice, self._seed = choice, seed
+        stored = (spare or {}).items()
+        self.other_spare = {name: value for name, value in stored if not name.startswith(_OWN)}
+        self._stored = {name.removeprefix(_OWN): value for name, value in stored if name.startswith(_OWN)}
+        self._last: tuple[TrainingModule, Collection[str]] | None = None
+
+    def replaces(self, base: type[TrainingModule]) -> bool:
+        return self._choice is not None and issubclass(MODULE.class_of(self._choice), base)
+
+    def key(self, base: type[TrainingModule]) -> list[object]:
+        """Return what the subclass adds to the fingerprint of a stage that trains a ``base``."""
+        return [self._choice, source_digests(self._choice)] if self.replaces(base) else []
+
+    def spare(self) -> Tensors:
+        """Return the subclass's own weights, to be stored with the run's other spare weights."""
+        return {_OWN + name: value for name, value in self._own_weights().items()}
+
+    def _own_weights(self) -> Tensors:
+        if self._last is None:
+            return self._stored
+        module, parts = self._last
+        return {name: value for name, value in module.state_dict().items() if name.split(".")[0] not in parts}
+
+    def build(
+        self,
+        base: type[Module],
+        parts: Mapping[str, nn.Module | Tensor | None],
+        optimisation: Optimisation,
+        **arguments: Any,
+    ) -> Module:
+        """Build a module around ``parts``, which become its attributes in this order.
+
+        Args:
+            arguments: What the constructor of ``base`` would build such parts from. Checkpoints keep them.
+        """
+        named = {"optimiser": optimisation.optimiser, "schedule": optimisation.schedule}
+        arguments |= {"lr": optimisation.lr, "weight_decay": optimisation.weight_decay}
+        arguments |= {name: value for name, value in named.items() if isinstance(value, str)}
+        if not (self._choice and self.replaces(base)):
+            with _setting(_given, _Given(base, parts, optimisation, arguments)):
+                return base(**arguments)
+        kind, settings = MODULE.class_of(self._choice), inspect.signature(base).parameters
+        if taken := [name for name in arguments_of(self._choice) if name in settings]:
+            raise IrmanetError(
+                f"{MODULE.key}.{taken[0]} is an argument of {base.__name__} itself, which irmanet train sets "
+                "from the rest of the config. Change it there, or give your own argument another name."
+            )
+        # Whatever the subclass leaves to its **kwargs reaches the base class through _Given.
+        takes = inspect.signature(kind).parameters
+        passes_on = any(one.kind is one.VAR_KEYWORD for one in takes.values())
+        required = [name for name, one in settings.items() if passes_on and one.default is one.empty]
+        offered = {name: value for name, value in arguments.items() if name in takes or name in required}
+        layouts = {name: _layout(part) for name, part in parts.items()}
+        seed_generators(derive_seed(self._seed, "module"))
+        with _setting(_given, _Given(kind, parts, optimisation, arguments)):
+            module = build(self._choice, base, MODULE.key, defaults=offered, nested=MODULE.nested)
+        for name, part in parts.items():
+            if getattr(module, name, None) is not part or _layout(part) != layouts[name]:
+                raise MODULE.error(
+                    self._choice,
+                    f"changes self.{name}, which the config chooses and the saved model is built from. "
+                    "Keep layers and losses of your own under other names.",
+                )
+        module.load_state_dict(self._own_weights(), strict=False)
+        self._last = module, parts.keys()
+        return module
+
+    def require_used(self, bases: Sequence[type[TrainingModule]], hint: str = "") -> None:
+        """Refuse a subclass that none of the stages, which train ``bases``, would use."""
+        if self._choice and not any(map(self.replaces, bases)):
+            names = " or ".join(base.__name__ for base in bases)
+            raise MODULE.error(
+                self._choice, f"is no subclass of {names}, so this job would not use it.{hint}"
+            )
+
+    def check(self, module: TrainingModule, batch: Batch) -> None:
+        """Try the user's subclass on a tiny batch, as far as that is possible without a Trainer."""
+        choice, kind = self._choice, type(module)
+        assert choice is not None
+        if not module.automatic_optimization:
+            raise MODULE.error(
+                choice,
+                "turns automatic_optimization off, but batches and resuming follow Lightning's count of "
+                "steps. Return the loss from the step, or use a Trainer of your own.",
+            )
+        MODULE.require_tensors(choice, module)
+        task = f"on inputs of {shape_of(batch[0])} and targets of {shape_of(batch[1])}"
+        with MODULE.trying(choice, task), _without_trainer(), torch.no_grad():
+            if not module.eval().matches_its_parts(batch[0]):
+                raise MODULE.error(
+                    choice,
+                    "computes other outputs than its parts do, and the saved model holds only those. "
+                    "Change shared_step instead of forward or embed.",
+                )
+        base = next(one for one in kind.__mro__ if one.__module__.startswith(f"{__package__}."))
+        if any(getattr(kind, hook) is not getattr(base, hook) for hook in _PREPARING):
+            return
+        with MODULE.trying(choice, task), _without_trainer():
+            for training in (False, True):
+                step = module.train(training).shared_step(*batch)
+                if not (isinstance(step, Mapping) and all(isinstance(one, Tensor) for one in step.values())):
+                    raise MODULE.error(choice, "must return a dict of tensors from shared_step.")
+                _require_loss(choice, step.get("loss"), "shared_step")
+            loss: Any = module.train().training_step(batch, 0)
+            _require_loss(choice, loss.get("loss") if isinstance(loss, Mapping) else loss, "training_step")
+            module.on_save_checkpoint(checkpoint := {"state_dict": {}})
+            require_plain_state(MODULE.key, checkpoint)
+
+
+def _layout(part: object) -> list[object]:
+    if not isinstance(part, nn.Module):
+        return []
+    return [*map(type, part.modules()), *(weight.shape for weight in part.parameters())]
+
+
+def _require_loss(choice: dict[str, Any], loss: object, method: str) -> None:
+    if not isinstance(loss, Tensor) or loss.ndim:
+        found = "no loss" if loss is None else f"a loss of {shape_of(loss)}"
+        raise MODULE.error(choice, f"returned {found} from {method}. The loss is a scalar tensor.")
+    if not loss.requires_grad:
+        raise MODULE.error(choice, f"returned a loss without a gradient from {method}.")
+
+
+@contextmanager
+def _without_trainer() -> Iterator[None]:
+    """End a dry run quietly where it needs ``self.trainer``. ``self.log`` only warns."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    except (RuntimeError, AttributeError) as error:
+        if "Trainer" not in str(error) and "trainer" not in str(error):
+            raise
