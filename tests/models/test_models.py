@@ -11,7 +11,6 @@ from irmanet.models.backbone import Backbone
 from irmanet.models.forest import Forest, flatten
 from irmanet.models.heads import Standardise
 from irmanet.models.losses import ClassLoss, build_loss
-from irmanet.models.pretrained import AuxiliaryHead
 from irmanet.training.optimisation import Optimisation
 from tests.harness import rates_of
 
@@ -44,14 +43,6 @@ def test_evaluation_sees_only_the_centre():
     images = torch.rand(1, 1, 64, 64)
     framed = torch.nn.functional.pad(images[..., 4:-4, 4:-4], (4, 4, 4, 4), value=1)
     assert torch.equal(backbone(images), backbone(framed))
-
-
-@pytest.mark.parametrize("architecture", ["inception_v3", "inception_resnet_v2"])
-def test_the_auxiliary_head_fits_both_inceptions(architecture):
-    with torch.device("meta"):
-        backbone, auxiliary = Backbone(architecture, 299, grid=1), AuxiliaryHead(architecture, 7, 0.4)
-        embeddings, logits = auxiliary.tap(backbone, torch.empty(2, 3, 299, 299))
-    assert (embeddings.shape, logits.shape) == ((2, backbone.width), (2, 7))
 
 
 def test_rmsprop_takes_tensorflows_steps_and_decays_only_weights():

@@ -18,9 +18,10 @@ from irmanet.models.losses import ClassLoss, build_loss
 from irmanet.models.pretrained import AuxiliaryHead
 from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.ddp import WholeBatchNorm
-from irmanet.training.modules import Classifier, TrainingModule
+from irmanet.training.modules import TrainingModule
 from irmanet.training.optimisation import Optimisation
 from tests.harness import AUTOENCODER, METHODS, NETWORK, curves_of, finish, metrics_of, start, wait_until
+from tests.training.stages import classifier
 
 
 class Reads(TorchDispatchMode):
@@ -63,7 +64,7 @@ def test_a_step_reads_nothing_back_from_its_device(changes, loss, network):
     backbone = Backbone(network, 32, grid=2)
     loss = build_loss(loss, torch.ones(2), lineages=torch.tensor([[0, 1]]), hierarchy=1)
     head = LinearHead(backbone.width, 2, 0.2, batch_norm=True).layers
-    module = Classifier(backbone, head, loss, Optimisation(0.1, 1), torch.ones(2)).to(meta)
+    module = classifier(backbone, head, loss, Optimisation(0.1, 1)).to(meta)
     module.on_fit_start()
     with Reads() as reads:
         batch = data.load(next(data.draws(0)), meta)
@@ -125,7 +126,7 @@ def test_normalising_over_all_gpus_keeps_the_network_and_the_names_of_its_weight
     backbone, auxiliary = Backbone(architecture, 75, grid=1), AuxiliaryHead(architecture, 2, 0.4)
     head = LinearHead(backbone.width, 2, 0.0, batch_norm=True).layers
     loss, plan = ClassLoss(torch.ones(2)), Optimisation(0.1, 1)
-    module = Classifier(backbone, head, loss, plan, torch.ones(2), auxiliary=auxiliary)
+    module = classifier(backbone, head, loss, plan, auxiliary)
     images, maps = torch.rand(2, 3, 75, 75), torch.randn(2, AuxiliaryHead.TAPS[architecture][1], 17, 17)
 
     @torch.no_grad()

@@ -14,7 +14,7 @@ from irmanet.cli import main
 from irmanet.core import terminal
 from irmanet.core.signals import Interrupted
 from irmanet.training.checkpoints import StageCheckpoint
-from irmanet.training.modules import Reconstructor
+from irmanet.training.modules import Autoencoder
 from tests.harness import AUTOENCODER, NETWORK, curves_of, finish, start, state_of, wait_until
 
 DDP = ("trainer.accelerator=cpu", "trainer.devices=2")
@@ -70,7 +70,7 @@ def test_only_known_messages_of_lightning_are_silenced(work, irmanet, monkeypatc
         self.log("whole_number", torch.tensor(1))
         rank_zero_info("Something new")
 
-    monkeypatch.setattr(Reconstructor, "on_validation_epoch_end", misuse)
+    monkeypatch.setattr(Autoencoder, "on_validation_epoch_end", misuse)
     monkeypatch.setattr(logging.getLogger("pytorch_lightning"), "propagate", True)
     monkeypatch.setattr(logging.getLogger("lightning_fabric"), "propagate", True)
     with warnings.catch_warnings(record=True) as caught:

@@ -150,13 +150,6 @@ class AuxiliaryHead(nn.Module):
         self.tapped, channels = self.TAPS[architecture]
         self.layers = InceptionAux(channels, classes)
 
-    def tap(self, backbone: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The backbone's embeddings, and this head's logits."""
-        seen: list[Tensor] = []
-        with backbone.get_submodule(self.tapped).register_forward_hook(lambda *call: seen.append(call[-1])):
-            embeddings = backbone(images)
-        return embeddings, self.layers(seen[0])
-
 
 def local_folder(name: str) -> Path | None:
     return Path(name.removeprefix(LOCAL_DIR)) if name.startswith(LOCAL_DIR) else None

@@ -84,6 +84,10 @@ class RunConfig(Settings):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Check a resolved config. The groups that its model does not read are dropped."""
         values, kind = migrated(values), _method_of(values)
+        if values["model"].get("module") and not kind.main_stages:
+            raise IrmanetError(
+                "model.module: only fine-tuning and model=autoencoder train a LightningModule."
+            )
         try:
             method = kind.model_validate({key: values[key] for key in kind.model_fields if key in values})
             common = {key: value for key, value in values.items() if key not in _METHOD_KEYS}

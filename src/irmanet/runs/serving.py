@@ -18,7 +18,7 @@ from irmanet.runs.layout import File
 
 def write_model(folder: Path, annotator: Annotator) -> None:
     """Save the model of a run or an ensemble, with the ``MLmodel`` file that MLflow loads it by."""
-    annotator.save(folder / File.MODEL)
+    annotator.save(folder / File.MODEL, in_run=True)
     # No environment is declared: MLflow would install whatever an index calls `irmanet`.
     flavour = {"loader_module": __name__, "data": "."}
     signature = {"inputs": '[{"type": "binary", "name": "image", "required": true}]', "outputs": None}

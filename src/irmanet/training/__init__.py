@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["Classifier", "RadiographDataModule", "RadiographDataset"]
+__all__ = ["Autoencoder", "Classifier", "MLPHead", "RadiographDataModule", "RadiographDataset"]
 
 if TYPE_CHECKING:
     from irmanet.training.datamodule import RadiographDataModule, RadiographDataset
-    from irmanet.training.modules import Classifier
+    from irmanet.training.modules import Autoencoder, Classifier, MLPHead
 else:
 
     def __getattr__(name: str) -> object:

@@ -87,7 +87,7 @@ class StageRunner:
 
     def keep(self, annotator: Annotator) -> None:
         """Store this fold's model."""
-        annotator.save(self.paths.folds / self.prefix)
+        annotator.save(self.paths.folds / self.prefix, in_run=True)
 
     def compute(self, stage: Stage, work: Callable[[], Tensors]) -> Tensors:
         """Return the stage's tensors, which ``work`` computes unless they are stored."""

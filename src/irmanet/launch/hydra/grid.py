@@ -139,6 +139,8 @@ def unused(key: str, known: Collection[str]) -> IrmanetError:
 
 
 def _hint(key: str, known: Collection[str]) -> str:
+    if within(key, "model.module"):
+        return "Only fine-tuning and model=autoencoder train a LightningModule."
     last = key.rpartition(".")[2]
     others = sorted(set(known) - {key})
     ending = [name for name in others if name.rpartition(".")[2] == last]

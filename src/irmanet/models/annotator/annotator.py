@@ -34,6 +34,7 @@ from irmanet.models.annotator.storage import (
     model_folder,
     read_description,
     read_weights,
+    require_replaceable,
     require_same_outputs,
     samples_of,
     stored_constants,
@@ -128,8 +129,14 @@ class Annotator(nn.Module):
             raise IrmanetError(f"The model in {folder} is damaged: {first_line(error)}") from error
         return annotator.to(choose_device(device))
 
-    def save(self, folder: Path) -> None:
-        """Write JSON and safetensors, which hold no image's path or embedding."""
+    def save(self, folder: str | PathLike[str], *, in_run: bool = False) -> None:
+        """Write JSON and safetensors, which hold no image's path or embedding.
+
+        Args:
+            folder: A new or empty folder, or one with nothing but a saved model, which is replaced.
+            in_run: Whether the folder is a run's, whose record says what may be replaced.
+        """
+        folder = Path(folder) if in_run else require_replaceable(Path(folder))
         description, samples = self.describe() | {"constants": constants_of(self)}, samples_of(self)
         write_folder(folder, description | ({"samples": samples} if samples else {}), self.state_dict())
 

@@ -90,6 +90,15 @@ def read_weights(folder: Path) -> Tensors:
     return read_tensors(folder / _WEIGHTS)[0]
 
 
+def require_replaceable(folder: Path) -> Path:
+    """Return the folder's full path, unless saving a model there would delete anything but a saved model."""
+    full = folder.expanduser().resolve()
+    names = {path.name for path in full.iterdir()} if full.is_dir() else set()
+    if full.is_file() or full == Path.cwd() or names not in (set(), {_DESCRIPTION, _WEIGHTS}):
+        raise IrmanetError(f"{folder} is in use, and saving a model would replace it. Name a new folder.")
+    return full
+
+
 def write_folder(folder: Path, description: dict[str, Any], weights: Tensors) -> None:
     with replacing(folder) as partial:
         write_json(partial / _DESCRIPTION, {"format": FORMAT, **description})
