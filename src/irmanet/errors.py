@@ -10,6 +10,7 @@ _NO_MEMORY = {
     "gpu": re.compile(r"CUDA (error: )?out of memory|CU(BLAS|DNN|SOLVER)_STATUS_\w*ALLOC\w*_FAILED"),
     "cpu": re.compile(r"CPUAllocator: (can't allocate|not enough) memory|bad_alloc|Cannot allocate memory"),
 }
+_NOT_DETERMINISTIC = re.compile(r"(\w+) does not have a deterministic implementation")
 
 
 class IrmanetError(Exception):
@@ -58,6 +59,11 @@ def explain(error: BaseException) -> str | None:
         )
     if device:
         return "Memory ran out. Free some, or work on fewer or smaller images at a time."
+    if isinstance(error, RuntimeError) and (op := _NOT_DETERMINISTIC.search(str(error))):
+        return (
+            f"torch has no deterministic version of {op[1]}, which this network or a plugin uses. "
+            "Train anew with trainer.deterministic=warn, or use trainer.accelerator=cpu."
+        )
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     return str(error) if isinstance(error, IrmanetError) else None

@@ -113,7 +113,7 @@ class Backbone(nn.Module):
             return self._pooled_maps(normalised)
         last, (tapped,) = self.network.forward_intermediates(normalised, indices=[max(self.taps)], norm=True)
         final = self.network.forward_head(last, pre_logits=True)
-        return torch.cat([F.adaptive_avg_pool2d(tapped, self.grid).flatten(1), final], dim=1)
+        return torch.cat([pool_on_grid(tapped, self.grid), final], dim=1)
 
     @property
     def final_width(self) -> int:
@@ -149,7 +149,7 @@ class Backbone(nn.Module):
             )
         else:
             maps = list(map(self._as_map, self._last_features(normalised)))
-        return torch.cat([F.adaptive_avg_pool2d(one, self.grid).flatten(1) for one in maps], dim=1)
+        return torch.cat([pool_on_grid(one, self.grid) for one in maps], dim=1)
 
     def _last_features(self, images: Tensor) -> list[Tensor]:
         features = self.network.forward_features(images)
@@ -181,6 +181,18 @@ class Backbone(nn.Module):
 
 def timm_architecture(spec: TimmSpec) -> Architecture:
     return {"timm": spec.architecture, "options": spec.options} if spec.options else spec.architecture
+
+
+def pool_on_grid(maps: Tensor, grid: int) -> Tensor:
+    """Adaptive average pooling, from ``(B, C, H, W)`` to ``(B, C * grid**2)``."""
+    if maps.is_cpu or not torch.are_deterministic_algorithms_enabled():
+        return F.adaptive_avg_pool2d(maps, grid).flatten(1)
+    # CUDA has no deterministic backward for that op, so its cells are averaged one axis after the other.
+    for dim in (-2, -1):
+        length = maps.shape[dim]
+        cells = [(cell * length // grid, math.ceil((cell + 1) * length / grid)) for cell in range(grid)]
+        maps = torch.stack([maps.narrow(dim, start, end - start).mean(dim) for start, end in cells], dim)
+    return maps.flatten(1)
 
 
 def _custom_network(spec: dict[str, Any], size: int, pretrained: bool) -> tuple[nn.Module, torch.Size]:
