@@ -78,6 +78,7 @@ class Examples:
 
     task: TrainingTask
     model: DiscriminantSettings
+    device: torch.device
 
     @cached_property
     def train(self) -> np.ndarray:
@@ -102,7 +103,7 @@ class Examples:
     def classifier(self, features: Tensor, classes: Tensor) -> NearestPrototype:
         """Fit a whitening, and a prototype for each row of the head."""
         return NearestPrototype.fit(
-            features, classes, self.model.rank, self.model.shrinkage, self._prototypes
+            features, classes, self.model.rank, self.model.shrinkage, self._prototypes, device=self.device
         )
 
     def _prototypes(self, means: Tensor) -> Tensor:
@@ -196,7 +197,8 @@ class WithField:
         altered = [self.stages.of(size, sample, number) for number in range(1, len(ALTERATIONS))]
         _, in_sample, in_train = np.intersect1d(sample, examples.train, return_indices=True)
         examples.task.seed_weights("upright")
-        return Upright.of(torch.stack([small[sample], *altered], 1)[in_sample], examples.classes[in_train])
+        features = torch.stack([small[sample], *altered], 1)[in_sample]
+        return Upright.of(features, examples.classes[in_train], examples.device)
 
     def _familiar_cosine(self, of_views: Tensor) -> Tensor:
         """Return the 10th percentile of held-out images' cosine similarity to their nearest prototype.
@@ -208,7 +210,9 @@ class WithField:
         held_out = np.flatnonzero(np.isin(examples.train, sample[1::5]))
         others = np.flatnonzero(np.isin(examples.positions, np.setdiff1d(sample, sample[1::5])))
         _, classes = examples.classes[others].unique(return_inverse=True)
-        classifier = NearestPrototype.fit(of_views[others], classes, self.model.rank, self.model.shrinkage)
+        classifier = NearestPrototype.fit(
+            of_views[others], classes, self.model.rank, self.model.shrinkage, device=examples.device
+        )
         return classifier.cosines(of_views[held_out]).amax(1).quantile(0.1).clamp(min=COSINE_FLOOR.value)
 
     @property
@@ -282,8 +286,8 @@ class Discriminant(Method):
 
     def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
         # The head uses no class counts, but a common class's mean is less noisy, which acts like a prior.
-        model, examples, backbone = self.model, Examples(task, self.model), self.frozen_backbone(task.seed)
-        key = backbone_key(backbone)
+        model, backbone = self.model, self.frozen_backbone(task.seed)
+        examples, key = Examples(task, model, runner.device), backbone_key(backbone)
         features = self._features(task, runner, backbone, key)
         # Mirror the validation images too, so that all folds share one set of features.
         mirrored = self._features(task, runner, backbone, key, task.mirrorable)

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from irmanet.core.terminal import log
 from irmanet.models.heads import Head, Standardise
 from irmanet.models.inference import Traits
+from irmanet.ops import true_float32
 
 _MOST_SETS = 512
 # The number of images at which a set's mean weighs as much as the sum of its labels' vectors.
@@ -35,9 +37,29 @@ class Whitening(nn.Module):
         self.register_buffer("centre", torch.zeros(width))
 
     @classmethod
-    def of(cls, features: Tensor, classes: Tensor, rank: int, shrinkage: float) -> tuple["Whitening", Tensor]:
-        """Return a fitted whitening of at most this rank, and the class means that ``fit`` returns."""
-        whitening = cls(features.shape[1], min(rank, *features.shape))
+    def of(
+        cls,
+        features: Tensor,
+        classes: Tensor,
+        rank: int,
+        shrinkage: float,
+        device: torch.device | None = None,
+    ) -> tuple["Whitening", Tensor]:
+        """Return a fitted whitening of at most this rank, and the class means that ``fit`` returns.
+
+        Args:
+            device: A GPU to fit on, if it has the memory. The arguments and the results are on the CPU.
+        """
+        shape = features.shape[1], min(rank, *features.shape)
+        if device and device.type != "cpu":
+            try:
+                whitening = cls(*shape).to(device)
+                with true_float32():
+                    means = whitening.fit(features.to(device), classes.to(device), shrinkage)
+                return whitening.cpu(), means.cpu()
+            except torch.OutOfMemoryError:
+                log("The features do not fit in the GPU's memory, so the CPU fits their whitening.")
+        whitening = cls(*shape)
         return whitening, whitening.fit(features, classes, shrinkage)
 
     def fit(self, features: Tensor, classes: Tensor, shrinkage: float) -> Tensor:
@@ -48,7 +70,7 @@ class Whitening(nn.Module):
         """
         self.scale.fit(features)
         scaled = self.scale(features)
-        means = _class_means(scaled, classes, torch.arange(len(classes)))
+        means = _class_means(scaled, classes, torch.arange(len(classes), device=classes.device))
         self.centre = means.mean(0)
         if rank := len(self.basis):
             _, spreads, directions = torch.svd_lowrank(scaled.sub_(means[classes]), rank, niter=1)
@@ -66,7 +88,7 @@ class Whitening(nn.Module):
 
 def _class_means(features: Tensor, classes: Tensor, rows: Tensor) -> Tensor:
     """Average these rows by class, a few at a time, in float32. A class without rows gets zeros."""
-    sums = torch.zeros(int(classes.max()) + 1, features.shape[1])
+    sums = torch.zeros(int(classes.max()) + 1, features.shape[1], device=features.device)
     for batch in rows.split(_ROWS_AT_ONCE):
         sums.index_add_(0, classes[batch], features[batch].float())
     return sums / classes[rows].bincount(minlength=len(sums)).clamp(min=1)[:, None]
@@ -95,6 +117,7 @@ class NearestPrototype(nn.Module):
         shrinkage: float,
         to_prototypes: Callable[[Tensor], Tensor] = F.normalize,
         rows: tuple[Tensor, Tensor] | None = None,
+        device: torch.device | None = None,
     ) -> "NearestPrototype":
         """Fit the whitening and the prototypes.
 
@@ -103,13 +126,14 @@ class NearestPrototype(nn.Module):
             to_prototypes: Turns the whitened class means into prototypes.
             rows: The rows to fit the whitening to, and the rows to average for the class means. By default
                 both are all rows. Only the first are copied, which bounds the memory for a large archive.
+            device: Where the whitening is fitted. The result is on the CPU.
         """
         if rows is None:
-            whitening, means = Whitening.of(features, classes, rank, shrinkage)
+            whitening, means = Whitening.of(features, classes, rank, shrinkage, device)
         else:
             few, many = rows
             _, numbers = classes[few].unique(return_inverse=True)
-            whitening, _ = Whitening.of(features[few].float(), numbers, rank, shrinkage)
+            whitening, _ = Whitening.of(features[few].float(), numbers, rank, shrinkage, device)
             means = whitening.whiten(whitening.scale(_class_means(features, classes, many)))
             means *= classes[many].bincount(minlength=len(means))[:, None] > 0
         return NearestPrototype(whitening, to_prototypes(means))

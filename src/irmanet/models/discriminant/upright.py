@@ -59,7 +59,7 @@ class Upright(NearestPrototype):
         self.register_buffer("allowed", torch.ones(len(ALTERATIONS), dtype=torch.bool))
 
     @classmethod
-    def of(cls, features: Tensor, classes: Tensor) -> "Upright | None":
+    def of(cls, features: Tensor, classes: Tensor, device: torch.device | None = None) -> "Upright | None":
         """Fit to ``(images, alterations, width)``, or return None if nothing could be corrected.
 
         If the training images are themselves often rotated or inverted, held-out images seem altered as
@@ -71,19 +71,19 @@ class Upright(NearestPrototype):
         if len(features) < _LEAST_IMAGES:
             return None
         held_out = torch.randperm(len(features)) < len(features) // 3
-        guesses, _ = cls.fitted(features[~held_out], classes[~held_out])(features[held_out, 0])
-        upright, numbers = cls.fitted(features, classes), torch.arange(len(ALTERATIONS))
+        guesses, _ = cls.fitted(features[~held_out], classes[~held_out], device)(features[held_out, 0])
+        upright, numbers = cls.fitted(features, classes, device), torch.arange(len(ALTERATIONS))
         for is_of_kind in (numbers % 4 > 0, numbers >= 4):
             if is_of_kind[guesses].float().mean() > _MOST_MISTAKEN:
                 upright.allowed &= ~is_of_kind
         return upright if upright.allowed[1:].any() else None
 
     @classmethod
-    def fitted(cls, features: Tensor, classes: Tensor) -> "Upright":
+    def fitted(cls, features: Tensor, classes: Tensor, device: torch.device | None = None) -> "Upright":
         """Like ``of``, with every alteration allowed."""
         present, numbers = classes.unique(return_inverse=True)
         pairs = numbers[:, None] * len(ALTERATIONS) + torch.arange(len(ALTERATIONS))
-        fitted = cls.fit(features.flatten(0, 1), pairs.flatten(), _RANK, _SHRINKAGE)
+        fitted = cls.fit(features.flatten(0, 1), pairs.flatten(), _RANK, _SHRINKAGE, device=device)
         upright = cls(features.shape[2], len(fitted.metric.basis), len(present))
         upright.metric, upright.prototypes = fitted.metric, fitted.prototypes
         return upright
