@@ -17,7 +17,7 @@ from irmanet.data.readers.images import read_working_copy
 from irmanet.errors import IrmanetError
 from irmanet.models.inference import Traits
 from irmanet.models.inputs.augmentation import AugmentSettings
-from irmanet.models.inputs.prepare import InputSettings, Prepare, SquareImages, by_shape
+from irmanet.models.inputs.prepare import InputSettings, Prepare, SquareImages, each_to_square
 from irmanet.ops.descriptors import projection_length
 
 _TILE_SIDE = 300
@@ -105,10 +105,7 @@ class FeatureVectors(Prepare):
         return self.features.describe(self.squares(stacks)).flatten(1)
 
     def squares(self, stacks: Sequence[Tensor]) -> Tensor:
-        return torch.stack(by_shape(self._square, stacks))
-
-    def _square(self, batch: Tensor) -> Tensor:
-        return ops.resize(ops.pad_to_square(ops.to_unit(batch), "constant"), self.features.size)
+        return each_to_square(stacks, "constant", self.features.size)
 
 
 class AugmentedVectors(FeatureVectors):

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from irmanet import ops
-from irmanet.models.inputs.prepare import Layer, Prepare, by_shape
+from irmanet.models.inputs.prepare import Layer, Prepare, each_to_square
 from irmanet.ops.constants import Constants
 from irmanet.ops.field import FIELD_SEARCH
-from irmanet.ops.geometry import Padding, to_square
+from irmanet.ops.geometry import Padding, to_square, to_square_of_each
 
 _GAMMA_OCTAVES = 1.1
 _MOST_SHARPENING = 1.5
@@ -68,7 +68,10 @@ class ViewsAndField(Prepare):
         self.size, self.negatives = size, negatives
 
     def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
-        pairs = zip(stacks, self._fields([stack[-1:] for stack in stacks]), strict=True)
+        fields = self._fields([stack[-1:] for stack in stacks])
+        if not stacks[0].is_cpu:
+            return ops.to_bytes(self._views_of_each(stacks, fields))
+        pairs = zip(stacks, fields, strict=True)
         return torch.cat(
             [ops.to_bytes(self._views(ops.to_unit(stack)[None], field)) for stack, field in pairs]
         )
@@ -82,9 +85,27 @@ class ViewsAndField(Prepare):
         views += [(1 - view, padding) for view, padding in views] if self.negatives else []
         return torch.cat([to_square(view, padding, self.size) for view, padding in views], dim=1)
 
+    def _views_of_each(self, stacks: Sequence[Tensor], fields: Sequence[_Field]) -> Tensor:
+        """``_views`` of images of mixed sizes as one batch, which saves a GPU many small kernels."""
+        *whole, originals = zip(*(stack.split(1) for stack in stacks), strict=True)
+        cut = [image[:, field.rows, field.columns] for image, field in zip(originals, fields, strict=True)]
+        ranges = torch.tensor([(field.black, field.white - field.black) for field in fields])
+        black, span = ranges.to(stacks[0].device).T[..., None, None, None]
+
+        def view(at: int, negative: bool) -> Tensor:
+            def levels(pixels: Tensor) -> Tensor:
+                values = ops.to_unit(pixels)
+                values = ((values - black) / span).clamp(0, 1) if at == len(whole) else values
+                return 1 - values if negative else values
+
+            return to_square_of_each([*whole, cut][at], self.paddings[at], self.size, levels)
+
+        signs = (False, True) if self.negatives else (False,)
+        return torch.cat([view(at, negative) for negative in signs for at in range(len(whole) + 1)], dim=1)
+
     def _fields(self, originals: Sequence[Tensor]) -> list[_Field]:
         search = self.field_search
-        small = torch.stack(by_shape(lambda batch: ops.resize(ops.to_unit(batch), search.side), originals))
+        small = each_to_square(originals, "squash", search.side)
         pairs = zip(originals, ops.exposed_field(small, search).tolist(), strict=True)
         return [_Field.of(original, box, self.stretch.clipped) for original, box in pairs]
 

@@ -12,7 +12,7 @@ from irmanet import ops
 from irmanet.core.settings import Settings
 from irmanet.errors import IrmanetError
 from irmanet.ops.constants import Constants
-from irmanet.ops.geometry import Padding, to_square
+from irmanet.ops.geometry import Padding, to_square, to_square_of_each
 
 LayerName = Literal["original", "nlmeans", "clahe"]
 
@@ -111,6 +111,13 @@ def by_shape(function: Callable[[Tensor], Tensor], images: Sequence[Tensor]) -> 
     return [results[position] for position in range(len(images))]
 
 
+def each_to_square(images: Sequence[Tensor], padding: Padding, size: int) -> Tensor:
+    """From ``(C, H, W)`` bytes of mixed sizes to ``(B, C, size, size)`` floats."""
+    if images[0].is_cpu:
+        return torch.stack(by_shape(lambda batch: to_square(ops.to_unit(batch), padding, size), images))
+    return to_square_of_each(images, padding, size)
+
+
 class Prepare(nn.Module):
     """The first part of an Annotator: from radiographs to inputs of one shape.
 
@@ -153,7 +160,12 @@ class SquareImages(Prepare):
         self.paddings, self.size = paddings, size
 
     def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
-        return torch.stack(by_shape(lambda batch: ops.to_bytes(self._squares(ops.to_unit(batch))), stacks))
+        if stacks[0].is_cpu:
+            return torch.stack(
+                by_shape(lambda batch: ops.to_bytes(self._squares(ops.to_unit(batch))), stacks)
+            )
+        pairs = zip(zip(*(stack.split(1) for stack in stacks), strict=True), self.paddings, strict=True)
+        return ops.to_bytes(torch.cat([to_square_of_each(*pair, self.size) for pair in pairs], dim=1))
 
     def unrounded(self, layers: Tensor, original: Tensor) -> Tensor:
         return self._squares(layers)
