@@ -62,8 +62,11 @@ def _best_matches(
     index: Index, queries: Iterable[tuple[Prediction, Outputs]], top: int, exact: bool
 ) -> Iterator[tuple[Prediction, Sequence[Match]]]:
     """Yield each query's prediction and best matches. Stale files are skipped, unless all are stale."""
-    if not (exact or index.clusters) and len(index.entries) >= clusters.LEAST_ENTRIES:
-        log("This index is of an earlier release, so every image is compared. `irmanet index` makes it fast.")
+    if not (exact or index.clusters) and clusters.are_wanted(len(index.entries)):
+        log(
+            "This index is of an earlier release or from macOS, so every image is compared. "
+            "`irmanet index` makes it fast."
+        )
     finder, remaining = _Finder(index, top, exact), iter(queries)
     while batch := list(islice(remaining, _QUERIES_AT_ONCE)):
         predictions, rows = zip(*batch, strict=True)

@@ -77,6 +77,11 @@ def in_order(work: Iterable[Future[T]], ahead: int) -> Iterator[T]:
         yield started.popleft().result()
 
 
+def may_load_faiss() -> bool:
+    """Whether FAISS is safe here. On macOS, it and torch each bring an OpenMP runtime, and two abort."""
+    return sys.platform != "darwin"
+
+
 def usable_cores() -> int:
     """The number of cores within the process's affinity and its container's quota."""
     import joblib

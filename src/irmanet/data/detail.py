@@ -17,6 +17,8 @@ from scipy.fft import dctn, irfft, rfft
 from scipy.ndimage import gaussian_filter, gaussian_filter1d, minimum_filter, uniform_filter
 from scipy.sparse import csr_array
 
+from irmanet.core.environment import may_load_faiss
+
 SIDE = 64
 _SHAPE = struct.Struct("<HH")
 BYTES = _SHAPE.size + SIDE**2 // 2
@@ -52,7 +54,7 @@ _RING_BLUR = gaussian_filter1d(np.eye(SIDE, dtype=np.float32), 1.0, axis=0)
 _NEIGHBOURS, _MOST_DIFFERING = 8, round(0.39 * _BITS)
 _LEAST_CORRELATION = 0.6
 _LIST_SIZE, _LISTS_SEARCHED = 256, 64
-_AT_ONCE = 512
+_AT_ONCE, _DISTANCES_AT_ONCE = 512, 2**23
 
 
 class Alignment(NamedTuple):
@@ -280,7 +282,15 @@ def _views_of(pairs: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def _nearest(queries: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Matching rows of ``queries`` and ``codes``, by Hamming distance. Many codes get a FAISS IVF index."""
+    """Matching rows of ``queries`` and ``codes``, by Hamming distance."""
+    search = _search_with_faiss if may_load_faiss() else _search_exactly
+    differing, found = map(np.concatenate, zip(*search(queries, codes), strict=True))
+    near = (found >= 0) & (differing <= _MOST_DIFFERING)
+    return near.nonzero()[0], found[near]
+
+
+def _search_with_faiss(queries: np.ndarray, codes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the distances and rows of each query's nearest codes, in parts. Many codes get an IVF index."""
     import faiss  # The processes that read images do not need it.
 
     index: faiss.IndexBinary = faiss.IndexBinaryFlat(_BITS)
@@ -290,13 +300,21 @@ def _nearest(queries: np.ndarray, codes: np.ndarray) -> tuple[np.ndarray, np.nda
         inverted.train(codes)
         index = inverted
     index.add(codes)
-    rows, nearest = [], []
     for start in range(0, len(queries), 8 * _AT_ONCE):
-        differing, found = index.search(queries[start : start + 8 * _AT_ONCE], _NEIGHBOURS)
-        near = (found >= 0) & (differing <= _MOST_DIFFERING)
-        rows.append(near.nonzero()[0] + start)
-        nearest.append(found[near])
-    return np.concatenate(rows), np.concatenate(nearest)
+        yield index.search(queries[start : start + 8 * _AT_ONCE], _NEIGHBOURS)
+
+
+def _search_exactly(queries: np.ndarray, codes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Like FAISS's flat index, by a matrix product of the bits. Ties go to the earlier row, as there."""
+
+    def signs(packed: np.ndarray) -> np.ndarray:
+        return np.unpackbits(packed, axis=1) - np.float32(0.5)
+
+    known, count, most = signs(codes).T, len(codes), min(_NEIGHBOURS, len(codes))
+    at_once = max(1, _DISTANCES_AT_ONCE // count)
+    for start in range(0, len(queries), at_once):
+        differing = (_BITS / 2 - 2 * signs(queries[start : start + at_once]) @ known).astype(np.int64)
+        yield np.divmod(np.partition(differing * count + np.arange(count), most - 1)[:, :most], count)
 
 
 def _rings(spectra: np.ndarray, positions: np.ndarray, views: np.ndarray) -> np.ndarray:

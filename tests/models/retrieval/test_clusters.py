@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -91,6 +93,20 @@ def recall(folder, queries):
 def test_copies_of_each_image_cost_no_matches(tmp_path, copies, noise):
     assert recall(tmp_path, with_copies(tmp_path, copies, noise)) >= 0.95
     assert read_tensors(tmp_path / "index.safetensors")[0]["cluster_reach"] < 2000
+
+
+def test_macos_searches_any_index_exactly_and_without_faiss(tmp_path, monkeypatch):
+    ranking = Ranking(top_classes=2, weighted=True, distance="cosine")
+    of_linux, queries, probabilities = saved(tmp_path / "linux", ranking)
+    with monkeypatch.context() as mac:
+        mac.setattr(sys, "platform", "darwin")
+        mac.setitem(sys.modules, "faiss", None)
+        indexes = [Index.load(tmp_path / "linux"), saved(tmp_path / "mac", ranking)[0]]
+        found = [index.search(queries, probabilities, 5) for index in indexes]
+    found.append(Index.load(tmp_path / "mac").search(queries, probabilities, 5))
+    exact = of_linux.search(queries, probabilities, 5, exact=True)
+    assert of_linux.clusters
+    assert all(torch.equal(matches.positions, exact.positions) for matches in found)
 
 
 def test_the_reach_of_a_released_index_is_not_trusted(tmp_path):

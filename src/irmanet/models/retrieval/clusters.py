@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from irmanet.core.environment import may_load_faiss
 from irmanet.core.terminal import progress
 from irmanet.errors import IrmanetError
 from irmanet.models.retrieval.ranking import Ranking
@@ -27,6 +28,11 @@ _TRIALS, _NEIGHBOURS, _RECALL = 256, 10, 0.98  # Trial queries, and the target r
 # Many neighbours that are only a little nearer than the rest are images of one kind, not copies.
 _JUMPS = np.repeat([1.1, 2.0], [40, 216])
 _FAVOURED = 1.05  # The least divisor of distances for which a class is searched separately.
+
+
+def are_wanted(entries: int) -> bool:
+    """Whether an index of this size gets clusters. One without them is searched exactly on any platform."""
+    return entries >= LEAST_ENTRIES and may_load_faiss()
 
 
 def cluster(embeddings: Tensor, classes: Tensor, ranking: Ranking) -> dict[str, np.ndarray]:

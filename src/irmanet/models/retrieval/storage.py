@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from irmanet.core.environment import may_load_faiss
 from irmanet.core.files import file_digest, replacing, require_format, state_of
 from irmanet.core.tensor_files import TensorWriter, map_tensors
 from irmanet.core.terminal import progress
@@ -93,7 +94,7 @@ def write_index(
         writer.add("classes", [classes.long().numpy()])
         writer.add("entry_ends", [np.fromiter(map(len, lines()), np.int64).cumsum()])
         writer.add("vectors", (part.detach().float().cpu().numpy() for part in embeddings))
-        if len(entries) >= clusters.LEAST_ENTRIES:
+        if clusters.are_wanted(len(entries)):
             stored = writer.written("vectors")
             for name, values in clusters.cluster(stored, classes, described.ranking).items():
                 writer.add(name, [values])
@@ -108,6 +109,7 @@ def read_index(path: Path) -> tuple[Sequence[Entry], dict[str, Tensor], Descript
     if notes["format"] < 4:
         # Older formats store a modification time as the state, and a reach that duplicates made too short.
         fields = slice(Entry._fields.index("state"))
+    if notes["format"] < 4 or not may_load_faiss():
         tensors.pop("inverted_file", None)
     entries: Sequence[Entry]
     if notes["format"] < 3:  # One list, which can only be parsed whole.
