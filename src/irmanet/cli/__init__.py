@@ -24,7 +24,7 @@ SUMMARIES = {
     "evaluate": "score a trained model on other labelled data",
     "index": "build a searchable archive, or add to one",
     "search": "find similar radiographs",
-    "export": "write a model's network as ONNX",
+    "export": "write a model as ONNX, or its backbone for timm",
     "check": "read a data set, and report its counts and problems",
     "audit": "find wrong labels, copies, outliers, and inverted or rotated images",
     "suggest": "choose the images to label next",

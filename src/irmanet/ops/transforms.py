@@ -172,7 +172,8 @@ class Layered(_Transform):
 class PadToSquare(_Transform):
     """Centring in a square: ``pad_to_square`` as a module. The default is ``input=padded``'s padding.
 
-    Takes ``(C, H, W)`` or ``(B, C, H, W)``, as bytes or floats, and keeps the dtype.
+    Takes ``(C, H, W)`` or ``(B, C, H, W)``, as bytes or floats, and keeps the dtype. Put it before a kornia
+    container, or last in one: the container draws its parameters for the shape that enters it.
 
     Args:
         padding: What fills the gaps: ``repeat``, ``constant`` or ``noise``. ``squash`` stretches the image.
