@@ -43,9 +43,7 @@ class RadonFeatures(_ImageFeatures):
         return self.angles
 
     def describe(self, squares: Tensor) -> Tensor:
-        projections = ops.radon(squares, self.angles)
-        # An empty projection stays zero.
-        return projections / projections.amax(-1, keepdim=True).clamp(min=1e-12)
+        return ops.Radon(self.angles, normalise=True)(squares)[:, 0]
 
 
 class HogFeatures(_ImageFeatures):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from pydantic import Field, PositiveFloat, ValidationInfo, field_validator
@@ -13,8 +13,7 @@ from irmanet.core.settings import Settings
 from irmanet.errors import IrmanetError
 from irmanet.ops.constants import Constants
 from irmanet.ops.geometry import Padding, to_square, to_square_of_each
-
-LayerName = Literal["original", "nlmeans", "clahe"]
+from irmanet.ops.transforms import LayerName
 
 
 class Filters(Constants):
@@ -42,10 +41,9 @@ class Layer(Settings):
         """Filter ``(B, 1, H, W)`` bytes, and return bytes of the same shape."""
         if self.name == "original":
             return originals
-        images = ops.to_unit(originals)
         if self.name == "clahe":
-            return ops.to_bytes(ops.clahe(images, self.strength, filters.clahe_tiles))
-        return ops.to_bytes(ops.nl_means(images, self.strength, filters.patch_radius, filters.search_radius))
+            return ops.CLAHE(self.strength, filters.clahe_tiles)(originals)
+        return ops.NLMeans(self.strength, filters.patch_radius, filters.search_radius)(originals)
 
     def apply_to_each(self, originals: Sequence[Tensor], filters: Filters = _FILTERS) -> list[Tensor]:
         """Like ``apply``, for ``(1, H, W)`` images of mixed sizes."""
