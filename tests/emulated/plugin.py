@@ -45,8 +45,13 @@ def _children_have_a_card():
 @pytest.fixture(autouse=True)
 def card():
     """The emulated card, working and with nothing counted."""
+    from irmanet.core import hardware
     from tests.emulated.emulator import card
 
-    card.reset()
+    def renew():
+        card.reset()
+        hardware._faults.clear()  # A process tries its GPU only once.
+
+    renew()
     yield card
-    card.reset()
+    renew()
