@@ -100,6 +100,8 @@ class Card:
             counts.ops[name] += 1
 
     def count_host_op(self, name):
+        # Inference mode does not take these apart, and they should count as they do on the card.
+        name = {"conv2d": "convolution", "linear": "addmm"}.get(name, name)
         for counts in self._counts:
             counts.host_ops[name] += 1
 
@@ -220,7 +222,7 @@ def _dispatch(op, arguments, options):
     to_card = target.type == "cuda" if target else from_card
     if not (from_card or to_card):
         return op(*arguments, **options)
-    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
+    if rules.has_kernel(op, "CompositeImplicitAutograd"):
         # Autograd takes such an op apart, but inference mode skips autograd.
         with _Dispatcher():
             return op.decompose(*arguments, **options)
@@ -253,7 +255,7 @@ def _admit(op, arguments, options, tensors):
 
 def _compute(op, arguments, options):
     with torch._C._DisableAutocast():  # CUDA's autocast has acted already, and the CPU's must not.
-        if torch.Tag.nondeterministic_seeded not in op.tags:
+        if not rules.is_random(op):
             return op(*arguments, **options)
         with card.drawing():
             return op(*arguments, **options)
@@ -279,7 +281,9 @@ def _device_count():
 def _properties(device=None):
     card.initialise()
     major, minor = (6, 1) if card.fault == NO_KERNELS else card.capability
-    return SimpleNamespace(name=NAME, major=major, minor=minor, total_memory=card.memory)
+    return SimpleNamespace(
+        name=NAME, major=major, minor=minor, total_memory=card.memory, L2_cache_size=50 * 2**20
+    )
 
 
 def _memory_info(device=None):

@@ -1,6 +1,7 @@
 """What CUDA refuses that a CPU accepts, and which ops make the host wait for the device."""
 
 import warnings
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -40,10 +41,7 @@ def check(op, arguments, options, tensors):
         raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
     if name in _PRODUCTS and not (tensors[0].is_floating_point() or tensors[0].is_complex()):
         raise NotImplementedError(f"\"{name}_cuda\" not implemented for '{tensors[0].dtype}'")
-    if not any(
-        torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), backend)
-        for backend in ("CUDA", "SparseCUDA", "SparseCsrCUDA")
-    ):
+    if not _runs_on_cuda(op):
         raise NotImplementedError(f"Could not run '{op.name()}' with arguments from the 'CUDA' backend.")
     if torch.are_deterministic_algorithms_enabled() and _is_not_deterministic(op, name, tensors):
         message = (
@@ -53,6 +51,22 @@ def check(op, arguments, options, tensors):
         if not torch.is_deterministic_algorithms_warn_only_enabled():
             raise RuntimeError(message)
         warnings.warn(message, stacklevel=1)
+
+
+@cache
+def has_kernel(op, key):
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+@cache
+def is_random(op):
+    return torch.Tag.nondeterministic_seeded in op.tags
+
+
+@cache
+def _runs_on_cuda(op):
+    backends = ("CUDA", "SparseCUDA", "SparseCsrCUDA")
+    return any(torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key) for key in backends)
 
 
 def _check_devices(op, name, arguments, tensors):

@@ -8,6 +8,7 @@ from unittest import mock
 from pytorch_lightning.loops import _TrainingEpochLoop
 
 from tests.emulated.emulator import Counts, card
+from tests.emulated.rules import COPIES
 
 
 @dataclass
@@ -18,8 +19,13 @@ class Seen:
     stages: dict[str, list[Counts]] = field(default_factory=dict)
 
     def syncs_in_steps(self):
-        """The waits in all steps but each stage's first, which may bring the inputs to the card."""
-        return sum((step.syncs for steps in self.stages.values() for step in steps[1:]), Counter())
+        """The waits in all steps, apart from the copies in a stage's first, which brings in the inputs."""
+        syncs = Counter()
+        for first, *later in self.stages.values():
+            syncs.update({(op, line): n for (op, line), n in first.syncs.items() if op not in COPIES})
+            for step in later:
+                syncs.update(step.syncs)
+        return syncs
 
 
 @contextmanager

@@ -57,7 +57,7 @@ def test_a_wait_in_a_step_is_seen_and_numpy_in_a_prediction_fails(irmanet, plant
         irmanet(*TRAIN)
     line = BACKBONE.splitlines().index("            maps.max().item()") + 1
     steps = len(seen.stages["finetune"])
-    assert seen.syncs_in_steps() == {("_local_scalar_dense", f"planted.py:{line}"): steps - 1}
+    assert seen.syncs_in_steps() == {("_local_scalar_dense", f"planted.py:{line}"): steps}
 
     plant("numpy in prediction")
     predict = "predict", "run", next(demo_table.parent.rglob("*.png")), "--trust=planted"
