@@ -8,7 +8,7 @@ from pytorch_lightning import Callback, callbacks
 
 from irmanet.errors import IrmanetError
 from irmanet.training.extensions import check_extensions, check_monitors
-from irmanet.training.modules import Classifier
+from irmanet.training.modules import MLPHead
 from irmanet.training.settings import TrainerSettings
 from tests.harness import AUTOENCODER, NETWORK, metrics_of
 from tests.training.stages import callback, train_stage
@@ -160,7 +160,7 @@ def test_a_metric_that_will_be_missing_is_no_monitor(monitor, stage, validates, 
 
 
 def test_a_callback_from_the_module_is_refused_before_the_first_step(tmp_path, monkeypatch):
-    monkeypatch.setattr(Classifier, "configure_callbacks", lambda _: [Finder()])
+    monkeypatch.setattr(MLPHead, "configure_callbacks", lambda _: [Finder()])
     with pytest.raises(IrmanetError, match="configure_callbacks: Finder rewinds the Trainer"):
         train_stage(tmp_path)
 

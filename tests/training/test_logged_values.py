@@ -7,13 +7,12 @@ import pytest
 import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import EarlyStopping
-from torch.multiprocessing import ProcessExitedException
 from torchmetrics import MeanMetric
 
 from irmanet.core.files import read_csv
 from irmanet.core.signals import Interrupted
 from irmanet.training.curves import logged_metrics
-from irmanet.training.modules import Classifier
+from irmanet.training.modules import MLPHead
 from tests.harness import AUTOENCODER, assert_mirrored, curves_of, metrics_of
 from tests.training.stages import callback, curve, train_stage
 
@@ -62,6 +61,12 @@ class Everywhere(Callback):
         self.log("last_batch", 2.0, on_step=True, on_epoch=False)
 
 
+class Spread(MLPHead):
+    def shared_step(self, inputs, targets):
+        step = super().shared_step(inputs, targets)
+        return step | {"spread": step["logits"].std()}
+
+
 class StopAt(Callback):
     def __init__(self, steps):
         self.steps = steps
@@ -89,7 +94,7 @@ def final(folder):
 def train_with_stops(folder, steps, callbacks, **options):
     options["callbacks"] = {**callbacks, "stop": callback(StopAt, steps=steps)}
     for _ in steps:
-        with pytest.raises(ProcessExitedException if options.get("devices") else Interrupted):
+        with pytest.raises(Interrupted):
             train_stage(folder, **options)
     train_stage(folder, **options)
 
@@ -128,6 +133,7 @@ def test_a_stop_under_ddp_forgets_the_values_of_no_process(tmp_path):
     values = final(tmp_path)
     assert (values["sum"], values["min"], values["began"]) == (10 + 14, 1, 0)
     assert values["metric"] == pytest.approx(values["both"])
+    assert curve(tmp_path, "train_loss") == [pytest.approx(values["both"])]
 
 
 @pytest.mark.gpu
@@ -143,7 +149,7 @@ def test_the_modules_last_hook_is_in_a_checkpoint(tmp_path, monkeypatch):
     def on_train_batch_end(self, *_):
         self.log("batches", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
 
-    monkeypatch.setattr(Classifier, "on_train_batch_end", on_train_batch_end)
+    monkeypatch.setattr(MLPHead, "on_train_batch_end", on_train_batch_end)
     train_with_stops(tmp_path, [2], {}, epochs=1)
     assert final(tmp_path) == {"batches": 4}
 
@@ -159,6 +165,16 @@ def test_the_final_value_is_that_of_the_weights_that_are_kept(tmp_path):
     best = 4 * (int(torch.tensor(curve(tmp_path)).argmin()) + 1)
     assert best < 30
     assert final(tmp_path) == {"validated_at": best, "test/images": best, "lr": pytest.approx(0.02)}
+
+
+@pytest.mark.slow
+def test_what_a_subclass_logs_is_reported_and_can_be_monitored(work, irmanet):
+    top = "{_target_:pytorch_lightning.callbacks.ModelCheckpoint,monitor:val_spread,_stages_:mlp}"
+    top = f"trainer.callbacks.a={top}"
+    irmanet("train", *SHORT, f"model.module._target_={__name__}.Spread", top, "hydra.run.dir=run")
+    logged = [name for name in metrics_of(work / "run") if name.startswith("logged/")]
+    assert logged == ["logged/mlp/train_spread", "logged/mlp/val_spread"]
+    assert len(list(work.glob("run/logs/mlp/a/*.ckpt"))) == 1
 
 
 @pytest.mark.slow

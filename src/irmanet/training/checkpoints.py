@@ -18,7 +18,6 @@ from irmanet.core.tensor_files import Tensors
 from irmanet.core.terminal import log
 from irmanet.errors import NO_USE_RESUMING, IrmanetError
 from irmanet.training.callbacks import KeepBest
-from irmanet.training.ddp import ErrorPipe
 from irmanet.training.extensions import check_modules_callbacks
 from irmanet.training.lightning_internals import LateCallback, after_module, has_finished, validates_after
 from irmanet.training.modules import DivergedError, TrainingModule
@@ -117,7 +116,7 @@ class StageCheckpoint(LateCallback):
     def __init__(
         self, checkpoints: Checkpoints, seconds: float, curves: Path, on_curves: Callable[[], None]
     ) -> None:
-        self.checkpoints, self.errors = checkpoints, ErrorPipe()
+        self.checkpoints = checkpoints
         self._seconds, self._on_curves = seconds, on_curves
         self._recorder = Recorder(curves, checkpoints.stage)
         self.users_callbacks: dict[str, Callback] = {}
@@ -126,8 +125,7 @@ class StageCheckpoint(LateCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         configured = {type(callback) for callback in self.users_callbacks.values()}
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        with self.errors.sending():
-            check_modules_callbacks(one for one in callbacks if type(one) not in configured)
+        check_modules_callbacks(one for one in callbacks if type(one) not in configured)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()
@@ -161,16 +159,15 @@ class StageCheckpoint(LateCallback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._recorder.note_epoch(trainer)
-        with self.errors.sending():
-            loss = trainer.callback_metrics.get("train_loss")
-            if loss is not None and not loss.isfinite():
-                _end_on_best_or_fail(trainer, pl_module)
-            if has_finished(trainer):
-                # The stage's result is stored next, and is all that resuming needs.
-                best = _keeping_best(trainer)
-                self._write_curves(trainer, best.best_step if best else None)
-            else:
-                self._save(trainer)
+        loss = trainer.callback_metrics.get("train_loss")
+        if loss is not None and not loss.isfinite():
+            _end_on_best_or_fail(trainer, pl_module)
+        if has_finished(trainer):
+            # The stage's result is stored next, and is all that resuming needs.
+            best = _keeping_best(trainer)
+            self._write_curves(trainer, best.best_step if best else None)
+        else:
+            self._save(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["recorder"] = self._recorder.state_dict()
@@ -186,8 +183,7 @@ class StageCheckpoint(LateCallback):
     def _save_if_due(self, trainer: Trainer) -> None:
         due = bool(stop_request.received) or time.monotonic() - self._saved_at >= self._seconds
         if trainer.strategy.reduce_boolean_decision(due, all=False) and not trainer.should_stop:
-            with self.errors.sending():
-                self._save(trainer)
+            self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
         self._write_curves(trainer)

@@ -122,6 +122,19 @@ def logged_on_epoch(trainer: Trainer) -> dict[str, torch.Tensor]:
     }
 
 
+def of_each_process(trainer: Trainer, state: Any) -> list[Any]:
+    """Gather a state from all processes for a checkpoint, since only the first process writes that."""
+    states = [state] * trainer.world_size
+    if trainer.world_size > 1:
+        torch.distributed.all_gather_object(states, state)
+    return states
+
+
+def of_this_process(trainer: Trainer, states: list[Any]) -> Any:
+    """Pick from what ``of_each_process`` gathered. A run may resume with more processes than it had."""
+    return states[trainer.global_rank % len(states)]
+
+
 class LateCallback(Checkpoint):
     """A callback that sees an epoch's metrics. Lightning calls a plain one before the module logs them."""
 
@@ -221,15 +234,11 @@ class ExactResuming(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["should_stop"] = trainer.should_stop  # A stop can be waiting for min_epochs.
-        state = self._logged.state(trainer, self._in_epoch)
-        checkpoint["logged"] = [state] * trainer.world_size
-        if trainer.world_size > 1:
-            torch.distributed.all_gather_object(checkpoint["logged"], state)
+        checkpoint["logged"] = of_each_process(trainer, self._logged.state(trainer, self._in_epoch))
 
     def on_load_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
         trainer.should_stop = checkpoint.get("should_stop", False)
-        states = checkpoint.get("logged", [{}])
-        self._logged.load(states[trainer.global_rank % len(states)])  # There may be more processes now.
+        self._logged.load(of_this_process(trainer, checkpoint.get("logged", [{}])))
         loop = checkpoint["loops"]["fit_loop"]
         epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
         # Unless a finished epoch is marked as completed, Lightning repeats its on_train_epoch_end.
