@@ -161,8 +161,12 @@ class _LoggedSoFar:
                         "sync_dist": meta.sync.should and not meta.sync.rank_zero_only,
                         "logger": meta.logger,
                     }
+            # Lightning resets validation's metrics only after a checkpoint at its end.
+            validated = {
+                id(result.value) for result in trainer.fit_loop.epoch_loop.val_loop._results.values()
+            }
             for name, metric in trainer.lightning_module.named_modules():
-                if isinstance(metric, Metric) and metric.update_called:
+                if isinstance(metric, Metric) and metric.update_called and id(metric) not in validated:
                     metrics[name] = {**metric.metric_state, "_update_count": metric.update_count}
         latest = {name: value for name, value in trainer.callback_metrics.items() if torch.is_tensor(value)}
         return move_data_to_device({"sums": sums, "metrics": metrics, "latest": latest}, "cpu")
