@@ -25,6 +25,7 @@ from irmanet.core.tensor_files import Tensors
 from irmanet.errors import IrmanetError
 from irmanet.ops import true_float32
 from irmanet.training.datamodule import RadiographDataModule
+from irmanet.training.lightning_internals import of_each_process, of_this_process
 from irmanet.training.optimisation import OPTIMISER, SCHEDULE, Constant, Optimisation
 
 Batch = tuple[Tensor, Tensor]
@@ -252,6 +253,8 @@ class TrainingModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["epoch_sums"] = {name: float(total) for name, total in self._sums.items()}
+        if self._in_stage and self.trainer.world_size > 1:
+            checkpoint["epoch_sums_by_rank"] = of_each_process(self.trainer, checkpoint["epoch_sums"])
         checkpoint["train_metrics"] = {name: one.metric_state for name, one in self.train_metrics.items()}
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain = {}
         for name, value in self.hparams.items():
@@ -261,7 +264,8 @@ class TrainingModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if _restoring.get() or self.trainer.state.fn != "fit":
             return
-        self._sums = sums = dict(checkpoint.get("epoch_sums", {}))
+        by_rank = checkpoint.get("epoch_sums_by_rank", [checkpoint.get("epoch_sums", {})])
+        self._sums = sums = dict(of_this_process(self.trainer, by_rank))
         states = checkpoint.get("train_metrics", {})
         if not states and "accuracy" in sums:  # Earlier releases kept the accuracy among the sums.
             counts = {"right": sums.pop("accuracy"), "images": sums["images"]}
