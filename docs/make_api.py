@@ -20,14 +20,14 @@ INTRODUCTION = """\
 <!-- `make api` writes this page from the docstrings. Edit those, or docs/make_api.py. -->
 # Python API
 
-These names are irmanet's Python interface. Anything else in the package is internal, and may change.
+This is irmanet's Python interface. Names that no page of these docs mentions are internal, and may change.
 """
 # Each module's section, with its first lines. A section lists the module's `__all__`.
 SECTIONS = {
     "irmanet": "Training and trained models. [The how-to](../how-to/python.md) has examples, and "
-    "lists what an `AnyImage` can be.",
+    "lists what an `AnyImage` can be. The classes from `RunResult` on are results, and need no import.",
     "irmanet.training": "The LightningModules and the DataModule that `irmanet train` uses, for your own "
-    "Trainer too.",
+    "Trainer too. A `Batch` is `(inputs, targets)`, and `Tensors` is a dictionary of tensors.",
     "irmanet.ops": "Image operations for CPU and GPU, with the papers' defaults. The functions take batches. "
     "The classes are `nn.Module`s, which [compose with other transforms](../how-to/transforms.md).",
     "irmanet.data": "Reading [image files](image-files.md).",
@@ -42,9 +42,13 @@ FURTHER = {
     ],
     "irmanet.errors": ["irmanet.errors.IrmanetError"],
 }
+# Names that start their section. A method that several classes share is described under the first of them.
+LEADING = ("train", "Classifier")
 # The page shows each method and property that has a docstring, except these, which serve irmanet's packages.
 INTERNAL = {
     "Annotator": "answers choose_decoding describe of_ensemble outputs part_traits predictions read stream",
+    "TrainingModule": "loss_and_guess matches_its_parts",
+    "RadiographDataModule": "draws for_stage load rows sample",
     "Scheme": "label_set table_columns without_wildcards",
 }
 
@@ -72,7 +76,7 @@ def page():
 
 def _entries(name):
     module = import_module(name)
-    for listed in getattr(module, "__all__", ()):
+    for listed in sorted(getattr(module, "__all__", ()), key=lambda listed: listed not in LEADING):
         yield listed, getattr(module, listed)
     for path in FURTHER.get(name, ()):
         home, _, listed = path.rpartition(".")
@@ -100,7 +104,8 @@ def _class(kind, shown):
                 members.setdefault(name, function)
     bases = [base for base in kind.__mro__[1:-1] if base not in lineage][:1]
     bases = [base for base in kind.__bases__ if _is_listed(base)] or bases
-    names = [f"`{base.__name__}`" for base in bases if base.__name__ not in ("BaseModel", "tuple")]
+    names = [base.__name__ for base in bases if base.__name__ not in ("BaseModel", "tuple")]
+    names = ["`nn.Module`" if name == "Module" else f"`{name}`" for name in names]
     blocks = [_code(_constructor(kind, lineage)), f"Subclass of {names[0]}." if names else ""]
     blocks += _docstring(kind.__doc__)
     hidden = " ".join(INTERNAL.get(base.__name__, "") for base in lineage).split()
@@ -137,7 +142,10 @@ def _is_field(node):
 
 def _field(node, owner):
     return _parameter(
-        node.target.id, node.annotation, None if isinstance(node.value, ast.Call) else node.value, owner
+        node.target.id,
+        node.annotation,
+        ast.Constant(...) if isinstance(node.value, ast.Call) else node.value,
+        owner,
     )
 
 
@@ -188,11 +196,11 @@ def _source(node, owner, is_type=False):
         value = names.get(found[0])
         if get_origin(value) is Literal:
             return f"Literal{list(get_args(value))}"
-        return repr(value) if isinstance(value, str | int | float) else found[0]
+        return repr(value) if isinstance(value, str | int | float) and not is_type else found[0]
 
     quoted = is_type and isinstance(node, ast.Constant) and isinstance(node.value, str)
     text = re.sub(r"'[^']*'|[\w.]+", spelt_out, node.value if quoted else ast.unparse(node))
-    return text.replace("'", '"')
+    return re.sub(r"Literal\[Literal\[(.*?)]", r"Literal[\1", text).replace("'", '"')
 
 
 def _call(start, parameters, end=""):

@@ -55,7 +55,7 @@ Only --format onnx exports what the model learnt.
 """
 _INPUT = f"""\
 `transform` takes an RGB picture of the radiograph, upright and with bone white. It agrees with irmanet up to
-resampling: irmanet first scales a radiograph down to at most {WORKING_SIDE} pixels, and rounds it to 8 bits.
+resampling, which can tip a close call: irmanet scales in steps, first to at most {WORKING_SIDE} pixels.
 """
 _STEPS = "This model also needs these steps on that grey image, before `transform`:\n\n"
 
