@@ -234,9 +234,8 @@ class TrainingModule(LightningModule):
             if counts:
                 self._update(metrics, step, inputs, targets)
         means = {f"{metrics.prefix}{name}": value for name, value in _scalars(step).items()}
-        self.log_dict(
-            dict(metrics.items()) | means, prog_bar=True, batch_size=counts * len(inputs), sync_dist=True
-        )
+        values = means | {name: metric for name, metric in metrics.items() if name not in means}
+        self.log_dict(values, prog_bar=True, batch_size=counts * len(inputs), sync_dist=True)
 
     def _update(self, metrics: MetricCollection, step: Tensors, inputs: Tensor, targets: Tensor) -> None:
         if len(metrics) and (compared := self._compared(step, inputs, targets)):
