@@ -148,12 +148,18 @@ def require_sound(dataset: DataSet, skip_unreadable: bool) -> DataSet:
     return sound
 
 
-def ready_to_train(dataset: DataSet, source: Source, feature_file: Path | None) -> DataSet:
-    """Return the sound data set with its features, and warn of skipped images and unknown patients."""
+def ready_to_train(
+    dataset: DataSet, source: Source, feature_file: Path | None, record: str = "skipped.csv"
+) -> DataSet:
+    """Return the sound data set with its features, and warn of skipped images and unknown patients.
+
+    Args:
+        record: Where the user finds all skipped images later.
+    """
     sound = require_sound(dataset, source.skip_unreadable).with_features(feature_file)
     if sound.left_out:
-        log(f"Going on without these images, which skipped.csv records:\n  {_listed(sound.left_out)}")
-    if source.name != "demo" and not any(record.patient for record in sound.records):
+        log(f"Going on without these images, which {record} records:\n  {_listed(sound.left_out)}")
+    if source.name != "demo" and not any(image.patient for image in sound.records):
         log(NO_PATIENTS)
     return sound
 

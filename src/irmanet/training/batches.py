@@ -47,10 +47,11 @@ class Rows:
 
     Attributes:
         keep_on_gpu: Whether to copy all rows to the GPU with the first batch, instead of sending each batch.
+        were_on_gpu: Whether this process has made that copy.
     """
 
     def __init__(self, array: np.ndarray, keep_on_gpu: bool) -> None:
-        self.array, self.keep_on_gpu = array, keep_on_gpu
+        self.array, self.keep_on_gpu, self.were_on_gpu = array, keep_on_gpu, False
         self._resident: Tensor | None = None
 
     def take(self, positions: np.ndarray, device: torch.device) -> Tensor:
@@ -62,20 +63,24 @@ class Rows:
                 return self._resident[send(positions, device)]
         return send(self.array[positions], device)
 
+    def fit_into(self, memory: int) -> bool:
+        """Whether the rows leave a network enough of this many bytes."""
+        return self.array.nbytes < _RESIDENT_SHARE * memory
+
     def release(self) -> None:
         """Free the copy on the GPU."""
         self._resident = None
 
     def _upload(self, device: torch.device) -> None:
-        if self.array.nbytes < _RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]:
+        if self.fit_into(torch.cuda.mem_get_info(device)[0]):
             with suppress(torch.OutOfMemoryError):  # Another program may have been quicker.
                 self._resident = torch.tensor(self.array, device=device)
-        self.keep_on_gpu = self._resident is not None
+        self.keep_on_gpu = self.were_on_gpu = self._resident is not None
 
     def __getstate__(self) -> dict[str, Any]:
         # Other processes map the cache file themselves instead of receiving a copy of it.
         file = getattr(self.array, "filename", None) if isinstance(self.array.base, mmap.mmap) else None
-        return {"array": file or self.array, "keep_on_gpu": self.keep_on_gpu, "_resident": None}
+        return {**self.__dict__, "array": file or self.array, "_resident": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

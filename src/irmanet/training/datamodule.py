@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch import Tensor, distributed, nn
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from irmanet.core.fingerprints import derive_seed
 from irmanet.core.seeding import seed_generators
 from irmanet.data.dataset import read_source, ready_to_train
-from irmanet.data.records import SplitName
 from irmanet.data.sources import Source, matched
 from irmanet.data.splits import SplitSettings
 from irmanet.errors import IrmanetError
@@ -40,9 +39,9 @@ from irmanet.training.batches import Draw, Rows, count_batches, evaluation_draws
 
 Batch = tuple[Tensor, Tensor]
 Sampling = Literal["shuffled", "balanced"]
+Subset = Literal["train", "val", "test", "predict"]
 
 IGNORED = -100  # The target of an image that has none of the classes. torch's losses ignore this number.
-_CPU = torch.device("cpu")
 
 
 class RadiographDataModule(LightningDataModule):
@@ -116,15 +115,18 @@ class RadiographDataModule(LightningDataModule):
         read_reduced: bool = True,
     ) -> None:
         check_sampling(sampling, scheme)
-        if batch_size < 1:
-            raise IrmanetError(f"batch_size={batch_size} is less than one image.")
+        if batch_size < 2:
+            raise IrmanetError(
+                f"batch_size={batch_size} is too small for batch normalisation. Use 2 or more."
+            )
         if mirror and not isinstance(inputs, InputSettings):
             raise IrmanetError("mirror=True needs images, not feature vectors. Leave it out.")
         data, scheme = matched(data, scheme, split.balance_on)
         root = Path(cache_root).expanduser().resolve()
         table = inputs.file if isinstance(inputs, PrecomputedFeatures) else None
         self.inputs, self.prepare, self.read_reduced = inputs, _prepare(inputs), read_reduced
-        self.dataset = dataset = ready_to_train(read_source(data, root, not table, read_reduced), data, table)
+        dataset = read_source(data, root, not table, read_reduced)
+        self.dataset = dataset = ready_to_train(dataset, data, table, "datamodule.dataset.left_out")
         splits = dataset.checked_splits(data, split, scheme)
         if not 1 <= fold <= len(splits):
             raise IrmanetError(f"fold={fold} is not between 1 and {len(splits)}, the number of split.folds.")
@@ -144,7 +146,7 @@ class RadiographDataModule(LightningDataModule):
             train,
             val,
             batch_size=batch_size,
-            seed=int(os.environ.get("PL_GLOBAL_SEED", "0")) if seed is None else seed,
+            seed=seed,
             augment=steps,
             sampling=sampling,
             mirror_targets=class_numbers(mirrors, classes, chosen.test) if any(mirrors) else None,
@@ -152,7 +154,7 @@ class RadiographDataModule(LightningDataModule):
             scheme=scheme,
         )
         self.test = chosen.test[[labels[at] is not None for at in chosen.test]]
-        self._predicted, self._extras = chosen.test, extras
+        self.predict, self._extras = chosen.test, extras
 
     @classmethod
     def from_overrides(cls, *overrides: str, config_dir: str | Path | None = None, **arguments: Any) -> Self:
@@ -198,7 +200,7 @@ class RadiographDataModule(LightningDataModule):
         val: np.ndarray,
         *,
         batch_size: int,
-        seed: int,
+        seed: int | None,
         augment: nn.Module | None = None,
         sampling: Sampling = "shuffled",
         mirror_targets: np.ndarray | None = None,
@@ -217,17 +219,18 @@ class RadiographDataModule(LightningDataModule):
             overfit: Whether every epoch repeats the first epoch's batches.
         """
         super().__init__()
-        self._rows, self.targets, self.mirror_targets = rows, targets, mirror_targets
-        self.train, self.val, self.test, self._predicted = train, val, val[:0], val[:0]
+        self.storage, self.targets, self.mirror_targets = rows, targets, mirror_targets
+        self.train, self.val, self.test, self.predict = train, val, val[:0], val[:0]
         self.classes, self.scheme = list(classes), scheme
         self.batch_size, self.seed, self.sampling, self.augment = batch_size, seed, sampling, augment
         self._limit, self.accumulate, self._overfit = limit, accumulate, overfit
         self._is_stage, self._extras, self._passes = False, nn.Module(), 0
+        self._agreed_seed: int | None = None
 
     @property
     def rows(self) -> np.ndarray:
         """Each record's input as it is cached: bytes for an image, and otherwise floats."""
-        return self._rows.array
+        return self.storage.array
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -250,29 +253,54 @@ class RadiographDataModule(LightningDataModule):
 
     def val_dataloader(self) -> "_Loader":
         """Return batches of the validation images, in order."""
-        return _Loader(self, self.val)
+        return _Loader(self, "val")
 
     def test_dataloader(self) -> "_Loader":
         """Return batches of the labelled test images, in order."""
-        return _Loader(self, self.test)
+        return _Loader(self, "test")
 
-    def predict_dataloader(self) -> "_Loader":
+    def predict_dataloader(self) -> DataLoader[Batch]:
         """Return batches of all test images, in the order of ``split.test``.
 
         A module without a ``predict_step`` of its own gets no targets, since Lightning would pass them
-        to ``forward``.
+        to ``forward``. Under DDP, a ``BasePredictionWriter`` gets each image's index in ``split.test``.
         """
-        module = self.trainer and self.trainer.lightning_module
+        module = self._running_trainer and self._running_trainer.lightning_module
         bare = module is not None and type(module).predict_step is LightningModule.predict_step
-        return _Loader(self, self._predicted, bare)
+        dataset = RadiographDataset(self, "predict")
+        return DataLoader(dataset, self.batch_size, collate_fn=_without_targets if bare else None)
+
+    def setup(self, stage: str) -> None:
+        if self.seed is None and self.trainer and stage == "fit":
+            # A script may seed each process differently, and all must shuffle alike.
+            self._agreed_seed = self.trainer.strategy.broadcast(self._seed)
 
     def teardown(self, stage: str) -> None:
-        self._rows.release()
+        self.storage.release()
+        self._agreed_seed = None
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")  # Lightning leaves it out after an error.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seed": self._seed} if self.seed is None else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._agreed_seed = state_dict["seed"]
+
+    @property
+    def _seed(self) -> int:
+        seed = self._agreed_seed if self.seed is None else self.seed
+        return int(os.environ.get("PL_GLOBAL_SEED", "0")) if seed is None else seed
+
+    @property
+    def _running_trainer(self) -> Trainer | None:
+        """The Trainer while it runs. ``trainer`` stays set afterwards."""
+        return self.trainer if self.trainer and self.trainer.state.status == "running" else None
 
     def draws(self, epoch: int, start: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Draw]:
         """Yield one process's share of an epoch's batches, from batch ``start`` on."""
-        overfits = self._overfit or (self.trainer is not None and self.trainer.overfit_batches)
-        rng = np.random.default_rng(derive_seed(self.seed, 0 if overfits else epoch))
+        rng = np.random.default_rng(derive_seed(self._seed, 0 if self._overfit else epoch))
         if self.sampling == "balanced":
             _, classes, counts = np.unique(self.targets[self.train], return_inverse=True, return_counts=True)
             chances = 1 / counts[classes]
@@ -282,11 +310,11 @@ class RadiographDataModule(LightningDataModule):
         batches = np.array_split(order, count_batches(len(order), self.batch_size))
         for step, batch in enumerate(batches[start : self.batches_per_epoch], start):
             share = np.resize(batch, max(len(batch), 2 * ranks))[rank::ranks]
-            yield Draw(share, derive_seed(self.seed, epoch, step, rank))
+            yield Draw(share, derive_seed(self._seed, epoch, step, rank))
 
     def load(self, draw: Draw, device: torch.device) -> Batch:
         """Send a batch to the device as it is stored, and there scale it and, in training, augment it."""
-        inputs, targets = self._rows.take(draw.positions, device), self.targets[draw.positions]
+        inputs, targets = self.storage.take(draw.positions, device), self.targets[draw.positions]
         if self.mirror_targets is not None and draw.seed is not None:
             twins = self.mirror_targets[draw.positions]
             flips = (twins >= 0) & (np.random.default_rng(draw.seed).random(len(twins)) < 0.5)
@@ -325,7 +353,8 @@ class RadiographDataset(Dataset[Batch]):
 
     Args:
         datamodule: The DataModule that has read, split and cached the data.
-        split: Which of its images to serve.
+        split: Which of its images to serve: ``train``, ``val``, ``test``, or ``predict`` for all test
+            images, unlabelled ones too.
         transform: A function to apply to each input.
 
     Attributes:
@@ -337,11 +366,11 @@ class RadiographDataset(Dataset[Batch]):
     def __init__(
         self,
         datamodule: RadiographDataModule,
-        split: SplitName = "train",
+        split: Subset = "train",
         transform: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        if split not in get_args(SplitName):
-            raise IrmanetError(f"split={split!r} is none of train, val and test.")
+        if split not in get_args(Subset):
+            raise IrmanetError(f"split={split!r} is none of train, val, test and predict.")
         self.positions: np.ndarray = getattr(datamodule, split)
         self.classes, self.targets = datamodule.classes, datamodule.targets[self.positions]
         self.transform, self._rows = transform, Rows(datamodule.rows, keep_on_gpu=False)
@@ -355,50 +384,41 @@ class RadiographDataset(Dataset[Batch]):
 
 
 class _Loader:
-    """An iterable of batches, in the order of ``positions``.
+    """An iterable of one split's batches, which are on the device of a running Trainer.
 
     It is no DataLoader, so that Lightning puts in no DistributedSampler, which would repeat images.
     """
 
-    def __init__(self, datamodule: RadiographDataModule, positions: np.ndarray, bare: bool = False) -> None:
-        self._data, self._positions, self._bare = datamodule, positions, bare
+    def __init__(self, datamodule: RadiographDataModule, split: Subset) -> None:
+        self._data, self.dataset = datamodule, RadiographDataset(datamodule, split)
 
     @property
     def batch_size(self) -> int:
         return self._data.batch_size
 
-    @property
-    def dataset(self) -> RadiographDataset:
-        dataset = RadiographDataset(self._data)
-        dataset.positions, dataset.targets = self._positions, self._data.targets[self._positions]
-        return dataset
-
     def __len__(self) -> int:
         return len(list(self._draws()))
 
-    def __iter__(self) -> Iterator[Any]:
-        trainer = self._trainer
-        device = trainer.strategy.root_device if trainer else _CPU
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator, since Lightning asks for the iterator before it has restored its counters.
         for draw in self._draws():
-            batch = self._data.load(draw, device)
-            yield batch[0] if self._bare else batch
+            yield self._data.load(draw, self._device)
 
     def _draws(self) -> Iterator[Draw]:
         share = (0, 1) if self._data._is_stage else self._share
-        return iter(evaluation_draws(self._positions, self.batch_size, *share))
+        return iter(evaluation_draws(self.dataset.positions, self.batch_size, *share))
 
     @property
-    def _trainer(self) -> Trainer | None:
-        """The Trainer, while it runs. A DataModule keeps its Trainer afterwards."""
-        trainer = self._data.trainer
-        return trainer if trainer and trainer.state.status == "running" else None
+    def _device(self) -> torch.device:
+        trainer = self._data._running_trainer
+        return trainer.strategy.root_device if trainer else torch.device("cpu")
 
     @property
     def _share(self) -> tuple[int, int]:
         """This process's rank, and the number of processes that divide each batch."""
-        if trainer := self._data.trainer:
-            return (trainer.global_rank, trainer.world_size) if self._trainer else (0, 1)
-        if distributed.is_available() and distributed.is_initialized():
+        if trainer := self._data._running_trainer:
+            return trainer.global_rank, trainer.world_size
+        if not self._data.trainer and distributed.is_available() and distributed.is_initialized():
             return distributed.get_rank(), distributed.get_world_size()
         return 0, 1
 
@@ -407,7 +427,7 @@ class _TrainingLoader(_Loader):
     """The training batches. After resuming it yields the epoch's rest, but has the full length."""
 
     def __init__(self, datamodule: RadiographDataModule) -> None:
-        super().__init__(datamodule, datamodule.train)
+        super().__init__(datamodule, "train")
         self._epoch: int | None = None
 
     def __len__(self) -> int:
@@ -417,22 +437,30 @@ class _TrainingLoader(_Loader):
         return {"epoch": self._epoch}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._epoch = state["epoch"]
+        self._epoch = state.get("epoch")
 
     def _draws(self) -> Iterator[Draw]:
-        data, trainer = self._data, self._trainer
+        self._data._extras.to(self._device)
+        return self._data.draws(*self._place(), *self._share)
+
+    def _place(self) -> tuple[int, int]:
+        """Return the epoch to draw, and its next batch."""
+        data, trainer = self._data, self._data._running_trainer
         if not trainer or trainer.train_dataloader is not self:
             data._passes += 1
-            return data.draws(data._passes - 1, 0, *self._share)
+            return data._passes - 1, 0
         if data._is_stage:
             epoch, step = divmod(trainer.global_step, data.steps_per_epoch)
-            return data.draws(epoch, step * data.accumulate, *self._share)
-        data._extras.to(trainer.strategy.root_device)
+            return epoch, step * data.accumulate
         start = (trainer.fit_loop.epoch_loop.batch_idx + 1) % int(trainer.num_training_batches)
-        # Lightning counts an epoch that max_steps cut short as done, and still goes on with its rest.
+        # Lightning counts an epoch that max_steps cut short as done, and still resumes with its rest.
         if not start or self._epoch is None:
-            self._epoch = trainer.current_epoch
-        return data.draws(self._epoch, start, *self._share)
+            self._epoch = 0 if trainer.overfit_batches else trainer.current_epoch
+        return self._epoch, start
+
+
+def _without_targets(items: list[Batch]) -> Tensor:
+    return default_collate(items)[0]
 
 
 def check_sampling(sampling: Sampling, scheme: Scheme) -> None:

@@ -20,7 +20,7 @@ from irmanet.core.settings import flatten, sets_key
 from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.composer import Composed, resolved, values_of
 from irmanet.launch.hydra.grid import Grid, is_read, unused, user_keys
-from irmanet.launch.hydra.internals import CONF, Override, as_current, hydra_loader
+from irmanet.launch.hydra.internals import CONF, Override, as_current, hydra_loader, parse_overrides
 from irmanet.launch.hydra.job import OUTPUT_DIR, SWEEP_DIR, HydraJob, describe_job, placed, to_keep
 from irmanet.launch.hydra.launcher import for_each_job, to_store
 from irmanet.launch.hydra.overrides import with_quoted_paths
@@ -142,9 +142,11 @@ def datamodule_arguments(overrides: Sequence[str], config_dir: Path | None) -> I
 
     if not all(isinstance(override, str) for override in overrides):
         raise IrmanetError('Give each override as a string of its own: from_overrides("data=irma", ...).')
-    launch = compose_launch(overrides, False, config_dir)
-    if launch.multirun:
-        raise IrmanetError("These overrides describe a sweep, and a DataModule serves one job. Leave it out.")
+    with hydra_loader() as loader:
+        parsed = parse_overrides(with_quoted_paths(overrides, multirun=False), loader)
+    sweeps = any(override.is_sweep_override() for override in parsed)
+    if sweeps or (launch := compose_launch(overrides, False, config_dir)).multirun:
+        raise IrmanetError("These overrides describe a sweep. Build a DataModule for each of its values.")
     config = launch.jobs[0].config
     method, arguments = config.method, dict[str, Any]()
     if isinstance(method, FineTuning):
