@@ -268,7 +268,7 @@ class RadiographDataModule(LightningDataModule):
         module = self._running_trainer and self._running_trainer.lightning_module
         bare = module is not None and type(module).predict_step is LightningModule.predict_step
         dataset = RadiographDataset(self, "predict")
-        return DataLoader(dataset, self.batch_size, collate_fn=_without_targets if bare else None)
+        return DataLoader(dataset, batch_size=self.batch_size, collate_fn=_without_targets if bare else None)
 
     def setup(self, stage: str) -> None:
         if self.seed is None and self.trainer and stage == "fit":
