@@ -500,6 +500,3 @@ def _augmentation(
     augment.require_true_labels(inputs.size, len(inputs.layers), mirrors)
     extras = augment.extras()
     return augment.build(inputs.size, len(inputs.layers), extras), extras
-
-
-RowsDataModule: Any = RadiographDataModule.for_stage
