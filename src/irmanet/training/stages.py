@@ -1,7 +1,9 @@
 """Stages: named steps whose results are stored, for resuming, folds and sharing between jobs."""
 
+import copy
+import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from irmanet.core.fingerprints import fingerprint
 from irmanet.core.plugins.sources import source_digests
 from irmanet.core.signals import stop_request
 from irmanet.core.tensor_files import Tensors, read_tensors, write_tensors
+from irmanet.core.terminal import log
+from irmanet.errors import out_of_memory
 from irmanet.models.annotator import Annotator
 from irmanet.training.checkpoints import Checkpoints, StageCheckpoint
 from irmanet.training.curves import Point, extend_curves, read_curves
@@ -111,14 +115,15 @@ class StageRunner:
         changed = settings.model_dump(include={*settings.flags, *_SHAPING}, exclude_defaults=True)
         extensions = [changed, source_digests(changed)] if changed else []
         shared_key = fingerprint(key, _TRAINING_VERSION, *hardware, *extensions)
+
+        def train(module: TrainingModule) -> None:
+            checkpoints = Checkpoints(paths.checkpoints, name)
+            saver = StageCheckpoint(checkpoints, settings.checkpoint_seconds, paths.curves, self.on_curves)
+            run_trainer(module, batches, settings, saver, paths.logs)
+
         with self._unless_stored(stage, paths.trained(name), shared_key) as target:
             if target:
-                checkpoints = Checkpoints(paths.checkpoints, name)
-                saver = StageCheckpoint(
-                    checkpoints, settings.checkpoint_seconds, paths.curves, self.on_curves
-                )
-                run_trainer(module, batches, settings, saver, paths.logs)
-                self._write(stage, target, module.state_dict())
+                self._write(stage, target, _with_fallback(train, module, batches, settings).state_dict())
         module.load_state_dict(self._read(stage, paths.trained(name)))
         # A result that was stored earlier is checked too.
         require_not_diverged(module, list(batches.sample(_DIVERGENCE_IMAGES, self.device)))
@@ -153,3 +158,42 @@ class StageRunner:
         prefix = f"{self.prefix}{stage.name}/"
         extend_curves(self.paths.curves, [Point(prefix + name, *rest) for name, *rest in points])
         return tensors
+
+
+def _with_fallback(
+    train: Callable[[TrainingModule], None],
+    module: TrainingModule,
+    batches: RadiographDataModule,
+    settings: TrainerSettings,
+) -> TrainingModule:
+    """Train the module. If the GPU's memory runs out while it holds the inputs, go on without them there.
+
+    Args:
+        train: Trains a module from the stage's newest checkpoint, or from the start.
+
+    Returns:
+        The trained module. A second attempt trains a copy, since the first has changed ``module``.
+    """
+    rows, untrained = batches.storage, None
+    if settings.on_gpu and rows.fit_into(settings.memory):
+        with suppress(TypeError, RuntimeError):  # A plugin that cannot be copied gets one attempt.
+            untrained = copy.deepcopy((module.cpu(), batches.augment))
+    try:
+        train(module)
+        return module
+    except Exception as error:
+        in_other_processes = batches.trainer is None or batches.trainer.world_size > 1
+        if not (untrained and out_of_memory(error) == "gpu" and (rows.were_on_gpu or in_other_processes)):
+            raise
+    # Outside the handler, since the error's traceback holds the failed step's activations.
+    log(
+        f"{module.stage}: the GPU's memory ran out. The stage goes on, to the same result, with its "
+        f"{rows.array.nbytes / 2**20:,.1f} MiB of inputs sent batch by batch instead of kept on the GPU."
+    )
+    rows.keep_on_gpu, batches.trainer = False, None
+    module.zero_grad()
+    gc.collect()
+    torch.cuda.empty_cache()
+    module, batches.augment = untrained
+    train(module)
+    return module
