@@ -27,7 +27,7 @@ def test_a_compiled_step_trains_as_a_plain_one_and_saves_a_plain_model(work, irm
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["32-true", "auto"])
+@pytest.mark.parametrize("precision", [pytest.param("32-true", marks=pytest.mark.soak), "auto"])
 def test_no_step_waits_for_the_gpu(work, irmanet, monkeypatch, precision):
     start_step, guarded = TrainingModule.on_train_batch_start, []
 
@@ -46,7 +46,11 @@ def test_no_step_waits_for_the_gpu(work, irmanet, monkeypatch, precision):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method",
+    # The soak marks keep these out of `make test-emulated`, for its time. `make test-gpu` runs them.
+    [pytest.param(name, marks=[pytest.mark.soak] if name in ("forest", "best") else []) for name in METHODS],
+)
 def test_each_method_is_killed_and_resumes(work, irmanet, trained, method):
     written = "checkpoints/last.ckpt" if method in ("network", "autoencoder") else "stages/[a-z]*"
     kill("train", *METHODS[method], "trainer.accelerator=gpu", "hydra.run.dir=run", once=f"run/{written}")
