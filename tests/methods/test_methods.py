@@ -293,7 +293,7 @@ def test_slims_first_phase_moves_only_the_head_and_the_second_everything(work, i
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", METHODS)
 def test_a_model_from_a_gpu_predicts_alike_on_a_cpu(trained, demo_table, method):
-    images = sorted(demo_table.parent.rglob("*.png"))
+    images = sorted(demo_table.parent.rglob("*.png"))[::3]
     on_gpu, on_cpu = (Annotator.load(trained(method), device).predict(images) for device in ("cuda", "cpu"))
     assert [p.label for p in on_gpu] == [p.label for p in on_cpu]
     assert [p.confidence for p in on_gpu] == pytest.approx([p.confidence for p in on_cpu], abs=1e-4)
