@@ -122,7 +122,7 @@ def _with_classifier(annotator: Annotator, backbone: Backbone, images: Tensor) -
 def _candidates(backbone: Backbone, classes: int) -> Iterator[Any]:
     """Yield the trained network with a new classifier, in each of timm's ways that may pool by the mean."""
     trained = backbone.network
-    arguments = timm.models.get_model_args(trained) | {"num_classes": classes}
+    arguments: dict[str, Any] = timm.models.get_model_args(trained) | {"num_classes": classes}
     # A transformer pools by its class token. Told to average, it would move its last norm behind the mean.
     averaging: dict[str, Any] = {"global_pool": "avg"}
     averaging |= {"fc_norm": False} if "fc_norm" in inspect.signature(type(trained)).parameters else {}
