@@ -16,6 +16,8 @@ class Hold(Callback):
             Path(f"held-{trainer.global_rank}").touch()
             while not (stop_request.received or Path("go").exists()):
                 time.sleep(0.1)
+            if stop_request.received:
+                Path("stopped").touch()
 
 
 def hold(folder):

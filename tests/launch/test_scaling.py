@@ -107,6 +107,16 @@ def test_ddp_in_a_sweep_scores_each_image_once_logs_one_run_and_resumes(work):
     assert "Traceback" not in (work / "log").read_text()
 
 
+def test_ddp_needs_no_file_descriptor_for_each_tensor(work):
+    (work / "many.py").write_text(
+        "import resource, torch\nfrom pytorch_lightning import Callback\nclass Tensors(Callback):\n"
+        "    def __init__(self):\n        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))\n"
+        "        self.tensors = [torch.zeros(1) for _ in range(1300)]\n"
+    )
+    ddp = ("trainer.accelerator=cpu", "trainer.devices=2", "trainer.callbacks.a._target_=many.Tensors")
+    assert finish(start("train", *NETWORK, *ddp, "recipe.head.epochs=0", cwd=work)) == 0
+
+
 def test_a_mistake_under_ddp_is_one_message_too(work):
     ddp = ("trainer.accelerator=cpu", "trainer.devices=2", "recipe.head.epochs=0", "recipe.lr=1e30")
     assert finish(start("train", *NETWORK, *ddp, "hydra.run.dir=run", cwd=work)) == 1

@@ -19,11 +19,9 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 import submitit
-import torch
 from joblib.externals.loky import get_reusable_executor
 
 from irmanet.core.environment import READERS, usable_cores
-from irmanet.core.hardware import Hardware
 from irmanet.core.nodes import nodes
 from irmanet.core.signals import stop_request
 from irmanet.core.terminal import log
@@ -33,7 +31,8 @@ from irmanet.launch.hydra.internals import launch_with_plugin
 from irmanet.launch.hydra.launcher import submitit_parameters, uses_submitit
 from irmanet.launch.worker import Task
 
-if TYPE_CHECKING:  # It loads Lightning, which shards and workers do not need.
+if TYPE_CHECKING:  # These load torch, which a worker does not need.
+    from irmanet.core.hardware import Hardware
     from irmanet.runs.config import RunConfig
 
 _ON_A_CLUSTER = 4
@@ -227,7 +226,7 @@ def hand_over(
             get_reusable_executor(reuse=True).shutdown()
 
 
-def jobs_at_once(launcher: Mapping[str, Any], jobs: int, hardware: Hardware) -> int:
+def jobs_at_once(launcher: Mapping[str, Any], jobs: int, hardware: "Hardware") -> int:
     """Return how many of these jobs the launcher runs in parallel. For a cluster, that is a guess."""
     if launcher["_target_"].endswith(".JoblibLauncher"):
         n_jobs = launcher["n_jobs"] if isinstance(launcher["n_jobs"], int) else -1
@@ -253,6 +252,8 @@ def share_out(n_jobs: int, jobs: int, cores: int, gpus: Sequence[str], devices: 
 
 
 def _visible_gpus() -> list[str]:
+    import torch
+
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     return named.split(",") if named else [str(number) for number in range(torch.cuda.device_count())]
 
