@@ -20,16 +20,16 @@ IRMANET = (sys.executable, "-m", "irmanet")
 
 
 def device():
-    import torch
+    from irmanet.core.hardware import choose_device
 
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return choose_device()
 
 
 def now():
     """The clock, once the GPU has done all that it was given."""
     import torch
 
-    if torch.cuda.is_available():
+    if device().type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
 

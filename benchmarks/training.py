@@ -31,7 +31,7 @@ from irmanet.training.modules import TrainingModule
 
 SIZE, BATCH, CLASSES = 299, 32, 192
 # Steps to warm up with, and steps in all. On a CPU one takes seconds.
-WARM_UP, STEPS = (20, 120) if torch.cuda.is_available() else (2, 8)
+WARM_UP, STEPS = (20, 120) if device().type == "cuda" else (2, 8)
 SCHEMES = ("technical", "directional", "anatomical", "biological", "irma")
 
 
