@@ -1,4 +1,4 @@
-"""The example project runs on irmanet installed from a wheel, outside the checkout."""
+"""The examples run on irmanet installed from a wheel, outside the checkout."""
 
 import os
 import shutil
@@ -23,6 +23,16 @@ from irmanet.cli import main
 assert "site" in irmanet.__file__
 for command in sys.argv[1:]:
     assert not main(shlex.split(command)), command
+"""
+_SCRIPTS = """
+import runpy, sys
+from pathlib import Path
+import irmanet
+from irmanet.cli import main
+assert "site" in irmanet.__file__
+for script, model, *sys.argv[1:] in [line.split() for line in sys.argv[1:]]:
+    runpy.run_path(script, run_name="__main__")
+    assert not main(["predict", f"outputs/{model}", *map(str, Path().glob("**/synthetic-0000.png"))])
 """
 # An epoch has five batches, which is no multiple of the two that are accumulated.
 _TRAIN = (
@@ -107,3 +117,28 @@ def test_the_wheel_holds_what_a_report_needs(printed):
 
 def test_the_configs_come_from_the_wheel(project, printed):
     assert str(project.parent / "site/irmanet/conf") in printed
+
+
+def test_the_scripts_with_their_own_trainer_save_models_that_predict(project, tmp_path, warm):
+    scripts = {
+        "own_trainer.py": "own_model input.size=48",
+        "own_trainer_radon.py": "own_radon_model features.size=16",
+    }
+    for script in scripts:
+        assert len(shutil.copy(ROOT / "examples" / script, tmp_path / script).read_text().splitlines()) < 30
+    ended = subprocess.run(
+        [
+            sys.executable,
+            "-P",
+            "-c",
+            _SCRIPTS,
+            *(f"{name} {rest} data.images=48" for name, rest in scripts.items()),
+        ],
+        cwd=warm(tmp_path),
+        # As for a reader, the first script fetches ResNet-18.
+        env={**os.environ, "PYTHONPATH": str(project.parent / "site"), "HF_HUB_OFFLINE": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert ended.returncode == 0, ended.stderr
+    assert ended.stdout.count("test_accuracy") == ended.stdout.count("synthetic-0000.png: ") == 2

@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, TypeVar
 import numpy as np
 import torch
 from pytorch_lightning import LightningModule
+from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
@@ -252,9 +253,11 @@ class TrainingModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["epoch_sums"] = {name: float(total) for name, total in self._sums.items()}
-        if self._in_stage and self.trainer.world_size > 1:
+        states = {name: metric.metric_state for name, metric in self.train_metrics.items()}
+        checkpoint["train_metrics"] = [states := move_data_to_device(states, torch.device("cpu"))]
+        if self.stage and self.trainer.world_size > 1:  # A dry run has neither a stage's name nor a Trainer.
             checkpoint["epoch_sums_by_rank"] = of_each_process(self.trainer, checkpoint["epoch_sums"])
-        checkpoint["train_metrics"] = {name: one.metric_state for name, one in self.train_metrics.items()}
+            checkpoint["train_metrics"] = of_each_process(self.trainer, states)
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = plain = {}
         for name, value in self.hparams.items():
             with suppress(TypeError):  # Such an argument must be given to load_from_checkpoint again.
@@ -265,7 +268,7 @@ class TrainingModule(LightningModule):
             return
         by_rank = checkpoint.get("epoch_sums_by_rank", [checkpoint.get("epoch_sums", {})])
         self._sums = sums = dict(of_this_process(self.trainer, by_rank))
-        states = checkpoint.get("train_metrics", {})
+        states = of_this_process(self.trainer, checkpoint.get("train_metrics", [{}]))
         if not states and "accuracy" in sums:  # Earlier releases kept the accuracy among the sums.
             counts = {"right": sums.pop("accuracy"), "images": sums["images"]}
             states = {"train_accuracy": {name: torch.tensor(count) for name, count in counts.items()}}
