@@ -141,7 +141,7 @@ class _Nodes:
 
     def lead(self, command: Callable[[], T], succeeded: Callable[[T], bool] = bool) -> T:
         """Run a command on node 0. On any other node, help until node 0 has ended, and exit as it does."""
-        if not self._links and "GROUP_RANK" in os.environ:
+        if not self._links and os.environ.keys() >= {"GROUP_RANK", "GROUP_WORLD_SIZE"}:
             self._join(os.environ)
         if self.rank:
             self._follow(self._links[0])
@@ -249,13 +249,15 @@ class _Nodes:
     def _join(self, variables: Mapping[str, str]) -> None:
         if int(variables.get("LOCAL_RANK", 0)):
             raise SystemExit(0)  # The node's first process starts a process for each device.
-        self.rank, self.count = int(variables["GROUP_RANK"]), int(variables.get("GROUP_WORLD_SIZE", 1))
+        self.rank, self.count = int(variables["GROUP_RANK"]), int(variables["GROUP_WORLD_SIZE"])
         self.per_node = int(variables.get("LOCAL_WORLD_SIZE", 1))
         if self.count > 1:
             meeting = _Meeting(variables, {"node": self.rank, "host": socket.gethostname()})
             self._links = [meeting.connect()] if self.rank else meeting.accept(self.count - 1)
         if self.rank:
             log(f"This is node {self.rank} of {self.count}. {self._links[0].name} shows the progress.")
+        elif self._links:
+            log(f"All {self.count} nodes have joined.")
 
 
 nodes = _Nodes()

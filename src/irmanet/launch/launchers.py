@@ -149,6 +149,10 @@ def runs_here(launcher: Mapping[str, Any]) -> bool:
     return not launcher["_target_"].endswith(".SlurmLauncher")
 
 
+def may_use_other_machines(launcher: Mapping[str, Any]) -> bool:
+    return not launcher["_target_"].endswith((".BasicLauncher", ".JoblibLauncher", ".LocalLauncher"))
+
+
 def require_nodes(config: "RunConfig", launcher: Mapping[str, Any] | None) -> None:
     """Refuse a job whose numbers of nodes and devices are not what torchrun or the launcher will start."""
     trainer, trains = config.trainer, bool(config.method.main_stages)

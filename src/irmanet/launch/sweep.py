@@ -19,7 +19,7 @@ from irmanet.launch.hydra.internals import check_launcher
 from irmanet.launch.hydra.job import Callbacks, around_launch
 from irmanet.launch.hydra.launcher import for_each_run, lacks_gpu_request
 from irmanet.launch.job import close, run_job
-from irmanet.launch.launchers import hand_over, is_sequential, runs_here, with_nodes
+from irmanet.launch.launchers import hand_over, is_sequential, may_use_other_machines, runs_here, with_nodes
 from irmanet.launch.preflight import Preflight
 from irmanet.launch.trust import remember_launcher
 from irmanet.launch.worker import RunTask, needs_subprocess, run_in_subprocess
@@ -200,7 +200,7 @@ def _run_with_launcher(sweep: Sweep, runs: Sequence[Run]) -> None:
     log(f"Launching {len(runs)} jobs. Each writes its progress to job.log in its folder.")
     # SQLite cannot be trusted with writers on several machines.
     on_sqlite = any(is_file(run.state.server or "") for run in runs)
-    if mirrors := on_sqlite and len(runs) > 1 and not runs_here(sweep.launcher):
+    if mirrors := on_sqlite and len(runs) > 1 and may_use_other_machines(sweep.launcher):
         log("This command adds each job to MLflow once it has ended. Live curves need an MLflow server.")
     for run in runs:  # A job that runs already, or whose disk is full, says so itself.
         with suppress(IrmanetError), locked(run.path):
