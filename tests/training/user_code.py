@@ -10,7 +10,7 @@ from torch import nn
 from irmanet.training import RadiographDataModule
 
 TINY = ("data.images=48", "scheme=directional", "input=original", "input.size=32", "recipe.batch_size=8")
-STILL = ("augment.rotation=0", "augment.shift=0", "augment.zoom=0", "recipe.mirror=false")
+STILL = ("augment.rotation=0", "augment.shift=0", "augment.zoom=0", "recipe=default")
 
 
 class Recorder(LightningModule):

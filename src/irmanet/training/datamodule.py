@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -15,6 +14,7 @@ from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from torch import Tensor, distributed, nn
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from irmanet.core import environment
 from irmanet.core.fingerprints import derive_seed
 from irmanet.core.seeding import seed_generators
 from irmanet.data.dataset import read_source, ready_to_train
@@ -173,9 +173,11 @@ class RadiographDataModule(LightningDataModule):
         Raises:
             IrmanetError: If the overrides are wrong, or the data cannot be trained on as it is.
         """
-        composing = import_module("irmanet.launch.hydra.composing")  # Hydra is not needed otherwise.
-        with composing.datamodule_arguments(overrides, Path(config_dir) if config_dir else None) as composed:
-            return cls(**composed | arguments)
+        with environment.restored():  # Libraries set variables as they load.
+            from irmanet.launch.hydra.composing import datamodule_arguments  # Only this needs Hydra.
+
+            with datamodule_arguments(overrides, Path(config_dir) if config_dir else None) as composed:
+                return cls(**composed | arguments)
 
     @classmethod
     def for_stage(
