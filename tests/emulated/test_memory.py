@@ -5,11 +5,12 @@ import gc
 import numpy as np
 import pytest
 import torch
-from pytorch_lightning import Trainer
+from pytorch_lightning import Callback, Trainer
 from torch import nn
 
 from irmanet.errors import out_of_memory
 from irmanet.training import RadiographDataModule
+from tests.harness import NETWORK, assert_same_result
 from tests.training.stages import ROWS, STEPS_PER_EPOCH, curve, train_stage
 from tests.training.user_code import TINY, Recorder
 
@@ -32,6 +33,17 @@ class Hungry(nn.Module):
             if self.steps > self.after:
                 torch.zeros(self.mib * MIB, dtype=torch.uint8, device=inputs.device)
         return self.dropout(inputs)
+
+
+class Squeeze(Callback):
+    """Runs out of memory in the third step: only while the card holds the inputs, or always."""
+
+    def __init__(self, always=False):
+        self.always = always
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 2 and (self.always or trainer.datamodule.storage.keep_on_gpu):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
 
 
 @pytest.fixture
@@ -62,6 +74,17 @@ def test_the_error_stands_if_streaming_is_not_enough_or_is_in_use(train, capsys,
         train("full", 11, rows=np.concatenate([PADDED] * copies))
     assert out_of_memory(raised.value) == "gpu"
     assert capsys.readouterr().err.count("batch by batch") == attempts - 1
+
+
+def test_a_run_falls_back_to_the_same_model_and_only_then_fails_with_advice(irmanet, work):
+    short = (*NETWORK, "recipe.head.epochs=0", "trainer.max_epochs=1")
+    squeeze = f"+trainer.callbacks.squeeze._target_={__name__}.Squeeze"
+    irmanet("train", *short, "hydra.run.dir=roomy")
+    assert "batch by batch" in irmanet("train", *short, squeeze, "hydra.run.dir=tight").err
+    assert_same_result(work / "tight", work / "roomy")
+    said = irmanet("train", *short, squeeze, "+trainer.callbacks.squeeze.always=true", expect=1).err
+    assert said.index("batch by batch") < said.index("with a lower recipe.batch_size")
+    assert "Traceback" not in said
 
 
 def test_under_a_users_trainer_inputs_are_augmented_on_the_card_and_kept_there_on_request(work, card):
