@@ -160,7 +160,7 @@ class Autoencoding(Method):
             log("There are no validation images, so no stage stops early.")
         prepare = GivenVectors() if self.feature_file else FeatureVectors(self.features.model_dump())
         rows, rows_key = self._rows(task, prepare)
-        modules = StageModules(model.module, task.seed, task.start and task.start.spare)
+        modules = StageModules(model.module, task.seed, task.start.spare if task.start else None)
         annotator, decoder = self._networks(task, prepare, rows, modules.other_spare)
         scale, head = annotator.embed, annotator.head
         assert isinstance(head, EncodedHead)

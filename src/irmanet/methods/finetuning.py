@@ -193,7 +193,7 @@ class FineTuning(Method):
         backbone, head = annotator.embed, annotator.head.get_submodule("layers")
         assert isinstance(backbone, Backbone)
         assert isinstance(annotator.head, Head)
-        modules = StageModules(self.model.module, task.seed, task.start and task.start.spare)
+        modules = StageModules(self.model.module, task.seed, task.start.spare if task.start else None)
         task.seed_weights("auxiliary")
         auxiliary = self._auxiliary(backbone, len(task.classes))
         images = task.cache.rows(annotator.prepare)

@@ -277,7 +277,7 @@ class TrainingModule(LightningModule):
                 setattr(metric, key, value)
 
     @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
+    def load_from_checkpoint(
         cls,
         checkpoint_path: Any,
         map_location: Any = None,
@@ -467,7 +467,8 @@ class StageModules:
                 _require_loss(choice, step.get("loss"), "shared_step")
             loss: Any = module.train().training_step(batch, 0)
             _require_loss(choice, loss.get("loss") if isinstance(loss, Mapping) else loss, "training_step")
-            module.on_save_checkpoint(checkpoint := {"state_dict": {}})
+            checkpoint: dict[str, Any] = {"state_dict": {}}
+            module.on_save_checkpoint(checkpoint)
             require_plain_state(MODULE.key, checkpoint)
 
 

@@ -75,7 +75,7 @@ class _Labeller(TrainingModule):
     """A ``head`` on the embeddings from a ``body``: what ``Classifier`` and ``MLPHead`` share."""
 
     body: nn.Module
-    head: nn.Sequential
+    head: Any
     loss: nn.Module
     auxiliary: AuxiliaryHead | None
     augmentation: nn.Module | None  # A user's augmentation has its state stored and moved with the weights.
@@ -128,8 +128,8 @@ class _Labeller(TrainingModule):
         Returns:
             ``embeddings``, ``logits``, and the scalar ``loss``, which includes any auxiliary loss.
         """
-        auxiliary, seen = self.auxiliary if self.training else None, {}
-        if auxiliary is not None:
+        if self.training and (auxiliary := self.auxiliary) is not None:
+            seen: Tensors = {}
             layer = self.body.get_submodule(auxiliary.tapped)
             with layer.register_forward_hook(lambda *call: seen.update(maps=call[-1])):
                 embeddings, logits = self._embed_and_classify(inputs)
@@ -643,8 +643,13 @@ class MLPHead(_Labeller):
             **arguments: For the constructor. ``freeze_encoder=False`` also trains the encoder.
         """
         in_features, *encoder = autoencoder.widths
-        given = {"in_features": in_features, "encoder": encoder, "activation": autoencoder._activation}
-        module = cls(num_classes=num_classes, **given, **{"freeze_encoder": True} | arguments)
+        given: dict[str, Any] = {
+            "in_features": in_features,
+            "encoder": encoder,
+            "activation": autoencoder._activation,
+        }
+        arguments.setdefault("freeze_encoder", True)
+        module = cls(num_classes=num_classes, **given, **arguments)
         module.body.load_state_dict(autoencoder.scale.state_dict())
         module.head[0].load_state_dict(autoencoder.encoder.state_dict())
         return module
