@@ -173,3 +173,24 @@ def test_a_signal_on_one_node_saves_a_checkpoint_from_which_torchrun_resumes_fol
     assert [agent.wait(400) for agent in cluster.torchrun("resume", "run", "trainer.devices=1")] == [0, 0]
     assert metrics_of(run)["cv/folds"] == 2
     assert_mirrored(run, work / "outputs/mlflow.db")
+
+
+@pytest.mark.soak
+def test_the_other_node_exits_when_node_0_is_killed(work):
+    leader, other = start_nodes(work, "train", *ONE_STAGE, "trainer.max_epochs=999", "trainer.num_nodes=2")
+    wait_until((work / "run/checkpoints/last.ckpt").exists, 400)
+    kill_tree(leader.pid)
+    assert finish(other) == 1
+    assert (work / "1/log").read_text().endswith("can no longer be reached. Resume the run.\n")
+
+
+@pytest.mark.soak
+def test_an_error_on_another_node_is_the_runs_error(work):
+    (work / "faulty.py").write_text(
+        "from pytorch_lightning import Callback\nclass Faulty(Callback):\n"
+        "    def on_train_batch_start(self, trainer, *_):\n        1 / (1 - trainer.global_rank)\n"
+    )
+    faulty = ("--config-dir", work, "trainer.callbacks.a._target_=faulty.Faulty", "trainer.num_nodes=2")
+    assert [finish(node, 400) for node in start_nodes(work, "train", *ONE_STAGE, *faulty)] == [1, 1]
+    assert state_of(work / "run")["error"].endswith("): ZeroDivisionError: division by zero")
+    assert "faulty.py" in (work / "run/traceback.txt").read_text()

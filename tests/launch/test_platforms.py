@@ -107,6 +107,7 @@ def slurm_job(tmp_path, monkeypatch):
     """Runs a shell command as the job of a worker that Slurm has started in this process."""
     for name, value in {"SUBMITIT_EXECUTOR": "slurm", "SLURM_JOB_ID": "7"}.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(launchers, "_squeue", lambda *_: "COMPLETING N/A")
     monkeypatch.setattr(stop_request, "_when_deferred", None)  # A worker defers signals for good.
     with stop_request.listening():
         yield lambda command: launchers._Requeued(ShellTask(tmp_path, [tmp_path], command=command))(0)

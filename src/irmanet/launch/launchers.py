@@ -6,6 +6,7 @@ Each job gets a separate process, so one that the system kills takes no other jo
 """
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -54,9 +55,27 @@ class _Requeued(submitit.helpers.Checkpointable):
             return explain(error) or str(error)
         was_stopped = signal.SIGTERM in stop_request.received and place.cluster == "slurm"
         if was_stopped and not place.global_rank and not self.task.has_finished(self.task.folders[number]):
+            _sit_out_grace_time(place.job_id)
             # Slurm may requeue a job that it has preempted, and a result would tell that the job is over.
             stop_request.raise_if_stopped()
         return None
+
+
+def _sit_out_grace_time(job_id: str) -> None:
+    """Wait out a preempted job's ``GraceTime``, since Slurm requeues no job that exits earlier."""
+    signals = len(stop_request.received)
+    if re.match(r"RUNNING\s+\d", _squeue(f"--jobs={job_id}", "--Format=State,PreemptTime") or ""):
+        log("The job is preempted. It has saved its work, and waits for Slurm to end it.")
+        while len(stop_request.received) == signals:
+            time.sleep(1)
+
+
+def _squeue(*options: str) -> str | None:
+    """Return what ``squeue`` lists, or None if it fails."""
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["squeue", "--all", "--array", "--noheader", *options]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+    return None
 
 
 def _as_torchrun_would(place: submitit.JobEnvironment) -> dict[str, str]:
@@ -85,10 +104,8 @@ class _SlurmQueue:
     def has_left(self, job: _Job) -> bool:
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _SECONDS_BETWEEN_SQUEUES
-            command = ["squeue", "--all", "--array", "--noheader", "--format=%i", f"--user={os.getuid()}"]
-            with suppress(OSError, subprocess.SubprocessError):
-                listed = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
-                self._queued = set(listed.stdout.split())
+            if (listed := _squeue("--format=%i", f"--user={os.getuid()}")) is not None:
+                self._queued = set(listed.split())
                 self._seen |= self._queued
         # A job that was never listed may have gone to another cluster.
         return job.job_id in self._seen and job.job_id not in self._queued

@@ -74,9 +74,11 @@ def fit_in_processes(
     with listen() as free:
         variables = {"MASTER_PORT": str(free.getsockname()[1])}
     variables |= {name: os.environ[name] for name in os.environ.keys() & {CUBLAS_WORKSPACE}}
-    if (device := trainer.strategy.root_device.type) == "cpu":
+    if on_cpu := trainer.strategy.root_device.type == "cpu":
         variables["CUDA_VISIBLE_DEVICES"] = ""  # Lightning would start CUDA on any node that has a card.
-    hardware = Hardware(accelerator=device, devices=trainer.num_devices, precision="auto", compile=None)
+    hardware = Hardware(
+        accelerator="cpu" if on_cpu else "gpu", devices=trainer.num_devices, precision="auto", compile=None
+    )
     result = nodes.share(partial(_run_processes, stage, hardware, variables, import_folders()), folder)
     weights, metrics = torch.load(io.BytesIO(result), map_location="cpu", weights_only=True)
     module.load_state_dict(weights, strict=False)  # A callback may have added layers.
@@ -95,6 +97,7 @@ def _run_processes(
     hardware.require()
     context = multiprocessing.get_context("spawn")
     processes: dict[Connection, BaseProcess] = {}
+    process: BaseProcess
 
     def stop() -> None:
         for process in processes.values():
@@ -105,7 +108,9 @@ def _run_processes(
             for rank in range(hardware.processes):
                 ours, theirs = context.Pipe()
                 with theirs:
-                    process = context.Process(target=_process, args=(theirs, _environment(rank) | variables))
+                    process = context.Process(
+                        target=_process, args=(theirs, {**_environment(rank), **variables})
+                    )
                     process.start()
                     processes[ours] = process
         for pipe in processes:  # Only now, so that all load their libraries at the same time.
