@@ -315,7 +315,7 @@ class RadiographDataModule(LightningDataModule):
             yield Draw(share, derive_seed(self._seed, epoch, step, rank))
 
     def load(self, draw: Draw, device: torch.device) -> Batch:
-        """Send a batch to the device as it is stored, and there scale it and, in training, augment it."""
+        """Send a batch to the device and scale it. In training, seed the generators and augment it."""
         inputs, targets = self.storage.take(draw.positions, device), self.targets[draw.positions]
         if self.mirror_targets is not None and draw.seed is not None:
             twins = self.mirror_targets[draw.positions]
@@ -325,10 +325,9 @@ class RadiographDataModule(LightningDataModule):
             targets = np.where(flips, twins, targets)
         inputs = to_unit(inputs)
         if draw.seed is not None:
-            with nullcontext() if self._is_stage else restoring_generators():
-                seed_generators(draw.seed)
-                if self.augment is not None:
-                    inputs = self.augment(inputs)
+            seed_generators(draw.seed)
+            if self.augment is not None:
+                inputs = self.augment(inputs)
         return inputs, send(targets, device)
 
     def sample(self, images: int, device: torch.device) -> Iterator[Batch]:
@@ -399,16 +398,15 @@ class _Loader:
         return self._data.batch_size
 
     def __len__(self) -> int:
-        return len(list(self._draws()))
+        return len(self._draws())
 
     def __iter__(self) -> Iterator[Batch]:
-        # A generator, since Lightning asks for the iterator before it has restored its counters.
         for draw in self._draws():
             yield self._data.load(draw, self._device)
 
-    def _draws(self) -> Iterator[Draw]:
+    def _draws(self) -> list[Draw]:
         share = (0, 1) if self._data._is_stage else self._share
-        return iter(evaluation_draws(self.dataset.positions, self.batch_size, *share))
+        return evaluation_draws(self.dataset.positions, self.batch_size, *share)
 
     @property
     def _device(self) -> torch.device:
@@ -435,20 +433,27 @@ class _TrainingLoader(_Loader):
     def __len__(self) -> int:
         return self._data.batches_per_epoch
 
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator, since Lightning asks for the iterator before it has settled its counters.
+        data, device, trainer = self._data, self._device, self._data._running_trainer
+        if trainer and trainer.train_dataloader is not self:
+            trainer = None  # A callback is looking at the batches.
+        data._extras.to(device)
+        for draw in data.draws(*self._place(trainer), *self._share):
+            with nullcontext() if trainer and data._is_stage else restoring_generators():
+                batch = data.load(draw, device)
+            yield batch
+
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self._epoch}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epoch = state.get("epoch")
 
-    def _draws(self) -> Iterator[Draw]:
-        self._data._extras.to(self._device)
-        return self._data.draws(*self._place(), *self._share)
-
-    def _place(self) -> tuple[int, int]:
-        """Return the epoch to draw, and its next batch."""
-        data, trainer = self._data, self._data._running_trainer
-        if not trainer or trainer.train_dataloader is not self:
+    def _place(self, trainer: Trainer | None) -> tuple[int, int]:
+        """Return the epoch to draw and its next batch, for the Trainer that this loader feeds, if any."""
+        data = self._data
+        if not trainer:
             data._passes += 1
             return data._passes - 1, 0
         if data._is_stage:
