@@ -267,8 +267,8 @@ class RadiographDataModule(LightningDataModule):
         A module without a ``predict_step`` of its own gets no targets, since Lightning would pass them
         to ``forward``. Under DDP, a ``BasePredictionWriter`` gets each image's index in ``split.test``.
         """
-        module = self._running_trainer and self._running_trainer.lightning_module
-        bare = module is not None and type(module).predict_step is LightningModule.predict_step
+        trainer = self._running_trainer
+        bare = trainer and type(trainer.lightning_module).predict_step is LightningModule.predict_step
         dataset = RadiographDataset(self, "predict")
         return DataLoader(dataset, batch_size=self.batch_size, collate_fn=_without_targets if bare else None)
 
@@ -462,7 +462,8 @@ class _TrainingLoader(_Loader):
         start = (trainer.fit_loop.epoch_loop.batch_idx + 1) % int(trainer.num_training_batches)
         # Lightning counts an epoch that max_steps cut short as done, and still resumes with its rest.
         if not start or self._epoch is None:
-            self._epoch = 0 if trainer.overfit_batches else trainer.current_epoch
+            overfits = trainer.overfit_batches  # type: ignore[attr-defined]
+            self._epoch = 0 if overfits else trainer.current_epoch
         return self._epoch, start
 
 
