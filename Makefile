@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SCHEMES := technical,directional,anatomical,biological,irma
 
-.PHONY: install demo test test-slow test-emulated test-gpu lint soak bench bench-scale ablation transfer curation
+.PHONY: install demo test test-slow test-emulated test-gpu lint api soak bench bench-scale ablation transfer curation
 
 install: $(INSTALLED)
 
@@ -34,6 +34,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The API reference, from the docstrings.
+api: install
+	$(BIN)/python docs/make_api.py
 
 soak: install
 	$(BIN)/pytest --numprocesses=2 -m soak

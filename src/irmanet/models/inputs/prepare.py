@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 from pydantic import Field, PositiveFloat, ValidationInfo, field_validator
@@ -43,13 +43,15 @@ class Layer(Settings):
             return originals
         if self.name == "clahe":
             return ops.CLAHE(self.strength, filters.clahe_tiles)(originals)
-        return ops.NLMeans(self.strength, filters.patch_radius, filters.search_radius)(originals)
+        if self.name == "nlmeans":
+            return ops.NLMeans(self.strength, filters.patch_radius, filters.search_radius)(originals)
+        assert_never(self.name)
 
     def apply_to_each(self, originals: Sequence[Tensor], filters: Filters = _FILTERS) -> list[Tensor]:
         """Like ``apply``, for ``(1, H, W)`` images of mixed sizes."""
         if self.name == "original":
             return list(originals)
-        if all(image.is_cpu for image in originals):
+        if self.name not in ("clahe", "nlmeans") or all(image.is_cpu for image in originals):
             return by_shape(lambda batch: self.apply(batch, filters), originals)
         # A GPU would spend its time on launching hundreds of small kernels for each size.
         if self.name == "clahe":
