@@ -27,7 +27,8 @@ SECTIONS = {
     "irmanet": "Training and trained models. [The how-to](../how-to/python.md) has examples, and "
     "lists what an `AnyImage` can be. The classes from `RunResult` on are results, and need no import.",
     "irmanet.training": "The LightningModules and the DataModule that `irmanet train` uses, for your own "
-    "Trainer too. A `Batch` is `(inputs, targets)`, and `Tensors` is a dictionary of tensors.",
+    "Trainer too. [The how-to](../how-to/lightning.md) has examples. "
+    "A `Batch` is `(inputs, targets)`, and `Tensors` is a dictionary of tensors.",
     "irmanet.ops": "Image operations for CPU and GPU, with the papers' defaults. The functions take batches. "
     "The classes are `nn.Module`s, which [compose with other transforms](../how-to/transforms.md).",
     "irmanet.data": "Reading [image files](image-files.md).",

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
+from docs import make_api
+
 ROOT = Path(__file__).resolve().parents[1]
 README = ROOT / "README.md"
 INDEX = ROOT / "docs/README.md"
@@ -82,6 +84,11 @@ def test_modules_that_the_development_page_names_exist():
         name for name in named if not ((ROOT / name).exists() or (ROOT / "src/irmanet" / name).exists())
     ]
     assert not missing
+
+
+def test_the_api_reference_is_up_to_date():
+    written = make_api.PAGE.read_text("utf-8")
+    assert written == make_api.page(), "A signature or a docstring has changed. Run `make api`."
 
 
 @pytest.mark.slow
