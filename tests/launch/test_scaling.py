@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 
 import pandas as pd
 import psutil
@@ -36,7 +37,11 @@ LONG = ("trainer.max_epochs=60", "model.autoencoder.patience=null", "model.mlp.p
 
 def job_process(launch, folder_name):
     children = psutil.Process(launch.pid).children(recursive=True)
-    return next(child for child in children if any(word.endswith(folder_name) for word in child.cmdline()))
+    for child in children:
+        with suppress(psutil.NoSuchProcess):  # A short-lived helper of a library.
+            if any(word.endswith(folder_name) for word in child.cmdline()):
+                return child
+    raise LookupError(folder_name)
 
 
 @pytest.mark.soak

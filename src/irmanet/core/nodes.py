@@ -47,6 +47,10 @@ class PeerFailedError(IrmanetError):
     """A process cannot go on, since another process of the run has ended or cannot be reached."""
 
 
+class ProcessError(RuntimeError):
+    """An unexpected error in another process. Its cause holds that process's traceback."""
+
+
 class Failure(NamedTuple):
     """An exception as plain values, to be raised again in another process."""
 
@@ -64,6 +68,8 @@ class Failure(NamedTuple):
             return cls(Cause.CONSEQUENCE, explain(error) or "Another process was stopped.", details)
         if message := explain(error):
             return cls(Cause.EXPLAINED, message, details)
+        if isinstance(error, ProcessError):
+            return cls(Cause.BUG, str(error), details)
         if type(error).__name__.startswith("Dist") or _BROKEN_CONNECTION.search(str(error)):
             return cls(Cause.CONSEQUENCE, f"DDP's processes lost contact: {first_line(error)}", details)
         return cls(Cause.BUG, f"{type(error).__name__}: {first_line(error)}", details)
@@ -72,7 +78,7 @@ class Failure(NamedTuple):
         if self.cause == Cause.STOPPED:
             stop_request.received.append(self.signal)
             raise Interrupted(self.signal)
-        kinds: dict[Cause, type[Exception]] = {Cause.BUG: RuntimeError, Cause.CONSEQUENCE: PeerFailedError}
+        kinds: dict[Cause, type[Exception]] = {Cause.BUG: ProcessError, Cause.CONSEQUENCE: PeerFailedError}
         raise kinds.get(self.cause, IrmanetError)(self.message) from (
             RuntimeError(self.details) if self.details else None
         )
