@@ -34,6 +34,10 @@ class ProjectingMLP(_Projecting, MLPHead):
     def __init__(self, in_features, num_classes, weight=0.1):
         super().__init__(in_features, num_classes)
         self.weight, self.projection = weight, nn.Linear(self.embedding_width, 4)
+        self.register_buffer("steps", torch.tensor(0))
+
+    def on_before_optimizer_step(self, optimizer):
+        self.steps += 1
 
     def configure_metrics(self, split):
         metrics = super().configure_metrics(split)

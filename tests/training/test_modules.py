@@ -143,6 +143,18 @@ def test_several_labels_are_learnt_and_unknown_ones_ignored():
     assert trainer().test(module, loader(targets=targets), verbose=False)[0]["test_f1"] > 0.85
 
 
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+def test_an_epochs_curves_include_the_steps_before_a_checkpoint(vectors, tmp_path):
+    def curves(start=None, **flags):
+        torch.manual_seed(0)
+        module = MLPHead(vectors.input_shape[0], len(vectors.classes), [], lr=0.03)
+        (fitting := trainer(max_epochs=1, **flags)).fit(module, vectors, ckpt_path=start)
+        return {name: float(value) for name, value in fitting.callback_metrics.items()}
+
+    whole = curves(callbacks=[ModelCheckpoint(tmp_path, "third", every_n_train_steps=3)])
+    assert curves(tmp_path / "third.ckpt") == pytest.approx(whole)
+
+
 class Rates(Callback):
     def __init__(self):
         self.seen = []

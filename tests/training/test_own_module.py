@@ -62,12 +62,8 @@ def test_an_mlps_own_weights_and_metrics_go_through_its_stages_and_a_stop(work, 
     assert_same_result(work / "stopped", work / "whole")
     assert curves_of(work / "stopped") == pytest.approx(curves_of(work / "whole"))
     irmanet("resume", "whole", "trainer.max_epochs=2")
-    (longer,) = {run.parent for run in work.rglob("run.json") if "artifacts" not in run.parts} - {
-        work / "whole",
-        work / "stopped",
-    }
-    before, after = (spare(run)["module.projection.weight"] for run in (work / "whole", longer))
-    assert 0 < (after - before).abs().max() < 0.01
+    runs = [file.parents[1] for file in work.rglob("checkpoints/last.ckpt")]
+    assert sorted(int(spare(run)["module.steps"]) for run in runs) == [8, 8, 16]  # Four in a stage.
 
 
 @pytest.mark.slow
