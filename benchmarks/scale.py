@@ -90,7 +90,7 @@ def _time_to_first_step(data):
 
 
 def _until_first_step(*job):
-    from irmanet.training.modules import TrainingModule
+    from irmanet.training.base import TrainingModule
 
     TrainingModule.on_train_batch_start = lambda *_: os._exit(0)
     irmanet(*job)

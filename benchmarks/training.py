@@ -25,9 +25,9 @@ from irmanet.core.files import read_csv
 from irmanet.core.hardware import Hardware
 from irmanet.launch.hydra.composing import compose_launch
 from irmanet.models.backbone import Backbone
+from irmanet.training.base import TrainingModule
 from irmanet.training.batches import Draw
 from irmanet.training.datamodule import RadiographDataModule
-from irmanet.training.modules import TrainingModule
 
 SIZE, BATCH, CLASSES = 299, 32, 192
 # Steps to warm up with, and steps in all. On a CPU one takes seconds.

@@ -1,4 +1,4 @@
-"""A backbone, a loss and a callback. None of them knows irmanet.
+"""A backbone, a loss and two callbacks. None of them knows irmanet.
 
 Train with them from this folder:
 
@@ -7,6 +7,7 @@ Train with them from this folder:
 
 from itertools import pairwise
 
+import torch
 from pytorch_lightning import Callback
 from torch import nn
 from torch.nn import functional as F
@@ -54,3 +55,11 @@ class CountImages(Callback):
 
     def load_state_dict(self, state):
         self.images = state["images"]
+
+
+class GradientNorm(Callback):
+    """Logs each epoch's mean norm of the gradients."""
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        gradients = [weight.grad for weight in module.parameters() if weight.grad is not None]
+        self.log("gradient_norm", torch.nn.utils.get_total_norm(gradients), on_step=False, on_epoch=True)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from irmanet.training.modules import TrainingModule
+from irmanet.training.base import TrainingModule
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from irmanet.models.backbone import Backbone
 from irmanet.models.heads import LinearHead
 from irmanet.models.losses import ClassLoss
 from irmanet.models.pretrained import AuxiliaryHead
+from irmanet.training.base import TrainingModule
 from irmanet.training.ddp import WholeBatchNorm
-from irmanet.training.modules import TrainingModule
 from irmanet.training.optimisation import Optimisation
 from tests.harness import AUTOENCODER, METHODS, NETWORK, assert_same_result, curves_of, metrics_of
 from tests.launch.stopping import kill

@@ -1,5 +1,6 @@
 """The LightningModules under a user's own Trainer."""
 
+import copy
 import shutil
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import timm
 import torch
 from pytorch_lightning import Callback, Trainer
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import BackboneFinetuning, ModelCheckpoint
 from sklearn.metrics import accuracy_score, f1_score
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
@@ -99,6 +100,12 @@ def test_an_mlp_keeps_its_autoencoders_scale_and_encoder(vectors, tmp_path):
     loaded = MLPHead.load_from_checkpoint(tmp_path / "mlp.ckpt")
     assert torch.equal(loaded.train().embed(features), autoencoder.eval().embed(features))
     assert_annotates_alike(loaded, vectors, tmp_path / "model")
+
+
+def test_the_scale_is_also_fitted_when_the_trainer_gets_only_a_loader(vectors):
+    module = Autoencoder(vectors.input_shape[0], [4])
+    trainer(max_steps=1).fit(module, vectors.train_dataloader())
+    torch.testing.assert_close(module.scale.mean, torch.from_numpy(vectors.rows[vectors.train]).mean(0))
 
 
 def test_a_classifier_takes_grey_or_colour_images_at_their_own_size():
@@ -221,6 +228,71 @@ def test_accumulated_gradients_outlive_the_buffers_of_a_cuda_graph(monkeypatch):
 def test_a_mistake_is_explained(images, attempt, message):
     with pytest.raises(IrmanetError, match=message):
         attempt(images)
+
+
+def test_a_checkpoint_refuses_other_classes_and_test_images_that_it_has_seen(images, tmp_path):
+    fresh = Classifier(**TINY, num_classes=len(images.classes))
+    (fitting := trainer(max_steps=1)).fit(copy.deepcopy(fresh), images)
+    fitting.save_checkpoint(file := tmp_path / "own.ckpt")
+    module, renamed, resplit = Classifier.load_from_checkpoint(file), copy.copy(images), copy.copy(images)
+    renamed.classes, resplit.test = images.classes[::-1], images.train[:3]
+    with pytest.raises(IrmanetError, match="learnt other classes"):
+        module.to_annotator(renamed)
+    for tested, path in ((module, None), (fresh, file)):
+        with pytest.raises(IrmanetError, match="validated on 3 of"):
+            trainer().test(tested, resplit, ckpt_path=path)
+    trainer(max_steps=1).fit(module, renamed)
+    assert module.to_annotator(renamed).classes[0] == images.classes[-1]
+
+
+def test_a_module_refuses_other_inputs_than_it_learnt_from(images):
+    trainer(max_steps=1).fit(module := Classifier(**TINY, num_classes=len(images.classes)), images)
+    other = copy.copy(images)
+    other.prepare = copy.deepcopy(images.prepare)
+    other.prepare.arguments["size"] *= 2
+    with pytest.raises(IrmanetError, match="learnt from inputs with other"):
+        module.to_annotator(other)
+
+
+def test_a_step_may_return_a_plain_number():
+    class Weighted(MLPHead):
+        def shared_step(self, inputs, targets):
+            return super().shared_step(inputs, targets) | {"weight": 0.25}
+
+    (fitting := trainer(max_epochs=1)).fit(Weighted(ROWS.shape[1], 9), loader(), loader())
+    assert (fitting.callback_metrics["train_weight"], fitting.callback_metrics["val_weight"]) == (0.25, 0.25)
+
+
+def test_a_classifier_says_that_a_batch_has_no_targets():
+    with pytest.raises(IrmanetError, match="got no targets"):
+        trainer(max_steps=1).fit(MLPHead(4, 2), DataLoader(torch.ones(8, 4), batch_size=4))
+
+
+def test_a_subclass_that_fixes_arguments_beside_its_kwargs_reloads(tmp_path):
+    class Fixed(MLPHead):
+        def __init__(self, weight=0.1, **kwargs):
+            super().__init__(ROWS.shape[1], dropout=0.5, lr=0.1, **kwargs)
+            self.weight = weight
+
+    (fitting := trainer(max_steps=1)).fit(module := Fixed(0.3, num_classes=9, hidden=[4]), loader())
+    fitting.save_checkpoint(file := tmp_path / "own.ckpt")
+    loaded = Fixed.load_from_checkpoint(file)
+    assert (loaded.weight, loaded.hparams) == (0.3, module.hparams)
+    with pytest.raises(TypeError, match="multiple values"):
+        Fixed.load_from_checkpoint(file, dropout=0.1)
+
+
+def test_the_accuracy_counts_on_in_true_bfloat16():
+    module, inputs = MLPHead(4, 2, hidden=[], encoder=None).eval(), torch.ones(600, 4)
+    batches = loader(inputs, module(inputs).argmax(1), batch_size=1)
+    assert trainer(precision="bf16-true").test(module, batches, verbose=False)[0]["test_accuracy"] == 1
+
+
+def test_lightnings_backbone_finetuning_works_under_a_users_trainer(images):
+    module = Classifier(**TINY, num_classes=len(images.classes))
+    before = next(module.body.parameters()).clone()
+    trainer(max_epochs=2, callbacks=[BackboneFinetuning(1)]).fit(module, images)
+    assert not torch.equal(before, next(module.body.parameters()))
 
 
 def test_a_finished_runs_checkpoint_says_what_to_open_instead(trained):

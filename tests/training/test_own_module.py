@@ -8,6 +8,9 @@ import pytest
 import torch
 
 from irmanet import Annotator
+from irmanet.training import MLPHead
+from irmanet.training.optimisation import Optimisation
+from irmanet.training.stage_modules import StageModules
 from tests.harness import (
     AUTOENCODER,
     DISCRIMINANT,
@@ -52,6 +55,26 @@ def test_a_term_of_weight_zero_changes_nothing_but_the_curves(work, irmanet, tra
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:No positive samples")
+class Fixed(MLPHead):
+    def __init__(self, **kwargs):
+        super().__init__(3, hidden=[4], **kwargs)
+
+
+def test_a_subclass_may_fix_a_required_argument_beside_its_kwargs():
+    parts = {"body": torch.nn.Identity(), "head": torch.nn.Linear(5, 2), "val_weights": None}
+    modules = StageModules({"_target_": f"{__name__}.Fixed"})
+    built = modules.build(
+        MLPHead,
+        parts,
+        Optimisation(0.1, 1, 0.0, "adamw", "constant"),
+        in_features=5,
+        num_classes=2,
+        encoder=None,
+        hidden=None,
+    )
+    assert (type(built), built.embedding_width) == (Fixed, 5)
+
+
 def test_an_mlps_own_weights_and_metrics_go_through_its_stages_and_a_stop(work, irmanet):
     arguments = "train", *AUTOENCODER, "model.fine_tune=true", module("ProjectingMLP"), "trainer.max_epochs=1"
     irmanet(*arguments, "hydra.run.dir=whole")

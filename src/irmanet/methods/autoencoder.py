@@ -32,10 +32,10 @@ from irmanet.models.inputs.features import (
 )
 from irmanet.models.inputs.prepare import Prepare
 from irmanet.models.losses import trial_loss
-from irmanet.training.base import StageModules
 from irmanet.training.modules import Autoencoder, MLPHead
 from irmanet.training.optimisation import Keep, Optimisation
 from irmanet.training.settings import Length
+from irmanet.training.stage_modules import StageModules
 from irmanet.training.stages import Stage, StageRunner
 
 # float32 for the weight, its gradient, Adam's two moments and the best epoch's copy, and as much again

@@ -25,11 +25,13 @@ from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.prepare import InputSettings, SquareImages
 from irmanet.models.losses import LOSS, ClassLoss, KnownLabels, check_loss, trial_loss
 from irmanet.models.pretrained import AuxiliaryHead
-from irmanet.training.base import StageModules, TrainingModule
+from irmanet.training.base import TrainingModule
 from irmanet.training.datamodule import RadiographDataModule
-from irmanet.training.modules import Classifier, LossName, MLPHead
+from irmanet.training.labeller import LossName
+from irmanet.training.modules import Classifier, MLPHead
 from irmanet.training.optimisation import Optimisation
 from irmanet.training.settings import Length
+from irmanet.training.stage_modules import StageModules
 from irmanet.training.stages import Stage, StageRunner
 
 _EPOCHS_PER_DECAY = 2

@@ -1,14 +1,14 @@
-"""What the LightningModules share, and how a stage builds one of them, or the user's subclass of it."""
+"""The base of the LightningModules: their steps, curves, optimiser and checkpoints."""
 
-import inspect
 import math
 import os
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self, TypeVar
+from io import BytesIO
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -17,32 +17,20 @@ from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from irmanet.core.fingerprints import derive_seed
-from irmanet.core.plugins.instantiate import build
-from irmanet.core.plugins.registry import Registry, arguments_of, require_plain_state, shape_of
-from irmanet.core.plugins.sources import source_digests
-from irmanet.core.seeding import seed_generators
 from irmanet.core.tensor_files import Tensors
 from irmanet.errors import IrmanetError
 from irmanet.ops import true_float32
-from irmanet.training.datamodule import RadiographDataModule
+from irmanet.training.datamodule import Batch, RadiographDataModule
 from irmanet.training.lightning_internals import of_each_process, of_this_process
 from irmanet.training.optimisation import OPTIMISER, SCHEDULE, Constant, Optimisation
 
-Batch = tuple[Tensor, Tensor]
 SplitName = Literal["train", "val", "test"]
 
 _CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
-_OWN = "module."  # The prefix of a subclass's weights among a finished run's spare weights.
-# A step that counts on one of these hooks cannot be tried without a Trainer.
-_PREPARING = (
-    *("setup", "configure_model", "on_fit_start", "on_train_start", "on_train_epoch_start"),
-    *("on_train_batch_start", "on_before_batch_transfer", "on_after_batch_transfer"),
-)
 
 
 @dataclass(frozen=True)
-class _Given:
+class StageParts:
     """What a stage hands to the constructor of ``kind``, past any subclass's signature."""
 
     kind: type
@@ -51,12 +39,12 @@ class _Given:
     arguments: dict[str, Any]
 
 
-_given: ContextVar[_Given | None] = ContextVar("given", default=None)
+stage_parts: ContextVar[StageParts | None] = ContextVar("given", default=None)
 _restoring = ContextVar("restoring", default=False)
 
 
 @contextmanager
-def _setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -92,11 +80,11 @@ class TrainingModule(LightningModule):
         self._without_gradient: list[nn.Parameter] = []
         # Lightning's epoch means would forget the steps before a kill.
         self._sums: dict[str, Any] = {}
-        given = _given.get()
+        given = stage_parts.get()
         self._in_stage = given is not None and given.kind is type(self)
         self._stage_arguments = given.arguments if given and self._in_stage else {}
         if given and self._in_stage:
-            _given.set(None)  # A subclass may build a second module, such as a teacher.
+            stage_parts.set(None)  # A subclass may build a second module, such as a teacher.
             self.optimisation = given.optimisation
             self.save_hyperparameters(given.arguments)
             for name, part in given.parts.items():
@@ -182,6 +170,13 @@ class TrainingModule(LightningModule):
     def on_train_start(self) -> None:
         if isinstance(schedule := self.lr_schedulers(), Constant):
             schedule.go_to(self.global_step)
+        # A Trainer that was given only the DataModule's loaders has not shown the DataModule to `setup`.
+        data = getattr(self.trainer.train_dataloader, "datamodule", None)
+        if isinstance(data, RadiographDataModule) and data.scheme and not self._in_stage:
+            self._fit_scale(data, "fit")
+
+    def _fit_scale(self, data: RadiographDataModule | None, stage: str) -> None:
+        """Fit the standardising of the inputs, if the module has one that is not fitted yet."""
 
     def on_train_end(self) -> None:
         self._compiled = None
@@ -203,9 +198,19 @@ class TrainingModule(LightningModule):
         self._update(self.train_metrics, step, inputs, targets)
         return step["loss"]
 
+    def _tensor_step(self, inputs: Tensor, targets: Tensor) -> Tensors:
+        """Run ``shared_step``, and turn any plain numbers among its results into tensors."""
+        step = self.shared_step(inputs, targets)
+        if "images" in step and not getattr(step["images"], "ndim", 0):
+            raise IrmanetError("shared_step returns a scalar named images, which is taken. Rename it.")
+        return {
+            name: value if isinstance(value, Tensor) else inputs.new_full((), value, dtype=torch.float32)
+            for name, value in step.items()
+        }
+
     def _detached_step(self, inputs: Tensor, targets: Tensor) -> Tensors:
         """A compiled backward pass would otherwise take a gradient of zeros for every other output."""
-        step = self.shared_step(inputs, targets)
+        step = self._tensor_step(inputs, targets)
         return {name: value if name == "loss" else value.detach() for name, value in step.items()}
 
     def on_before_backward(self, loss: Tensor) -> None:
@@ -231,7 +236,7 @@ class TrainingModule(LightningModule):
     ) -> None:
         # In float32, like the saved model. bfloat16's rounding adds up over the layers, and changes answers.
         with true_float32():
-            step = self.shared_step(inputs, targets)
+            step = self._tensor_step(inputs, targets)
             if counts:
                 self._update(metrics, step, inputs, targets)
         means = {f"{metrics.prefix}{name}": value for name, value in _scalars(step).items()}
@@ -298,18 +303,42 @@ class TrainingModule(LightningModule):
                 numbers, text, paths (as text), tensors and containers of these, so pass any other again.
         """
         try:
-            with _setting(_restoring, True):
+            with setting(_restoring, True):
                 return super().load_from_checkpoint(
                     checkpoint_path, map_location, hparams_file, strict, weights_only, **kwargs
                 )
         except (KeyError, TypeError) as error:
-            if "required" not in str(error) and "pytorch-lightning_version" not in str(error):
+            # The checkpoint also holds the arguments that a subclass fixes beside its **kwargs.
+            twice = given_twice(error)
+            rest = twice and _without_argument(checkpoint_path, twice, map_location, weights_only)
+            if not rest and "required" not in str(error) and "pytorch-lightning_version" not in str(error):
                 raise
-            raise IrmanetError(
-                f"{checkpoint_path} does not say how to build a {cls.__name__} ({error}). If it is a "
-                "checkpoint of that class, pass what is missing to load_from_checkpoint. A finished run of "
-                "`irmanet train` keeps its network in model/ instead, which Annotator.load(RUN) opens."
-            ) from error
+            if not rest:
+                raise IrmanetError(
+                    f"{checkpoint_path} does not say how to build a {cls.__name__} ({error}). If it is a "
+                    "checkpoint of that class, pass what is missing to load_from_checkpoint. A finished run "
+                    "of `irmanet train` keeps its network in model/ instead, which Annotator.load(RUN) opens."
+                ) from error
+        return cls.load_from_checkpoint(rest, map_location, hparams_file, strict, weights_only, **kwargs)
+
+
+def given_twice(error: Exception) -> str | None:
+    """Return the argument of which an error says that a call got it twice, if the error says so."""
+    found = re.search(r"multiple values for (?:keyword )?argument '(\w+)'", str(error))
+    return found[1] if found else None
+
+
+def _without_argument(source: Any, name: str, map_location: Any, weights_only: bool | None) -> BytesIO | None:
+    """Return a copy of a checkpoint that lacks this argument of the constructor, if it has it."""
+    if hasattr(source, "seek"):
+        source.seek(0)
+    checkpoint = torch.load(source, map_location or "cpu", weights_only=weights_only)
+    if name not in (arguments := checkpoint.get(LightningModule.CHECKPOINT_HYPER_PARAMS_KEY, {})):
+        return None
+    del arguments[name]
+    torch.save(checkpoint, copy := BytesIO())
+    copy.seek(0)
+    return copy
 
 
 def is_restoring() -> bool:
@@ -344,154 +373,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, str):
         return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
     raise TypeError(type(value))
-
-
-Module = TypeVar("Module", bound=TrainingModule)
-MODULE = Registry("model.module", object, nested=(nn.Module,))  # Each stage has its own base class.
-
-
-class StageModules:
-    """Builds the modules of a method's stages, as the subclass that ``model.module`` names where it fits.
-
-    The parts of a stage's module belong to the Annotator, and outlive the stage. The weights that a subclass
-    adds go from each of its stages to the next.
-
-    Args:
-        choice: The value of ``model.module``.
-        spare: The spare weights of a finished run that is trained further.
-    """
-
-    def __init__(self, choice: dict[str, Any] | None, seed: int = 0, spare: Tensors | None = None) -> None:
-        self._choice, self._seed = choice, seed
-        stored = (spare or {}).items()
-        self.other_spare = {name: value for name, value in stored if not name.startswith(_OWN)}
-        self._stored = {name.removeprefix(_OWN): value for name, value in stored if name.startswith(_OWN)}
-        self._last: tuple[TrainingModule, Collection[str]] | None = None
-
-    def replaces(self, base: type[TrainingModule]) -> bool:
-        return self._choice is not None and issubclass(MODULE.class_of(self._choice), base)
-
-    def key(self, base: type[TrainingModule]) -> list[object]:
-        """Return what the subclass adds to the fingerprint of a stage that trains a ``base``."""
-        return [self._choice, source_digests(self._choice)] if self.replaces(base) else []
-
-    def spare(self) -> Tensors:
-        """Return the subclass's own weights, to be stored with the run's other spare weights."""
-        return {_OWN + name: value for name, value in self._own_weights().items()}
-
-    def _own_weights(self) -> Tensors:
-        if self._last is None:
-            return self._stored
-        module, parts = self._last
-        return {name: value for name, value in module.state_dict().items() if name.split(".")[0] not in parts}
-
-    def build(
-        self,
-        base: type[Module],
-        parts: Mapping[str, nn.Module | Tensor | None],
-        optimisation: Optimisation,
-        **arguments: Any,
-    ) -> Module:
-        """Build a module around ``parts``, which become its attributes in this order.
-
-        Args:
-            arguments: What the constructor of ``base`` would build such parts from. Checkpoints keep them.
-        """
-        named = {"optimiser": optimisation.optimiser, "schedule": optimisation.schedule}
-        arguments |= {"lr": optimisation.lr, "weight_decay": optimisation.weight_decay}
-        arguments |= {name: value for name, value in named.items() if isinstance(value, str)}
-        if not (self._choice and self.replaces(base)):
-            with _setting(_given, _Given(base, parts, optimisation, arguments)):
-                return base(**arguments)
-        kind, settings = MODULE.class_of(self._choice), inspect.signature(base).parameters
-        if taken := [name for name in arguments_of(self._choice) if name in settings]:
-            raise IrmanetError(
-                f"{MODULE.key}.{taken[0]} is an argument of {base.__name__} itself, which irmanet train sets "
-                "from the rest of the config. Change it there, or give your own argument another name."
-            )
-        # Whatever the subclass leaves to its **kwargs reaches the base class through _Given.
-        takes = inspect.signature(kind).parameters
-        passes_on = any(one.kind is one.VAR_KEYWORD for one in takes.values())
-        required = [name for name, one in settings.items() if passes_on and one.default is one.empty]
-        offered = {name: value for name, value in arguments.items() if name in takes or name in required}
-        layouts = {name: _layout(part) for name, part in parts.items()}
-        seed_generators(derive_seed(self._seed, "module"))
-        with _setting(_given, _Given(kind, parts, optimisation, arguments)):
-            module = build(self._choice, base, MODULE.key, defaults=offered, nested=MODULE.nested)
-        for name, part in parts.items():
-            if getattr(module, name, None) is not part or _layout(part) != layouts[name]:
-                raise MODULE.error(
-                    self._choice,
-                    f"changes self.{name}, which the config chooses and the saved model is built from. "
-                    "Keep layers and losses of your own under other names.",
-                )
-        module.load_state_dict(self._own_weights(), strict=False)
-        self._last = module, parts.keys()
-        return module
-
-    def require_used(self, bases: Sequence[type[TrainingModule]], hint: str = "") -> None:
-        """Refuse a subclass that none of the stages, which train ``bases``, would use."""
-        if self._choice and not any(map(self.replaces, bases)):
-            names = " or ".join(base.__name__ for base in bases)
-            raise MODULE.error(
-                self._choice, f"is no subclass of {names}, so this job would not use it.{hint}"
-            )
-
-    def check(self, module: TrainingModule, batch: Batch) -> None:
-        """Try the user's subclass on a tiny batch, as far as that is possible without a Trainer."""
-        choice, kind = self._choice, type(module)
-        assert choice is not None
-        if not module.automatic_optimization:
-            raise MODULE.error(
-                choice,
-                "turns automatic_optimization off, but batches and resuming follow Lightning's count of "
-                "steps. Return the loss from the step, or use a Trainer of your own.",
-            )
-        MODULE.require_tensors(choice, module)
-        task = f"on inputs of {shape_of(batch[0])} and targets of {shape_of(batch[1])}"
-        with MODULE.trying(choice, task), _without_trainer(), torch.no_grad():
-            if not module.eval().matches_its_parts(batch[0]):
-                raise MODULE.error(
-                    choice,
-                    "computes other outputs than its parts do, and the saved model holds only those. "
-                    "Change shared_step instead of forward or embed.",
-                )
-        base = next(one for one in kind.__mro__ if one.__module__.startswith(f"{__package__}."))
-        if any(getattr(kind, hook) is not getattr(base, hook) for hook in _PREPARING):
-            return
-        with MODULE.trying(choice, task), _without_trainer():
-            for training in (False, True):
-                step = module.train(training).shared_step(*batch)
-                if not (isinstance(step, Mapping) and all(isinstance(one, Tensor) for one in step.values())):
-                    raise MODULE.error(choice, "must return a dict of tensors from shared_step.")
-                _require_loss(choice, step.get("loss"), "shared_step")
-            loss: Any = module.train().training_step(batch, 0)
-            _require_loss(choice, loss.get("loss") if isinstance(loss, Mapping) else loss, "training_step")
-            checkpoint: dict[str, Any] = {"state_dict": {}}
-            module.on_save_checkpoint(checkpoint)
-            require_plain_state(MODULE.key, checkpoint)
-
-
-def _layout(part: object) -> list[object]:
-    if not isinstance(part, nn.Module):
-        return []
-    return [*map(type, part.modules()), *(weight.shape for weight in part.parameters())]
-
-
-def _require_loss(choice: dict[str, Any], loss: object, method: str) -> None:
-    if not isinstance(loss, Tensor) or loss.ndim:
-        found = "no loss" if loss is None else f"a loss of {shape_of(loss)}"
-        raise MODULE.error(choice, f"returned {found} from {method}. The loss is a scalar tensor.")
-    if not loss.requires_grad:
-        raise MODULE.error(choice, f"returned a loss without a gradient from {method}.")
-
-
-@contextmanager
-def _without_trainer() -> Iterator[None]:
-    """End a dry run quietly where it needs ``self.trainer``. ``self.log`` only warns."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except (RuntimeError, AttributeError) as error:
-        if "Trainer" not in str(error) and "trainer" not in str(error):
-            raise

@@ -17,10 +17,11 @@ from irmanet.core.signals import Interrupted, stop_request
 from irmanet.core.tensor_files import Tensors
 from irmanet.core.terminal import log
 from irmanet.errors import NO_USE_RESUMING, IrmanetError
+from irmanet.training.base import TrainingModule
 from irmanet.training.callbacks import KeepBest
+from irmanet.training.divergence import DivergedError
 from irmanet.training.extensions import check_modules_callbacks
 from irmanet.training.lightning_internals import LateCallback, after_module, has_finished, validates_after
-from irmanet.training.modules import DivergedError, TrainingModule
 from irmanet.training.recorder import Recorder
 
 FORMAT = 3

@@ -391,34 +391,34 @@ class _Loader:
     """
 
     def __init__(self, datamodule: RadiographDataModule, split: Subset) -> None:
-        self._data, self.dataset = datamodule, RadiographDataset(datamodule, split)
+        self.datamodule, self.dataset = datamodule, RadiographDataset(datamodule, split)
 
     @property
     def batch_size(self) -> int:
-        return self._data.batch_size
+        return self.datamodule.batch_size
 
     def __len__(self) -> int:
         return len(self._draws())
 
     def __iter__(self) -> Iterator[Batch]:
         for draw in self._draws():
-            yield self._data.load(draw, self._device)
+            yield self.datamodule.load(draw, self._device)
 
     def _draws(self) -> list[Draw]:
-        share = (0, 1) if self._data._is_stage else self._share
+        share = (0, 1) if self.datamodule._is_stage else self._share
         return evaluation_draws(self.dataset.positions, self.batch_size, *share)
 
     @property
     def _device(self) -> torch.device:
-        trainer = self._data._running_trainer
+        trainer = self.datamodule._running_trainer
         return trainer.strategy.root_device if trainer else torch.device("cpu")
 
     @property
     def _share(self) -> tuple[int, int]:
         """This process's rank, and the number of processes that divide each batch."""
-        if trainer := self._data._running_trainer:
+        if trainer := self.datamodule._running_trainer:
             return trainer.global_rank, trainer.world_size
-        if not self._data.trainer and distributed.is_available() and distributed.is_initialized():
+        if not self.datamodule.trainer and distributed.is_available() and distributed.is_initialized():
             return distributed.get_rank(), distributed.get_world_size()
         return 0, 1
 
@@ -431,11 +431,11 @@ class _TrainingLoader(_Loader):
         self._epoch: int | None = None
 
     def __len__(self) -> int:
-        return self._data.batches_per_epoch
+        return self.datamodule.batches_per_epoch
 
     def __iter__(self) -> Iterator[Batch]:
         # A generator, since Lightning asks for the iterator before it has settled its counters.
-        data, device, trainer = self._data, self._device, self._data._running_trainer
+        data, device, trainer = self.datamodule, self._device, self.datamodule._running_trainer
         if trainer and trainer.train_dataloader is not self:
             trainer = None  # A callback is looking at the batches.
         data._extras.to(device)
@@ -452,7 +452,7 @@ class _TrainingLoader(_Loader):
 
     def _place(self, trainer: Trainer | None) -> tuple[int, int]:
         """Return the epoch to draw and its next batch, for the Trainer that this loader feeds, if any."""
-        data = self._data
+        data = self.datamodule
         if not trainer:
             data._passes += 1
             return data._passes - 1, 0

@@ -1,292 +1,30 @@
-"""The LightningModules, which ``irmanet train`` and a user's own Trainer share, and the test for divergence.
-
-Whether a module has diverged is judged by its final weights alone, so a passing loss spike is harmless.
-"""
+"""The LightningModules that ``irmanet train`` and a user's own Trainer share."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchmetrics import MeanAbsoluteError, Metric
-from torchmetrics.classification import MulticlassF1Score, MultilabelF1Score
 
 from irmanet.core.tensor_files import Tensors
-from irmanet.core.terminal import log
-from irmanet.errors import NO_USE_RESUMING, IrmanetError
+from irmanet.errors import IrmanetError
 from irmanet.models.annotator import Annotator
-from irmanet.models.annotator.calibration import HeldOut, calibrate
 from irmanet.models.backbone import Architecture, Backbone, timm_architecture
-from irmanet.models.flags import Novelty
 from irmanet.models.heads import Activation, EncodedHead, Head, LinearHead, Standardise, dense_layers
-from irmanet.models.inference import infer
-from irmanet.models.losses import ClassLoss, build_label_loss, build_loss
 from irmanet.models.pretrained import AuxiliaryHead, look_up
-from irmanet.models.retrieval import NO_CLASS, Ranking
-from irmanet.ops import to_unit, true_float32
-from irmanet.training.base import Batch, SplitName, TrainingModule, is_restoring, pair, require_option
-from irmanet.training.datamodule import RadiographDataModule
+from irmanet.ops import true_float32
+from irmanet.training.base import SplitName, TrainingModule, is_restoring, pair, require_option
+from irmanet.training.datamodule import Batch, RadiographDataModule
+from irmanet.training.labeller import Labeller, LossName, agree, layout_of
 
-LossName = Literal["cross_entropy", "focal"]
-
-_NOVELTY_IMAGES = 4096
 _AUXILIARY_LOSS = 0.4  # TF-Slim's weight.
-# As multiples of the loss of guessing. A network that has learnt nothing has about 1.
-_DIVERGED, _SOUND = 5, 2
-# Before this step, batch normalisation's running statistics still hold much of their initial values.
-_STEPS_TO_SETTLE = 30
-_BATCH_NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
-class Accuracy(Metric):
-    """The share of images whose likeliest class is right or, with several labels, whose known labels all are.
-
-    Args:
-        weights: Each class's weight for its images.
-    """
-
-    higher_is_better, full_state_update = True, False
-    weights: Tensor | None
-    right: Tensor
-    images: Tensor
-
-    def __init__(self, weights: Tensor | None = None) -> None:
-        super().__init__()
-        self.register_buffer("weights", weights, persistent=False)
-        self.add_state("right", torch.tensor(0.0), dist_reduce_fx="sum")
-        self.add_state("images", torch.tensor(0), dist_reduce_fx="sum")
-
-    def update(self, probabilities: Tensor, targets: Tensor) -> None:
-        if targets.ndim == 2:
-            right = (((probabilities > 0.5) == (targets > 0)) | (targets < 0)).all(1)
-        else:
-            right = probabilities.argmax(-1) == targets
-            right = right if self.weights is None else right * self.weights[targets]
-        self.right, self.images = self.right + right.sum(), self.images + len(targets)
-
-    def compute(self) -> Tensor:
-        return self.right / self.images
-
-
-class _Labeller(TrainingModule):
-    """A ``head`` on the embeddings from a ``body``: what ``Classifier`` and ``MLPHead`` share."""
-
-    body: nn.Module
-    head: Any
-    loss: nn.Module
-    auxiliary: AuxiliaryHead | None
-    augmentation: nn.Module | None  # A user's augmentation has its state stored and moved with the weights.
-    val_weights: Tensor | None
-    _build_head: Callable[[], Head] | None = None
-    _distance: Literal["euclidean", "cosine"]
-
-    def _add_head(self, build: Callable[[], Head], loss: LossName, smoothing: float) -> None:
-        require_option("loss", loss, get_args(LossName))
-        if self.num_classes < 2 - self.multilabel:
-            raise IrmanetError(
-                f"num_classes={self.num_classes}: a softmax needs two classes. For one finding, pass 2."
-            )
-        self._build_head, self.head = build, build().layers
-        self.auxiliary = self.augmentation = self.val_weights = None
-        if self.multilabel:
-            self.loss = build_label_loss(loss, torch.zeros(0, self.num_classes), smoothing)
-        else:
-            self.loss = build_loss(loss, torch.ones(self.num_classes), smoothing=smoothing)
-
-    def _set_labels(self, num_classes: int, multilabel: bool) -> None:
-        self.num_classes = self._argument("num_classes", num_classes)
-        self.multilabel = self._argument("multilabel", multilabel)
-
-    @property
-    def _top(self) -> nn.Module:
-        """The layers from the embeddings to the logits."""
-        return self.head
-
-    def embed(self, inputs: Tensor) -> Tensor:
-        """Return the embeddings that the head classifies, ``(B, embedding_width)``."""
-        return self.body(inputs)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        """Return the logits, ``(B, num_classes)``."""
-        return self._top(self.embed(inputs))
-
-    def shared_step(self, inputs: Tensor, targets: Tensor) -> Tensors:
-        """Compute one batch, in training, validation and testing alike. ``self.training`` tells which.
-
-        To change what is optimised, call this from your override and replace ``loss`` in the result. Each
-        scalar that you add is averaged over the epoch, and logged as ``train_NAME``, ``val_NAME`` or
-        ``test_NAME``.
-
-        Args:
-            inputs: A batch as ``forward`` takes it.
-            targets: ``(B,)`` class numbers or, with several labels, ``(B, num_classes)`` of 1, 0 and -1
-                for unknown.
-
-        Returns:
-            ``embeddings``, ``logits``, and the scalar ``loss``, which includes any auxiliary loss.
-        """
-        if self.training and (auxiliary := self.auxiliary) is not None:
-            seen: Tensors = {}
-            layer = self.body.get_submodule(auxiliary.tapped)
-            with layer.register_forward_hook(lambda *call: seen.update(maps=call[-1])):
-                embeddings, logits = self._embed_and_classify(inputs)
-            early = auxiliary.weight * self.loss(auxiliary.layers(seen["maps"]).float(), targets)
-            losses = self.loss(logits.float(), targets) + early
-        else:
-            embeddings, logits = self._embed_and_classify(inputs)
-            losses = self.loss(logits.float(), targets)
-        if not self.training and self.val_weights is not None and targets.ndim == 1:
-            losses = losses * self.val_weights[targets]
-        return {"loss": losses.mean(), "embeddings": embeddings, "logits": logits}
-
-    def _embed_and_classify(self, inputs: Tensor) -> Batch:
-        if type(self).forward is _Labeller.forward:
-            embeddings = self.embed(inputs)
-            return embeddings, self._top(embeddings)
-        seen = [inputs]  # A subclass's forward is what has to be trained.
-        with self._top.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
-            logits = self(inputs)
-        return seen[-1], logits
-
-    def configure_metrics(self, split: SplitName) -> dict[str, Metric]:
-        """Return new torchmetrics by name: ``accuracy``, and for testing also the macro mean ``f1``.
-
-        Each is updated with ``(B, num_classes)`` probabilities and the targets, and logged once an epoch as
-        ``SPLIT_NAME``. The base class's constructor calls this, so read a subclass's arguments from
-        ``self.hparams``. Give a training metric ``validate_args=False``, or each step waits for the GPU.
-        """
-        metrics: dict[str, Metric] = {"accuracy": Accuracy(self.val_weights if split == "val" else None)}
-        if split == "test" and self.multilabel:
-            # torchmetrics checks for at least two labels.
-            metrics["f1"] = MultilabelF1Score(self.num_classes, ignore_index=NO_CLASS, validate_args=False)
-        elif split == "test":
-            metrics["f1"] = MulticlassF1Score(self.num_classes)
-        return metrics
-
-    def _compared(self, step: Tensors, inputs: Tensor, targets: Tensor) -> Batch | None:
-        return (self._probabilities(step["logits"].detach()), targets) if "logits" in step else None
-
-    def _probabilities(self, logits: Tensor) -> Tensor:
-        return logits.float().sigmoid() if self.multilabel else logits.float().softmax(-1)
-
-    def test_step(self, batch: Batch, batch_idx: int) -> None:
-        """Run ``shared_step`` in float32, and log its results and ``test_metrics``.
-
-        An image with a negative target, whose class was never trained, counts as wrong in the accuracy. The
-        loss and the other metrics leave it out.
-        """
-        inputs, targets = pair(batch)
-        if targets.ndim == 2 or not (untrained := targets < 0).any():
-            self._evaluate(self.test_metrics, inputs, targets)
-            return
-        for metric in self.test_metrics.children():
-            if isinstance(metric, Accuracy):
-                metric.update(inputs.new_zeros(int(untrained.sum()), 1), targets[untrained])
-        if untrained.all():  # All of DDP's processes must log the same names.
-            self._evaluate(self.test_metrics, inputs, torch.zeros_like(targets), counts=False)
-        else:
-            self._evaluate(self.test_metrics, inputs[~untrained], targets[~untrained])
-
-    def predict_step(self, batch: Batch | Tensor, batch_idx: int = 0, dataloader_idx: int = 0) -> Tensor:
-        """Return the probabilities, ``(B, num_classes)``, computed in float32 and not calibrated."""
-        with true_float32():
-            return self._probabilities(self(pair(batch)[0]))
-
-    def setup(self, stage: str) -> None:
-        """Refuse a ``RadiographDataModule`` whose labels the module does not fit."""
-        if (data := self._own_data) is None:
-            return
-        self._require_fitting(data)
-        if stage == "fit" and not self.multilabel and (data.targets[data.train] < 0).any():
-            raise IrmanetError(f"{type(self).__name__} cannot train on a DataModule with unlabelled=True.")
-
-    def _require_fitting(self, data: RadiographDataModule) -> None:
-        classes, multilabel = len(data.classes), data.targets.ndim == 2
-        if (classes, multilabel) != (self.num_classes, self.multilabel):
-            raise IrmanetError(
-                f"The DataModule needs num_classes={classes} and multilabel={multilabel}, but this "
-                f"{type(self).__name__} has num_classes={self.num_classes} and multilabel={self.multilabel}."
-            )
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        if is_restoring():  # A stage also stores the state of a user's loss and augmentation.
-            weights, known = checkpoint["state_dict"], self.state_dict()
-            for name in [name for name in weights if name.startswith(("loss.", "augmentation."))]:
-                if name not in known:
-                    del weights[name]
-
-    def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.head(self.body(inputs))
-        if targets.ndim == 2:
-            known = targets >= 0
-            logits, targets = logits[known], targets[known].float()
-            cross_entropy: Callable[..., Tensor] = F.binary_cross_entropy_with_logits
-        else:
-            logits = logits + self.loss.prior if isinstance(self.loss, ClassLoss) else logits
-            cross_entropy = F.cross_entropy
-        return cross_entropy(logits, targets), cross_entropy(torch.zeros_like(logits), targets)
-
-    def matches_its_parts(self, inputs: Tensor) -> bool:
-        # An untrained linear head gives zeros whatever it gets, so the embeddings are compared too.
-        ours = self._embed_and_classify(inputs)
-        seen: list[Tensor] = []
-        with self._top.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
-            logits = self.head(self.body(inputs))
-        return all(map(_agree, ours, (*seen, logits)))
-
-    def to_annotator(self, datamodule: RadiographDataModule) -> Annotator:
-        """Return a calibrated copy of the network, with the DataModule's preprocessing and classes.
-
-        The Annotator takes image files. After ``annotator.save(folder)``, the commands ``predict``,
-        ``index``, ``search`` and ``export`` take that folder. It holds no subclass's code or layers.
-
-        The temperature and the limits for flags are fitted on the validation images, which leaves each
-        image's likeliest class as it is. With several labels, each label gets Platt scaling and a threshold.
-
-        Args:
-            datamodule: The DataModule that the module was trained on.
-
-        Raises:
-            IrmanetError: If the DataModule does not fit, or if a subclass has changed the network itself.
-        """
-        if not (isinstance(datamodule, RadiographDataModule) and datamodule.scheme and self._build_head):
-            raise IrmanetError(
-                "to_annotator needs the RadiographDataModule that the module was trained on, and a module "
-                "that takes its inputs. For an MLP on an autoencoder, use MLPHead.from_autoencoder."
-            )
-        self._require_fitting(datamodule)
-        with torch.random.fork_rng(devices=[]):
-            head = self._build_head()
-        body, rows, device = self._saved_body(datamodule), datamodule.rows, self.device
-        modes = {part: part.training for part in self.modules()}
-        with torch.no_grad(), true_float32():
-            sample = to_unit(torch.tensor(rows[:2], device=device)).to(self.dtype)
-            plain = self.eval().matches_its_parts(sample)
-        for part, mode in modes.items():
-            part.training = mode
-        if body is None or not (plain and _layout(head.layers) == _layout(self.head)):
-            raise IrmanetError(
-                f"{type(self).__name__} changes the network or its forward pass, and a saved model holds no "
-                "code. Keep your own layers beside `body` and `head`, and use them only in shared_step."
-            )
-        head.layers.load_state_dict(self.head.state_dict())
-        ranking = Ranking(top_classes=5, weighted=True, distance=self._distance)
-        prepare = deepcopy(datamodule.prepare)
-        annotator = Annotator(prepare, body, head, datamodule.scheme, datamodule.classes, ranking)
-        annotator.readings = (datamodule.read_reduced,)
-        _fit_to_images(annotator, datamodule, device)
-        return annotator.to(device)
-
-    def _saved_body(self, data: RadiographDataModule) -> nn.Module | None:
-        """Return a copy of ``body`` as a saved model builds it, or None if a subclass has changed it."""
-        raise NotImplementedError
-
-
-class Classifier(_Labeller):
+class Classifier(Labeller):
     """Classifies images with a timm network and a linear head.
 
     ``forward`` takes ``(B, 1 or 3, H, W)`` in [0, 1], normalises as the pretrained weights expect, and gives
@@ -356,7 +94,7 @@ class Classifier(_Labeller):
             self._add_head(head, loss, label_smoothing)
             self._add_auxiliary(auxiliary_loss)
             self._any_size = size is None and self.body.takes_any_size and self.auxiliary is None
-            self._body_layout = _layout(self.body)
+            self._body_layout = layout_of(self.body)
         self.body.requires_grad_(not self._argument("freeze_backbone", freeze_backbone))
         self._add_metrics()
 
@@ -419,7 +157,7 @@ class Classifier(_Labeller):
             )
 
     def _saved_body(self, data: RadiographDataModule) -> nn.Module | None:
-        if not isinstance(self.body, Backbone) or _layout(self.body) != self._body_layout:
+        if not isinstance(self.body, Backbone) or layout_of(self.body) != self._body_layout:
             return None
         body = deepcopy(self.body).float()
         if self._any_size:
@@ -446,7 +184,7 @@ class Autoencoder(TrainingModule):
 
     Attributes:
         scale: Standardises the features. It is fitted to a ``RadiographDataModule``'s training images when
-            training starts, if their kind of feature calls for it. With other loaders, call
+            training starts, if their kind of feature calls for it. With loaders of your own, call
             ``scale.fit(vectors)`` yourself, or leave the features as they are.
         encoder: The layers from standardised features to embeddings.
         decoder: The layers from embeddings to standardised features.
@@ -530,7 +268,10 @@ class Autoencoder(TrainingModule):
 
     def setup(self, stage: str) -> None:
         """Check a ``RadiographDataModule``, and before the first training fit ``scale`` to it."""
-        _fit_scale(self, self.scale, self._own_data, stage)
+        self._fit_scale(self._own_data, stage)
+
+    def _fit_scale(self, data: RadiographDataModule | None, stage: str) -> None:
+        _standardise(self, self.scale, data, stage)
 
     def loss_and_guess(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         features = self.scale(inputs)
@@ -540,7 +281,7 @@ class Autoencoder(TrainingModule):
         return F.mse_loss(self.decoder(self.encoder(features)), features).sqrt(), guess.sqrt()
 
     def matches_its_parts(self, inputs: Tensor) -> bool:
-        return _agree(self.embed(inputs), self.encoder(self.scale(inputs)))
+        return agree(self.embed(inputs), self.encoder(self.scale(inputs)))
 
     def to_annotator(self, datamodule: RadiographDataModule) -> Annotator:
         """Raise an ``IrmanetError``: an Annotator gives classes, so an ``MLPHead`` must be trained first."""
@@ -550,7 +291,7 @@ class Autoencoder(TrainingModule):
         )
 
 
-class MLPHead(_Labeller):
+class MLPHead(Labeller):
     """Classifies feature vectors with a multilayer perceptron, on an autoencoder's encoder if it has one.
 
     ``forward`` takes ``(B, in_features)`` and gives logits. The curves are ``loss`` and ``accuracy``.
@@ -665,9 +406,12 @@ class MLPHead(_Labeller):
     def setup(self, stage: str) -> None:
         """Check a ``RadiographDataModule``, and before the first training fit the standardising to it."""
         super().setup(stage)
+        self._fit_scale(self._own_data, stage)
+
+    def _fit_scale(self, data: RadiographDataModule | None, stage: str) -> None:
         # A frozen encoder has learnt with the scale that it came with.
         if isinstance(self.body, Standardise) and all(one.requires_grad for one in self.head.parameters()):
-            _fit_scale(self, self.body, self._own_data, stage)
+            _standardise(self, self.body, data, stage)
 
     def _require_fitting(self, data: RadiographDataModule) -> None:
         super()._require_fitting(data)
@@ -701,14 +445,6 @@ def _backbone(name: Architecture, size: int | None, grid: int, centre: float, pr
         ) from error.__cause__
 
 
-def _layout(module: nn.Module) -> dict[str, torch.Size]:
-    return {name: value.shape for name, value in module.state_dict().items()}
-
-
-def _agree(values: Tensor, expected: Tensor) -> bool:
-    return values.shape == expected.shape and torch.allclose(values, expected, 1e-3, 1e-5, equal_nan=True)
-
-
 def _require_width(module: TrainingModule, scale: Standardise, data: RadiographDataModule) -> None:
     if data.input_shape != scale.mean.shape:
         remedy = "Pass datamodule.input_shape[0]" if len(data.input_shape) == 1 else "Add model=autoencoder"
@@ -718,7 +454,7 @@ def _require_width(module: TrainingModule, scale: Standardise, data: RadiographD
         )
 
 
-def _fit_scale(
+def _standardise(
     module: TrainingModule, scale: Standardise, data: RadiographDataModule | None, stage: str
 ) -> None:
     if data is None:
@@ -726,74 +462,3 @@ def _fit_scale(
     _require_width(module, scale, data)
     if stage == "fit" and getattr(data.inputs, "standardised", False) and not scale.mean.any():
         scale.fit(torch.from_numpy(data.rows[data.train]))
-
-
-def _fit_to_images(annotator: Annotator, data: RadiographDataModule, device: torch.device) -> None:
-    """Fit the novelty score to the training images, and the calibration to the validation images."""
-    train, val = data.split.train, data.split.val
-    sample = train[:: -(-len(train) // _NOVELTY_IMAGES)]
-    embeddings = infer(annotator.embed, data.rows[sample], device, "embedding")
-    annotator.novelty = Novelty.of(embeddings, torch.arange(len(sample)))
-    held_out = HeldOut(torch.from_numpy(val), torch.empty(0, len(data.classes)), torch.empty(0))
-    if len(val):
-        embeddings = infer(annotator.embed, data.rows[val], device, "embedding")
-        outputs = (
-            infer(part, embeddings.numpy(), device, "calibrating")
-            for part in (annotator.head, annotator.novelty)
-        )
-        held_out = HeldOut(held_out.positions, *outputs)
-    calibrate(annotator, held_out, data.targets.clip(min=NO_CLASS), train)
-
-
-class DivergedError(IrmanetError):
-    """Training made a network worse than guessing."""
-
-    def __init__(self, module: TrainingModule, symptom: str = "the loss is not finite") -> None:
-        optimisation = module.optimisation
-        super().__init__(
-            f"Training diverged in the stage {module.stage}: {symptom}. "
-            f"Train a new run with {optimisation.lr_key} far below {optimisation.lr:g}. {NO_USE_RESUMING}"
-        )
-
-
-def require_not_diverged(module: TrainingModule, sample: Sequence[Batch]) -> None:
-    """Raise if the trained module, in eval mode, does far worse on some training batches than guessing.
-
-    The training loss cannot show this, since batch normalisation hides how large the activations are.
-    After a short stage, unsettled batch normalisation statistics are measured again first.
-    """
-    loss, guessing = _loss_and_guess(module.eval(), sample)
-    if loss <= _DIVERGED * guessing:
-        return
-    if not loss.isfinite():
-        raise DivergedError(module)
-    symptom = f"the loss on training images is {loss:.3g}, where guessing gives {guessing:.3g}"
-    if module.optimisation.steps >= _STEPS_TO_SETTLE:
-        raise DivergedError(module, symptom)
-    _measure_batch_norms(module, sample)
-    if not _loss_and_guess(module, sample)[0] <= _SOUND * guessing:
-        raise DivergedError(module, symptom)
-    log(
-        f"{module.stage} was too short for batch normalisation to settle: {symptom}. Its statistics "
-        "were measured anew on training images."
-    )
-
-
-@torch.no_grad()
-@true_float32()
-def _loss_and_guess(module: TrainingModule, sample: Sequence[Batch]) -> Tensor:
-    module.to(sample[0][0].device)
-    losses = [torch.stack(module.loss_and_guess(*batch)) for batch in sample]
-    module.cpu()
-    return torch.stack(losses).mean(0)
-
-
-def _measure_batch_norms(module: TrainingModule, sample: Sequence[Batch]) -> None:
-    """Recompute batch normalisation's running statistics. torch's ``update_bn`` would turn dropout on."""
-    momenta = {part: part.momentum for part in module.modules() if isinstance(part, _BATCH_NORMS)}
-    for norm in momenta:
-        norm.reset_running_stats()
-        norm.train().momentum = None  # A plain mean over the batches.
-    _loss_and_guess(module, sample)
-    for norm, momentum in momenta.items():
-        norm.eval().momentum = momentum

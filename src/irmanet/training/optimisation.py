@@ -36,7 +36,9 @@ class Constant(LRScheduler):
         return lr
 
     def get_lr(self) -> list[float | Tensor]:
-        return [self.rate(float(lr), self.last_epoch) for lr in self.base_lrs]
+        # A group that was added later, as by Lightning's BackboneFinetuning, keeps the rate that it is given.
+        added = [group["lr"] for group in self.optimizer.param_groups[len(self.base_lrs) :]]
+        return [*(self.rate(float(lr), self.last_epoch) for lr in self.base_lrs), *added]
 
     def go_to(self, step: int) -> None:
         self.last_epoch = step

@@ -17,11 +17,12 @@ from irmanet.core.tensor_files import Tensors, read_tensors, write_tensors
 from irmanet.core.terminal import log
 from irmanet.errors import out_of_memory
 from irmanet.models.annotator import Annotator
+from irmanet.training.base import TrainingModule
 from irmanet.training.checkpoints import Checkpoints, StageCheckpoint
 from irmanet.training.curves import Point, extend_curves, read_curves
 from irmanet.training.datamodule import RadiographDataModule
+from irmanet.training.divergence import require_not_diverged
 from irmanet.training.extensions import for_stage
-from irmanet.training.modules import TrainingModule, require_not_diverged
 from irmanet.training.settings import TrainerSettings
 from irmanet.training.trainer import run_trainer
 

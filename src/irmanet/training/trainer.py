@@ -18,13 +18,13 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 
 from irmanet.core.signals import stop_request
+from irmanet.training.base import TrainingModule
 from irmanet.training.callbacks import EpochLines, KeepBest, StageProgressBar
 from irmanet.training.checkpoints import StageCheckpoint
 from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.ddp import CUBLAS_WORKSPACE, WholeBatchNorm, fit_in_processes
 from irmanet.training.extensions import PROFILER, users_callbacks, users_loggers
 from irmanet.training.lightning_internals import ExactResuming, RestoreUnaveraged, silence_known_messages
-from irmanet.training.modules import TrainingModule
 from irmanet.training.settings import TrainerSettings
 
 
