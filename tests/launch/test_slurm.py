@@ -76,12 +76,7 @@ def test_a_preempted_job_on_two_nodes_is_requeued_and_trains_as_two_processes_do
     assert_mirrored(run, work / "outputs/mlflow.db")
 
     assert finish(start("train", *ONE_STAGE, "trainer.devices=2", "hydra.run.dir=one", cwd=work)) == 0
-    # After a stop within an epoch, that epoch's mean is of one process's share of the earlier batches.
-    resumed, whole = (
-        curves_of(one) | {("finetune/train_loss", 8): 0, ("finetune/train_accuracy", 8): 0}
-        for one in (run, work / "one")
-    )
-    assert resumed == pytest.approx(whole, rel=1e-5)
+    assert curves_of(run) == pytest.approx(curves_of(work / "one"), rel=1e-5)
 
 
 def test_a_killed_node_ends_the_job_and_it_resumes_on_one_node(work, submit):
