@@ -2,14 +2,18 @@
 
 import os
 import pickle
+from contextlib import ExitStack
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from irmanet.core import nodes as nodes_module
 from irmanet.core.nodes import nodes
+from irmanet.core.plugins.instantiate import importing_from
 from irmanet.errors import IrmanetError
 from tests.harness import (
     FOREST,
@@ -78,6 +82,15 @@ def test_other_nodes_than_were_started_are_refused_before_any_run(
     monkeypatch.setattr(nodes, "per_node", per_node)
     assert message in irmanet("train", *NETWORK, *arguments, expect=1).err
     assert not (tmp_path / "outputs").exists()
+
+
+def test_a_node_with_another_torch_is_refused_and_told_why(monkeypatch):
+    sent, versions = {}, nodes_module._versions() | {"torch": "2.0"}
+    link = SimpleNamespace(name="Node 1", said={"versions": versions}, send=sent.update)
+    monkeypatch.setattr(nodes, "_links", [link])
+    with pytest.raises(IrmanetError, match=r"Node 1 has torch 2\.0, but node 0 has") as refusal:
+        nodes.lead(lambda: True)
+    assert sent == {"ended": [1, str(refusal.value)]}
 
 
 def test_a_node_unpickles_only_work_that_its_user_wrote(tmp_path, monkeypatch):
@@ -194,3 +207,14 @@ def test_an_error_on_another_node_is_the_runs_error(work):
     assert [finish(node, 400) for node in start_nodes(work, "train", *ONE_STAGE, *faulty)] == [1, 1]
     assert state_of(work / "run")["error"].endswith("): ZeroDivisionError: division by zero")
     assert "faulty.py" in (work / "run/traceback.txt").read_text()
+
+
+def test_work_on_another_node_finds_the_modules_that_node_0_finds(tmp_path):
+    (tmp_path / "only_in_config_dir.py").write_text("")
+    with ExitStack() as stack:
+        with importing_from([tmp_path]):
+            file = stack.enter_context(
+                nodes_module._written(partial(find_spec, "only_in_config_dir"), tmp_path)
+            )
+        assert nodes_module._read(Path(file))()
+    assert not find_spec("only_in_config_dir")

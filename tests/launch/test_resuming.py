@@ -13,6 +13,8 @@ from irmanet.core.files import read_csv
 from irmanet.data import image_store
 from irmanet.data.records import LeftOut
 from irmanet.data.seen import SeenImages
+from irmanet.errors import IrmanetError
+from irmanet.training.checkpoints import StageCheckpoint
 from tests.harness import (
     AUTOENCODER,
     METHODS,
@@ -338,3 +340,18 @@ def test_a_run_is_not_extended_once_one_of_its_folds_has_finished(work, irmanet)
     interrupt(irmanet, "train", *MLP, "trainer.max_epochs=2", "split.folds=2", f"hydra.run.dir={RUN}", at=2)
     assert saved_step(RUN)[0] == "fold2/mlp"
     assert "would undo the stages" in irmanet("resume", RUN, "trainer.max_epochs=20", expect=1).err
+
+
+def test_a_stage_that_was_resumed_on_other_hardware_is_not_shared(tmp_path, monkeypatch, irmanet):
+    def save_and_fail(self, trainer, save=StageCheckpoint._save):
+        save(self, trainer)
+        raise IrmanetError("A node was killed.")
+
+    monkeypatch.chdir(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(StageCheckpoint, "_save", save_and_fail)
+        irmanet("train", *AUTOENCODER, "trainer.precision=bf16-mixed", "hydra.run.dir=mixed", expect=1)
+    irmanet("resume", "mixed", "trainer.precision=32-true")
+    irmanet("train", *AUTOENCODER, "hydra.run.dir=after")
+    irmanet("train", *AUTOENCODER, "output_root=elsewhere", "hydra.run.dir=clean")
+    assert_same_result(tmp_path / "after", tmp_path / "clean")

@@ -14,13 +14,15 @@ import socket
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from enum import IntEnum
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from irmanet.core.files import writing
+from irmanet.core.plugins.instantiate import import_folders, importing_from
 from irmanet.core.signals import Interrupted, stop_request
 from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError, explain, first_line
@@ -153,6 +155,7 @@ class _Nodes:
             self._follow(self._links[0])
         code, reason = 1, "Its output says why."
         try:
+            self._require_same_versions()
             result = command()
             code = 0 if succeeded(result) else 1
             return result
@@ -208,6 +211,15 @@ class _Nodes:
         )
         return there if self.rank else here, here
 
+    def _require_same_versions(self) -> None:
+        """Refuse a node with other libraries, whose part of the cache would stay under node 0's keys."""
+        for link in self._links:
+            for name, ours in _versions().items():
+                if (theirs := link.said["versions"].get(name)) != ours:
+                    raise IrmanetError(
+                        f"{link.name} has {name} {theirs}, but node 0 has {ours}. Install the same on all."
+                    )
+
     def _hand_out(self, work: Callable[[], object], folder: Path) -> None:
         with _written(work, folder) as file:
             for link in self._links:
@@ -258,7 +270,8 @@ class _Nodes:
         self.rank, self.count = int(variables["GROUP_RANK"]), int(variables["GROUP_WORLD_SIZE"])
         self.per_node = int(variables.get("LOCAL_WORLD_SIZE", 1))
         if self.count > 1:
-            meeting = _Meeting(variables, {"node": self.rank, "host": socket.gethostname()})
+            greeting = {"node": self.rank, "host": socket.gethostname(), "versions": _versions()}
+            meeting = _Meeting(variables, greeting)
             self._links = [meeting.connect()] if self.rank else meeting.accept(self.count - 1)
         if self.rank:
             log(f"This is node {self.rank} of {self.count}. {self._links[0].name} shows the progress.")
@@ -328,6 +341,12 @@ class _Meeting:
         return f"Every node must run the command, and reach {self._address} on any TCP port."
 
 
+def _versions() -> dict[str, str]:
+    from importlib.metadata import version  # A single node does not pay for this import.
+
+    return {name: version(name) for name in ("irmanet", "torch", "pytorch-lightning", "timm", "kornia")}
+
+
 def listen(port: int = 0) -> socket.socket:
     """Open a server socket on all of this machine's addresses. Port 0 is any free port."""
     if socket.has_dualstack_ipv6():
@@ -341,10 +360,16 @@ def _written(work: Callable[[], object], folder: Path) -> Iterator[str]:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(prefix=_WORK_PREFIX, dir=folder.absolute()) as file:
         with writing(folder):
-            pickle.dump(work, file)
+            pickle.dump(partial(_call, pickle.dumps(work), import_folders()), file)
             file.flush()
             os.fsync(file.fileno())
         yield file.name
+
+
+def _call(work: bytes, imports: Sequence[str]) -> object:
+    """Do pickled work with the user's modules importable, since only node 0 reads ``--config-dir``."""
+    with importing_from(imports):
+        return pickle.loads(work)()
 
 
 def _take_part(file: str, leader: _Link) -> dict[str, Failure | None]:

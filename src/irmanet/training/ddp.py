@@ -12,7 +12,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
@@ -29,7 +29,6 @@ from torch import nn
 
 from irmanet.core.hardware import Hardware
 from irmanet.core.nodes import Cause, Failure, listen, nodes
-from irmanet.core.plugins.instantiate import import_folders, importing_from
 from irmanet.core.seeding import seed_generators
 from irmanet.core.signals import STOP_SIGNALS, stop_request
 from irmanet.training.lightning_internals import silence_known_messages
@@ -79,7 +78,7 @@ def fit_in_processes(
     hardware = Hardware(
         accelerator="cpu" if on_cpu else "gpu", devices=trainer.num_devices, precision="auto", compile=None
     )
-    result = nodes.share(partial(_run_processes, stage, hardware, variables, import_folders()), folder)
+    result = nodes.share(partial(_run_processes, stage, hardware, variables), folder)
     weights, metrics = torch.load(io.BytesIO(result), map_location="cpu", weights_only=True)
     module.load_state_dict(weights, strict=False)  # A callback may have added layers.
     trainer.callback_metrics.update(metrics)
@@ -90,9 +89,7 @@ def _dumps(content: object) -> bytes:
     return buffer.getvalue()
 
 
-def _run_processes(
-    stage: bytes, hardware: Hardware, variables: Mapping[str, str], imports: Sequence[str]
-) -> bytes:
+def _run_processes(stage: bytes, hardware: Hardware, variables: Mapping[str, str]) -> bytes:
     """Run this node's processes to their end, and return the first one's result."""
     hardware.require()
     context = multiprocessing.get_context("spawn")
@@ -104,15 +101,12 @@ def _run_processes(
             process.terminate()
 
     try:
-        with importing_from(imports):
-            for rank in range(hardware.processes):
-                ours, theirs = context.Pipe()
-                with theirs:
-                    process = context.Process(
-                        target=_process, args=(theirs, {**_environment(rank), **variables})
-                    )
-                    process.start()
-                    processes[ours] = process
+        for rank in range(hardware.processes):
+            ours, theirs = context.Pipe()
+            with theirs:
+                process = context.Process(target=_process, args=(theirs, {**_environment(rank), **variables}))
+                process.start()
+                processes[ours] = process
         for pipe in processes:  # Only now, so that all load their libraries at the same time.
             with suppress(OSError):
                 pipe.send_bytes(stage)

@@ -116,6 +116,9 @@ class StageRunner:
         changed = settings.model_dump(include={*settings.flags, *_SHAPING}, exclude_defaults=True)
         extensions = [changed, source_digests(changed)] if changed else []
         shared_key = fingerprint(key, _TRAINING_VERSION, *hardware, *extensions)
+        if stage.shared and not paths.trained(name).exists():
+            # A checkpoint may come from other hardware than the key names, so its result stays in this run.
+            stage = replace(stage, shared=not Checkpoints(paths.checkpoints, name).newest())
 
         def train(module: TrainingModule) -> None:
             checkpoints = Checkpoints(paths.checkpoints, name)
