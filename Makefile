@@ -18,7 +18,7 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m 'not slow and not soak'
 
-# The tests that start many processes, a server or a browser.
+# The tests that take long, train in further processes, or start a server or a browser.
 test-slow: install
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal -m 'slow and not soak'
 

@@ -32,6 +32,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+gc.set_threshold(20_000, 20, 100)  # At the default, collecting takes a tenth of the tests' time.
 _frozen = {"modules": 0}
 
 

@@ -18,7 +18,9 @@ import torch
 from PIL import Image
 
 from irmanet.core.files import read_csv
-from irmanet.evaluation import reporting
+from irmanet.core.pages import image_uri
+from irmanet.data.drawing import thumbnail
+from irmanet.evaluation import class_page, reporting
 
 IRMANET = str(Path(sys.executable).with_name("irmanet"))
 SCHEMES = "technical,directional,anatomical,biological,irma"
@@ -78,9 +80,16 @@ _BLANK = {
 _DRAWN = {name: getattr(reporting, name) for name in _BLANK}
 
 
+@contextmanager
 def drawing(real):
     """A context in which a test report's pictures are drawn, or left blank. They take a quarter of a run."""
-    return mock.patch.multiple(reporting, **(_DRAWN if real else _BLANK))
+    with (
+        mock.patch.multiple(reporting, **(_DRAWN if real else _BLANK)),
+        mock.patch.object(
+            class_page, "thumbnail", thumbnail if real else lambda *_, **__: image_uri(b"", "jpeg")
+        ),
+    ):
+        yield
 
 
 _forks = multiprocessing.get_context("forkserver")

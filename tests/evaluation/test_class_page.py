@@ -43,7 +43,7 @@ def test_a_server_gets_pictures_and_names_only_as_allowed(tmp_path):
     assert sent(names=True, pictures=True) == (True, True)
 
 
-def test_the_page_stays_small_with_thousands_of_classes(tmp_path):
+def test_the_page_stays_small_with_thousands_of_classes(tmp_path, pictures):
     labels = [f"class {n}" for n in range(5000)]
     pairs = [*zip(labels, labels, strict=True), *answers(labels[: 2 * MOST_CLASSES])]
     page = ClassPage(scores_of(pairs, tmp_path, COLUMN), COLUMN, Terms())

@@ -129,6 +129,7 @@ def test_where_every_training_image_has_a_label_so_has_every_prediction(work, ir
 
 
 @pytest.mark.parametrize("combine", ["mean", "vote"])
+@pytest.mark.slow
 def test_an_ensemble_is_exported_with_its_thresholds(work, irmanet, run_of, held_out, combine):
     runs = [run_of("autoencoder"), run_of("autoencoder", seed=1)]
     irmanet("ensemble", *runs, "--combine", combine, "--out", "all")

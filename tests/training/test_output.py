@@ -25,7 +25,8 @@ class Terminal(io.StringIO):
         return True
 
 
-@pytest.mark.parametrize("hardware", [(), pytest.param(DDP, marks=pytest.mark.slow)], ids=["one", "ddp"])
+@pytest.mark.slow
+@pytest.mark.parametrize("hardware", [(), DDP], ids=["one", "ddp"])
 def test_a_log_file_gets_one_plain_line_for_each_epoch_and_none_from_lightning(work, hardware):
     arguments = (*NETWORK, *hardware, "recipe.head.epochs=0", "hydra.run.dir=run")
     assert finish(start("train", *arguments, cwd=work)) == 0

@@ -130,6 +130,7 @@ def test_the_working_folder_survives_being_named_as_the_output(work, irmanet, tr
     assert Annotator.load(".").classes == Annotator.load(trained("forest")).classes
 
 
+@pytest.mark.slow
 def test_an_ensemble_of_networks_is_exported(work, irmanet, trained, demo_table):
     irmanet("ensemble", trained("discriminant"), trained("autoencoder"), "--out", "both")
     irmanet("export", "both", "--out", "both.onnx")

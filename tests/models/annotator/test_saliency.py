@@ -46,6 +46,7 @@ def spotted(shape, *corners):
     return pixels
 
 
+@pytest.mark.slow
 def test_the_peak_is_on_a_small_mark_that_a_network_learnt_in_padded_images(work, irmanet):
     data = write_marked_table(work / "marks", seed=2, count=160, side=96)
     network = (

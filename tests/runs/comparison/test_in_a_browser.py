@@ -20,7 +20,7 @@ from irmanet.models.retrieval import Entry
 from tests.harness import AUTOENCODER, IRMANET, kill_tree, state_of
 from tests.runs.comparison.synthetic import answers, codes, scores_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pictures")]
 SCREENS = {
     "laptop": {"viewport": {"width": 1280, "height": 800}},
     "phone": {"viewport": {"width": 375, "height": 740}, "has_touch": True},

@@ -15,7 +15,7 @@ from irmanet.launch import job
 from irmanet.runs.mlflow.store import open_store
 from tests.harness import AUTOENCODER, IRMANET, NETWORK, kill_tree, state_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pictures")]
 
 
 @pytest.fixture(scope="module")

@@ -53,6 +53,7 @@ def content(database):
         return list(store.iterdump())
 
 
+@pytest.mark.slow
 def test_an_older_store_is_upgraded_and_kept_as_a_backup(older_store, work):
     before = content(DATABASE)
     uri = open_store(work / "outputs")
