@@ -22,6 +22,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 from irmanet.cli import main
+from irmanet.core.plugins import sources
 from irmanet.core.signals import stop_request
 from irmanet.data.image_store import ImageStore
 from tests.harness import METHODS, NETWORK, drawing
@@ -55,6 +56,9 @@ def pytest_runtest_setup(item):
 def pytest_runtest_teardown():
     if len(sys.modules) > _frozen["modules"]:  # Libraries that the product imports late.
         _freeze_imports()
+    # Once a test edits a plugin, irmanet unloads every plugin that it has read. Those in tests/ must stay.
+    for name in [name for name in sources._read if name.partition(".")[0] == "tests"]:
+        del sources._read[name]
     stop_request.received.clear()  # A test's signal must not stop the next test in this process.
 
 

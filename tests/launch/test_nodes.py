@@ -109,7 +109,7 @@ def test_a_node_unpickles_only_work_that_its_user_wrote(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_mistake_before_training_ends_every_node_with_its_message(work):
     assert list(map(finish, start_nodes(work, "train", *NETWORK, "trainer.num_node=2"))) == [1, 1]
-    message = (work / "0/log").read_text().removeprefix("irmanet: ")
+    message = (work / "0/log").read_text().partition("irmanet: ")[2]
     assert "trainer.num_node" in message
     assert (work / "1/log").read_text().endswith(f" has failed. {message}")
 

@@ -17,7 +17,7 @@ from irmanet.evaluation.class_page import ClassPage
 from irmanet.irma import Scheme, Terms
 from irmanet.models.annotator import Prediction
 from irmanet.models.retrieval import Entry
-from tests.harness import AUTOENCODER, IRMANET, kill_tree, state_of
+from tests.harness import AUTOENCODER, IRMANET, drawing, kill_tree, state_of
 from tests.runs.comparison.synthetic import answers, codes, scores_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pictures")]
@@ -58,7 +58,7 @@ def opened(browser, request, tmp_path):
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory, irmanet):
     home = tmp_path_factory.mktemp("sweep")
-    with chdir(home):
+    with chdir(home), drawing(True):
         swept = ("features=hog,raw", "scheme=directional,anatomical,irma")
         irmanet("train", "-m", *AUTOENCODER, *swept, "hydra.sweep.dir=outputs/runs/sweep")
         irmanet("report", "outputs/runs", "--measure", "accuracy")
