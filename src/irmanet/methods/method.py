@@ -149,6 +149,8 @@ class TrainingTask:
         augment: nn.Module | None = None,
         labelled: bool = True,
         sampling: Sampling = "shuffled",
+        mixup: float = 0.0,
+        cutmix: float = 0.0,
     ) -> RadiographDataModule:
         """Build the DataModule for ``rows``. If they hold several copies of the data set, train on all."""
         train, val = (self.labelled(part) if labelled else part for part in (self.train, self.val))
@@ -162,6 +164,8 @@ class TrainingTask:
             batch_size=batch_size,
             seed=derive_seed(self.seed, stage, self.start is not None),
             augment=augment,
+            mixup=mixup,
+            cutmix=cutmix,
             limit=self.length.most_batches,
             accumulate=self.length.accumulate_grad_batches,
             overfit=bool(self.length.overfit_batches),

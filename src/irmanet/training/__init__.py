@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 __all__ = ["Autoencoder", "Classifier", "MLPHead", "RadiographDataModule", "RadiographDataset"]
 
 if TYPE_CHECKING:
-    from irmanet.training.datamodule import RadiographDataModule, RadiographDataset
+    from irmanet.training.datamodule import RadiographDataModule
+    from irmanet.training.loaders import RadiographDataset
     from irmanet.training.modules import Autoencoder, Classifier, MLPHead
 else:
 
@@ -14,7 +15,7 @@ else:
         # Loading Lightning takes seconds, which reading a run's curves should not pay.
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = "datamodule" if name.startswith("Radiograph") else "modules"
+        module = {"RadiographDataModule": "datamodule", "RadiographDataset": "loaders"}.get(name, "modules")
         return getattr(import_module(f"{__name__}.{module}"), name)
 
     def __dir__() -> list[str]:

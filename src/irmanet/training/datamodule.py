@@ -1,18 +1,18 @@
-"""The DataModule that ``irmanet train`` and a user's own Trainer share, and a Dataset of one split."""
+"""The DataModule that ``irmanet train`` and a user's own Trainer share."""
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import torch
-from pytorch_lightning import LightningDataModule, LightningModule, Trainer
-from torch import Tensor, distributed, nn
-from torch.utils.data import DataLoader, Dataset, default_collate
+from pytorch_lightning import LightningDataModule, LightningModule
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, default_collate
 
 from irmanet.core import environment
 from irmanet.core.fingerprints import derive_seed
@@ -25,6 +25,7 @@ from irmanet.irma import Scheme
 from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.cache import InputCache
 from irmanet.models.inputs.features import FeatureSettings, FeatureVectors, GivenVectors, PrecomputedFeatures
+from irmanet.models.inputs.mixing import Mixing
 from irmanet.models.inputs.prepare import InputSettings, Prepare, SquareImages
 from irmanet.models.targets import (
     class_numbers,
@@ -35,11 +36,11 @@ from irmanet.models.targets import (
     with_targets,
 )
 from irmanet.ops import to_unit
-from irmanet.training.batches import Draw, Rows, count_batches, evaluation_draws, restoring_generators, send
+from irmanet.training.batches import Draw, Rows, count_batches, restoring_generators, send
+from irmanet.training.loaders import Loader, RadiographDataset, TrainingLoader, running_trainer
 
 Batch = tuple[Tensor, Tensor]
 Sampling = Literal["shuffled", "balanced"]
-Subset = Literal["train", "val", "test", "predict"]
 
 IGNORED = -100  # The target of an image that has none of the classes. torch's losses ignore this number.
 
@@ -74,6 +75,9 @@ class RadiographDataModule(LightningDataModule):
         sampling: ``shuffled`` draws each image once an epoch, and ``balanced`` each class equally often.
         mirror: Whether to mirror half of the training images whose IRMA code says what their mirror image
             shows, and to change their targets to match.
+        mixup: The alpha of mixup, or 0 for none. A mixed image has the target of one of its two sources,
+            drawn by their shares, so any loss is right on average. A ``Classifier`` weighs both targets.
+        cutmix: The alpha of CutMix, likewise. With both, each batch gets one of them.
         unlabelled: Whether training and validation include unlabelled images, with the target -100.
         fold: Which fold to serve, from 1 to ``split.folds``.
         seed: The seed of the order and the augmentation. None takes that of ``seed_everything``, or else 0.
@@ -106,6 +110,8 @@ class RadiographDataModule(LightningDataModule):
         batch_size: int = 32,
         sampling: Sampling = "shuffled",
         mirror: bool = False,
+        mixup: float = 0.0,
+        cutmix: float = 0.0,
         unlabelled: bool = False,
         fold: int = 1,
         seed: int | None = None,
@@ -119,8 +125,9 @@ class RadiographDataModule(LightningDataModule):
             raise IrmanetError(
                 f"batch_size={batch_size} is too small for batch normalisation. Use 2 or more."
             )
-        if mirror and not isinstance(inputs, InputSettings):
-            raise IrmanetError("mirror=True needs images, not feature vectors. Leave it out.")
+        for name, value in {"mirror": mirror, "mixup": mixup, "cutmix": cutmix}.items():
+            if value and not isinstance(inputs, InputSettings):
+                raise IrmanetError(f"{name}={value} needs images, not feature vectors. Leave it out.")
         data, scheme = matched(data, scheme, split.balance_on)
         root = Path(cache_root).expanduser().resolve()
         table = inputs.file if isinstance(inputs, PrecomputedFeatures) else None
@@ -148,13 +155,15 @@ class RadiographDataModule(LightningDataModule):
             batch_size=batch_size,
             seed=seed,
             augment=steps,
+            mixup=mixup,
+            cutmix=cutmix,
             sampling=sampling,
             mirror_targets=class_numbers(mirrors, classes, chosen.test) if any(mirrors) else None,
             classes=classes,
             scheme=scheme,
         )
         self.test = chosen.test[[labels[at] is not None for at in chosen.test]]
-        self.predict, self._extras = chosen.test, extras
+        self.predict, self.extras = chosen.test, extras
 
     @classmethod
     def from_overrides(cls, *overrides: str, config_dir: str | Path | None = None, **arguments: Any) -> Self:
@@ -191,7 +200,7 @@ class RadiographDataModule(LightningDataModule):
         """
         datamodule = cls.__new__(cls)
         datamodule._serve(Rows(rows, keep_on_gpu=True), targets, train, val, **options)
-        datamodule._is_stage = True
+        datamodule.is_stage = True
         return datamodule
 
     def _serve(
@@ -204,6 +213,8 @@ class RadiographDataModule(LightningDataModule):
         batch_size: int,
         seed: int | None,
         augment: nn.Module | None = None,
+        mixup: float = 0.0,
+        cutmix: float = 0.0,
         sampling: Sampling = "shuffled",
         mirror_targets: np.ndarray | None = None,
         classes: Sequence[str] = (),
@@ -225,8 +236,9 @@ class RadiographDataModule(LightningDataModule):
         self.train, self.val, self.test, self.predict = train, val, val[:0], val[:0]
         self.classes, self.scheme = list(classes), scheme
         self.batch_size, self.seed, self.sampling, self.augment = batch_size, seed, sampling, augment
+        self._mixing = Mixing(mixup, cutmix) if mixup or cutmix else None
         self._limit, self.accumulate, self._overfit = limit, accumulate, overfit
-        self._is_stage, self._extras, self._passes = False, nn.Module(), 0
+        self.is_stage, self.extras, self.passes = False, nn.Module(), 0
         self._agreed_seed: int | None = None
 
     @property
@@ -249,17 +261,17 @@ class RadiographDataModule(LightningDataModule):
         """The optimiser's steps in an epoch, before a limit or accumulation set in your own Trainer."""
         return math.ceil(self.batches_per_epoch / self.accumulate)
 
-    def train_dataloader(self) -> "_Loader":
+    def train_dataloader(self) -> Loader:
         """Return augmented batches of the training images, in a new order with each epoch."""
-        return _TrainingLoader(self)
+        return TrainingLoader(self)
 
-    def val_dataloader(self) -> "_Loader":
+    def val_dataloader(self) -> Loader:
         """Return batches of the validation images, in order."""
-        return _Loader(self, "val")
+        return Loader(self, "val")
 
-    def test_dataloader(self) -> "_Loader":
+    def test_dataloader(self) -> Loader:
         """Return batches of the labelled test images, in order."""
-        return _Loader(self, "test")
+        return Loader(self, "test")
 
     def predict_dataloader(self) -> DataLoader[Batch]:
         """Return batches of all test images, in the order of ``split.test``.
@@ -267,7 +279,7 @@ class RadiographDataModule(LightningDataModule):
         A module without a ``predict_step`` of its own gets no targets, since Lightning would pass them
         to ``forward``. Under DDP, a ``BasePredictionWriter`` gets each image's index in ``split.test``.
         """
-        trainer = self._running_trainer
+        trainer = running_trainer(self)
         bare = trainer and type(trainer.lightning_module).predict_step is LightningModule.predict_step
         dataset = RadiographDataset(self, "predict")
         return DataLoader(dataset, batch_size=self.batch_size, collate_fn=_without_targets if bare else None)
@@ -295,11 +307,6 @@ class RadiographDataModule(LightningDataModule):
         seed = self._agreed_seed if self.seed is None else self.seed
         return int(os.environ.get("PL_GLOBAL_SEED", "0")) if seed is None else seed
 
-    @property
-    def _running_trainer(self) -> Trainer | None:
-        """The Trainer while it runs. ``trainer`` stays set afterwards."""
-        return self.trainer if self.trainer and self.trainer.state.status == "running" else None
-
     def draws(self, epoch: int, start: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Draw]:
         """Yield one process's share of an epoch's batches, from batch ``start`` on."""
         rng = np.random.default_rng(derive_seed(self._seed, 0 if self._overfit else epoch))
@@ -315,7 +322,7 @@ class RadiographDataModule(LightningDataModule):
             yield Draw(share, derive_seed(self._seed, epoch, step, rank))
 
     def load(self, draw: Draw, device: torch.device) -> Batch:
-        """Send a batch to the device and scale it. In training, seed the generators and augment it."""
+        """Send a batch to the device and scale it. In training, seed the generators, augment and mix it."""
         inputs, targets = self.storage.take(draw.positions, device), self.targets[draw.positions]
         if self.mirror_targets is not None and draw.seed is not None:
             twins = self.mirror_targets[draw.positions]
@@ -328,6 +335,8 @@ class RadiographDataModule(LightningDataModule):
             seed_generators(draw.seed)
             if self.augment is not None:
                 inputs = self.augment(inputs)
+            if self._mixing:
+                return self._mixing(inputs, targets, partial(send, device=device))
         return inputs, send(targets, device)
 
     def sample(self, images: int, device: torch.device) -> Iterator[Batch]:
@@ -344,127 +353,6 @@ class RadiographDataModule(LightningDataModule):
         )
 
     __str__ = __repr__
-
-
-class RadiographDataset(Dataset[Batch]):
-    """One split of a ``RadiographDataModule`` as a map-style Dataset, for your own DataLoader.
-
-    An item is ``(input, target)`` as in the DataModule's batches, but not augmented. Worker processes map
-    the cache's file instead of receiving a copy of it.
-
-    Args:
-        datamodule: The DataModule that has read, split and cached the data.
-        split: Which of its images to serve: ``train``, ``val``, ``test``, or ``predict`` for all test
-            images, unlabelled ones too.
-        transform: A function to apply to each input.
-
-    Attributes:
-        classes: The names of the classes, or of the labels.
-        targets: Each item's target, as a sampler may need them.
-        positions: Each item's position in ``datamodule.dataset.records``, which has its id and path.
-    """
-
-    def __init__(
-        self,
-        datamodule: RadiographDataModule,
-        split: Subset = "train",
-        transform: Callable[[Tensor], Tensor] | None = None,
-    ) -> None:
-        if split not in get_args(Subset):
-            raise IrmanetError(f"split={split!r} is none of train, val, test and predict.")
-        self.positions: np.ndarray = getattr(datamodule, split)
-        self.classes, self.targets = datamodule.classes, datamodule.targets[self.positions]
-        self.transform, self._rows = transform, Rows(datamodule.rows, keep_on_gpu=False)
-
-    def __len__(self) -> int:
-        return len(self.positions)
-
-    def __getitem__(self, index: int) -> Batch:
-        item = to_unit(torch.tensor(self._rows.array[self.positions[index]]))
-        return item if self.transform is None else self.transform(item), torch.tensor(self.targets[index])
-
-
-class _Loader:
-    """An iterable of one split's batches, which are on the device of a running Trainer.
-
-    It is no DataLoader, so that Lightning puts in no DistributedSampler, which would repeat images.
-    """
-
-    def __init__(self, datamodule: RadiographDataModule, split: Subset) -> None:
-        self.datamodule, self.dataset = datamodule, RadiographDataset(datamodule, split)
-
-    @property
-    def batch_size(self) -> int:
-        return self.datamodule.batch_size
-
-    def __len__(self) -> int:
-        return len(self._draws())
-
-    def __iter__(self) -> Iterator[Batch]:
-        for draw in self._draws():
-            yield self.datamodule.load(draw, self._device)
-
-    def _draws(self) -> list[Draw]:
-        share = (0, 1) if self.datamodule._is_stage else self._share
-        return evaluation_draws(self.dataset.positions, self.batch_size, *share)
-
-    @property
-    def _device(self) -> torch.device:
-        trainer = self.datamodule._running_trainer
-        return trainer.strategy.root_device if trainer else torch.device("cpu")
-
-    @property
-    def _share(self) -> tuple[int, int]:
-        """This process's rank, and the number of processes that divide each batch."""
-        if trainer := self.datamodule._running_trainer:
-            return trainer.global_rank, trainer.world_size
-        if not self.datamodule.trainer and distributed.is_available() and distributed.is_initialized():
-            return distributed.get_rank(), distributed.get_world_size()
-        return 0, 1
-
-
-class _TrainingLoader(_Loader):
-    """The training batches. After resuming it yields the epoch's rest, but has the full length."""
-
-    def __init__(self, datamodule: RadiographDataModule) -> None:
-        super().__init__(datamodule, "train")
-        self._epoch: int | None = None
-
-    def __len__(self) -> int:
-        return self.datamodule.batches_per_epoch
-
-    def __iter__(self) -> Iterator[Batch]:
-        # A generator, since Lightning asks for the iterator before it has settled its counters.
-        data, device, trainer = self.datamodule, self._device, self.datamodule._running_trainer
-        if trainer and trainer.train_dataloader is not self:
-            trainer = None  # A callback is looking at the batches.
-        data._extras.to(device)
-        for draw in data.draws(*self._place(trainer), *self._share):
-            with nullcontext() if trainer and data._is_stage else restoring_generators():
-                batch = data.load(draw, device)
-            yield batch
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self._epoch}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._epoch = state.get("epoch")
-
-    def _place(self, trainer: Trainer | None) -> tuple[int, int]:
-        """Return the epoch to draw and its next batch, for the Trainer that this loader feeds, if any."""
-        data = self.datamodule
-        if not trainer:
-            data._passes += 1
-            return data._passes - 1, 0
-        if data._is_stage:
-            epoch, step = divmod(trainer.global_step, data.steps_per_epoch)
-            return epoch, step * data.accumulate
-        start = (trainer.fit_loop.epoch_loop.batch_idx + 1) % int(trainer.num_training_batches)
-        # Lightning counts an epoch that max_steps cut short as done, and still resumes with its rest.
-        if not start or self._epoch is None:
-            overfits = trainer.overfit_batches  # type: ignore[attr-defined]
-            self._epoch = 0 if overfits else trainer.current_epoch
-        return self._epoch, start
 
 
 def _without_targets(items: list[Batch]) -> Tensor:

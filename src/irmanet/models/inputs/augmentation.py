@@ -167,7 +167,8 @@ class AugmentSettings(Settings):
                     raise registry.error(
                         choice,
                         "mixes the images of a batch, but their labels would not be mixed. Leave it out. "
-                        "A step of augment.extra must change each image by itself.",
+                        "A step of augment.extra must change each image by itself. In fine-tuning, "
+                        "recipe.mixup=0.2 or recipe.cutmix=1 mixes the images with their labels.",
                     )
                 if mirrors and probe.mirrors_images():
                     raise registry.error(
