@@ -1,4 +1,4 @@
-"""The input of whole views and the exposed field, and the field's augmentation for training."""
+"""Inputs that show the exposed field, and the field's augmentation for training."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from irmanet import ops
-from irmanet.models.inputs.prepare import Layer, Prepare, each_to_square
+from irmanet.models.inputs.prepare import InputSettings, Layer, Prepare, SquareImages, each_to_square
 from irmanet.ops.constants import Constants
 from irmanet.ops.field import FIELD_SEARCH
 from irmanet.ops.geometry import Padding, to_square, to_square_of_each
@@ -44,19 +44,63 @@ class _Field(NamedTuple):
         return cls(rows, columns, black / 255, max(white, black + 1) / 255)
 
     def cut_from(self, images: Tensor) -> Tensor:
-        return ((images[..., self.rows, self.columns] - self.black) / (self.white - self.black)).clamp(0, 1)
+        cut = ops.to_unit(images[..., self.rows, self.columns])
+        return ((cut - self.black) / (self.white - self.black)).clamp(0, 1)
 
 
-class ViewsAndField(Prepare):
+class _FindsFields(Prepare):
+    """A ``Prepare`` that stores the constants with which it finds and stretches the exposed field."""
+
+    field_search = FIELD_SEARCH
+    stretch = Stretch(clipped=0.01)
+
+    def _boxes(self, images: Sequence[Tensor]) -> list[list[float]]:
+        search = self.field_search
+        return ops.exposed_field(each_to_square(images, "squash", search.side), search).tolist()
+
+
+class SquareFields(SquareImages, _FindsFields):
+    """Like ``SquareImages``, but of the exposed field alone, with each layer's contrast stretched.
+
+    The field is found in the first layer.
+    """
+
+    def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
+        boxes, channels = self._boxes([stack[:1] for stack in stacks]), []
+        for at, padding in enumerate(self.paddings):
+            pairs = zip(stacks, boxes, strict=True)
+            fields = [self._cut(stack[at : at + 1], stack[at], box) for stack, box in pairs]
+            channels.append(each_to_square(fields, padding, self.size))
+        return ops.to_bytes(torch.cat(channels, dim=1))
+
+    def unrounded(self, layers: Tensor, original: Tensor) -> Tensor:
+        stack = [layer.apply(original[None], self.filters)[0] for layer in self.layers]
+        (box,), channels = (
+            self._boxes(stack[:1]),
+            zip(layers.split(1, dim=1), stack, self.paddings, strict=True),
+        )
+        return torch.cat(
+            [to_square(self._cut(one, levels, box), padding, self.size) for one, levels, padding in channels],
+            1,
+        )
+
+    def _cut(self, images: Tensor, levels: Tensor, box: Sequence[float]) -> Tensor:
+        """Cut the box out of ``images``, and stretch it as the grey levels of ``levels`` need."""
+        return _Field.of(levels, box, self.stretch.clipped).cut_from(images)
+
+
+def square_input(settings: InputSettings, size: int) -> SquareImages:
+    """Return the ``Prepare`` that makes this input, at this size."""
+    return (SquareFields if settings.field else SquareImages)(settings.channels(), settings.paddings, size)
+
+
+class ViewsAndField(_FindsFields):
     """``(B, C, size, size)`` bytes: each layer made square, and then the exposed field, padded with black.
 
     Args:
         negatives: Whether the same views of the inverted radiograph follow. Their padding stays black,
             so they cannot be made by inverting the padded views.
     """
-
-    field_search = FIELD_SEARCH
-    stretch = Stretch(clipped=0.01)
 
     def __init__(
         self, layers: list[dict[str, Any]], paddings: Sequence[Padding], size: int, negatives: bool
@@ -104,9 +148,7 @@ class ViewsAndField(Prepare):
         return torch.cat([view(at, negative) for negative in signs for at in range(len(whole) + 1)], dim=1)
 
     def _fields(self, originals: Sequence[Tensor]) -> list[_Field]:
-        search = self.field_search
-        small = each_to_square(originals, "squash", search.side)
-        pairs = zip(originals, ops.exposed_field(small, search).tolist(), strict=True)
+        pairs = zip(originals, self._boxes(originals), strict=True)
         return [_Field.of(original, box, self.stretch.clipped) for original, box in pairs]
 
 
