@@ -3,6 +3,7 @@ model:
   method: discriminant
   name: vit_small_patch14_dinov2.lvd142m # Any of timm.list_models(). It stays frozen.
   pretrained: true
+  args: {} # For timm.create_model.
   backbone: null # A `_target_` of your own, which counts instead of name and taps.
   init: null # A run or a file of weights to use.
   allow_overlap: false # Whether that run may have seen the test and validation images.

@@ -36,6 +36,7 @@ from irmanet.training.stages import Stage, StageRunner
 
 _EPOCHS_PER_DECAY = 2
 _TRIAL_STEPS = 100
+_SECOND_PHASE_KEYS = ("head.lr_scale", "layer_decay", "freeze", "lora_rank", "ema")
 
 
 class NetworkSettings(Network):
@@ -52,6 +53,7 @@ class HeadPhase(Settings):
     steps: NonNegativeInt
     lr: PositiveFloat
     schedule: Choice
+    lr_scale: PositiveFloat
 
 
 class Recipe(Settings):
@@ -65,9 +67,15 @@ class Recipe(Settings):
     optimiser: Choice
     lr: PositiveFloat
     schedule: Choice
+    layer_decay: float = Field(gt=0, le=1)
+    freeze: NonNegativeInt
+    lora_rank: NonNegativeInt
+    ema: Fraction
     weight_decay: NonNegativeFloat
     batch_size: int = Field(ge=2)
     label_smoothing: Fraction
+    mixup: NonNegativeFloat
+    cutmix: NonNegativeFloat
     balance: float = Field(ge=0, le=1)
     hierarchy: NonNegativeFloat
     mirror: bool | Literal["auto"]
@@ -115,6 +123,7 @@ class FineTuning(Method):
             unused += ["trainer.max_epochs", "trainer.max_steps"]
         if not self._fine_tunes(length):
             unused += ["recipe.lr", "recipe.schedule", "trainer.patience", "trainer.keep"]
+            unused += [f"recipe.{key}" for key in _SECOND_PHASE_KEYS]
             unused += ["augment"] if self.recipe.head.cached else []
         return unused
 
@@ -274,7 +283,7 @@ class FineTuning(Method):
 
     def second_phase(self, batches: RadiographDataModule, length: Length) -> Optimisation:
         optimisation = self._optimisation(self.recipe, length.steps(batches), self._decay_every(batches))
-        return replace(optimisation, patience=length.patience, keep=length.keep)
+        return replace(optimisation, patience=length.patience, keep=length.keep, ema=self.recipe.ema)
 
     def _decay_every(self, batches: RadiographDataModule) -> int:
         return max(1, _EPOCHS_PER_DECAY * len(batches.train) // (self.recipe.batch_size * batches.accumulate))

@@ -27,6 +27,7 @@ class Network(Settings):
 
     name: str
     pretrained: bool
+    args: dict[str, Any]
     backbone: str | dict[str, Any] | None
     init: Location | None
     allow_overlap: bool
@@ -95,8 +96,7 @@ class Network(Settings):
         if self.custom is not None or self.weight_digests():
             self._try(size, taps, field_size)
         else:  # A sweep's jobs mostly share the network.
-            network = Network(**self.model_dump(include=set(Network.model_fields)))
-            _try_once(network, size, taps, field_size)
+            _try_once(self.model_dump_json(include=set(Network.model_fields)), size, taps, field_size)
 
     @property
     def _init_file(self) -> Path | None:
@@ -138,4 +138,6 @@ class Network(Settings):
         return self.timm_name if self.custom is None else name_of(self.custom)
 
 
-_try_once = lru_cache(Network._try)
+@lru_cache
+def _try_once(settings: str, size: int, taps: tuple[int, ...] | None, field_size: int | None) -> None:
+    Network.model_validate_json(settings)._try(size, taps, field_size)

@@ -65,6 +65,14 @@ _ADDED = {
     "scheme.empty": _Added(None, {"scheme.name": "multilabel"}),
     "scheme.positive": _Added(None, {"scheme.name": "column"}),
     "model.module": _Added(None, {"model.method": ("finetuning", "autoencoder")}),
+    "model.args": _Added({}, _HAS_BACKBONE),
+    "recipe.head.lr_scale": _Added(1.0),
+    "recipe.layer_decay": _Added(1.0),
+    "recipe.freeze": _Added(0),
+    "recipe.lora_rank": _Added(0),
+    "recipe.ema": _Added(0.0),
+    "recipe.mixup": _Added(0.0),
+    "recipe.cutmix": _Added(0.0),
 }
 
 

@@ -96,6 +96,7 @@ class Optimisation:
         lr_key: The config key that sets ``lr``, for messages.
         patience: Stop after this many validations without a lower loss.
         keep: Which weights to end on: the last step's, or those with the lowest validation loss.
+        ema: The decay of the moving average of the weights. 0 keeps no average.
     """
 
     lr: float
@@ -107,6 +108,7 @@ class Optimisation:
     lr_key: str = "lr"
     patience: int | None = None
     keep: Keep = "last"
+    ema: float = 0.0
 
     def build(self, parameters: Iterable[nn.Parameter], fused: bool = True) -> Optimizer:
         """Build the optimiser of the unfrozen parameters. Biases and normalisation get no weight decay."""
