@@ -119,7 +119,10 @@ class RunConfig(Settings):
         """The values that have an effect on this job, given the others."""
         unused = list(self.method.unused_keys(self.trainer))
         if not self.method.main_stages:
-            unused += [f"trainer.{key}" for key, _ in self.trainer if key not in _WITHOUT_TRAINING]
+            used = list(_WITHOUT_TRAINING)
+            # A frozen backbone predicts in this precision. `auto` stays out of the job's fingerprint.
+            used += ["precision"] if self.method.network and self.trainer.precision != "auto" else []
+            unused += [f"trainer.{key}" for key, _ in self.trainer if key not in used]
         unused += ["trainer.limit_train_batches"] if self.trainer.overfit_batches else []
         unused += ["trainer.max_epochs"] if self.trainer.max_steps else []
         unused += ["split.validation"] if self.split.folds > 1 else ["split.refit"]
