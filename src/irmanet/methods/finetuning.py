@@ -22,7 +22,8 @@ from irmanet.models.annotator import Annotator
 from irmanet.models.backbone import Backbone
 from irmanet.models.heads import Head, LinearHead
 from irmanet.models.inputs.augmentation import AugmentSettings
-from irmanet.models.inputs.prepare import InputSettings, SquareImages
+from irmanet.models.inputs.field import square_input
+from irmanet.models.inputs.prepare import InputSettings
 from irmanet.models.losses import LOSS, ClassLoss, KnownLabels, check_loss, trial_loss
 from irmanet.models.pretrained import AuxiliaryHead
 from irmanet.training.base import TrainingModule
@@ -320,7 +321,7 @@ class FineTuning(Method):
         recipe, size = self.recipe, self._size
         # Crops are cut from a larger picture, so that they keep their detail.
         side = max(size, min(2 * size, WORKING_SIDE)) if recipe.centre < 1 or self.augment.crop else size
-        prepare = SquareImages(self.input.channels(), self.input.paddings, side)
+        prepare = square_input(self.input, side)
         task.seed_weights(BACKBONE_SEED)
         backbone = self.model.build(size, recipe.grid, recipe.centre)
         return task.annotator(prepare, backbone, self._head(backbone, len(task.classes), task.scheme))

@@ -54,6 +54,8 @@ class KeypointForest(Method):
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
         self.input.require_one_picture()
+        if self.input.field:
+            raise IrmanetError("input.field: model=forest takes whole images. Choose another input or model.")
         if self.model.descriptors < self.model.words:
             raise IrmanetError(f"model.descriptors={self.model.descriptors} is fewer than model.words.")
 

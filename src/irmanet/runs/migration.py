@@ -58,6 +58,7 @@ _ADDED = {
     "trainer.overfit_batches": _Added(0),
     # Format 3
     "trainer.num_nodes": _Added(1),
+    "input.field": _Added(False),
     "data.encoding": _Added(None, {"data.name": "table"}),
     "data.class_folders": _Added(False, {"data.name": "folder"}),
     "data.exclude": _Added(None, {"data.name": "folder"}),

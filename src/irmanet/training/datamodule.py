@@ -25,8 +25,9 @@ from irmanet.irma import Scheme
 from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.cache import InputCache
 from irmanet.models.inputs.features import FeatureSettings, FeatureVectors, GivenVectors, PrecomputedFeatures
+from irmanet.models.inputs.field import square_input
 from irmanet.models.inputs.mixing import Mixing
-from irmanet.models.inputs.prepare import InputSettings, Prepare, SquareImages
+from irmanet.models.inputs.prepare import InputSettings, Prepare
 from irmanet.models.targets import (
     class_numbers,
     log_unlearnable,
@@ -376,7 +377,7 @@ def _prepare(inputs: InputSettings | FeatureSettings) -> Prepare:
     if inputs.size is None:
         raise IrmanetError("input.size is not set, and there is no network to take it from. Give a number.")
     inputs.require_one_picture()
-    return SquareImages(inputs.channels(), inputs.paddings, inputs.size)
+    return square_input(inputs, inputs.size)
 
 
 def _augmentation(

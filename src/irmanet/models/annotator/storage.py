@@ -25,7 +25,7 @@ from irmanet.models.flags import Novelty
 from irmanet.models.forest import Forest, Projection
 from irmanet.models.heads import EncodedHead, LinearHead, Standardise
 from irmanet.models.inputs.features import FeatureVectors, GivenVectors
-from irmanet.models.inputs.field import ViewsAndField
+from irmanet.models.inputs.field import SquareFields, ViewsAndField
 from irmanet.models.inputs.keypoints import BagOfKeypoints
 from irmanet.models.inputs.prepare import SquareImages
 from irmanet.ops import true_float32
@@ -33,6 +33,7 @@ from irmanet.ops import true_float32
 # The keys are part of the stored format.
 _KINDS: dict[str, type[nn.Module]] = {
     "square_images": SquareImages,
+    "square_fields": SquareFields,
     "views_and_field": ViewsAndField,
     "feature_vectors": FeatureVectors,
     "given_vectors": GivenVectors,

@@ -21,6 +21,7 @@ from irmanet.errors import IrmanetError, first_line
 from irmanet.models.annotator.annotator import Annotator
 from irmanet.models.backbone import Backbone
 from irmanet.models.heads import LinearHead
+from irmanet.models.inputs.field import SquareFields
 from irmanet.models.inputs.prepare import SquareImages
 from irmanet.models.pretrained import LOCAL_DIR
 from irmanet.ops import true_float32
@@ -57,6 +58,9 @@ _INPUT = f"""\
 `transform` takes an RGB picture of the radiograph, upright and with bone white. It agrees with irmanet up to
 resampling, which can tip a close call: irmanet scales in steps, first to at most {WORKING_SIDE} pixels.
 """
+_FIELD_STEP = (
+    "exposed_field: crop to its box, and stretch the contrast until {:.0%} is black and as much white"
+)
 _STEPS = "This model also needs these steps on that grey image, before `transform`:\n\n"
 
 
@@ -216,5 +220,6 @@ def _input_note(annotator: Annotator, backbone: Backbone) -> str:
     keys = {"clahe": "clahe_limit", "nlmeans": "nlmeans_strength"}
     settings = "".join(f", {key}={strengths[name]}" for name, key in keys.items() if name in strengths)
     steps = [f"Layered({[layer.name for layer in prepare.layers]}{settings})"] if settings else []
+    steps += [_FIELD_STEP.format(prepare.stretch.clipped)] if isinstance(prepare, SquareFields) else []
     steps += [f"PadToSquare({prepare.paddings[0]!r})"] if prepare.paddings[0] != "squash" else []
     return _INPUT + (_STEPS + "".join(f"    irmanet.ops.{step}\n" for step in steps) if steps else "")

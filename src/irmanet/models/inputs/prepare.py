@@ -66,6 +66,7 @@ class InputSettings(Settings):
 
     name: str
     layers: tuple[LayerName, ...] = Field(min_length=1, max_length=3)
+    field: bool = False
     padding: Padding | tuple[Padding, ...]
     size: int | None = Field(ge=32, le=2048)
     clahe_limit: float = Field(gt=0, le=1)
