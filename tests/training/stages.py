@@ -34,17 +34,17 @@ def classifier(body, head, loss, optimisation, auxiliary=None):
 
 
 def train_stage(folder, body=None, *, lr=0.02, epochs=8, rows=ROWS, targets=CLASSES, val=VAL, **options):
-    """Return the trained module. ``options`` are the trainer's settings, ``loss`` and ``schedule``."""
+    """Return the trained module. ``options`` are the trainer's settings, ``loss``, ``schedule``, ``ema``."""
     torch.manual_seed(0)
     head = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 2))
     loss = options.pop("loss", nn.CrossEntropyLoss())
-    schedule = options.pop("schedule", "constant")
+    recipe = {name: options.pop(name) for name in options.keys() & {"schedule", "ema"}}
     hardware = {"accelerator": "cpu", "devices": 1, "precision": "32-true", "compile": None}
     settings = TrainerSettings(
         **hardware | options, max_epochs=epochs, gradient_clip_val=None, checkpoint_seconds=120
     )
     steps = epochs * STEPS_PER_EPOCH
-    optimisation = Optimisation(lr, steps, schedule=schedule, patience=settings.patience, keep=settings.keep)
+    optimisation = Optimisation(lr, steps, patience=settings.patience, keep=settings.keep, **recipe)
     module = classifier(body or nn.Identity(), head, loss, optimisation)
     batches = RadiographDataModule.for_stage(rows, targets, TRAIN, val, batch_size=8, seed=0)
     with stop_request.listening():

@@ -18,6 +18,7 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.strategies import DDPStrategy
 
 from irmanet.core.signals import stop_request
+from irmanet.training.averaging import MovingAverage
 from irmanet.training.base import TrainingModule
 from irmanet.training.callbacks import EpochLines, KeepBest, StageProgressBar
 from irmanet.training.checkpoints import StageCheckpoint
@@ -114,6 +115,8 @@ def _callbacks(module: TrainingModule, checkpoint: StageCheckpoint, wants_bar: b
     callbacks: list[Callback] = [ExactResuming()]
     if not any(isinstance(callback, ProgressBar) for callback in users):
         callbacks.append((StageProgressBar if wants_bar else EpochLines)(module.stage))
+    if module.optimisation.ema:
+        callbacks.append(MovingAverage(module.optimisation.ema))
     callbacks += [*users, checkpoint]
     callbacks += [RestoreUnaveraged(callback) for callback in users if isinstance(callback, WeightAveraging)]
     patience, restore = module.optimisation.patience, module.optimisation.keep == "best"
