@@ -46,7 +46,7 @@ class Mixing:
 
         if not (mixup >= 0 and cutmix >= 0):
             raise IrmanetError(f"mixup={mixup} and cutmix={cutmix} must both be 0 or more.")
-        alphas = {v2.MixUp: mixup, v2.CutMix: cutmix}
+        alphas = {v2.MixUp: float(mixup), v2.CutMix: float(cutmix)}
         self._transform = v2.RandomChoice([kind(alpha=alpha) for kind, alpha in alphas.items() if alpha])
 
     def __call__(
