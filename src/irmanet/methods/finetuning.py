@@ -37,6 +37,7 @@ from irmanet.training.stages import Stage, StageRunner
 
 _EPOCHS_PER_DECAY = 2
 _TRIAL_STEPS = 100
+_MIXING = {"mixup", "cutmix"}
 _SECOND_PHASE_KEYS = ("head.lr_scale", "layer_decay", "freeze", "lora_rank", "ema")
 
 
@@ -125,7 +126,7 @@ class FineTuning(Method):
         if not self._fine_tunes(length):
             unused += ["recipe.lr", "recipe.schedule", "trainer.patience", "trainer.keep"]
             unused += [f"recipe.{key}" for key in _SECOND_PHASE_KEYS]
-            unused += ["augment"] if self.recipe.head.cached else []
+            unused += ["augment", "recipe.mixup", "recipe.cutmix"] if self.recipe.head.cached else []
         return unused
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
@@ -232,9 +233,8 @@ class FineTuning(Method):
             on_images = not (frozen and recipe.head.cached)
             features = None if on_images else frozen_features(runner, backbone, images, key)
             body, rows = (backbone, images) if features is None else (nn.Identity(), features.numpy())
-            batches = task.batches(
-                rows, recipe.batch_size, name, augment if on_images else None, sampling=self.sampling
-            )
+            changes = {"augment": augment, **recipe.model_dump(include=_MIXING)} if on_images else {}
+            batches = task.batches(rows, recipe.batch_size, name, sampling=self.sampling, **changes)
             optimisation = self.first_phase(batches) if frozen else self.second_phase(batches, task.length)
             parts = {
                 "body": body,

@@ -18,6 +18,7 @@ from irmanet.models.annotator.calibration import HeldOut, calibrate
 from irmanet.models.flags import Novelty
 from irmanet.models.heads import Head
 from irmanet.models.inference import infer
+from irmanet.models.inputs.mixing import major_targets, mixed_loss
 from irmanet.models.losses import ClassLoss, build_label_loss, build_loss
 from irmanet.models.pretrained import AuxiliaryHead
 from irmanet.models.retrieval import NO_CLASS, Ranking
@@ -114,7 +115,8 @@ class Labeller(TrainingModule):
         Args:
             inputs: A batch as ``forward`` takes it.
             targets: ``(B,)`` class numbers or, with several labels, ``(B, num_classes)`` of 1, 0 and -1
-                for unknown.
+                for unknown. With mixup or CutMix, an image has the target of one of its two sources, drawn
+                by their shares. Pass this tensor on as it is, and the loss weighs both sources' targets.
 
         Returns:
             ``embeddings``, ``logits``, and the scalar ``loss``, which includes any auxiliary loss.
@@ -128,11 +130,11 @@ class Labeller(TrainingModule):
             layer = self.body.get_submodule(auxiliary.tapped)
             with layer.register_forward_hook(lambda *call: seen.update(maps=call[-1])):
                 embeddings, logits = self._embed_and_classify(inputs)
-            early = auxiliary.weight * self.loss(auxiliary.layers(seen["maps"]).float(), targets)
-            losses = self.loss(logits.float(), targets) + early
+            early = auxiliary.weight * mixed_loss(self.loss, auxiliary.layers(seen["maps"]).float(), targets)
+            losses = mixed_loss(self.loss, logits.float(), targets) + early
         else:
             embeddings, logits = self._embed_and_classify(inputs)
-            losses = self.loss(logits.float(), targets)
+            losses = mixed_loss(self.loss, logits.float(), targets)
         if not self.training and self.val_weights is not None and targets.ndim == 1:
             losses = losses * self.val_weights[targets]
         return {"loss": losses.mean(), "embeddings": embeddings, "logits": logits}
@@ -162,6 +164,7 @@ class Labeller(TrainingModule):
         return metrics
 
     def _compared(self, step: Tensors, inputs: Tensor, targets: Tensor) -> Batch | None:
+        targets = major_targets(targets)
         return (self._probabilities(step["logits"].detach()), targets) if "logits" in step else None
 
     def _probabilities(self, logits: Tensor) -> Tensor:

@@ -152,6 +152,7 @@ def datamodule_arguments(overrides: Sequence[str], config_dir: Path | None) -> I
     if isinstance(method, FineTuning):
         inputs = method.input.model_copy(update={"size": method.input.size or method.model.native_size()})
         arguments |= {"inputs": inputs, "augment": method.augment, "batch_size": method.recipe.batch_size}
+        arguments |= {"mixup": method.recipe.mixup, "cutmix": method.recipe.cutmix}
     elif not isinstance(method, Autoencoding):
         raise IrmanetError(
             "This model trains no network, so it takes no batches. Leave it out for images, or use "
