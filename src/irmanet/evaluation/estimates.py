@@ -15,10 +15,11 @@ from irmanet.data.patients import names_patients
 from irmanet.data.records import Record, columns_in
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.intervals import Estimate
-from irmanet.evaluation.metrics import OneClass, describe_metrics, error_name, image_error
+from irmanet.evaluation.metrics import OneClass, describe_metrics
 from irmanet.evaluation.scores import Scores
 from irmanet.evaluation.statistics import ImageMean, Jackknife, Statistic, renumbered, statistics_of
 from irmanet.irma import Scheme
+from irmanet.irma.error import error_name, image_error
 from irmanet.irma.schemes import ROW_SEPARATOR
 
 MOST_SUBGROUPS = 200

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from irmanet.errors import IrmanetError, first_few
-from irmanet.irma import Scheme, axis_error, irma_error
+from irmanet.irma import Scheme, irma_error
 from irmanet.irma.code import WILDCARD
+from irmanet.irma.error import error_name, image_error
 from irmanet.irma.schemes import AXIS_SCHEMES, positive_class
 
 PRECISION_RANKS = (1, 5, 10)
@@ -25,22 +26,6 @@ _CURVE_POINTS = 300
 # Only a split scored for a positive class has this metric. Earlier releases stored only macro means.
 PREVALENCE = "prevalence"
 _MACRO = "macro_"
-
-
-def error_name(scheme: Scheme, wildcards: bool = False) -> str | None:
-    """Return the name of the scheme's hierarchical error metric, or None if it has no hierarchy."""
-    if not scheme.axes:
-        return None
-    if wildcards:
-        return "wildcard_axis_error" if scheme.axis else "wildcard_error"
-    return "axis_error" if scheme.axis else "irma_error"
-
-
-def image_error(scheme: Scheme, truth: str, prediction: str) -> float:
-    """The hierarchical error of one image, or just 0 or 1 where the classes have no hierarchy."""
-    if not scheme.axes:
-        return float(truth != prediction)
-    return axis_error(scheme.axis, truth, prediction) if scheme.axis else irma_error(truth, prediction)
 
 
 def match_error(code: str, match: str | None) -> float:

@@ -11,10 +11,11 @@ from irmanet.core.files import write_csv
 from irmanet.data.drawing import RIGHT, WRONG, Tile, as_picture, contact_sheet, pixels_or_blank, save_picture
 from irmanet.evaluation.answers import ALL_UNKNOWN, PATIENT_GROUPS, PREDICTIONS
 from irmanet.evaluation.class_page import ClassPage, LabelPage
-from irmanet.evaluation.metrics import MACRO_MEANS, ClassMetrics, agrees, image_error
+from irmanet.evaluation.metrics import MACRO_MEANS, ClassMetrics, agrees
 from irmanet.evaluation.plots import confusion_matrix, draw_curves, draw_label_errors, draw_reliability
 from irmanet.evaluation.scores import ScoredImage, Scores
 from irmanet.irma import Scheme, Terms
+from irmanet.irma.error import image_error
 from irmanet.irma.schemes import LABEL_SEPARATOR
 
 PICTURES = "pictures"  # Everything that shows a radiograph is in this folder, and nothing else is.

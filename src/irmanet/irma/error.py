@@ -44,6 +44,22 @@ def irma_error(true: str, predicted: str) -> float:
     return sum(map(axis_error, AXES, split_code(true), split_code(predicted))) / len(AXES)
 
 
+def error_name(scheme: Scheme, wildcards: bool = False) -> str | None:
+    """Return the name of the scheme's hierarchical error metric, or None if it has no hierarchy."""
+    if not scheme.axes:
+        return None
+    if wildcards:
+        return "wildcard_axis_error" if scheme.axis else "wildcard_error"
+    return "axis_error" if scheme.axis else "irma_error"
+
+
+def image_error(scheme: Scheme, truth: str, prediction: str) -> float:
+    """The hierarchical error of one image, or just 0 or 1 where the classes have no hierarchy."""
+    if not scheme.axes:
+        return float(truth != prediction)
+    return axis_error(scheme.axis, truth, prediction) if scheme.axis else irma_error(truth, prediction)
+
+
 class Decoder:
     """Chooses the most likely class, or the code with the least expected IRMA error.
 

@@ -13,7 +13,8 @@ from irmanet.core.settings import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, R
 from irmanet.core.signals import stop_request
 from irmanet.core.terminal import log, print_table
 from irmanet.errors import IrmanetError, first_few
-from irmanet.evaluation.metrics import MACRO_MEANS, PRECISION_RANKS, annotation_metrics, error_name
+from irmanet.evaluation.metrics import MACRO_MEANS, PRECISION_RANKS, annotation_metrics
+from irmanet.irma.error import error_name
 from irmanet.irma.schemes import positive_class
 from irmanet.launch.folders import changed_settings, check_job, create_run, require_same_code, take_up
 from irmanet.launch.hydra.composing import Job, Launch

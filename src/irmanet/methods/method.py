@@ -15,8 +15,8 @@ from irmanet.core.seeding import seed_generators
 from irmanet.core.settings import Settings
 from irmanet.core.tensor_files import Tensors
 from irmanet.data.dataset import DataSet
-from irmanet.evaluation.metrics import image_error
 from irmanet.irma import Scheme
+from irmanet.irma.error import image_error
 from irmanet.irma.schemes import lineages
 from irmanet.methods.network import Network
 from irmanet.models.annotator import Annotator

@@ -8,16 +8,10 @@ import numpy as np
 from irmanet.core.files import read_csv
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.answers import read_answers
-from irmanet.evaluation.metrics import (
-    MACRO_MEANS,
-    as_macro_means,
-    error_name,
-    image_error,
-    is_of_finding,
-    match_error,
-)
+from irmanet.evaluation.metrics import MACRO_MEANS, as_macro_means, is_of_finding, match_error
 from irmanet.evaluation.statistics import ImageMean, Statistic, renumbered, statistics_of
 from irmanet.irma import Scheme
+from irmanet.irma.error import error_name, image_error
 from irmanet.irma.schemes import class_named, positive_class
 from irmanet.runs.comparison.results import RunResult
 from irmanet.runs.layout import File
