@@ -13,7 +13,7 @@ from irmanet.training.lightning_internals import LateCallback
 PERCENTAGES = range(5, 100, 5)
 
 
-class TrialPruned(Exception):
+class TrialPruned(Exception):  # noqa: N818, since it is no error, and Optuna has this name.
     """A trial was stopped as hopeless. That is no failure."""
 
 
