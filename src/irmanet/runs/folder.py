@@ -72,6 +72,16 @@ class Run:
         return not (recorded := self.record.read()) or File.METRICS in recorded["files"]
 
     @property
+    def pruned(self) -> bool:
+        """Whether the run is a tuning's trial that was stopped for good, without a model."""
+        return self.state.status == "PRUNED"
+
+    @property
+    def is_over(self) -> bool:
+        """Whether there is nothing left to train."""
+        return self.finished or self.pruned
+
+    @property
     def state(self) -> RunState:
         state = RunState(**read_json(self.path / RUN_FILE, FORMAT))
         return state.model_copy(update={"status": "FINISHED"}) if self.finished else state
@@ -227,8 +237,9 @@ class Run:
             self.record.write(recorded["files"] | {File.LOG: [digest]}, names=RESERVED_NAMES)
 
     def tidy(self) -> None:
-        """Delete what only an unfinished run needs."""
-        folders = (f"{File.STAGES}/", f"{File.START}/")
+        """Delete what only a run that goes on training needs."""
+        names = (File.STAGES, File.START, *[File.CHECKPOINTS] * self.pruned)
+        folders = tuple(f"{name}/" for name in names)
         with suppress(OSError):
             files = self.written_files((*folders, File.TRACEBACK, _PREVIOUS_CHECKPOINT, *DAMAGED_CHECKPOINTS))
             delete(self.path, files, [*folders, *(f"{folder}*" for folder in folders)])
