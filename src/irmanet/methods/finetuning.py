@@ -19,11 +19,12 @@ from irmanet.methods.frozen_features import frozen_features
 from irmanet.methods.method import Fitted, Method, Sampling, TrainingTask, check_sampling
 from irmanet.methods.network import BACKBONE_SEED, Network
 from irmanet.models.annotator import Annotator
-from irmanet.models.backbone import Backbone
+from irmanet.models.backbone import Backbone, timm_name_of
 from irmanet.models.heads import Head, LinearHead
 from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.field import square_input
 from irmanet.models.inputs.prepare import InputSettings
+from irmanet.models.layers import freeze_first
 from irmanet.models.losses import LOSS, ClassLoss, KnownLabels, check_loss, trial_loss
 from irmanet.models.pretrained import AuxiliaryHead
 from irmanet.training.base import TrainingModule
@@ -38,7 +39,8 @@ from irmanet.training.stages import Stage, StageRunner
 _EPOCHS_PER_DECAY = 2
 _TRIAL_STEPS = 100
 _MIXING = {"mixup", "cutmix"}
-_SECOND_PHASE_KEYS = ("head.lr_scale", "layer_decay", "freeze", "lora_rank", "ema")
+_IMAGE_KEYS = ["augment", "recipe.mixup", "recipe.cutmix", "recipe.freeze"]
+_SECOND_PHASE_KEYS = ("head.lr_scale", "layer_decay", "lora_rank", "ema")
 
 
 class NetworkSettings(Network):
@@ -126,7 +128,7 @@ class FineTuning(Method):
         if not self._fine_tunes(length):
             unused += ["recipe.lr", "recipe.schedule", "trainer.patience", "trainer.keep"]
             unused += [f"recipe.{key}" for key in _SECOND_PHASE_KEYS]
-            unused += ["augment", "recipe.mixup", "recipe.cutmix"] if self.recipe.head.cached else []
+            unused += _IMAGE_KEYS if recipe.head.cached else []
         return unused
 
     def check(self, dataset: DataSet, length: Length, memory: int | None) -> None:
@@ -170,11 +172,18 @@ class FineTuning(Method):
         self.model.check(size)
         self.augment.check(size, len(self.input.layers))
         networks, least = AuxiliaryHead.TAPS, AuxiliaryHead.LEAST_SIZE
-        if self.recipe.auxiliary_loss and (str(self.model.architecture()) not in networks or size < least):
+        name = timm_name_of(self.model.architecture())
+        if self.recipe.auxiliary_loss and (name not in networks or size < least):
             raise IrmanetError(
                 f"The auxiliary head needs {' or '.join(networks)} at {least} pixels or more. "
                 "To train without it, set recipe.auxiliary_loss=0."
             )
+        if self.recipe.freeze:
+            freeze_first(self._trial_backbone(), self.recipe.freeze, "recipe.freeze")
+
+    def _trial_backbone(self) -> Backbone:
+        network = self.model.model_copy(update={"pretrained": False, "init": None})
+        return network.build(self._size, self.recipe.grid, self.recipe.centre)
 
     def check_module(self, dataset: DataSet, scheme: Scheme, classes: int, length: Length) -> None:
         if self.model.module is None:
@@ -184,8 +193,7 @@ class FineTuning(Method):
         bases = [Classifier] * self._sees_images(length) + [MLPHead] * on_features
         hint = " To train the head on images, set recipe.head.cached=false." * (Classifier not in bases)
         modules.require_used(bases, hint)
-        network = self.model.model_copy(update={"pretrained": False, "init": None})
-        backbone = network.build(self._size, recipe.grid, recipe.centre)
+        backbone = self._trial_backbone()
         on_images = modules.replaces(Classifier)
         loss, targets = trial_loss(recipe.loss, classes, scheme.is_multilabel)
         parts = {
@@ -224,7 +232,9 @@ class FineTuning(Method):
         )
         if task.start:
             spare.load_state_dict(modules.other_spare)
-        key = [task.cache.key(annotator.prepare), backbone.arguments, tensors_digest(backbone.state_dict())]
+        freeze_first(backbone, recipe.freeze, "recipe.freeze")
+        weights = tensors_digest(backbone.state_dict())
+        key = [task.cache.key(annotator.prepare), backbone.inference_arguments, weights]
         shaped_by = [key, task.labels_key, task.seed, recipe, self.augment, self.sampling]
         features = None
         for name in self._phases(task):
@@ -271,8 +281,10 @@ class FineTuning(Method):
             return modules.build(
                 MLPHead, parts, optimisation, in_features=backbone.width, hidden=None, **head
             )
-        network = recipe.model_dump(include={"grid", "centre", "auxiliary_loss"})
+        network = recipe.model_dump(include={"grid", "centre", "auxiliary_loss", "freeze"})
         network |= {"backbone": backbone.architecture, "size": backbone.size, "freeze_backbone": frozen}
+        if not frozen:
+            network |= {"layer_decay": recipe.layer_decay, "head_lr_scale": recipe.head.lr_scale}
         return modules.build(
             Classifier, parts, optimisation, pretrained=self.model.pretrained, **network, **head
         )
@@ -332,4 +344,4 @@ class FineTuning(Method):
 
     def _auxiliary(self, backbone: Backbone, classes: int) -> AuxiliaryHead | None:
         weight = self.recipe.auxiliary_loss
-        return AuxiliaryHead(str(backbone.architecture), classes, weight) if weight else None
+        return AuxiliaryHead(timm_name_of(backbone.architecture), classes, weight) if weight else None

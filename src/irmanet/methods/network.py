@@ -13,10 +13,11 @@ from irmanet.core.fingerprints import fingerprint
 from irmanet.core.plugins.registry import name_of
 from irmanet.core.plugins.sources import source_digests
 from irmanet.core.settings import Location, Settings
-from irmanet.errors import IrmanetError, out_of_memory
+from irmanet.errors import IrmanetError, first_line, out_of_memory
 from irmanet.models.annotator.storage import weights_file
 from irmanet.models.backbone import BACKBONE, Architecture, Backbone, timm_architecture
 from irmanet.models.pretrained import LOCAL_DIR, local_folder, look_up
+from irmanet.models.timm_arguments import check_argument
 
 BACKBONE_SEED = "trunk"  # Changing this value would change the initial weights of stored seeds.
 _USUAL_SIZE = 224
@@ -38,6 +39,13 @@ class Network(Settings):
         folder = local_folder(name) if isinstance(name, str) else None
         return f"{LOCAL_DIR}{folder.expanduser().resolve()}" if folder else name
 
+    @field_validator("args")
+    @classmethod
+    def _for_the_network_only(cls, args: dict[str, Any]) -> dict[str, Any]:
+        for name, value in args.items():
+            check_argument(name, value)
+        return args
+
     @property
     def custom(self) -> dict[str, Any] | None:
         """The config mapping of the user's own backbone class, if any."""
@@ -58,6 +66,7 @@ class Network(Settings):
 
     def unused_keys(self) -> list[str]:
         unused = [] if self.init else ["model.allow_overlap"]
+        unused += [] if self.custom is None else ["model.args"]
         return unused if self.backbone is None else [*unused, "model.name"]
 
     def native_size(self) -> int:
@@ -108,9 +117,23 @@ class Network(Settings):
         if self.custom is not None:
             BACKBONE.class_of(self.custom)
             return {"module": self.custom, "sources": source_digests(self.custom)}
-        return timm_architecture(look_up(self.timm_name))
+        return timm_architecture(look_up(self.timm_name).with_options(self.args))
 
     def _try(self, size: int, taps: tuple[int, ...] | None, field_size: int | None) -> None:
+        try:
+            self._try_as_given(size, taps, field_size)
+        except IrmanetError as error:
+            if not self.args or self.custom is not None or error.__cause__ is None:
+                raise
+            # If the network works without the arguments, they are the cause.
+            self.model_copy(update={"args": {}})._try_as_given(size, taps, field_size)
+            given = " ".join(f"model.args.{name}={value}" for name, value in self.args.items())
+            raise IrmanetError(
+                f"{self.timm_name} does not work with {given}: {first_line(error.__cause__).rstrip('.')}. "
+                "timm's docs list each network's arguments. null takes back one that a recipe sets."
+            ) from error
+
+    def _try_as_given(self, size: int, taps: tuple[int, ...] | None, field_size: int | None) -> None:
         try:
             backbone = self.build(size, taps=taps, overviews=bool(field_size)).eval()
             blank = torch.zeros(1, 1, size, size)

@@ -1,7 +1,7 @@
 """The backbone: a timm network or the user's class, without a classifier, from images to embeddings."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from irmanet.core.plugins.instantiate import TARGET, class_of, specs_in
 from irmanet.core.plugins.registry import Registry, shape_of
 from irmanet.errors import IrmanetError
 from irmanet.models.pretrained import TimmSpec, create_network, read_state_dict, transfer
+from irmanet.models.timm_arguments import for_inference
 
 BACKBONE = Registry("model.backbone", nn.Module)
 
@@ -33,6 +34,10 @@ class Backbone(nn.Module):
         overviews: Whether to keep the blocks after the taps, which ``field_features`` needs.
         weights: timm's name for pretrained weights to start from. A saved model needs none.
         init: A file of weights to start from instead.
+
+    Attributes:
+        frozen: The names of the parameters that never train: those given to ``freeze``, and those that a
+            user's network has frozen itself.
     """
 
     mean: Tensor
@@ -76,12 +81,39 @@ class Backbone(nn.Module):
             self._start_from(init)
         if taps and not overviews:
             self.network.prune_intermediate_layers(taps)
-        self._fixed = [name for name, weight in self.named_parameters() if not weight.requires_grad]
+        fixed = [name for name, weight in self.named_parameters() if not weight.requires_grad]
+        self.frozen = set(fixed if self.is_custom else ())
+        self._frozen_norms: list[str] = []
+
+    @property
+    def inference_arguments(self) -> dict[str, Any]:
+        """``arguments`` without timm's drop rates, which leave the features as they are."""
+        described = self.architecture
+        if isinstance(described, str) or self.is_custom:
+            return self.arguments
+        spec = TimmSpec(described["timm"], for_inference(described["options"]), self.size)
+        return self.arguments | {"architecture": timm_architecture(spec)}
+
+    def freeze(self, names: Collection[str], statistics: bool = False) -> None:
+        """Freeze these parameters for good and, with ``statistics``, their batch normalisation's too."""
+        self.frozen.update(names)
+        for name in names:
+            self.get_parameter(name).requires_grad_(False)
+        owners = sorted({name.rpartition(".")[0] for name in names}) if statistics else []
+        self._frozen_norms += [name for name in owners if hasattr(self.get_submodule(name), "running_mean")]
+        self.train(self.training)
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode, except in frozen batch normalisation, which stays in evaluation."""
+        super().train(mode)
+        for name in self._frozen_norms:
+            self.get_submodule(name).training = False
+        return self
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Set ``requires_grad``, except on the parameters that a user's network has frozen itself."""
+        """Set ``requires_grad``, except on the ``frozen`` parameters."""
         super().requires_grad_(requires_grad)
-        for name in self._fixed if self.is_custom else ():
+        for name in self.frozen:
             self.get_parameter(name).requires_grad_(False)
         return self
 
@@ -181,6 +213,11 @@ class Backbone(nn.Module):
 
 def timm_architecture(spec: TimmSpec) -> Architecture:
     return {"timm": spec.architecture, "options": spec.options} if spec.options else spec.architecture
+
+
+def timm_name_of(architecture: Architecture) -> str:
+    """Return timm's name for an architecture. A user's class has an empty one."""
+    return architecture if isinstance(architecture, str) else architecture.get("timm", "")
 
 
 def pool_on_grid(maps: Tensor, grid: int) -> Tensor:

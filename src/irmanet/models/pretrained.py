@@ -5,7 +5,6 @@ cache is read directly, since timm by itself asks the hub every time. timm takes
 it is imported only where it is used.
 """
 
-import inspect
 import json
 import pickle
 from collections import Counter
@@ -22,6 +21,7 @@ from torch import Tensor, nn
 from irmanet.core.files import require_readable
 from irmanet.core.tensor_files import Tensors
 from irmanet.errors import IrmanetError, first_few, first_line
+from irmanet.models.timm_arguments import steers_factory
 
 HUB, LOCAL_DIR = "hf-hub:", "local-dir:"
 _HUB_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -35,13 +35,19 @@ class TimmSpec(NamedTuple):
     """The timm network that a ``model.name`` stands for.
 
     Attributes:
-        options: The arguments that a folder's or a repository's config gives the architecture.
+        options: The arguments that a folder's or a repository's config gives the architecture, and
+            the user's.
         size: The side of the images that it was pretrained on.
     """
 
     architecture: str
     options: dict[str, Any]
     size: int
+
+    def with_options(self, options: Mapping[str, Any]) -> "TimmSpec":
+        """Add a user's arguments. As in timm, None leaves an argument at its default."""
+        given = {name: value for name, value in options.items() if value is not None}
+        return self._replace(options=self.options | given)
 
 
 class TimmNetwork(NamedTuple):
@@ -100,8 +106,7 @@ def create_network(spec: TimmSpec, weights: str | None, pretrained: bool, any_si
     # The arguments may come from a saved model, whose loading must fetch nothing.
     if architecture not in timm.list_models():
         raise IrmanetError(f"timm has no network {architecture!r}.")
-    reserved = inspect.signature(timm.create_model).parameters
-    if refused := [name for name in options if name in reserved or "pretrained" in name]:
+    if refused := list(filter(steers_factory, options)):
         raise IrmanetError(f"{architecture} cannot have the arguments {', '.join(refused)}.")
     name = weights or architecture
     arguments: dict[str, Any] = options | {"num_classes": 0}

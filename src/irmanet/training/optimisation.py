@@ -1,9 +1,9 @@
 """A stage's optimiser and schedule. Built-in schedules are functions of the step, and have no state."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from timm.optim import RMSpropTF
@@ -86,6 +86,29 @@ SCHEDULE = Registry(
 )
 
 
+class Special(NamedTuple):
+    """The parameters that the optimiser treats unlike the others.
+
+    Attributes:
+        lr_scales: Their rates, as multiples of the learning rate.
+        undecayed: Those that get no weight decay, beside biases and normalisation.
+    """
+
+    lr_scales: Mapping[nn.Parameter, float]
+    undecayed: Set[nn.Parameter]
+
+
+ORDINARY = Special({}, frozenset())
+
+
+def _restore_ratios(optimiser: Optimizer, *_: object) -> None:
+    """Set each group's rate from the first's. A schedule may give all one rate, as ``OneCycleLR`` does."""
+    first, *others = optimiser.param_groups
+    for group in others:
+        if "lr_scale" in group:
+            group["lr"] = first["lr"] * group["lr_scale"]
+
+
 @dataclass(frozen=True)
 class Optimisation:
     """The settings of a stage's optimiser, learning-rate schedule and early stopping.
@@ -110,18 +133,30 @@ class Optimisation:
     keep: Keep = "last"
     ema: float = 0.0
 
-    def build(self, parameters: Iterable[nn.Parameter], fused: bool = True) -> Optimizer:
-        """Build the optimiser of the unfrozen parameters. Biases and normalisation get no weight decay."""
+    def build(
+        self, parameters: Iterable[nn.Parameter], fused: bool = True, special: Special = ORDINARY
+    ) -> Optimizer:
+        """Build the optimiser of the unfrozen parameters. Biases and normalisation get no weight decay.
+
+        The first two groups have the rate ``lr``. Any others keep their ``lr_scale`` to that rate.
+        """
         arguments = arguments_of(self.optimiser)
         decay = arguments.get("weight_decay", self.weight_decay)
-        free = [parameter for parameter in parameters if parameter.requires_grad]
+        members: dict[tuple[float, bool], list[nn.Parameter]] = {(1.0, True): [], (1.0, False): []}
+        for weight in filter(lambda weight: weight.requires_grad, parameters):
+            decays = weight.ndim > 1 and weight not in special.undecayed
+            members.setdefault((special.lr_scales.get(weight, 1.0), decays), []).append(weight)
         groups = [
-            {"params": [weight for weight in free if weight.ndim > 1], "weight_decay": decay},
-            {"params": [other for other in free if other.ndim <= 1], "weight_decay": 0.0},
+            {"params": weights, "weight_decay": decay if decays else 0.0}
+            | ({} if scale == 1 else {"lr": self.lr * scale, "lr_scale": scale})
+            for (scale, decays), weights in members.items()
         ]
         choice = {**arguments, TARGET: name_of(self.optimiser), "lr": self.lr}
         offered = {"fused": fused} if name_of(choice) == "adamw" else {}
-        return OPTIMISER.build(choice, groups, weight_decay=decay, **offered)
+        optimiser = OPTIMISER.build(choice, groups, weight_decay=decay, **offered)
+        if len(groups) > 2:
+            optimiser.register_step_pre_hook(_restore_ratios)
+        return optimiser
 
     def scheduler(self, optimiser: Optimizer, registry: Registry[LRScheduler] = SCHEDULE) -> LRScheduler:
         """Build the scheduler, which must be stepped after each optimiser step."""
