@@ -88,6 +88,8 @@ class RunConfig(Settings):
             raise IrmanetError(
                 "model.module: only fine-tuning and model=autoencoder train a LightningModule."
             )
+        if values["model"]["method"] in ("autoencoder", "forest"):
+            values["model"].pop("args", None)  # A recipe may set them, and only networks read a recipe.
         try:
             method = kind.model_validate({key: values[key] for key in kind.model_fields if key in values})
             common = {key: value for key, value in values.items() if key not in _METHOD_KEYS}

@@ -22,7 +22,7 @@ from irmanet.errors import IrmanetError
 from irmanet.ops import true_float32
 from irmanet.training.datamodule import Batch, RadiographDataModule
 from irmanet.training.lightning_internals import of_each_process, of_this_process
-from irmanet.training.optimisation import OPTIMISER, SCHEDULE, Constant, Optimisation
+from irmanet.training.optimisation import OPTIMISER, ORDINARY, SCHEDULE, Constant, Optimisation, Special
 
 SplitName = Literal["train", "val", "test"]
 
@@ -163,9 +163,14 @@ class TrainingModule(LightningModule):
             else:
                 optimisation = replace(optimisation, schedule="constant")
         # Lightning cannot clip the gradients of a fused optimiser under mixed precision.
-        optimiser = optimisation.build(self.parameters(), fused=not trainer.gradient_clip_val)
+        fused = not trainer.gradient_clip_val
+        optimiser = optimisation.build(self.parameters(), fused, self._special_parameters())
         schedule = {"scheduler": optimisation.scheduler(optimiser), "interval": "step"}
         return {"optimizer": optimiser, "lr_scheduler": schedule}
+
+    def _special_parameters(self) -> Special:
+        """Return the parameters that have a rate of their own, or no weight decay."""
+        return ORDINARY
 
     def on_train_start(self) -> None:
         if isinstance(schedule := self.lr_schedulers(), Constant):

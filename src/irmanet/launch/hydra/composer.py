@@ -191,12 +191,13 @@ def _assign(config: DictConfig, override: Override, is_name: Callable[[str], boo
 
 
 def _has_place(parts: Sequence[str], values: Mapping[str, Any]) -> bool:
-    """Whether a key needs no plus: it is there, is a flag of the Trainer, or belongs to a ``_target_``."""
+    """Whether a key needs no plus: it is there, or belongs to the Trainer, timm or a ``_target_``."""
     key, parent = ".".join(parts), value_at(values, parts[:-1])
     return (
         value_at(values, parts) is not ABSENT
         or is_set(key, dict(flatten(values)))
         or any(within(key, f"trainer.{flag}") for flag in TRAINER_FLAGS)
+        or (within(key, "model.args") and value_at(values, parts[:2]) is not ABSENT)
         or (parts[-1] == TARGET and parent is not ABSENT)
         or any(
             isinstance(o := value_at(values, parts[:end]), dict) and TARGET in o for end in range(len(parts))

@@ -35,6 +35,7 @@ _REFUSED = {
 _UNLISTED_KEYS = (
     "data.code_column",
     "data.columns",
+    "model.args",
     "split.balance_on",
     *(f"trainer.{flag}" for flag in TRAINER_FLAGS),
 )
