@@ -1,7 +1,9 @@
 # The length of training, max_epochs and max_steps, comes from the recipe or the model.
 # Lightning's other Trainer flags go here too: see docs/how-to/own-parts.md.
-patience: null # Stop fine-tuning after this many validations without a lower loss.
-keep: last # Or best: end on the weights with the lowest validation loss.
+patience: null # Stop fine-tuning after this many validations without a better value of monitor.
+keep: last # Or best: end on the weights with the best value of monitor.
+monitor: val_loss # Or val_accuracy, val_auroc, val_irma_error_mean, or any name that is logged. Pruning goes by it too.
+monitor_mode: null # min or max, for a value of your own that is no torchmetric.
 accumulate_grad_batches: 1
 overfit_batches: 0
 limit_train_batches: null

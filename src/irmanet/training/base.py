@@ -78,6 +78,8 @@ class TrainingModule(LightningModule):
         self.compile_mode: str | None = None
         self._compiled: Callable[..., Tensors] | None = None
         self._without_gradient: list[nn.Parameter] = []
+        # A list here collects the predictions and targets of each validation batch.
+        self.validated: list[Batch] | None = None
         # Lightning's epoch means would forget the steps before a kill.
         self._sums: dict[str, Any] = {}
         given = stage_parts.get()
@@ -244,6 +246,8 @@ class TrainingModule(LightningModule):
             step = self._tensor_step(inputs, targets)
             if counts:
                 self._update(metrics, step, inputs, targets)
+            if self.validated is not None and (compared := self._compared(step, inputs, targets)):
+                self.validated.append(compared)
         means = {f"{metrics.prefix}{name}": value for name, value in _scalars(step).items()}
         values = means | {name: metric for name, metric in metrics.items() if name not in means}
         self.log_dict(values, prog_bar=True, batch_size=counts * len(inputs), sync_dist=True)

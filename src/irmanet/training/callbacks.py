@@ -10,11 +10,16 @@ from tqdm import tqdm
 
 from irmanet.core.tensor_files import Tensors
 from irmanet.core.terminal import log, progress
-from irmanet.training.lightning_internals import LateCallback, holds_average
+from irmanet.errors import NO_USE_RESUMING, IrmanetError
+from irmanet.training.averaging import MovingAverage
+from irmanet.training.lightning_internals import LateCallback, holds_average, logged_names
+from irmanet.training.monitor import Monitor, never_logged
 
 
 class KeepBest(EarlyStopping):
     """Early stopping that can restore the best weights, also in a run that was killed and resumed.
+
+    The monitored value is read wherever it was logged: after each validation, or else after each epoch.
 
     Attributes:
         best_step: The step of the weights that will be restored.
@@ -23,12 +28,20 @@ class KeepBest(EarlyStopping):
     best_step: int | None = None
     _best: Tensors | None = None
     _validated: Tensors | None = None
+    _has_validated = _is_of_validation = False
 
-    def __init__(self, patience: int | None, restore: bool) -> None:
+    def __init__(
+        self, monitor: Monitor, patience: int | None, restore: bool, average: MovingAverage | None
+    ) -> None:
+        mode = "max" if monitor.higher_is_better else "min"
         super().__init__(
-            "val_loss", patience=patience or sys.maxsize, check_finite=False, check_on_train_epoch_end=False
+            monitor.name,
+            patience=patience or sys.maxsize,
+            mode=mode,
+            check_finite=False,
+            check_on_train_epoch_end=False,
         )
-        self._restore = restore
+        self._restore, self._average = restore, average
 
     @property
     def has_weights(self) -> bool:
@@ -37,14 +50,37 @@ class KeepBest(EarlyStopping):
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         # A weight-averaging callback has its average swapped in now, but no longer in on_validation_end.
         if self._restore and self._validated is None and not trainer.sanity_checking:
-            weights = trainer.lightning_module.state_dict()
-            self._validated = {name: value.to("cpu", copy=True) for name, value in weights.items()}
+            self._validated = self._copy(trainer.lightning_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_validation_end(trainer, pl_module)
-        if self._validated is not None and self.wait_count == 0:
-            self._best, self.best_step = self._validated, trainer.global_step
+        if not trainer.sanity_checking:
+            self._has_validated = True
+            if self.monitor in logged_names(trainer):
+                self._is_of_validation = True
+                self._judge(trainer, pl_module)
         self._validated = None
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        logged = trainer.callback_metrics
+        if self.monitor in logged:
+            if self.monitor in logged_names(trainer) and not self._is_of_validation:
+                self._judge(trainer, pl_module)
+        elif self._has_validated or not (trainer.enable_validation or self.monitor.startswith("val_")):
+            raise IrmanetError(f"{never_logged(self.monitor, logged)} {NO_USE_RESUMING}")
+
+    def _judge(self, trainer: Trainer, module: LightningModule) -> None:
+        if (count := trainer.callback_metrics[self.monitor].numel()) != 1:
+            raise IrmanetError(
+                f"trainer.monitor={self.monitor} has {count} values. Log their mean too, and monitor that. "
+                f"{NO_USE_RESUMING}"
+            )
+        super().on_validation_end(trainer, module)  # Lightning's comparison, which works in any hook.
+        if self._restore and self.wait_count == 0:
+            self._best, self.best_step = self._validated or self._copy(module), trainer.global_step
+
+    def _copy(self, module: LightningModule) -> Tensors:
+        weights = self._average.weights(module) if self._average else module.state_dict()
+        return {name: value.to("cpu", copy=True) for name, value in weights.items()}
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._best is not None:

@@ -13,6 +13,9 @@ from irmanet.core.files import read_csv, write_csv
 
 # What irmanet's LightningModules log.
 BUILT_IN = ("val_loss", "val_accuracy", "train_loss", "train_accuracy")
+# What a stage logs beside these, unless the user's code logs the same name.
+AUROC = "val_auroc"
+SCORES = (AUROC, "val_irma_error_mean", "val_axis_error_mean")
 # The step whose weights a stage ended on, if it kept its best.
 KEPT_STEP = "kept_step"
 # irmanet writes these curves itself, so a value that is logged under such a name gets another curve.
@@ -53,7 +56,7 @@ def logged_metrics(path: Path, stages: Iterable[str], fold: str = "") -> dict[st
         fold: The prefix of a fold's curves.
     """
     points, metrics = read_curves(path), {}
-    as_logged = {curve: name for name, curve in RENAMED.items()}
+    as_logged = {f"{LOGGED}{name}": name for name in (*RENAMED, *SCORES)}
     for stage in stages:
         prefix = f"{fold}{stage}/"
         curves: dict[str, dict[int, float]] = defaultdict(dict)
@@ -61,7 +64,7 @@ def logged_metrics(path: Path, stages: Iterable[str], fold: str = "") -> dict[st
             if point.name.startswith(prefix):
                 curves[point.name.removeprefix(prefix)][point.step] = point.value
         kept = steps[max(steps)] if (steps := curves.get(KEPT_STEP)) else math.inf
-        for name in sorted(curves.keys() - {*BUILT_IN, *RENAMED}):
+        for name in sorted(curves.keys() - {*BUILT_IN, *SCORES, *RENAMED}):
             curve = curves[name]
             value = curve[max((step for step in curve if step <= kept), default=min(curve))]
             if math.isfinite(value):

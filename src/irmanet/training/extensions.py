@@ -15,7 +15,9 @@ from pytorch_lightning.utilities import is_picklable
 from irmanet.core.plugins.registry import Choice, Registry, arguments_of, option, require_plain_state
 from irmanet.core.terminal import log
 from irmanet.errors import NO_USE_RESUMING, IrmanetError
+from irmanet.irma import Scheme
 from irmanet.training.curves import BUILT_IN
+from irmanet.training.monitor import built_in_names, monitored, never_logged
 from irmanet.training.settings import TrainerSettings
 
 _PROFILERS = {"simple": SimpleProfiler, "advanced": AdvancedProfiler, "pytorch": PyTorchProfiler}
@@ -23,6 +25,7 @@ PROFILER: Registry[Any] = Registry(
     "trainer.profiler", Profiler, {name: option(kind) for name, kind in _PROFILERS.items()}
 )
 _STAGES = "_stages_"
+_FIRST_STAGES = ("head", "autoencoder")  # They do not go by trainer.monitor.
 # Refused with their subclasses.
 _REFUSED: dict[type, str] = {
     lightning.BaseFinetuning: (
@@ -59,7 +62,7 @@ _REFUSED: dict[type, str] = {
     ),
     lightning.StochasticWeightAveraging: (
         "would never average, since it waits for the last epoch and a stage's length is in steps. "
-        "Use pytorch_lightning.callbacks.WeightAveraging"
+        "Use recipe.ema or pytorch_lightning.callbacks.WeightAveraging"
     ),
 }
 # Refused, though their subclasses work.
@@ -137,12 +140,15 @@ def _plugins(settings: TrainerSettings, group: str, base: type) -> Iterator[tupl
             yield Registry(f"trainer.{group}.{name}", base), choice
 
 
-def check_extensions(settings: TrainerSettings, stages: Mapping[str, bool], is_new: bool) -> None:
+def check_extensions(
+    settings: TrainerSettings, stages: Mapping[str, bool], is_new: bool, ema: bool = False
+) -> None:
     """Check the user's callbacks, loggers and profiler. No logger is built, as it may open a remote run.
 
     Args:
         stages: The method's stages, and whether this job trains each.
         is_new: False for a run that has begun, which keeps the callbacks that its release accepted.
+        ema: Whether ``recipe.ema`` averages the weights of the stage ``finetune``.
     """
     for registry, choice in _plugins(settings, "loggers", Logger):
         registry.check(choice, save_dir=None, name=None)
@@ -160,7 +166,9 @@ def check_extensions(settings: TrainerSettings, stages: Mapping[str, bool], is_n
         require_plain_state(registry.key, callback.state_dict())
     for stage in filter(stages.get, stages):
         together = _plugins(for_stage(settings, stage), "callbacks", Callback)
-        _require_compatible({registry.key: callbacks[registry.key] for registry, _ in together})
+        _require_compatible(
+            {registry.key: callbacks[registry.key] for registry, _ in together}, ema and stage == "finetune"
+        )
 
 
 def check_modules_callbacks(callbacks: Iterable[Callback]) -> None:
@@ -219,9 +227,9 @@ def _problem_of_instance(
     return None
 
 
-def _require_compatible(callbacks: Mapping[str, Callback]) -> None:
+def _require_compatible(callbacks: Mapping[str, Callback], ema: bool) -> None:
     """Refuse callbacks of one stage that exclude each other."""
-    taken: dict[str, str] = {}
+    taken = {"average": "recipe.ema"} if ema else {}
     for key, callback in callbacks.items():
         if isinstance(callback, lightning.ProgressBar):
             role, clash = "bar", "are both progress bars, and Lightning takes one. Keep one"
@@ -233,36 +241,46 @@ def _require_compatible(callbacks: Mapping[str, Callback]) -> None:
         else:
             continue
         if (twin := taken.setdefault(role, key)) != key:
-            raise IrmanetError(f"{twin} and {key} {clash}, or give them different {_STAGES}.")
+            apart = "" if twin == "recipe.ema" else f", or give them different {_STAGES}"
+            raise IrmanetError(f"{twin} and {key} {clash}{apart}.")
 
 
 def check_monitors(
-    settings: TrainerSettings, stages: Mapping[str, bool], validates: bool, has_users_module: bool
+    settings: TrainerSettings,
+    stages: Mapping[str, bool],
+    validates: bool,
+    has_users_module: bool,
+    scheme: Scheme | None = None,
 ) -> None:
-    """Refuse a callback that would look for a metric which is not there by then.
+    """Refuse a ``trainer.monitor`` or a callback that would look for a metric which is not there by then.
 
     Args:
         stages: The method's stages, and whether this job trains each.
         validates: Whether each model of the job has validation images.
         has_users_module: Whether the LightningModule is the user's, and so may log further metrics.
     """
+    built_in = built_in_names(scheme)
     for stage in filter(stages.get, stages):
         in_stage = for_stage(settings, stage)
         plugins = list(_plugins(in_stage, "callbacks", Callback))
         logs_more = has_users_module or has_users_callbacks(in_stage)
+        if stage not in _FIRST_STAGES and settings.monitor not in built_in and not logs_more:
+            raise IrmanetError(never_logged(settings.monitor, built_in))
         for registry, choice in plugins:
             kind, arguments = registry.class_of(choice), arguments_of(choice)
             monitor = arguments.get("monitor")
             if monitor is None or not issubclass(kind, lightning.EarlyStopping | lightning.ModelCheckpoint):
                 continue
-            known = [*BUILT_IN, *(("step", "epoch") if issubclass(kind, lightning.ModelCheckpoint) else ())]
+            known = [*built_in, *(("step", "epoch") if issubclass(kind, lightning.ModelCheckpoint) else ())]
             problem = None
             if monitor not in known:
                 problem = None if logs_more else f"is none of {', '.join(known)}"
-            elif monitor in BUILT_IN and arguments.get("strict", True):
+            elif monitor in (BUILT_IN if logs_more else built_in) and arguments.get("strict", True):
                 problem = _why_missing(monitor, arguments, stage, validates, settings.flags)
             if problem:
                 raise IrmanetError(f"{registry.key}.monitor={monitor} {problem}.")
+    if not has_users_module:  # A module is asked for the direction when it is tried.
+        monitored(settings)
 
 
 def has_users_callbacks(settings: TrainerSettings) -> bool:

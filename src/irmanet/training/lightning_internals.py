@@ -122,6 +122,12 @@ def logged_on_epoch(trainer: Trainer) -> dict[str, torch.Tensor]:
     }
 
 
+def logged_names(trainer: Trainer) -> set[str]:
+    """Return the names in ``callback_metrics`` that the epoch or validation under way has logged."""
+    metas = [result.meta for _, result in (trainer._results.valid_items() if trainer._results else ())]
+    return {name for meta in metas for name in (meta.name, meta.forked_name(True), meta.forked_name(False))}
+
+
 def of_each_process(trainer: Trainer, state: Any) -> list[Any]:
     """Gather a state from all processes for a checkpoint, since only the first process writes that."""
     states = [state] * trainer.world_size

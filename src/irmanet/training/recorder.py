@@ -7,8 +7,9 @@ from typing import Any
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from irmanet.training.curves import KEPT_STEP, RENAMED, Point, extend_curves, logged_metrics
+from irmanet.training.curves import KEPT_STEP, LOGGED, RENAMED, SCORES, Point, extend_curves, logged_metrics
 from irmanet.training.lightning_internals import logged_on_epoch, logged_on_step
+from irmanet.training.scores import ValidationScores
 
 _STEPS_PER_POINT = 10
 
@@ -39,9 +40,11 @@ class Recorder:
     def note_epoch(self, trainer: Trainer) -> None:
         """Call this after each epoch and each validation."""
         self._look_at_step(trainer)
-        self._latest |= {
-            name: (trainer.global_step, value) for name, value in logged_on_epoch(trainer).items()
-        }
+        values = logged_on_epoch(trainer)
+        for name in values.keys() & SCORES:
+            if not _is_irmanets(trainer, name):  # The second curve marks the value as the user's.
+                values[LOGGED + name] = values[name]
+        self._latest |= {name: (trainer.global_step, value) for name, value in values.items()}
         self._note_latest()
 
     def write(self, trainer: Trainer, kept_step: int | None = None) -> None:
@@ -76,3 +79,8 @@ class Recorder:
 
     def _note(self, name: str, step: int, value: Any) -> None:
         self._points.append(Point(f"{self._stage}/{name}", step, value, time.time_ns() // 1_000_000))
+
+
+def _is_irmanets(trainer: Trainer, score: str) -> bool:
+    callbacks = trainer.callbacks if trainer.validating else []  # type: ignore[attr-defined]
+    return any(isinstance(one, ValidationScores) and score in one.logged for one in callbacks)

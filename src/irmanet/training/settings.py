@@ -71,6 +71,8 @@ class Length(Settings):
     accumulate_grad_batches: PositiveInt = 1
     patience: PositiveInt | None = None
     keep: Keep = "last"
+    monitor: str = Field(default="val_loss", min_length=1)
+    monitor_mode: Literal["min", "max"] | None = None
 
     @property
     def most_batches(self) -> int | float | None:

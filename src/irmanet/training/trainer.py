@@ -25,7 +25,10 @@ from irmanet.training.checkpoints import StageCheckpoint
 from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.ddp import CUBLAS_WORKSPACE, WholeBatchNorm, fit_in_processes
 from irmanet.training.extensions import PROFILER, users_callbacks, users_loggers
+from irmanet.training.labeller import Labeller
 from irmanet.training.lightning_internals import ExactResuming, RestoreUnaveraged, silence_known_messages
+from irmanet.training.monitor import monitored
+from irmanet.training.scores import ValidationScores
 from irmanet.training.settings import TrainerSettings
 
 
@@ -61,7 +64,8 @@ def run_trainer(
     silence_known_messages()
     flags = {"default_root_dir": logs, **_flags(settings, batches)}
     checkpoint.users_callbacks = users_callbacks(settings, Path(flags["default_root_dir"], module.stage))
-    callbacks = _callbacks(module, checkpoint, flags.pop("enable_progress_bar", sys.stderr.isatty()))
+    wants_bar = flags.pop("enable_progress_bar", sys.stderr.isatty())
+    callbacks = _callbacks(module, batches, settings, checkpoint, wants_bar)
     loggers = users_loggers(settings, logs, module.stage)
     distributed = settings.world_size > 1
     norms = [WholeBatchNorm()] if distributed and settings.on_gpu else []  # torch has it for GPUs only.
@@ -110,16 +114,23 @@ def _flags(settings: TrainerSettings, batches: RadiographDataModule) -> dict[str
     return flags
 
 
-def _callbacks(module: TrainingModule, checkpoint: StageCheckpoint, wants_bar: bool) -> list[Callback]:
+def _callbacks(
+    module: TrainingModule,
+    batches: RadiographDataModule,
+    settings: TrainerSettings,
+    checkpoint: StageCheckpoint,
+    wants_bar: bool,
+) -> list[Callback]:
     users = checkpoint.users_callbacks.values()
     callbacks: list[Callback] = [ExactResuming()]
     if not any(isinstance(callback, ProgressBar) for callback in users):
         callbacks.append((StageProgressBar if wants_bar else EpochLines)(module.stage))
-    if module.optimisation.ema:
-        callbacks.append(MovingAverage(module.optimisation.ema))
-    callbacks += [*users, checkpoint]
+    average = MovingAverage(module.optimisation.ema) if module.optimisation.ema else None
+    callbacks += [*filter(None, [average]), *users, checkpoint]
+    if isinstance(module, Labeller):
+        callbacks.append(ValidationScores(batches.scheme, batches.classes))
     callbacks += [RestoreUnaveraged(callback) for callback in users if isinstance(callback, WeightAveraging)]
     patience, restore = module.optimisation.patience, module.optimisation.keep == "best"
     if patience or restore:
-        callbacks.append(KeepBest(patience, restore))
+        callbacks.append(KeepBest(monitored(settings, module), patience, restore, average))
     return callbacks
