@@ -43,7 +43,8 @@ class Preflight:
                 config.method.check_network()
             if config.method.main_stages:
                 stages = config.method.trained_stages(config.trainer)
-                check_extensions(config.trainer, stages, is_new=not (run or config.continues))
+                ema = bool(config.effective().get("recipe.ema"))
+                check_extensions(config.trainer, stages, is_new=not (run or config.continues), ema=ema)
         data = self.reader.data_of(run, config) if run else self._new_data(config)
         config.method.check(data.dataset, config.trainer, config.trainer.memory if self._runs_here else None)
         _check_labels(config, data)
@@ -151,11 +152,12 @@ def _check_trainer(config: RunConfig, data: RunData) -> None:
     config.method.check_mirroring(config.scheme, trainer)
     refits = config.split.folds > 1 and config.split.refit
     for key, is_set in {"patience": trainer.patience, "keep": trainer.keep == "best"}.items():
-        if is_set and config.uses(f"trainer.{key}") and (not len(first.val) or refits):
+        needs_validation = is_set and not trainer.monitor.startswith("train_")
+        if needs_validation and config.uses(f"trainer.{key}") and (not len(first.val) or refits):
             remedy = "Set split.refit=false" if refits else "Raise split.validation"
             raise IrmanetError(f"trainer.{key} needs validation images, and this model has none. {remedy}.")
     stages, validates = config.method.trained_stages(trainer), len(first.val) > 0 and not refits
-    check_monitors(trainer, stages, validates, "model.module" in config.code_digests())
+    check_monitors(trainer, stages, validates, "model.module" in config.code_digests(), config.scheme)
     interval = trainer.flags.get("val_check_interval")
     batches = config.method.batches(min(len(split.train) for split in data.splits), trainer)
     if isinstance(interval, int) and 0 < batches < interval:

@@ -33,6 +33,7 @@ from irmanet.models.inputs.features import (
 from irmanet.models.inputs.prepare import Prepare
 from irmanet.models.losses import trial_loss
 from irmanet.training.modules import Autoencoder, MLPHead
+from irmanet.training.monitor import MONITOR_KEYS, monitored
 from irmanet.training.optimisation import Keep, Optimisation
 from irmanet.training.settings import Length
 from irmanet.training.stage_modules import StageModules
@@ -100,6 +101,8 @@ class Autoencoding(Method):
     def unused_keys(self, length: Length) -> Sequence[str]:
         switches = {"augment": self.model.augmented_copies, "model.joint": self.model.fine_tune}
         switches |= dict.fromkeys(("model.autoencoder", "model.max_width"), self.model.reduction)
+        stops = self.model.mlp.patience or (self.model.fine_tune and self.model.joint.patience)
+        switches |= dict.fromkeys(MONITOR_KEYS, bool(stops))
         return ["trainer.patience", "trainer.keep", *(key for key, used in switches.items() if not used)]
 
     def batches(self, images: int, length: Length) -> int:
@@ -146,6 +149,7 @@ class Autoencoding(Method):
             width = widths[-1]
             module = self._mlp(modules, None, head, loss, torch.ones(classes), optimisation)
         modules.check(module, (torch.rand(len(targets), width), targets))
+        monitored(length, module)
 
     def check_labels(self, scheme: Scheme, classes: int) -> None:
         check_sampling(self.sampling, scheme)

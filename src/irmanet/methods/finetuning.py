@@ -31,6 +31,7 @@ from irmanet.training.base import TrainingModule
 from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.labeller import LossName
 from irmanet.training.modules import Classifier, MLPHead
+from irmanet.training.monitor import MONITOR_KEYS, monitored
 from irmanet.training.optimisation import Optimisation
 from irmanet.training.settings import Length
 from irmanet.training.stage_modules import StageModules
@@ -125,6 +126,8 @@ class FineTuning(Method):
             unused += ["recipe.balance", "recipe.label_smoothing", "recipe.hierarchy"]
         if recipe.head_only:
             unused += ["trainer.max_epochs", "trainer.max_steps"]
+        if not (self._fine_tunes(length) and (length.patience or length.keep == "best")):
+            unused += MONITOR_KEYS
         if not self._fine_tunes(length):
             unused += ["recipe.lr", "recipe.schedule", "trainer.patience", "trainer.keep"]
             unused += [f"recipe.{key}" for key in _SECOND_PHASE_KEYS]
@@ -207,6 +210,7 @@ class FineTuning(Method):
         module = self._module(modules, parts, self._optimisation(recipe, 1), backbone, scheme, classes)
         shape = (len(self.input.layers), self._size, self._size) if on_images else (backbone.width,)
         modules.check(module, (torch.rand(len(targets), *shape), targets))
+        monitored(length, module)
 
     def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
         recipe = self.recipe

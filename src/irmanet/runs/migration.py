@@ -72,6 +72,8 @@ _ADDED = {
     "recipe.freeze": _Added(0),
     "recipe.lora_rank": _Added(0),
     "recipe.ema": _Added(0.0),
+    "trainer.monitor": _Added("val_loss"),
+    "trainer.monitor_mode": _Added(None),
     "recipe.mixup": _Added(0.0),
     "recipe.cutmix": _Added(0.0),
 }

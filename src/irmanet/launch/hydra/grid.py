@@ -142,6 +142,8 @@ def unused(key: str, known: Collection[str]) -> IrmanetError:
 def _hint(key: str, known: Collection[str]) -> str:
     if within(key, "model.module"):
         return "Only fine-tuning and model=autoencoder train a LightningModule."
+    if key in ("trainer.monitor", "trainer.monitor_mode"):
+        return "Add trainer.keep=best, trainer.patience (model.mlp.patience for an autoencoder) or a pruner."
     last = key.rpartition(".")[2]
     others = sorted(set(known) - {key})
     ending = [name for name in others if name.rpartition(".")[2] == last]
