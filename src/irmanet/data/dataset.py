@@ -16,6 +16,7 @@ from irmanet.data.feature_table import read_features
 from irmanet.data.image_store import Hashes, ImageStore
 from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
 from irmanet.data.patients import lack_patients, with_dicom_patients
+from irmanet.data.readers.decoding import STANDARD, Resolution
 from irmanet.data.readers.images import UnreadableImageError
 from irmanet.data.records import LeftOut, Record, by_name, columns_in
 from irmanet.data.sources import Source
@@ -111,19 +112,25 @@ class DataSet:
 
 
 def read_source(
-    source: Source, cache_root: Path, with_images: bool = True, reduced: bool = False, format2: bool = False
+    source: Source,
+    cache_root: Path,
+    with_images: bool = True,
+    reduced: bool = False,
+    format2: bool = False,
+    resolution: Resolution = STANDARD,
 ) -> DataSet:
     """Read a source, and store its readable images in the cache. Unreadable images are not refused yet.
 
     Args:
         format2: Whether to list it as the releases up to format 2 did, for one of their runs.
+        resolution: That of the working copies which will be needed, so that a file is decoded only once.
     """
     store = ImageStore(cache_root)
     records = source.read(cache_root, with_images, format2)
     if not with_images:
         return DataSet(by_name(records), is_benchmark=source.name == "irma")
     with exclusive(store.root):
-        return read_dataset(source, records, partial(store.admit, reduced=reduced))
+        return read_dataset(source, records, partial(store.admit, reduced=reduced, resolution=resolution))
 
 
 def read_dataset(source: Source, listed: Sequence[Record], identify: Identify) -> DataSet:

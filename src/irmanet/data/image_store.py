@@ -1,4 +1,8 @@
-"""The disk cache of each image's hashes, working copy, layers and features, keyed by the image's pixels."""
+"""The disk cache of each image's hashes, working copy, layers and features, keyed by the image's pixels.
+
+Every image has a standard working copy, from which its hashes come. An input that needs more pixels or bits
+gets a further copy. Two files can differ in that copy alone, so it is found by the digest of the file.
+"""
 
 import io
 import zlib
@@ -13,10 +17,20 @@ import numpy as np
 
 from irmanet.core.files import exclusive, file_digest, replacing, state_of, write_text
 from irmanet.core.fingerprints import digest
+from irmanet.core.terminal import progress
 from irmanet.data.copies import perceptual_hash
 from irmanet.data.detail import detail_map
-from irmanet.data.readers.images import UnreadableImageError, read_radiograph, read_working_copy, working_copy
+from irmanet.data.readers.decoding import STANDARD, Resolution
+from irmanet.data.readers.images import (
+    Copier,
+    UnreadableImageError,
+    read_copies,
+    read_radiograph,
+    read_working_copy,
+    with_file_digest,
+)
 from irmanet.data.readers.parallel import read_each
+from irmanet.data.records import Record
 from irmanet.errors import IrmanetError
 
 ORIGINAL = "original"
@@ -81,16 +95,51 @@ class ImageStore:
         """Leave out what the reading workers do not need, since they get the store with every file."""
         return {"root": self.root, "keeps_pixels": self.keeps_pixels}
 
-    def admit(self, paths: Iterable[Path], reduced: bool) -> Iterator[Hashes | UnreadableImageError]:
-        """Decode and store each file unless its bytes were seen before."""
-        for result in read_each(partial(self._read, reduced=reduced), paths):
+    def admit(
+        self, paths: Iterable[Path], reduced: bool, resolution: Resolution = STANDARD
+    ) -> Iterator[Hashes | UnreadableImageError]:
+        """Decode and store each file unless its bytes were seen before.
+
+        Args:
+            resolution: That of a further copy to make from the same decoding, for ``contents_at``.
+        """
+        for result in read_each(partial(self._read, resolution=resolution._replace(reduced=reduced)), paths):
             if isinstance(result, UnreadableImageError):
                 yield result
                 continue
-            hashes, pixels = result
+            hashes, pixels, further = result
             if pixels is not None:
                 self._add(hashes, pixels, reduced)
+            if further is not None:
+                self._add_further(hashes, resolution, further)
             yield hashes
+
+    def contents_at(self, records: Sequence[Record], resolution: Resolution) -> list[str]:
+        """Return the digest of each record's working copy at a resolution, and store the missing copies."""
+        if resolution.is_standard:
+            return [str(record.working_copy) for record in records]
+        with exclusive(self.root):
+            noted = ((self._get(_further_entry(record, resolution)) or b"").decode() for record in records)
+            contents = [content if content and self.has(content, ORIGINAL) else "" for content in noted]
+            if all(contents):
+                return contents
+            missing = [at for at, content in enumerate(contents) if not content]
+            # The flag does nothing to a file whose standard copy was not reduced.
+            wanted = resolution._replace(reduced=any(record.reduced for record in records))
+            read = partial(with_file_digest, partial(read_copies, resolutions=[wanted]), True)
+            with (
+                closing(read_each(read, (records[at].path for at in missing))) as results,
+                progress(f"reading images at {wanted.side} px, {wanted.bits} bits", len(missing)) as bar,
+            ):
+                for at, result in zip(missing, results, strict=True):
+                    if isinstance(result, UnreadableImageError):
+                        raise result
+                    (pixels,), file = result
+                    if file != records[at].file:
+                        raise _changed(records[at].path)
+                    contents[at] = self._add_further(records[at], resolution, pixels)
+                    bar.update()
+        return contents
 
     def admit_changed(self, paths: Sequence[Path], reduced: bool) -> Iterator[Hashes | UnreadableImageError]:
         """Like ``admit``, but do not even open a file whose size and timestamps are as in an earlier call."""
@@ -122,8 +171,7 @@ class ImageStore:
                 elif isinstance(pixels := next(decoded), UnreadableImageError):
                     raise pixels
                 elif pixel_digest(pixels) != content:
-                    path, _ = self._sources[content]
-                    raise IrmanetError(f"{path} changed while the command ran. Run the command again.")
+                    raise _changed(self._sources[content][0])
                 else:
                     yield pixels
 
@@ -155,19 +203,33 @@ class ImageStore:
         with replacing(self._path(layer, f"{content}.npy")) as partial:
             partial.write_bytes(buffer.getbuffer())
 
-    def _read(self, path: Path, reduced: bool) -> tuple[Hashes, np.ndarray | None]:
-        """Hash a file in a worker, which writes nothing. The working copy is None if it is not needed."""
+    def _read(
+        self, path: Path, resolution: Resolution
+    ) -> tuple[Hashes, np.ndarray | None, np.ndarray | None]:
+        """Hash a file in a worker, which writes nothing. Return also the copies that are to be stored."""
         known = None
         with suppress(OSError):  # The reader will say why the file cannot be opened.
-            known = self._noted(file_digest(path), reduced)
+            known = self._noted(file_digest(path), resolution.reduced)
         if known and self._is_complete(known):
-            return known, None
-        pixels, full_shape = working_copy(path, reduced)
+            return known, None, None
+        copier = Copier(path)
+        pixels, full_shape = copier.copy(Resolution(reduced=resolution.reduced))
+        further = None if resolution.is_standard else copier.copy(resolution).pixels
         if known and known.working_copy == pixel_digest(pixels):
-            return known, pixels
+            return known, pixels, further
         if full_shape:
-            return _identify(path)._replace(reduced=pixel_digest(pixels)), pixels
-        return _hashes(path, pixels), pixels
+            whole = copier.copy(STANDARD).pixels
+            return _hashes(path, whole)._replace(reduced=pixel_digest(pixels)), pixels, further
+        return _hashes(path, pixels), pixels, further
+
+    def _add_further(self, image: Hashes | Record, resolution: Resolution, pixels: np.ndarray) -> str:
+        """Store a further copy, and return its digest. A small image's may be its standard copy."""
+        content = pixel_digest(pixels)
+        if not self.has(content, ORIGINAL):
+            with exclusive(self.root / ORIGINAL):
+                self.save(content, ORIGINAL, pixels)
+        self._put(_further_entry(image, resolution), content.encode())
+        return content
 
     def _is_complete(self, hashes: Hashes) -> bool:
         return not self.keeps_pixels or self.has(hashes.working_copy, ORIGINAL)
@@ -207,6 +269,17 @@ class ImageStore:
 
     def _path(self, folder: str, name: str) -> Path:
         return self.root.joinpath(folder, name[:2], name)
+
+
+def _further_entry(image: Hashes | Record, resolution: Resolution) -> Entry:
+    """The entry that holds the digest of a file's further copy."""
+    return f"files-{resolution.side}px-{resolution.bits}bits{'-reduced' * bool(image.reduced)}", str(
+        image.file
+    )
+
+
+def _changed(path: Path) -> IrmanetError:
+    return IrmanetError(f"{path} changed while the command ran. Run the command again.")
 
 
 def _checksum(content: bytes) -> bytes:

@@ -34,17 +34,23 @@ def clahe(images: Tensor, limit: float = 0.01, tiles: int = 8) -> Tensor:
 
 
 def clahe_of_each(images: Sequence[Tensor], limit: float = 0.01, tiles: int = 8) -> list[Tensor]:
-    """``clahe`` of ``(1, H, W)`` bytes of mixed sizes, as one batch of the largest height and width."""
+    """``clahe`` of ``(1, H, W)`` uint8 or uint16 of mixed sizes, as one batch of the largest size.
+
+    The histograms have 256 bins either way. uint16 is interpolated within its bin, so low bits are kept.
+    """
+    dtype, is_deep = images[0].dtype, images[0].dtype == torch.uint16
     device, shapes = images[0].device, torch.tensor([image.shape[-2:] for image in images])
     tile_shapes = -(-shapes // tiles)
-    padded = images[0].new_zeros(len(images), *(tiles * tile_shapes.amax(0)).tolist())
+    shape = (len(images), *(tiles * tile_shapes.amax(0)).tolist())
+    padded = images[0].new_zeros(shape, dtype=torch.int32 if is_deep else dtype)
     for place, image in zip(padded, images, strict=True):
         place[: image.shape[-2], : image.shape[-1]] = image[0]
     lengths, tile_lengths = (sizes.T.to(device)[..., None, None] for sizes in (shapes, tile_shapes))
     rows = _Axis(torch.arange(padded.shape[1], device=device)[:, None], lengths[0], tile_lengths[0])
     columns = _Axis(torch.arange(padded.shape[2], device=device), lengths[1], tile_lengths[1])
     numbers = torch.arange(len(images), device=device)[:, None, None]
-    levels = padded[numbers, rows.mirrored, columns.mirrored].long()
+    values = padded[numbers, rows.mirrored, columns.mirrored]
+    levels = (values // _LEVELS if is_deep else values).long()
 
     def places(row: Tensor, column: Tensor) -> Tensor:
         """Return each pixel's index in the look-up tables of all tiles, concatenated."""
@@ -55,13 +61,22 @@ def clahe_of_each(images: Sequence[Tensor], limit: float = 0.01, tiles: int = 8)
     inside = ((rows.tile < tiles) & (columns.tile < tiles)).float()
     counts = torch.zeros(len(images) * tiles**2 * _LEVELS, device=device)
     counts.index_add_(0, places(rows.tile, columns.tile).flatten(), inside.flatten())
-    tables = _tables(counts.view(len(images), -1, _LEVELS), rows.tile_length * columns.tile_length, limit)
+    pixels = rows.tile_length * columns.tile_length
+    counts = _clipped(counts.view(len(images), -1, _LEVELS), pixels, limit, whole=not is_deep)
+    scale = (torch.iinfo(dtype).max / pixels.double()).float()
+    tables = (counts.cumsum(2) * scale).round()
+
+    def mapped(row: Tensor, column: Tensor) -> Tensor:
+        at = places(row, column)
+        if not is_deep:
+            return tables.take(at)
+        return tables.take(at) - (counts * scale).take(at) * (1 - (values % _LEVELS + 1) / _LEVELS)
+
     (above, down), (left, across) = rows.between_tiles, columns.between_tiles
     upper, lower = (
-        torch.lerp(tables.take(places(row, left)), tables.take(places(row, left + 1)), across)
-        for row in (above, above + 1)
+        torch.lerp(mapped(row, left), mapped(row, left + 1), across) for row in (above, above + 1)
     )
-    results = zip(torch.lerp(upper, lower, down).round().to(torch.uint8), images, strict=True)
+    results = zip(torch.lerp(upper, lower, down).round().clamp(min=0).to(dtype), images, strict=True)
     return [result[None, : image.shape[-2], : image.shape[-1]] for result, image in results]
 
 
@@ -88,13 +103,14 @@ class _Axis(NamedTuple):
         return way.floor().long(), way - way.floor()
 
 
-def _tables(counts: Tensor, pixels: Tensor, limit: float) -> Tensor:
-    """Turn histograms into look-up tables. Clipped counts are spread evenly, as in OpenCV."""
+def _clipped(counts: Tensor, pixels: Tensor, limit: float, whole: bool) -> Tensor:
+    """Clip histograms, and spread what is cut off evenly: with ``whole``, in whole counts as OpenCV does."""
     counts = counts.minimum((_clip_limit(limit) * pixels.double() // _LEVELS).clamp(min=1).float())
     cut, levels = pixels - counts.sum(2, keepdim=True), torch.arange(_LEVELS, device=counts.device)
+    if not whole:
+        return counts + cut / _LEVELS
     step = _LEVELS // (cut % _LEVELS).clamp(min=1)
-    counts = counts + cut // _LEVELS + ((levels % step == 0) & (levels // step < cut % _LEVELS))
-    return (counts.cumsum(2) * (255 / pixels.double()).float()).round()
+    return counts + cut // _LEVELS + ((levels % step == 0) & (levels // step < cut % _LEVELS))
 
 
 def _clip_limit(limit: float) -> float:

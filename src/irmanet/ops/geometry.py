@@ -78,6 +78,8 @@ def to_square_of_each(
         ``(B, C, size, size)``.
     """
     pixels = torch.cat([image.flatten(1) for image in images], dim=1)
+    if pixels.dtype == torch.uint16:  # Which a GPU cannot gather.
+        pixels = to_unit(pixels)
     shapes = [image.shape[-2:] for image in images]
     starts = accumulate((shape.numel() for shape in shapes[:-1]), initial=0)
     table = torch.tensor([(start, *shape) for start, shape in zip(starts, shapes, strict=True)])

@@ -17,16 +17,22 @@ _found: list[list[str]] = []
 
 
 def to_unit(images: Tensor) -> Tensor:
-    """Scale bytes to [0, 1]. Floats pass unchanged."""
-    if images.dtype != torch.uint8:
+    """Scale uint8 or uint16 to [0, 1]. Floats pass unchanged."""
+    if images.dtype not in (torch.uint8, torch.uint16):
         return images
     # Given a plain number, a GPU multiplies by its reciprocal, which leaves many levels a last bit off.
-    return images.float().div_(images.new_full((), 255))
+    return (floats := images.float()).div_(floats.new_full((), torch.iinfo(images.dtype).max))
 
 
 def to_bytes(images: Tensor) -> Tensor:
     """Round floats in [0, 1] to the nearest of 256 levels."""
-    return (images * 255).round().clamp(0, 255).to(torch.uint8)
+    return quantise(images, torch.uint8)
+
+
+def quantise(images: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round floats in [0, 1] to the nearest level of uint8 or uint16."""
+    white = torch.iinfo(dtype).max
+    return (images * white).round().clamp(0, white).to(dtype)
 
 
 def require_grey(images: Tensor) -> None:

@@ -1,7 +1,6 @@
 """Which rows make each batch, and how they reach the device."""
 
 import math
-import mmap
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from irmanet.models.inputs.cache import MappedRows
+from irmanet.ops import to_unit
+
 _RESIDENT_SHARE = 0.4  # Of a GPU's free memory; the network needs the rest.
+_UPLOAD_BYTES = 2**27
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,12 @@ class Rows:
         self._resident: Tensor | None = None
 
     def take(self, positions: np.ndarray, device: torch.device) -> Tensor:
-        """Return these rows on the device, as they are stored."""
+        """Return these rows on the device: as they are stored, or as floats if they have 16 bits."""
+        rows = self._gather(positions, device)
+        # torch can do little with uint16 but convert it.
+        return to_unit(rows.view(torch.uint16)) if self.array.dtype == np.uint16 else rows
+
+    def _gather(self, positions: np.ndarray, device: torch.device) -> Tensor:
         if self.keep_on_gpu and device.type == "cuda":
             if self._resident is None:
                 self._upload(device)
@@ -74,18 +82,27 @@ class Rows:
     def _upload(self, device: torch.device) -> None:
         if self.fit_into(torch.cuda.mem_get_info(device)[0]):
             with suppress(torch.OutOfMemoryError):  # Another program may have been quicker.
-                self._resident = torch.tensor(self.array, device=device)
+                self._resident = self._copy_to(device)
         self.keep_on_gpu = self.were_on_gpu = self._resident is not None
+
+    def _copy_to(self, device: torch.device) -> Tensor:
+        """Copy all rows a part at a time, so that the host holds few. A GPU cannot gather uint16."""
+        rows = self.array.view(np.int16) if self.array.dtype == np.uint16 else self.array
+        resident = torch.empty(rows.shape, dtype=torch.tensor(rows[:0]).dtype, device=device)
+        step = max(1, _UPLOAD_BYTES * len(rows) // rows.nbytes)
+        for start in range(0, len(rows), step):
+            resident[start : start + step] = torch.tensor(rows[start : start + step], device=device)
+        return resident
 
     def __getstate__(self) -> dict[str, Any]:
         # Other processes map the cache file themselves instead of receiving a copy of it.
-        file = getattr(self.array, "filename", None) if isinstance(self.array.base, mmap.mmap) else None
+        file = self.array.path if isinstance(self.array, MappedRows) else None
         return {**self.__dict__, "array": file or self.array, "_resident": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         if not isinstance(self.array, np.ndarray):
-            self.array = np.load(self.array, mmap_mode="r")
+            self.array = MappedRows.open(self.array)
 
 
 def send(values: np.ndarray, device: torch.device) -> Tensor:

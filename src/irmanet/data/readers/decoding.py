@@ -44,6 +44,28 @@ class Decoded(NamedTuple):
     full_shape: tuple[int, int] | None = None
 
 
+class Resolution(NamedTuple):
+    """How much of an image a working copy keeps. The default is the copy that identifies an image.
+
+    Attributes:
+        side: The most pixels along the longer side. A smaller image is not enlarged.
+        bits: 8 or 16.
+        reduced: Whether a JPEG or JPEG 2000 codec may leave out detail that ``side`` cannot hold.
+    """
+
+    side: int = WORKING_SIDE
+    bits: int = 8
+    reduced: bool = False
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether it has the side and the bits of the papers' images."""
+        return (self.side, self.bits) == (WORKING_SIDE, 8)
+
+
+STANDARD = Resolution()
+
+
 def require_readable_size(frames: int, height: int, width: int) -> None:
     """Refuse several frames or too many pixels, going by the header, before anything is decoded."""
     if frames > 1:
@@ -54,9 +76,9 @@ def require_readable_size(frames: int, height: int, width: int) -> None:
     np.empty(height * width * BYTES_PER_PIXEL, np.uint8)
 
 
-def halvings(shape: tuple[int, int]) -> int:
-    """How often an image can be halved and still be as long as its working copy."""
-    return min(_MOST_HALVINGS, max(0, (max(shape) // WORKING_SIDE).bit_length() - 1))
+def halvings(shape: tuple[int, int], side: int) -> int:
+    """How often an image can be halved and still be ``side`` pixels long."""
+    return min(_MOST_HALVINGS, max(0, (max(shape) // side).bit_length() - 1))
 
 
 def bands(shape: tuple[int, ...]) -> list[slice]:

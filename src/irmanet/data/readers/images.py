@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -17,20 +18,28 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from irmanet.core.files import file_digest
 from irmanet.data.readers.decoding import (
     MAX_PIXELS,
-    WORKING_SIDE,
     Decoded,
+    Resolution,
     UnsupportedImageError,
     require_readable_size,
     to_grey,
 )
-from irmanet.data.readers.dicom.files import if_dicom, is_dicom, open_dicom
-from irmanet.data.readers.pictures import is_wholly_transparent, picture_pixels, read_picture, read_tiff
+from irmanet.data.readers.dicom.files import if_dicom, is_dicom, number, open_dicom
+from irmanet.data.readers.pictures import (
+    is_deep_picture,
+    is_deep_tiff,
+    is_wholly_transparent,
+    picture_pixels,
+    read_picture,
+    read_tiff,
+)
 from irmanet.errors import IrmanetError
 
 if TYPE_CHECKING:
     from pydicom import Dataset
     from torch import Tensor
 
+T = TypeVar("T")
 LoadedImage: TypeAlias = "np.ndarray | Tensor | Image.Image | Dataset"
 AnyImage: TypeAlias = "str | PathLike[str] | LoadedImage"
 
@@ -72,17 +81,23 @@ def read_radiograph(path: AnyImage) -> np.ndarray:
         UnreadableImageError: The file is missing, damaged, too large, has several frames or is no image.
         IrmanetError: Memory ran out.
     """
-    return _decoded(path, reduced=False).pixels
+    return _decoded(path, None).pixels
 
 
 def read_working_copy(image: AnyImage, reduced: bool = False) -> np.ndarray:
-    """Read the working copy that every method starts from: uint8, at most ``WORKING_SIDE`` pixels long.
+    """Read the standard working copy: uint8, at most ``WORKING_SIDE`` pixels long.
 
     Args:
         reduced: Whether a JPEG or JPEG 2000 codec may leave out detail that the working copy cannot hold.
             That is faster, and gives slightly other pixels, so nothing that identifies an image uses it.
     """
-    return working_copy(image, reduced).pixels
+    return Copier(image).copy(Resolution(reduced=reduced)).pixels
+
+
+def read_copies(image: AnyImage, resolutions: Sequence[Resolution]) -> list[np.ndarray]:
+    """Read an ``(H, W)`` working copy for each resolution. Only some ensembles need more than one."""
+    copier = Copier(image)
+    return [copier.copy(resolution).pixels for resolution in resolutions]
 
 
 def working_copies(image: AnyImage, reduced: Sequence[bool]) -> np.ndarray:
@@ -90,7 +105,7 @@ def working_copies(image: AnyImage, reduced: Sequence[bool]) -> np.ndarray:
     return np.stack([read_working_copy(image, flag) for flag in reduced])
 
 
-def with_file_digest(read: Callable[[Path], np.ndarray], wanted: bool, path: Path) -> tuple[np.ndarray, str]:
+def with_file_digest(read: Callable[[Path], T], wanted: bool, path: Path) -> tuple[T, str]:
     """Read a file and, if ``wanted``, hash it in the same process, so that it crosses a network once."""
     pixels = read(path)
     try:
@@ -99,27 +114,57 @@ def with_file_digest(read: Callable[[Path], np.ndarray], wanted: bool, path: Pat
         raise UnreadableImageError(path, _reason(error)) from None
 
 
-def working_copy(image: AnyImage, reduced: bool) -> Decoded:
-    """Like ``read_working_copy``, and also returns the full shape if the codec reduced the image."""
-    path, (pixels, full_shape) = name_of(image), _decoded(image, reduced)
-    shape = full_shape or pixels.shape
-    scale = min(1.0, WORKING_SIDE / max(shape))
-    height, width = (round(side * scale) for side in shape)
-    if min(height, width) < MIN_SIDE:
-        raise UnreadableImageError(path, f"{width}x{height} pixels are too few; a side needs {MIN_SIDE}")
-    with _within_memory(path):
-        if scale < 1:
-            pixels = np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
-        return Decoded((pixels.clip(0, 1) * 255).round().astype(np.uint8), full_shape)
+class Copier:
+    """Makes an image's working copies. It decodes the image again only if a codec has reduced it."""
+
+    def __init__(self, image: AnyImage) -> None:
+        self._image = image
+        self._decoded: dict[float, Decoded] = {}  # By the side down to which the codec could reduce it.
+
+    def copy(self, resolution: Resolution) -> Decoded:
+        """Return a working copy, as uint8 or uint16, and the full shape if the codec reduced the image."""
+        path, (pixels, full_shape) = name_of(self._image), self._decode(resolution)
+        shape = full_shape or pixels.shape
+        scale = min(1.0, resolution.side / max(shape))
+        height, width = (round(side * scale) for side in shape)
+        if min(height, width) < MIN_SIDE:
+            raise UnreadableImageError(path, f"{width}x{height} pixels are too few; a side needs {MIN_SIDE}")
+        with _within_memory(path):
+            if scale < 1:
+                pixels = np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC))
+            levels = (pixels.clip(0, 1) * (2**resolution.bits - 1)).round()
+            return Decoded(levels.astype(f"uint{resolution.bits}"), full_shape)
+
+    def _decode(self, resolution: Resolution) -> Decoded:
+        side = resolution.side if resolution.reduced else None
+        least = side or math.inf
+        for tried, decoded in self._decoded.items():
+            # What a codec cannot reduce for one side, it cannot reduce for a longer side either.
+            if tried == least or (tried < least and not decoded.full_shape):
+                return decoded
+        return self._decoded.setdefault(least, _decoded(self._image, side))
 
 
-def _decoded(image: AnyImage, reduced: bool) -> Decoded:
+def has_more_than_8_bits(path: Path) -> bool:
+    """Whether a file's header announces more than 8 bits for each sample. False if it is unreadable."""
+    try:
+        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:
+            if is_dicom(path):
+                header = open_dicom(path, stop_before_pixels=True)
+                return number(header, "BitsStored", number(header, "BitsAllocated", 8)) > 8
+            return is_deep_tiff(path) if file.read(4) in _TIFF_STARTS else is_deep_picture(path)
+    except Exception:  # The pixel reader reports it.
+        return False
+
+
+def _decoded(image: AnyImage, side: int | None) -> Decoded:
+    """Decode an image. A codec may reduce it down to ``side`` pixels, if that is given."""
     path = name_of(image)
     with _within_memory(path):
         decode = (
-            _decoder(path, reduced)
+            _decoder(path, side)
             if isinstance(image, str | PathLike)
-            else partial(_loaded_pixels, image, reduced)
+            else partial(_loaded_pixels, image, side)
         )
         try:
             # Decoders' warnings quote header values, which may name a patient. So do their errors.
@@ -159,7 +204,7 @@ def _within_memory(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _decoder(path: Path, reduced: bool) -> Callable[[], Decoded]:
+def _decoder(path: Path, side: int | None) -> Callable[[], Decoded]:
     """Choose a decoder by the file's first bytes. pydicom loads only when a file needs it."""
     try:
         if not path.is_file():
@@ -176,8 +221,8 @@ def _decoder(path: Path, reduced: bool) -> Callable[[], Decoded]:
     if dicom:
         from irmanet.data.readers.dicom.pixels import dicom_pixels
 
-        return lambda: dicom_pixels(open_dicom(path), reduced)
-    return partial(read_tiff, path) if start in _TIFF_STARTS else partial(read_picture, path, reduced)
+        return lambda: dicom_pixels(open_dicom(path), side)
+    return partial(read_tiff, path) if start in _TIFF_STARTS else partial(read_picture, path, side)
 
 
 def is_loaded_image(value: object) -> bool:
@@ -191,7 +236,7 @@ def _is_dicom_dataset(value: object) -> TypeGuard["Dataset"]:
     return pydicom is not None and isinstance(value, pydicom.Dataset)
 
 
-def _loaded_pixels(image: LoadedImage, reduced: bool) -> Decoded:
+def _loaded_pixels(image: LoadedImage, side: int | None) -> Decoded:
     """Convert an image in memory to grey in [0, 1], without changing the caller's object."""
     if isinstance(image, Image.Image):
         require_readable_size(1, image.height, image.width)
@@ -203,7 +248,7 @@ def _loaded_pixels(image: LoadedImage, reduced: bool) -> Decoded:
 
         dataset = copy.deepcopy(image)
         dataset.file_meta = getattr(dataset, "file_meta", FileMetaDataset())
-        return dicom_pixels(dataset, reduced)
+        return dicom_pixels(dataset, side)
     if not is_loaded_image(image):
         raise UnsupportedImageError("it is no path, array of numbers, PIL image or pydicom data set")
     return Decoded(_array_pixels(np.asarray(image)))

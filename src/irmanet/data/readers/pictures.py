@@ -29,8 +29,8 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())
 logging.getLogger("tifffile").propagate = False
 
 
-def read_picture(path: Path, reduced: bool = False, tiff_page: int = 0) -> Decoded:
-    """Read a file with Pillow as grey in [0, 1], upright."""
+def read_picture(path: Path, side: int | None = None, tiff_page: int = 0) -> Decoded:
+    """Read a file with Pillow as grey in [0, 1], upright. A JPEG may be reduced down to ``side`` pixels."""
     # Given a path, Pillow memory-maps a plain TIFF, and scrambles it if its tags say that it is rotated.
     with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
         if tiff_page:
@@ -42,7 +42,7 @@ def read_picture(path: Path, reduced: bool = False, tiff_page: int = 0) -> Decod
             return Decoded(_upright(_deep_colour(path), image.getexif().get(ExifTags.Base.Orientation, 1)))
         is_rotated = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         full_shape = image.size if is_rotated else image.size[::-1]
-        is_reduced = reduced and reduce_jpeg(image)
+        is_reduced = side and reduce_jpeg(image, side)
         ImageOps.exif_transpose(image, in_place=True)
         return Decoded(picture_pixels(image), full_shape if is_reduced else None)
 
@@ -58,9 +58,9 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return np.ascontiguousarray(pixels)
 
 
-def reduce_jpeg(image: Image.Image) -> bool:
-    """Set an unloaded JPEG to decode as small as its working copy allows. Return whether it shrinks."""
-    size, factor = image.size, 2 ** halvings(image.size)
+def reduce_jpeg(image: Image.Image, side: int) -> bool:
+    """Set an unloaded JPEG to decode as small as ``side`` pixels allow. Return whether it shrinks."""
+    size, factor = image.size, 2 ** halvings(image.size, side)
     image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
     return image.size != size
 
@@ -93,6 +93,18 @@ def _has_deep_colour(image: Image.Image) -> bool:
     """Whether a PNG has 16-bit colour or alpha. Pillow keeps the high byte, so 12 bits are near black."""
     deep = any(";16" in str(tile.args) for tile in getattr(image, "tile", []))
     return image.format == "PNG" and len(image.getbands()) > 1 and deep
+
+
+def is_deep_picture(path: Path) -> bool:
+    """Whether a picture's header announces more than 8 bits for each sample."""
+    with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+        return image.mode.startswith(("I", "F")) or _has_deep_colour(image)
+
+
+def is_deep_tiff(path: Path) -> bool:
+    """Like ``is_deep_picture``, for all kinds of TIFF file."""
+    with path.open("rb") as file, TiffFile(file) as tiff:
+        return bool(np.max(_main_page(tiff).bitspersample) > 8)
 
 
 def _deep_colour(path: Path) -> np.ndarray:

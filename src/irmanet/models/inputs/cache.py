@@ -1,12 +1,14 @@
 """Prepared inputs on disk. A layer is computed once, whichever job or input asks for it."""
 
 import math
+import mmap
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +22,7 @@ from irmanet.core.tensor_files import tensors_digest
 from irmanet.core.terminal import log, progress
 from irmanet.data.dataset import DataSet
 from irmanet.data.image_store import ORIGINAL, ImageStore
+from irmanet.data.readers.decoding import STANDARD, WORKING_SIDE, Resolution
 from irmanet.models.inputs.prepare import Layer, Prepare
 from irmanet.ops import true_float32
 from irmanet.ops.constants import retuned_constants
@@ -32,6 +35,36 @@ _KEY_VERSION = 1
 def _settings(prepare: Prepare) -> list[object]:
     weights = tensors_digest(prepare.state_dict())
     return [type(prepare).__name__, prepare.arguments, weights, *retuned_constants(prepare)]
+
+
+def _chunk(resolution: Resolution) -> int:
+    """How many images to prepare at once: as many pixels whatever their resolution."""
+    return max(1, _CHUNK * WORKING_SIDE**2 // resolution.side**2)
+
+
+class MappedRows(np.memmap):
+    """A cache file's rows. Each read unmaps the pages of the earlier reads, so memory stays level.
+
+    The system keeps those pages in its cache for as long as it has room.
+
+    Attributes:
+        path: The file, unless these are only some of its rows.
+    """
+
+    path: Path | None = None
+    _mmap: mmap.mmap | None
+
+    @classmethod
+    def open(cls, path: Path) -> "MappedRows":
+        rows = np.load(path, mmap_mode="r").view(cls)
+        rows.path = path
+        return rows
+
+    def __getitem__(self, index: Any) -> Any:
+        if self._mmap is not None:
+            self._mmap.madvise(mmap.MADV_DONTNEED)
+        rows = super().__getitem__(index)
+        return np.asarray(rows) if isinstance(rows, MappedRows) and rows._mmap is None else rows
 
 
 class ImageInputs:
@@ -75,14 +108,23 @@ class InputCache:
     def __init__(self, root: Path, dataset: DataSet, device: torch.device) -> None:
         self._root, self._dataset, self._device = root, dataset, device
         self.store = ImageStore(root)
+        self._contents: dict[Resolution, list[str]] = {}
 
     def key(self, prepare: Prepare) -> str:
         """Identifies the rows that ``prepare`` makes of this data set."""
-        return fingerprint(_KEY_VERSION, self._dataset.as_read, *_settings(prepare))
+        dataset, resolution = self._dataset, prepare.resolution
+        read = (
+            dataset.as_read
+            if resolution.is_standard
+            else self.contents(range(len(dataset.records)), resolution)
+        )
+        return fingerprint(_KEY_VERSION, read, *_settings(prepare))
 
-    def contents(self, positions: Iterable[int]) -> list[str]:
+    def contents(self, positions: Iterable[int], resolution: Resolution = STANDARD) -> list[str]:
         """The digests under which the store has these records' working copies."""
-        return [str(self._dataset.records[at].working_copy) for at in positions]
+        if resolution not in self._contents:
+            self._contents[resolution] = self.store.contents_at(self._dataset.records, resolution)
+        return [self._contents[resolution][at] for at in positions]
 
     def rows(self, prepare: Prepare) -> np.ndarray:
         """Return one input for each record, memory-mapped so that the process holds no copy."""
@@ -94,13 +136,15 @@ class InputCache:
             if not path.exists():
                 with replacing(path) as unfinished:
                     self._write(unfinished, prepare, key)
-        return np.load(path, mmap_mode="r")
+        return MappedRows.open(path)
 
     def stacks(self, layers: Sequence[Layer], positions: Sequence[int], task: str) -> Iterator[list[Tensor]]:
-        """The layers of these records as ``(C, H, W)`` bytes on the device, a few records at a time."""
+        """The layers of these records as ``(C, H, W)`` integers on the device, a few records at a time."""
+        resolution = layers[0].resolution
+        chunk = _chunk(resolution)
         with progress(task, len(positions)) as bar:
-            for start in range(0, len(positions), _CHUNK):
-                contents = self.contents(positions[start : start + _CHUNK])
+            for start in range(0, len(positions), chunk):
+                contents = self.contents(positions[start : start + chunk], resolution)
                 for layer in layers:
                     self._complete(contents, layer)
                 yield [
@@ -124,9 +168,10 @@ class InputCache:
     def _write_part(self, parts: Sequence[Path], prepare: Prepare, key: str) -> None:
         """Write this node's chunks. A chunk's number seeds it, so any number of nodes writes the same."""
         count, path = len(self._dataset.records), parts[nodes.rank]
-        chunks = math.ceil(count / _CHUNK)
+        chunk = _chunk(prepare.resolution)
+        chunks = math.ceil(count / chunk)
         first, end = (math.ceil(chunks * node / len(parts)) for node in (nodes.rank, nodes.rank + 1))
-        positions = range(count)[first * _CHUNK : end * _CHUNK]
+        positions = range(count)[first * chunk : end * chunk]
         if len(parts) > 1:
             log(f"Node {nodes.rank} prepares {len(positions)} of {count} inputs.")
         prepare.to(self._device)

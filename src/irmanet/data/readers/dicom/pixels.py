@@ -47,15 +47,19 @@ _PLUGIN = "irmanet"
 DECODER_DEPENDENCIES = dict.fromkeys(_EXACT, ("imagecodecs",))
 
 
-def dicom_pixels(dataset: Dataset, reduced: bool = False) -> Decoded:
-    """Convert a data set to grey in [0, 1], with square pixels. The data set may be modified."""
+def dicom_pixels(dataset: Dataset, side: int | None = None) -> Decoded:
+    """Convert a data set to grey in [0, 1], with square pixels. The data set may be modified.
+
+    Args:
+        side: The length down to which a codec may reduce the image. None decodes it in full.
+    """
     if not any(keyword in dataset for keyword in PIXEL_KEYWORDS):
         if is_other_object(dataset):
             raise UnsupportedImageError("this DICOM file is a report or another object without an image")
         raise UnsupportedImageError("the DICOM file holds no image, or is truncated")
     require_readable_size(int(number(dataset, "NumberOfFrames", 1)), dataset.Rows, dataset.Columns)
     shuttered = display.behind_shutters(dataset)
-    if reduced and not shuttered.any() and (smaller := _shown_reduced(dataset)) is not None:
+    if side and not shuttered.any() and (smaller := _shown_reduced(dataset, side)) is not None:
         return Decoded(smaller, shuttered.shape)
     shown = _shown(_stored_values(dataset), dataset, ~shuttered)
     shown[shuttered] = np.clip(number(dataset, "ShutterPresentationValue", 0) / 0xFFFF, 0, 1)
@@ -148,40 +152,40 @@ def _frame(dataset: Dataset) -> bytes:
     return next(generate_frames(dataset.PixelData, number_of_frames=1))
 
 
-def _shown_reduced(dataset: Dataset) -> np.ndarray | None:
+def _shown_reduced(dataset: Dataset, side: int) -> np.ndarray | None:
     """Decode at a reduced size. None where blending would spoil a palette, padding or min-max range."""
     is_grey = dataset.PhotometricInterpretation in ("MONOCHROME1", "MONOCHROME2")
     if not (is_grey and display.has_window(dataset)) or "PixelPaddingValue" in dataset:
         return None
-    stored = _reduced_values(dataset) if display.pixel_aspect(dataset) == 1 else None
+    stored = _reduced_values(dataset, side) if display.pixel_aspect(dataset) == 1 else None
     shown = None if stored is None else display.windowed(stored, dataset, np.ones(stored.shape, bool))
     return None if shown is None else display.with_bone_white(shown, dataset)
 
 
-def _reduced_values(dataset: Dataset) -> np.ndarray | None:
+def _reduced_values(dataset: Dataset, side: int) -> np.ndarray | None:
     """Decode the stored values at a half, a quarter or an eighth of their size. None if the codec cannot."""
     syntax, shape = dataset.file_meta.get("TransferSyntaxUID"), (dataset.Rows, dataset.Columns)
-    if not halvings(shape) or dataset.PixelRepresentation or syntax not in _REDUCIBLE:
+    if not halvings(shape, side) or dataset.PixelRepresentation or syntax not in _REDUCIBLE:
         return None
     with suppress(OSError, ValueError, SyntaxError):
         frame = _frame(dataset)
         with Image.open(io.BytesIO(frame), formats=("JPEG", "JPEG2000")) as image:
             if image.size == shape[::-1] and image.mode in ("L", "I;16"):
                 if syntax != uid.JPEGBaseline8Bit:
-                    return _reduced_jpeg_2000(image, frame)
-                reduce_jpeg(image)
+                    return _reduced_jpeg_2000(image, frame, side)
+                reduce_jpeg(image, side)
                 return np.asarray(image)
     return None
 
 
-def _reduced_jpeg_2000(image: Image.Image, frame: bytes) -> np.ndarray | None:
+def _reduced_jpeg_2000(image: Image.Image, frame: bytes, side: int) -> np.ndarray | None:
     parameters = get_j2k_parameters(frame)
     if parameters.get("is_signed", True) or parameters["precision"] > 16:
         return None
     # Pillow rounds a reduced size to the nearest and the codec rounds up. Pillow fails if the two differ.
-    levels = range(1, halvings(image.size) + 1)
+    levels = range(1, halvings(image.size, side) + 1)
     image.reduce = max(  # type: ignore[method-assign, assignment]
-        level for level in levels if all(-side % 2**level <= 2**level // 2 for side in image.size)
+        level for level in levels if all(-length % 2**level <= 2**level // 2 for length in image.size)
     )
     image.load()
     values = np.asarray(image)
