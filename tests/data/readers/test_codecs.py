@@ -7,9 +7,9 @@ from pydicom import uid
 from pydicom.encaps import encapsulate, generate_frames
 from pydicom.pixels import pixel_array
 
-from irmanet.data.readers.decoding import each_value
+from irmanet.data.readers.decoding import Resolution, each_value
 from irmanet.data.readers.dicom import pixels
-from irmanet.data.readers.images import UnreadableImageError, read_working_copy, working_copy
+from irmanet.data.readers.images import Copier, UnreadableImageError, read_working_copy
 from tests.data.readers.image_files import FULL_WINDOW, compressed, smooth
 
 LOSSLESS = [uid.JPEGLSLossless, uid.JPEGLosslessSV1]
@@ -47,7 +47,7 @@ def test_a_frame_that_is_cut_short_is_refused(syntax, reduced):
 def test_reduced_jpeg_2000_has_the_same_shape_and_nearly_the_same_pixels(height, width, bits):
     tags = {"WindowCenter": 2**bits // 2, "WindowWidth": 2**bits}
     dataset = compressed(smooth(height, width, bits), uid.JPEG2000Lossless, bits, "MONOCHROME1", **tags)
-    reduced, full_shape = working_copy(dataset, reduced=True)
+    reduced, full_shape = Copier(dataset).copy(Resolution(reduced=True))
     assert full_shape == (height, width)
     assert np.abs(reduced.astype(int) - read_working_copy(dataset)).mean() < 3
 
@@ -57,7 +57,7 @@ def test_a_reduced_jpeg_is_upright_and_of_the_same_shape(tmp_path, orientation):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     Image.fromarray(smooth(2051, 203, 8)).convert("RGB").save(path := tmp_path / "a.jpg", exif=exif)
-    reduced, full_shape = working_copy(path, reduced=True)
+    reduced, full_shape = Copier(path).copy(Resolution(reduced=True))
     assert full_shape == ((2051, 203) if orientation == 1 else (203, 2051))
     assert np.abs(reduced.astype(int) - read_working_copy(path)).mean() < 3
 

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 
 from irmanet import ops
 from irmanet.core.settings import Settings
+from irmanet.core.terminal import log
 from irmanet.data.readers.decoding import WORKING_SIDE, Resolution
+from irmanet.data.readers.images import has_more_than_8_bits
+from irmanet.data.records import Record, spread
 from irmanet.errors import IrmanetError
 from irmanet.ops.constants import Constants
 from irmanet.ops.geometry import Padding, to_square, to_square_of_each
@@ -18,6 +21,7 @@ from irmanet.ops.numerics import quantise
 from irmanet.ops.transforms import LayerName
 
 MAX_SIZE = 4096  # About a detector's side. One such image takes a small network gigabytes to train on.
+_HEADERS = 16  # How many files are asked for their depth.
 
 
 class Filters(Constants):
@@ -124,6 +128,16 @@ class InputSettings(Settings):
         unused = [key for layer, key in keys.items() if layer not in self.layers]
         is_small = max(self.size or 0, self.working_size or 0) <= WORKING_SIDE
         return unused + ["input.working_size"] * is_small
+
+    def log_lost_detail(self, records: Sequence[Record]) -> None:
+        """Say so if these settings drop pixels that the input has room for, or bits that some files have."""
+        if self.size and self.working_size and self.working_size < self.size:
+            log(
+                f"input.working_size={self.working_size} scales images down below input.size={self.size}. "
+                "To keep their detail, add input.working_size=null."
+            )
+        if self.bits == 8 and any(has_more_than_8_bits(one.path) for one in spread(records, _HEADERS)):
+            log("Some files have more than 8 bits, and are rounded to 8. To keep all, add input.bits=16.")
 
     def resolution(self, size: int = 0) -> Resolution:
         """The resolution of the working copy for squares of this size."""
