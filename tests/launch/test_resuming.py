@@ -11,6 +11,7 @@ import yaml
 
 from irmanet.core.files import read_csv
 from irmanet.data import image_store
+from irmanet.data.readers.decoding import Decoded
 from irmanet.data.records import LeftOut
 from irmanet.data.seen import SeenImages
 from irmanet.errors import IrmanetError
@@ -261,12 +262,12 @@ def test_a_run_keeps_its_folds_and_its_step_when_the_splitter_and_the_reader_cha
 ):
     command = ("train", *MLP, EVERY_STEP, "trainer.max_epochs=2", "split.folds=2", f"hydra.run.dir={RUN}")
     interrupt(irmanet, *command, at=2)
-    folds, read = read_csv(work / RUN / "splits.csv"), image_store.working_copy
+    folds, read = read_csv(work / RUN / "splits.csv"), image_store.Copier.copy
     monkeypatch.setattr("irmanet.data.dataset.make_splits", None)
     monkeypatch.setattr(image_store, "VERSION", "next")
     monkeypatch.setenv("IRMANET_READERS", "0")
     monkeypatch.setattr(
-        image_store, "working_copy", lambda p, r: (read(p, r)[0] // (1 + ("0007" in p.name)), None)
+        image_store.Copier, "copy", lambda c, r: Decoded(read(c, r)[0] // (1 + ("0007" in c._image.name)))
     )
     interrupt(irmanet, "resume", RUN, at=1)
     assert saved_step(RUN) == ("fold1/mlp", 3)

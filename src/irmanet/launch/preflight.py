@@ -101,6 +101,8 @@ class Preflight:
             self._datasets[key] = ready_to_train(
                 self.reader.read(config), config.data, config.method.feature_file
             )
+            if config.input:
+                config.input.log_lost_detail(self._datasets[key].records)
         return self._datasets[key]
 
 

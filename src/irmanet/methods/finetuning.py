@@ -12,7 +12,6 @@ from irmanet.core.plugins.registry import Choice, arguments_of, name_of
 from irmanet.core.settings import Fraction, Settings
 from irmanet.core.tensor_files import tensors_digest
 from irmanet.data.dataset import DataSet
-from irmanet.data.readers.decoding import WORKING_SIDE
 from irmanet.errors import IrmanetError
 from irmanet.irma import Scheme
 from irmanet.methods.frozen_features import frozen_features
@@ -335,8 +334,7 @@ class FineTuning(Method):
 
     def _untrained(self, task: TrainingTask) -> Annotator:
         recipe, size = self.recipe, self._size
-        # Crops are cut from a larger picture, so that they keep their detail.
-        side = max(size, min(2 * size, WORKING_SIDE)) if recipe.centre < 1 or self.augment.crop else size
+        side = self.input.side_for_crops(size, min(recipe.centre, (1 - self.augment.crop) ** 0.5))
         prepare = square_input(self.input, side)
         task.seed_weights(BACKBONE_SEED)
         backbone = self.model.build(size, recipe.grid, recipe.centre)

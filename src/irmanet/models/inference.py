@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from irmanet.core.environment import in_order
 from irmanet.core.terminal import progress
-from irmanet.data.readers.images import UnreadableImageError, with_file_digest, working_copies
+from irmanet.data.readers.decoding import Resolution
+from irmanet.data.readers.images import UnreadableImageError, read_copies, with_file_digest
 from irmanet.data.readers.parallel import read_each
 from irmanet.ops import true_float32
 
@@ -148,7 +149,8 @@ def infer(module: nn.Module, rows: np.ndarray, device: torch.device, task: str) 
 class Model(Protocol):
     """The attributes of an Annotator that ``annotate_each`` uses."""
 
-    readings: tuple[bool, ...]
+    @property
+    def resolutions(self) -> tuple[Resolution, ...]: ...
 
     @property
     def device(self) -> torch.device: ...
@@ -156,7 +158,7 @@ class Model(Protocol):
     @property
     def has_custom_code(self) -> bool: ...
 
-    def outputs(self, images: Sequence[Tensor]) -> Outputs: ...
+    def outputs(self, images: Sequence[Tensor | Sequence[Tensor]]) -> Outputs: ...
 
 
 def annotate_each(
@@ -173,7 +175,7 @@ def annotate_each(
     """
     _keep_freed_memory()
     threads, on_cpu = torch.get_num_threads(), model.device.type == "cpu"
-    read = partial(with_file_digest, partial(working_copies, reduced=model.readings), digests)
+    read = partial(with_file_digest, partial(read_copies, resolutions=model.resolutions), digests)
     with closing(read_each(read, images)) as reader:
         first = list(islice(reader, 0 if reproducible else threads))
         copies, few = chain(first, reader), not reproducible and len(first) < threads
@@ -192,9 +194,9 @@ def annotate_each(
 
 
 def _annotate(
-    model: Model, batch: Sequence[tuple[np.ndarray, str] | UnreadableImageError]
+    model: Model, batch: Sequence[tuple[list[np.ndarray], str] | UnreadableImageError]
 ) -> list[tuple[Outputs, str] | UnreadableImageError]:
-    images = [torch.from_numpy(read[0]) for read in batch if isinstance(read, tuple)]
+    images = [list(map(torch.from_numpy, read[0])) for read in batch if isinstance(read, tuple)]
     rows = iter(model.outputs(images).rows() if images else ())
     return [(next(rows), read[1]) if isinstance(read, tuple) else read for read in batch]
 

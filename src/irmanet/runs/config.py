@@ -20,6 +20,7 @@ from irmanet.irma import Scheme
 from irmanet.irma.error import Decoding
 from irmanet.methods import METHODS, Method
 from irmanet.methods.training_plan import TrainingPlan
+from irmanet.models.inputs.prepare import InputSettings
 from irmanet.models.retrieval import Ranking
 from irmanet.runs.migration import migrated, set_key, without_unused_additions
 from irmanet.training.settings import Length, TrainerSettings
@@ -164,6 +165,11 @@ class RunConfig(Settings):
     @property
     def cache_root(self) -> Path:
         return self.output_root / "cache"
+
+    @property
+    def input(self) -> InputSettings | None:
+        """The method's ``input``, unless it takes feature vectors."""
+        return getattr(self.method, "input", None)
 
     @property
     def length(self) -> Length:

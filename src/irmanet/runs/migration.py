@@ -76,6 +76,8 @@ _ADDED = {
     "trainer.monitor_mode": _Added(None),
     "recipe.mixup": _Added(0.0),
     "recipe.cutmix": _Added(0.0),
+    "input.working_size": _Added(512),
+    "input.bits": _Added(8),
 }
 
 

@@ -15,6 +15,7 @@ from irmanet.core.signals import stop_request
 from irmanet.core.terminal import log
 from irmanet.data.dataset import DataSet, read_source
 from irmanet.data.patients import NO_COLUMN, UnknownPatientColumnError
+from irmanet.data.readers.decoding import STANDARD
 from irmanet.data.readers.tables import is_workbook, read_text
 from irmanet.data.seen import SeenImages
 from irmanet.data.sources import Source
@@ -111,7 +112,8 @@ class DataReader:
         """Read a config's data set as it is now, without its table of features."""
         options = (config.cache_root, config.method.feature_file is None, config.read_reduced, format2)
         if (key := fingerprint(config.data, *options)) not in self._datasets:
-            self._datasets[key] = read_source(config.data, *options)
+            resolution = config.input.resolution(config.input.size or 0) if config.input else STANDARD
+            self._datasets[key] = read_source(config.data, *options, resolution)
             stop_request.raise_if_stopped()  # An interrupted decoder looks like an unreadable image.
         return self._datasets[key]
 

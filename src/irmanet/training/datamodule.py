@@ -133,8 +133,10 @@ class RadiographDataModule(LightningDataModule):
         root = Path(cache_root).expanduser().resolve()
         table = inputs.file if isinstance(inputs, PrecomputedFeatures) else None
         self.inputs, self.prepare, self.read_reduced = inputs, _prepare(inputs), read_reduced
-        dataset = read_source(data, root, not table, read_reduced)
+        dataset = read_source(data, root, not table, read_reduced, resolution=self.prepare.resolution)
         self.dataset = dataset = ready_to_train(dataset, data, table, "datamodule.dataset.left_out")
+        if isinstance(inputs, InputSettings):
+            inputs.log_lost_detail(dataset.records)
         splits = dataset.checked_splits(data, split, scheme)
         if not 1 <= fold <= len(splits):
             raise IrmanetError(f"fold={fold} is not between 1 and {len(splits)}, the number of split.folds.")
@@ -244,7 +246,7 @@ class RadiographDataModule(LightningDataModule):
 
     @property
     def rows(self) -> np.ndarray:
-        """Each record's input as it is cached: bytes for an image, and otherwise floats."""
+        """Each record's input as it is cached: uint8 or uint16 for an image, and otherwise floats."""
         return self.storage.array
 
     @property

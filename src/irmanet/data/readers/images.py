@@ -100,11 +100,6 @@ def read_copies(image: AnyImage, resolutions: Sequence[Resolution]) -> list[np.n
     return [copier.copy(resolution).pixels for resolution in resolutions]
 
 
-def working_copies(image: AnyImage, reduced: Sequence[bool]) -> np.ndarray:
-    """``(C, H, W)``: a working copy for each flag in ``reduced``. Only some ensembles need both kinds."""
-    return np.stack([read_working_copy(image, flag) for flag in reduced])
-
-
 def with_file_digest(read: Callable[[Path], T], wanted: bool, path: Path) -> tuple[T, str]:
     """Read a file and, if ``wanted``, hash it in the same process, so that it crosses a network once."""
     pixels = read(path)

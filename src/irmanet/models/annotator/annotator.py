@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.hardware import choose_device
 from irmanet.core.tensor_files import tensors_digest
+from irmanet.data.readers.decoding import Resolution
 from irmanet.data.readers.files import each_image
-from irmanet.data.readers.images import AnyImage, UnreadableImageError, name_of, working_copies
+from irmanet.data.readers.images import AnyImage, UnreadableImageError, name_of, read_copies
 from irmanet.data.readers.parallel import read_each
 from irmanet.errors import IrmanetError, explain, first_line
 from irmanet.irma import Scheme
@@ -69,8 +70,8 @@ class Annotator(nn.Module):
         limits: The limits beyond which an image is flagged.
         decode: How probabilities become a label. It can be changed at any time.
         thresholds: Replace ``decode`` in a multi-label model. They too can be changed.
-        readings: For each channel of a working copy, whether it is decoded at a reduced size, as in training.
-            There is one channel, unless an ensemble's members differ in this.
+        readings: For each working copy of an image, whether it is decoded at a reduced size, as in training.
+            There is one copy, unless an ensemble's members read differently.
         ensemble: The ensemble that the parts came from, if they combine several models.
     """
 
@@ -171,6 +172,13 @@ class Annotator(nn.Module):
         return 2 ** len(self.classes) if self.thresholds else len(self.classes)
 
     @property
+    def resolutions(self) -> tuple[Resolution, ...]:
+        """The ``side`` and the ``bits`` of each working copy that the model reads of an image."""
+        if self.ensemble:
+            return self.ensemble.resolutions
+        return tuple(self.prepare.resolution._replace(reduced=reduced) for reduced in self.readings)
+
+    @property
     def reads_images(self) -> bool:
         return all(traits.reads_images for traits in self.part_traits)
 
@@ -244,9 +252,9 @@ class Annotator(nn.Module):
                 else:
                     yield self.predictions([name], result[0])[0], result[0]
 
-    def read(self, images: Iterable[AnyImage]) -> Iterator[np.ndarray]:
-        """Yield the images' working copies, in the form that ``outputs`` takes."""
-        for pixels in read_each(partial(working_copies, reduced=self.readings), images):
+    def read(self, images: Iterable[AnyImage]) -> Iterator[list[np.ndarray]]:
+        """Yield each image's working copies, one for each of ``resolutions``."""
+        for pixels in read_each(partial(read_copies, resolutions=self.resolutions), images):
             if isinstance(pixels, UnreadableImageError):
                 raise pixels
             yield pixels
@@ -255,14 +263,16 @@ class Annotator(nn.Module):
     @true_float32()
     def inputs(self, images: "AnyImage | Iterable[AnyImage]") -> Tensor:
         """Images as the batch of floats that ``forward``, or the exported network, takes."""
-        copies = [torch.from_numpy(pixels).to(self.device) for pixels in self.read(each_image(images))]
+        copies = [
+            [torch.from_numpy(one).to(self.device) for one in read] for read in self.read(each_image(images))
+        ]
         return to_unit(self.prepare(copies))
 
     @torch.no_grad()
     @true_float32()
-    def outputs(self, images: Sequence[Tensor]) -> Outputs:
-        """Run the model on working copies, each ``(C, H, W)`` bytes. The result is on the CPU."""
-        inputs = self.prepare([image.to(self.device) for image in images])
+    def outputs(self, images: Sequence[Tensor | Sequence[Tensor]]) -> Outputs:
+        """Run the model on each image's ``(H, W)`` working copies. The result is on the CPU."""
+        inputs = self.prepare([[copy.to(self.device) for copy in copies] for copies in images])
         embeddings, alterations = embed_upright(self.embed, inputs)
         probabilities = self.calibration(self.head(embeddings))
         novelties = self.novelty(embeddings)

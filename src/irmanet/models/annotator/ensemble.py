@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
+from irmanet.data.readers.decoding import Resolution
 from irmanet.errors import IrmanetError
 from irmanet.irma import AXES, CODE_COLUMN, Scheme
 from irmanet.irma.schemes import positive_class
@@ -37,7 +38,9 @@ class Member(Protocol):
     scheme: Scheme
     classes: list[str]
     ranking: Ranking
-    readings: tuple[bool, ...]
+
+    @property
+    def resolutions(self) -> tuple[Resolution, ...]: ...
 
     @property
     def reads_images(self) -> bool: ...
@@ -83,7 +86,8 @@ class Ensemble:
             )
         self.ranking = members[0].ranking.model_copy(update={"distance": "cosine"})
         self.scheme, self.classes = scheme, classes
-        self.readings = tuple(sorted({reduced for member in members for reduced in member.readings}))
+        self.resolutions = tuple(sorted({one for member in members for one in member.resolutions}))
+        self.readings = tuple(resolution.reduced for resolution in self.resolutions)
         self.novelty = _Novelty(members)
         self.head: nn.Module
         self.thresholds: Thresholds | None = None
@@ -92,7 +96,7 @@ class Ensemble:
             self.thresholds = self.head.thresholds
         else:
             self.head = _Head(members, scheme, classes, combine)
-        self.prepare, self.embed = _Inputs(members, self.readings), _Embed(members)
+        self.prepare, self.embed = _Inputs(members, self.resolutions), _Embed(members)
         self.members, self._combine = list(members), combine
 
     @property
@@ -147,16 +151,16 @@ class _Joint(nn.Module):
 
 
 class _Inputs(Prepare):
-    """Prepares each member's input from the channels that match its ``readings``, and concatenates them."""
+    """Prepares each member's input from the working copies of its ``resolutions``, and concatenates them."""
 
-    def __init__(self, members: Sequence[Member], readings: Sequence[bool]) -> None:
+    def __init__(self, members: Sequence[Member], resolutions: Sequence[Resolution]) -> None:
         super().__init__()
         self.members = nn.ModuleList(member.prepare for member in members)
-        self._channels = [list(map(readings.index, member.readings)) for member in members]
+        self._copies = [list(map(resolutions.index, member.resolutions)) for member in members]
 
-    def forward(self, originals: Sequence[Tensor]) -> Tensor:
-        pairs = zip(self.members, self._channels, strict=True)
-        inputs = [prepare([image[channels] for image in originals]) for prepare, channels in pairs]
+    def forward(self, images: Sequence[Tensor | Sequence[Tensor]]) -> Tensor:
+        pairs = zip(self.members, self._copies, strict=True)
+        inputs = [prepare([[image[at] for at in wanted] for image in images]) for prepare, wanted in pairs]
         return torch.cat([to_unit(batch).flatten(1) for batch in inputs], dim=1)
 
 

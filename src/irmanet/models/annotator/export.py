@@ -14,10 +14,10 @@ from onnxscript import ir
 
 from irmanet.core.files import replacing, write_text
 from irmanet.core.outputs import output_file
-from irmanet.data.readers.decoding import WORKING_SIDE
 from irmanet.errors import IrmanetError, first_line
 from irmanet.models.annotator.annotator import Annotator
 from irmanet.models.annotator.storage import describe_part, is_part
+from irmanet.models.inputs.prepare import Prepare
 from irmanet.ops.constants import constants_of
 
 # An ONNX file is one protobuf message of at most 2 GiB, which must hold the graph too.
@@ -42,12 +42,13 @@ _EXTERNAL = "The weights are in {name}. Keep it under that name, in the same fol
 _JOINING = "The input is these members' inputs, each flattened, end to end.\n"
 _READING = (
     "- Read the radiograph upright and with bone white, scale it down to at most "
-    f"{WORKING_SIDE} pixels, and round it to 8 bits.\n"
+    "{side} pixels, and round it to {bits} bits.\n"
 )
 _STEPS = {
     "square_images": _READING
     + "- Compute each of `layers` at the image's own shape, as one channel each.\n"
-    + "- Make it square by its entry in `paddings`, scale it to `size`, round to 8 bits, and divide by 255.\n"
+    + "- Make it square by its entry in `paddings`, scale it to `size`, round to {bits} bits, "
+    + "and divide by {white}.\n"
     + "The network's mean and standard deviation are inside the file.",
     "views_and_field": _READING
     + "- Compute each of `layers` at the image's own shape, and make it square by its entry in `paddings`.\n"
@@ -91,6 +92,13 @@ def export_onnx(load: Callable[[], Annotator], out: Path, force: bool) -> tuple[
     return note, [out, *([weights_file] if external else []), note_file]
 
 
+def _steps(prepare: Prepare) -> str:
+    """Say how a part turns a radiograph into its input."""
+    (side, bits, _), described = prepare.resolution, describe_part(prepare)
+    steps = _STEPS[described["kind"]].format(side=side, bits=bits, white=2**bits - 1)
+    return f"{steps}\nIts settings: {json.dumps(described['arguments'])}\n"
+
+
 def _graph(annotator: Annotator) -> tuple[ir.Model, str]:
     """Return the ONNX graph from inputs to probabilities, and the note on what stays outside it."""
     for traits in annotator.part_traits:
@@ -112,9 +120,9 @@ def _graph(annotator: Annotator) -> tuple[ir.Model, str]:
         reason = first_line(error.__cause__ or error)
         raise IrmanetError(f"torch.onnx cannot export this model's backbone: {reason}") from error
     assert program is not None
-    parts = filter(is_part, annotator.prepare.modules())
+    parts: list[Any] = list(filter(is_part, annotator.prepare.modules()))
     prepares: list[Any] = [describe_part(part) | {"constants": constants_of(part)} for part in parts]
-    steps = [f"{_STEPS[part['kind']]}\nIts settings: {json.dumps(part['arguments'])}\n" for part in prepares]
+    steps = list(map(_steps, parts))
     note = _NOTE.format(
         shape=f"(batch, {', '.join(map(str, annotator.input_shape))})",
         steps="\n".join([_JOINING, *steps] if len(steps) > 1 else steps),

@@ -34,7 +34,7 @@ class Explanation:
 
     Attributes:
         label: The class that is explained.
-        pixels: The radiograph as the model read it, ``(H, W)`` bytes.
+        pixels: The radiograph at the size at which the model read it, ``(H, W)`` bytes.
         heat: ``(H, W)`` in [0, 1], scaled so that its maximum is 1.
     """
 
@@ -59,7 +59,9 @@ def require_explainable(model: Member, label: str | None) -> None:
 
 def explanation_of(model: Member, prediction: Prediction, image: AnyImage, label: str | None) -> Explanation:
     """Explain ``label`` in an image: by default the likeliest predicted class, or else of any class."""
-    (pixels,) = (channels[0] for channels in model.read([image]))
+    (read,) = model.read([image])
+    copies = dict(zip(model.resolutions, read, strict=True))
+    pixels = ops.to_bytes(ops.to_unit(torch.from_numpy(max(read, key=np.size)))).numpy()
     if label is None:
         probabilities = prediction.probabilities
         given = prediction.label.split(LABEL_SEPARATOR) if model.thresholds else [prediction.label]
@@ -67,7 +69,14 @@ def explanation_of(model: Member, prediction: Prediction, image: AnyImage, label
     attributions = np.zeros(pixels.shape, np.float32)
     for network, network_label in _networks(model, label):
         if network_label in network.classes:
-            attributions += _attributions(network, pixels, network.classes.index(network_label))
+            found = _attributions(
+                network, copies[network.resolutions[0]], network.classes.index(network_label)
+            )
+            if found.shape != pixels.shape:  # An ensemble's member has read a smaller copy.
+                found = ops.resize(torch.from_numpy(found)[None, None], pixels.shape)[0, 0].numpy() * (
+                    found.size / pixels.size
+                )
+            attributions += found
     # Signs alternate within a small detail, so a plain mean would peak beside it.
     squares = scipy.ndimage.gaussian_filter(
         attributions * np.abs(attributions), _SMOOTHING * max(pixels.shape)

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from irmanet.core.files import write_json, write_text
 from irmanet.core.outputs import output_folder
 from irmanet.core.tensor_files import write_tensors
-from irmanet.data.readers.decoding import WORKING_SIDE
 from irmanet.errors import IrmanetError, first_line
 from irmanet.models.annotator.annotator import Annotator
 from irmanet.models.backbone import Backbone
@@ -54,9 +53,13 @@ _FROZEN = """\
 There is no classifier. This backbone stayed frozen, so it has the weights that the run started from.
 Only --format onnx exports what the model learnt.
 """
-_INPUT = f"""\
+_INPUT = """\
 `transform` takes an RGB picture of the radiograph, upright and with bone white. It agrees with irmanet up to
-resampling, which can tip a close call: irmanet scales in steps, first to at most {WORKING_SIDE} pixels.
+resampling, which can tip a close call: irmanet scales in steps, first to at most {side} pixels.
+"""
+_DEEP = """\
+This model was trained on 16 bits, and `transform` keeps only 8. To keep them all, take the images from
+`irmanet.Annotator.load(run).inputs(paths)`, and only crop and normalise them as `model.pretrained_cfg` says.
 """
 _FIELD_STEP = (
     "exposed_field: crop to its box, and stretch the contrast until {:.0%} is black and as much white"
@@ -214,12 +217,13 @@ def _outputs_note(annotator: Annotator, backbone: Backbone, has_classifier: bool
 
 def _input_note(annotator: Annotator, backbone: Backbone) -> str:
     prepare = annotator.prepare
+    note = _INPUT.format(side=prepare.resolution.side) + _DEEP * (prepare.resolution.bits > 8)
     if annotator.embed is not backbone or not isinstance(prepare, SquareImages):
-        return _INPUT
+        return note
     strengths = {layer.name: layer.strength for layer in prepare.layers}
     keys = {"clahe": "clahe_limit", "nlmeans": "nlmeans_strength"}
     settings = "".join(f", {key}={strengths[name]}" for name, key in keys.items() if name in strengths)
     steps = [f"Layered({[layer.name for layer in prepare.layers]}{settings})"] if settings else []
     steps += [_FIELD_STEP.format(prepare.stretch.clipped)] if isinstance(prepare, SquareFields) else []
     steps += [f"PadToSquare({prepare.paddings[0]!r})"] if prepare.paddings[0] != "squash" else []
-    return _INPUT + (_STEPS + "".join(f"    irmanet.ops.{step}\n" for step in steps) if steps else "")
+    return note + (_STEPS + "".join(f"    irmanet.ops.{step}\n" for step in steps) if steps else "")

@@ -12,6 +12,7 @@ from irmanet.models.inputs.prepare import InputSettings, Layer, Prepare, SquareI
 from irmanet.ops.constants import Constants
 from irmanet.ops.field import FIELD_SEARCH
 from irmanet.ops.geometry import Padding, to_square, to_square_of_each
+from irmanet.ops.numerics import quantise
 
 _GAMMA_OCTAVES = 1.1
 _MOST_SHARPENING = 1.5
@@ -38,10 +39,11 @@ class _Field(NamedTuple):
     @classmethod
     def of(cls, original: Tensor, box: Sequence[float], clipped: float) -> "_Field":
         rows, columns = map(_span, (box[:2], box[2:]), original.shape[-2:])
-        ranks = original[..., rows, columns].flatten().bincount(minlength=256).cumsum(0)
+        top = torch.iinfo(original.dtype).max
+        ranks = original[..., rows, columns].int().flatten().bincount(minlength=top + 1).cumsum(0)
         black = int((ranks <= clipped * ranks[-1]).sum())
         white = int((ranks < (1 - clipped) * ranks[-1]).sum())
-        return cls(rows, columns, black / 255, max(white, black + 1) / 255)
+        return cls(rows, columns, black / top, max(white, black + 1) / top)
 
     def cut_from(self, images: Tensor) -> Tensor:
         cut = ops.to_unit(images[..., self.rows, self.columns])
@@ -71,7 +73,7 @@ class SquareFields(SquareImages, _FindsFields):
             pairs = zip(stacks, boxes, strict=True)
             fields = [self._cut(stack[at : at + 1], stack[at], box) for stack, box in pairs]
             channels.append(each_to_square(fields, padding, self.size))
-        return ops.to_bytes(torch.cat(channels, dim=1))
+        return quantise(torch.cat(channels, dim=1), stacks[0].dtype)
 
     def unrounded(self, layers: Tensor, original: Tensor) -> Tensor:
         stack = [layer.apply(original[None], self.filters)[0] for layer in self.layers]
@@ -91,7 +93,9 @@ class SquareFields(SquareImages, _FindsFields):
 
 def square_input(settings: InputSettings, size: int) -> SquareImages:
     """Return the ``Prepare`` that makes this input, at this size."""
-    return (SquareFields if settings.field else SquareImages)(settings.channels(), settings.paddings, size)
+    return (SquareFields if settings.field else SquareImages)(
+        settings.channels(size), settings.paddings, size
+    )
 
 
 class ViewsAndField(_FindsFields):
