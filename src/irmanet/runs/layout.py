@@ -144,7 +144,7 @@ def _temporary(pattern: str) -> Iterator[str]:
         yield from (str(partial / path.name), str(partial / f".partial-{path.name}"))
 
 
-Status = Literal["SCHEDULED", "RUNNING", "KILLED", "FAILED", "FINISHED"]
+Status = Literal["SCHEDULED", "RUNNING", "KILLED", "FAILED", "PRUNED", "FINISHED"]
 
 
 class DataSummary(Settings):

@@ -23,6 +23,7 @@ from irmanet.training.curves import Point, extend_curves, read_curves
 from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.divergence import require_not_diverged
 from irmanet.training.extensions import for_stage
+from irmanet.training.pruning import Pruning
 from irmanet.training.settings import TrainerSettings
 from irmanet.training.trainer import run_trainer
 
@@ -74,6 +75,7 @@ class StageRunner:
     Attributes:
         on_curves: Called whenever new points of the curves are on disk.
         prefix: The fold's name, under which its stages and curves are filed.
+        pruning: Stops one stage of a tuning's trial, if that is hopeless.
     """
 
     paths: StagePaths
@@ -81,6 +83,7 @@ class StageRunner:
     settings: TrainerSettings
     on_curves: Callable[[], None] = lambda: None
     prefix: str = ""
+    pruning: Pruning | None = None
 
     @property
     def device(self) -> torch.device:
@@ -123,7 +126,8 @@ class StageRunner:
         def train(module: TrainingModule) -> None:
             checkpoints = Checkpoints(paths.checkpoints, name)
             saver = StageCheckpoint(checkpoints, settings.checkpoint_seconds, paths.curves, self.on_curves)
-            run_trainer(module, batches, settings, saver, paths.logs)
+            pruning = self.pruning if self.pruning and self.pruning.stage == name else None
+            run_trainer(module, batches, settings, saver, paths.logs, pruning)
 
         with self._unless_stored(stage, paths.trained(name), shared_key) as target:
             if target:

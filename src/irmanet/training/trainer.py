@@ -28,6 +28,7 @@ from irmanet.training.extensions import PROFILER, users_callbacks, users_loggers
 from irmanet.training.labeller import Labeller
 from irmanet.training.lightning_internals import ExactResuming, RestoreUnaveraged, silence_known_messages
 from irmanet.training.monitor import monitored
+from irmanet.training.pruning import Pruning
 from irmanet.training.scores import ValidationScores
 from irmanet.training.settings import TrainerSettings
 
@@ -55,17 +56,23 @@ def run_trainer(
     settings: TrainerSettings,
     checkpoint: StageCheckpoint,
     logs: Path,
+    pruning: Pruning | None = None,
 ) -> None:
     """Train from the stage's newest checkpoint, or from the start.
 
     Args:
         logs: Where the user's loggers and callbacks write, unless they are told otherwise.
+
+    Raises:
+        TrialPruned: If ``pruning`` has stopped the stage.
     """
     silence_known_messages()
     flags = {"default_root_dir": logs, **_flags(settings, batches)}
     checkpoint.users_callbacks = users_callbacks(settings, Path(flags["default_root_dir"], module.stage))
     wants_bar = flags.pop("enable_progress_bar", sys.stderr.isatty())
     callbacks = _callbacks(module, batches, settings, checkpoint, wants_bar)
+    if pruning:  # Before the checkpoint, which a stage that stops does not need.
+        callbacks.insert(callbacks.index(checkpoint), pruning)
     loggers = users_loggers(settings, logs, module.stage)
     distributed = settings.world_size > 1
     norms = [WholeBatchNorm()] if distributed and settings.on_gpu else []  # torch has it for GPUs only.
@@ -94,6 +101,8 @@ def run_trainer(
     else:
         with stop_request.deferred():
             trainer.fit(module, datamodule=batches, ckpt_path=start)
+    if pruning:
+        pruning.raise_if_pruned()
 
 
 def _flags(settings: TrainerSettings, batches: RadiographDataModule) -> dict[str, Any]:

@@ -234,7 +234,7 @@ def _relocate(store: sqlite3.Connection, old: str, new: str) -> None:
 
 def _retag(store: sqlite3.Connection, run_id: str, run: Run) -> None:
     tags = dict(store.execute(_TAGS_OF_RUN, [run_id]))
-    description = described(tags, run_id, str(run.path), run.finished, run.state.error)
+    description = described(tags, run_id, str(run.path), run.finished, run.state.error, run.pruned)
     store.executemany(
         "UPDATE tags SET value = ? WHERE run_uuid = ? AND key = ?",
         [(str(run.path), run_id, FOLDER_TAG), (description, run_id, DESCRIPTION_TAG)],

@@ -25,6 +25,7 @@ _NEXT_STEPS = {
     # A run that is killed outright cannot say so, so a running run already says how to resume it.
     "resume": ("If this run has stopped, continue it with:", "irmanet resume {run}"),
     "train": ("Train anew, with other settings, by:", "irmanet train --like {folder} KEY=VALUE"),
+    "retrain": ("This trial was pruned. Train it in full with:", "irmanet train --like {folder}"),
 }
 
 
@@ -59,10 +60,15 @@ def run_name(state: RunState, folder: Path | None, output_root: Path) -> str:
 
 
 def described(
-    tags: Mapping[str, str], run_id: str, folder: str | None, finished: bool, error: str | None = None
+    tags: Mapping[str, str],
+    run_id: str,
+    folder: str | None,
+    finished: bool,
+    error: str | None = None,
+    pruned: bool = False,
 ) -> str:
     """Describe where a run is and what to do next. Whatever a user has added to the description stays."""
-    step = "predict" if finished else "train" if would_repeat(error) else "resume"
+    step = "predict" if finished else "retrain" if pruned else "train" if would_repeat(error) else "resume"
     new = _description(run_id, folder, step)
     if not (present := tags.get(DESCRIPTION_TAG)):
         return new

@@ -147,7 +147,9 @@ class Tracker:
         if ended or state.published != state.status:
             Artifacts(client, run, self._folder, self._config).send()
         if ended:
-            client.set_terminated(run_id, state.status, state.ended)
+            # MLflow has no status for a pruned trial, and shows KILLED as it does a failure.
+            status = "FINISHED" if state.status == "PRUNED" else state.status
+            client.set_terminated(run_id, status, state.ended)
         elif run.info.status != "RUNNING":
             client.update_run(run_id, "RUNNING")
         if (state.mlflow_run_id, state.published) != (run_id, state.status):
@@ -197,7 +199,8 @@ class Tracker:
 
     def _params(self, state: RunState, with_names: bool) -> dict[str, str]:
         """Return the parameters. MLflow's are immutable, so what resuming may change waits for the finish."""
-        later = () if state.status == "FINISHED" else (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS)
+        is_over = state.status in ("FINISHED", "PRUNED")
+        later = () if is_over else (*LENGTH_KEYS, *HARDWARE_KEYS, *LOCATION_KEYS)
         left_out = {*CIRCUMSTANCES, *later, *(() if with_names else self._redaction.keys)}
         values = {
             key: value
@@ -208,13 +211,14 @@ class Tracker:
 
     def _tags(self, state: RunState, run: MlflowRun, with_names: bool) -> dict[str, str]:
         place = str(self._folder.path) if with_names else None
-        finished = state.status == "FINISHED"
+        finished, pruned = state.status == "FINISHED", state.status == "PRUNED"
         texts = {
             tags.DESCRIPTION_TAG: tags.described(
-                run.data.tags, run.info.run_id, place, finished, state.error
+                run.data.tags, run.info.run_id, place, finished, state.error, pruned
             ),
             tags.FOLDER_TAG: place,
             tags.ID_TAG: state.id,  # A user can delete any tag.
+            "status": state.status if pruned else None,
             "sweep": state.sweep,
             "swept": " ".join(state.swept),
             "error": state.error and state.error[:2000],
