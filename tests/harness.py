@@ -196,8 +196,10 @@ def metrics_of(run):
     return json.loads((run / "metrics.json").read_text())
 
 
-def curves_of(run):
-    return {(row["name"], int(row["step"])): float(row["value"]) for row in read_csv(run / "curves.csv")}
+def curves_of(run, system=False):
+    """The points by name and step. Those that depend on the machine come only on request."""
+    rows = [row for row in read_csv(run / "curves.csv") if system or not row["name"].startswith("system/")]
+    return {(row["name"], int(row["step"])): float(row["value"]) for row in rows}
 
 
 def rates_of(optimisation):
@@ -234,5 +236,5 @@ def assert_mirrored(run, database):
     tagged = f"SELECT run_uuid, status FROM runs JOIN tags USING (run_uuid) WHERE value = '{state['id']}'"
     assert query(database, tagged) == [(state["mlflow_run_id"], "FINISHED")]
     logged = query(database, f"SELECT key, step FROM metrics WHERE run_uuid = '{state['mlflow_run_id']}'")
-    curves = curves_of(run) if (run / "curves.csv").exists() else {}
+    curves = curves_of(run, system=True) if (run / "curves.csv").exists() else {}
     assert Counter(logged) == Counter([*curves, *((name, 0) for name in metrics_of(run))])

@@ -28,7 +28,8 @@ _FOLD_MODELS = tuple(f"fold*/{name}" for name in MODEL_FILES)
 _START_FILES = (*(f"model/{name}" for name in MODEL_FILES), "last.ckpt")
 _STAGE_FILES = ("*-*.safetensors", "fold*/*-*.safetensors")
 _SHEETS = ("classes.html", "mistakes.png", "matches.png", "reconstructions.png")
-_PICTURE_FILES = (*_SHEETS, *(f"unnamed/{name}" for name in _SHEETS))
+_BATCH = "batch.png"  # The one picture that is drawn during training.
+_PICTURE_FILES = (_BATCH, *_SHEETS, *(f"unnamed/{name}" for name in _SHEETS))
 
 
 class Phase(Enum):
@@ -110,7 +111,8 @@ RUN_FILES = patterns(File)
 TRAINING_FILES = patterns(file for file in File if file.phase is Phase.TRAINING)
 # A folder that holds one of these cannot become a run. A job's log may precede the run, and is appended to.
 RESERVED_NAMES = tuple(file.value for file in File if file is not File.LOG)
-_PICTURES_WITHOUT_NAMES = (f"{File.PICTURES}/unnamed", f"{File.PICTURES}/reconstructions.png")
+BATCH_PICTURE = f"{File.PICTURES}/{_BATCH}"
+_PICTURES_WITHOUT_NAMES = (f"{File.PICTURES}/unnamed", f"{File.PICTURES}/reconstructions.png", BATCH_PICTURE)
 # A run renames its unreadable checkpoints to these names.
 DAMAGED_CHECKPOINTS = (f"{File.CHECKPOINTS}/last.damaged", f"{File.CHECKPOINTS}/previous.damaged")
 

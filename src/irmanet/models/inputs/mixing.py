@@ -63,9 +63,14 @@ class Mixing:
         return images, drawn
 
 
+def mix_of(targets: Tensor) -> Mix | None:
+    """Return the sources of a mixed batch, or None for any other batch."""
+    return getattr(targets, _ATTRIBUTE, None)
+
+
 def mixed_loss(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> Tensor:
     """Return the loss or, for a mixed batch, the losses on both sources' targets weighted by their shares."""
-    mix: Mix | None = getattr(targets, _ATTRIBUTE, None)
+    mix = mix_of(targets)
     if mix is None:
         return loss(logits, targets)
     return mix.share * loss(logits, mix.major) + (1 - mix.share) * loss(logits, mix.minor)
@@ -73,5 +78,5 @@ def mixed_loss(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets
 
 def major_targets(targets: Tensor) -> Tensor:
     """Return the targets or, for a mixed batch, those of the sources with the larger share."""
-    mix: Mix | None = getattr(targets, _ATTRIBUTE, None)
+    mix = mix_of(targets)
     return targets if mix is None else mix.major
