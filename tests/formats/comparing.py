@@ -22,5 +22,7 @@ def assert_ends_as_it_would_have(run):
     for name in ("predictions.csv", "validation.csv"):
         assert_same_rows(run / name, expected / name, same=("image_id", "prediction"))
     if (expected / "curves.csv").exists():
-        assert curves_of(run) == pytest.approx(curves_of(expected), abs=2e-3)
+        names = {name for name, _ in curves_of(expected)}  # Later releases record more curves.
+        curves = {point: value for point, value in curves_of(run).items() if point[0] in names}
+        assert curves == pytest.approx(curves_of(expected), abs=2e-3)
     assert_mirrored(run, "outputs/mlflow.db")

@@ -18,6 +18,8 @@ from irmanet.core.tensor_files import Tensors
 from irmanet.core.terminal import log
 from irmanet.errors import NO_USE_RESUMING, IrmanetError
 from irmanet.training.base import TrainingModule
+from irmanet.training.batch_picture import BatchPicture
+from irmanet.training.batches import count_batches
 from irmanet.training.callbacks import KeepBest
 from irmanet.training.divergence import DivergedError
 from irmanet.training.extensions import check_modules_callbacks
@@ -109,17 +111,24 @@ class StageCheckpoint(LateCallback):
 
     Args:
         on_curves: Called when there are new points in the file ``curves``.
+        picture: Where to draw the stage's first batch, which is written with the first points.
 
     Attributes:
         users_callbacks: The user's callbacks by config key. Their state is checked in each checkpoint.
     """
 
     def __init__(
-        self, checkpoints: Checkpoints, seconds: float, curves: Path, on_curves: Callable[[], None]
+        self,
+        checkpoints: Checkpoints,
+        seconds: float,
+        curves: Path,
+        on_curves: Callable[[], None],
+        picture: Path | None = None,
     ) -> None:
         self.checkpoints = checkpoints
         self._seconds, self._on_curves = seconds, on_curves
         self._recorder = Recorder(curves, checkpoints.stage)
+        self._picture = picture and BatchPicture(picture, checkpoints.stage)
         self.users_callbacks: dict[str, Callback] = {}
         self._save_after_validation = False
 
@@ -129,15 +138,27 @@ class StageCheckpoint(LateCallback):
         check_modules_callbacks(one for one in callbacks if type(one) not in configured)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saved_at = time.monotonic()
+        self._saved_at, data = time.monotonic(), trainer.datamodule  # type: ignore[attr-defined]
+        self._classes = data.classes
+        self._batch_size = len(data.train) / count_batches(len(data.train), data.batch_size)
+        self._recorder.speedometer.go_on()
 
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._recorder.speedometer.go_on()
+
+    def on_before_optimizer_step(self, trainer: Trainer, _: LightningModule, optimizer: Any) -> None:
+        self._recorder.note_gradients(trainer, optimizer)
+
+    def on_train_batch_start(self, trainer: Trainer, _: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._picture and trainer.global_step == batch_idx == trainer.global_rank == 0:
+            self._picture.take(batch)
         # By the batch's end, the schedule has moved on.
         self._step, self._lr = trainer.global_step, trainer.optimizers[0].param_groups[0]["lr"]
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        self._recorder.speedometer.count(self._batch_size)
         # A checkpoint holds no gradients, so wait until the accumulated gradients are applied.
         if trainer.global_step > self._step:
             end = partial(self._end_step, trainer, (outputs or {}).get("loss"), batch_idx)
@@ -154,6 +175,7 @@ class StageCheckpoint(LateCallback):
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self._recorder.note_epoch(trainer)
+        self._recorder.speedometer.go_on()
         if self._save_after_validation:
             self._save_after_validation = False
             after_module(pl_module, "on_validation_end", partial(self._save_if_due, trainer))
@@ -166,6 +188,7 @@ class StageCheckpoint(LateCallback):
         if has_finished(trainer):
             # The stage's result is stored next, and is all that resuming needs.
             best = _keeping_best(trainer)
+            self._recorder.note_system(trainer)
             self._write_curves(trainer, best.best_step if best else None)
         else:
             self._save(trainer)
@@ -190,12 +213,15 @@ class StageCheckpoint(LateCallback):
         self._write_curves(trainer)
         trainer.save_checkpoint(self.checkpoints.last, weights_only=False)
         self._saved_at = time.monotonic()
+        self._recorder.speedometer.go_on()
         if trainer.strategy.reduce_boolean_decision(bool(stop_request.received), all=False):
             stop_request.raise_if_stopped()
             raise Interrupted(0)  # Another of DDP's processes got the signal.
 
     def _write_curves(self, trainer: Trainer, kept_step: int | None = None) -> None:
         self._recorder.write(trainer, kept_step)
+        if self._picture:
+            self._picture.draw(self._classes)
         if trainer.is_global_zero:
             self._on_curves()
 

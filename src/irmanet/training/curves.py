@@ -18,9 +18,13 @@ AUROC = "val_auroc"
 SCORES = (AUROC, "val_irma_error_mean", "val_axis_error_mean")
 # The step whose weights a stage ended on, if it kept its best.
 KEPT_STEP = "kept_step"
+GRAD_NORM = "grad_norm"
 # irmanet writes these curves itself, so a value that is logged under such a name gets another curve.
-RENAMED = {name: f"logged/{name}" for name in ("batch_loss", "lr", KEPT_STEP)}
+RENAMED = {name: f"logged/{name}" for name in ("batch_loss", "lr", GRAD_NORM, KEPT_STEP)}
 LOGGED = "logged/"
+# Comes before the stage in curves that depend on the machine, so that a stage's result does not hold them.
+# MLflow shows such names as system metrics.
+SYSTEM = "system/"
 
 
 class Point(NamedTuple):

@@ -81,6 +81,16 @@ def validates_after(trainer: Trainer, batch_idx: int) -> bool:
     return trainer.enable_validation and in_epoch and (batch_idx + 1) % (trainer.val_check_batch or 1) == 0
 
 
+def unscaled(trainer: Trainer, optimiser: torch.optim.Optimizer, value: torch.Tensor) -> torch.Tensor:
+    """Take float16's loss scale out of a value that was computed from gradients just before a step.
+
+    Lightning has unscaled the gradients by then, unless the optimiser is fused and does that itself.
+    """
+    if trainer.scaler is not None and getattr(optimiser, "_step_supports_amp_scaling", False):
+        return value / trainer.scaler.scale(torch.ones_like(value))  # get_scale would wait for the GPU.
+    return value
+
+
 def holds_average(checkpoint: dict[str, Any]) -> bool:
     """Whether a ``WeightAveraging`` callback has written to the checkpoint."""
     return _AVERAGING_STATE in checkpoint

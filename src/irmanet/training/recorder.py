@@ -1,17 +1,32 @@
-"""Collects a stage's curves: the loss, the learning rate, and whatever is logged with ``self.log``."""
+"""Collects a stage's curves: loss, learning rate, gradient norm, speed, and what ``self.log`` gets."""
 
+import math
 import time
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Trainer
 from torch import Tensor
+from torch.nn.utils import get_total_norm
+from torch.optim import Optimizer
 
-from irmanet.training.curves import KEPT_STEP, LOGGED, RENAMED, SCORES, Point, extend_curves, logged_metrics
-from irmanet.training.lightning_internals import logged_on_epoch, logged_on_step
+from irmanet.training.curves import (
+    GRAD_NORM,
+    KEPT_STEP,
+    LOGGED,
+    RENAMED,
+    SCORES,
+    SYSTEM,
+    Point,
+    extend_curves,
+    logged_metrics,
+)
+from irmanet.training.lightning_internals import logged_on_epoch, logged_on_step, unscaled
 from irmanet.training.scores import ValidationScores
+from irmanet.training.system_metrics import Speedometer, peak_memory
 
 _STEPS_PER_POINT = 10
+_SECONDS_PER_SYSTEM_POINT = 5
 
 
 class Recorder:
@@ -26,6 +41,22 @@ class Recorder:
         self._points: list[Point] = []
         self._seen: dict[str, Tensor] = {}
         self._latest: dict[str, tuple[int, Any]] = {}
+        self.speedometer = Speedometer()
+
+    def note_gradients(self, trainer: Trainer, optimiser: Optimizer) -> None:
+        """Call this before each optimiser step, and before the gradients are clipped."""
+        if (step := trainer.global_step + 1) % _STEPS_PER_POINT and step != trainer.max_steps:
+            return
+        gradients = (weight.grad for group in optimiser.param_groups for weight in group["params"])
+        if dense := [gradient.to_dense() for gradient in gradients if gradient is not None]:
+            self._note(GRAD_NORM, step, unscaled(trainer, optimiser, get_total_norm(dense)))
+
+    def note_system(self, trainer: Trainer) -> None:
+        """Note the speed since the last such point, and the peak memory."""
+        if self.speedometer.seconds:
+            megabytes = peak_memory(trainer.strategy.root_device) / 1e6
+            self._note("images_per_second", trainer.global_step, self.speedometer.read(), SYSTEM)
+            self._note("peak_memory_megabytes", trainer.global_step, megabytes, SYSTEM)
 
     def note_step(self, trainer: Trainer, loss: Tensor | None, lr: float) -> None:
         """Call this after each optimiser step."""
@@ -36,6 +67,8 @@ class Recorder:
                 self._note("batch_loss", step, loss if shares == 1 else loss * shares)
             self._note("lr", step, lr)
             self._note_latest()
+        if self.speedometer.seconds >= _SECONDS_PER_SYSTEM_POINT:
+            self.note_system(trainer)
 
     def note_epoch(self, trainer: Trainer) -> None:
         """Call this after each epoch and each validation."""
@@ -52,7 +85,10 @@ class Recorder:
         points, self._points = self._points, []
         if not trainer.is_global_zero:
             return
-        extend_curves(self._curves, [point._replace(value=float(point.value)) for point in points])
+        points = [point._replace(value=float(point.value)) for point in points]
+        # float16's gradients overflow now and then by design, and that step is skipped.
+        norm = f"{self._stage}/{GRAD_NORM}"
+        extend_curves(self._curves, [one for one in points if one.name != norm or math.isfinite(one.value)])
         if kept_step is not None and logged_metrics(self._curves, [self._stage]):
             self._note(KEPT_STEP, trainer.global_step, float(kept_step))
             self.write(trainer)
@@ -77,8 +113,8 @@ class Recorder:
                     self._note(f"{name}/{number}", step, item)
         self._latest = {}
 
-    def _note(self, name: str, step: int, value: Any) -> None:
-        self._points.append(Point(f"{self._stage}/{name}", step, value, time.time_ns() // 1_000_000))
+    def _note(self, name: str, step: int, value: Any, prefix: str = "") -> None:
+        self._points.append(Point(f"{prefix}{self._stage}/{name}", step, value, time.time_ns() // 1_000_000))
 
 
 def _is_irmanets(trainer: Trainer, score: str) -> bool:

@@ -20,7 +20,7 @@ from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError, first_few, first_line
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import Run, runs_in
-from irmanet.runs.layout import File, RunState
+from irmanet.runs.layout import BATCH_PICTURE, File, RunState
 from irmanet.runs.listing import DAMAGE
 from irmanet.runs.mlflow import tags
 from irmanet.runs.mlflow.artifacts import Artifacts
@@ -108,6 +108,7 @@ class Tracker:
         self._sent: set[tuple[str, int]] = set()
         self._is_new = folder.state.status == "SCHEDULED"  # Then no experiment need be searched for it.
         self._next_update = 0.0
+        self._picture_sent: int | None = None  # The time of the batch's picture that MLflow has.
         self._warned = False
         self._refused: set[str] = set()
         self._redaction = Redaction(folder, config)
@@ -144,8 +145,12 @@ class Tracker:
         for tag, value in (("error", state.error), ("device.name", state.gpu)):
             if value is None and tag in run.data.tags:
                 client.delete_tag(run_id, tag)
-        if ended or state.published != state.status:
+        drawn = (
+            picture.stat().st_mtime_ns if (picture := self._folder.path / BATCH_PICTURE).exists() else None
+        )
+        if ended or state.published != state.status or drawn != self._picture_sent:
             Artifacts(client, run, self._folder, self._config).send()
+            self._picture_sent = drawn
         if ended:
             # MLflow has no status for a pruned trial, and shows KILLED as it does a failure.
             status = "FINISHED" if state.status == "PRUNED" else state.status
