@@ -28,6 +28,7 @@ from irmanet.core.outputs import RECORD
 from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError
 from irmanet.runs.layout import (
+    BATCH_PICTURE,
     CLAIM_FILE,
     DAMAGED_CHECKPOINTS,
     DATABASE,
@@ -117,7 +118,7 @@ class Run:
     def stage_paths(self) -> "StagePaths":
         from irmanet.training.stages import StagePaths
 
-        names = (File.STAGES, File.CHECKPOINTS, File.FOLD_MODELS, File.CURVES, "logs")
+        names = (File.STAGES, File.CHECKPOINTS, File.FOLD_MODELS, File.CURVES, "logs", BATCH_PICTURE)
         return StagePaths(*(self.path / name for name in names))
 
     def has_stage(self, name: str) -> bool:

@@ -123,12 +123,12 @@ class StageCheckpoint(LateCallback):
         seconds: float,
         curves: Path,
         on_curves: Callable[[], None],
-        picture: Path | None = None,
+        picture: Path,
     ) -> None:
         self.checkpoints = checkpoints
         self._seconds, self._on_curves = seconds, on_curves
         self._recorder = Recorder(curves, checkpoints.stage)
-        self._picture = picture and BatchPicture(picture, checkpoints.stage)
+        self._picture = BatchPicture(picture, checkpoints.stage)
         self.users_callbacks: dict[str, Callback] = {}
         self._save_after_validation = False
 
@@ -150,7 +150,7 @@ class StageCheckpoint(LateCallback):
         self._recorder.note_gradients(trainer, optimizer)
 
     def on_train_batch_start(self, trainer: Trainer, _: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._picture and trainer.global_step == batch_idx == trainer.global_rank == 0:
+        if trainer.global_step == batch_idx == trainer.global_rank == 0:
             self._picture.take(batch)
         # By the batch's end, the schedule has moved on.
         self._step, self._lr = trainer.global_step, trainer.optimizers[0].param_groups[0]["lr"]
@@ -220,8 +220,7 @@ class StageCheckpoint(LateCallback):
 
     def _write_curves(self, trainer: Trainer, kept_step: int | None = None) -> None:
         self._recorder.write(trainer, kept_step)
-        if self._picture:
-            self._picture.draw(self._classes)
+        self._picture.draw(self._classes)
         if trainer.is_global_zero:
             self._on_curves()
 

@@ -62,6 +62,7 @@ class StagePaths:
     folds: Path
     curves: Path
     logs: Path
+    batch_picture: Path
 
     def trained(self, stage: str) -> Path:
         """Return a stage's weights file, named without a fingerprint: a run's settings and data are fixed."""
@@ -125,7 +126,9 @@ class StageRunner:
 
         def train(module: TrainingModule) -> None:
             checkpoints = Checkpoints(paths.checkpoints, name)
-            saver = StageCheckpoint(checkpoints, settings.checkpoint_seconds, paths.curves, self.on_curves)
+            saver = StageCheckpoint(
+                checkpoints, settings.checkpoint_seconds, paths.curves, self.on_curves, paths.batch_picture
+            )
             pruning = self.pruning if self.pruning and self.pruning.stage == name else None
             run_trainer(module, batches, settings, saver, paths.logs, pruning)
 
