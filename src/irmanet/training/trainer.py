@@ -34,7 +34,7 @@ from irmanet.training.settings import TrainerSettings
 
 
 @contextmanager
-def _restoring_determinism() -> Iterator[None]:
+def restoring_determinism() -> Iterator[None]:
     """Restore the process-wide state that ``deterministic`` and ``benchmark`` set, for a sweep's next job."""
     strict = torch.are_deterministic_algorithms_enabled()
     warn = torch.is_deterministic_algorithms_warn_only_enabled()
@@ -49,7 +49,7 @@ def _restoring_determinism() -> Iterator[None]:
             os.environ.pop(CUBLAS_WORKSPACE, None)
 
 
-@_restoring_determinism()
+@restoring_determinism()
 def run_trainer(
     module: TrainingModule,
     batches: RadiographDataModule,
