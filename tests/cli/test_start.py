@@ -1,4 +1,4 @@
-"""``predict`` starts quickly, because it imports only the libraries that its model needs."""
+"""Commands start quickly, because they import only the libraries that they need."""
 
 import json
 import subprocess
@@ -18,6 +18,7 @@ for run in runs:
 NEVER = {
     *("captum", "faiss", "hydra", "matplotlib", "mlflow", "omegaconf", "onnx", "optuna", "pandas"),
     *("pytorch_lightning", "scipy.fft", "scipy.ndimage", "scipy.optimize", "scipy.stats", "sklearn"),
+    *("peft", "transformers"),
 }
 # One process predicts with these models in turn, so each may use what those before it have imported.
 UNUSED = {
@@ -41,3 +42,28 @@ def imported(tmp_path_factory, trained, demo_table):
 def test_predict_imports_no_library_that_its_model_does_not_need(imported, method):
     assert "torch" in imported[method]
     assert not imported[method] & (NEVER | UNUSED[method])
+
+
+START_TRAINING = """
+import gc, sys
+from irmanet.launch.hydra.composing import compose_launch
+
+compose_launch(["model=timm"], multirun=False)
+import irmanet.launch.resuming
+
+assert "pytorch_lightning" in sys.modules
+assert not sys.modules.keys() & {"accelerate", "peft", "transformers"}
+assert not gc.get_freeze_count(), "a user's objects could no longer be collected"
+
+from torchmetrics.functional.text import bert
+from transformers import BertConfig, BertModel
+
+sizes = {"hidden_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 4}
+BertModel(BertConfig(**sizes)).save_pretrained("tiny")
+assert isinstance(bert.AutoModel.from_pretrained("tiny"), BertModel)
+"""
+
+
+@pytest.mark.slow
+def test_training_starts_without_transformers_which_a_user_can_still_import(tmp_path):
+    subprocess.run([sys.executable, "-c", START_TRAINING], cwd=tmp_path, check=True)

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from types import ModuleType
 
 from irmanet import errors
+from irmanet.core.environment import mark_as_command
 
 SUMMARIES = {
     "train": "train, test and save a model; with -m, a whole sweep",
@@ -40,6 +41,7 @@ def command_module(name: str) -> ModuleType:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit code."""
+    mark_as_command()
     if "_ARGCOMPLETE" in os.environ:  # A shell asks what may come next.
         command_module("completion").answer()
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.encoding.lower().startswith("utf"):

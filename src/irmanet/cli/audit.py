@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from irmanet.cli.arguments import add_dataset, add_force, add_output_root
+from irmanet.core.environment import paused_gc
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -16,9 +17,10 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_output_root(parser)
     arguments = parser.parse_intermixed_args(argv)
 
-    from irmanet.archive.curation.audit import audit_dataset
-    from irmanet.launch.best_recipe import best_recipe
-    from irmanet.launch.hydra.data_overrides import data_at
+    with paused_gc():
+        from irmanet.archive.curation.audit import audit_dataset
+        from irmanet.launch.best_recipe import best_recipe
+        from irmanet.launch.hydra.data_overrides import data_at
 
     audit_dataset(
         arguments.dataset,

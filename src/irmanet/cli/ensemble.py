@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from irmanet.cli.arguments import add_decode, add_force, add_trust, model_path
+from irmanet.core.environment import paused_gc
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -22,7 +23,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_trust(parser)
     arguments = parser.parse_intermixed_args(argv)
 
-    from irmanet.runs.ensembling import build_ensemble
+    with paused_gc():
+        from irmanet.runs.ensembling import build_ensemble
 
     build_ensemble(
         arguments.runs, arguments.out, arguments.force, arguments.combine, arguments.decode, arguments.trust

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from irmanet.cli.arguments import add_code_table, add_dataset, add_decode, add_force, add_run
+from irmanet.core.environment import paused_gc
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -37,8 +38,9 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_code_table(parser)
     arguments = parser.parse_intermixed_args(argv)
 
-    from irmanet.launch.hydra.data_overrides import data_at
-    from irmanet.runs.evaluation import ExternalData, evaluate
+    with paused_gc():
+        from irmanet.launch.hydra.data_overrides import data_at
+        from irmanet.runs.evaluation import ExternalData, evaluate
 
     data = ExternalData(
         arguments.dataset,

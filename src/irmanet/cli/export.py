@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from irmanet.cli.arguments import add_force, add_run
+from irmanet.core.environment import paused_gc
 from irmanet.errors import IrmanetError
 
 
@@ -27,8 +28,9 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
             else f"{out}: --format timm writes a folder. Name one, or leave out --format for an ONNX file."
         )
 
-    from irmanet.models.annotator import Annotator
-    from irmanet.models.annotator.storage import model_folder
+    with paused_gc():
+        from irmanet.models.annotator import Annotator
+        from irmanet.models.annotator.storage import model_folder
 
     load = partial(Annotator.load, arguments.run, "cpu", arguments.trust)
     if arguments.format == "timm":

@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from irmanet.cli.arguments import add_force
+from irmanet.core.environment import paused_gc
 
 _INPUTS = ("original", "clahe", "nlmeans", "layered", "padded", "padded_layered")
 
@@ -14,12 +15,13 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     add_force(parser)
     arguments = parser.parse_args(argv)
 
-    from irmanet.core.files import require_suffix
-    from irmanet.core.outputs import output_file
-    from irmanet.data.drawing import save_picture
-    from irmanet.launch.hydra.overrides import packaged
-    from irmanet.models.inputs.features import preview
-    from irmanet.models.inputs.prepare import InputSettings
+    with paused_gc():
+        from irmanet.core.files import require_suffix
+        from irmanet.core.outputs import output_file
+        from irmanet.data.drawing import save_picture
+        from irmanet.launch.hydra.overrides import packaged
+        from irmanet.models.inputs.features import preview
+        from irmanet.models.inputs.prepare import InputSettings
 
     default = Path("outputs", "previews", f"{arguments.image.name}.png")
     out = arguments.out or default

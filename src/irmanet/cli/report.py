@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from irmanet.cli.arguments import add_force, run_path
+from irmanet.core.environment import paused_gc
 
 # The keys of `MEASURES`, whose import would slow down --help and Tab completion.
 _MEASURES = (
@@ -39,8 +40,9 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     )
     arguments = parser.parse_intermixed_args(argv)
 
-    from irmanet.launch.study import with_best_trials
-    from irmanet.runs.comparison.report import report
+    with paused_gc():
+        from irmanet.launch.study import with_best_trials
+        from irmanet.runs.comparison.report import report
 
     report(best_trials=with_best_trials, **vars(arguments))
     return 0

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser
 
 from irmanet.cli.arguments import run_path
+from irmanet.core.environment import paused_gc
 from irmanet.core.nodes import nodes
 from irmanet.core.signals import stop_request
 
@@ -26,7 +27,8 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     )
     arguments = parser.parse_intermixed_args(argv)
 
-    from irmanet.launch.resuming import resume
+    with paused_gc():
+        from irmanet.launch.resuming import resume
 
     # A run id is left as it is, since output_root=FOLDER may say where to look for it.
     target = str(run_path(arguments.target)) if "/" in arguments.target else arguments.target

@@ -4,6 +4,7 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from irmanet.cli.arguments import add_force, add_output_root, positive
+from irmanet.core.environment import paused_gc
 
 MOST = 2000  # More would make a page that no browser opens.
 
@@ -31,8 +32,9 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     if arguments.count > MOST or not 0 <= arguments.seed < 2**32:
         parser.error(f"--count is at most {MOST}, and --seed from 0 to {2**32 - 1}")
 
-    from irmanet.archive.curation.suggest import suggest_images
-    from irmanet.launch.best_recipe import best_recipe
+    with paused_gc():
+        from irmanet.archive.curation.suggest import suggest_images
+        from irmanet.launch.best_recipe import best_recipe
 
     suggest_images(
         arguments.path,

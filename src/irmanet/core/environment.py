@@ -21,6 +21,8 @@ TRAINING = {
 
 T = TypeVar("T")
 
+_is_command = False
+
 
 def whole_number(name: str, default: int, least: int) -> int:
     text = os.environ.get(name, "").strip() or str(default)
@@ -48,19 +50,26 @@ def restored(changes: Mapping[str, str] | None = None) -> Iterator[None]:
         os.environ.update(before)
 
 
+def mark_as_command() -> None:
+    """Note that this process is the ``irmanet`` command, and not a user's program that imports irmanet."""
+    global _is_command
+    _is_command = True
+
+
 @contextmanager
 def paused_gc() -> Iterator[None]:
     """Pause the garbage collector while large libraries load, and then exempt their objects from it.
 
     torch and timm make a million objects that live until the process ends. Collections would go through
     them again and again, and once more on exit, which takes a quarter of a short command's time.
+    A user's program gets no exemption, since its own objects could then never be collected.
     """
     was_enabled, modules = gc.isenabled(), len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if len(sys.modules) > modules:
+        if _is_command and len(sys.modules) > modules:
             gc.freeze()
         if was_enabled:
             gc.enable()
