@@ -80,10 +80,11 @@ def launch(
         raise IrmanetError(f"A run that is like {like} cannot go into that folder. Name another one.")
     check_launcher(request.launcher)
 
-    from irmanet.launch.folders import home_of, plan_grid
-    from irmanet.launch.launchers import require_nodes, runs_here
-    from irmanet.launch.preflight import Preflight
-    from irmanet.launch.sweep import run_all
+    with environment.paused_gc():
+        from irmanet.launch.folders import home_of, plan_grid
+        from irmanet.launch.launchers import require_nodes, runs_here
+        from irmanet.launch.preflight import Preflight
+        from irmanet.launch.sweep import run_all
 
     for job in request.jobs:
         require_nodes(job.config, request.launcher)

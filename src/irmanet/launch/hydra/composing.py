@@ -15,6 +15,7 @@ from hydra import main as hydra_main
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
+from irmanet.core.environment import paused_gc
 from irmanet.core.plugins import instantiate
 from irmanet.core.settings import flatten, sets_key
 from irmanet.errors import IrmanetError
@@ -214,7 +215,8 @@ def _on_one_split(jobs: list[Job]) -> list[Job]:
 
 
 def _compose(grid: Grid, cell: Sequence[Override], number: int) -> Composed:
-    from irmanet.runs.config import unread_groups
+    with paused_gc():  # The first job loads torch, Lightning and timm here.
+        from irmanet.runs.config import unread_groups
 
     composed, others = grid.compose(cell, number), [o for o in cell if o.key_or_group != "features"]
     # Two presets of features also set the autoencoder's depth, which other models have no place for.
