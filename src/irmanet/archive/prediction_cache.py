@@ -49,7 +49,9 @@ class PredictionCache:
 
     def __init__(self, annotator: Annotator, needs: Needs, folder: Path) -> None:
         self.annotator, self.needs, self.model = annotator, needs, annotator.fingerprint()
-        self.journal = Journal(folder, fingerprint(self.model, needs, READER_VERSION))
+        # By what is allowed and not by what is used, since shards may run on other hardware.
+        precision = ["bfloat16"] if annotator.may_use_bfloat16 else []
+        self.journal = Journal(folder, fingerprint(self.model, needs, READER_VERSION, *precision))
         self._of_version_2 = Journal(folder, fingerprint(self.model, needs, 2))
         self._folders = Journal(folder, "folders")
 

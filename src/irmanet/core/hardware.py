@@ -42,6 +42,13 @@ def choose_device(wanted: str | torch.device | None = None) -> torch.device:
     return device
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether a device computes in bfloat16 natively. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and any(map(torch.cpu.get_capabilities().get, ("amx_tile", "avx512_bf16")))
+
+
 def _gpus() -> int:
     """Count the visible GPUs without starting the driver. None counts once the first has failed."""
     return 0 if _faults.get(_GPU) else torch.cuda.device_count()
@@ -117,13 +124,10 @@ class Hardware(Settings):
 
     @property
     def chosen_precision(self) -> Precision:
-        """The precision to use. ``auto`` takes bfloat16 only if native: emulated, float32 is faster."""
+        """The precision to use. ``auto`` takes bfloat16 only if it is native."""
         if self.precision != "auto":
             return self.precision
-        if self.on_gpu:
-            return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "32-true"
-        native = any(map(torch.cpu.get_capabilities().get, ("amx_tile", "avx512_bf16")))
-        return "bf16-mixed" if native else "32-true"
+        return "bf16-mixed" if has_bfloat16(_GPU if self.on_gpu else _CPU) else "32-true"
 
     @property
     def memory(self) -> int:

@@ -18,6 +18,7 @@ from irmanet.irma import Scheme
 from irmanet.irma.error import Decoding
 from irmanet.irma.schemes import positive_class
 from irmanet.methods.method import Fitted, Method, TrainingTask
+from irmanet.models.annotator.precision import choose_precision, embed_as_predicted
 from irmanet.models.flags import Novelty
 from irmanet.models.inference import infer
 from irmanet.models.inputs.cache import InputCache
@@ -92,8 +93,9 @@ class TrainingPlan:
     ) -> tuple[Fitted, SplitScores]:
         """Train, calibrate and test on one split."""
         fitted, evaluator = self._fit_method(split, cache, runner, start)
-        evaluator.calibrate(pooled or evaluator.held_out(), self.prior, fitted.prior_power)
-        scores = evaluator.scores(pooled)
+        held_out = pooled or evaluator.held_out()
+        evaluator.calibrate(held_out, self.prior, fitted.prior_power)
+        scores = _ready_to_test(fitted, evaluator, held_out, cache, runner).scores(pooled)
         return fitted, replace(scores, metrics=scores.metrics | self._logged(runner))
 
     def _logged(self, runner: StageRunner) -> dict[str, float]:
@@ -127,7 +129,8 @@ class TrainingPlan:
         fitted = self.method.fit(task, runner)
         annotator, embeddings = fitted.annotator, fitted.embeddings
         if embeddings is None:
-            embeddings = infer(annotator.embed, cache.rows(annotator.prepare), runner.device, "embedding")
+            rows, known = cache.rows(annotator.prepare), np.union1d(split.train, split.val)
+            embeddings = infer(annotator.embed, rows, runner.device, "embedding", known)
         annotator.novelty = fitted.novelty or Novelty.of(embeddings, torch.from_numpy(split.train))
         annotator.decode, annotator.readings = self.decode, (self.read_reduced,)
         evaluator = Evaluator(annotator, self.dataset, split, embeddings, runner.device, task.mirror_targets)
@@ -143,6 +146,7 @@ class TrainingPlan:
             if self.refit:  # Only the last model is scored on the test images.
                 evaluator = replace(evaluator, split=replace(split, test=_NO_IMAGES))
             else:
+                evaluator = _ready_to_test(fitted, evaluator, held_out, cache, runner)
                 runner.keep(fitted.annotator)
             metrics = evaluator.scores().metrics.items()
             return {name: torch.from_numpy(np.array(value)) for name, value in metrics} | held_out._asdict()
@@ -172,6 +176,22 @@ class TrainingPlan:
     @cached_property
     def _mirror_labels(self) -> list[str | None]:
         return mirror_labels(self.dataset, self.scheme, self.method.mirrors(self.length))
+
+
+def _ready_to_test(
+    fitted: Fitted, evaluator: Evaluator, held_out: HeldOut, cache: InputCache, runner: StageRunner
+) -> Evaluator:
+    """Choose the calibrated model's precision, and embed the test images in it, as ``predict`` will."""
+    annotator, test, embeddings = fitted.annotator, evaluator.split.test, evaluator.embeddings
+    annotator.bfloat16 = False
+    if runner.settings.precision != "32-true":
+        choose_precision(annotator, held_out, cache, runner.device)
+    if len(test) and annotator.bfloat16:
+        embeddings[test] = embed_as_predicted(annotator, cache, test, runner.device)
+    elif len(test) and fitted.embeddings is None:
+        rows = cache.rows(annotator.prepare)
+        embeddings[test] = infer(annotator.embed, rows, runner.device, "embedding", test)[test]
+    return replace(evaluator, embeddings=embeddings)  # A new Evaluator, which has cached no outputs.
 
 
 def _across(folds: Sequence[dict[str, float]]) -> dict[str, float]:

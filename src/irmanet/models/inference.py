@@ -1,14 +1,14 @@
 """Running a model, on stored rows or on images as they are read, and what it gives for each image."""
 
 import math
-from collections.abc import Collection, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,9 @@ from irmanet.data.readers.decoding import Resolution
 from irmanet.data.readers.images import UnreadableImageError, read_copies, with_file_digest
 from irmanet.data.readers.parallel import read_each
 from irmanet.ops import true_float32
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 # On a CPU, small batches of images are faster, since their feature maps stay in its cache.
 _CPU_PIXELS, _GPU_PIXELS = 2**18, 2**22
@@ -125,23 +128,27 @@ def runners_up(
 
 @torch.no_grad()
 @true_float32()
-def infer(module: nn.Module, rows: np.ndarray, device: torch.device, task: str) -> Tensor:
-    """The module's output for every row, on the CPU.
+def infer(
+    module: nn.Module, rows: np.ndarray, device: torch.device, task: str, positions: np.ndarray | None = None
+) -> Tensor:
+    """Return the module's output for every row, on the CPU. Rows that are not at ``positions`` get zeros.
 
-    Always in float32, so that a saved model repeats a run's predictions on other hardware.
+    Always in float32, so that what is fitted to the outputs does not depend on the hardware.
     """
+    positions = np.arange(len(rows)) if positions is None else positions
     module.to(device).eval()
     batch_size = 256
     if rows.ndim == 4:
         pixels = _CPU_PIXELS if device.type == "cpu" else _GPU_PIXELS
         batch_size = min(256, max(1, pixels // math.prod(rows.shape[2:])))
     outputs = torch.empty(0)
-    with progress(task, len(rows)) as bar:
-        for start in range(0, len(rows), batch_size):
-            batch = module(torch.tensor(rows[start : start + batch_size], device=device))
+    with progress(task, len(positions)) as bar:
+        for start in range(0, len(positions), batch_size):
+            part = positions[start : start + batch_size]
+            batch = module(torch.tensor(rows[part], device=device))
             if start == 0:
-                outputs = torch.empty(len(rows), *batch.shape[1:])
-            outputs[start : start + batch_size] = batch
+                outputs = torch.zeros(len(rows), *batch.shape[1:])
+            outputs[part] = batch.to(outputs)
             bar.update(len(batch))
     return outputs
 
@@ -166,31 +173,43 @@ def annotate_each(
 ) -> Generator[tuple[Outputs, str] | UnreadableImageError, None, None]:
     """Read images in parallel, and yield in order each one's outputs, with its file's digest if asked.
 
-    On a CPU, each image gets one thread, so that no core waits for another that is decoding. On a GPU,
-    images go in batches.
-
     Args:
         reproducible: Whether a CPU's outputs must be bit-identical whatever the other images and the number
             of cores. Otherwise, fewer images than cores each get all cores in turn, which is faster.
     """
-    _keep_freed_memory()
-    threads, on_cpu = torch.get_num_threads(), model.device.type == "cpu"
+    threads = torch.get_num_threads()
     read = partial(with_file_digest, partial(read_copies, resolutions=model.resolutions), digests)
     with closing(read_each(read, images)) as reader:
         first = list(islice(reader, 0 if reproducible else threads))
         copies, few = chain(first, reader), not reproducible and len(first) < threads
-        # A user's network may keep what it computes in attributes, as hooks do, so threads cannot share it.
-        if few or threads == 1 or not on_cpu or model.has_custom_code:
-            while batch := list(islice(copies, 1 if on_cpu else _GPU_BATCH)):
-                yield from _annotate(model, batch)
-            return
-        pool = ThreadPoolExecutor(threads, initializer=_use_one_core)
-        try:
-            started = (pool.submit(_annotate, model, [copy]) for copy in copies)
-            yield from chain.from_iterable(in_order(started, ahead=4 * threads))
-        finally:
-            pool.shutdown(cancel_futures=True)
-            torch.set_num_threads(threads)  # Or threads that start later would also use only one core.
+        yield from in_batches(model, partial(_annotate, model), copies, few)
+
+
+def in_batches(
+    model: Model, work: Callable[[list[T]], Iterable[R]], items: Iterator[T], few: bool = False
+) -> Generator[R, None, None]:
+    """Yield the result of ``work`` for each item, which runs the model on the batches that predicting uses.
+
+    On a CPU, each image is a batch with one thread, so that no core waits for another that is decoding, and
+    no answer depends on another image.
+
+    Args:
+        few: Whether each image gets all cores in turn.
+    """
+    _keep_freed_memory()
+    threads, on_cpu = torch.get_num_threads(), model.device.type == "cpu"
+    # A user's network may keep what it computes in attributes, as hooks do, so threads cannot share it.
+    if few or threads == 1 or not on_cpu or model.has_custom_code:
+        while batch := list(islice(items, 1 if on_cpu else _GPU_BATCH)):
+            yield from work(batch)
+        return
+    pool = ThreadPoolExecutor(threads, initializer=_use_one_core)
+    try:
+        started = (pool.submit(work, [item]) for item in items)
+        yield from chain.from_iterable(in_order(started, ahead=4 * threads))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)  # Or threads that start later would also use only one core.
 
 
 def _annotate(

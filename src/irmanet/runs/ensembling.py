@@ -23,7 +23,9 @@ from irmanet.irma.error import Decoding
 from irmanet.irma.schemes import positive_class
 from irmanet.models.annotator import Annotator
 from irmanet.models.annotator.ensemble import Combination, Ensemble
+from irmanet.models.annotator.precision import embed_as_predicted
 from irmanet.models.annotator.storage import model_folder, read_description
+from irmanet.models.bfloat16 import backbones_of
 from irmanet.models.inference import infer
 from irmanet.models.inputs.cache import InputCache
 from irmanet.models.retrieval import Index
@@ -98,6 +100,8 @@ def _combined(members: Sequence[_Member], combine: Combination, decode: Decoding
         raise IrmanetError("An ensemble needs two models or more: several runs, or one with folds.")
     annotators = [member.annotator for member in members]
     ensemble = Annotator.of_ensemble(Ensemble(annotators, combine, _training_codes(members)))
+    precisions = {annotator.bfloat16 for annotator in annotators if backbones_of(annotator)}
+    ensemble.bfloat16 = precisions == {True}
     decodings = {member.annotator.decode for member in members}
     if combine == "mean" and len(decodings) == 1:
         ensemble.decode = decodings.pop()
@@ -163,6 +167,8 @@ def _evaluator(combined: Annotator, members: Sequence[_Member]) -> Evaluator:
             splits += read_splits(run.path / File.SPLIT)
         else:
             splits.append(opened[run].splits[member.fold])
+        if combined.may_use_bfloat16 and member.annotator.bfloat16 and len(test := splits[0].test):
+            embeddings[-1][test] = embed_as_predicted(member.annotator, cache, test, device)
     train, val = reduce(np.union1d, [member_split.train for member_split in splits]), splits[0].val
     split = Split(train, np.setdiff1d(val, train), splits[0].test)
     assert combined.ensemble

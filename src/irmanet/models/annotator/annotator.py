@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from irmanet.core.fingerprints import fingerprint
-from irmanet.core.hardware import choose_device
+from irmanet.core.hardware import choose_device, has_bfloat16
 from irmanet.core.tensor_files import tensors_digest
 from irmanet.data.readers.decoding import Resolution
 from irmanet.data.readers.files import each_image
@@ -42,6 +42,7 @@ from irmanet.models.annotator.storage import (
     write_folder,
 )
 from irmanet.models.annotator.thresholds import Thresholds
+from irmanet.models.bfloat16 import float32_is_asked, in_bfloat16
 from irmanet.models.discriminant.upright import ALTERATIONS, embed_upright
 from irmanet.models.flags import NEVER_UNSURE, UNCHECKED, Limits, Novelty
 from irmanet.models.heads import Calibration, LabelCalibration
@@ -72,6 +73,8 @@ class Annotator(nn.Module):
         thresholds: Replace ``decode`` in a multi-label model. They too can be changed.
         readings: For each working copy of an image, whether it is decoded at a reduced size, as in training.
             There is one copy, unless an ensemble's members read differently.
+        bfloat16: Whether the backbone predicts in bfloat16 where the hardware has it. Training sets this if
+            at least 99.5% of labels stay the same. Set it to False for float32.
         ensemble: The ensemble that the parts came from, if they combine several models.
     """
 
@@ -95,6 +98,7 @@ class Annotator(nn.Module):
         self.limits: Limits | None = None
         self.decode: Decoding = "most_likely"
         self.readings: tuple[bool, ...] = (False,)
+        self.bfloat16 = False
         self.ensemble: Ensemble | None = None
         self.eval()
 
@@ -123,6 +127,7 @@ class Annotator(nn.Module):
                 annotator = _build(description)
                 restore_constants(annotator, stored_constants(description))
                 annotator.load_state_dict(read_weights(folder))
+                annotator.bfloat16 = description.get("bfloat16") is True
                 require_same_outputs(folder, annotator, description.get("samples", []))
         except (KeyError, IndexError, TypeError, ValueError, RuntimeError, OSError) as error:
             if cause := explain(error):  # Such as a missing permission, or too little memory.
@@ -139,6 +144,8 @@ class Annotator(nn.Module):
         """
         folder = Path(folder) if in_run else require_replaceable(Path(folder))
         description, samples = self.describe() | {"constants": constants_of(self)}, samples_of(self)
+        # Not part of `describe`, and so of the fingerprint, since an index serves both precisions.
+        description |= {"bfloat16": True} if self.bfloat16 else {}
         write_folder(folder, description | ({"samples": samples} if samples else {}), self.state_dict())
 
     def describe(self) -> dict[str, Any]:
@@ -158,13 +165,24 @@ class Annotator(nn.Module):
         return parts | ({"read_reduced": True} if all(self.readings) else {})
 
     def fingerprint(self) -> str:
-        """Return a hash that two Annotators share only if their embeddings and probabilities are equal."""
+        """Return a hash that two Annotators share only if their float32 outputs are equal."""
         tensors = tensors_digest(self.state_dict())
         return fingerprint(self.describe() | {"decode": None}, tensors, *retuned_constants(self))
 
     @property
     def device(self) -> torch.device:
         return self.calibration.bias.device
+
+    @property
+    def may_use_bfloat16(self) -> bool:
+        """Whether both the model and the user's environment allow bfloat16, whatever the hardware."""
+        return not float32_is_asked() and self.bfloat16
+
+    @property
+    def predicting_embed(self) -> nn.Module:
+        """``embed``, in the precision in which the model predicts on its device."""
+        lower = self.may_use_bfloat16 and has_bfloat16(self.device)
+        return in_bfloat16(self.embed, self.device) if lower else self.embed
 
     @property
     def answers(self) -> int:
@@ -212,7 +230,7 @@ class Annotator(nn.Module):
         self.decode = rule or self.decode
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """From prepared inputs to embeddings and calibrated class probabilities."""
+        """From prepared inputs to embeddings and calibrated class probabilities, always in float32."""
         embeddings = self.embed(inputs)
         return embeddings, self.calibration(self.head(embeddings))
 
@@ -273,19 +291,23 @@ class Annotator(nn.Module):
     def outputs(self, images: Sequence[Tensor | Sequence[Tensor]]) -> Outputs:
         """Run the model on each image's ``(H, W)`` working copies. The result is on the CPU."""
         inputs = self.prepare([[copy.to(self.device) for copy in copies] for copies in images])
-        embeddings, alterations = embed_upright(self.embed, inputs)
+        embeddings, alterations = embed_upright(self.predicting_embed, inputs)
         probabilities = self.calibration(self.head(embeddings))
         novelties = self.novelty(embeddings)
         return Outputs(embeddings.cpu(), probabilities.cpu(), novelties.cpu(), alterations.cpu())
 
+    def decoded(self, probabilities: np.ndarray) -> tuple[list[str], np.ndarray]:
+        if self.thresholds:
+            return self.thresholds.decode(probabilities, self.classes)
+        return _decoder(self.scheme, tuple(self.classes), self.decode)(probabilities)
+
     def predictions(self, images: Sequence[Path], outputs: Outputs) -> list[Prediction]:
         """Decode each row, and flag it if it is beyond the limits."""
         probabilities = outputs.probabilities.double().numpy()
+        labels, confidences = self.decoded(probabilities)
         if self.thresholds:
-            labels, confidences = self.thresholds.decode(probabilities, self.classes)
             given, tops = [label.split(LABEL_SEPARATOR) for label in labels], confidences
         else:
-            labels, confidences = _decoder(self.scheme, tuple(self.classes), self.decode)(probabilities)
             given, tops = [[label] for label in labels], probabilities.max(1)
         others = list(map(runners_up, outputs.probabilities, repeat(self.classes), given))
         scores = zip(tops.tolist(), outputs.novelties.tolist(), strict=True)
