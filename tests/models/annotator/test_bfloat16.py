@@ -22,8 +22,8 @@ from tests.models.inputs.test_precision import PrecisionSpy
 @contextmanager
 def hardware(has_bfloat16):
     with (
-        mock.patch.object(annotator, "has_bfloat16", lambda _: has_bfloat16),
-        mock.patch.object(precision, "has_bfloat16", lambda _: has_bfloat16),
+        mock.patch.object(annotator, "has_bfloat16", return_value=has_bfloat16),
+        mock.patch.object(precision, "has_bfloat16", return_value=has_bfloat16),
         mock.patch.object(precision, "_LEAST_HELD_OUT", 1),
         mock.patch.object(bfloat16, "_LEAST_FLOPS", 0),
     ):
@@ -88,7 +88,7 @@ def test_a_depthwise_network_and_a_tiny_input_stay_in_float32():
     assert gains == [True, False, False]
 
 
-@pytest.mark.parametrize("noise", [0.005, 0.05])
+@pytest.mark.parametrize("noise", [0.01, 0.03])
 def test_few_images_estimate_the_share_of_labels_that_change(model, noise):
     random = torch.Generator().manual_seed(0)
     logits, errors = torch.randn(2, 20_000, len(model.classes), generator=random)

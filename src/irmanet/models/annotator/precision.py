@@ -27,8 +27,8 @@ _MOST_CHANGED = 0.005
 _TRIED_IMAGES = 16
 # Small errors change labels in proportion to their size. Magnified, they reach this many times as many of
 # the held-out images, so the estimate no longer hangs on whether one image happens to be a near tie.
-_MAGNIFIED = 8
-_LEAST_HELD_OUT = round(1 / (_MAGNIFIED * _MOST_CHANGED))  # With fewer, one image alone exceeds the limit.
+_MAGNIFIED = 16
+_LEAST_HELD_OUT = 25  # With fewer, a single near tie would take up most of the limit.
 _MOST_HELD_OUT = 2048
 
 
