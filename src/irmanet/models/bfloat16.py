@@ -41,8 +41,7 @@ def gains_from_bfloat16(backbone: Backbone) -> bool:
 
     with FlopCounterMode(display=False) as counter:
         backbone.eval()(backbone.mean.new_zeros(1, 3, backbone.size, backbone.size))
-    layers = sum(isinstance(layer, _CAST_LAYERS) for layer in backbone.modules())
-    return counter.get_total_flops() >= _LEAST_FLOPS * max(1, layers)
+    return counter.get_total_flops() >= _LEAST_FLOPS * max(1, len(_layers(backbone)))
 
 
 class _Copy(NamedTuple):
@@ -79,7 +78,7 @@ def _copy_of(embed: nn.Module, device: torch.device) -> _Copy:
             shared[id(backbone.network)] = backbone.network
             continue
         # Not subclasses, which may compute with their weights before they use them.
-        layers = (layer for layer in backbone.modules() if type(layer) in _CAST_LAYERS)
+        layers = (layer for layer in _layers(backbone)[1:] if type(layer) in _CAST_LAYERS)
         originals += chain.from_iterable(layer.parameters() for layer in layers)
     for weight in originals:
         layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
@@ -87,7 +86,11 @@ def _copy_of(embed: nn.Module, device: torch.device) -> _Copy:
     module = deepcopy(embed, shared)
     for backbone in backbones_of(module):
         for method in ("forward", "field_features"):
-            setattr(backbone, method, partial(_under_autocast, getattr(backbone, method)))
+            setattr(backbone, method, partial(_autocast, True, getattr(backbone, method)))
+        # Colour filters nearly cancel on a grey image, and batch normalisation scales up what is left. In a
+        # ResNet-18, rounding the first layer therefore errs ten times as much as rounding all others.
+        for first in [] if backbone.is_custom else _layers(backbone)[:1]:
+            first.forward = partial(_autocast, False, first.forward)
     return _Copy(module.eval(), device, originals, _states(originals))
 
 
@@ -95,6 +98,10 @@ def _states(weights: list[nn.Parameter]) -> list[tuple[int, int]]:
     return [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
 
 
-def _under_autocast(method: Callable[..., Tensor], images: Tensor, *arguments: Any) -> Tensor:
-    with torch.autocast(images.device.type, torch.bfloat16):
-        return method(images, *arguments).float()
+def _layers(backbone: Backbone) -> list[nn.Module]:
+    return [layer for layer in backbone.modules() if isinstance(layer, _CAST_LAYERS)]
+
+
+def _autocast(enabled: bool, method: Callable[..., Tensor], images: Tensor, *arguments: Any) -> Tensor:
+    with torch.autocast(images.device.type, torch.bfloat16, enabled):
+        return method(images if enabled else images.float(), *arguments).float()
