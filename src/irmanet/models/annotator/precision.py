@@ -39,6 +39,8 @@ def choose_precision(
     count, backbones = len(held_out.positions), backbones_of(annotator)
     if float32_is_asked() or not (backbones and has_bfloat16(device)):
         return
+    if annotator.prepare.resolution.bits > 8:  # bfloat16 has only 8 significant bits.
+        return
     if not all(gains_from_bfloat16(backbone.to(device)) for backbone in backbones):
         return
     if count < _LEAST_HELD_OUT:
@@ -46,8 +48,6 @@ def choose_precision(
         return
     tried = held_out.positions[:: -(-count // _TRIED_IMAGES)].tolist()
     inputs = list(_inputs(annotator.to(device).eval(), cache, tried, "trying bfloat16"))
-    if inputs[0].dtype != torch.uint8:  # bfloat16 has only 8 significant bits.
-        return
     try:
         errors = _logit_errors(annotator, inputs)
     except (RuntimeError, TypeError) as error:
