@@ -13,7 +13,7 @@ from irmanet.core.fingerprints import digest, fingerprint
 from irmanet.core.terminal import log, print_table, progress, show
 from irmanet.data import label_checks
 from irmanet.data.feature_table import read_features
-from irmanet.data.image_store import Hashes, ImageStore
+from irmanet.data.image_store import Hashes, ImageStore, with_exact_digests
 from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
 from irmanet.data.patients import lack_patients, with_dicom_patients
 from irmanet.data.readers.decoding import STANDARD, Resolution
@@ -181,7 +181,7 @@ def read_images(records: Sequence[Record], identify: Identify) -> tuple[list[Rec
             else:
                 readable.append(replace(record, **result._asdict()))
             bar.update()
-    return readable, unreadable
+    return with_exact_digests(readable), unreadable
 
 
 def refuse_unreadable(unreadable: Sequence[LeftOut], total: int, switch: str) -> None:

@@ -7,8 +7,10 @@ gets a further copy. Two files can differ in that copy alone, so it is found by 
 import io
 import zlib
 from base64 import b64decode, b64encode
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -63,6 +65,27 @@ def pixel_digest(pixels: np.ndarray) -> str:
 def identify(paths: Iterable[Path]) -> Iterator[Hashes | UnreadableImageError]:
     """Decode files and hash them, without storing anything."""
     return read_each(_identify, paths)
+
+
+def with_exact_digests(records: Sequence[Record]) -> list[Record]:
+    """Fill in ``exact`` where different files have the same featureless working copy.
+
+    Such a copy does not identify a picture: the files may differ only in low bits or fine detail.
+    """
+    files = defaultdict(dict[str | None, Path])
+    for record in records:
+        if record.content and not (record.perceptual_hash or record.detail):
+            files[record.content][record.file] = record.path
+    unclear = {file: path for group in files.values() if len(group) > 1 for file, path in group.items()}
+    digests = zip(unclear, read_each(_exact_digest, unclear.values()), strict=True)
+    exact = {file: found for file, found in digests if isinstance(found, str)}
+    return [
+        replace(record, exact=exact[record.file]) if record.file in exact else record for record in records
+    ]
+
+
+def _exact_digest(path: Path) -> str:
+    return pixel_digest(read_radiograph(path))
 
 
 def count_pixels(path: Path) -> int:

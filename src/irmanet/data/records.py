@@ -44,6 +44,7 @@ class Record:
         file: The digest of its file's bytes, once they were read.
         perceptual_hash: Nearly equal for copies of one image, once its pixels were read.
         detail: Its detail map, used to align it with a rotated or cropped copy.
+        exact: The digest of all its pixels and bits, if another file has its featureless working copy.
         ambiguities: By column, the error to raise if that column is the label in use.
         placeholders: By column, a word such as ``NA`` that was read as an empty cell.
         guessed_encoding: The encoding that was taken for its table, if that is not Unicode.
@@ -64,10 +65,11 @@ class Record:
     detail: bytes | None = field(default=None, repr=False)
     placeholders: Mapping[str, str] = field(default_factory=dict)
     guessed_encoding: str | None = None
+    exact: str | None = None
 
     @property
     def signature(self) -> Signature:
-        return Signature(self.content, self.perceptual_hash, self.detail)
+        return Signature(self.exact or self.content, self.perceptual_hash, self.detail)
 
     @property
     def working_copy(self) -> str | None:

@@ -70,7 +70,12 @@ def linked_groups(records: Sequence[Record], links: Iterable[Link]) -> list[Grou
     for position, record in enumerate(records):
         # A name is enough to keep images together, but not to refuse a split that the data comes with.
         source = None if record.split else record.export_source
-        shared = {"patient": record.patient, "case": record.case, "content": record.content, "source": source}
+        shared = {
+            "patient": record.patient,
+            "case": record.case,
+            "content": record.signature.content,
+            "source": source,
+        }
         for kind, value in shared.items():
             if value is not None:
                 groups.merge(position, first.setdefault((kind, value), position))

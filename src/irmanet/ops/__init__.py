@@ -4,16 +4,17 @@ The classes are the same ops as ``nn.Module``s, which also take single images an
 """
 
 # kornia and Numba are slow to load, so the ops that use them import them when they are called.
-from irmanet.ops.contrast import clahe, clahe_of_each
+from irmanet.ops.contrast import clahe, clahe_of_each, high_pass
 from irmanet.ops.denoising import nl_means, nl_means_of_each
 from irmanet.ops.descriptors import dense_sift, hog, radon
 from irmanet.ops.field import exposed_field
 from irmanet.ops.geometry import pad_to_square, resize
 from irmanet.ops.numerics import to_bytes, to_unit, true_float32
-from irmanet.ops.transforms import CLAHE, Layered, NLMeans, PadToSquare, Radon
+from irmanet.ops.transforms import CLAHE, HighPass, Layered, NLMeans, PadToSquare, Radon
 
 __all__ = [
     "CLAHE",
+    "HighPass",
     "Layered",
     "NLMeans",
     "PadToSquare",
@@ -22,6 +23,7 @@ __all__ = [
     "clahe_of_each",
     "dense_sift",
     "exposed_field",
+    "high_pass",
     "hog",
     "nl_means",
     "nl_means_of_each",

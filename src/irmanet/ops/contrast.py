@@ -1,14 +1,41 @@
-"""Contrast-limited adaptive histogram equalisation."""
+"""Raising local contrast: contrast-limited adaptive histogram equalisation, and a high-pass filter."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from irmanet.ops.numerics import require_grey
+from irmanet.ops.numerics import require_grey, true_float32
 
 _LEVELS = 256
+_SIGMA, _RADIUS = 4.0, 12  # They define the high-pass filter, and no model stores them.
+KNEE = 2**-12  # One grey level of 12 bits.
+
+
+@true_float32()
+def high_pass(images: Tensor, knee: float = KNEE) -> Tensor:
+    """Subtract a Gaussian blur of 4 pixels, and raise faint differences far more than strong ones.
+
+    The difference ``d`` becomes ``asinh(d / knee)``, scaled to [0, 1]. Flat areas and even slopes are 0.5.
+
+    Args:
+        images: ``(B, 1, H, W)`` in [0, 1], with sides of more than 12 pixels.
+        knee: The difference up to which the result is about linear. Beyond it, the result is logarithmic.
+
+    Returns:
+        ``(B, 1, H, W)`` in [0, 1].
+    """
+    import kornia
+
+    require_grey(images)
+    margins, inner = (_RADIUS,) * 4, slice(_RADIUS, -_RADIUS)
+    # This continues a slope beyond the border, where plain mirroring would make an edge of it.
+    padded = 2 * F.pad(images, margins, "replicate") - F.pad(images, margins, "reflect")
+    blurred = kornia.filters.gaussian_blur2d(padded, 2 * _RADIUS + 1, (_SIGMA, _SIGMA))[..., inner, inner]
+    return (0.5 + ((images - blurred) / knee).asinh() / (2 * math.asinh(1 / knee))).clamp(0, 1)
 
 
 def clahe(images: Tensor, limit: float = 0.01, tiles: int = 8) -> Tensor:

@@ -7,13 +7,13 @@ from typing import ClassVar, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from irmanet.ops.contrast import clahe
+from irmanet.ops.contrast import KNEE, clahe, high_pass
 from irmanet.ops.denoising import nl_means
 from irmanet.ops.descriptors import radon
 from irmanet.ops.geometry import Padding, pad_to_square, to_square
 from irmanet.ops.numerics import to_bytes, to_unit
 
-LayerName = Literal["original", "nlmeans", "clahe"]
+LayerName = Literal["original", "nlmeans", "clahe", "highpass"]
 
 _ROUNDING = 1e-3  # Interpolation leaves values slightly outside [0, 1].
 
@@ -136,6 +136,25 @@ class NLMeans(_Transform):
         return nl_means(batch, self.strength, self.patch_radius, self.search_radius)
 
 
+class HighPass(_Transform):
+    """Faint, fine detail made strong: ``high_pass`` as a module, and the layer that ``input=highpass`` adds.
+
+    Takes ``(1, H, W)`` or ``(B, 1, H, W)``, as bytes or floats in [0, 1], and keeps the shape and dtype.
+
+    Args:
+        knee: The difference in grey up to which the result is about linear.
+    """
+
+    knee: float
+
+    def __init__(self, knee: float = KNEE) -> None:
+        super().__init__(knee=knee)
+        self._require("knee", knee > 0, "above 0")
+
+    def _apply_op(self, batch: Tensor) -> Tensor:
+        return high_pass(batch, self.knee)
+
+
 class Layered(_Transform):
     """Versions of a grey image as the channels of one image. The defaults give ``input=layered``'s layers.
 
@@ -143,7 +162,7 @@ class Layered(_Transform):
     one channel for each layer.
 
     Args:
-        layers: ``original``, ``nlmeans`` or ``clahe`` for each channel.
+        layers: ``original``, ``nlmeans``, ``clahe`` or ``highpass`` for each channel.
         clahe_limit: The ``limit`` of ``CLAHE``.
         nlmeans_strength: The ``strength`` of ``NLMeans``.
     """
@@ -163,6 +182,8 @@ class Layered(_Transform):
             self.nlmeans = NLMeans(nlmeans_strength)
         if "clahe" in self.layers:
             self.clahe = CLAHE(clahe_limit)
+        if "highpass" in self.layers:
+            self.highpass = HighPass()
 
     def _apply_op(self, batch: Tensor) -> Tensor:
         versions = {"original": batch} | {name: op(batch) for name, op in self.named_children()}

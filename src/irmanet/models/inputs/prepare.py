@@ -1,4 +1,4 @@
-"""The annotation paper's six inputs: layers of a radiograph, padded or squashed to a square."""
+"""A network's inputs: layers of a radiograph, padded or squashed to a square."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -16,6 +16,7 @@ from irmanet.data.readers.images import has_more_than_8_bits
 from irmanet.data.records import Record, spread
 from irmanet.errors import IrmanetError
 from irmanet.ops.constants import Constants
+from irmanet.ops.contrast import KNEE
 from irmanet.ops.geometry import Padding, to_square, to_square_of_each
 from irmanet.ops.numerics import quantise
 from irmanet.ops.transforms import LayerName
@@ -70,6 +71,8 @@ class Layer(Settings):
         if self.name == "nlmeans":
             radii = filters.patch_radius, filters.search_radius
             return quantise(ops.nl_means(ops.to_unit(originals), self.strength, *radii), originals.dtype)
+        if self.name == "highpass":
+            return quantise(ops.high_pass(ops.to_unit(originals), self.strength), originals.dtype)
         assert_never(self.name)
 
     def apply_to_each(self, originals: Sequence[Tensor], filters: Filters = _FILTERS) -> list[Tensor]:
@@ -157,7 +160,12 @@ class InputSettings(Settings):
         side, bits, _ = resolution = self.resolution(size)
         # The standard resolution is left out, since it would change the cache's keys.
         finer = {} if resolution.is_standard else {"side": side, "bits": bits}
-        strengths = {"original": 0.0, "clahe": self.clahe_limit, "nlmeans": self.nlmeans_strength}
+        strengths = {
+            "original": 0.0,
+            "clahe": self.clahe_limit,
+            "nlmeans": self.nlmeans_strength,
+            "highpass": KNEE,
+        }
         return [{"name": name, "strength": strengths[name], **finer} for name in self.layers]
 
 
