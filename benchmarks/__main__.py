@@ -19,6 +19,8 @@ MODULES = {
     "shards": "archives",
     "memory": "archives",
     "search": "search",
+    "large_images": "resolution",
+    "deep_images": "resolution",
     "forest": "limits",
     "table": "tables",
 }

@@ -43,8 +43,9 @@ def frozen_features(
     """
 
     def compute(part: np.ndarray, task: str) -> Tensor:
-        rows = images[part] if mirror is None else images[part][..., ::-1]
-        return infer(backbone, np.ascontiguousarray(rows), runner.device, task)
+        if mirror is None:  # A slice is no copy, which for large images would take gigabytes.
+            return infer(backbone, images[part[0] : part[-1] + 1], runner.device, task)
+        return infer(backbone, np.ascontiguousarray(images[part][..., ::-1]), runner.device, task)
 
     positions = np.arange(len(images)) if mirror is None else mirror
     return _in_stages(runner, backbone.width, positions, compute, key, mirror is None)

@@ -98,7 +98,10 @@ class RunConfig(Settings):
         except ValidationError as error:
             raise IrmanetError(_explain(error, values)) from error
         data, scheme = matched(config.data, config.scheme, config.split.balance_on)
-        return config.model_copy(update={"data": data, "scheme": scheme})
+        trainer = config.trainer
+        if config.input and config.input.bits > 8 and trainer.precision == "auto":
+            trainer = trainer.model_copy(update={"precision": "32-true"})  # bfloat16 has only 8 bits.
+        return config.model_copy(update={"data": data, "scheme": scheme, "trainer": trainer})
 
     def as_dict(self) -> dict[str, Any]:
         values = self.model_dump(

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, default_collate
 from irmanet.core import environment
 from irmanet.core.fingerprints import derive_seed
 from irmanet.core.seeding import seed_generators
+from irmanet.core.terminal import log
 from irmanet.data.dataset import read_source, ready_to_train
 from irmanet.data.sources import Source, matched
 from irmanet.data.splits import SplitSettings
@@ -288,6 +289,13 @@ class RadiographDataModule(LightningDataModule):
         return DataLoader(dataset, batch_size=self.batch_size, collate_fn=_without_targets if bare else None)
 
     def setup(self, stage: str) -> None:
+        if (
+            self.rows.dtype == np.uint16
+            and self.trainer
+            and not self._is_stage
+            and "bf16" in self.trainer.precision
+        ):
+            log("bfloat16 rounds these 16-bit inputs to 8 bits. Give the Trainer precision='32-true'.")
         if self.seed is None and self.trainer and stage == "fit":
             # A script may seed each process differently, and all must shuffle alike.
             self._agreed_seed = self.trainer.strategy.broadcast(self._seed)

@@ -47,6 +47,7 @@ from irmanet.models.discriminant.upright import ALTERATIONS, embed_upright
 from irmanet.models.flags import NEVER_UNSURE, UNCHECKED, Limits, Novelty
 from irmanet.models.heads import Calibration, LabelCalibration
 from irmanet.models.inference import Outputs, Prediction, Traits, annotate_each, runners_up
+from irmanet.models.inputs.low_bits import keep_input_in_float32
 from irmanet.models.inputs.prepare import Prepare
 from irmanet.models.retrieval import Ranking
 from irmanet.ops import to_unit, true_float32
@@ -91,6 +92,8 @@ class Annotator(nn.Module):
     ) -> None:
         super().__init__()
         self.prepare, self.embed, self.head = prepare, embed, head
+        if prepare.resolution.bits > 8:
+            keep_input_in_float32(embed)
         self.scheme, self.classes, self.ranking = scheme, list(classes), ranking
         self.calibration = (LabelCalibration if scheme.is_multilabel else Calibration)(len(classes))
         self.novelty = Novelty()

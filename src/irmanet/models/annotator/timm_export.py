@@ -223,7 +223,11 @@ def _input_note(annotator: Annotator, backbone: Backbone) -> str:
     strengths = {layer.name: layer.strength for layer in prepare.layers}
     keys = {"clahe": "clahe_limit", "nlmeans": "nlmeans_strength"}
     settings = "".join(f", {key}={strengths[name]}" for name, key in keys.items() if name in strengths)
-    steps = [f"Layered({[layer.name for layer in prepare.layers]}{settings})"] if settings else []
+    steps = (
+        [f"Layered({[layer.name for layer in prepare.layers]}{settings})"]
+        if set(strengths) != {"original"}
+        else []
+    )
     steps += [_FIELD_STEP.format(prepare.stretch.clipped)] if isinstance(prepare, SquareFields) else []
     steps += [f"PadToSquare({prepare.paddings[0]!r})"] if prepare.paddings[0] != "squash" else []
     return note + (_STEPS + "".join(f"    irmanet.ops.{step}\n" for step in steps) if steps else "")
