@@ -63,7 +63,9 @@ def _loss_and_guess(module: TrainingModule, sample: Sequence[Batch]) -> Tensor:
 
 def _measure_batch_norms(module: TrainingModule, sample: Sequence[Batch]) -> None:
     """Recompute batch normalisation's running statistics. torch's ``update_bn`` would turn dropout on."""
-    momenta = {part: part.momentum for part in module.modules() if isinstance(part, _BATCH_NORMS)}
+    norms = [part for part in module.train().modules() if isinstance(part, _BATCH_NORMS)]
+    momenta = {norm: norm.momentum for norm in norms if norm.training}  # Frozen ones stay in evaluation.
+    module.eval()
     for norm in momenta:
         norm.reset_running_stats()
         norm.train().momentum = None  # A plain mean over the batches.
