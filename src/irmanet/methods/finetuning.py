@@ -24,6 +24,7 @@ from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.field import square_input
 from irmanet.models.inputs.prepare import InputSettings
 from irmanet.models.layers import freeze_first
+from irmanet.models.lora import add_lora, merge_lora
 from irmanet.models.losses import LOSS, ClassLoss, KnownLabels, check_loss, trial_loss
 from irmanet.models.pretrained import AuxiliaryHead
 from irmanet.training.base import TrainingModule
@@ -180,12 +181,16 @@ class FineTuning(Method):
                 f"The auxiliary head needs {' or '.join(networks)} at {least} pixels or more. "
                 "To train without it, set recipe.auxiliary_loss=0."
             )
-        if self.recipe.freeze:
-            freeze_first(self._trial_backbone(), self.recipe.freeze, "recipe.freeze")
+        if self.recipe.freeze or self.recipe.lora_rank:
+            self._trial_backbone()
 
     def _trial_backbone(self) -> Backbone:
-        network = self.model.model_copy(update={"pretrained": False, "init": None})
-        return network.build(self._size, self.recipe.grid, self.recipe.centre)
+        """Build the second phase's backbone with random weights, which checks its freezing and LoRA."""
+        recipe, network = self.recipe, self.model.model_copy(update={"pretrained": False, "init": None})
+        backbone = network.build(self._size, recipe.grid, recipe.centre)
+        freeze_first(backbone, recipe.freeze, "recipe.freeze")
+        add_lora(backbone, recipe.lora_rank, "recipe.lora_rank")
+        return backbone
 
     def check_module(self, dataset: DataSet, scheme: Scheme, classes: int, length: Length) -> None:
         if self.model.module is None:
@@ -242,6 +247,9 @@ class FineTuning(Method):
         features = None
         for name in self._phases(task):
             frozen = name == "head"
+            if recipe.lora_rank and not frozen:
+                task.seed_weights("lora")
+                add_lora(backbone, recipe.lora_rank, "recipe.lora_rank")
             # The head alone can train on the frozen backbone's features, which are computed once.
             on_images = not (frozen and recipe.head.cached)
             features = None if on_images else frozen_features(runner, backbone, images, key)
@@ -262,6 +270,7 @@ class FineTuning(Method):
             )
             if optimisation.steps:
                 runner.train_stage(Stage(name, [*shaped_by, *modules.key(type(module))]), module, batches)
+        merge_lora(backbone)
         prior_power = 0.0 if self.sampling == "balanced" else learnt_prior
         return Fitted(annotator, features, spare.state_dict() | modules.spare(), prior_power=prior_power)
 
@@ -287,7 +296,8 @@ class FineTuning(Method):
         network = recipe.model_dump(include={"grid", "centre", "auxiliary_loss", "freeze"})
         network |= {"backbone": backbone.architecture, "size": backbone.size, "freeze_backbone": frozen}
         if not frozen:
-            network |= {"layer_decay": recipe.layer_decay, "head_lr_scale": recipe.head.lr_scale}
+            network |= recipe.model_dump(include={"layer_decay", "lora_rank"})
+            network |= {"head_lr_scale": recipe.head.lr_scale}
         return modules.build(
             Classifier, parts, optimisation, pretrained=self.model.pretrained, **network, **head
         )

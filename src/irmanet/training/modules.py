@@ -17,6 +17,7 @@ from irmanet.models.annotator import Annotator
 from irmanet.models.backbone import Architecture, Backbone, timm_architecture, timm_name_of
 from irmanet.models.heads import Activation, EncodedHead, Head, LinearHead, Standardise, dense_layers
 from irmanet.models.layers import freeze_first, rate_scales, without_weight_decay
+from irmanet.models.lora import add_lora, merge_lora
 from irmanet.models.pretrained import AuxiliaryHead, TimmSpec, look_up
 from irmanet.models.timm_arguments import check_argument
 from irmanet.ops import true_float32
@@ -53,6 +54,8 @@ class Classifier(Labeller):
         freeze_backbone: Whether to train only the head. The backbone's batch statistics still adapt.
         freeze: How many of the backbone's first blocks or stages stay frozen, together with its stem. Their
             batch statistics are frozen too.
+        lora_rank: Above 0, the backbone learns only changes of this rank (LoRA). ``to_annotator`` merges
+            them into the weights.
         loss: ``cross_entropy`` or ``focal``, and with several labels their binary forms. A subclass can set
             ``self.loss`` to any module that maps logits and targets to a scalar or a value for each image.
         label_smoothing: The share of each target that is spread evenly over the classes.
@@ -89,6 +92,7 @@ class Classifier(Labeller):
         auxiliary_loss: float | None = None,
         freeze_backbone: bool = False,
         freeze: int = 0,
+        lora_rank: int = 0,
         loss: LossName = "cross_entropy",
         label_smoothing: float = 0.0,
         lr: float = 5e-4,
@@ -108,17 +112,18 @@ class Classifier(Labeller):
             self._add_head(head, loss, label_smoothing)
             self._add_auxiliary(auxiliary_loss)
             self._any_size = size is None and self.body.takes_any_size and self.auxiliary is None
-            self._body_layout = layout_of(self.body)
             freeze_first(self.body, freeze, "freeze")
+            add_lora(self.body, lora_rank, "lora_rank")
+            self._body_layout = layout_of(self.body)
         self.body.requires_grad_(not self._argument("freeze_backbone", freeze_backbone))
-        freeze = self._argument("freeze", freeze)
+        freeze, lora_rank = self._argument("freeze", freeze), self._argument("lora_rank", lora_rank)
         decay = self._argument("layer_decay", layer_decay)
         self._head_lr_scale = self._argument("head_lr_scale", head_lr_scale)
         if not (0 < decay <= 1 and self._head_lr_scale > 0):
             raise IrmanetError("layer_decay must be above 0 and at most 1, and head_lr_scale above 0.")
         self._lr_scales = rate_scales(self.body, decay)
         # Without these settings, position embeddings decay as they did in earlier releases' seeded runs.
-        by_layer = (freeze, decay, self._head_lr_scale) != (0, 1, 1)
+        by_layer = (freeze, lora_rank, decay, self._head_lr_scale) != (0, 0, 1, 1)
         self._undecayed = without_weight_decay(self.body) if by_layer else []
         self._add_metrics()
 
@@ -193,6 +198,7 @@ class Classifier(Labeller):
         if not isinstance(self.body, Backbone) or layout_of(self.body) != self._body_layout:
             return None
         body = deepcopy(self.body).float()
+        merge_lora(body)
         if self._any_size:
             body.size = body.arguments["size"] = data.input_shape[-1]
         return body
