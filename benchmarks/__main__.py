@@ -1,7 +1,9 @@
 """Speed and memory on generated images. Run it on an idle machine; a GPU is used if there is one."""
 
 import argparse
+import os
 from importlib import import_module
+from pathlib import Path
 
 from benchmarks.measuring import in_new_process
 
@@ -11,6 +13,8 @@ MODULES = {
     "batches": "training",
     "sweep": "training",
     "paper_steps": "training",
+    "fastai": "fine_tuning",
+    "techniques": "fine_tuning",
     "layers": "scale",
     "full_size": "scale",
     "tenfold": "scale",
@@ -28,5 +32,14 @@ MODULES = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=MODULES)
-    for name in parser.parse_args().names:
-        in_new_process(getattr(import_module(f"benchmarks.{MODULES[name]}"), name))
+    parser.add_argument(
+        "--irma",
+        type=Path,
+        metavar="DIR",
+        default=Path(data, "irma-sample") if (data := os.environ.get("IRMANET_TEST_DATA")) else None,
+        help="real images for fastai; default irma-sample in IRMANET_TEST_DATA, or else synthetic images",
+    )
+    arguments = parser.parse_args()
+    for name in arguments.names:
+        benchmark = getattr(import_module(f"benchmarks.{MODULES[name]}"), name)
+        in_new_process(benchmark, *([arguments.irma] if name == "fastai" else []))

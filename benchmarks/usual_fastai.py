@@ -1,7 +1,7 @@
 """The peer of ``train``, as fastai's tutorial writes it: ``TABLE NETWORK SIZE EPOCHS OUT.json``.
 
-The table has the columns image, label and split. fastai trains on all training images and validates on none,
-so it loses neither images nor time to validation.
+The table has the columns image, irma_code and split. fastai trains on all training images and validates on
+none, so it loses neither images nor time to validation.
 """
 
 import json
@@ -30,7 +30,7 @@ if __name__ == "__main__":
     loaders = DataBlock(
         (ImageBlock, CategoryBlock),
         get_x=ColReader("image"),
-        get_y=ColReader("label"),
+        get_y=ColReader("irma_code"),
         splitter=IndexSplitter([]),
         item_tfms=Resize(int(size), "squish"),  # The whole radiograph, as input=original shows it.
         batch_tfms=aug_transforms(do_flip=False),  # IRMA codes tell left from right.
@@ -41,5 +41,5 @@ if __name__ == "__main__":
     finder_seconds = time.process_time() - began
     learner.fine_tune(int(epochs), rate)
     probabilities, _ = learner.get_preds(dl=loaders.test_dl(test))
-    right = test.label == list(loaders.vocab[probabilities.argmax(1).tolist()])
+    right = test.irma_code == list(loaders.vocab[probabilities.argmax(1).tolist()])
     Path(out).write_text(json.dumps({"accuracy": right.mean(), "rate": rate, "finder": finder_seconds}))
