@@ -292,7 +292,7 @@ class RadiographDataModule(LightningDataModule):
         if (
             self.rows.dtype == np.uint16
             and self.trainer
-            and not self._is_stage
+            and not self.is_stage
             and "bf16" in self.trainer.precision
         ):
             log("bfloat16 rounds these 16-bit inputs to 8 bits. Give the Trainer precision='32-true'.")
