@@ -1,6 +1,7 @@
 # Tuning: each trial's values are chosen by how the earlier ones did on the validation images.
 defaults:
   - sampler: tpe
+  - pruner: none
   - _self_
 
 _target_: optuna

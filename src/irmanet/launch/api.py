@@ -58,7 +58,7 @@ class SweepResult:
 
 @dataclass(frozen=True)
 class TuningResult(SweepResult):
-    """A finished tuning. ``runs`` leaves out the trials that failed, and ``best`` is chosen on validation."""
+    """A finished tuning. ``runs`` has no failed or pruned trials, and ``best`` is chosen on validation."""
 
     best: RunResult
 
@@ -137,7 +137,7 @@ def train(
     finally:
         stop_request.received.clear()
     if not jobs.succeeded:
-        run = next((run for run in jobs.runs if not run.finished), None)
+        run = next((run for run in jobs.runs if not run.is_over), None)
         details = f" See {file}." if run and (file := run.path / File.TRACEBACK).exists() else ""
         reason = (run.state.error or run.state.status) if run else "it has no valid trial."
         raise IrmanetError(f"{run.path if run else jobs.home} did not finish: {reason}{details}")

@@ -20,6 +20,7 @@ from irmanet.evaluation.evaluator import SplitScores
 from irmanet.evaluation.reporting import draw_reconstructions
 from irmanet.irma import Terms
 from irmanet.launch.hydra.job import Callbacks, around_job
+from irmanet.launch.hydra.search_space import TUNING_FILE
 from irmanet.launch.initial_weights import seen_before
 from irmanet.launch.preflight import Preflight, require_same_sources
 from irmanet.launch.worker import LAUNCHER_MIRRORS
@@ -34,6 +35,7 @@ from irmanet.runs.mlflow.tracker import Tracker
 from irmanet.runs.run_data import RunData, write_seen, write_split
 from irmanet.runs.serving import write_model
 from irmanet.training.checkpoints import Checkpoints
+from irmanet.training.pruning import Pruning, TrialPruned
 from irmanet.training.stages import StageRunner
 
 # Errors that resuming would repeat, since it runs the same code. Other errors can come from the machine.
@@ -53,13 +55,13 @@ _SIZE_KEYS = ("recipe.batch_size", "model.batch_size", "input.size", "features.s
 def run_job(run: Run, preflight: Preflight, callbacks: Callbacks) -> str | None:
     """Train what is left to train, in a folder that the caller has locked. Return any failure's reason."""
     config = run.config
-    if not run.finished and config.trainer.num_nodes != nodes.count and config.method.main_stages:
+    if not run.is_over and config.trainer.num_nodes != nodes.count and config.method.main_stages:
         # A tuning that was resumed on other nodes still adds trials with the number that it began with.
         config = config.changed({"trainer.num_nodes": nodes.count})
         run.reconfigure(config.as_dict(), held=True)
     tracker = _tracker(run)
     try:
-        if not run.finished:
+        if not run.is_over:
             started = run.state.started or _now()
             run.update(status="RUNNING", error=None, started=started, ended=None, versions=_versions())
             with stop_request.undisguised(), config.trainer.in_use():
@@ -67,7 +69,11 @@ def run_job(run: Run, preflight: Preflight, callbacks: Callbacks) -> str | None:
                 tracker.publish()
                 data = preflight.reader.bring_up_to_date(run, config)
                 with around_job(run, _train, callbacks):
-                    _train(run, config, data, tracker)
+                    try:
+                        _train(run, config, data, tracker)
+                    except TrialPruned as verdict:
+                        run.update(status="PRUNED")
+                        log(f"{run.state.name} was pruned: {verdict}.")
     except Interrupted:
         close(run, "KILLED")
         log(f"{run.state.name} was stopped.")
@@ -88,7 +94,7 @@ def run_job(run: Run, preflight: Preflight, callbacks: Callbacks) -> str | None:
 
 def close(run: Run, status: Status, error: str | None = None, details: str | None = None) -> None:
     """Record how a run ended, in its folder and in MLflow."""
-    status = "FINISHED" if run.finished else status
+    status = run.state.status if run.is_over else status
     with stop_request.deferred():
         try:
             run.update(status=status, error=error, ended=run.state.ended or _now())
@@ -96,7 +102,7 @@ def close(run: Run, status: Status, error: str | None = None, details: str | Non
                 write_text(run.path / File.TRACEBACK, details)
         except IrmanetError as failure:  # The disk may be why the run failed, and other jobs must go on.
             log(str(failure))
-        if run.finished:
+        if run.is_over:
             run.tidy()
         _tracker(run).publish()
 
@@ -125,7 +131,9 @@ def _train(run: Run, config: RunConfig, data: RunData, tracker: Tracker) -> None
     require_same_sources(config, has_model=bool(config.continues))
     write_split(run.path, dataset, splits[0])
     cache = InputCache(config.cache_root, dataset, config.trainer.device)
-    runner = StageRunner(run.stage_paths, config.cache_root, config.trainer, tracker.publish_curves)
+    runner = StageRunner(
+        run.stage_paths, config.cache_root, config.trainer, tracker.publish_curves, pruning=_pruning(run)
+    )
     plan = config.training_plan(dataset)
     if config.continues:
         earlier = run.path / File.START
@@ -138,6 +146,14 @@ def _train(run: Run, config: RunConfig, data: RunData, tracker: Tracker) -> None
     write_split(run.path, dataset, scores.split)
     write_seen(run.path, dataset, scores.split, seen_before(config.method.network))
     _write_results(run, config, fitted, scores)
+
+
+def _pruning(run: Run) -> Pruning | None:
+    if not (run.state.sweep and (run.path.parent / TUNING_FILE).is_file()):
+        return None
+    from irmanet.launch.pruning import pruning_of  # It loads Optuna.
+
+    return pruning_of(run)
 
 
 def _write_results(run: Run, config: RunConfig, fitted: Fitted, scores: SplitScores) -> None:

@@ -19,7 +19,7 @@ from irmanet.core.settings import (
     flatten,
     within,
 )
-from irmanet.core.terminal import log
+from irmanet.core.terminal import as_typed, log
 from irmanet.errors import IrmanetError, would_repeat
 from irmanet.launch.hydra.internals import Override, parse_overrides
 from irmanet.launch.hydra.job import placed, read_record, write_record
@@ -56,7 +56,7 @@ def resume(target: str, arguments: Sequence[str], trust: Collection[str] = ()) -
     tuning = reopen_tuning(home, overrides, trust)
     sweep = _relaunched(stored, [o for o in overrides if o.is_hydra_override() and not (tuning and sizes(o))])
     # A finished run runs no callback, unless it is trained further.
-    active = [run for run in runs_in(home) if not run.finished or not changes.keys().isdisjoint(LENGTH_KEYS)]
+    active = [run for run in runs_in(home) if not run.is_over or not changes.keys().isdisjoint(LENGTH_KEYS)]
     imports = trusted_folders(active, trust) + trusted_folders(runs_in(home), trust, with_hydra=False)
     # A finished run is only read, also when a longer run is made beside it.
     is_only_read = Run(home).finished and not is_writable(home)
@@ -155,7 +155,7 @@ def _plan(runs: Sequence[Run], changes: dict[str, Any]) -> dict[Run, RunConfig |
         for key in sorted(differing.intersection(LENGTH_KEYS)):
             _require_extensible(run, key, old, new)
         extended = not differing.isdisjoint(LENGTH_KEYS) and run.state.id not in superseded
-        plans[run] = new if extended or not run.finished else None
+        plans[run] = new if extended or not run.is_over else None
         # Retyping a value that a run has anyway does no harm.
         accepted |= known.keys() if plans[run] else known.keys() - differing
     if unused := changes.keys() - accepted:
@@ -213,6 +213,11 @@ def _require_same_value(run: Run, key: str, value: Any, old: RunConfig) -> None:
 def _require_extensible(run: Run, key: str, old: RunConfig, new: RunConfig) -> None:
     """Refuse a new value for a key that sets the length of training, unless the run can train that long."""
     name, before, after = run.state.name, old.flat()[key], new.flat()[key]
+    if run.pruned:
+        raise IrmanetError(
+            f"{name} was pruned, and has no checkpoint to go on from. Train it anew with: "
+            f"irmanet train --like {as_typed(run.path)} {key}={after}"
+        )
     if would_repeat(run.state.error):
         raise IrmanetError(f"{name} cannot be trained further. {run.state.error}")
     if before is None or after is None or after < before:

@@ -76,7 +76,14 @@ class Trial:
 
     @property
     def ended(self) -> bool:
-        return self.status in ("FINISHED", "FAILED")
+        return self.status in ("FINISHED", "FAILED", "PRUNED")
+
+
+class PruneBy(Settings):
+    """The logged value that a pruner compares trials by."""
+
+    name: str
+    higher_is_better: bool
 
 
 class Tuning(Settings):
@@ -85,6 +92,7 @@ class Tuning(Settings):
     Attributes:
         reference: The effective settings at the first corner of the space, kept to detect changed configs.
         validation: Equal for the configs that are validated on the same images and labels.
+        prune_by: None if no trial is pruned.
     """
 
     format: int = FORMAT
@@ -95,6 +103,7 @@ class Tuning(Settings):
     metric: str
     reference: dict[str, Any]
     validation: str
+    prune_by: PruneBy | None = None
 
     @classmethod
     def at(cls, home: Path) -> "Tuning | None":
@@ -163,7 +172,7 @@ def proposals(tuning: Tuning, trials: Sequence[Trial], number: int) -> Iterator[
     settings, dimensions = tuning.sweeper.sampler, tuning.command.dimensions
     chance = random.Random(f"{settings.seed} {number}")
     if settings.name == "tpe":
-        with _quiet():
+        with quiet():
             # Constant liar: a running trial counts as a bad result, which spreads a batch out.
             sampler = TPESampler(
                 seed=chance.getrandbits(32), n_startup_trials=settings.n_startup_trials, constant_liar=True
@@ -177,27 +186,26 @@ def proposals(tuning: Tuning, trials: Sequence[Trial], number: int) -> Iterator[
 
 def _importances(tuning: Tuning, trials: Sequence[Trial]) -> dict[str, float]:
     """Return each tuned key's importance (PED-ANOVA), or nothing if there is too little to go by."""
-    finished = tuning.ranked(trials)
-    few = len(finished) < _FEWEST_FOR_IMPORTANCE or len({trial.value for trial in finished}) < 2
+    few = len(trials) < _FEWEST_FOR_IMPORTANCE or len({trial.value for trial in trials}) < 2
     if few or len(tuning.command.dimensions) < 2:
         return {}
-    with _quiet():
-        return optuna.importance.get_param_importances(_study(tuning, finished, RandomSampler(0)))
+    with quiet():
+        return optuna.importance.get_param_importances(_study(tuning, trials, RandomSampler(0)))
 
 
 def _draws(tuning: Tuning, trials: Sequence[Trial], sampler: BaseSampler, count: int) -> Iterator[Point]:
     dimensions = tuning.command.dimensions
-    with _quiet():
+    with quiet():
         study = _study(tuning, trials, sampler)
     for _ in range(count):
-        with _quiet():
+        with quiet():
             drawn = study.ask({dimension.key: _distribution(dimension) for dimension in dimensions}).params
         yield {dimension.key: dimension.text(drawn[dimension.key]) for dimension in dimensions}
 
 
 def _study(tuning: Tuning, trials: Sequence[Trial], sampler: BaseSampler) -> optuna.Study:
     study = optuna.create_study(sampler=sampler, direction="minimize" if tuning.minimises else "maximize")
-    # Optuna ignores failed trials, and would keep returning to where training diverges.
+    # Failed and pruned trials count as the worst, or Optuna would keep returning to where training diverges.
     worst = math.inf if tuning.minimises else -math.inf
     for trial in trials:
         used = [dimension for dimension in tuning.command.dimensions if dimension.key in trial.point]
@@ -222,7 +230,8 @@ def _distribution(dimension: Dimension) -> BaseDistribution:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
+    """Hide Optuna's log lines and warnings."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
@@ -244,16 +253,20 @@ def summarise(tuning: Tuning, trials: Sequence[Trial]) -> TuningSummary:
         ]
         for trial in listed[:_SHOWN]
     ]
+    pruned = [trial for trial in trials if trial.status == "PRUNED"]
     title = f"Tuning {tuning.home.name}: {len(ranked)} of {len(trials)} trials finished"
+    title += f", {len(pruned)} pruned" if pruned else ""
     note = f"{'Lower' if tuning.minimises else 'Higher'} is better."
     note += f" The other {len(listed) - _SHOWN} trials are left out." if listed[_SHOWN:] else ""
     tables = [TextTable(title, ["trial", *keys, tuning.metric], rows, note)]
     command = f"irmanet train --like {as_typed(ranked[0].run.path)}" if ranked else ""
     if ranked:
         tables.append(_best(tuning, ranked[0], command))
-    if shares := _importances(tuning, trials):
+    # Without the pruned trials, the setting that made them hopeless would seem not to matter.
+    known = [*ranked, *(replace(trial, value=worst.value) for worst in ranked[-1:] for trial in pruned)]
+    if shares := _importances(tuning, known):
         rows = [[key, f"{share:.0%}"] for key, share in shares.items()]
-        note = f"Optuna's PED-ANOVA on {len(ranked)} trials. It is rough with fewer than some dozens."
+        note = f"Optuna's PED-ANOVA on {len(known)} trials. It is rough with fewer than some dozens."
         tables.append(TextTable("Which settings mattered", ["setting", "importance"], rows, note))
     return TuningSummary(tables, command, shares)
 

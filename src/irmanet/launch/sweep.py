@@ -83,7 +83,7 @@ class Jobs:
 
     @property
     def succeeded(self) -> bool:
-        return all(run.finished for run in self.runs)
+        return all(run.is_over for run in self.runs)
 
     def print_results(self, failures: Mapping[Run, str]) -> None:
         """Print the closing table and the next step. On a full disk, only ``failures`` knows of a failure."""
@@ -94,7 +94,7 @@ class Jobs:
             for run in self.runs
         ]
         _print_closing_table(self.runs, states)
-        left = [run for run in self.runs if not run.finished]
+        left = [run for run in self.runs if not run.is_over]
         hopeless = all(would_repeat(run.state.error) or lost_its_metrics(run) for run in left)
         self.print_next_step(states, left[0] if left and hopeless else None, complete=not left)
 
@@ -109,6 +109,8 @@ class Jobs:
         print(f"Results: {place}")
         if hopeless and lost_its_metrics(hopeless):
             print(f"Or train anew with: irmanet train --like {as_typed(hopeless.path)}")
+        elif self.runs and self.runs[0].path == self.home and self.runs[0].pruned:
+            print(f"It was pruned. Train it in full with: irmanet train --like {place}")
         elif hopeless:
             command = f"irmanet train --like {as_typed(hopeless.path)} KEY=VALUE"
             print(f"Train anew, with other settings, by: {command}")
@@ -131,7 +133,7 @@ def run_all(jobs: Jobs) -> bool:
             for run in _left_to_this_process(jobs, callbacks, launch):
                 try:
                     with nullcontext() if run.path == jobs.home else locked(run.path):
-                        if not run.finished and needs_subprocess(run):
+                        if not run.is_over and needs_subprocess(run):
                             _require_one_node()
                             run_in_subprocess(run)
                             _close_if_abandoned(run)
@@ -167,18 +169,18 @@ def _left_to_this_process(jobs: Jobs, callbacks: Callbacks, launch: ExitStack) -
     sweep, has_begun = jobs.sweep, False
     for batch in launch.enter_context(closing(jobs.batches())):
         runs = [run for run in batch if not lost_its_metrics(run)]
-        unfinished = [run for run in runs if not run.finished]
+        unfinished = [run for run in runs if not run.is_over]
         if unfinished and not has_begun:
             launch.enter_context(around_launch(unfinished[0], sweep is not None, callbacks))
             has_begun = True
         if unfinished and sweep and not is_sequential(sweep.launcher):
             _run_with_launcher(sweep, unfinished)
-            runs = [run for run in runs if run.finished]
+            runs = [run for run in runs if run.is_over]
         for number, run in enumerate(runs, start=1):
             stop_request.raise_if_stopped()
-            if not run.finished:
+            if not run.is_over:
                 log(f"[{number}/{len(runs)}] {run.state.name}" if runs[1:] else run.state.name)
-            if not run.finished or run.state.published != "FINISHED":
+            if not run.is_over or run.state.published != run.state.status:
                 yield run
 
 

@@ -24,6 +24,7 @@ from irmanet.launch.hydra.overrides import PATH_KEYS
 from irmanet.launch.hydra.search_space import Sweeper
 from irmanet.launch.launchers import jobs_at_once
 from irmanet.launch.preflight import Preflight
+from irmanet.launch.pruning import choose_curve
 from irmanet.launch.study import Command, Point, Trial, Tuning, proposals, summarise
 from irmanet.launch.sweep import Jobs, Sweep, lost_its_metrics
 from irmanet.launch.trust import remember_tuning, require_tuning
@@ -48,6 +49,8 @@ def plan_tuning(request: Launch, preflight: Preflight) -> Callable[[Path], Jobs]
     checked = [check_job(job, preflight) for job in jobs]
     validation = _require_one_validation(jobs, checked)
     metric = _choose_metric(space.sweeper, jobs, checked)
+    sweeper = space.sweeper
+    prune_by = choose_curve(sweeper.pruner, [job.config for job in jobs]) if sweeper.prunes else None
     command = Command(
         fixed=space.fixed,
         dimensions=space.dimensions,
@@ -62,10 +65,11 @@ def plan_tuning(request: Launch, preflight: Preflight) -> Callable[[Path], Jobs]
             home=home,
             output_root=jobs[0].config.output_root,
             command=command,
-            sweeper=space.sweeper,
+            sweeper=sweeper,
             metric=metric,
             reference={},
             validation=validation,
+            prune_by=prune_by,
         )
         if stored := Tuning.at(home):
             tuning = _reading_as_it_began(tuning, stored.reference)
@@ -120,8 +124,8 @@ class Trials(Jobs):
     def batches(self) -> Generator[Sequence[Run], None, None]:
         tuning = self._tuning
         trials = {trial.number: trial for trial in tuning.trials()}
-        yield [trial.run for trial in trials.values() if trial.run.finished]  # MLflow may lack them.
-        left = [t for t in trials.values() if not t.run.finished and not lost_its_metrics(t.run)]
+        yield [trial.run for trial in trials.values() if trial.run.is_over]  # MLflow may lack them.
+        left = [t for t in trials.values() if not t.run.is_over and not lost_its_metrics(t.run)]
         while batch := left or self._add_batch(trials):
             # The caller has decided which stored trials to trust, so only new trials add import folders.
             imports = [] if left else [f for trial in batch for f in read_record(trial.run).import_folders]
@@ -233,7 +237,7 @@ def _take_up_folder(tuning: Tuning, stored: Tuning | None) -> None:
             f"{home} holds another tuning ({difference or 'its validation images differ'}). "
             "Name another folder, or continue this one with `irmanet resume`."
         )
-    for trial in (trial for trial in tuning.trials() if not trial.run.finished):
+    for trial in (trial for trial in tuning.trials() if not trial.run.is_over):
         job = tuning.compose(trial.point, trial.number)
         require_same_code(trial.run, job)
         take_up(trial.run, job, home)

@@ -85,7 +85,7 @@ class Task(ABC):
         """Describe in one word how a job's process ended."""
 
     def has_finished(self, folder: Path) -> bool:
-        return self.outcome(folder) == "finished"
+        return self.outcome(folder) in ("finished", "pruned")
 
     def run(self, number: int, node: Mapping[str, str] | None = None) -> None:
         """Run a job. For a job on several nodes, ``node`` has the variables that torchrun would set here."""

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from pytorch_lightning import LightningModule, Trainer
 
+from irmanet.errors import NO_USE_RESUMING, IrmanetError
 from irmanet.training.curves import Point, extend_curves, read_curves
-from irmanet.training.lightning_internals import LateCallback
+from irmanet.training.lightning_internals import LateCallback, logged_names
+from irmanet.training.monitor import never_logged
 
 # The pruner's steps are percentages of the stage, so that trials of any length and batch size compare.
 PERCENTAGES = range(5, 100, 5)
@@ -27,18 +29,22 @@ class Pruning(LateCallback):
         is_hopeless: Decides from all reports so far. DDP's processes get it by pickle.
     """
 
+    _has_validated = False
+
     def __init__(
         self, stage: str, monitor: str, curves: Path, is_hopeless: Callable[[Mapping[int, float]], bool]
     ) -> None:
         self.stage, self._monitor, self._curves, self._is_hopeless = stage, monitor, curves, is_hopeless
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not (trainer.sanity_checking or self._monitor.startswith("train_")):
+        if not trainer.sanity_checking:
+            self._has_validated = True
             self._report(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._monitor.startswith("train_"):
-            self._report(trainer)
+        if self._has_validated and self._monitor not in trainer.callback_metrics:
+            raise IrmanetError(f"{never_logged(self._monitor, trainer.callback_metrics)} {NO_USE_RESUMING}")
+        self._report(trainer)
 
     def raise_if_pruned(self) -> None:
         """Call this once the Trainer has stopped, which under DDP happened in other processes."""
@@ -54,8 +60,10 @@ class Pruning(LateCallback):
     def _report(self, trainer: Trainer) -> None:
         if trainer.should_stop or trainer.global_step >= trainer.max_steps:
             return  # Training is over, so pruning would save little and might lose the best trial.
-        value, stop = trainer.callback_metrics.get(self._monitor), False
-        if trainer.is_global_zero and value is not None:
+        if self._monitor not in logged_names(trainer):  # callback_metrics also keeps older values.
+            return
+        value, stop = trainer.callback_metrics[self._monitor], False
+        if trainer.is_global_zero:
             passed = [at for at in PERCENTAGES if at * trainer.max_steps <= 100 * trainer.global_step]
             name, now = _curve_name(self.stage, self._monitor), time.time_ns() // 1_000_000
             # A percentage keeps the first value that was reported for it.

@@ -316,6 +316,8 @@ def _counts(
         return False
     if override.is_hydra_override() or override.is_delete() or config.uses(key):
         return True
+    if key in ("trainer.monitor", "trainer.monitor_mode") and grid.space and grid.space.sweeper.prunes:
+        return True
     if grid.composer.is_group(override):  # An overlay, such as an experiment, has no key of its own.
         return key not in composed.config or key in user_keys(composed.config)
     return top in user_keys(composed.config) and is_read(composed.config, key)

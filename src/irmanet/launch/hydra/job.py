@@ -218,9 +218,9 @@ def _job_return(folder: Run, config: DictConfig, error: Exception | None) -> Job
         *_parts(config),
         working_dir=hydra.runtime.output_dir if hydra.job.chdir else hydra.runtime.cwd,
         task_name=hydra.job.name,
-        status=JobStatus.COMPLETED if folder.finished else JobStatus.FAILED,
+        status=JobStatus.COMPLETED if folder.is_over else JobStatus.FAILED,
     )
-    result.return_value = folder.metrics() if folder.finished else error or IrmanetError(folder.state.error)
+    result.return_value = folder.metrics() if folder.is_over else error or IrmanetError(folder.state.error)
     return result
 
 

@@ -14,6 +14,7 @@ from irmanet.training.curves import stage_and_name
 
 TUNING_FILE = "search.json"
 VALIDATION_PREFIXES = ("val/", "cv_mean/val/")
+_NO_PRUNER = "optuna.pruners.NopPruner"
 
 
 class Sampler(Settings):
@@ -30,6 +31,11 @@ class Sweeper(Settings):
     direction: Literal["minimize", "maximize"] | None
     n_jobs: PositiveInt | None
     sampler: Sampler
+    pruner: dict[str, Any] = Field(default_factory=lambda: {"_target_": _NO_PRUNER})
+
+    @property
+    def prunes(self) -> bool:
+        return self.pruner.get("_target_") != _NO_PRUNER
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:

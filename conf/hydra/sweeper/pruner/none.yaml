@@ -1,0 +1,2 @@
+# Every trial trains to its end.
+_target_: optuna.pruners.NopPruner
