@@ -15,6 +15,7 @@ MODULES = {
     "paper_steps": "training",
     "fastai": "fine_tuning",
     "techniques": "fine_tuning",
+    "pruning": "pruning",
     "layers": "scale",
     "full_size": "scale",
     "tenfold": "scale",
@@ -37,9 +38,9 @@ if __name__ == "__main__":
         type=Path,
         metavar="DIR",
         default=Path(data, "irma-sample") if (data := os.environ.get("IRMANET_TEST_DATA")) else None,
-        help="real images for fastai; default irma-sample in IRMANET_TEST_DATA, or else synthetic images",
+        help="for fastai and pruning; default irma-sample in IRMANET_TEST_DATA, or else synthetic images",
     )
     arguments = parser.parse_args()
     for name in arguments.names:
         benchmark = getattr(import_module(f"benchmarks.{MODULES[name]}"), name)
-        in_new_process(benchmark, *([arguments.irma] if name == "fastai" else []))
+        in_new_process(benchmark, *([arguments.irma] if name in ("fastai", "pruning") else []))

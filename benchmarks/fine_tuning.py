@@ -53,7 +53,7 @@ def fastai(irma):
         download = f"import timm; timm.create_model({NETWORK!r}, pretrained=True)"
         subprocess.run([sys.executable, "-c", download], check=True)
         script, out = Path(__file__).with_name("usual_fastai.py").resolve(), folder / "fastai.json"
-        theirs = _cpu_seconds(folder, sys.executable, script, table, NETWORK, SIZE, FASTAI_EPOCHS, out)
+        theirs = cpu_seconds(folder, sys.executable, script, table, NETWORK, SIZE, FASTAI_EPOCHS, out)
         peer = json.loads(out.read_text())
         without_finder = theirs - peer["finder"]
         print(
@@ -85,7 +85,7 @@ def _write_table(folder, irma):
 def _train(folder, table, epochs):
     """The test accuracy and the CPU time of a run that shares nothing with the others."""
     root = folder / f"{epochs}-epochs"
-    seconds = _cpu_seconds(
+    seconds = cpu_seconds(
         folder,
         *(*IRMANET, "train", "data=table", f"data.file={table}", "model=timm", f"model.name={NETWORK}"),
         *("input=original", f"input.size={SIZE}", f"trainer.max_epochs={epochs}", "trainer.precision=32"),
@@ -94,7 +94,7 @@ def _train(folder, table, epochs):
     return json.loads((root / "run/metrics.json").read_text())["test/accuracy"], seconds
 
 
-def _cpu_seconds(folder, *command):
+def cpu_seconds(folder, *command):
     """Of a command and the processes that it starts."""
     before = os.times()
     ended = subprocess.run(
