@@ -30,6 +30,7 @@ from irmanet.models.targets import with_targets
 from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.datamodule import Sampling as Sampling
 from irmanet.training.datamodule import check_sampling as check_sampling
+from irmanet.training.range_test import RangeTest
 from irmanet.training.settings import Length
 from irmanet.training.stages import StageRunner
 
@@ -45,6 +46,7 @@ class Fitted:
         prior_power: The exponent of the training class prior in the head's probabilities:
             1 after plain training, and 0 after balanced training.
         novelty: A novelty detector that overrides the default, which is fitted to the training embeddings.
+        range_test: The test that chose the learning rate, if one did.
     """
 
     annotator: Annotator
@@ -53,6 +55,7 @@ class Fitted:
     pictures: dict[str, Tensor] = field(default_factory=dict)
     prior_power: float = 1.0
     novelty: Novelty | None = None
+    range_test: RangeTest | None = None
 
 
 @dataclass(frozen=True)

@@ -240,7 +240,7 @@ class RadiographDataModule(LightningDataModule):
         self.train, self.val, self.test, self.predict = train, val, val[:0], val[:0]
         self.classes, self.scheme = list(classes), scheme
         self.batch_size, self.seed, self.sampling, self.augment = batch_size, seed, sampling, augment
-        self._mixing = Mixing(mixup, cutmix) if mixup or cutmix else None
+        self.mixing = Mixing(mixup, cutmix) if mixup or cutmix else None
         self._limit, self.accumulate, self._overfit = limit, accumulate, overfit
         self.is_stage, self.extras, self.passes = False, nn.Module(), 0
         self._agreed_seed: int | None = None
@@ -346,8 +346,8 @@ class RadiographDataModule(LightningDataModule):
             seed_generators(draw.seed)
             if self.augment is not None:
                 inputs = self.augment(inputs)
-            if self._mixing:
-                return self._mixing(inputs, targets, partial(send, device=device))
+            if self.mixing:
+                return self.mixing(inputs, targets, partial(send, device=device))
         return inputs, send(targets, device)
 
     def sample(self, images: int, device: torch.device) -> Iterator[Batch]:
