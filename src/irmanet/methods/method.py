@@ -28,8 +28,8 @@ from irmanet.models.losses import build_label_loss, build_loss, log_odds
 from irmanet.models.retrieval import NO_CLASS, Ranking
 from irmanet.models.targets import with_targets
 from irmanet.training.datamodule import RadiographDataModule
-from irmanet.training.datamodule import Sampling as Sampling
 from irmanet.training.datamodule import check_sampling as check_sampling
+from irmanet.training.loaders import Sampling as Sampling
 from irmanet.training.range_test import RangeTest
 from irmanet.training.settings import Length
 from irmanet.training.stages import StageRunner

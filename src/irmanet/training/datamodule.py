@@ -1,23 +1,13 @@
-"""The DataModule that ``irmanet train`` and a user's own Trainer share."""
+"""The DataModule that ``irmanet train`` and a user's own Trainer share: reading, splitting and caching."""
 
-import math
-import os
-from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
-from pytorch_lightning import LightningDataModule, LightningModule
-from torch import Tensor, nn
-from torch.utils.data import DataLoader, default_collate
+from torch import nn
 
 from irmanet.core import environment
-from irmanet.core.fingerprints import derive_seed
-from irmanet.core.seeding import seed_generators
-from irmanet.core.terminal import log
 from irmanet.data.dataset import read_source, ready_to_train
 from irmanet.data.sources import Source, matched
 from irmanet.data.splits import SplitSettings
@@ -27,7 +17,6 @@ from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.cache import InputCache
 from irmanet.models.inputs.features import FeatureSettings, FeatureVectors, GivenVectors, PrecomputedFeatures
 from irmanet.models.inputs.field import square_input
-from irmanet.models.inputs.mixing import Mixing
 from irmanet.models.inputs.prepare import InputSettings, Prepare
 from irmanet.models.targets import (
     class_numbers,
@@ -37,17 +26,14 @@ from irmanet.models.targets import (
     training_classes,
     with_targets,
 )
-from irmanet.ops import to_unit
-from irmanet.training.batches import Draw, Rows, count_batches, restoring_generators, send
-from irmanet.training.loaders import Loader, RadiographDataset, TrainingLoader, running_trainer
-
-Batch = tuple[Tensor, Tensor]
-Sampling = Literal["shuffled", "balanced"]
+from irmanet.training.batches import Rows, restoring_generators
+from irmanet.training.loaders import Batch as Batch
+from irmanet.training.loaders import CachedDataModule, Sampling
 
 IGNORED = -100  # The target of an image that has none of the classes. torch's losses ignore this number.
 
 
-class RadiographDataModule(LightningDataModule):
+class RadiographDataModule(CachedDataModule):
     """Batches of ``(inputs, targets)`` from any data set that irmanet reads, for any Trainer and module.
 
     The constructor reads and checks the data, splits it by patient and fills the cache, as ``irmanet train``
@@ -206,168 +192,6 @@ class RadiographDataModule(LightningDataModule):
         datamodule._serve(Rows(rows, keep_on_gpu=True), targets, train, val, **options)
         datamodule.is_stage = True
         return datamodule
-
-    def _serve(
-        self,
-        rows: Rows,
-        targets: np.ndarray,
-        train: np.ndarray,
-        val: np.ndarray,
-        *,
-        batch_size: int,
-        seed: int | None,
-        augment: nn.Module | None = None,
-        mixup: float = 0.0,
-        cutmix: float = 0.0,
-        sampling: Sampling = "shuffled",
-        mirror_targets: np.ndarray | None = None,
-        classes: Sequence[str] = (),
-        scheme: Scheme | None = None,
-        limit: int | float | None = None,
-        accumulate: int = 1,
-        overfit: bool = False,
-    ) -> None:
-        """Set what every batch is made from.
-
-        Args:
-            mirror_targets: Each record's class when mirrored, or a negative number for none.
-            limit: The most batches in an epoch: a count, or a fraction if it is a float.
-            accumulate: How many batches make one step. An epoch's last step takes the remaining batches.
-            overfit: Whether every epoch repeats the first epoch's batches.
-        """
-        super().__init__()
-        self.storage, self.targets, self.mirror_targets = rows, targets, mirror_targets
-        self.train, self.val, self.test, self.predict = train, val, val[:0], val[:0]
-        self.classes, self.scheme = list(classes), scheme
-        self.batch_size, self.seed, self.sampling, self.augment = batch_size, seed, sampling, augment
-        self.mixing = Mixing(mixup, cutmix) if mixup or cutmix else None
-        self._limit, self.accumulate, self._overfit = limit, accumulate, overfit
-        self.is_stage, self.extras, self.passes = False, nn.Module(), 0
-        self._agreed_seed: int | None = None
-
-    @property
-    def rows(self) -> np.ndarray:
-        """Each record's input as it is cached: uint8 or uint16 for an image, and otherwise floats."""
-        return self.storage.array
-
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        """The shape of one input: ``(channels, size, size)``, or ``(width,)``."""
-        return self.rows.shape[1:]
-
-    @property
-    def batches_per_epoch(self) -> int:
-        """The number of training batches in an epoch."""
-        return count_batches(len(self.train), self.batch_size, self._limit)
-
-    @property
-    def steps_per_epoch(self) -> int:
-        """The optimiser's steps in an epoch, before a limit or accumulation set in your own Trainer."""
-        return math.ceil(self.batches_per_epoch / self.accumulate)
-
-    def train_dataloader(self) -> Loader:
-        """Return augmented batches of the training images, in a new order with each epoch."""
-        return TrainingLoader(self)
-
-    def val_dataloader(self) -> Loader:
-        """Return batches of the validation images, in order."""
-        return Loader(self, "val")
-
-    def test_dataloader(self) -> Loader:
-        """Return batches of the labelled test images, in order."""
-        return Loader(self, "test")
-
-    def predict_dataloader(self) -> DataLoader[Batch]:
-        """Return batches of all test images, in the order of ``split.test``.
-
-        A module without a ``predict_step`` of its own gets no targets, since Lightning would pass them
-        to ``forward``. Under DDP, a ``BasePredictionWriter`` gets each image's index in ``split.test``.
-        """
-        trainer = running_trainer(self)
-        bare = trainer and type(trainer.lightning_module).predict_step is LightningModule.predict_step
-        dataset = RadiographDataset(self, "predict")
-        return DataLoader(dataset, batch_size=self.batch_size, collate_fn=_without_targets if bare else None)
-
-    def setup(self, stage: str) -> None:
-        if (
-            self.rows.dtype == np.uint16
-            and self.trainer
-            and not self.is_stage
-            and "bf16" in self.trainer.precision
-        ):
-            log("bfloat16 rounds these 16-bit inputs to 8 bits. Give the Trainer precision='32-true'.")
-        if self.seed is None and self.trainer and stage == "fit":
-            # A script may seed each process differently, and all must shuffle alike.
-            self._agreed_seed = self.trainer.strategy.broadcast(self._seed)
-
-    def teardown(self, stage: str) -> None:
-        self.storage.release()
-        self._agreed_seed = None
-
-    def on_exception(self, exception: BaseException) -> None:
-        self.teardown("fit")  # Lightning leaves it out after an error.
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"seed": self._seed} if self.seed is None else {}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._agreed_seed = state_dict["seed"]
-
-    @property
-    def _seed(self) -> int:
-        seed = self._agreed_seed if self.seed is None else self.seed
-        return int(os.environ.get("PL_GLOBAL_SEED", "0")) if seed is None else seed
-
-    def draws(self, epoch: int, start: int = 0, rank: int = 0, ranks: int = 1) -> Iterator[Draw]:
-        """Yield one process's share of an epoch's batches, from batch ``start`` on."""
-        rng = np.random.default_rng(derive_seed(self._seed, 0 if self._overfit else epoch))
-        if self.sampling == "balanced":
-            _, classes, counts = np.unique(self.targets[self.train], return_inverse=True, return_counts=True)
-            chances = 1 / counts[classes]
-            order = rng.choice(self.train, len(self.train), p=chances / chances.sum())
-        else:
-            order = rng.permutation(self.train)
-        batches = np.array_split(order, count_batches(len(order), self.batch_size))
-        for step, batch in enumerate(batches[start : self.batches_per_epoch], start):
-            share = np.resize(batch, max(len(batch), 2 * ranks))[rank::ranks]
-            yield Draw(share, derive_seed(self._seed, epoch, step, rank))
-
-    def load(self, draw: Draw, device: torch.device) -> Batch:
-        """Send a batch to the device and scale it. In training, seed the generators, augment and mix it."""
-        inputs, targets = self.storage.take(draw.positions, device), self.targets[draw.positions]
-        if self.mirror_targets is not None and draw.seed is not None:
-            twins = self.mirror_targets[draw.positions]
-            flips = (twins >= 0) & (np.random.default_rng(draw.seed).random(len(twins)) < 0.5)
-            mirrored = send(np.flatnonzero(flips), device)
-            inputs[mirrored] = inputs.index_select(0, mirrored).flip(-1)
-            targets = np.where(flips, twins, targets)
-        inputs = to_unit(inputs)
-        if draw.seed is not None:
-            seed_generators(draw.seed)
-            if self.augment is not None:
-                inputs = self.augment(inputs)
-            if self.mixing:
-                return self.mixing(inputs, targets, partial(send, device=device))
-        return inputs, send(targets, device)
-
-    def sample(self, images: int, device: torch.device) -> Iterator[Batch]:
-        """Yield the first batches of training, up to about this many images, without augmentation."""
-        for draw in islice(self.draws(0), math.ceil(images / self.batch_size)):
-            inputs, targets = self.rows[draw.positions], self.targets[draw.positions]
-            yield to_unit(send(inputs, device)), send(targets, device)
-
-    def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}: {len(self.train)} training, {len(self.val)} validation and "
-            f"{len(self.test)} test inputs of shape {self.input_shape}, {len(self.classes)} classes, "
-            f"{self.batches_per_epoch} batches of up to {self.batch_size} in an epoch"
-        )
-
-    __str__ = __repr__
-
-
-def _without_targets(items: list[Batch]) -> Tensor:
-    return default_collate(items)[0]
 
 
 def check_sampling(sampling: Sampling, scheme: Scheme) -> None:

@@ -9,7 +9,7 @@ from irmanet.core.terminal import log
 from irmanet.errors import NO_USE_RESUMING, IrmanetError
 from irmanet.ops import true_float32
 from irmanet.training.base import TrainingModule
-from irmanet.training.datamodule import Batch
+from irmanet.training.loaders import Batch
 
 # As multiples of the loss of guessing. A network that has learnt nothing has about 1.
 _DIVERGED, _SOUND = 5, 2

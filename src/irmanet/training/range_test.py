@@ -105,7 +105,7 @@ class RangeTest:
 def run_range_test(
     module: TrainingModule, batches: RadiographDataModule, settings: TrainerSettings, stage: str
 ) -> RangeTest:
-    """Run the test on one device, with copies of the module and the batches, and without any user's callback."""
+    """Run the test on one device, on copies of the module and the batches, without the user's callbacks."""
     data = copy.copy(batches)
     try:
         module, data.augment = copy.deepcopy((module, batches.augment))
