@@ -32,16 +32,16 @@ def curve(*losses, guess=4.0):
 @pytest.mark.parametrize(
     ("losses", "turn"),
     [
-        ((2, 1.5, 1, 1.18, 3, 9), 8e-3),
-        ((1, 1, 1, 1.18, 3, 9), 8e-3),  # A trained head leaves the loss little to fall.
-        ((1, 2, 1, 1.18, 3, 9), 8e-3),
+        ((2, 1.5, 1, 2.5, 3, 9), 8e-3),
+        ((1, 1.2, 1.5, 2.5, 3, 9), 8e-3),  # A trained head leaves the loss little to fall.
+        ((1, 3, 1, 2.5, 3, 9), 8e-3),
         ((2, 1, 1, 1, math.nan), 8e-3),
-        ((2, 1, 1.36, 9), 2e-3 * 2**0.5),
+        ((2, 1, 4, 9), 2e-3 * 2**0.5),
     ],
 )
-def test_the_rate_is_a_fifth_of_that_where_the_loss_rises_for_good(losses, turn):
+def test_the_rate_is_a_seventh_of_that_where_the_loss_stays_halfway_to_guessing(losses, turn):
     assert curve(*losses).problem is None
-    assert curve(*losses).lr == pytest.approx(turn / 5, rel=0.02)
+    assert curve(*losses).lr == pytest.approx(turn / 7, rel=0.05)
 
 
 @pytest.mark.parametrize(

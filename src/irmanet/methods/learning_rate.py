@@ -57,7 +57,7 @@ def find_lr(
 def _reason(test: RangeTest) -> str:
     if test.problem:
         return f"a cautious rate. The range test was inconclusive: {test.problem}. Try a sweep of recipe.lr."
-    return f"since the loss turns upwards at a rate of {test.turn:.2g}."
+    return f"well below {test.turn:.2g}, where the loss rises halfway to that of guessing."
 
 
 def lr_metrics(test: RangeTest | None) -> dict[str, float]:

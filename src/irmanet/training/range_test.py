@@ -25,6 +25,7 @@ from irmanet.errors import NO_USE_RESUMING, IrmanetError
 from irmanet.training.base import TrainingModule
 from irmanet.training.batches import Draw, Rows, count_batches, restoring_generators
 from irmanet.training.datamodule import RadiographDataModule
+from irmanet.training.labeller import Labeller
 from irmanet.training.lightning_internals import silence_known_messages
 from irmanet.training.settings import TrainerSettings
 from irmanet.training.trainer import restoring_determinism
@@ -34,9 +35,8 @@ STEPS_PER_DOUBLING = 3
 SAFE_RATE = 1e-4  # Pretrained transformers bear it too.
 _DOUBLINGS = 22  # Up to 8, since SGD's rates are far higher than Adam's.
 _IMAGES = 64
-# The loss has turned once it is above its lowest by these shares of that and of the loss of guessing.
-_OF_LOWEST, _OF_GUESS = 0.1, 0.02
-_MARGIN = 5  # The chosen rate is this many times below the turn.
+_NOISE = 0.05  # A change by less than this share of the loss of guessing says nothing.
+_MARGIN = 7  # The chosen rate is this many times below the turn.
 _FLAGS = ("benchmark", "deterministic", "gradient_clip_algorithm")
 
 
@@ -46,8 +46,8 @@ class RangeTest:
 
     Attributes:
         rates: The rates at which the loss was measured.
-        losses: The cross-entropy on training images that the test does not train on.
-        guess: The loss of guessing.
+        losses: The recipe's loss on training images that the test does not train on.
+        guess: The loss of giving every image the same answer, as a ruined network does.
         lr: The chosen rate.
     """
 
@@ -72,14 +72,16 @@ class RangeTest:
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in vars(self).items()}
 
     @property
-    def _ceiling(self) -> float:
-        lowest = min(filter(math.isfinite, self.losses), default=math.nan)
-        return (1 + _OF_LOWEST) * lowest + _OF_GUESS * self.guess
+    def _lowest(self) -> float:
+        return min(filter(math.isfinite, self.losses), default=math.nan)
 
     @property
     def turn(self) -> float | None:
-        """The rate at which the loss rises for good. None unless two measurements, or a NaN, show that."""
-        ceiling = self._ceiling
+        """The rate at which the loss has risen halfway from its lowest to that of guessing.
+
+        None unless the loss stays higher for two measurements, or is no longer finite.
+        """
+        ceiling = self._lowest + max((self.guess - self._lowest) / 2, _NOISE * abs(self.guess))
         below = [at for at, loss in enumerate(self.losses) if loss <= ceiling]
         after = self.losses[below[-1] + 1 :] if below else []
         if len(after) < 2 and all(map(math.isfinite, after)):
@@ -95,8 +97,8 @@ class RangeTest:
             return "the loss is not finite"
         if self.turn is None:
             return f"the loss did not rise at any rate up to {self.rates[-1]:.2g}"
-        if not any(loss < self.guess for loss in self.losses):
-            return "the network never did better than guessing, so the harm of a high rate would not show"
+        if not self.guess - self._lowest > _NOISE * abs(self.guess):
+            return "the network did little better than guessing, so the harm of a high rate might not show"
         return None
 
 
@@ -193,15 +195,18 @@ class _RisingRate(Callback):
 
     def _measure(self, trainer: Trainer) -> None:
         module = trainer.lightning_module
-        assert isinstance(module, TrainingModule)
+        assert isinstance(module, Labeller)
         # In training mode, since batch normalisation's running statistics lag behind the weights.
         with torch.no_grad(), trainer.precision_plugin.forward_context():
             seed_generators(0)  # The same dropout every time.
-            both = [torch.stack(module.loss_and_guess(*batch)).float() for batch in self._batches]
-        loss, guess = torch.stack(both).mean(0).tolist()
+            logits = torch.cat([module(inputs).float() for inputs, _ in self._batches])
+            targets = torch.cat([targets for _, targets in self._batches])
+            if not self._losses:
+                self._guess = float(module.loss(logits.mean(0).repeat(len(logits), 1), targets).mean())
+            loss = float(module.loss(logits, targets).mean())
         self._losses.append(loss)
         rates = [_rate(at * STEPS_PER_DOUBLING) for at in range(len(self._losses))]
-        self.test = RangeTest.of(rates, self._losses, guess)
+        self.test = RangeTest.of(rates, self._losses, self._guess)
         trainer.should_stop = self.test.turn is not None or not math.isfinite(loss)
 
 
