@@ -11,7 +11,7 @@ head_only: false # Whether to leave out the second phase, which trains everythin
 # The loss, the optimiser and the schedules also take a `_target_`: see docs/how-to/own-parts.md.
 loss: cross_entropy # Or focal, or weighted by the inverse of each class's count.
 optimiser: adamw # Or sgd, or rmsprop as in TensorFlow.
-lr: 2e-4
+lr: 2e-4 # Or auto: a range test chooses it before the second phase.
 schedule: one_cycle # Or cosine, constant, or exponential: times 0.94 every two epochs.
 layer_decay: 1.0 # Each layer's rate as a share of the next one's. The top layer's is lr.
 freeze: 0 # How many of the first blocks or stages stay frozen, together with the stem.

@@ -1,9 +1,9 @@
-"""A test's plots: the confusion matrix, ROC and precision-recall curves, and reliability."""
+"""A run's plots: the confusion matrix, ROC and precision-recall curves, reliability, and the range test."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import matplotlib
 import numpy as np
@@ -15,6 +15,9 @@ from PIL import Image, ImageColor, ImageDraw
 
 from irmanet.data.drawing import COLOURS, INK, RIGHT, WRONG, font, save_picture
 from irmanet.evaluation.metrics import Band, ClassMetrics, calibration_error, macro_means
+
+if TYPE_CHECKING:
+    from irmanet.training.range_test import RangeTest
 
 MOST_CLASSES = 250
 _MARGIN, _TITLE = 12, 44
@@ -156,6 +159,25 @@ def draw_reliability(bands: Sequence[Band], path: Path) -> None:
         panel.annotate(str(band.images), place, (-8, 3), textcoords="offset points", ha="right", fontsize=8)
     title = f"Calibration error {calibration_error(bands):.3f}; numbers count test images"
     panel.set_title(title, fontsize=10, pad=16)
+    _save(figure, path)
+
+
+@matplotlib.rc_context(_STYLE)
+def draw_range_test(test: "RangeTest", path: Path) -> None:
+    """Draw the loss against the learning rate, and mark the chosen rate."""
+    figure = Figure((6.4, 4.2), dpi=110)
+    labels = {"xlabel": "Learning rate", "ylabel": "Loss on a sample of training images"}
+    panel = figure.add_axes((0.11, 0.12, 0.85, 0.78), xscale="log", **labels)
+    panel.xaxis.set_major_formatter("{x:g}")
+    panel.plot(test.rates, test.losses, "o-", color=INK, markersize=3)
+    panel.axhline(test.guess, color=_GREY, linestyle=":", label="Guessing")
+    panel.axvline(test.lr, color=RIGHT, label=f"Chosen: {test.lr:g}")
+    if test.turn:
+        panel.axvline(test.turn, color=WRONG, linestyle="--", label=f"Halfway to guessing: {test.turn:.2g}")
+    bottom, top = panel.get_ylim()
+    panel.set_ylim(max(0, bottom), min(top, 2 * max(test.guess, test.losses[0])))  # The last can be huge.
+    panel.set_title("Range test" + ": inconclusive" * bool(test.problem), fontsize=10)
+    panel.legend(loc="best")
     _save(figure, path)
 
 

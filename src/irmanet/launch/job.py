@@ -17,6 +17,7 @@ from irmanet.core.signals import Interrupted, stop_request, stop_with_parent
 from irmanet.core.terminal import log
 from irmanet.errors import NO_USE_RESUMING, IrmanetError, explain, out_of_memory
 from irmanet.evaluation.evaluator import SplitScores
+from irmanet.evaluation.plots import draw_range_test
 from irmanet.evaluation.reporting import draw_reconstructions
 from irmanet.irma import Terms
 from irmanet.launch.hydra.job import Callbacks, around_job
@@ -24,6 +25,7 @@ from irmanet.launch.hydra.search_space import TUNING_FILE
 from irmanet.launch.initial_weights import seen_before
 from irmanet.launch.preflight import Preflight, require_same_sources
 from irmanet.launch.worker import LAUNCHER_MIRRORS
+from irmanet.methods.learning_rate import lr_metrics
 from irmanet.methods.method import Fitted
 from irmanet.models.annotator import Annotator
 from irmanet.models.inputs.cache import InputCache
@@ -163,12 +165,14 @@ def _write_results(run: Run, config: RunConfig, fitted: Fitted, scores: SplitSco
     write_scores(path, scores, config.scheme, Terms(config.code_table), with_images)
     if fitted.pictures:
         draw_reconstructions(fitted.pictures, path)
+    if test := fitted.range_test:
+        draw_range_test(test, path / File.LR_FIND)
     if scores.folds:
         names = list(scores.folds[0])
         rows = ((number, *map(fold.get, names)) for number, fold in enumerate(scores.folds, start=1))
         write_csv(path / File.FOLD_METRICS, ("fold", *names), rows)
     Checkpoints(path / File.CHECKPOINTS).keep_only(fitted.spare)
-    write_json(path / File.METRICS, scores.metrics)
+    write_json(path / File.METRICS, scores.metrics | lr_metrics(test))
 
 
 def _lack_of_memory(error: Exception, config: RunConfig) -> str | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar, Literal, get_args
 
 import torch
@@ -15,6 +16,7 @@ from irmanet.data.dataset import DataSet
 from irmanet.errors import IrmanetError
 from irmanet.irma import Scheme
 from irmanet.methods.frozen_features import frozen_features
+from irmanet.methods.learning_rate import LearningRate, as_spare, find_lr, pop_from_spare
 from irmanet.methods.method import Fitted, Method, Sampling, TrainingTask, check_sampling
 from irmanet.methods.network import BACKBONE_SEED, Network
 from irmanet.models.annotator import Annotator
@@ -33,6 +35,7 @@ from irmanet.training.labeller import LossName
 from irmanet.training.modules import Classifier, MLPHead
 from irmanet.training.monitor import MONITOR_KEYS, monitored
 from irmanet.training.optimisation import Optimisation
+from irmanet.training.range_test import FIRST_RATE
 from irmanet.training.settings import Length
 from irmanet.training.stage_modules import StageModules
 from irmanet.training.stages import Stage, StageRunner
@@ -70,7 +73,7 @@ class Recipe(Settings):
     head_only: bool
     loss: Choice
     optimiser: Choice
-    lr: PositiveFloat
+    lr: LearningRate
     schedule: Choice
     layer_decay: float = Field(gt=0, le=1)
     freeze: NonNegativeInt
@@ -211,7 +214,7 @@ class FineTuning(Method):
             "augmentation": None,
             "val_weights": torch.ones(classes),
         }
-        module = self._module(modules, parts, self._optimisation(recipe, 1), backbone, scheme, classes)
+        module = self._module(modules, parts, backbone, scheme, classes, False, self._optimisation(recipe, 1))
         shape = (len(self.input.layers), self._size, self._size) if on_images else (backbone.width,)
         modules.check(module, (torch.rand(len(targets), *shape), targets))
         monitored(length, module)
@@ -238,6 +241,7 @@ class FineTuning(Method):
         spare = nn.ModuleDict(
             dict(auxiliary.named_children() if auxiliary else (), loss=loss, augment=extras)
         )
+        range_test = pop_from_spare(modules.other_spare)
         if task.start:
             spare.load_state_dict(modules.other_spare)
         freeze_first(backbone, recipe.freeze, "recipe.freeze")
@@ -265,24 +269,27 @@ class FineTuning(Method):
                 "augmentation": extras,
                 "val_weights": task.val_weights(),
             }
-            module = self._module(
-                modules, parts, optimisation, backbone, task.scheme, len(task.classes), frozen
-            )
+            build = partial(self._module, modules, parts, backbone, task.scheme, len(task.classes), frozen)
+            if recipe.lr == "auto" and optimisation.lr_key == recipe.lr_key:
+                range_test = find_lr(runner, build(optimisation), batches, range_test)
+                optimisation = replace(optimisation, lr=range_test.lr)
+            module = build(optimisation)
             if optimisation.steps:
                 runner.train_stage(Stage(name, [*shaped_by, *modules.key(type(module))]), module, batches)
         merge_lora(backbone)
         prior_power = 0.0 if self.sampling == "balanced" else learnt_prior
-        return Fitted(annotator, features, spare.state_dict() | modules.spare(), prior_power=prior_power)
+        kept = spare.state_dict() | modules.spare() | as_spare(range_test)
+        return Fitted(annotator, features, kept, prior_power=prior_power, range_test=range_test)
 
     def _module(
         self,
         modules: StageModules,
         parts: Mapping[str, nn.Module | Tensor | None],
-        optimisation: Optimisation,
         backbone: Backbone,
         scheme: Scheme,
         classes: int,
-        frozen: bool = False,
+        frozen: bool,
+        optimisation: Optimisation,
     ) -> TrainingModule:
         """Build a phase's module: a Classifier for images, or an MLPHead for the backbone's features."""
         recipe = self.recipe
@@ -317,7 +324,7 @@ class FineTuning(Method):
     def _optimisation(self, phase: HeadPhase | Recipe, steps: int, decay_every: int = 1) -> Optimisation:
         arguments = arguments_of(self.recipe.optimiser) if phase is self.recipe else {}
         return Optimisation(
-            lr=arguments.get("lr", phase.lr),
+            lr=arguments.get("lr", FIRST_RATE if phase.lr == "auto" else phase.lr),
             steps=steps,
             weight_decay=self.recipe.weight_decay,
             optimiser=self.recipe.optimiser,

@@ -81,6 +81,7 @@ class File(StrEnum):
     LABEL_ERRORS = "label_errors.png", Phase.RESULT, Upload.ALWAYS
     ROC_PR = "roc_pr.png", Phase.RESULT, Upload.ALWAYS
     RELIABILITY = "reliability.png", Phase.RESULT, Upload.ALWAYS
+    LR_FIND = "lr_find.png", Phase.RESULT, Upload.ALWAYS
     FOLD_METRICS = "folds.csv", Phase.RESULT, Upload.ALWAYS
     MODEL = "model", Phase.RESULT, Upload.ALWAYS, MODEL_FILES
     INDEX = "index", Phase.RESULT, Upload.NEVER, ("index.safetensors", "seen.json", "seen.bin")

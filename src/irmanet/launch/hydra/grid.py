@@ -94,7 +94,9 @@ class Grid:
         """Refuse a word where the default is a number. The schemas find every other wrong type."""
         for override in (override for axis in self.axes for override in axis):
             key, value = override.key_or_group, override.value()
-            is_word = isinstance(value, str) and value.isalpha() and key != "trainer.devices"
+            is_word = (
+                isinstance(value, str) and value.isalpha() and key not in ("trainer.devices", "recipe.lr")
+            )
             if not is_word or self.composer.is_group(override):
                 continue
             if type(value_at(values_of(self.composer.compose([]).config), key.split("."))) in (int, float):
