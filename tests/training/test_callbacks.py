@@ -38,7 +38,7 @@ REFUSED = {
     "BatchSizeFinder": "recipe.batch_size",
     "GradientAccumulationScheduler": "trainer.accumulate_grad_batches",
     "LambdaCallback": "a subclass of Callback",
-    "LearningRateFinder": "Tune the rate",
+    "LearningRateFinder": "recipe.lr=auto",
     "ModelPruning": "your own Trainer",
     "OnExceptionCheckpoint": "checkpoints/last.ckpt",
     "ProgressBar": "TQDMProgressBar",
@@ -115,7 +115,7 @@ def test_a_callback_that_cannot_work_is_refused_with_the_way_out(name):
 @pytest.mark.parametrize(
     ("choices", "message"),
     [
-        ([callback(Finder)], "Tune the rate"),
+        ([callback(Finder)], "recipe.lr=auto"),
         ([callback(Throughput)], "needs a logger"),
         ([lightning("Timer", duration="00:00:01:00")], "the machine's speed"),
         ([lightning("ModelCheckpoint", dirpath="checkpoints")], "Leave out dirpath"),

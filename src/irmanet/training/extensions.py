@@ -45,8 +45,8 @@ _REFUSED: dict[type, str] = {
         "Set trainer.accumulate_grad_batches"
     ),
     lightning.LearningRateFinder: (
-        "rewinds the Trainer and sets a rate that the run's config would not show. Tune the rate instead: "
-        "-m hydra/sweeper=optuna 'recipe.lr=tag(log,interval(1e-5,1e-2))'"
+        "rewinds the Trainer and sets a rate that the run's config would not show. Set recipe.lr=auto, or "
+        "tune the rate with -m hydra/sweeper=optuna 'recipe.lr=tag(log,interval(1e-5,1e-2))'"
     ),
     lightning.ModelPruning: (
         "keeps its masks out of checkpoints, so a stopped run could not resume. Prune under your own "
