@@ -62,6 +62,10 @@ class Resolution(NamedTuple):
         """Whether it has the side and the bits of the papers' images."""
         return (self.side, self.bits) == (WORKING_SIDE, 8)
 
+    def batch_size(self, standard: int) -> int:
+        """How many of its copies have as many pixels as this number of standard copies."""
+        return max(1, standard * WORKING_SIDE**2 // self.side**2)
+
 
 STANDARD = Resolution()
 

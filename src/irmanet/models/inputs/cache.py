@@ -22,7 +22,7 @@ from irmanet.core.tensor_files import tensors_digest
 from irmanet.core.terminal import log, progress
 from irmanet.data.dataset import DataSet
 from irmanet.data.image_store import ORIGINAL, ImageStore
-from irmanet.data.readers.decoding import STANDARD, WORKING_SIDE, Resolution
+from irmanet.data.readers.decoding import STANDARD, Resolution
 from irmanet.models.inputs.prepare import Layer, Prepare
 from irmanet.ops import true_float32
 from irmanet.ops.constants import retuned_constants
@@ -35,11 +35,6 @@ _KEY_VERSION = 1
 def _settings(prepare: Prepare) -> list[object]:
     weights = tensors_digest(prepare.state_dict())
     return [type(prepare).__name__, prepare.arguments, weights, *retuned_constants(prepare)]
-
-
-def _chunk(resolution: Resolution) -> int:
-    """How many images to prepare at once: as many pixels whatever their resolution."""
-    return max(1, _CHUNK * WORKING_SIDE**2 // resolution.side**2)
 
 
 class MappedRows(np.memmap):
@@ -141,7 +136,7 @@ class InputCache:
     def stacks(self, layers: Sequence[Layer], positions: Sequence[int], task: str) -> Iterator[list[Tensor]]:
         """The layers of these records as ``(C, H, W)`` integers on the device, a few records at a time."""
         resolution = layers[0].resolution
-        chunk = _chunk(resolution)
+        chunk = resolution.batch_size(_CHUNK)
         with progress(task, len(positions)) as bar:
             for start in range(0, len(positions), chunk):
                 contents = self.contents(positions[start : start + chunk], resolution)
@@ -168,7 +163,7 @@ class InputCache:
     def _write_part(self, parts: Sequence[Path], prepare: Prepare, key: str) -> None:
         """Write this node's chunks. A chunk's number seeds it, so any number of nodes writes the same."""
         count, path = len(self._dataset.records), parts[nodes.rank]
-        chunk = _chunk(prepare.resolution)
+        chunk = prepare.resolution.batch_size(_CHUNK)
         chunks = math.ceil(count / chunk)
         first, end = (math.ceil(chunks * node / len(parts)) for node in (nodes.rank, nodes.rank + 1))
         positions = range(count)[first * chunk : end * chunk]
