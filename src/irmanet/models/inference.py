@@ -200,7 +200,7 @@ def in_batches(
     threads, on_cpu = torch.get_num_threads(), model.device.type == "cpu"
     # A user's network may keep what it computes in attributes, as hooks do, so threads cannot share it.
     if few or threads == 1 or not on_cpu or model.has_custom_code:
-        while batch := list(islice(items, 1 if on_cpu else _GPU_BATCH)):
+        while batch := list(islice(items, 1 if on_cpu else max(model.resolutions).batch_size(_GPU_BATCH))):
             yield from work(batch)
         return
     pool = ThreadPoolExecutor(threads, initializer=_use_one_core)

@@ -356,11 +356,11 @@ def _fit_to_images(annotator: Annotator, data: RadiographDataModule, device: tor
     """Fit the novelty score to the training images, and the calibration to the validation images."""
     train, val = data.split.train, data.split.val
     sample = train[:: -(-len(train) // _NOVELTY_IMAGES)]
-    embeddings = infer(annotator.embed, data.rows[sample], device, "embedding")
+    embeddings = infer(annotator.embed, data.rows, device, "embedding", sample)[sample]
     annotator.novelty = Novelty.of(embeddings, torch.arange(len(sample)))
     held_out = HeldOut(torch.from_numpy(val), torch.empty(0, len(data.classes)), torch.empty(0))
     if len(val):
-        embeddings = infer(annotator.embed, data.rows[val], device, "embedding")
+        embeddings = infer(annotator.embed, data.rows, device, "embedding", val)[val]
         outputs = (
             infer(part, embeddings.numpy(), device, "calibrating")
             for part in (annotator.head, annotator.novelty)

@@ -50,6 +50,12 @@ _STEPS = {
     + "- Make it square by its entry in `paddings`, scale it to `size`, round to {bits} bits, "
     + "and divide by {white}.\n"
     + "The network's mean and standard deviation are inside the file.",
+    "square_fields": _READING
+    + "- Compute each of `layers` at the image's own shape, as one channel each.\n"
+    + "- Crop all to the first one's `irmanet.ops.exposed_field`, and stretch each between its 1st and 99th\n"
+    + "  percentile. Make it square by its entry in `paddings`, scale it to `size`, round to {bits} bits,\n"
+    + "  and divide by {white}.\n"
+    + "The network's mean and standard deviation are inside the file.",
     "views_and_field": _READING
     + "- Compute each of `layers` at the image's own shape, and make it square by its entry in `paddings`.\n"
     + "- Crop the radiograph to `irmanet.ops.exposed_field`, stretch it between its 1st and 99th\n"

@@ -59,7 +59,7 @@ _VALUES = 16
 _TOLERANCE = 1e-3  # Of the largest value. Devices differ by far less.
 _UNSAVED = ". See that all its tensors are parameters or buffers, and that its libraries are the same."
 
-FORMAT = 3
+FORMAT = 4
 _DESCRIPTION = "annotator.json"
 _WEIGHTS = "weights.safetensors"
 
