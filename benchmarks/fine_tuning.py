@@ -49,6 +49,7 @@ def fastai(irma):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         table = _write_table(folder, irma)
+        data = ("data=irma", f"data.root={irma.resolve()}") if irma else ("data=table", f"data.file={table}")
         print(f"{NETWORK} at {SIZE} px, float32, one thread, on {irma or 'synthetic images'}", flush=True)
         download = f"import timm; timm.create_model({NETWORK!r}, pretrained=True)"
         subprocess.run([sys.executable, "-c", download], check=True)
@@ -62,7 +63,7 @@ def fastai(irma):
             flush=True,
         )
         for epochs in EPOCHS:
-            accuracy, ours = _train(folder, table, epochs)
+            accuracy, ours = _train(folder, data, epochs)
             reached = "reached" if accuracy >= peer["accuracy"] else "not reached"
             print(
                 f"irmanet, trainer.max_epochs={epochs}: {accuracy:.1%} ({reached}) in {ours:.0f} s, "
@@ -72,7 +73,7 @@ def fastai(irma):
 
 
 def _write_table(folder, irma):
-    """The one table of training and test images that both sides read."""
+    """The training and test images, for fastai. It keeps copies of test images, which irmanet leaves out."""
     if irma is None:
         draw_demo(folder, 800, seed=0)
         rows = [(folder / r["image"], r["irma_code"], r["split"]) for r in read_csv(folder / "labels.csv")]
@@ -82,12 +83,12 @@ def _write_table(folder, irma):
     return folder / "images.csv"
 
 
-def _train(folder, table, epochs):
+def _train(folder, data, epochs):
     """The test accuracy and the CPU time of a run that shares nothing with the others."""
     root = folder / f"{epochs}-epochs"
     seconds = cpu_seconds(
         folder,
-        *(*IRMANET, "train", "data=table", f"data.file={table}", "model=timm", f"model.name={NETWORK}"),
+        *(*IRMANET, "train", *data, "model=timm", f"model.name={NETWORK}"),
         *("input=original", f"input.size={SIZE}", f"trainer.max_epochs={epochs}", "trainer.precision=32"),
         *(f"output_root={root}", f"hydra.run.dir={root / 'run'}"),
     )
