@@ -7,7 +7,7 @@ import yaml
 
 from irmanet.launch.hydra.internals import CONF
 from irmanet.models.backbone import Backbone
-from irmanet.training.modules import Classifier
+from irmanet.training.classifier import Classifier
 
 # Each with a weight before the auxiliary head's place, and one after it.
 NETWORKS = {

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from irmanet import Annotator
 from irmanet.core.files import read_csv, write_csv
 from irmanet.launch.hydra.composing import compose_launch
+from irmanet.training.classifier import Classifier
 from irmanet.training.datamodule import RadiographDataModule
-from irmanet.training.modules import Classifier
 from tests.harness import (
     AUTOENCODER,
     BEST,

@@ -10,9 +10,10 @@ from irmanet.core.signals import stop_request
 from irmanet.models.backbone import Backbone
 from irmanet.runs.folder import Run
 from irmanet.runs.layout import File
+from irmanet.training.classifier import Classifier
 from irmanet.training.curves import read_curves
 from irmanet.training.datamodule import RadiographDataModule
-from irmanet.training.modules import Classifier, MLPHead
+from irmanet.training.modules import MLPHead
 from irmanet.training.optimisation import Optimisation
 from irmanet.training.settings import TrainerSettings
 from irmanet.training.stage_modules import StageModules

@@ -30,9 +30,10 @@ from irmanet.models.lora import add_lora, merge_lora
 from irmanet.models.losses import LOSS, ClassLoss, KnownLabels, check_loss, trial_loss
 from irmanet.models.pretrained import AuxiliaryHead
 from irmanet.training.base import TrainingModule
+from irmanet.training.classifier import Classifier
 from irmanet.training.datamodule import RadiographDataModule
 from irmanet.training.labeller import LossName
-from irmanet.training.modules import Classifier, MLPHead
+from irmanet.training.modules import MLPHead
 from irmanet.training.monitor import MONITOR_KEYS, monitored
 from irmanet.training.optimisation import Optimisation
 from irmanet.training.range_test import FIRST_RATE
