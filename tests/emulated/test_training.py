@@ -48,7 +48,8 @@ def test_a_method_trains_on_the_card_and_no_step_waits(trained, seen_in_training
             id="the paper's recipe in bfloat16",
         ),
         pytest.param(
-            (*SHORT, "recipe=hierarchical", "trainer.precision=16-mixed"), id="mirror images in float16"
+            (*SHORT, "recipe=hierarchical", "recipe.ema=0.9", "trainer.precision=16-mixed"),
+            id="mirror images and an average in float16",
         ),
         pytest.param(
             (

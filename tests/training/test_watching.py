@@ -85,3 +85,11 @@ def test_mlflow_has_the_picture_while_the_run_trains(work, irmanet, monkeypatch)
     look = f"trainer.callbacks.look._target_={__name__}.LookIntoMlflow"
     irmanet("train", *NETWORK, "recipe.head.epochs=0", "trainer.max_epochs=2", look, "hydra.run.dir=run")
     assert curves_of(work / "run")["finetune/width", 8] > 800
+
+
+@pytest.mark.gpu
+def test_the_gradients_norm_is_without_float16s_loss_scale(tmp_path):
+    for precision in ("32-true", "16-mixed"):
+        train_stage(tmp_path / precision, epochs=3, lr=1e-6, accelerator="gpu", precision=precision)
+    expected = curve(tmp_path / "32-true", "grad_norm")
+    assert curve(tmp_path / "16-mixed", "grad_norm") == pytest.approx(expected, rel=0.05)
