@@ -7,6 +7,8 @@ from pytorch_lightning.callbacks import WeightAveraging
 from torch import nn
 
 from irmanet.errors import IrmanetError
+from tests.harness import NETWORK, assert_same_result, curves_of, metrics_of
+from tests.launch.stopping import EVERY_STEP, interrupt
 from tests.training.stages import callback, curve, train_stage, validation_loss
 from tests.training.test_validated_weights import StopOnce
 
@@ -58,3 +60,21 @@ def test_a_second_average_is_refused(tmp_path):
 def test_the_average_that_was_validated_is_kept_under_ddp(tmp_path):
     module = train_stage(tmp_path, ema=0.9, keep="best", devices=2)
     assert validation_loss(module) == pytest.approx(min(curve(tmp_path)), rel=1e-5)
+
+
+@pytest.mark.soak
+def test_an_average_of_lora_is_saved_as_it_was_validated_and_resumes_exactly(work, irmanet):
+    command = (
+        "train",
+        *NETWORK,
+        "recipe.head.epochs=0",
+        "recipe.ema=0.99",
+        "recipe.lora_rank=2",
+        "recipe.lr=0.01",
+    )
+    irmanet(*command, "hydra.run.dir=whole")
+    interrupt(irmanet, *command, EVERY_STEP, "hydra.run.dir=stopped", at=6)
+    irmanet("resume", "stopped")
+    assert_same_result(work / "stopped", work / "whole")
+    error = curves_of(work / "whole")["finetune/val_irma_error_mean", 12]
+    assert metrics_of(work / "whole")["val/irma_error_mean"] == pytest.approx(error)
