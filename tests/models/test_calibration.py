@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from irmanet.evaluation.metrics import calibration_error, reliability
-from irmanet.models.flags import Novelty
 from irmanet.models.heads import Calibration
+from irmanet.models.novelty import Novelty
 
 
 def held_out(prior, images=6000):

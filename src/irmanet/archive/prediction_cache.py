@@ -54,6 +54,7 @@ class PredictionCache:
         self.journal = Journal(folder, fingerprint(self.model, needs, READER_VERSION, *precision))
         self._of_version_2 = Journal(folder, fingerprint(self.model, needs, 2))
         self._folders = Journal(folder, "folders")
+        self._with_agreement = annotator.novelty.has_neighbours
 
     def done_before(self) -> list[str]:
         """Return one file of each folder that has cached results. The journal's keys are only digests."""
@@ -82,8 +83,9 @@ class PredictionCache:
     def recall(self, state: FileState) -> Annotated:
         record, classes = self.journal[state.key], len(self.annotator.classes)
         values = torch.tensor(np.frombuffer(record, "<f4", offset=_DIGEST_BYTES))
+        agreement, values = (values[:1], values[1:]) if self._with_agreement else (None, values)
         novelty, alteration, probabilities, embedding = values.tensor_split([1, 2, 2 + classes])
-        outputs = Outputs(embedding[None], probabilities[None], novelty, alteration.long())
+        outputs = Outputs(embedding[None], probabilities[None], novelty, alteration.long(), agreement)
         return Annotated(state, record[:_DIGEST_BYTES].hex(), outputs)
 
     def _results(
@@ -94,7 +96,7 @@ class PredictionCache:
             for path, state, is_left in zip(files, states, left, strict=True):
                 result = next(results) if is_left else None
                 if isinstance(result, tuple):
-                    self._keep(path, state.key, _packed(*result, self.needs.embeddings))
+                    self._keep(path, state.key, _packed(*result, self._with_agreement, self.needs.embeddings))
                 yield result if isinstance(result, UnreadableImageError) else self.recall(state)
 
     def _keep(self, path: Path, key: bytes, record: bytes) -> None:
@@ -104,9 +106,10 @@ class PredictionCache:
         self.journal[key] = record
 
 
-def _packed(outputs: Outputs, digest: str, with_embedding: bool) -> bytes:
-    """Pack the digest, then in float32 the novelty, alteration, probabilities and any embedding."""
-    parts = [outputs.novelties, outputs.alterations, outputs.probabilities]
+def _packed(outputs: Outputs, digest: str, with_agreement: bool, with_embedding: bool) -> bytes:
+    """Pack the digest, then any agreement, the novelty, alteration, probabilities and any embedding."""
+    parts = [outputs.agreements] if with_agreement else []
+    parts += [outputs.novelties, outputs.alterations, outputs.probabilities]
     parts += [outputs.embeddings] if with_embedding else []
     values = np.concatenate([np.asarray(part).ravel() for part in parts]).astype("<f4")
     return bytes.fromhex(digest).ljust(_DIGEST_BYTES) + values.tobytes()

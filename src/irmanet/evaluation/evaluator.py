@@ -14,7 +14,6 @@ from irmanet.data.splits import Split
 from irmanet.evaluation.scores import Scores, score
 from irmanet.models.annotator import Annotator, Outputs
 from irmanet.models.annotator.calibration import HeldOut, Prior, calibrate
-from irmanet.models.inference import infer
 from irmanet.models.retrieval import Entry, Index
 from irmanet.models.retrieval.index import likeliest_labels
 from irmanet.models.targets import targets_of
@@ -50,8 +49,7 @@ class Evaluator:
     mirror_targets: np.ndarray | None = None
 
     def held_out(self) -> HeldOut:
-        val = torch.from_numpy(self.split.val)
-        return HeldOut(val, self._uncalibrated[val], self._novelties[val])
+        return self._at(self.split.val)
 
     def calibrate(self, held_out: HeldOut, prior: Prior | None = None, prior_power: float = 1.0) -> None:
         """Calibrate the model on ``held_out``. The function ``calibrate`` explains the arguments."""
@@ -69,14 +67,14 @@ class Evaluator:
     def scores(self, pooled: HeldOut | None = None) -> SplitScores:
         """Score each set that has images. For a refitted model, ``pooled`` is its folds' validation."""
         split, model = self.split, self.annotator.fingerprint()
-        parts = {"train": self._score(split.train, by_class=False)}
+        parts = {"train": self._score(self._at(split.train), by_class=False)}
         if pooled:
-            parts["val"] = self._score_held_out(pooled)
+            parts["val"] = self._score(pooled)
         elif len(split.val):
-            parts["val"] = self._score(split.val, self._index(split.train, model))
+            parts["val"] = self._score(self.held_out(), self._index(split.train, model))
         index = self._index(np.union1d(split.train, split.val), model)
         if len(split.test):
-            parts["test"] = self._score(split.test, index)
+            parts["test"] = self._score(self._at(split.test), index)
         metrics = {
             f"{key}/{name}": value for key, part in parts.items() for name, value in part.metrics.items()
         }
@@ -87,18 +85,15 @@ class Evaluator:
             )
         return SplitScores(split, index, parts.get("val"), parts.get("test"), metrics)
 
-    def _score(self, positions: np.ndarray, index: Index | None = None, by_class: bool = True) -> Scores:
-        embeddings = self.embeddings[positions] if index else torch.empty(len(positions), 0)
-        probabilities = self.annotator.calibration.cpu()(self._uncalibrated[positions])
-        outputs = Outputs(embeddings, probabilities, self._novelties[positions])
-        records = [self.dataset.records[at] for at in positions]
+    def _score(self, rows: HeldOut, index: Index | None = None, by_class: bool = True) -> Scores:
+        embeddings = self.embeddings[rows.positions] if index else torch.empty(len(rows.positions), 0)
+        probabilities = self.annotator.calibration.cpu()(rows.probabilities)
+        outputs = Outputs(embeddings, probabilities, rows.novelties, agreements=rows.agreements)
+        records = [self.dataset.records[at] for at in rows.positions.tolist()]
         return score(self.annotator, records, [outputs], index, by_class=by_class)
 
-    def _score_held_out(self, held_out: HeldOut) -> Scores:
-        positions, probabilities, novelties = held_out
-        calibrated = self.annotator.calibration.cpu()(probabilities)
-        outputs = Outputs(torch.empty(len(positions), 0), calibrated, novelties)
-        return score(self.annotator, [self.dataset.records[at] for at in positions], [outputs], None)
+    def _at(self, positions: np.ndarray) -> HeldOut:
+        return HeldOut(*(tensor[positions] for tensor in self._uncalibrated))
 
     def _index(self, positions: np.ndarray, model: str) -> Index:
         records = ((self.dataset.records[at], self._labels[at]) for at in positions)
@@ -106,7 +101,7 @@ class Evaluator:
         classes = torch.from_numpy(self._targets[positions])
         if multilabel := self.annotator.scheme.is_multilabel:
             classes = likeliest_labels(
-                classes, self.annotator.calibration.cpu()(self._uncalibrated[positions])
+                classes, self.annotator.calibration.cpu()(self._uncalibrated.probabilities[positions])
             )
         return Index(entries, self.embeddings[positions], classes, self.annotator.ranking, model, multilabel)
 
@@ -119,9 +114,6 @@ class Evaluator:
         return targets_of(self.dataset, self.annotator.scheme, self.annotator.classes, hidden=self.split.test)
 
     @cached_property
-    def _uncalibrated(self) -> Tensor:
-        return infer(self.annotator.head, self.embeddings.numpy(), self.device, "classifying")
-
-    @cached_property
-    def _novelties(self) -> Tensor:
-        return infer(self.annotator.novelty, self.embeddings.numpy(), self.device, "measuring novelty")
+    def _uncalibrated(self) -> HeldOut:
+        """Every record's outputs, held out or not."""
+        return HeldOut.of(self.annotator, self.embeddings, np.arange(len(self.embeddings)), self.device)

@@ -18,8 +18,8 @@ from irmanet.irma import Scheme
 from irmanet.irma.error import Decoding
 from irmanet.irma.schemes import positive_class
 from irmanet.methods.method import Fitted, Method, TrainingTask
+from irmanet.models.annotator.calibration import fit_novelty
 from irmanet.models.annotator.precision import choose_precision, embed_as_predicted
-from irmanet.models.flags import Novelty
 from irmanet.models.inference import infer
 from irmanet.models.inputs.cache import InputCache
 from irmanet.models.retrieval import Ranking
@@ -28,6 +28,7 @@ from irmanet.training.curves import LOGGED, logged_metrics
 from irmanet.training.settings import Length
 from irmanet.training.stages import Stage, StageRunner
 
+_FOLD_VERSION = 2  # Raise it when a fold's held-out outputs change, and a resumed run scores its folds again.
 _NO_IMAGES = np.empty(0, dtype=np.int64)
 
 
@@ -131,7 +132,10 @@ class TrainingPlan:
         if embeddings is None:
             rows, known = cache.rows(annotator.prepare), np.union1d(split.train, split.val)
             embeddings = infer(annotator.embed, rows, runner.device, "embedding", known)
-        annotator.novelty = fitted.novelty or Novelty.of(embeddings, torch.from_numpy(split.train))
+        if fitted.novelty:
+            annotator.novelty = fitted.novelty
+        else:
+            fit_novelty(annotator, embeddings, split.train, task.targets)
         annotator.decode, annotator.readings = self.decode, (self.read_reduced,)
         evaluator = Evaluator(annotator, self.dataset, split, embeddings, runner.device, task.mirror_targets)
         return fitted, evaluator
@@ -151,7 +155,7 @@ class TrainingPlan:
             metrics = evaluator.scores().metrics.items()
             return {name: torch.from_numpy(np.array(value)) for name, value in metrics} | held_out._asdict()
 
-        shaped_by = [split.val.tolist(), self.length, self.seed]
+        shaped_by = [split.val.tolist(), self.length, self.seed, _FOLD_VERSION]
         if positive := positive_class(self.scheme, self.classes(split)):
             shaped_by.append(positive)  # A fold whose stored metrics are macro means is scored again.
         stored = runner.compute(Stage("metrics", shaped_by), work)

@@ -102,6 +102,8 @@ def _layers(backbone: Backbone) -> list[nn.Module]:
     return [layer for layer in backbone.modules() if isinstance(layer, _CAST_LAYERS)]
 
 
-def _autocast(enabled: bool, method: Callable[..., Tensor], images: Tensor, *arguments: Any) -> Tensor:
+def _autocast(
+    enabled: bool, method: Callable[..., Tensor], images: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
     with torch.autocast(images.device.type, torch.bfloat16, enabled):
-        return method(images if enabled else images.float(), *arguments).float()
+        return method(images if enabled else images.float(), *args, **kwargs).float()

@@ -1,79 +1,26 @@
-"""The flags ``unsure`` and ``unfamiliar``, which ask for review, and the novelty score behind the second."""
+"""The flags ``unsure`` and ``unfamiliar``, which ask for review, and how novelty lowers a confidence."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
 
 from irmanet.core.settings import Settings
+from irmanet.models.novelty import Novelty as Novelty
 from irmanet.ops.constants import Constants
 
-_MOST_DIRECTIONS = 64
-_MOST_ROWS = 4096
-
 # The shares of the validation images that each limit flags.
-_UNSURE_SHARE, _UNFAMILIAR_SHARE = 0.03, 0.01
+_UNSURE_SHARE, _UNSUPPORTED_SHARE, _UNFAMILIAR_SHARE = 0.03, 0.04, 0.01
+# Neighbours that contradict the head on more of the validation images cannot tell the classes apart.
+_MOST_CONTRADICTED = 0.1
+_USUAL_SHARE = 0.75  # Of the validation images, whose confidence is their calibrated probability.
+_AGREEMENT_POWER, _NOVELTY_POWER = 3.0, 4.0
+_ABOVE_CHANCE = 1.5  # Where neighbours are asked, a probability alone is flagged only this close to chance.
 UNCHECKED = "unchecked"
 FLAG_MEANINGS = {
     "unsure": "the model doubts this label",
     "unfamiliar": "like nothing that the model was trained on",
     UNCHECKED: "this model cannot tell when it is in doubt",
 }
-
-
-class Novelty(nn.Module):
-    """The PCA residual: an embedding's distance from the principal subspace of the training embeddings.
-
-    Args:
-        last: If set, only this many of an embedding's last values count, scaled to length one.
-        headroom: The factor from the most novel validation images' novelty to the ``unfamiliar`` limit.
-
-    Attributes:
-        length: The typical length of a training embedding, which is the unit of the distance.
-    """
-
-    mean: Tensor
-    basis: Tensor
-    length: Tensor
-
-    def __init__(self, width: int = 1, rank: int = 0, last: int | None = None, headroom: float = 1.0) -> None:
-        super().__init__()
-        self.arguments: dict[str, Any] = {"width": width, "rank": rank}
-        self.arguments |= {"last": last, "headroom": headroom} if last else {}
-        self.last, self.headroom = last, headroom
-        self.register_buffer("mean", torch.zeros(last or width))
-        self.register_buffer("basis", torch.zeros(rank, last or width))
-        self.register_buffer("length", torch.ones(()))
-
-    @classmethod
-    def of(cls, embeddings: Tensor, positions: Tensor) -> "Novelty":
-        """Fit to the rows at ``positions``, or to an evenly spaced sample if there are very many."""
-        sample = embeddings[positions[:: -(-len(positions) // _MOST_ROWS)]]
-        return cls(sample.shape[1], _rank(sample))._fit(sample)
-
-    @classmethod
-    def of_endings(cls, endings: Tensor, width: int, headroom: float) -> "Novelty":
-        """Fit to ``endings``, the last values of embeddings that have ``width`` values and length one."""
-        sample = F.normalize(endings[:: -(-len(endings) // _MOST_ROWS)])
-        return cls(width, _rank(sample), sample.shape[1], headroom)._fit(sample)
-
-    def forward(self, embeddings: Tensor) -> Tensor:
-        centred = (F.normalize(embeddings[:, -self.last :]) if self.last else embeddings) - self.mean
-        return (centred - centred @ self.basis.T @ self.basis).norm(dim=1) / self.length
-
-    def _fit(self, sample: Tensor) -> Self:
-        self.mean, self.length = sample.mean(0), sample.norm(dim=1).mean().clamp(min=1e-12)
-        if rank := len(self.basis):
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                self.basis = torch.svd_lowrank(sample - self.mean, rank)[2].T.contiguous()
-        return self
-
-
-def _rank(sample: Tensor) -> int:
-    return min(_MOST_DIRECTIONS, min(sample.shape) // 4)
 
 
 class NeverUnsure(Constants):
@@ -92,28 +39,57 @@ NEVER_UNSURE = NeverUnsure(of_two=0.75, of_more=0.5)  # Three to one against one
 class Limits(Settings):
     """The limits beyond which an image is flagged. A model without validation images has none.
 
+    The defaults are those of models that were saved without these values, whose confidence never falls.
+
     Attributes:
         least_probability: An image is ``unsure`` if its likeliest class, or its whole set of labels,
             is less probable than this.
         most_novelty: An image is ``unfamiliar`` if its novelty is above this.
+        usual_novelty: Up to this novelty, the confidence is the calibrated probability.
+        novelty_power: Beyond ``most_novelty``, confidence falls with this power of the novelty.
+        least_support: An image is also ``unsure`` if its support is below this. The support is that
+            probability, times the neighbours' agreement to the ``agreement_power``.
+        agreement_power: 0 if the neighbours are not asked.
     """
 
     least_probability: float
     most_novelty: float
+    usual_novelty: float = 0.0
+    novelty_power: float = 0.0
+    least_support: float = 0.0
+    agreement_power: float = 0.0
 
     @classmethod
     def of(
-        cls, top_probabilities: np.ndarray, novelties: np.ndarray, classes: int, headroom: float = 1.0
+        cls,
+        top_probabilities: np.ndarray,
+        novelties: np.ndarray,
+        classes: int,
+        headroom: float = 1.0,
+        agreements: np.ndarray | None = None,
     ) -> Self:
         """Set the limits at quantiles of held-out images. ``headroom`` comes from the model's ``Novelty``."""
-        least = float(np.quantile(top_probabilities, _UNSURE_SHARE))
-        return cls(
-            least_probability=min(NEVER_UNSURE.among(classes), least),
-            most_novelty=headroom * float(np.quantile(novelties, 1 - _UNFAMILIAR_SHARE, method="higher")),
-        )
+        never_unsure = NEVER_UNSURE.among(classes)
+        values = {
+            "least_probability": min(never_unsure, np.quantile(top_probabilities, _UNSURE_SHARE)),
+            "most_novelty": headroom * np.quantile(novelties, 1 - _UNFAMILIAR_SHARE, method="higher"),
+            "usual_novelty": np.quantile(novelties, _USUAL_SHARE),
+            "novelty_power": _NOVELTY_POWER,
+        }
+        if agreements is not None and (agreements < 0.5).mean() <= _MOST_CONTRADICTED:
+            supports = top_probabilities * agreements**_AGREEMENT_POWER
+            values["least_probability"] = min(values["least_probability"], _ABOVE_CHANCE / classes)
+            values["least_support"] = min(never_unsure, np.quantile(supports, _UNSUPPORTED_SHARE))
+            values["agreement_power"] = _AGREEMENT_POWER
+        return cls(**{name: float(value) for name, value in values.items()})
 
     def flag(
-        self, top_probability: float, novelty: float, classes: int, never_unsure: NeverUnsure = NEVER_UNSURE
+        self,
+        top_probability: float,
+        novelty: float,
+        classes: int,
+        never_unsure: NeverUnsure = NEVER_UNSURE,
+        agreement: float = 1.0,
     ) -> str | None:
         if novelty > self.most_novelty:
             return "unfamiliar"
@@ -121,4 +97,17 @@ class Limits(Settings):
         least = self.least_probability
         if least <= 1 / classes:
             least = never_unsure.among(classes)
-        return "unsure" if top_probability < least else None
+        support = top_probability * agreement**self.agreement_power
+        return "unsure" if top_probability < least or support < self.least_support else None
+
+    def discount(self, novelty: float, agreement: float) -> float:
+        """Return the factor from an image's calibrated probability to its confidence.
+
+        Calibration holds only for images like the held-out ones. The more novel an image is, the more the
+        neighbours' disagreement counts, and beyond the limit the novelty itself does.
+        """
+        if novelty <= self.usual_novelty:
+            return 1.0
+        span = max(novelty, self.most_novelty) - self.usual_novelty
+        weight = self.agreement_power * (novelty - self.usual_novelty) / span
+        return float(agreement**weight * min(1.0, self.most_novelty / novelty) ** self.novelty_power)

@@ -64,24 +64,28 @@ class Outputs:
         probabilities: Calibrated, in the order of the model's classes.
         novelties: How unlike the training images each image is.
         alterations: The index in ``ALTERATIONS`` of what was corrected in each image, if known.
+        agreements: How far each image's nearest training images agree with the head, from 0 to 1, if known.
     """
 
     embeddings: Tensor
     probabilities: Tensor
     novelties: Tensor
     alterations: Tensor | None = None
+    agreements: Tensor | None = None
 
     @classmethod
     def cat(cls, batches: Iterable["Outputs"]) -> "Outputs":
-        return cls(*map(torch.cat, zip(*(batch._tensors for batch in batches), strict=True)))
+        tensors = [batch._tensors for batch in batches]
+        return cls(**{name: torch.cat([batch[name] for batch in tensors]) for name in tensors[0]})
 
     def rows(self) -> list["Outputs"]:
         """Split into one batch of size one per image."""
-        return list(map(Outputs, *(tensor.split(1) for tensor in self._tensors)))
+        tensors, count = self._tensors.items(), len(self.probabilities)
+        return [Outputs(**{name: tensor[at : at + 1] for name, tensor in tensors}) for at in range(count)]
 
     @property
-    def _tensors(self) -> list[Tensor]:
-        return [tensor for tensor in vars(self).values() if tensor is not None]
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
 
 
 @dataclass(frozen=True)
@@ -91,8 +95,9 @@ class Prediction:
     Attributes:
         image: Its file or, for an image in memory, its type, such as ``<ndarray>``.
         label: Several labels are sorted and joined by ``|``, which gives ``""`` for none.
-        confidence: The probability that nothing in ``label`` is wrong or missing.
-        runners_up: The most probable other classes, with their probabilities.
+        confidence: The probability that nothing in ``label`` is wrong or missing. It is lowered for an
+            image that is unlike the training images.
+        runners_up: The most probable other classes, with their probabilities, lowered likewise.
         flag: ``unsure``, ``unfamiliar`` (like nothing in training) or None. A model that had no
             validation images cannot tell, and says ``unchecked``.
         undone: The inversion or rotation that was corrected, such as ``negative, upside down``; or None.
@@ -111,19 +116,19 @@ class Prediction:
 
     @property
     def probabilities(self) -> dict[str, float]:
-        """Each class's calibrated probability. Built on request, since a dictionary takes more memory."""
+        """Each class's calibrated probability, which unlike ``confidence`` is never lowered for novelty."""
         return dict(zip(self._classes, self._probabilities.tolist(), strict=True))
 
 
 def runners_up(
-    probabilities: Tensor, classes: Sequence[str], given: Collection[str]
+    probabilities: Tensor, classes: Sequence[str], given: Collection[str], discount: float = 1.0
 ) -> list[tuple[str, float]]:
-    """Return one image's most probable classes, apart from the ``given`` classes."""
+    """Return one image's most probable classes, apart from the ``given``, with discounted probabilities."""
     values, order = (
         part[: len(given) + _RUNNERS_UP].tolist() for part in probabilities.sort(descending=True, stable=True)
     )
     ranked = zip((classes[at] for at in order), values, strict=True)
-    return [pair for pair in ranked if pair[0] not in given][:_RUNNERS_UP]
+    return [(name, value * discount) for name, value in ranked if name not in given][:_RUNNERS_UP]
 
 
 @torch.no_grad()

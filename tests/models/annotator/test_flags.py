@@ -1,10 +1,18 @@
 import numpy as np
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
+from irmanet import Annotator
 from irmanet.core.files import read_csv
+from irmanet.irma import Scheme
 from irmanet.models.flags import Limits
+from irmanet.models.novelty import Neighbours
 from tests.harness import DISCRIMINANT
+
+COLUMN = Scheme(name="column", column="part")
 
 
 def test_limits_flag_few_validation_images_and_never_a_clear_winner():
@@ -33,3 +41,53 @@ def test_a_model_without_validation_images_says_that_it_checked_nothing(work, ir
     irmanet("train", *DISCRIMINANT, "split.validation=0", "hydra.run.dir=run")
     irmanet("predict", "run", demo_table.parent / "images/synthetic-0000.png", "--out", "out.csv")
     assert read_csv(work / "out.csv")[0]["flag"] == "unchecked"
+
+
+def test_neighbours_contradict_another_region_but_not_another_code_of_the_region():
+    hand, other_hand, foot = codes = ["1121-110-411-700", "1121-120-421-700", "1121-120-914-700"]
+    targets = np.arange(200) % 3
+    rows = torch.eye(32)[targets] + 0.05 * torch.randn(200, 32, generator=torch.Generator().manual_seed(0))
+    neighbours = Neighbours.fitted(rows, np.arange(100), targets, Scheme(name="irma"), codes, last=32)
+    agreements = neighbours.agreement(rows[150].expand(3, -1), torch.eye(3))
+    assert dict(zip(codes, agreements.round().tolist(), strict=True)) == {hand: 1, other_hand: 1, foot: 0}
+
+
+def test_neighbours_are_bounded_keep_a_rare_class_and_hold_no_images_embedding():
+    rows = torch.randn(20_000, 8, generator=torch.Generator().manual_seed(0))
+    targets = np.isin(np.arange(len(rows)), [1, 2, 3]).astype(int)
+    neighbours = Neighbours.fitted(rows, np.arange(len(rows)), targets, COLUMN, ["common", "rare"])
+    assert len(neighbours.anchors) <= 4096
+    assert neighbours.anchor_groups.sum() == 3
+    rare = neighbours.anchors[neighbours.anchor_groups == 1]
+    assert torch.cdist(rare, (rows[1:4] - neighbours.mean) @ neighbours.basis.T).min() > 0.01
+
+
+def test_a_confident_answer_that_the_neighbours_contradict_is_unsure_unless_they_often_do():
+    random = np.random.default_rng(0)
+    tops, novelties = 1 - 0.2 * random.random(500), random.random(500)
+    flags = [
+        Limits.of(tops, novelties, 2, agreements=agreements).flag(0.99, 0.1, 2, agreement=0.1)
+        for agreements in (1 - 0.2 * random.random(500), random.random(500))
+    ]
+    assert flags == ["unsure", None]
+
+
+@given(st.floats(0, 3), st.floats(0, 3), st.floats(0, 1), st.floats(0, 1))
+def test_confidence_never_rises_with_novelty_or_disagreement(novelty, more, agreement, share):
+    values = np.linspace(0.6, 1, 101)
+    limits = Limits.of(values, values, 9, agreements=values)
+    usual = limits.discount(novelty, agreement)
+    assert 0 <= limits.discount(novelty + more, agreement * share) <= usual + 1e-9 <= 1 + 1e-9
+    assert limits.discount(0.8, agreement) == limits.discount(1, 1) == 1
+    assert Limits(least_probability=0.5, most_novelty=1).discount(novelty, agreement) == 1
+
+
+def test_an_unfamiliar_image_keeps_its_label_and_probabilities_but_not_its_confidence(trained):
+    model = Annotator.load(trained("discriminant"))
+    noise = np.random.default_rng(0).integers(256, size=(90, 70), dtype=np.uint8)
+    (found,) = model.predict(noise)
+    model.limits = None
+    (unchecked,) = model.predict(noise)
+    assert (found.label, found.probabilities) == (unchecked.label, unchecked.probabilities)
+    assert found.confidence < unchecked.confidence
+    assert found.runners_up[0][1] < unchecked.runners_up[0][1]

@@ -9,9 +9,9 @@ from irmanet.irma import Scheme
 from irmanet.models.annotator import Annotator
 from irmanet.models.annotator.ensemble import Ensemble
 from irmanet.models.annotator.thresholds import Thresholds
-from irmanet.models.flags import Novelty
 from irmanet.models.heads import LinearHead, Standardise
 from irmanet.models.inputs.features import GivenVectors
+from irmanet.models.novelty import Novelty
 from irmanet.models.retrieval import Ranking
 
 

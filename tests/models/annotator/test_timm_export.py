@@ -16,9 +16,9 @@ from irmanet import Annotator, ops
 from irmanet.irma import Scheme
 from irmanet.models.annotator.ensemble import Ensemble
 from irmanet.models.backbone import Backbone
-from irmanet.models.flags import Novelty
 from irmanet.models.heads import LinearHead
 from irmanet.models.inputs.prepare import SquareImages
+from irmanet.models.novelty import Novelty
 from irmanet.models.pretrained import look_up
 from irmanet.models.retrieval import Ranking
 

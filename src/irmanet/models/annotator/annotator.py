@@ -44,11 +44,12 @@ from irmanet.models.annotator.storage import (
 from irmanet.models.annotator.thresholds import Thresholds
 from irmanet.models.bfloat16 import float32_is_asked, in_bfloat16
 from irmanet.models.discriminant.upright import ALTERATIONS, embed_upright
-from irmanet.models.flags import NEVER_UNSURE, UNCHECKED, Limits, Novelty
+from irmanet.models.flags import NEVER_UNSURE, UNCHECKED, Limits
 from irmanet.models.heads import Calibration, LabelCalibration
 from irmanet.models.inference import Outputs, Prediction, Traits, annotate_each, runners_up
 from irmanet.models.inputs.low_bits import keep_input_in_float32
 from irmanet.models.inputs.prepare import Prepare
+from irmanet.models.novelty import Novelty
 from irmanet.models.retrieval import Ranking
 from irmanet.ops import to_unit, true_float32
 from irmanet.ops.constants import constants_of, restore_constants, retuned_constants
@@ -68,7 +69,7 @@ class Annotator(nn.Module):
 
     Attributes:
         calibration: Adjusts the head's probabilities.
-        novelty: Scores how unlike the training images an embedding is.
+        novelty: Scores how unlike the training images an embedding is, and asks its neighbours.
         limits: The limits beyond which an image is flagged.
         decode: How probabilities become a label. It can be changed at any time.
         thresholds: Replace ``decode`` in a multi-label model. They too can be changed.
@@ -158,7 +159,7 @@ class Annotator(nn.Module):
             "scheme": self.scheme.model_dump(),
             "ranking": self.ranking.model_dump(),
             "decode": self.decode,
-            "limits": self.limits and self.limits.model_dump(),
+            "limits": self.limits and self.limits.model_dump(exclude_defaults=True),
             "classes": self.classes,
             **({"thresholds": self.thresholds.model_dump(mode="json")} if self.thresholds else {}),
         }
@@ -295,9 +296,11 @@ class Annotator(nn.Module):
         """Run the model on each image's ``(H, W)`` working copies. The result is on the CPU."""
         inputs = self.prepare([[copy.to(self.device) for copy in copies] for copies in images])
         embeddings, alterations = embed_upright(self.predicting_embed, inputs)
-        probabilities = self.calibration(self.head(embeddings))
-        novelties = self.novelty(embeddings)
-        return Outputs(embeddings.cpu(), probabilities.cpu(), novelties.cpu(), alterations.cpu())
+        uncalibrated = self.head(embeddings)
+        probabilities, novelties = self.calibration(uncalibrated), self.novelty(embeddings)
+        agreements = self.novelty.agreement(embeddings, uncalibrated)
+        tensors = embeddings, probabilities, novelties, alterations, agreements
+        return Outputs(*(tensor.cpu() for tensor in tensors))
 
     def decoded(self, probabilities: np.ndarray) -> tuple[list[str], np.ndarray]:
         if self.thresholds:
@@ -312,12 +315,18 @@ class Annotator(nn.Module):
             given, tops = [label.split(LABEL_SEPARATOR) for label in labels], confidences
         else:
             given, tops = [[label] for label in labels], probabilities.max(1)
-        others = list(map(runners_up, outputs.probabilities, repeat(self.classes), given))
-        scores = zip(tops.tolist(), outputs.novelties.tolist(), strict=True)
-        flags = [
-            self.limits.flag(top, novelty, self.answers, self.never_unsure) if self.limits else UNCHECKED
-            for top, novelty in scores
-        ]
+        flags: list[str | None] = [UNCHECKED] * len(labels)
+        discounts = [1.0] * len(labels)
+        if limits := self.limits:
+            novelties = outputs.novelties.tolist()
+            agreements = [1.0] * len(labels) if outputs.agreements is None else outputs.agreements.tolist()
+            flags = [
+                limits.flag(top, novelty, self.answers, self.never_unsure, agreement)
+                for top, novelty, agreement in zip(tops.tolist(), novelties, agreements, strict=True)
+            ]
+            discounts = list(map(limits.discount, novelties, agreements))
+        confidences = confidences * discounts
+        others = list(map(runners_up, outputs.probabilities, repeat(self.classes), given, discounts))
         alterations = repeat(0) if outputs.alterations is None else outputs.alterations.tolist()
         corrections = (ALTERATIONS[number] for number in alterations)
         vectors = outputs.embeddings.numpy(), outputs.probabilities.numpy(), repeat(self.classes)

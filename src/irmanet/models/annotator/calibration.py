@@ -1,17 +1,18 @@
 """Fitting an Annotator's calibration, its limits for flags and its thresholds on held-out images."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from irmanet.models.annotator.annotator import Annotator
 from irmanet.models.annotator.thresholds import Thresholds
 from irmanet.models.flags import Limits
 from irmanet.models.heads import LabelCalibration
-from irmanet.models.inference import Traits
+from irmanet.models.inference import Traits, infer
 from irmanet.models.losses import log_odds
+from irmanet.models.novelty import Neighbours
 from irmanet.models.retrieval import NO_CLASS
 
 Prior = Literal["training", "uniform"]
@@ -24,6 +25,37 @@ class HeldOut(NamedTuple):
     positions: Tensor
     probabilities: Tensor
     novelties: Tensor
+    agreements: Tensor = torch.empty(0)
+
+    @classmethod
+    def of(
+        cls, annotator: Annotator, embeddings: Tensor, positions: np.ndarray, device: torch.device
+    ) -> Self:
+        """Compute the outputs from the embeddings of the records at ``positions``."""
+        rows = infer(_Uncalibrated(annotator), embeddings.numpy(), device, "classifying")
+        rows = rows.view(len(positions), 2 + len(annotator.classes))
+        return cls(torch.from_numpy(positions), *(rows[:, at].contiguous() for at in (slice(2, None), 0, 1)))
+
+
+class _Uncalibrated(nn.Module):
+    """From embeddings to rows of the novelty, the agreement and the head's probabilities."""
+
+    def __init__(self, annotator: Annotator) -> None:
+        super().__init__()
+        self.head, self.novelty = annotator.head, annotator.novelty
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        probabilities = self.head(embeddings)
+        agreements = self.novelty.agreement(embeddings, probabilities)
+        return torch.column_stack([self.novelty(embeddings), agreements, probabilities])
+
+
+def fit_novelty(annotator: Annotator, embeddings: Tensor, train: np.ndarray, targets: np.ndarray) -> None:
+    """Fit the model's ``novelty`` to the rows at ``train``, compared as a search compares them."""
+    last = embeddings.shape[1] if annotator.ranking.distance == "cosine" else None
+    annotator.novelty = Neighbours.fitted(
+        embeddings, train, targets, annotator.scheme, annotator.classes, last
+    )
 
 
 def calibrate(
@@ -70,6 +102,8 @@ def calibrate(
     if len(targets):
         calibrated, thresholds = calibration(probabilities).numpy(), annotator.thresholds
         confidences = thresholds.confidences(calibrated) if thresholds else calibrated.max(1)
+        novelty = annotator.novelty
+        agreements = held_out.agreements.numpy() if novelty.has_neighbours else None
         annotator.limits = Limits.of(
-            confidences, held_out.novelties.numpy(), annotator.answers, annotator.novelty.headroom
+            confidences, held_out.novelties.numpy(), annotator.answers, novelty.headroom, agreements
         )

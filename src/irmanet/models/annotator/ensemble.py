@@ -15,10 +15,11 @@ from irmanet.irma import AXES, CODE_COLUMN, Scheme
 from irmanet.irma.schemes import positive_class
 from irmanet.models.annotator.thresholds import Thresholds
 from irmanet.models.discriminant.upright import CorrectingEmbedder, embed_upright
-from irmanet.models.flags import Limits, Novelty
+from irmanet.models.flags import Limits
 from irmanet.models.heads import Calibration, logits_of, sigmoid
 from irmanet.models.inference import Traits
 from irmanet.models.inputs.prepare import Prepare
+from irmanet.models.novelty import Novelty
 from irmanet.models.retrieval import Ranking
 from irmanet.ops import to_unit
 
@@ -102,8 +103,19 @@ class Ensemble:
     @property
     def limits(self) -> Limits | None:
         """The mean of the members' limits, used until the ensemble itself is calibrated."""
-        least = [member.limits.least_probability for member in self.members if member.limits]
-        return Limits(least_probability=fmean(least), most_novelty=1.0) if least else None
+        limits = [member.limits for member in self.members if member.limits]
+        if not limits:
+            return None
+        # The ensemble's novelty is in shares of its members' limits.
+        shares = [
+            dict(one, most_novelty=1.0, usual_novelty=one.usual_novelty / (one.most_novelty or 1.0))
+            for one in limits
+        ]
+        means = {name: fmean(one[name] for one in shares) for name in Limits.model_fields}
+        if not all(one.agreement_power for one in limits):
+            least = fmean(one.least_probability for one in limits if not one.agreement_power)
+            means |= {"least_probability": least, "least_support": 0.0, "agreement_power": 0.0}
+        return Limits(**means)
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -270,7 +282,7 @@ def _matches(rows: Sequence[str], columns: Sequence[str | None]) -> Tensor:
 
 
 class _Novelty(Novelty):
-    """The mean of the members' novelties, each as a share of its limit."""
+    """The mean of the members' novelties, each as a share of its limit, and the mean of their agreements."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         joint = _Joint(members)
@@ -278,8 +290,20 @@ class _Novelty(Novelty):
         self.length.fill_(len(members) ** 0.5)
         self.members, self.joint = nn.ModuleList(member.novelty for member in members), joint
         self._limits = [member.limits.most_novelty if member.limits else None for member in members]
+        self._heads = [member.head for member in members]  # A list, since the ensemble's head saves them.
 
     def forward(self, embeddings: Tensor) -> Tensor:
         parts = zip(self.members, self.joint.split(embeddings), self._limits, strict=True)
         shares = [novelty(part) / limit for novelty, part, limit in parts if limit]
         return torch.stack(shares).mean(0) if shares else embeddings.new_zeros(len(embeddings))
+
+    def agreement(self, embeddings: Tensor, probabilities: Tensor) -> Tensor:
+        parts = zip(self.members, self._heads, self.joint.split(embeddings), strict=True)
+        agreements = [
+            novelty.agreement(part, head(part)) for novelty, head, part in parts if novelty.has_neighbours
+        ]
+        return torch.stack(agreements).mean(0) if agreements else super().agreement(embeddings, probabilities)
+
+    @property
+    def has_neighbours(self) -> bool:
+        return any(novelty.has_neighbours for novelty in self.members)

@@ -21,13 +21,13 @@ from irmanet.errors import IrmanetError
 from irmanet.models.backbone import Backbone
 from irmanet.models.discriminant.embedding import Views, WholeAndField
 from irmanet.models.discriminant.prototypes import LabelSetHead
-from irmanet.models.flags import Novelty
 from irmanet.models.forest import Forest, Projection
 from irmanet.models.heads import EncodedHead, LinearHead, Standardise
 from irmanet.models.inputs.features import FeatureVectors, GivenVectors
 from irmanet.models.inputs.field import SquareFields, ViewsAndField
 from irmanet.models.inputs.keypoints import BagOfKeypoints
 from irmanet.models.inputs.prepare import SquareImages
+from irmanet.models.novelty import Neighbours, Novelty
 from irmanet.ops import true_float32
 
 # The keys are part of the stored format.
@@ -48,6 +48,7 @@ _KINDS: dict[str, type[nn.Module]] = {
     "label_set_head": LabelSetHead,
     "forest": Forest,
     "novelty": Novelty,
+    "neighbours": Neighbours,
 }
 _NAMES = {part: kind for kind, part in _KINDS.items()}
 
