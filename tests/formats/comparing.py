@@ -20,7 +20,12 @@ def assert_same_rows(file, expected, same=("prediction",), near="confidence"):
 def assert_ends_as_it_would_have(run):
     expected = Path("expected", run.relative_to("outputs"))
     for name in ("predictions.csv", "validation.csv"):
-        assert_same_rows(run / name, expected / name, same=("image_id", "prediction"))
+        rows, before = read_csv(run / name), read_csv(expected / name)
+        for column in ("image_id", "prediction"):
+            assert [row[column] for row in rows] == [row[column] for row in before]
+        # A model that is finished now has less confidence in novel images, and the same in the others.
+        falls = [float(b["confidence"]) - float(r["confidence"]) for r, b in zip(rows, before, strict=True)]
+        assert min(falls) == pytest.approx(0, abs=2e-3)
     if (expected / "curves.csv").exists():
         names = {name for name, _ in curves_of(expected)}  # Later releases record more curves.
         curves = {point: value for point, value in curves_of(run).items() if point[0] in names}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any, Literal, get_args
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -14,8 +15,7 @@ from irmanet.core.fingerprints import fingerprint
 from irmanet.core.tensor_files import Tensors
 from irmanet.errors import IrmanetError
 from irmanet.models.annotator import Annotator
-from irmanet.models.annotator.calibration import HeldOut, calibrate
-from irmanet.models.flags import Novelty
+from irmanet.models.annotator.calibration import HeldOut, calibrate, fit_novelty
 from irmanet.models.heads import Head
 from irmanet.models.inference import infer
 from irmanet.models.inputs.mixing import major_targets, mixed_loss
@@ -357,13 +357,8 @@ def _fit_to_images(annotator: Annotator, data: RadiographDataModule, device: tor
     train, val = data.split.train, data.split.val
     sample = train[:: -(-len(train) // _NOVELTY_IMAGES)]
     embeddings = infer(annotator.embed, data.rows, device, "embedding", sample)[sample]
-    annotator.novelty = Novelty.of(embeddings, torch.arange(len(sample)))
-    held_out = HeldOut(torch.from_numpy(val), torch.empty(0, len(data.classes)), torch.empty(0))
-    if len(val):
-        embeddings = infer(annotator.embed, data.rows, device, "embedding", val)[val]
-        outputs = (
-            infer(part, embeddings.numpy(), device, "calibrating")
-            for part in (annotator.head, annotator.novelty)
-        )
-        held_out = HeldOut(held_out.positions, *outputs)
-    calibrate(annotator, held_out, data.targets.clip(min=NO_CLASS), train)
+    targets = data.targets.clip(min=NO_CLASS)
+    fit_novelty(annotator, embeddings, np.arange(len(sample)), targets[sample])
+    embeddings = infer(annotator.embed, data.rows[val], device, "embedding")
+    held_out = HeldOut.of(annotator, embeddings, val, device)
+    calibrate(annotator, held_out, targets, train)

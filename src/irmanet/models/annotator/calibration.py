@@ -25,7 +25,7 @@ class HeldOut(NamedTuple):
     positions: Tensor
     probabilities: Tensor
     novelties: Tensor
-    agreements: Tensor = torch.empty(0)
+    agreements: Tensor
 
     @classmethod
     def of(
