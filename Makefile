@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 SCHEMES := technical,directional,anatomical,biological,irma
 
-.PHONY: install demo test test-slow test-emulated test-gpu lint api soak bench bench-scale ablation transfer curation
+.PHONY: install demo test test-slow test-emulated test-gpu lint api soak bench bench-scale ablation techniques transfer curation
 
 install: $(INSTALLED)
 
@@ -53,6 +53,10 @@ bench-scale: install
 
 ablation: install
 	$(BIN)/python -m benchmarks.ablation "$(IRMA)"
+
+# DATA holds irma-sample and knees. This trains 22 small networks, in about half an hour on one core.
+techniques: install
+	$(BIN)/python -m benchmarks.techniques "$(DATA)"
 
 # DATA holds irma-sample, unifesp and fracatlas. This trains four models, in about two and a half hours on one core.
 transfer: install
