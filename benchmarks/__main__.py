@@ -14,7 +14,7 @@ MODULES = {
     "sweep": "training",
     "paper_steps": "training",
     "fastai": "fine_tuning",
-    "techniques": "fine_tuning",
+    "settings": "fine_tuning",
     "pruning": "pruning",
     "layers": "scale",
     "full_size": "scale",

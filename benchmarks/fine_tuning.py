@@ -1,4 +1,4 @@
-"""Fine-tuning: time to accuracy beside fastai, and what each technique costs.
+"""Fine-tuning: time to accuracy beside fastai, and what each setting costs.
 
 Both measure CPU time on one thread, which other programs disturb less than they do the clock.
 """
@@ -27,7 +27,7 @@ EPOCHS = (0, 1, 2, 3, 5, 10)  # Of the second phase. 0 trains only the head.
 ONE_CPU_THREAD = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 STEPS, BATCHES = 4, {128: 16, 768: 2}  # The batch size at each input size.
-TECHNIQUES = (
+SETTINGS = (
     "recipe.layer_decay=0.8",
     "recipe.freeze=2",
     "recipe.lora_rank=8",
@@ -106,21 +106,24 @@ def cpu_seconds(folder, *command):
     return after.children_user + after.children_system - before.children_user - before.children_system
 
 
-def techniques():
+def settings():
     """Steps of the real command on synthetic images, with one setting changed at a time."""
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         for size, batch in BATCHES.items():
             print(f"ResNet-18 at {size} px, batch {batch}, one thread", flush=True)
             usual = (f"input.size={size}", f"recipe.batch_size={batch}", f"data.images={max(24, 6 * batch)}")
-            off, off_end = _time_epoch(*usual)
-            print(f"  all off: a step {off * 1000:.0f} ms, an epoch's end {off_end:.2f} s", flush=True)
-            for technique in TECHNIQUES:
-                step, end = _time_epoch(*usual, *technique.split())
-                print(f"  {technique or 'all off again'}: {step / off:.2f}x, {end:.2f} s", flush=True)
+            off, off_pause = _time_epoch(*usual)
+            print(f"  all off: a step {off * 1000:.0f} ms, a pause {off_pause:.2f} s", flush=True)
+            for setting in SETTINGS:
+                step, pause = _time_epoch(*usual, *setting.split())
+                print(f"  {setting or 'all off again'}: {step / off:.2f}x, {pause:.2f} s", flush=True)
 
 
 def _time_epoch(*overrides):
-    """The CPU time of the fastest step, and of the validation and the checkpoint that end the epoch."""
+    """The CPU time of the fastest step, and of the longest pause between steps.
+
+    That is the epoch's validation and checkpoint or, with ``recipe.lr=auto``, the range test's measurement.
+    """
     import_module("irmanet.launch")  # Before torch, which reads the memory allocator's setting as it loads.
     import torch
 
@@ -139,6 +142,6 @@ def _time_epoch(*overrides):
     length = ("recipe.head.epochs=0", "recipe.head.steps=0", f"trainer.limit_train_batches={STEPS}")
     with patch.object(TrainingModule, "on_train_batch_start", timed), suppress(SystemExit):
         irmanet("train", *network, *length, *overrides)
-    _warm_up, *steps, last = (end - start for start, end in pairwise(starts))
+    _warm_up, *steps = (end - start for start, end in pairwise(starts))
     gc.collect()
-    return min(steps), last - min(steps)
+    return min(steps), max(steps) - min(steps)
