@@ -43,9 +43,10 @@ soak: install
 	$(BIN)/pytest --numprocesses=2 -m soak
 	$(BIN)/python -m benchmarks.soak
 
-# irmanet beside its peers.
+# irmanet beside its peers. With IRMA=DIR, the comparison with fastai trains on real images.
 bench: install
-	$(BIN)/python -m benchmarks ops training batches sweep dicom best
+	$(BIN)/pip install --editable '.[peers]'
+	$(BIN)/python -m benchmarks ops training batches sweep dicom best fastai settings $(if $(IRMA),--irma "$(IRMA)")
 
 # At IRMA's size and at a hospital's. It takes over an hour on two cores, and 25 GB of disk.
 bench-scale: install
