@@ -9,11 +9,11 @@ from irmanet.models.novelty import Novelty as Novelty
 from irmanet.ops.constants import Constants
 
 # The shares of the validation images that each limit flags.
-_UNSURE_SHARE, _UNSUPPORTED_SHARE, _UNFAMILIAR_SHARE = 0.03, 0.04, 0.01
+_UNSURE_SHARE, _UNSUPPORTED_SHARE, _UNFAMILIAR_SHARE = 0.03, 0.045, 0.01
 # Neighbours that contradict the head on more of the validation images cannot tell the classes apart.
 _MOST_CONTRADICTED = 0.1
 _USUAL_SHARE = 0.75  # Of the validation images, whose confidence is their calibrated probability.
-_AGREEMENT_POWER, _NOVELTY_POWER = 3.0, 4.0
+_AGREEMENT_POWER, _NOVELTY_POWER = 4.0, 4.0
 _ABOVE_CHANCE = 1.5  # Where neighbours are asked, a probability alone is flagged only this close to chance.
 UNCHECKED = "unchecked"
 FLAG_MEANINGS = {
@@ -79,7 +79,9 @@ class Limits(Settings):
         if agreements is not None and (agreements < 0.5).mean() <= _MOST_CONTRADICTED:
             supports = top_probabilities * agreements**_AGREEMENT_POWER
             values["least_probability"] = min(values["least_probability"], _ABOVE_CHANCE / classes)
-            values["least_support"] = min(never_unsure, np.quantile(supports, _UNSUPPORTED_SHARE))
+            # Weibull's quantile flags this share of new images even if the held-out images are few.
+            least = np.quantile(supports, _UNSUPPORTED_SHARE, method="weibull")
+            values["least_support"] = min(never_unsure, least)
             values["agreement_power"] = _AGREEMENT_POWER
         return cls(**{name: float(value) for name, value in values.items()})
 

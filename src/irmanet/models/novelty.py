@@ -14,7 +14,7 @@ from irmanet.models.retrieval import NO_CLASS
 _MOST_ROWS = 4096
 _NOVELTY_RANK, _NEIGHBOUR_RANK = 64, 128
 _ANCHORS_A_GROUP = 8  # What a group may have even if there are very many groups.
-_SHARPNESS = 20.0
+_SHARPNESS = 10.0
 
 
 class Novelty(nn.Module):
@@ -69,10 +69,7 @@ class Novelty(nn.Module):
 
     def _fit(self, sample: Tensor) -> Self:
         self.mean, self.length = sample.mean(0), sample.norm(dim=1).mean().clamp(min=1e-12)
-        if rank := len(self.basis):
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(0)
-                self.basis = torch.svd_lowrank(sample - self.mean, rank)[2].T.contiguous()
+        self.basis = _principal_axes(sample - self.mean, len(self.basis))
         return self
 
 
@@ -83,16 +80,19 @@ class Neighbours(Novelty):
     in the first principal components. So the model's size is bounded, and it holds no image's embedding.
 
     Args:
-        rank: The number of principal components. The residual is taken from the first ``novelty_rank``.
+        anchors: The number of anchors, and of their principal components.
         sharpness: A group's vote falls with this power of the squared distance to its nearest anchor.
 
     Attributes:
         groups: Each class's group: the body region of an IRMA code, or else the class itself.
+        weights: How much each compared value counts for the neighbours.
     """
 
     anchors: Tensor
     anchor_groups: Tensor
+    anchor_basis: Tensor
     groups: Tensor
+    weights: Tensor
 
     def __init__(
         self,
@@ -100,18 +100,19 @@ class Neighbours(Novelty):
         rank: int,
         last: int | None,
         headroom: float,
-        novelty_rank: int,
-        anchors: int,
+        anchors: list[int],
         classes: int,
         sharpness: float,
     ) -> None:
         super().__init__(width, rank, last, headroom)
-        self.arguments |= {"last": last, "headroom": headroom, "novelty_rank": novelty_rank}
+        self.arguments |= {"last": last, "headroom": headroom}
         self.arguments |= {"anchors": anchors, "classes": classes, "sharpness": sharpness}
-        self._novelty_rank, self._sharpness = novelty_rank, sharpness
-        self.register_buffer("anchors", torch.zeros(anchors, rank))
-        self.register_buffer("anchor_groups", torch.zeros(anchors, dtype=torch.long))
+        self._sharpness = sharpness
+        self.register_buffer("anchors", torch.zeros(anchors))
+        self.register_buffer("anchor_groups", torch.zeros(anchors[0], dtype=torch.long))
+        self.register_buffer("anchor_basis", torch.zeros(anchors[1], last or width))
         self.register_buffer("groups", torch.zeros(classes, dtype=torch.long))
+        self.register_buffer("weights", torch.ones(last or width))
 
     @classmethod
     def fitted(
@@ -123,6 +124,7 @@ class Neighbours(Novelty):
         classes: Sequence[str],
         last: int | None = None,
         headroom: float = 1.0,
+        weights: Tensor | None = None,
     ) -> Self:
         """Fit to the training rows at ``positions``, or to a sample if there are very many.
 
@@ -132,29 +134,31 @@ class Neighbours(Novelty):
         rows, groups = torch.from_numpy(positions), _groups_of(scheme, classes)
         members = {} if scheme.is_multilabel else _members(rows, torch.from_numpy(targets), groups)
         sample = embeddings[_evenly(rows, _MOST_ROWS)]
-        ranks = [_rank(sample[:, -(last or 0) :], most) for most in (_NEIGHBOUR_RANK, _NOVELTY_RANK)]
-        part = cls(sample.shape[1], ranks[0], last, headroom, ranks[1], 0, len(classes), _SHARPNESS)
+        ranks = [_rank(sample[:, -(last or 0) :], most) for most in (_NOVELTY_RANK, _NEIGHBOUR_RANK)]
+        anchors = [sum(map(len, members.values())), ranks[1] if members else 0]
+        part = cls(sample.shape[1], ranks[0], last, headroom, anchors, len(classes), _SHARPNESS)
         part._fit(part._compared(sample))
         part.groups, part.length = groups, sample.norm(dim=1).mean().clamp(min=1e-12)
-        for group, chosen in members.items():
-            anchors = _midpoints((part._compared(embeddings[chosen]) - part.mean) @ part.basis.T)
-            part.anchors = torch.cat([part.anchors, anchors])
-            part.anchor_groups = torch.cat([part.anchor_groups, torch.full((len(anchors),), group)])
-        part.arguments["anchors"] = len(part.anchors)
+        part.weights = part.weights if weights is None else weights
+        if members:
+            part.anchor_basis = _principal_axes(part._weighted(sample), ranks[1])
+            points = (part._weighted(embeddings[chosen]) @ part.anchor_basis.T for chosen in members.values())
+            part.anchors = torch.cat(list(map(_midpoints, points)))
+            part.anchor_groups = torch.tensor([group for group, chosen in members.items() for _ in chosen])
         return part
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        residual = _residual(self._compared(embeddings) - self.mean, self.basis[: self._novelty_rank])
+        residual = _residual(self._compared(embeddings) - self.mean, self.basis)
         return residual if self.last else residual / self.length
 
     def agreement(self, embeddings: Tensor, probabilities: Tensor) -> Tensor:
         """Return the chance that the neighbours and the head's ``probabilities`` name the same group."""
         if not self.has_neighbours:
             return super().agreement(embeddings, probabilities)
-        centred = self._compared(embeddings) - self.mean
+        points = self._weighted(embeddings)
         # Each anchor lies in the subspace, so this is the squared distance in all dimensions.
-        squares = centred.square().sum(1, keepdim=True) + self.anchors.square().sum(1)
-        squares = (squares - 2 * centred @ self.basis.T @ self.anchors.T).clamp(min=1e-12)
+        squares = points.square().sum(1, keepdim=True) + self.anchors.square().sum(1)
+        squares = (squares - 2 * points @ self.anchor_basis.T @ self.anchors.T).clamp(min=1e-12)
         nearest = torch.full_like(probabilities, torch.inf)  # There are at most as many groups as classes.
         nearest.scatter_reduce_(1, self.anchor_groups.expand_as(squares), squares, "amin")
         votes = (-self._sharpness * nearest.log()).softmax(1)
@@ -163,6 +167,9 @@ class Neighbours(Novelty):
     @property
     def has_neighbours(self) -> bool:
         return len(self.anchors) > 0
+
+    def _weighted(self, embeddings: Tensor) -> Tensor:
+        return (self._compared(embeddings) - self.mean) * self.weights
 
 
 def _groups_of(scheme: Scheme, classes: Sequence[str]) -> Tensor:
@@ -186,6 +193,14 @@ def _midpoints(points: Tensor) -> Tensor:
     """Average each point with the nearest other point."""
     distances = torch.cdist(points, points).fill_diagonal_(torch.inf)
     return (points + points[distances.argmin(1)]) / 2
+
+
+def _principal_axes(centred: Tensor, rank: int) -> Tensor:
+    if not rank:
+        return centred.new_zeros(0, centred.shape[1])
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return torch.svd_lowrank(centred, rank)[2].T.contiguous()
 
 
 def _residual(centred: Tensor, basis: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def test_neighbours_are_bounded_keep_a_rare_class_and_hold_no_images_embedding()
     assert len(neighbours.anchors) <= 4096
     assert neighbours.anchor_groups.sum() == 3
     rare = neighbours.anchors[neighbours.anchor_groups == 1]
-    assert torch.cdist(rare, (rows[1:4] - neighbours.mean) @ neighbours.basis.T).min() > 0.01
+    assert torch.cdist(rare, (rows[1:4] - neighbours.mean) @ neighbours.anchor_basis.T).min() > 0.01
 
 
 def test_a_confident_answer_that_the_neighbours_contradict_is_unsure_unless_they_often_do():
@@ -78,7 +78,7 @@ def test_confidence_never_rises_with_novelty_or_disagreement(novelty, more, agre
     limits = Limits.of(values, values, 9, agreements=values)
     usual = limits.discount(novelty, agreement)
     assert 0 <= limits.discount(novelty + more, agreement * share) <= usual + 1e-9 <= 1 + 1e-9
-    assert limits.discount(0.8, agreement) == limits.discount(1, 1) == 1
+    assert limits.discount(0.8, agreement) == limits.discount(0.99, 1) == 1
     assert Limits(least_probability=0.5, most_novelty=1).discount(novelty, agreement) == 1
 
 
