@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
 from itertools import chain
@@ -37,11 +38,16 @@ def backbones_of(model: nn.Module) -> list[Backbone]:
 @torch.no_grad()
 def gains_from_bfloat16(backbone: Backbone) -> bool:
     """Whether a backbone is faster in bfloat16. This counts operations, since a timing would not repeat."""
-    from torch.utils.flop_counter import FlopCounterMode  # Slow to load, and only training needs it.
+    layers, flops = _layers(backbone), []
 
-    with FlopCounterMode(display=False) as counter:
+    def count(layer: Any, _: object, output: Tensor) -> None:
+        flops.append(2 * output.numel() * layer.weight.shape[1:].numel())
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(count))
         backbone.eval()(backbone.mean.new_zeros(1, 3, backbone.size, backbone.size))
-    return counter.get_total_flops() >= _LEAST_FLOPS * max(1, len(_layers(backbone)))
+    return sum(flops) > _LEAST_FLOPS * len(layers)
 
 
 class _Copy(NamedTuple):
