@@ -121,3 +121,13 @@ def test_a_failed_check_or_the_trainers_precision_keeps_float32(work, irmanet, m
     with hardware(True), mock.patch.object(precision, "_MOST_CHANGED", most):
         irmanet("train", *DISCRIMINANT, *overrides, "hydra.run.dir=run")
     assert not Annotator.load("run").bfloat16
+
+
+@pytest.mark.gpu
+def test_a_gpu_checks_bfloat16_and_predicts_in_it(work, irmanet, image):
+    with hardware(True), mock.patch.object(precision, "_MOST_CHANGED", 1):
+        irmanet("train", *DISCRIMINANT, "trainer.accelerator=gpu", "hydra.run.dir=run")
+        model = Annotator.load("run", "cuda")
+        rounded = model.predict(image)[0].embedding
+    with hardware(False):
+        assert 0 < np.linalg.norm(rounded - model.cpu().predict(image)[0].embedding) < 0.3
