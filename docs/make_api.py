@@ -47,7 +47,8 @@ FURTHER = {
 LEADING = ("train", "Classifier")
 # The page shows each method and property that has a docstring, except these, which serve irmanet's packages.
 INTERNAL = {
-    "Annotator": "answers choose_decoding describe of_ensemble outputs part_traits predictions read stream",
+    "Annotator": "answers choose_decoding describe may_use_bfloat16 of_ensemble outputs part_traits "
+    "predicting_embed predictions read stream",
     "TrainingModule": "loss_and_guess matches_its_parts",
     "RadiographDataModule": "draws for_stage load rows sample",
     "Scheme": "label_set table_columns without_wildcards",

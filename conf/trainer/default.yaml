@@ -11,7 +11,7 @@ gradient_clip_val: null
 accelerator: auto # cpu or gpu
 devices: 1 # More than one trains with DDP; auto takes every GPU.
 num_nodes: 1 # Machines, each with that many devices. torchrun or the Slurm launcher starts them.
-precision: auto # bf16-mixed where the hardware gains from it, else 32-true.
+precision: auto # bf16-mixed where the hardware gains from it, else 32-true, which also predicts in float32.
 compile: null # A mode of torch.compile: default, reduce-overhead or max-autotune.
 checkpoint_seconds: 120 # Between checkpoints within an epoch.
 callbacks: {} # By name, each a `_target_` and perhaps `_stages_`: see docs/how-to/callbacks.md.

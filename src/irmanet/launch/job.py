@@ -122,7 +122,7 @@ def _tracker(run: Run) -> Tracker:
 
 def _note_hardware(run: Run, config: RunConfig) -> None:
     trainer = config.trainer
-    # Only training steps are ever computed in less than float32.
+    # Of training steps. The model stores the precision of its predictions.
     precision = trainer.chosen_precision if config.method.main_stages else "32-true"
     run.note_hardware(trainer.device.type, trainer.gpu_name, precision)
 
