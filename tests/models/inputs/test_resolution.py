@@ -90,6 +90,11 @@ def test_the_high_pass_filter_flattens_a_ramp_and_raises_one_level_of_4096():
     assert ops.high_pass(ramp)[..., 30, 30] > 0.54
 
 
+def test_an_images_high_pass_layer_does_not_depend_on_its_batch():
+    batch, layer = torch.from_numpy(noise((20, 1, 64, 64))), Layer(name="highpass", strength=2**-12)
+    assert torch.equal(layer.apply(batch)[3:4], layer.apply(batch[3:4]))
+
+
 def test_a_file_is_decoded_once_and_its_hashes_do_not_depend_on_the_resolution(tmp_path, monkeypatch):
     source, decoded, read = source_of(tmp_path, {"a.png": noise((600, 40))}), [], images.read_picture
     monkeypatch.setenv("IRMANET_READERS", "0")

@@ -72,7 +72,9 @@ class Layer(Settings):
             radii = filters.patch_radius, filters.search_radius
             return quantise(ops.nl_means(ops.to_unit(originals), self.strength, *radii), originals.dtype)
         if self.name == "highpass":
-            return quantise(ops.high_pass(ops.to_unit(originals), self.strength), originals.dtype)
+            # One by one, since a batch's size changes the blur's rounding, and the filter magnifies that.
+            filtered = [ops.high_pass(one, self.strength) for one in ops.to_unit(originals).split(1)]
+            return quantise(torch.cat(filtered), originals.dtype)
         assert_never(self.name)
 
     def apply_to_each(self, originals: Sequence[Tensor], filters: Filters = _FILTERS) -> list[Tensor]:
