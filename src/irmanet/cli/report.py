@@ -1,4 +1,4 @@
-"""Compare runs: tables in the terminal, and one self-contained page."""
+"""Compare runs: tables in the terminal, one self-contained page, and plots for a paper."""
 
 from argparse import ArgumentParser
 from pathlib import Path
@@ -11,6 +11,7 @@ _MEASURES = (
     *("accuracy", "auroc", "average_precision", "f1", "sensitivity", "specificity", "sample_f1"),
     *("error", "wildcard_error", "retrieval_accuracy", "retrieval_error"),
 )
+_PLOTS = ("roc", "precision_recall", "intervals", "learning")  # Likewise, `KINDS`.
 
 
 def run(parser: ArgumentParser, argv: list[str]) -> int:
@@ -26,7 +27,14 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         type=Path,
         action="append",
         metavar="FILE",
-        help=".html, .csv, .md or .tex; may be given several times; default outputs/report.html",
+        help=".html, .csv, .md or .tex, or for the plots .pdf or .svg; may be given several times; "
+        "default outputs/report.html",
+    )
+    parser.add_argument(
+        "--plot",
+        choices=_PLOTS,
+        action="append",
+        help="what a .pdf or .svg shows; may be given several times; default all",
     )
     add_force(parser)
     parser.add_argument(

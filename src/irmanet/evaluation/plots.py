@@ -15,6 +15,7 @@ from PIL import Image, ImageColor, ImageDraw
 
 from irmanet.data.drawing import COLOURS, INK, RIGHT, WRONG, font, save_picture
 from irmanet.evaluation.metrics import Band, ClassMetrics, calibration_error, macro_means
+from irmanet.evaluation.overlay import mean_precision_recall, mean_roc
 
 if TYPE_CHECKING:
     from irmanet.training.range_test import RangeTest
@@ -110,11 +111,9 @@ def draw_curves(
         roc.add_collection(LineCollection([np.c_[curve[0], curve[1]] for curve in rest], **grey))
         steps = [np.c_[curve[1].repeat(2)[:-1], curve[2].repeat(2)[1:]] for curve in rest]
         precision.add_collection(LineCollection(steps, **grey))
-        grid = np.linspace(0, 1, 501)
-        mean_roc = np.mean([np.interp(grid, curve[0], curve[1]) for curve in curves.values()], axis=0)
-        lines += roc.plot(grid, mean_roc, color=INK, linewidth=2.2, label=f" Mean of all {len(curves)}")
-        at_recall = [curve[2][np.searchsorted(curve[1], grid[1:])] for curve in curves.values()]
-        precision.plot(grid[1:], np.mean(at_recall, axis=0), color=INK, linewidth=2.2)
+        every = list(curves.values())
+        lines += roc.plot(*mean_roc(every), color=INK, linewidth=2.2, label=f" Mean of all {len(curves)}")
+        precision.plot(*mean_precision_recall(every), color=INK, linewidth=2.2)
     roc.set_title(f"ROC: {whose} AUROC {means['auroc']:.3f}")
     precision.set_title(f"Precision and recall: {whose} AP {means['average_precision']:.3f}")
     title = f"The {_WEAKEST} lowest AUROCs; other classes in grey" if many else None

@@ -114,7 +114,7 @@ def test_a_report_needs_no_zooming_and_no_scrolling_sideways(opened, sweep):
     page = opened(sweep / "outputs/report.html")
     assert (
         page.locator("img").evaluate_all("all => all.map(plot => plot.width >= plot.naturalWidth)")
-        == [True] * 3
+        == [True] * 9
     )
     assert not page.locator(".scrolls").evaluate_all("all => all.some(t => t.scrollWidth > t.clientWidth)")
 

@@ -14,7 +14,7 @@ from irmanet.irma import Scheme
 from irmanet.runs.comparison import report
 from irmanet.runs.comparison.layout import compare, why_uncompared
 from irmanet.runs.comparison.measures import MEASURES
-from irmanet.runs.comparison.report import axis_limits
+from irmanet.runs.comparison.plots import KINDS, axis_limits
 from irmanet.runs.comparison.results import RunResult, read_results
 from irmanet.runs.comparison.tables import Section
 from irmanet.runs.folder import Run
@@ -222,5 +222,6 @@ def test_edited_predictions_are_named_and_not_reported(work, irmanet, trained):
     assert "predictions.csv has changed" in irmanet("report", "run", expect=1).err
 
 
-def test_the_command_offers_every_measure():
+def test_the_command_offers_every_measure_and_plot():
+    assert command._PLOTS == KINDS
     assert list(command._MEASURES) == list(MEASURES)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from statistics import fmean, stdev
 from typing import Any, NamedTuple, TypeVar
 
@@ -190,6 +191,17 @@ class Comparison:
     grids: Sequence[Grid]
 
     @property
+    def cells(self) -> list[Cell]:
+        """The cells of all grids in the tables' order. An ensemble, which is in several grids, comes once."""
+        cells = (
+            grid.cells[place]
+            for grid in self.grids
+            for place in product(grid.rows, grid.columns)
+            if place in grid.cells
+        )
+        return list({cell.runs[0].folder: cell for cell in cells}.values())
+
+    @property
     def tested(self) -> bool:
         """False if runs have finished without test images."""
         finished = [run.metrics for run in self.runs if run.metrics]
@@ -212,6 +224,17 @@ def varying_factors(runs: Sequence[RunResult]) -> list[str]:
     """Return the factors that are not the same in all runs. A run may lack a factor."""
     absent = dict.fromkeys(factor for run in runs for factor in run.factors)
     return varying({**absent, **run.factors} for run in runs)
+
+
+def name_of(run: RunResult, among: Sequence[RunResult]) -> str:
+    """Name a run by the settings that set it apart from the others, such as ``forest, model.trees=20``."""
+    plain = [other for other in among if not other.is_ensemble]
+    same_model = [other for other in plain if other.factors["model"] == run.factors["model"]]
+    # A setting that only varies with the model, such as the autoencoder's features, tells nothing more.
+    keys = [key for key in varying_factors(same_model) if key in run.factors]
+    has_others = len(same_model) < len(among)
+    names = [run.factors["model"]] * (has_others or not keys) + [f"{key}={run.factors[key]}" for key in keys]
+    return ", ".join(names)
 
 
 def ordered(values: Iterable[str]) -> list[str]:
@@ -241,7 +264,7 @@ class LearningCurves:
 
 def learning_curves(comparison: Comparison) -> Iterator[LearningCurves]:
     """Join the cells that differ only in the training fraction into curves."""
-    cells = [cell for grid in comparison.grids for cell in grid.cells.values() if cell.finished]
+    cells = [cell for cell in comparison.cells if cell.finished]
     schemes = grouped(
         (c for c in cells if FRACTION in c.runs[0].factors), lambda c: c.runs[0].factors["scheme"]
     )

@@ -1,28 +1,23 @@
-"""``irmanet report``: writes a comparison for the terminal, HTML, Markdown, LaTeX and CSV, text escaped."""
+"""``irmanet report``: writes a comparison as tables and plots in each format, with users' text escaped."""
 
-import io
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple
-from itertools import cycle
 from os.path import realpath
 from pathlib import Path
-from typing import Any
 
-import matplotlib
-import numpy as np
-from matplotlib.figure import Figure
-
-from irmanet.core.files import require_suffix, write_csv, write_text
+from irmanet.core.files import replacing, require_suffix, write_csv, write_text
 from irmanet.core.outputs import output_file
 from irmanet.core.pages import image_uri, write_page
 from irmanet.core.terminal import log, print_table
-from irmanet.data.drawing import COLOURS, INK, RIGHT
+from irmanet.errors import IrmanetError
 from irmanet.evaluation.intervals import Estimate
-from irmanet.runs.comparison.grids import Cell, Grid, LearningCurves
+from irmanet.evaluation.vector_plots import as_pdf, as_svg
+from irmanet.runs.comparison.grids import Cell
 from irmanet.runs.comparison.layout import compare, why_uncompared
 from irmanet.runs.comparison.measures import MEASURES, usual_measure
+from irmanet.runs.comparison.plots import KINDS, interval_plot, learning_plot, overlays, plots_of
 from irmanet.runs.comparison.results import RunResult, read_results
 from irmanet.runs.comparison.tables import CLASS_MEASURES, Section, TuningSummary
 
@@ -30,9 +25,7 @@ from irmanet.runs.comparison.tables import CLASS_MEASURES, Section, TuningSummar
 BestTrials = Callable[[list[RunResult], list[Path]], tuple[list[RunResult], dict[Path, TuningSummary]]]
 
 _DEFAULT = Path("outputs/report.html")
-_STYLE: Any = {"text.parse_math": False, "font.size": 9, "svg.hashsalt": "irmanet"}
-_MARGIN = 0.05
-_LONGEST_NAME = 28
+_PLOT_FORMATS = {".pdf": as_pdf, ".svg": as_svg}
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -58,10 +51,17 @@ def report(
     measure: str | None,
     baseline: str | None,
     positive: str | None,
+    plot: Sequence[str] | None,
 ) -> None:
-    """Compare the runs below these folders, print the tables, and write them to each file in ``out``."""
+    """Compare the runs below these folders, print the tables, and write the report to each file in ``out``.
+
+    Args:
+        plot: The kinds of plot that a PDF or SVG file gets. By default, it gets all.
+    """
     files = {realpath(file): file for file in out or [_DEFAULT]}.values()
-    writers = {file: _WRITERS[require_suffix(file, *_WRITERS)] for file in files}
+    suffixes = [require_suffix(file, *_WRITERS, *_PLOT_FORMATS) for file in files]
+    if plot and _PLOT_FORMATS.keys().isdisjoint(suffixes):
+        raise IrmanetError(f"--plot chooses what a PDF or SVG file shows. Add --out {plot[0]}.pdf.")
     runs, tunings = best_trials(read_results(folders), [*folders, *([Path(baseline)] if baseline else [])])
     places = {realpath(run.folder): str(run.folder) for run in runs}
     named = baseline and places.get(realpath(baseline), baseline)
@@ -74,8 +74,11 @@ def report(
         comparisons = compare(runs, MEASURES[measure] if measure else usual_measure(runs), named, positive)
         sections = [Section(comparison, tunings) for comparison in comparisons]
         print_report(sections)
-        for write, partial in zip(writers.values(), partials, strict=True):
-            write(partial, sections)
+        for suffix, partial in zip(suffixes, partials, strict=True):
+            if suffix in _PLOT_FORMATS:
+                write_plots(partial, sections, plot or KINDS)
+            else:
+                _WRITERS[suffix](partial, sections)
     for file in files:
         print(f"Wrote {file}")
     if named and (reason := why_uncompared(comparisons, named)):
@@ -94,9 +97,22 @@ def write_report_page(path: Path, sections: Sequence[Section]) -> None:
         path,
         "report.html",
         sections=sections,
-        plot=lambda *what: image_uri(interval_plot(*what), "svg+xml"),
-        learning_plot=lambda *what: image_uri(learning_plot(*what), "svg+xml"),
+        uri=lambda plot: image_uri(as_svg([plot]), "svg+xml"),
+        interval_plot=interval_plot,
+        learning_plot=learning_plot,
+        overlays=overlays,
     )
+
+
+def write_plots(path: Path, sections: Sequence[Section], kinds: Sequence[str]) -> None:
+    """Write the plots of these kinds as the pages of a PDF file, or below each other in an SVG file."""
+    if not (plots := plots_of(sections, kinds)):
+        raise IrmanetError(
+            f"These runs give no plot for {path}. ROC and precision-recall curves need test probabilities, "
+            "intervals need test images, and a learning curve needs several values of split.train_fraction."
+        )
+    with replacing(path) as partial:
+        partial.write_bytes(_PLOT_FORMATS[path.suffix.lower()](plots))
 
 
 def markdown(sections: Sequence[Section]) -> str:
@@ -186,69 +202,3 @@ def _for_markdown(text: str) -> str:
 def _for_latex(text: str) -> str:
     escaped = "".join(_LATEX.get(character, character) for character in " ".join(text.split()))
     return re.sub("-(?=-)", "-{}", escaped)  # Two hyphens, as before a flag, would become a dash.
-
-
-def interval_plot(section: Section, grid: Grid, column: str) -> bytes:
-    """An SVG of one column: a dot and a bar for each row, and a line at the baseline."""
-    rows, baseline = grid.rows, grid.baseline_in(column)
-    runs = [run for cell in grid.column(column).values() for run in cell.runs]
-    names = [row if len(row) <= _LONGEST_NAME else f"…{row[1 - _LONGEST_NAME :]}" for row in rows]
-    with matplotlib.rc_context(_STYLE):
-        size = (2.2 + 0.07 * max(map(len, names)), 0.9 + 0.28 * len(rows))
-        figure = Figure(size, layout="constrained")
-        panel = figure.subplots()
-        for place, row in enumerate(rows):
-            cell = grid.cells.get((row, column))
-            if cell is None or cell.estimate is None:
-                continue
-            scale, colour = section.scale(cell), INK if row == baseline else RIGHT
-            panel.hlines(place, cell.estimate.low * scale, cell.estimate.high * scale, colour)
-            panel.plot(cell.estimate.mean * scale, place, "o", color=colour, markersize=5, clip_on=False)
-            if row == baseline and len(rows) > 1:
-                panel.axvline(cell.estimate.mean * scale, color=INK, linewidth=0.6, linestyle=":")
-        panel.set(xlim=axis_limits(section, grid, column), ylim=(len(rows) - 0.5, -0.5), xlabel=section.unit)
-        panel.set_title(f"{grid.heading(column)}\n{section.suffix(runs).strip()}".strip(), fontsize=9)
-        panel.set_yticks(range(len(rows)), names)
-        panel.locator_params("x", nbins=4)
-        panel.spines[["top", "right"]].set_visible(False)
-        return _svg(figure)
-
-
-def learning_plot(section: Section, learning: LearningCurves) -> bytes:
-    """An SVG of the measure against the number of training images, with a band for the interval."""
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure((4.8, 3.2 + 0.2 * len(learning.curves)), layout="constrained")
-        panel = figure.subplots()
-        for (name, points), colour in zip(learning.curves.items(), cycle(COLOURS)):
-            scaled = [(point, section.scale(point.cell)) for point in points]
-            values = [
-                (p.images, v * scale) for p, scale in scaled if (v := section.value(p.cell)) is not None
-            ]
-            panel.plot(*np.reshape(values, (-1, 2)).T, "o-", color=colour, markersize=4, label=f" {name}")
-            ends = [
-                (p.images, e.low * scale, e.high * scale) for p, scale in scaled if (e := p.cell.estimate)
-            ]
-            panel.fill_between(*np.reshape(ends, (-1, 3)).T, color=colour, alpha=0.12, linewidth=0)
-        panel.set(xlabel="Training images", ylabel=section.unit, xlim=0)
-        panel.spines[["top", "right"]].set_visible(False)
-        figure.legend(loc="outside lower left", frameon=False)
-        return _svg(figure)
-
-
-def _svg(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-    return buffer.getvalue()
-
-
-def axis_limits(section: Section, grid: Grid, column: str) -> tuple[float, float]:
-    """Return axis limits around the intervals, within the measure's range. Only schemes get separate axes."""
-    shares = [
-        (end, section.scale(cell))
-        for (_, at), cell in grid.cells.items()
-        if cell.estimate and (at == column or grid.column_factor != "scheme")
-        for end in (cell.estimate.low, cell.estimate.high)
-    ] or [(0, 1), (1, 1)]
-    (low, scale), (high, _) = min(shares), max(shares)
-    margin = _MARGIN * (high - low or 1)
-    return max(low - margin, 0) * scale, min(high + margin, 1) * scale

@@ -13,6 +13,7 @@ from irmanet.core.fingerprints import fingerprint
 from irmanet.core.settings import flatten
 from irmanet.errors import IrmanetError
 from irmanet.evaluation.answers import read_answers, read_classes, read_patient_groups
+from irmanet.evaluation.overlay import ModelCurves
 from irmanet.evaluation.statistics import Statistic, statistics_of
 from irmanet.irma import Scheme
 from irmanet.runs.folder import Run
@@ -76,6 +77,13 @@ class RunResult:
         order = np.argsort(ids)
         groups = self.groups([ids[at] for at in order])
         return statistics_of(answers.among(order), groups, positive=self.positive)
+
+    @cached_property
+    def curves(self) -> ModelCurves | None:
+        """The ROC and precision-recall curves on the test images, if the run kept its probabilities."""
+        if "test/auroc" not in self.metrics:
+            return None
+        return ModelCurves.of(read_answers(self.folder, self.scheme)[1], self.statistics, self.positive)
 
     def groups(self, ids: Sequence[str]) -> np.ndarray | None:
         numbers = self.patients_in and read_patient_groups(self.patients_in)
