@@ -34,6 +34,7 @@ from irmanet.runs.evaluation import write_scores
 from irmanet.runs.folder import Run, locked
 from irmanet.runs.layout import File, Status
 from irmanet.runs.mlflow.tracker import Tracker
+from irmanet.runs.provenance import record_environment
 from irmanet.runs.run_data import RunData, write_seen, write_split
 from irmanet.runs.serving import write_model
 from irmanet.training.checkpoints import Checkpoints
@@ -68,6 +69,7 @@ def run_job(run: Run, preflight: Preflight, callbacks: Callbacks) -> str | None:
             run.update(status="RUNNING", error=None, started=started, ended=None, versions=_versions())
             with stop_request.undisguised(), config.trainer.in_use():
                 _note_hardware(run, config)
+                record_environment(run, config.trainer)
                 tracker.publish()
                 data = preflight.reader.bring_up_to_date(run, config)
                 with around_job(run, _train, callbacks):

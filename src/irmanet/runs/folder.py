@@ -214,8 +214,16 @@ class Run:
         ]
 
     def _keep_record(self) -> None:
-        """Write a record for a run of an earlier release before it resumes, while its end time is known."""
-        if not self.finished and (unrecorded := self.unrecorded()):
+        """Bring the record of a run of an earlier release up to date before that run resumes.
+
+        A run without a record gets one while its end time is known.
+        """
+        if self.finished:
+            return
+        if recorded := self.record.read():
+            if recorded.get("names") != list(RESERVED_NAMES):  # Or a new kind of file would not be recorded.
+                self.record.write(recorded["files"], names=RESERVED_NAMES)
+        elif unrecorded := self.unrecorded():
             home = self.path.resolve()
             files = {path.relative_to(home).as_posix(): path for path in unrecorded.files()}
             digests = {name: [recorded_digest(path)] for name, path in files.items()}

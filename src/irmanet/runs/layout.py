@@ -59,6 +59,7 @@ class File(StrEnum):
 
     CONFIG = "config.yaml", Phase.SETUP, Upload.WITH_NAMES
     HYDRA = "hydra.json", Phase.SETUP, Upload.NEVER
+    ENVIRONMENT = "environment.json", Phase.SETUP, Upload.ALWAYS
     FINGERPRINTS = "fingerprints.json", Phase.SETUP, Upload.NEVER  # Each image's hashes.
     SPLITS = "splits.csv", Phase.SETUP, Upload.NEVER  # Each image's split in each fold.
     SPLIT = "split.csv", Phase.SETUP, Upload.WITH_NAMES  # Each image's split for the final model.

@@ -139,6 +139,7 @@ class UnrecordedRun:
             File.SKIPPED: state.data.left_out,
             File.TRACEBACK: state.status != "FINISHED" or not state.ended,
             File.LOG: state.sweep,
+            File.ENVIRONMENT: False,  # It is newer than the record.
         } | dict.fromkeys(_NOT_IN_FORMAT_1, state.format > 1)
         # Of its results, a run writes these two first.
         if not any((self.path / first).exists() for first in (File.INDEX, File.MODEL)):

@@ -14,6 +14,7 @@ from typing import Any
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag, ViewType
 from mlflow.entities import Run as MlflowRun
+from mlflow.utils.mlflow_tags import MLFLOW_GIT_COMMIT, MLFLOW_GIT_DIRTY
 
 from irmanet.core.settings import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
 from irmanet.core.terminal import log
@@ -28,10 +29,13 @@ from irmanet.runs.mlflow.finding import remember
 from irmanet.runs.mlflow.mirror import recorded_run, runs_of
 from irmanet.runs.mlflow.privacy import Redaction
 from irmanet.runs.mlflow.store import artifact_root, is_file, open_store, server_uri
+from irmanet.runs.provenance import read_environment
 from irmanet.training.curves import read_curves
 
 _SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
 _NOTHING_LOST = "All results are still in the run's folder."
+# A resumed run may no longer have these.
+_CHANGING_TAGS = {"error", "device.name", MLFLOW_GIT_COMMIT, MLFLOW_GIT_DIRTY}
 _Batch = dict[str, list[Any]]  # Metrics, params and tags.
 
 
@@ -142,9 +146,6 @@ class Tracker:
         self._send_values(client, run, state, with_names)
         if not run.inputs or not run.inputs.dataset_inputs:
             client.log_inputs(run_id, [_dataset(state)])
-        for tag, value in (("error", state.error), ("device.name", state.gpu)):
-            if value is None and tag in run.data.tags:
-                client.delete_tag(run_id, tag)
         drawn = (
             picture.stat().st_mtime_ns if (picture := self._folder.path / BATCH_PICTURE).exists() else None
         )
@@ -177,6 +178,8 @@ class Tracker:
         values += [(name, value, state.ended or 0, 0) for name, value in self._folder.metrics().items()]
         params = _accepted(self._params(state, with_names), tags.LONGEST_PARAM)
         texts = _accepted(self._tags(state, run, with_names), tags.LONGEST_TAG)
+        for outdated in _CHANGING_TAGS & run.data.tags.keys() - texts.keys():
+            client.delete_tag(run.info.run_id, outdated)
         batch: _Batch = {
             "metrics": [
                 Metric(tags.accepted_name(name), value, at, step) for name, value, at, step in values
@@ -217,6 +220,8 @@ class Tracker:
     def _tags(self, state: RunState, run: MlflowRun, with_names: bool) -> dict[str, str]:
         place = str(self._folder.path) if with_names else None
         finished, pruned = state.status == "FINISHED", state.status == "PRUNED"
+        environment = read_environment(self._folder)
+        git = environment.get("git") or {}
         texts = {
             tags.DESCRIPTION_TAG: tags.described(
                 run.data.tags, run.info.run_id, place, finished, state.error, pruned
@@ -232,8 +237,11 @@ class Tracker:
             # Tags, since resuming can change them.
             "device": state.device,
             "device.name": state.gpu,
+            "device.cpu": environment.get("hardware", {}).get("cpu"),
             "precision": state.precision,
             "device.earlier": ", ".join(state.earlier_hardware),
+            MLFLOW_GIT_COMMIT: git.get("commit"),
+            MLFLOW_GIT_DIRTY: None if git.get("clean") is None else str(not git["clean"]).lower(),
             **{f"version.{name}": number for name, number in state.versions.items()},
         }
         return {key: value for key, value in texts.items() if value}
