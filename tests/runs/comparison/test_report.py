@@ -55,9 +55,23 @@ def test_only_a_clear_difference_is_called_better(result):
 
 
 def test_the_best_is_chosen_on_validation_or_not_at_all(result):
-    assert "| clahe | 90.0 | 50.0 |" in text_of(result("original", 99, val=0.8), result("clahe", 50, val=0.9))
-    assert "| original = clahe |" in text_of(result("original", 99), result("clahe", 50))
+    assert "| input=clahe | 90.0 | 50.0 |" in text_of(
+        result("original", 99, val=0.8), result("clahe", 50, 0.9)
+    )
     assert "none: no common validation" in text_of(result("original", 99, val=None), result("clahe", 50))
+
+
+def test_each_of_the_best_spells_out_its_settings_and_every_run_has_its_folder(result, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = [
+        result("padded", 60, 0.9, **{"model.dropout": "0.2", "recipe.lr": "0.001"}),
+        result("padded", 70, 0.9, **{"model.dropout": "0.484", "recipe.lr": "0.000188"}),
+        *(result("padded", 80, seed=seed, **{"model.dropout": "0.3", "recipe.lr": "0.1"}) for seed in (0, 1)),
+    ]
+    text = text_of(*runs)
+    assert "| model.dropout=0.2, recipe.lr=0.001 (tied) | 90.0 | 60.0 | 0 |" in text
+    assert "| model.dropout=0.484, recipe.lr=0.000188 (tied) | 90.0 | 70.0 | 1 |" in text
+    assert "| model.dropout=0.3, recipe.lr=0.1 | 2 3 |" in text
 
 
 def test_seeds_are_averaged_and_unfinished_runs_show(result):

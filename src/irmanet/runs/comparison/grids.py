@@ -9,6 +9,7 @@ from itertools import product
 from statistics import fmean, stdev
 from typing import Any, NamedTuple, TypeVar
 
+from irmanet.core.terminal import as_typed
 from irmanet.evaluation.intervals import Estimate, holm, with_seed_variation
 from irmanet.evaluation.metrics import MACRO_MEANS
 from irmanet.evaluation.statistics import Statistic
@@ -44,6 +45,11 @@ class Cell:
     @property
     def finished(self) -> int:
         return sum(run.status == "FINISHED" for run in self.runs)
+
+    @property
+    def folders(self) -> str:
+        """The runs' folders, as the arguments of a command."""
+        return " ".join(as_typed(run.folder) for run in self.runs)
 
     @property
     def measured(self) -> int:
@@ -135,6 +141,12 @@ class Grid:
     def column(self, name: str) -> dict[str, Cell]:
         """Return a column's cells by row."""
         return {row: cell for (row, column), cell in self.cells.items() if column == name}
+
+    def settings_of(self, row: str) -> str:
+        """Spell a row out, as ``recipe.lr=0.001, input.size=96`` for the row ``0.001, 96``."""
+        run = next(cell.runs[0] for (name, _), cell in self.cells.items() if name == row)
+        keys = [key for key in self.row_factor.split(", ") if key in run.factors]
+        return row if run.is_ensemble else ", ".join(f"{key}={run.factors[key]}" for key in keys) or row
 
     def heading(self, column: str) -> str:
         return column if self.column_factor == "scheme" else f"{self.column_factor}={column}"
@@ -232,6 +244,8 @@ def name_of(run: RunResult, among: Sequence[RunResult]) -> str:
     same_model = [other for other in plain if other.factors["model"] == run.factors["model"]]
     # A setting that only varies with the model, such as the autoencoder's features, tells nothing more.
     keys = [key for key in varying_factors(same_model) if key in run.factors]
+    if "scheme" not in keys and "scheme" in varying_factors(among):
+        keys.append("scheme")
     has_others = len(same_model) < len(among)
     names = [run.factors["model"]] * (has_others or not keys) + [f"{key}={run.factors[key]}" for key in keys]
     return ", ".join(names)

@@ -175,6 +175,7 @@ def _cell_rows(section: Section, factors: dict[str, None]) -> Iterator[dict[str,
                 values |= _estimate(name, f"{name}_", other.estimate)
                 values |= {f"{name}_seed_std": other.seed_spread, f"{name}_validation": other.validation}
             values |= {"train_images": run.metrics.get("train/images"), "positive": run.positive}
+            values |= {"folders": cell.folders}
             if tuning := section.tunings.get(run.folder):
                 values |= {"command": tuning.command}
                 values |= {f"importance {key}": share for key, share in tuning.importances.items()}

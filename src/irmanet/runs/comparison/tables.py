@@ -19,6 +19,7 @@ from irmanet.runs.comparison.grids import (
     Grid,
     LearningCurves,
     learning_curves,
+    name_of,
 )
 from irmanet.runs.comparison.measures import MEASURES, finding_or_mean
 from irmanet.runs.comparison.results import RunResult
@@ -99,13 +100,13 @@ class Section:
             yield from self._class_metrics(grid)
         yield from map(self._learning, learning_curves(self.comparison))
         if best := [row for grid in self.comparison.grids if len(grid.rows) > 1 for row in self._best(grid)]:
-            grid = self.comparison.grids[0]
-            header = [grid.column_factor, "runs", f"best {grid.row_factor}", "validation", "test"]
+            header = [self.comparison.grids[0].column_factor, "runs", "best", "validation", "test", "folder"]
             title = f"The best of each column, chosen on validation{self.suffix(self.comparison.runs)}"
             yield TextTable(title, header, best)
         if self._official:
             header = ["source", "method", "measure", "figure", "compare with"]
             yield TextTable("Published on this split", header, _PUBLISHED["headlines"])
+        yield self._folders()
         if unfinished := [[run.name, run.status] for run in self.comparison.runs if run.status != "FINISHED"]:
             yield TextTable("Unfinished runs", ["run", "status"], unfinished)
 
@@ -226,21 +227,26 @@ class Section:
         return TextTable(title.removesuffix(": "), _header(grid), rows, note)
 
     def _best(self, grid: Grid) -> Iterator[list[str]]:
+        """Yield a row for each column's winner, or for each of several that tie."""
         for column in grid.columns:
             cells, best = grid.column(column), grid.best(column)
             finished = [cell.finished for cell in cells.values()]
             if not best:
                 reason = "no common validation" if any(finished) else "unfinished"
-                yield [column, grid.title, f"none: {reason}", NONE, NONE]
-                continue
-            winners = [cells[row] for row in best]
-            names, mean = (
-                " = ".join(best) + ("" if all(finished) else " (so far)"),
-                winners[0].validation or 0.0,
-            )
-            validation = f"{mean:.3f}" if self.comparison.measure.is_error else self._number(mean, winners[0])
-            tests = [self._number(cell.estimate.mean, cell) for cell in winners if cell.estimate]
-            yield [column, grid.title, names, validation, ", ".join(tests) or NONE]
+                yield [column, grid.title, f"none: {reason}", NONE, NONE, NONE]
+            remarks = " (tied)" * (len(best) > 1) + ("" if all(finished) else " (so far)")
+            for row in best:
+                cell, mean = cells[row], cells[row].validation or 0.0
+                validation = f"{mean:.3f}" if self.comparison.measure.is_error else self._number(mean, cell)
+                test = self._number(cell.estimate.mean, cell) if cell.estimate else NONE
+                yield [column, grid.title, grid.settings_of(row) + remarks, validation, test, cell.folders]
+
+    def _folders(self) -> TextTable:
+        """List the runs behind each cell, so that a reader can go on with one of them."""
+        cells = self.comparison.cells
+        runs = [cell.runs[0] for cell in cells]
+        rows = [[name_of(cell.runs[0], runs), cell.folders] for cell in cells]
+        return TextTable("Folders", ["runs", "folder"], rows)
 
     def _published(self, grid: Grid) -> Iterator[TextTable]:
         by_model = _PUBLISHED.get(self.comparison.measure.title, {})
