@@ -52,18 +52,11 @@ compose_launch(["model=timm"], multirun=False)
 import irmanet.launch.resuming
 
 assert "pytorch_lightning" in sys.modules
-assert not sys.modules.keys() & {"accelerate", "peft", "transformers"}
+assert "peft" not in sys.modules
 assert not gc.get_freeze_count(), "a user's objects could no longer be collected"
-
-from torchmetrics.functional.text import bert
-from transformers import BertConfig, BertModel
-
-sizes = {"hidden_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 4}
-BertModel(BertConfig(**sizes)).save_pretrained("tiny")
-assert isinstance(bert.AutoModel.from_pretrained("tiny"), BertModel)
 """
 
 
 @pytest.mark.slow
-def test_training_starts_without_transformers_which_a_user_can_still_import(tmp_path):
+def test_a_program_that_trains_loads_no_peft_and_keeps_its_garbage_collector(tmp_path):
     subprocess.run([sys.executable, "-c", START_TRAINING], cwd=tmp_path, check=True)

@@ -1,6 +1,5 @@
 """The training methods. Each is a short sequence of stages that turns a data set into an Annotator."""
 
-import irmanet.training.without_transformers  # noqa: F401  Before anything imports Lightning.
 from irmanet.methods.autoencoder import Autoencoding
 from irmanet.methods.discriminant import Discriminant
 from irmanet.methods.finetuning import FineTuning
