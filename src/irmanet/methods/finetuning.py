@@ -3,20 +3,19 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Literal, get_args
+from typing import get_args
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
-from irmanet.core.plugins.registry import Choice, arguments_of, name_of
-from irmanet.core.settings import Fraction, Settings
+from irmanet.core.plugins.registry import arguments_of, name_of
 from irmanet.core.tensor_files import tensors_digest
 from irmanet.data.dataset import DataSet
 from irmanet.errors import IrmanetError
 from irmanet.irma import Scheme
+from irmanet.methods.finetuning_settings import HeadPhase, NetworkSettings, Recipe
 from irmanet.methods.frozen_features import frozen_features
-from irmanet.methods.learning_rate import LearningRate, as_spare, find_lr, pop_from_spare
+from irmanet.methods.learning_rate import as_spare, find_lr, pop_from_spare
 from irmanet.methods.method import Fitted, Method, Sampling, TrainingTask, check_sampling
 from irmanet.methods.network import BACKBONE_SEED, Network
 from irmanet.models.annotator import Annotator
@@ -46,53 +45,6 @@ _TRIAL_STEPS = 100
 _MIXING = {"mixup", "cutmix"}
 _IMAGE_KEYS = ["augment", "recipe.mixup", "recipe.cutmix", "recipe.freeze"]
 _SECOND_PHASE_KEYS = ("head.lr_scale", "layer_decay", "lora_rank", "ema")
-
-
-class NetworkSettings(Network):
-    method: Literal["finetuning"]
-    module: dict[str, Any] | None
-
-
-class HeadPhase(Settings):
-    """The first phase, which trains only the head, for ``epochs`` or ``steps``, whichever is longer."""
-
-    lr_key: ClassVar[str] = "recipe.head.lr"
-    cached: bool
-    epochs: NonNegativeInt
-    steps: NonNegativeInt
-    lr: PositiveFloat
-    schedule: Choice
-    lr_scale: PositiveFloat
-
-
-class Recipe(Settings):
-    """How the network is trained; conf/recipe explains each setting."""
-
-    lr_key: ClassVar[str] = "recipe.lr"
-    name: str
-    head: HeadPhase
-    head_only: bool
-    loss: Choice
-    optimiser: Choice
-    lr: LearningRate
-    schedule: Choice
-    layer_decay: float = Field(gt=0, le=1)
-    freeze: NonNegativeInt
-    lora_rank: NonNegativeInt
-    ema: Fraction
-    weight_decay: NonNegativeFloat
-    batch_size: int = Field(ge=2)
-    label_smoothing: Fraction
-    mixup: NonNegativeFloat
-    cutmix: NonNegativeFloat
-    balance: float = Field(ge=0, le=1)
-    hierarchy: NonNegativeFloat
-    mirror: bool | Literal["auto"]
-    auxiliary_loss: NonNegativeFloat
-    grid: int = Field(ge=1, le=8)
-    batch_norm: bool
-    dropout: Fraction
-    centre: float = Field(gt=0, le=1)
 
 
 class FineTuning(Method):

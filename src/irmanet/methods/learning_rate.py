@@ -3,9 +3,6 @@
 import math
 import time
 from dataclasses import replace
-from typing import Annotated, Any, Literal
-
-from pydantic import PositiveFloat, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from irmanet.core.tensor_files import Tensors
 from irmanet.core.terminal import log
@@ -17,16 +14,6 @@ from irmanet.training.stages import Stage, StageRunner
 
 STAGE = "lr_find"
 _SPARE = f"{STAGE}."
-
-
-def _with_one_message(value: object, validate: ValidatorFunctionWrapHandler) -> Any:
-    try:
-        return validate(value)
-    except ValidationError as error:
-        raise ValueError("should be a number above 0, or auto") from error
-
-
-LearningRate = Annotated[PositiveFloat | Literal["auto"], WrapValidator(_with_one_message)]
 
 
 def find_lr(
