@@ -48,6 +48,14 @@ def test_keep_best_ends_on_the_highest_auroc(tmp_path):
     assert not logged_metrics(tmp_path / "curves.csv", ["stage"])
 
 
+@pytest.mark.soak
+def test_under_ddp_the_auroc_is_that_of_all_images_and_draws_no_advice(tmp_path, capfd):
+    module = train_stage(tmp_path, epochs=1, devices=2)
+    scores = module.eval()(torch.from_numpy(ROWS[VAL])).softmax(1)[:, 1].detach()
+    assert curve(tmp_path, "val_auroc") == pytest.approx([roc_auc_score(CLASSES[VAL], scores)])
+    assert "sync_dist" not in capfd.readouterr().err
+
+
 class PeakInSecondEpoch(Callback):
     def __init__(self, name, in_validation):
         self.name, self.in_validation = name, in_validation

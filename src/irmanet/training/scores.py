@@ -50,7 +50,7 @@ class ValidationScores(Callback):
         taken = logged_names(trainer)
         for name, value in values.items():
             if value is not None and name not in taken:
-                module.log(name, value if np.isfinite(probabilities).all() else np.nan)
+                module.log(name, value if np.isfinite(probabilities).all() else np.nan, sync_dist=True)
                 self.logged.add(name)
 
 
