@@ -168,3 +168,9 @@ def test_cached_rows_do_not_stay_in_memory(tmp_path):
     assert not any(rows[[at]].any() for at in range(len(rows)))
     (mapped,) = (one for one in psutil.Process().memory_maps() if one.path == str(path))
     assert mapped.rss < rows.nbytes / 4
+
+
+def test_cached_rows_are_read_on_a_system_without_madvise(tmp_path, monkeypatch):
+    monkeypatch.delattr("mmap.MADV_DONTNEED")  # As on Windows.
+    np.save(path := tmp_path / "rows.npy", np.eye(2))
+    assert MappedRows.open(path)[[1]].tolist() == [[0, 1]]

@@ -56,7 +56,7 @@ class MappedRows(np.memmap):
         return rows
 
     def __getitem__(self, index: Any) -> Any:
-        if self._mmap is not None:
+        if self._mmap is not None and hasattr(mmap, "MADV_DONTNEED"):  # Windows lacks it.
             self._mmap.madvise(mmap.MADV_DONTNEED)
         rows = super().__getitem__(index)
         return np.asarray(rows) if isinstance(rows, MappedRows) and rows._mmap is None else rows
