@@ -37,6 +37,14 @@ def test_a_recipe_sets_timms_arguments_and_the_user_overrides_them(tmp_path):
     assert [job.config.as_dict()["model"].get("args") for job in jobs] == expected
 
 
+def test_a_schedule_for_two_groups_is_refused_before_training_if_layers_have_their_own_rates(work, irmanet):
+    schedule = "recipe.schedule={_target_:torch.optim.lr_scheduler.OneCycleLR,max_lr:[0.01,0.02]}"
+    command = ("train", *SHORT, "recipe=inception", schedule, "hydra.run.dir=run")
+    assert "recipe.layer_decay=1" in irmanet(*command, expect=1).err
+    assert not (work / "run").exists()
+    irmanet(*command, "recipe.layer_decay=1")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "kind"), [("test_vit", 2), ("test_convnext", 2), ("test_resnet", 4), ("test_efficientnet", 4)]

@@ -103,6 +103,15 @@ def test_every_schedule_keeps_the_ratios_of_the_rates(scales, schedule):
     assert [(weight / top).item() for weight in others] == pytest.approx(scales, rel=1e-4)
 
 
+def test_an_optimiser_gets_no_empty_group_beside_those_of_other_rates():
+    adapter, bias = nn.Parameter(torch.ones(1, 1)), nn.Parameter(torch.ones(1))
+    optimiser = Optimisation(0.1, 1).build([adapter, bias], special=Special({bias: 5}, set()))
+    assert [len(group["params"]) for group in optimiser.param_groups] == [1, 1]
+    optimiser.param_groups[1]["lr"] = 0.1
+    optimiser.step()
+    assert [group["lr"] for group in optimiser.param_groups] == [0.1, 0.5]
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [

@@ -102,6 +102,21 @@ class FineTuning(Method):
         self.input.require_one_picture()
         for key, phase in (("recipe.head.schedule", self.recipe.head), ("recipe.schedule", self.recipe)):
             self._optimisation(phase, _TRIAL_STEPS).check(key)
+        if self._fine_tunes(length):
+            self._check_lr_scales()
+
+    def _check_lr_scales(self) -> None:
+        """Refuse an optimiser or a schedule that works only while all layers have one rate."""
+        scales = {"layer_decay": self.recipe.layer_decay, "head.lr_scale": self.recipe.head.lr_scale}
+        if not (remedy := " ".join(f"recipe.{key}=1" for key, scale in scales.items() if scale != 1)):
+            return
+        try:
+            self._optimisation(self.recipe, _TRIAL_STEPS).check("recipe.schedule", has_scales=True)
+        except IrmanetError as error:
+            raise IrmanetError(
+                f"{error} Layers with a rate of their own make further parameter groups. "
+                f"For only two groups, add {remedy}."
+            ) from error
 
     def check_labels(self, scheme: Scheme, classes: int) -> None:
         check_sampling(self.sampling, scheme)

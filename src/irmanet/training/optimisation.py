@@ -117,8 +117,8 @@ class Optimisation:
         steps: The length of the stage.
         decay_every: Steps between two drops of the exponential schedule.
         lr_key: The config key that sets ``lr``, for messages.
-        patience: Stop after this many validations without a lower loss.
-        keep: Which weights to end on: the last step's, or those with the lowest validation loss.
+        patience: Stop after this many validations without a better ``trainer.monitor``.
+        keep: Which weights to end on: the last step's, or those with the best ``trainer.monitor``.
         ema: The decay of the moving average of the weights. 0 keeps no average.
     """
 
@@ -138,7 +138,7 @@ class Optimisation:
     ) -> Optimizer:
         """Build the optimiser of the unfrozen parameters. Biases and normalisation get no weight decay.
 
-        The first two groups have the rate ``lr``. Any others keep their ``lr_scale`` to that rate.
+        The first group has the rate ``lr``. A group with an ``lr_scale`` keeps that ratio to the first.
         """
         arguments = arguments_of(self.optimiser)
         decay = arguments.get("weight_decay", self.weight_decay)
@@ -146,6 +146,9 @@ class Optimisation:
         for weight in filter(lambda weight: weight.requires_grad, parameters):
             decays = weight.ndim > 1 and weight not in special.undecayed
             members.setdefault((special.lr_scales.get(weight, 1.0), decays), []).append(weight)
+        has_scales = len(members) > 2
+        if has_scales and not members[1.0, False]:  # As with LoRA. A user's optimiser may expect a weight.
+            del members[1.0, False]
         groups = [
             {"params": weights, "weight_decay": decay if decays else 0.0}
             | ({} if scale == 1 else {"lr": self.lr * scale, "lr_scale": scale})
@@ -154,7 +157,7 @@ class Optimisation:
         choice = {**arguments, TARGET: name_of(self.optimiser), "lr": self.lr}
         offered = {"fused": fused} if name_of(choice) == "adamw" else {}
         optimiser = OPTIMISER.build(choice, groups, weight_decay=decay, **offered)
-        if len(groups) > 2:
+        if has_scales:
             optimiser.register_step_pre_hook(_restore_ratios)
         return optimiser
 
@@ -163,18 +166,24 @@ class Optimisation:
         lengths = {"total_steps": self.steps, "T_max": self.steps, "decay_every": self.decay_every}
         return registry.build(self.schedule, optimiser, **lengths)
 
-    def check(self, schedule_key: str) -> None:
-        """Check the optimiser and the schedule by taking one step on a tiny network."""
+    def check(self, schedule_key: str, has_scales: bool = False) -> None:
+        """Check the optimiser and the schedule by taking one step on a tiny network.
+
+        Args:
+            has_scales: Whether some layers have a rate of their own, and so further parameter groups.
+        """
         if self.optimiser in list(OPTIMISER.options) and self.schedule in list(SCHEDULE.options):
             return  # Built-in options without arguments work.
-        registry, layer = replace(SCHEDULE, key=schedule_key), nn.Linear(2, 2)
+        registry = replace(SCHEDULE, key=schedule_key)
+        network = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
         if issubclass(registry.class_of(self.schedule), ReduceLROnPlateau):
             raise registry.error(self.schedule, "needs a metric, but a schedule is stepped without one.")
-        optimiser = self.build(layer.parameters())
+        scales = dict.fromkeys(network[0].parameters(), 0.5) if has_scales else {}
+        optimiser = self.build(network.parameters(), special=Special(scales, frozenset()))
         scheduler = self.scheduler(optimiser, registry)
 
         def closure() -> torch.Tensor:
-            (loss := layer(torch.ones(2)).sum()).backward()
+            (loss := network(torch.ones(2)).sum()).backward()
             return loss
 
         with OPTIMISER.trying(self.optimiser, "to take a step"):
