@@ -14,6 +14,7 @@ _UNSURE_SHARE, _UNSUPPORTED_SHARE, _UNFAMILIAR_SHARE = 0.03, 0.045, 0.01
 _MOST_CONTRADICTED = 0.1
 _USUAL_SHARE = 0.75  # Of the validation images, whose confidence is their calibrated probability.
 _AGREEMENT_POWER, _NOVELTY_POWER = 4.0, 4.0
+_LEAST_AGREEMENT = 0.6  # Away from its training images, a head's own probability says little.
 _ABOVE_CHANCE = 1.5  # Where neighbours are asked, a probability alone is flagged only this close to chance.
 UNCHECKED = "unchecked"
 FLAG_MEANINGS = {
@@ -50,6 +51,7 @@ class Limits(Settings):
         least_support: An image is also ``unsure`` if its support is below this. The support is that
             probability, times the neighbours' agreement to the ``agreement_power``.
         agreement_power: 0 if the neighbours are not asked.
+        least_agreement: Beyond ``usual_novelty``, an image is also ``unsure`` if the agreement is below this.
     """
 
     least_probability: float
@@ -58,6 +60,7 @@ class Limits(Settings):
     novelty_power: float = 0.0
     least_support: float = 0.0
     agreement_power: float = 0.0
+    least_agreement: float = 0.0
 
     @classmethod
     def of(
@@ -82,7 +85,7 @@ class Limits(Settings):
             # Weibull's quantile flags this share of new images even if the held-out images are few.
             least = np.quantile(supports, _UNSUPPORTED_SHARE, method="weibull")
             values["least_support"] = min(never_unsure, least)
-            values["agreement_power"] = _AGREEMENT_POWER
+            values |= {"agreement_power": _AGREEMENT_POWER, "least_agreement": _LEAST_AGREEMENT}
         return cls(**{name: float(value) for name, value in values.items()})
 
     def flag(
@@ -100,7 +103,8 @@ class Limits(Settings):
         if least <= 1 / classes:
             least = never_unsure.among(classes)
         support = top_probability * agreement**self.agreement_power
-        return "unsure" if top_probability < least or support < self.least_support else None
+        is_disputed = novelty > self.usual_novelty and agreement < self.least_agreement
+        return "unsure" if top_probability < least or support < self.least_support or is_disputed else None
 
     def discount(self, novelty: float, agreement: float) -> float:
         """Return the factor from an image's calibrated probability to its confidence.

@@ -91,3 +91,9 @@ def test_an_unfamiliar_image_keeps_its_label_and_probabilities_but_not_its_confi
     assert (found.label, found.probabilities) == (unchecked.label, unchecked.probabilities)
     assert found.confidence < unchecked.confidence
     assert found.runners_up[0][1] < unchecked.runners_up[0][1]
+
+
+def test_a_novel_image_needs_more_agreement_than_a_usual_one():
+    limits = Limits.of(np.linspace(0.01, 1, 100), np.linspace(0, 1, 100), 50, agreements=np.ones(100))
+    assert [limits.flag(1, novelty, 50, agreement=0.55) for novelty in (0.5, 0.9)] == [None, "unsure"]
+    assert limits.flag(1, 0.9, 50, agreement=0.7) is None

@@ -114,7 +114,8 @@ class Ensemble:
         means = {name: fmean(one[name] for one in shares) for name in Limits.model_fields}
         if not all(one.agreement_power for one in limits):
             least = fmean(one.least_probability for one in limits if not one.agreement_power)
-            means |= {"least_probability": least, "least_support": 0.0, "agreement_power": 0.0}
+            means |= dict.fromkeys(("least_support", "agreement_power", "least_agreement"), 0.0)
+            means["least_probability"] = least
         return Limits(**means)
 
     @property
