@@ -48,7 +48,8 @@ FOREST = (
 )
 DISCRIMINANT = (
     *("data.images=48", "model=discriminant", "model.name=test_resnet", "model.pretrained=false"),
-    *("model.taps=[2,3]", "model.field=null", "input=views", "input.size=48", "decode=least_error"),
+    *("model.taps=[2,3]", "input=views", "input.size=48", "decode=least_error"),
+    *("model.variants=0", "model.upright=false"),
 )
 # The whole recipe: the exposed field with its variants, turns and negatives, folds and the refit.
 BEST = (

@@ -7,3 +7,4 @@ patient: null # The column that names patients, or none. null finds it, or else 
 patient_pattern: null # A regular expression whose first group, in an image's path, is the patient.
 encoding: null # The table's encoding, such as cp1250. null guesses it.
 skip_unreadable: false
+unlabelled: null # A folder or a table of images without labels, which experiment=best adapts to.

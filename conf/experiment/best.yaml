@@ -1,11 +1,9 @@
 # @package _global_
-# The recipe that errs least, at home and at other hospitals. docs/reference/best-recipe.md explains it.
+# The recipe for few labels and for other hospitals. docs/reference/best-recipe.md explains it.
 defaults:
   - override /model: discriminant
-  - override /input: two_views
 
 decode: least_error
-prior: training
 
 split:
   folds: 10

@@ -14,6 +14,7 @@ from PIL import Image
 from irmanet import Annotator
 from irmanet.core.files import read_csv, write_csv
 from irmanet.errors import IrmanetError
+from irmanet.models.annotator.storage import FORMAT
 from tests.harness import DISCRIMINANT, METHODS, free_port, metrics_of, server
 
 
@@ -49,7 +50,9 @@ def test_onnx_runtime_agrees(work, irmanet, trained, demo_table, method):
         ["probabilities"], {"inputs": Annotator.load(trained(method)).inputs(images).cpu().numpy()}
     )
     classes = np.array(json.loads(session.get_modelmeta().custom_metadata_map["classes"]))
-    assert_repeats(classes[probabilities.argmax(1)], probabilities.max(1), expected)
+    assert list(classes[probabilities.argmax(1)]) == [row["prediction"] for row in expected]
+    written = [list(row.values())[1:] for row in read_csv(trained(method) / "probabilities.csv")]
+    assert probabilities == pytest.approx(np.array(written, float), abs=1e-4)
     assert "preprocessing stays outside" in (work / "model.onnx.txt").read_text()
     assert b"site-packages" not in (work / "model.onnx").read_bytes()
 
@@ -79,7 +82,7 @@ def test_mlflow_serves_the_logged_model_for_posted_files(trained, demo_table):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(format=4), "has format 4"),
+        (lambda d: d.update(format=FORMAT + 1), f"has format {FORMAT + 1}"),
         (lambda d: d["constants"].pop("prepare.filters"), "damaged"),
         (lambda d: d["constants"]["prepare.filters"].update(clahe_tiles="many"), "damaged"),
         (lambda d: d["head"].update(kind="os.system"), "unknown kind"),
@@ -184,7 +187,7 @@ def test_any_column_of_a_table_without_a_split_can_be_learnt(work, irmanet, arch
     write_csv(archive, ["Image", "Body Region", "Patient"], rows)
     irmanet(
         "train",
-        *DISCRIMINANT[1:-1],  # Without its decoding, which needs IRMA codes.
+        *(override for override in DISCRIMINANT[1:] if not override.startswith("decode")),
         "data=table",
         f"data.file={archive}",
         "scheme=column",

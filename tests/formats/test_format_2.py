@@ -17,7 +17,7 @@ from irmanet.data.readers.images import read_working_copy
 from irmanet.launch.hydra.composing import compose_launch
 from irmanet.runs.folder import Run
 from tests.formats.comparing import assert_ends_as_it_would_have, assert_same_rows
-from tests.formats.write_fixtures import BEST, DEMO, STOPPED_PREDICT
+from tests.formats.write_fixtures import DEMO, ONE_LAYER_NETWORK, STOPPED_PREDICT
 from tests.harness import metrics_of, state_of
 from tests.models.annotator.test_constants import retune_defaults
 
@@ -112,11 +112,12 @@ def test_a_stopped_run_goes_on_at_its_step(irmanet, stored, steps):
     assert_ends_as_it_would_have(run)
 
 
-def test_a_killed_run_of_the_best_recipe_computes_no_stage_again(irmanet, stored):
+def test_a_killed_run_of_the_earlier_best_recipe_finishes_with_todays(irmanet, stored):
     run = Path("outputs/stopped/best")
     irmanet("resume", run, *TRUST)
-    assert not list(Path("outputs/cache").glob("stages-*/*.safetensors"))
-    assert_ends_as_it_would_have(run)
+    assert state_of(run)["status"] == "FINISHED"
+    assert Annotator.load(run, trust=["torch"]).describe()["embed"]["kind"] == "whitened_features"
+    assert metrics_of(run)["test/accuracy"] > metrics_of(run)["test/majority_accuracy"]
 
 
 def test_stopped_tuning_finishes_its_trial_and_starts_the_one_that_is_left(irmanet, stored, steps):
@@ -142,6 +143,6 @@ def test_a_stopped_predict_ends_and_keeps_the_results_that_still_hold(irmanet, s
 
 def test_a_job_keeps_its_fingerprint_and_its_config_lacks_no_key(stored):
     """This fails when a key is added to conf/ without a line in the config's migration."""
-    (job,) = compose_launch([DEMO, *BEST], multirun=False).jobs
-    assert job.config.fingerprint() == state_of(RUN)["job"]
-    assert Run(RUN).config == job.config
+    (job,) = compose_launch([DEMO, *ONE_LAYER_NETWORK], multirun=False).jobs
+    assert job.config.fingerprint() == state_of(run := Path("outputs/stopped/run"))["job"]
+    assert Run(run).config == job.config.changed({"input.working_size": 512})

@@ -76,3 +76,19 @@ def test_the_exported_graph_corrects_too(run, images, irmanet, work):
     )
     expected = [list(one.probabilities.values()) for one in model.predict(given)]
     assert probabilities == pytest.approx(np.array(expected), abs=1e-3)
+
+
+def test_a_deep_and_large_input_is_predicted_as_it_was_tested(work, irmanet):
+    rng = np.random.default_rng(0)
+    for number in range(16):
+        coarse = rng.integers(1000, 1100, (10, 8), dtype=np.uint16)
+        (folder := work / "images" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(coarse.repeat(64, 0).repeat(64, 1)).save(folder / f"{number}.png")
+    deep = ("input.bits=16", "input.working_size=600", "split.folds=1", "model.variants=0")
+    irmanet("train", *BEST[1:], *deep, "data=folder", "data.root=images", "hydra.run.dir=run")
+    rows, model = read_csv(work / "run/probabilities.csv"), Annotator.load("run")
+    found = model.predict(work / "images" / row["image_id"] for row in rows)
+    assert model.resolutions[0][:2] == (600, 16)
+    assert [one.probabilities["a"] for one in found] == pytest.approx(
+        [float(r["p_a"]) for r in rows], abs=1e-4
+    )

@@ -83,9 +83,8 @@ def test_test_images_and_their_labels_decide_nothing(work, irmanet, archive, tra
         ("network", 1, ["features"]),
         ("autoencoder", 1, ["autoencoder"]),
         ("forest", 1, ["components", "vocabulary"]),
-        ("discriminant", 3, ["features"] * 6),  # Each view, also mirrored.
-        # Each whole view and the field, also mirrored; two variants; and the field in eight alterations.
-        ("best", 2, ["features"] * 16),
+        ("discriminant", 0, ["features"] * 2),  # The images, and their mirror images.
+        ("best", 0, ["features"] * 4),  # And two variants.
     ],
     ids=METHODS,
 )

@@ -16,7 +16,7 @@ def test_refitting_trains_on_all_and_validates_on_what_each_fold_held_out(work, 
     assert len({row["image_id"] for row in read_csv(work / "run/validation.csv")}) == 36
     assert Annotator.load(work / "run").limits is not None
     assert "no common validation" in irmanet("report", "run", trained("forest")).out
-    assert len(list(work.glob("outputs/cache/stages*/features*"))) == 6  # Three views, and their mirrors.
+    assert len(list(work.glob("outputs/cache/stages*/features*"))) == 2  # The images, and their mirrors.
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter
 
 from irmanet import ops
-from irmanet.models.inputs.field import ViewsAndField, variants
+from irmanet.models.inputs.field import SquareFields, ViewsAndField, variants
 
 
 def plate(top, left, height, width, border, size=256):
@@ -56,6 +56,20 @@ def test_the_fields_contrast_is_set_inside_it_and_its_shape_is_kept():
     assert (field + negative)[:, 50:78].float().sub(255).abs().max() <= 1
 
 
+@pytest.mark.parametrize("layer", [{"name": "original"}, {"name": "clahe", "strength": 0.01}])
+def test_the_field_input_drops_the_border_and_is_differentiable(layer):
+    prepare, image = (
+        SquareFields([layer], ["squash"], 64),
+        ops.to_bytes(plate(40, 90, 180, 70, border=1.0))[0],
+    )
+    field = prepare([image])
+    assert (field == 255).float().mean() < 0.4 < (image == 255).float().mean()
+    layers = ops.to_unit(prepare.layers[0].apply(image[None])).requires_grad_()
+    unrounded = prepare.unrounded(layers, image)
+    assert unrounded.requires_grad
+    assert torch.equal(ops.to_bytes(unrounded), field)
+
+
 @pytest.mark.parametrize("shape", [(16, 16), (16, 512), (300, 200)])
 def test_a_blank_image_has_a_field_too(shape):
     blank = torch.full((1, *shape), 77, dtype=torch.uint8)
@@ -63,7 +77,7 @@ def test_a_blank_image_has_a_field_too(shape):
 
 
 def test_variants_follow_their_seed_alone():
-    fields = ViewsAndField([], [], 64, False)([ops.to_bytes(plate(30, 90, 200, 60, 0.0))[0]] * 4)
+    fields = plate(30, 90, 200, 60, 0.0).expand(4, -1, -1, -1)
     first, again, other = (variants(fields, torch.Generator().manual_seed(seed)) for seed in (0, 0, 1))
     assert torch.equal(first, again)
     assert not torch.equal(first, other)

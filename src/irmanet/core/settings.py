@@ -18,7 +18,7 @@ HARDWARE_KEYS = (
     "trainer.precision",
     "trainer.compile",
 )
-LOCATION_KEYS = ("data.root", "data.file", "features.file", "model.init")
+LOCATION_KEYS = ("data.root", "data.file", "data.unlabelled", "features.file", "model.init")
 READ_REDUCED = "read_reduced"
 # Where and how a job runs, as opposed to what it computes.
 CIRCUMSTANCES = (

@@ -28,13 +28,16 @@ class SeenImages:
         salt: Random for each run, so that two runs' files do not show who is in both.
         images: Each image's signature, by name.
         patients: The salted hashes of the patient ids.
-        inherited: The ``SeenImages`` of the runs whose weights this run started from.
+        inherited: The ``SeenImages`` of the runs whose weights this run started from, and of the
+            images that it was adapted on.
+        unlabelled: Whether the model was only adapted on these images, without their labels.
     """
 
     salt: bytes
     images: dict[str, Signature]
     patients: frozenset[str]
     inherited: Sequence["SeenImages"] = ()
+    unlabelled: bool = False
 
     @classmethod
     def of(cls, records: Sequence[Record], sources: Iterable["SeenImages"] = ()) -> Self:
@@ -44,6 +47,10 @@ class SeenImages:
         runs = (run for source in sources for run in (source, *source.inherited))
         inherited = {run.salt: replace(run, inherited=()) for run in runs}
         return cls(salt, images, patients, list(inherited.values()))
+
+    @classmethod
+    def of_unlabelled(cls, records: Sequence[Record]) -> Self:
+        return replace(cls.of(records), unlabelled=True)
 
     def save(self, folder: Path) -> None:
         images = (image for run in (self, *self.inherited) for image in run.images.values())
@@ -57,7 +64,8 @@ class SeenImages:
             name: [content, bits and bits.hex(), bool(has_map)]
             for name, (content, bits, has_map) in self.images.items()
         }
-        return {"salt": self.salt.hex(), "patients": sorted(self.patients), "images": images}
+        stored = {"salt": self.salt.hex(), "patients": sorted(self.patients), "images": images}
+        return stored | ({"unlabelled": True} if self.unlabelled else {})
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
@@ -73,12 +81,15 @@ class SeenImages:
             for name, (content, bits, *has_map) in stored["images"].items()
         }
         inherited = [cls._restored(source, maps) for source in stored.get("inherited", ())]
-        return cls(bytes.fromhex(stored["salt"]), images, frozenset(stored["patients"]), inherited)
+        salt, patients = bytes.fromhex(stored["salt"]), frozenset(stored["patients"])
+        return cls(salt, images, patients, inherited, stored.get("unlabelled", False))
 
-    def among(self, records: Sequence[Record], by_patient: bool = True) -> list[LeftOut]:
-        """The records whose image, or whose patient, the model was trained on."""
+    def among(
+        self, records: Sequence[Record], by_patient: bool = True, unlabelled: bool = False
+    ) -> list[LeftOut]:
+        """The records whose image or patient the model was trained on or, if ``unlabelled``, adapted on."""
         found: dict[str, LeftOut] = {}
-        for seen in (*self.inherited, self):
+        for seen in (one for one in (*self.inherited, self) if one.unlabelled == unlabelled):
             for record, twin in zip(records, seen._twins(records), strict=True):
                 if twin is not None:
                     found[record.id] = LeftOut(record, f"the model was trained on it, as {twin}", leaks=True)

@@ -21,6 +21,10 @@ _DRAWING_VERSION = 1
 
 
 class _Source(Settings):
+    """``unlabelled`` is a folder or a table of further images to adapt to."""
+
+    unlabelled: Location | None = None
+
     @property
     def finds_patients(self) -> bool:
         """Whether DICOM headers name the patients where no column does."""

@@ -7,6 +7,7 @@ import sys
 import time
 import traceback
 from contextlib import nullcontext
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from irmanet.core.nodes import nodes
 from irmanet.core.plugins.instantiate import importing_from, packages_named
 from irmanet.core.signals import Interrupted, stop_request, stop_with_parent
 from irmanet.core.terminal import log
+from irmanet.data.seen import SeenImages
+from irmanet.data.unlabelled import read_unlabelled
 from irmanet.errors import NO_USE_RESUMING, IrmanetError, explain, out_of_memory
 from irmanet.evaluation.evaluator import SplitScores
 from irmanet.evaluation.plots import draw_range_test
@@ -28,6 +31,7 @@ from irmanet.launch.worker import LAUNCHER_MIRRORS
 from irmanet.methods.learning_rate import lr_metrics
 from irmanet.methods.method import Fitted
 from irmanet.models.annotator import Annotator
+from irmanet.models.discriminant.adaptation import KEPT
 from irmanet.models.inputs.cache import InputCache
 from irmanet.runs.config import RunConfig
 from irmanet.runs.evaluation import write_scores
@@ -138,7 +142,10 @@ def _train(run: Run, config: RunConfig, data: RunData, tracker: Tracker) -> None
     runner = StageRunner(
         run.stage_paths, config.cache_root, config.trainer, tracker.publish_curves, pruning=_pruning(run)
     )
-    plan = config.training_plan(dataset)
+    unlabelled = read_unlabelled(
+        config.data, dataset, config.scheme, splits, config.cache_root, config.read_reduced
+    )
+    plan = replace(config.training_plan(dataset), unlabelled=unlabelled)
     if config.continues:
         earlier = run.path / File.START
         trained = Annotator.load(earlier, "cpu", trust=packages_named(config.as_dict()))
@@ -148,7 +155,8 @@ def _train(run: Run, config: RunConfig, data: RunData, tracker: Tracker) -> None
         fitted, scores = plan.run_folds(splits, cache, runner)
     stop_request.raise_if_stopped()  # Python drops an exception that is raised in a finaliser.
     write_split(run.path, dataset, scores.split)
-    write_seen(run.path, dataset, scores.split, seen_before(config.method.network))
+    adapted_on = [SeenImages.of_unlabelled(unlabelled)] if fitted.metrics.get(KEPT) else []
+    write_seen(run.path, dataset, scores.split, [*seen_before(config.method.network), *adapted_on])
     _write_results(run, config, fitted, scores)
 
 

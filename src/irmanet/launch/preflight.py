@@ -6,6 +6,7 @@ from irmanet.core.files import read_json
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.terminal import log
 from irmanet.data.dataset import DataSet, ready_to_train
+from irmanet.data.unlabelled import list_unlabelled
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import Terms
 from irmanet.launch.initial_weights import require_unseen
@@ -45,6 +46,8 @@ class Preflight:
                 stages = config.method.trained_stages(config.trainer)
                 ema = bool(config.effective().get("recipe.ema"))
                 check_extensions(config.trainer, stages, is_new=not (run or config.continues), ema=ema)
+        if not has_model:
+            list_unlabelled(config.data)
         data = self.reader.data_of(run, config) if run else self._new_data(config)
         config.method.check(data.dataset, config.trainer, config.trainer.memory if self._runs_here else None)
         _check_labels(config, data)

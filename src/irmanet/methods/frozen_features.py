@@ -1,13 +1,12 @@
-"""A frozen backbone's features, of whole images and of exposed fields.
+"""A frozen backbone's features.
 
-Stages share them between schemes and folds. Field features are also cached image by image, which shares
-them between data sets, and with ``audit`` and ``suggest``.
+Stages share them between schemes and folds. Those of ``model=discriminant`` are also cached image by image,
+which shares them between data sets, and with ``audit`` and ``suggest``.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -19,174 +18,142 @@ from irmanet.core.tensor_files import Tensors, tensors_digest
 from irmanet.core.terminal import progress
 from irmanet.data.image_store import Entry, ImageStore
 from irmanet.models.backbone import Backbone
+from irmanet.models.discriminant.embedding import features_of, width_of
+from irmanet.models.discriminant.upright import inverted
 from irmanet.models.inference import infer
-from irmanet.models.inputs.cache import ImageInputs, InputCache
-from irmanet.models.inputs.field import ViewsAndField, variants
-from irmanet.ops import true_float32
+from irmanet.models.inputs.cache import ImageInputs
+from irmanet.models.inputs.field import variants
+from irmanet.models.inputs.prepare import SquareImages
+from irmanet.ops import to_unit, true_float32
 from irmanet.training.stages import Stage, StageRunner
 
 _IMAGES_A_STAGE = 1024  # A few minutes on a CPU, which is the most that a kill should lose.
-_VARIANTS_AT_ONCE = 32
 
-_VERSION = 1  # Part of the field features' keys: raise it when they would come out differently.
+_VERSION = 2  # Part of the cached features' keys: raise it when they would come out differently.
 _CPU_BATCH, _GPU_BATCH = 5, 64  # On a CPU, a small batch's feature maps stay in the processor's cache.
 _REQUESTS_AT_ONCE = 320  # A multiple of both, so that few batches are padded.
 
 
-def frozen_features(
-    runner: StageRunner, backbone: Backbone, images: np.ndarray, key: object, mirror: np.ndarray | None = None
-) -> Tensor:
-    """Compute the features of all images or, if given, of the mirror images at the positions ``mirror``.
-
-    Args:
-        key: What identifies the backbone and the images.
-    """
+def frozen_features(runner: StageRunner, backbone: Backbone, images: np.ndarray, key: object) -> Tensor:
+    """Compute the features of all images. ``key`` identifies the backbone and the images."""
 
     def compute(part: np.ndarray, task: str) -> Tensor:
-        if mirror is None:  # A slice is no copy, which for large images would take gigabytes.
-            return infer(backbone, images[part[0] : part[-1] + 1], runner.device, task)
-        return infer(backbone, np.ascontiguousarray(images[part][..., ::-1]), runner.device, task)
+        # A slice is no copy, which for large images would take gigabytes.
+        return infer(backbone, images[part[0] : part[-1] + 1], runner.device, task)
 
-    positions = np.arange(len(images)) if mirror is None else mirror
-    return _in_stages(runner, backbone.width, positions, compute, key, mirror is None)
+    return _in_stages(runner, backbone.width, len(images), compute, key, True)  # As in stored stages' keys.
 
 
 def _in_stages(
     runner: StageRunner,
     width: int,
-    positions: np.ndarray,
+    count: int,
     compute: Callable[[np.ndarray, str], Tensor],
     *key: object,
 ) -> Tensor:
-    """Run ``compute`` on parts of the positions, each as a shared stage. ``key`` identifies the features."""
+    """Run ``compute`` on ``count`` positions, in shared stages. ``key`` identifies the features."""
 
     def work(part: np.ndarray, task: str) -> Tensors:
         return {"vectors": compute(part, task)}
 
-    features = torch.empty(len(positions), width)
-    for start in range(0, len(positions), _IMAGES_A_STAGE):
-        part = positions[start : start + _IMAGES_A_STAGE]
+    features = torch.empty(count, width)
+    for start in range(0, count, _IMAGES_A_STAGE):
+        part = np.arange(start, min(count, start + _IMAGES_A_STAGE))
         stage = Stage("features", [*key, part.tolist()], shared=True)
-        task = f"frozen features {start + 1}-{start + len(part)} of {len(positions)}"
+        task = f"frozen features {start + 1}-{start + len(part)} of {count}"
         features[start : start + len(part)] = runner.compute(stage, partial(work, part, task))["vectors"]
     return features
 
 
-def backbone_key(backbone: Backbone) -> list[object]:
-    return [backbone.arguments, tensors_digest(backbone.state_dict())]
-
-
-class FieldView(NamedTuple):
-    """How the backbone is shown an image's exposed field.
+class View(NamedTuple):
+    """How the backbone is shown an image's input.
 
     Attributes:
         content: The digest of the image's working copy.
-        size: The field's side in pixels.
+        size: The side in pixels.
         alteration: A rotation or inversion, by its number in ``ALTERATIONS``.
+        variant: The number of a random variant, from 1.
     """
 
     content: str
     size: int
     alteration: int = 0
     mirror: bool = False
+    variant: int = 0
 
 
-class FieldFeatures:
-    """Computes field features, and keeps each in the image store under all that shaped it.
+class ImageFeatures:
+    """Computes the features of ``model=discriminant``, and keeps each in the image store.
 
-    Args:
-        key: The result of ``backbone_key``.
+    Attributes:
+        key: Identifies the input and the backbone.
     """
 
-    def __init__(self, store: ImageStore, backbone: Backbone, key: object, device: torch.device) -> None:
-        self.backbone, self.key, self._store, self._device = backbone, key, store, device
-        self.prepare = ViewsAndField([], [], backbone.size, negatives=True)
-        self._inputs = ImageInputs(store, self.prepare, device)
-        self._folder = f"features-{fingerprint(_VERSION, self._inputs.key, key)}"
+    def __init__(
+        self, store: ImageStore, prepare: SquareImages, backbone: Backbone, device: torch.device
+    ) -> None:
+        self.prepare, self.backbone, self._store, self._device = prepare, backbone, store, device
+        self._inputs = ImageInputs(store, prepare, device)
+        self.key = fingerprint(
+            _VERSION, self._inputs.key, backbone.arguments, tensors_digest(backbone.state_dict())
+        )
+        self.width, self.padded = len(prepare.layers) * width_of(backbone), "constant" in prepare.paddings
 
-    def of(self, views: Sequence[FieldView], task: str, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Return a row of features for each view. They are computed and cached in float32."""
-        features = torch.empty(len(views), self.backbone.field_width, dtype=dtype)
+    def of(
+        self, views: Sequence[View], task: str, dtype: torch.dtype = torch.float32, last: int | None = None
+    ) -> Tensor:
+        """Return each view's features, or only their ``last`` values. They are cached whole, in float32."""
+        features = torch.empty(len(views), last or self.width, dtype=dtype)
         with progress(task, len(views)) as bar:
             for start in range(0, len(views), _REQUESTS_AT_ONCE):
                 part = views[start : start + _REQUESTS_AT_ONCE]
-                rows = bytearray().join(self._store.cached(part, self._entry, self._compute))
-                features[start:][: len(part)] = torch.frombuffer(rows, dtype=torch.float32).view(
-                    len(part), -1
-                )
+                stored = bytearray().join(self._store.cached(part, self._entry, self._compute))
+                rows = torch.frombuffer(stored, dtype=torch.float32).view(len(part), -1)
+                features[start:][: len(part)] = rows[:, -features.shape[1] :]
                 bar.update(len(part))
         return features
 
-    def fields(self, contents: Sequence[str]) -> Tensor:
-        """Return ``(B, 2, S, S)`` bytes: each image's field, and the field of the inverted image."""
-        return self._inputs.of(contents).unflatten(1, (2, self.prepare.size, self.prepare.size))
+    def in_stages(self, runner: StageRunner, views: Sequence[View], task: str) -> Tensor:
+        """Like ``of``, but also stored as shared stages, which each fold reads from a few files."""
+        return _in_stages(
+            runner,
+            self.width,
+            len(views),
+            lambda part, stage: self.of([views[at] for at in part], f"{task}: {stage}"),
+            self.key,
+            fingerprint(views),
+        )
 
-    def embed(self, fields: Sequence[Tensor], size: int) -> Iterator[Tensor]:
-        """Yield the features of each ``(1, S, S)`` field, without caching them.
+    def _entry(self, view: View) -> Entry:
+        return f"features-{self.key}", "-".join([view.content, *(str(int(value)) for value in view[1:])])
+
+    def _compute(self, views: Sequence[View]) -> Iterator[bytes]:
+        """Yield each view's features.
 
         Kernels may round differently for another batch size, so the last batch is padded. An image's
         features then do not depend on what was cached already.
         """
         self.backbone.to(self._device).eval()
         count = _CPU_BATCH if self._device.type == "cpu" else _GPU_BATCH
-        for start in range(0, len(fields), count):
-            batch = fields[start : start + count]
-            padded = torch.stack([*batch, *[torch.zeros_like(batch[0])] * (count - len(batch))])
-            with torch.no_grad(), true_float32():
-                rows = self.backbone.field_features(padded.to(self._device), size).cpu()
-            yield from rows[: len(batch)]
+        contents, prepare = list(dict.fromkeys(view.content for view in views)), self.prepare
+        levels = self._inputs.of(contents).view(torch.uint8 if prepare.resolution.bits == 8 else torch.uint16)
+        inputs = dict(zip(contents, levels.unflatten(1, (-1, prepare.size, prepare.size)), strict=True))
 
-    def _entry(self, view: FieldView) -> Entry:
-        return self._folder, f"{view.content}-{view.size}-{view.alteration}{'-mirrored' * view.mirror}"
+        def embed(size: int) -> Iterator[Tensor]:
+            shown = (self._shown(inputs[view.content], view) for view in views if view.size == size)
+            while batch := list(islice(shown, count)):
+                padded = torch.stack([*batch, *[torch.zeros_like(batch[0])] * (count - len(batch))])
+                with torch.no_grad(), true_float32():
+                    rows = features_of(self.backbone, padded.to(self._device), size).cpu()
+                yield from rows[: len(batch)]
 
-    def _compute(self, views: Sequence[FieldView]) -> Iterator[bytes]:
-        contents = list(dict.fromkeys(view.content for view in views))
-        fields = dict(zip(contents, self.fields(contents), strict=True))
-        by_size = defaultdict(list)
-        for view in views:
-            inverted, rotations = divmod(view.alteration, 4)
-            field = fields[view.content][inverted, None].rot90(rotations, (1, 2))
-            by_size[view.size].append(field.flip(-1) if view.mirror else field)
-        rows = {size: self.embed(altered, size) for size, altered in by_size.items()}
-        return (next(rows[view.size]).numpy().tobytes() for view in views)
+        by_size = {size: embed(size) for size in {view.size for view in views}}
+        return (next(by_size[view.size]).numpy().tobytes() for view in views)
 
-
-@dataclass(frozen=True)
-class FieldStages:
-    """The field features of a data set's records, in stages that all folds, schemes and seeds share."""
-
-    cache: InputCache
-    runner: StageRunner
-    features: FieldFeatures
-
-    def of(self, size: int, positions: np.ndarray, alteration: int = 0, mirror: bool = False) -> Tensor:
-        def compute(part: np.ndarray, task: str) -> Tensor:
-            views = [FieldView(content, size, alteration, mirror) for content in self.cache.contents(part)]
-            return self.features.of(views, task)
-
-        change = ["altered", alteration] if alteration else ["plain", mirror]
-        return self._stages(size, positions, compute, change)
-
-    def varied(self, size: int, positions: np.ndarray, mirror: np.ndarray, number: int) -> Tensor:
-        """Embed each field's ``number``-th random variant, mirrored if its position is in ``mirror``."""
-
-        def compute(part: np.ndarray, task: str) -> Tensor:
-            fields = self.features.fields(self.cache.contents(part))[:, :1].contiguous()
-            flipped = torch.from_numpy(np.isin(part, mirror))
-            fields[flipped] = fields[flipped].flip(-1)
-            random = torch.Generator().manual_seed(derive_seed("variants", number, int(part[0])))
-            varied = [field for batch in fields.split(_VARIANTS_AT_ONCE) for field in variants(batch, random)]
-            features = torch.empty(len(part), self.features.backbone.field_width)
-            with progress(task, len(part)) as bar:
-                for at, row in enumerate(self.features.embed(varied, size)):
-                    features[at] = row
-                    bar.update()
-            return features
-
-        return self._stages(size, positions, compute, ["varied", number, mirror.tolist()])
-
-    def _stages(
-        self, size: int, positions: np.ndarray, compute: Callable[[np.ndarray, str], Tensor], change: object
-    ) -> Tensor:
-        key = self.cache.key(self.features.prepare), self.features.key, size, change
-        return _in_stages(self.runner, self.features.backbone.field_width, positions, compute, *key)
+    def _shown(self, channels: Tensor, view: View) -> Tensor:
+        images = to_unit(channels)[:, None]
+        images = images.flip(-1) if view.mirror else images
+        if view.variant:
+            images = variants(images, torch.Generator().manual_seed(derive_seed(view.content, view.variant)))
+        is_inverted, rotations = divmod(view.alteration, 4)
+        return (inverted(images, self.padded) if is_inverted else images)[:, 0].rot90(rotations, (1, 2))

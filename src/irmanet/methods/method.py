@@ -15,6 +15,7 @@ from irmanet.core.seeding import seed_generators
 from irmanet.core.settings import Settings
 from irmanet.core.tensor_files import Tensors
 from irmanet.data.dataset import DataSet
+from irmanet.data.records import Record
 from irmanet.irma import Scheme
 from irmanet.irma.error import image_error
 from irmanet.irma.schemes import lineages
@@ -47,6 +48,7 @@ class Fitted:
             1 after plain training, and 0 after balanced training.
         novelty: A novelty detector that overrides the default, which is fitted to the training embeddings.
         range_test: The test that chose the learning rate, if one did.
+        metrics: What the method has to report besides the scores.
     """
 
     annotator: Annotator
@@ -56,6 +58,7 @@ class Fitted:
     prior_power: float = 1.0
     novelty: Novelty | None = None
     range_test: RangeTest | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class TrainingTask:
         uniform: Whether validation weighs all classes equally.
         start: A finished model to train further.
         scored: Positions of the held-out records that this model will be scored on.
+        patients: Each record's patient, or its picture's digest if it has none.
+        unlabelled: Images to adapt to. None is related to a test or validation image.
     """
 
     cache: InputCache
@@ -88,6 +93,8 @@ class TrainingTask:
     seed: int
     scored: np.ndarray
     start: Fitted | None = None
+    patients: Sequence[str] = ()
+    unlabelled: Sequence[Record] = ()
 
     @property
     def split_key(self) -> str:
@@ -188,6 +195,7 @@ class Method(Settings):
 
     # The stages that last as long as `Length` says; none in a method that trains no network.
     main_stages: ClassVar[tuple[str, ...]] = ()
+    adapts: ClassVar[bool] = False  # Whether it learns from `data.unlabelled`.
 
     @property
     def feature_file(self) -> Path | None:

@@ -11,6 +11,7 @@ import torch
 
 from irmanet.core.tensor_files import Tensors
 from irmanet.data.dataset import DataSet
+from irmanet.data.records import Record
 from irmanet.data.splits import Split
 from irmanet.evaluation.evaluator import Evaluator, HeldOut, Prior, SplitScores
 from irmanet.evaluation.metrics import as_macro_means, require_positive_class
@@ -38,6 +39,7 @@ class TrainingPlan:
 
     Attributes:
         refit: Whether the folds serve only to calibrate a final model, trained on all their images.
+        unlabelled: Images to adapt to.
     """
 
     method: Method
@@ -50,6 +52,7 @@ class TrainingPlan:
     length: Length
     seed: int
     read_reduced: bool
+    unlabelled: Sequence[Record] = ()
 
     def classes(self, split: Split) -> list[str]:
         """The classes of a split's training images, and of their mirror images if those are trained on."""
@@ -97,7 +100,7 @@ class TrainingPlan:
         held_out = pooled or evaluator.held_out()
         evaluator.calibrate(held_out, self.prior, fitted.prior_power)
         scores = _ready_to_test(fitted, evaluator, held_out, cache, runner).scores(pooled)
-        return fitted, replace(scores, metrics=scores.metrics | self._logged(runner))
+        return fitted, replace(scores, metrics=scores.metrics | fitted.metrics | self._logged(runner))
 
     def _logged(self, runner: StageRunner) -> dict[str, float]:
         return logged_metrics(runner.paths.curves, self.method.trained_stages(self.length), runner.prefix)
@@ -126,6 +129,8 @@ class TrainingPlan:
             seed=self.seed,
             start=start,
             scored=np.union1d(split.val, split.test) if tested else split.val,
+            patients=[record.patient or str(record.content) for record in self.dataset.records],
+            unlabelled=self.unlabelled,
         )
         fitted = self.method.fit(task, runner)
         annotator, embeddings = fitted.annotator, fitted.embeddings
@@ -158,6 +163,8 @@ class TrainingPlan:
         shaped_by = [split.val.tolist(), self.length, self.seed, _FOLD_VERSION]
         if positive := positive_class(self.scheme, self.classes(split)):
             shaped_by.append(positive)  # A fold whose stored metrics are macro means is scored again.
+        if self.unlabelled:
+            shaped_by.append([record.content for record in self.unlabelled])
         stored = runner.compute(Stage("metrics", shaped_by), work)
         if self.method.main_stages:
             gc.collect()  # Lightning's reference cycles still hold the fold's networks.
@@ -187,10 +194,10 @@ def _ready_to_test(
 ) -> Evaluator:
     """Choose the calibrated model's precision, and embed the test images in it, as ``predict`` will."""
     annotator, test, embeddings = fitted.annotator, evaluator.split.test, evaluator.embeddings
-    annotator.bfloat16 = False
+    annotator.allow_bfloat16 = False
     if runner.settings.precision != "32-true":
         choose_precision(annotator, held_out, cache, runner.device)
-    if len(test) and annotator.bfloat16:
+    if len(test) and annotator.allow_bfloat16:
         embeddings[test] = embed_as_predicted(annotator, cache, test, runner.device)
     elif len(test) and fitted.embeddings is None:
         rows = cache.rows(annotator.prepare)

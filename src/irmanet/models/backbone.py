@@ -131,7 +131,7 @@ class Backbone(nn.Module):
             images = images[..., cut:-cut, cut:-cut]
         return self._pooled_maps(self.normalised(images))
 
-    def field_features(self, images: Tensor, size: int) -> Tensor:
+    def field_features(self, images: Tensor, size: int, every_tap: bool = False) -> Tensor:
         """Return the field features: the last tap's pooled map, and then the final embedding.
 
         These depend least on how an image was acquired. A transformer's final embedding is its class token.
@@ -139,13 +139,15 @@ class Backbone(nn.Module):
 
         Args:
             size: The side that the network sees, if it is below ``self.size`` and the network takes any size.
+            every_tap: Whether the pooled maps of the earlier taps come first.
         """
         normalised = self.normalised_field(images, size)
         if not self.taps:
             return self._pooled_maps(normalised)
-        last, (tapped,) = self.network.forward_intermediates(normalised, indices=[max(self.taps)], norm=True)
+        taps = sorted(self.taps) if every_tap else [max(self.taps)]
+        last, maps = self.network.forward_intermediates(normalised, indices=taps, norm=True)
         final = self.network.forward_head(last, pre_logits=True)
-        return torch.cat([pool_on_grid(tapped, self.grid), final], dim=1)
+        return torch.cat([*(pool_on_grid(one, self.grid) for one in maps), final], dim=1)
 
     @property
     def final_width(self) -> int:

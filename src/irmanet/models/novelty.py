@@ -47,12 +47,6 @@ class Novelty(nn.Module):
         sample = embeddings[_evenly(positions, _MOST_ROWS)]
         return Novelty(sample.shape[1], _rank(sample, _NOVELTY_RANK))._fit(sample)
 
-    @staticmethod
-    def of_endings(endings: Tensor, width: int, headroom: float) -> "Novelty":
-        """Fit to ``endings``, the last values of embeddings that have ``width`` values and length one."""
-        sample = F.normalize(_evenly(endings, _MOST_ROWS))
-        return Novelty(width, _rank(sample, _NOVELTY_RANK), sample.shape[1], headroom)._fit(sample)
-
     def forward(self, embeddings: Tensor) -> Tensor:
         return _residual(self._compared(embeddings) - self.mean, self.basis) / self.length
 
@@ -131,7 +125,7 @@ class Neighbours(Novelty):
         Args:
             targets: Each row's class number or ``NO_CLASS``. With several labels, there are no anchors.
         """
-        rows, groups = torch.from_numpy(positions), _groups_of(scheme, classes)
+        rows, groups = torch.from_numpy(positions), groups_of(scheme, classes)
         members = {} if scheme.is_multilabel else _members(rows, torch.from_numpy(targets), groups)
         sample = embeddings[_evenly(rows, _MOST_ROWS)]
         ranks = [_rank(sample[:, -(last or 0) :], most) for most in (_NOVELTY_RANK, _NEIGHBOUR_RANK)]
@@ -172,7 +166,7 @@ class Neighbours(Novelty):
         return (self._compared(embeddings) - self.mean) * self.weights
 
 
-def _groups_of(scheme: Scheme, classes: Sequence[str]) -> Tensor:
+def groups_of(scheme: Scheme, classes: Sequence[str]) -> Tensor:
     """Number each class's group. Neighbours tell body regions apart, but seldom a left from a right hand."""
     axes = [axis.name for axis in scheme.axes]
     if "anatomy" in axes:

@@ -22,7 +22,7 @@ from irmanet.methods import METHODS, Method
 from irmanet.methods.training_plan import TrainingPlan
 from irmanet.models.inputs.prepare import InputSettings
 from irmanet.models.retrieval import Ranking
-from irmanet.runs.migration import migrated, set_key, without_unused_additions
+from irmanet.runs.migration import migrated, set_key, with_one_pass, without_unused_additions
 from irmanet.training.settings import Length, TrainerSettings
 
 _METHOD_KEYS = {key for method in METHODS.values() for key in method.model_fields}
@@ -84,7 +84,12 @@ class RunConfig(Settings):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Check a resolved config. The groups that its model does not read are dropped."""
-        values, kind = migrated(values), _method_of(values)
+        kind = _method_of(values)
+        values = with_one_pass(migrated(values))
+        if (values.get("data") or {}).get("unlabelled") and not kind.adapts:
+            raise IrmanetError(
+                "data.unlabelled: only experiment=best and model=discriminant adapt to images."
+            )
         if values["model"].get("module") and not kind.main_stages:
             raise IrmanetError(
                 "model.module: only fine-tuning and model=autoencoder train a LightningModule."

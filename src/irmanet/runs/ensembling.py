@@ -100,8 +100,8 @@ def _combined(members: Sequence[_Member], combine: Combination, decode: Decoding
         raise IrmanetError("An ensemble needs two models or more: several runs, or one with folds.")
     annotators = [member.annotator for member in members]
     ensemble = Annotator.of_ensemble(Ensemble(annotators, combine, _training_codes(members)))
-    precisions = {annotator.bfloat16 for annotator in annotators if backbones_of(annotator)}
-    ensemble.bfloat16 = precisions == {True}
+    precisions = {annotator.allow_bfloat16 for annotator in annotators if backbones_of(annotator)}
+    ensemble.allow_bfloat16 = precisions == {True}
     decodings = {member.annotator.decode for member in members}
     if combine == "mean" and len(decodings) == 1:
         ensemble.decode = decodings.pop()
@@ -167,7 +167,7 @@ def _evaluator(combined: Annotator, members: Sequence[_Member]) -> Evaluator:
             splits += read_splits(run.path / File.SPLIT)
         else:
             splits.append(opened[run].splits[member.fold])
-        if combined.may_use_bfloat16 and member.annotator.bfloat16 and len(test := splits[0].test):
+        if combined.may_use_bfloat16 and member.annotator.allow_bfloat16 and len(test := splits[0].test):
             embeddings[-1][test] = embed_as_predicted(member.annotator, cache, test, device)
     train, val = reduce(np.union1d, [member_split.train for member_split in splits]), splits[0].val
     split = Split(train, np.setdiff1d(val, train), splits[0].test)

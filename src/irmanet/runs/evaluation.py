@@ -169,6 +169,12 @@ def _score(
             "Nothing is left to score: each image is unreadable or its label is left out, or the model has "
             "seen it or its patient."
         )
+    if seen and (adapted := seen.among(records, by_patient=not data.other_site, unlabelled=True)):
+        log(
+            f"The model was adapted on {len(adapted)} of these {len(records)} images or on their patients "
+            "(data.unlabelled). It did not see their labels, so they are scored, but it may do worse on "
+            "new images."
+        )
     for column in data.subgroups:
         require_subgroups(records, column)
     labels = [truths[record.id] for record in records]

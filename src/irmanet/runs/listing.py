@@ -40,7 +40,10 @@ Key = TypeVar("Key", bound=Hashable)
 
 _DEEPEST, _COLUMNS = 12, 100
 _GROUPS = ("scheme", "input", "features", "model", "recipe", "experiment")
-_IGNORED = {*CIRCUMSTANCES, *HARDWARE_KEYS, *LOCATION_KEYS, "tracking", "continues"} - {"model.init"}
+_IGNORED = {*CIRCUMSTANCES, *HARDWARE_KEYS, *LOCATION_KEYS, "tracking", "continues"} - {
+    "model.init",
+    "data.unlabelled",
+}
 # The config group whose option sets a key. Other keys of `input`, such as the size, suit every option.
 _SET_BY = {"model.reduction": "features"} | {
     f"input.{name}": "input" for name in ("name", "layers", "padding")

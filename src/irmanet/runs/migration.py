@@ -32,6 +32,7 @@ class _Added:
 
 _HAS_BACKBONE = {"model.method": ("finetuning", "discriminant")}
 _DISCRIMINANT = {"model.method": "discriminant"}
+_FIELD_INPUT = {"name": "field", "layers": ["original"], "field": True, "padding": "constant"}
 _ADDED = {
     # Format 2
     "data.patient": _Added(None, {"data.name": "table"}),
@@ -46,9 +47,8 @@ _ADDED = {
     "model.backbone": _Added(None, _HAS_BACKBONE),
     "model.init": _Added(None, _HAS_BACKBONE),
     "model.allow_overlap": _Added(False, _HAS_BACKBONE),
-    "model.field": _Added(None, _DISCRIMINANT),
-    "model.variants": _Added(4, _DISCRIMINANT),
-    "model.upright": _Added(98, _DISCRIMINANT),
+    "model.variants": _Added(0, _DISCRIMINANT),
+    "model.upright": _Added(False, _DISCRIMINANT),
     "read_reduced": _Added(False),
     "recipe.loss": _Added("cross_entropy"),
     "augment.extra": _Added([]),
@@ -59,6 +59,7 @@ _ADDED = {
     # Format 3
     "trainer.num_nodes": _Added(1),
     "input.field": _Added(False),
+    "data.unlabelled": _Added(None),
     "data.encoding": _Added(None, {"data.name": "table"}),
     "data.class_folders": _Added(False, {"data.name": "folder"}),
     "data.exclude": _Added(None, {"data.name": "folder"}),
@@ -98,6 +99,20 @@ def migrated(values: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in missing_keys(values).items():
         set_key(result, key, value)
     return result
+
+
+def with_one_pass(values: dict[str, Any]) -> dict[str, Any]:
+    """Give a config that has ``model.field`` today's nearest recipe, so that a stopped run can finish.
+
+    ``migrated`` does not, since a report must show what a finished run was trained with.
+    """
+    if "field" not in values["model"] or values["model"]["method"] != "discriminant":
+        return values
+    model, given = dict(values["model"]), values.get("input") or {}
+    if size := model.pop("field"):
+        given = given | _FIELD_INPUT | {"size": min(size, given.get("size") or size)}
+        return values | {"model": model | {"upright": bool(model.get("upright"))}, "input": given}
+    return values | {"model": model | {"variants": 0, "upright": False}}
 
 
 def set_key(values: dict[str, Any], key: str, value: Any) -> None:

@@ -2,5 +2,5 @@
 
 TINY_RECIPE = (
     *("experiment=best", "model.name=test_resnet", "model.pretrained=false", "model.taps=[2]"),
-    *("input.size=48", "model.upright=32", "model.variants=1"),
+    *("input.size=48", "model.variants=1"),
 )

@@ -33,9 +33,9 @@ def counting():
         done.update(("field", hash(image.numpy().tobytes())) for image in batch)
         return find_field(batch, search)
 
-    def embedding(backbone, batch, size):
+    def embedding(backbone, batch, size, every_tap):
         done.update(("embedded", size, hash(field.numpy().tobytes())) for field in batch if field.any())
-        return embed(backbone, batch, size)
+        return embed(backbone, batch, size, every_tap)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("IRMANET_READERS", "0")
@@ -108,7 +108,7 @@ def test_in_either_order_nothing_in_common_is_computed_twice(audit_first, train_
     audit, train = audit_first[1]["audit"], train_first[1]["train"]
     common = audit & train
     assert count_of("decoded", common) == count_of("field", common) == IMAGES
-    assert count_of("embedded", common) > IMAGES * 8  # Small fields in eight alterations, and large fields.
+    assert count_of("embedded", common) >= IMAGES
     for _, work in (audit_first, train_first):
         assert work["audit"] + work["suggest"] + work["train"] == audit | train
 
@@ -186,7 +186,7 @@ def test_features_do_not_depend_on_how_many_images_are_missing(archive_of, monke
     """On hardware whose rounding depends on the size of a batch."""
     embed = Backbone.field_features
     monkeypatch.setattr(
-        Backbone, "field_features", lambda self, batch, size: embed(self, batch, size) + len(batch)
+        Backbone, "field_features", lambda self, batch, *rest: embed(self, batch, *rest) + len(batch)
     )
     with counting():
         alone, together = archive_of([0]).features(48, [0]), archive_of([0, 1], "cold").features(48, [0, 1])

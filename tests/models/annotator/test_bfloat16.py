@@ -33,7 +33,7 @@ def hardware(has_bfloat16):
 @pytest.fixture
 def model(trained):
     model = Annotator.load(trained("network"))
-    model.bfloat16 = True
+    model.allow_bfloat16 = True
     with hardware(True):
         yield model
 
@@ -62,7 +62,7 @@ def test_other_hardware_and_the_user_get_float32(model, image, tmp_path, monkeyp
     model.save(tmp_path / "model")
     loaded = Annotator.load(tmp_path)
     journal = PredictionCache(loaded, Needs(), tmp_path).journal.work
-    assert loaded.bfloat16
+    assert loaded.allow_bfloat16
     with hardware(False):
         assert products(lambda: loaded.predict(image)) == {torch.float32}
     monkeypatch.setenv("IRMANET_PRECISION", "32-true")
@@ -108,7 +108,7 @@ def test_a_runs_test_predictions_are_those_of_predict(work, irmanet, demo_table)
             rows = read_csv(folder / "predictions.csv")
             model = Annotator.load(folder)
             found = model.predict([next(demo_table.parent.rglob(f"{row['image_id']}*")) for row in rows])
-            assert model.bfloat16
+            assert model.allow_bfloat16
             assert [one.label for one in found] == [row["prediction"] for row in rows]
             assert [one.confidence for one in found] == pytest.approx(
                 [float(row["confidence"]) for row in rows], abs=1e-4
@@ -120,7 +120,7 @@ def test_a_runs_test_predictions_are_those_of_predict(work, irmanet, demo_table)
 def test_a_failed_check_or_the_trainers_precision_keeps_float32(work, irmanet, most, overrides):
     with hardware(True), mock.patch.object(precision, "_MOST_CHANGED", most):
         irmanet("train", *DISCRIMINANT, *overrides, "hydra.run.dir=run")
-    assert not Annotator.load("run").bfloat16
+    assert not Annotator.load("run").allow_bfloat16
 
 
 @pytest.mark.gpu

@@ -60,7 +60,6 @@ def test_new_defaults_change_neither_a_saved_models_answers_nor_its_identity(
         ("forest", "calibration.probability_floor"),
         ("best", "prepare.field_search"),
         ("best", "prepare.stretch"),
-        ("best", "embed.weighting"),
     ],
 )
 def test_a_model_with_other_stored_constants_is_another_model(trained, images, tmp_path, method, key):
@@ -73,11 +72,13 @@ def test_a_model_with_other_stored_constants_is_another_model(trained, images, t
     assert other.fingerprint() != usual.fingerprint()
 
 
-def test_the_stored_margins_decide_what_is_corrected(trained, images):
-    model = Annotator.load(trained("best"))
-    assert model.predict(images[1])[0].undone == "turned left"
-    model.embed.margins = model.embed.margins.model_copy(update={"to_keep": 1e9, "beyond_doubt": 1e9})
-    assert model.predict(images[1])[0].undone is None
+def test_the_stored_margin_decides_what_is_corrected(trained, images, tmp_path):
+    assert Annotator.load(trained("best")).predict(images[1])[0].undone == "turned left"
+    file = shutil.copytree(trained("best") / "model", tmp_path / "model") / "annotator.json"
+    description = json.loads(file.read_text())
+    description["embed"]["arguments"]["least_margin"] = 1e9
+    file.write_text(json.dumps(description))
+    assert Annotator.load(tmp_path).predict(images[1])[0].undone is None
 
 
 def test_an_ensemble_stores_its_members_constants(trained, images, irmanet, work, monkeypatch):

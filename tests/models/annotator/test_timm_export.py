@@ -173,8 +173,9 @@ def test_a_whole_frozen_backbone_is_exported_and_says_that_it_learnt_nothing(exp
     assert network(inputs).shape == (1, network.num_features)
 
 
-def test_a_cut_backbone_is_refused(export, trained):
-    assert "only up to its last tap" in export(trained("discriminant"), expect=1).err
+def test_a_cut_backbone_is_refused(export, save):
+    save(Backbone("test_resnet", 48, 2, taps=[2, 3]))
+    assert "only up to its last tap" in export(expect=1).err
     assert not Path("folder").exists()
 
 

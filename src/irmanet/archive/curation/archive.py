@@ -27,11 +27,12 @@ from irmanet.data.sources import FolderSource, TableSource, UserSource
 from irmanet.errors import IrmanetError
 from irmanet.irma import CODE_COLUMN, Scheme
 from irmanet.methods.discriminant import Discriminant
-from irmanet.methods.frozen_features import FieldFeatures, FieldView, backbone_key
+from irmanet.methods.frozen_features import ImageFeatures, View
 
 # An image's working copy and field take ten times the disk of all else, so a larger archive keeps neither.
 _MOST_TO_KEEP_PIXELS = 4096
 _UNSTORED_AT_ONCE = 160
+_UPRIGHT_SIZE = 98  # Enough to see which way is up, for a third of the work.
 _THUMBNAIL = 192
 _FILES_TO_PROBE = 20
 
@@ -49,12 +50,12 @@ class Recipe:
     @property
     def field_size(self) -> int:
         """The field's side in pixels, for comparing images."""
-        return self.method.model.field or 0
+        return self.method.size
 
     @property
     def upright_size(self) -> int:
         """The field's side in pixels, for detecting rotation and inversion."""
-        return self.method.model.upright or 0
+        return min(self.field_size, _UPRIGHT_SIZE)
 
 
 class Archive:
@@ -76,8 +77,10 @@ class Archive:
     def features(self, size: int, positions: Sequence[int], alterations: Sequence[int] | int = 0) -> Tensor:
         """Return records' field features, each altered as in ``ALTERATIONS``, in float16 to save memory."""
         pairs = zip(positions, np.broadcast_to(alterations, len(positions)).tolist(), strict=True)
-        views = [FieldView(str(self.records[at].working_copy), size, number) for at, number in pairs]
-        return self._features.of(views, "embedding images", torch.float16)
+        views = [View(str(self.records[at].working_copy), size, number) for at, number in pairs]
+        return self._features.of(
+            views, "embedding images", torch.float16, self._features.backbone.field_width
+        )
 
     @property
     def final_width(self) -> int:
@@ -119,15 +122,14 @@ class Archive:
         self._embed_unstored()
 
     def _embed_unstored(self) -> None:
-        if views := [FieldView(content, size) for content in self._store.unstored for size in self._sizes]:
+        if views := [View(content, size) for content in self._store.unstored for size in self._sizes]:
             self._features.of(views, "embedding images")
         self._store.unstored.clear()
 
     @cached_property
-    def _features(self) -> FieldFeatures:
+    def _features(self) -> ImageFeatures:
         with torch.random.fork_rng(devices=[]):
-            backbone = self.recipe.method.frozen_backbone(self.recipe.seed)
-        return FieldFeatures(self._store, backbone, backbone_key(backbone), self.recipe.device)
+            return self.recipe.method.features(self._store, self.recipe.seed, self.recipe.device)
 
 
 def jpeg(picture: Image.Image, side: int) -> bytes:

@@ -75,8 +75,8 @@ class Annotator(nn.Module):
         thresholds: Replace ``decode`` in a multi-label model. They too can be changed.
         readings: For each working copy of an image, whether it is decoded at a reduced size, as in training.
             There is one copy, unless an ensemble's members read differently.
-        bfloat16: Whether the backbone predicts in bfloat16 where the hardware has it. Training sets this if
-            at least 99.5% of labels stay the same. Set it to False for float32.
+        allow_bfloat16: Whether the backbone predicts in bfloat16 where the hardware has it. Training sets
+            this if at least 99.5% of labels stay the same. Set it to False for float32.
         ensemble: The ensemble that the parts came from, if they combine several models.
     """
 
@@ -102,7 +102,7 @@ class Annotator(nn.Module):
         self.limits: Limits | None = None
         self.decode: Decoding = "most_likely"
         self.readings: tuple[bool, ...] = (False,)
-        self.bfloat16 = False
+        self.allow_bfloat16 = False
         self.ensemble: Ensemble | None = None
         self.eval()
 
@@ -131,7 +131,7 @@ class Annotator(nn.Module):
                 annotator = _build(description)
                 restore_constants(annotator, stored_constants(description))
                 annotator.load_state_dict(read_weights(folder))
-                annotator.bfloat16 = description.get("bfloat16") is True
+                annotator.allow_bfloat16 = description.get("bfloat16") is True
                 require_same_outputs(folder, annotator, description.get("samples", []))
         except (KeyError, IndexError, TypeError, ValueError, RuntimeError, OSError) as error:
             if cause := explain(error):  # Such as a missing permission, or too little memory.
@@ -149,7 +149,7 @@ class Annotator(nn.Module):
         folder = Path(folder) if in_run else require_replaceable(Path(folder))
         description, samples = self.describe() | {"constants": constants_of(self)}, samples_of(self)
         # Not part of `describe`, and so of the fingerprint, since an index serves both precisions.
-        description |= {"bfloat16": True} if self.bfloat16 else {}
+        description |= {"bfloat16": True} if self.allow_bfloat16 else {}
         write_folder(folder, description | ({"samples": samples} if samples else {}), self.state_dict())
 
     def describe(self) -> dict[str, Any]:
@@ -180,7 +180,7 @@ class Annotator(nn.Module):
     @property
     def may_use_bfloat16(self) -> bool:
         """Whether both the model and the user's environment allow bfloat16, whatever the hardware."""
-        return not float32_is_asked() and self.bfloat16
+        return not float32_is_asked() and self.allow_bfloat16
 
     @property
     def predicting_embed(self) -> nn.Module:

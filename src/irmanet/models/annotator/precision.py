@@ -35,7 +35,7 @@ _MOST_HELD_OUT = 2048
 def choose_precision(
     annotator: Annotator, held_out: HeldOut, cache: InputCache, device: torch.device
 ) -> None:
-    """Turn ``annotator.bfloat16`` on if that is faster on ``device``, and keeps 99.5% of the labels."""
+    """Turn ``annotator.allow_bfloat16`` on if that is faster on ``device``, and keeps 99.5% of the labels."""
     count, backbones = len(held_out.positions), backbones_of(annotator)
     if float32_is_asked() or not (backbones and has_bfloat16(device)):
         return
@@ -56,8 +56,8 @@ def choose_precision(
         log(f"The model predicts in float32, since its backbone fails in bfloat16: {first_line(error)}")
         return
     changed = share_changed(annotator, held_out.probabilities[:: -(-count // _MOST_HELD_OUT)], errors)
-    annotator.bfloat16 = changed <= _MOST_CHANGED
-    chosen = "bfloat16 where the hardware has it" if annotator.bfloat16 else "float32"
+    annotator.allow_bfloat16 = changed <= _MOST_CHANGED
+    chosen = "bfloat16 where the hardware has it" if annotator.allow_bfloat16 else "float32"
     log(f"The model predicts in {chosen}. bfloat16 keeps an estimated {1 - changed:.2%} of its labels.")
 
 

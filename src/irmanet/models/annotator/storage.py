@@ -19,7 +19,8 @@ from irmanet.core.plugins.sources import source_digests
 from irmanet.core.tensor_files import Tensors, read_tensors, write_tensors
 from irmanet.errors import IrmanetError
 from irmanet.models.backbone import Backbone
-from irmanet.models.discriminant.embedding import Views, WholeAndField
+from irmanet.models.discriminant.earlier import Views, WholeAndField
+from irmanet.models.discriminant.embedding import WhitenedFeatures
 from irmanet.models.discriminant.prototypes import LabelSetHead
 from irmanet.models.forest import Forest, Projection
 from irmanet.models.heads import EncodedHead, LinearHead, Standardise
@@ -41,6 +42,7 @@ _KINDS: dict[str, type[nn.Module]] = {
     "trunk": Backbone,
     "views": Views,
     "whole_and_field": WholeAndField,
+    "whitened_features": WhitenedFeatures,
     "standardise": Standardise,
     "projection": Projection,
     "linear_head": LinearHead,

@@ -1,118 +1,104 @@
-"""The embeddings of ``experiment=best``: of the whole radiograph, alone or joined with its exposed field.
+"""The embedding of ``experiment=best``: whitened features from one pass through a frozen backbone."""
 
-Views of the whole radiograph separate similar classes best, but only in images like the training images.
-Field features are coarser, but generalise. The more familiar an image is, the more its whole views weigh.
-"""
-
-from typing import Any, cast
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from irmanet.models.backbone import Architecture, Backbone
-from irmanet.models.discriminant.packing import can_pack, packed_features
-from irmanet.models.discriminant.prototypes import Whitening
-from irmanet.models.discriminant.upright import COSINE_FLOOR, CorrectingEmbedder, Upright, corrected
-from irmanet.ops.constants import Constants
-
-_STORED_NAME = "trunk"  # What saved models call the backbone's weights.
+from irmanet import ops
+from irmanet.models.backbone import Backbone
+from irmanet.models.discriminant.prototypes import NearestPrototype, Whitening
+from irmanet.models.discriminant.upright import CorrectingEmbedder, Upright, corrected, inverted
 
 
-class Views(nn.Module):
-    """Runs the backbone on each channel as a separate view, and whitens the concatenated features."""
+def features_of(backbone: Backbone, views: Tensor, size: int) -> Tensor:
+    """From ``(B, views, S, S)`` to each view's pooled maps and final embedding, concatenated."""
+    return torch.cat([backbone.field_features(view, size, True) for view in views.split(1, dim=1)], dim=1)
 
-    def __init__(
-        self,
-        architecture: Architecture,
-        size: int,
-        grid: int,
-        taps: list[int] | None,
-        views: int,
-        rank: int,
-        *,
-        pretrained: Backbone | None = None,
-    ) -> None:
-        super().__init__()
-        self.arguments = {
-            "architecture": architecture,
-            "size": size,
-            "grid": grid,
-            "taps": taps,
-            "views": views,
-            "rank": rank,
-        }
-        self.add_module(_STORED_NAME, pretrained or Backbone(architecture, size, grid, taps=taps))
-        self.metric = Whitening(views * self.backbone.width, rank)
+
+def width_of(backbone: Backbone) -> int:
+    """The number of features of one view."""
+    return backbone.width + (backbone.final_width if backbone.taps else 0)
+
+
+class Summary(NamedTuple):
+    """Takes the features that say least about position: the last tap's mean map, and the final embedding."""
+
+    channels: int
+    cells: int
+    final_width: int
+
+    @classmethod
+    def of(cls, backbone: Backbone) -> Self:
+        cells, final_width = backbone.grid**2, backbone.final_width
+        return cls((backbone.field_width - final_width) // cells, cells, final_width)
 
     @property
-    def backbone(self) -> Backbone:
-        return cast(Backbone, self.get_submodule(_STORED_NAME))
+    def width(self) -> int:
+        return self.channels + self.final_width
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.metric(torch.cat([self.backbone(view) for view in images.split(1, dim=1)], dim=1))
+    def parts(self, features: Tensor) -> list[Tensor]:
+        """Return the mean map, if the backbone has taps, and the final embedding."""
+        start, final = features.shape[1] - self.final_width, features[:, -self.final_width :]
+        if not self.channels:
+            return [final]
+        cells = features[:, start - self.channels * self.cells : start].unflatten(1, (-1, self.cells))
+        return [cells.mean(2), final]
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return torch.cat(self.parts(features), dim=1)
 
 
-class Weighting(Constants):
-    """How the parts of an embedding are weighted.
+class TwoWhitenings(nn.Module):
+    """Joins a whitening of all features with one of their summary.
 
-    Attributes:
-        steepness: The power with which the whole views' weight falls for an unfamiliar image.
-        final_weight: The weight of the final embedding, which serves novelty and should hardly move a search.
+    The pooled maps tell similar classes apart best. The summary depends less on how an image was made and
+    framed, and in one whitening with the maps it would hardly count.
     """
 
-    steepness: float
-    final_weight: float
+    def __init__(self, whole: Whitening, coarse: Whitening, summary: Summary, coarse_weight: float) -> None:
+        super().__init__()
+        self.whole, self.coarse, self._summary, self._coarse_weight = whole, coarse, summary, coarse_weight
+
+    def forward(self, features: Tensor) -> Tensor:
+        coarse = self._coarse_weight * self.coarse(self._summary(features))
+        return F.normalize(torch.cat([self.whole(features), coarse], dim=1))
 
 
-class Margins(Constants):
-    """Thresholds on the margin: the best rotated or inverted prototype's fit over the best upright fit.
+class WhitenedFeatures(CorrectingEmbedder):
+    """Maps inputs to embeddings of length one: the whitened features, and then the unwhitened ``Summary``.
 
-    Attributes:
-        to_try: Above this margin, the image is embedded both as it is and corrected.
-        to_keep: The correction stays if the margin times the ratio of the two fits exceeds this.
-        beyond_doubt: From this margin on, only the corrected image is embedded.
-    """
+    The unwhitened summary serves the flags.
 
-    to_try: float
-    to_keep: float
-    beyond_doubt: float
-
-
-class WholeAndField(CorrectingEmbedder):
-    """Maps a ``ViewsAndField`` input to embeddings of length one.
-
-    An embedding joins the whitened whole views, the whitened field features, and the field's final embedding.
+    ``upright`` reads the same features. Only an image that seems rotated or inverted is embedded again,
+    corrected, and the correction stays if it brings the image nearer to a prototype.
 
     Args:
         backbone: The arguments of the ``Backbone``.
-        views: The number of views of the whole radiograph.
-        sizes: The field's side in pixels for the embedding, and for ``upright``.
-        ranks: The ranks of the whitenings of the whole views and of the field.
+        views: The number of channels, each of which the backbone sees by itself.
+        ranks: The ranks of the two whitenings.
         upright: The arguments of ``Upright``, or None to correct no rotation or inversion.
-        whole_weight: The weight of a familiar image's whole views. Its field weighs 1.
+        padded: Whether the inputs are padded with black.
+        least_margin: The margin of ``upright`` above which a correction is tried.
+        coarse_weight: The weight of the whitened summary, where all whitened features weigh 1.
+        summary_weight: The weight of the unwhitened summary, which should hardly move a search.
+        map_weight: The weight of the mean map in the summary, where the final embedding weighs 1.
         pretrained: An existing backbone to use, in training.
-
-    Attributes:
-        prototypes: Each class's prototype for the whole views, followed by its prototype for the field.
-        familiar_cosine: The whole views count in full from this similarity to their nearest prototype.
     """
-
-    prototypes: Tensor
-    familiar_cosine: Tensor
-    weighting = Weighting(steepness=6, final_weight=0.1)
-    margins = Margins(to_try=1.1, to_keep=1.3, beyond_doubt=2.0)
-    cosine_floor = COSINE_FLOOR
 
     def __init__(
         self,
         backbone: dict[str, Any],
         views: int,
-        sizes: list[int],
         ranks: list[int],
         classes: int,
         upright: dict[str, int] | None,
-        whole_weight: float,
+        padded: bool,
+        least_margin: float,
+        coarse_weight: float,
+        summary_weight: float,
+        map_weight: float,
         *,
         pretrained: Backbone | None = None,
     ) -> None:
@@ -120,68 +106,66 @@ class WholeAndField(CorrectingEmbedder):
         self.arguments = {
             "backbone": backbone,
             "views": views,
-            "sizes": sizes,
             "ranks": ranks,
             "classes": classes,
             "upright": upright,
-            "whole_weight": whole_weight,
+            "padded": padded,
+            "least_margin": least_margin,
+            "coarse_weight": coarse_weight,
+            "summary_weight": summary_weight,
+            "map_weight": map_weight,
         }
         architecture, size, grid, taps = (backbone[key] for key in ("architecture", "size", "grid", "taps"))
         self.backbone = pretrained or Backbone(architecture, size, grid, taps=taps, overviews=True)
-        self._views, self._sizes, self._whole_weight = views, sizes, whole_weight
-        self._widths = [views * self.backbone.width, self.backbone.field_width]
-        self.whole, self.field = map(Whitening, self._widths, ranks)
+        self._summary = Summary.of(self.backbone)
+        widths = views * width_of(self.backbone), self._summary.width
+        whole, coarse = map(Whitening, widths, ranks)
+        self.classifier = NearestPrototype(
+            TwoWhitenings(whole, coarse, self._summary, coarse_weight), torch.zeros(classes, sum(widths))
+        )
         self.upright = Upright(**upright) if upright else None
-        self.register_buffer("prototypes", torch.zeros(classes, sum(self._widths)))
-        self.register_buffer("familiar_cosine", torch.ones(()))
+        self._padded, self._least_margin = padded, least_margin
+        self._summary_weight, self._map_weight = summary_weight, map_weight
 
     def embed_and_correct(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        as_given = inputs[:, : self._views + 1]
+        features = self._features(inputs)
+        alterations = self.suspected(features)
         if self.upright is None:
-            return self.join(self._features(as_given))[0], inputs.new_zeros(inputs.shape[0], dtype=torch.long)
-        alterations, margins = self.upright(self._features(as_given[:, -1:], self._sizes[1]))
-        embeddings, fits = self._embed_where(margins < self.margins.beyond_doubt, as_given)
-        others, other_fits = self._embed_where(self.worth_trying(margins), corrected(inputs, alterations))
-        kept = margins * other_fits > self.margins.to_keep * fits
-        return others.where(kept[:, None], embeddings), alterations * kept
+            return self.of_features(features), alterations
+        if torch.compiler.is_exporting():  # A graph cannot pick rows, so it computes them all.
+            return self.better_of(features, self._features(inputs, alterations), alterations)
+        others = features.clone()
+        if len(tried := alterations.nonzero()[:, 0]):
+            others[tried] = self._features(inputs[tried], alterations[tried])
+        return self.better_of(features, others, alterations)
 
     def embed_corrected(self, inputs: Tensor, alterations: Tensor) -> Tensor:
         """Embed the inputs after correcting the given alterations."""
-        return self.join(self._features(corrected(inputs, alterations) if self.upright else inputs))[0]
+        return self.of_features(self._features(inputs, alterations))
 
-    def worth_trying(self, margins: Tensor) -> Tensor:
-        return margins > self.margins.to_try
+    def suspected(self, features: Tensor) -> Tensor:
+        """Return the number of the alteration that is worth correcting in each image, or 0."""
+        if self.upright is None:
+            return features.new_zeros(features.shape[0], dtype=torch.long)
+        alterations, margins = self.upright(features[:, -self.backbone.field_width :])
+        return alterations * (margins > self._least_margin)
 
-    def join(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Turn concatenated view and field features into embeddings, and their fit to the nearest class."""
-        of_views, of_field = features.split(self._widths, dim=1)
-        whole, field = self.whole(of_views), self.field(of_field)
-        whole_fit, field_fit = (
-            (whitened @ prototypes.T).amax(1).clamp(min=self.cosine_floor.value)
-            for whitened, prototypes in zip(
-                (whole, field), self.prototypes.split(self._widths, 1), strict=True
-            )
+    def better_of(self, as_given: Tensor, others: Tensor, alterations: Tensor) -> tuple[Tensor, Tensor]:
+        """Embed the features as given or the corrected ``others``, and return the alterations that stay."""
+        before, after = (self.classifier.cosines(features).amax(1) for features in (as_given, others))
+        kept = (alterations > 0) & (after > before)
+        return self.of_features(others.where(kept[:, None], as_given)), alterations * kept
+
+    def of_features(self, features: Tensor) -> Tensor:
+        *maps, final = map(F.normalize, self._summary.parts(features))
+        # A middle block shows unseen anatomy better than the final embedding does.
+        summary = F.normalize(torch.cat([*(self._map_weight * one for one in maps), final], dim=1))
+        return F.normalize(
+            torch.cat([self.classifier.metric(features), self._summary_weight * summary], dim=1)
         )
-        familiarity = (whole_fit / self.familiar_cosine).clamp(max=1)
-        weight = self._whole_weight * familiarity**self.weighting.steepness
-        joint = F.normalize(torch.cat([weight[:, None] * whole, field], dim=1))
-        final = self.weighting.final_weight * F.normalize(of_field[:, -self.backbone.final_width :])
-        return F.normalize(torch.cat([joint, final], dim=1)), whole_fit * field_fit
 
-    def _embed_where(self, wanted: Tensor, views: Tensor) -> tuple[Tensor, Tensor]:
-        """Run ``join`` on the wanted images. Unwanted images get a fit of zero."""
-        if torch.compiler.is_exporting():  # A graph cannot pick rows, so it computes them all.
-            embeddings, fits = self.join(self._features(views))
-            return embeddings, fits * wanted
-        fits = self.prototypes.new_zeros(len(views))
-        embeddings = fits.new_zeros(len(views), sum(self._widths) + self.backbone.final_width)
-        if wanted.any():
-            embeddings[wanted], fits[wanted] = self.join(self._features(views[wanted]))
-        return embeddings, fits
-
-    def _features(self, views: Tensor, size: int | None = None) -> Tensor:
-        """Concatenate the features of any whole views and of the last channel, which is the field."""
-        (*whole, field), size = views.split(1, dim=1), size or self._sizes[0]
-        if can_pack(self.backbone):
-            return packed_features(self.backbone, whole, field, size)
-        return torch.cat([*map(self.backbone, whole), self.backbone.field_features(field, size)], dim=1)
+    def _features(self, inputs: Tensor, alterations: Tensor | None = None) -> Tensor:
+        views = ops.to_unit(inputs)
+        if alterations is not None:
+            views = corrected(torch.cat([views, inverted(views, self._padded)], dim=1), alterations)
+        return features_of(self.backbone, views, self.backbone.size)

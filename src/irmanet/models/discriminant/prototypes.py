@@ -11,6 +11,8 @@ from irmanet.models.heads import Head, Standardise
 from irmanet.models.inference import Traits
 from irmanet.ops import true_float32
 
+# Scales from cosines to logits, close to what calibration then fits.
+COSINE_TO_LOGIT, COSINE_TO_SET_LOGIT = 40.0, 20.0
 _MOST_SETS = 512
 # The number of images at which a set's mean weighs as much as the sum of its labels' vectors.
 _SET_NOISE_VARIANCE = 0.3
@@ -104,7 +106,7 @@ class NearestPrototype(nn.Module):
 
     prototypes: Tensor
 
-    def __init__(self, whitening: Whitening, prototypes: Tensor) -> None:
+    def __init__(self, whitening: nn.Module, prototypes: Tensor) -> None:
         super().__init__()
         self.metric = whitening
         self.register_buffer("prototypes", prototypes)

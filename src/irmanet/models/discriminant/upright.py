@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from irmanet.models.discriminant.prototypes import NearestPrototype, Whitening
 from irmanet.ops.constants import Floor
@@ -11,7 +12,6 @@ _ROTATIONS = (None, "turned left", "upside down", "turned right")
 ALTERATIONS = (*_ROTATIONS, *(", ".join(filter(None, ["negative", rotation])) for rotation in _ROTATIONS))
 COSINE_FLOOR = Floor(value=0.02)  # Ratios of smaller cosines would be noise.
 _RANK, _SHRINKAGE = 512, 0.3
-_MOST_CLASSES = 256
 _LEAST_IMAGES = 16
 # The share that seems altered is under a tenth in upright IRMA images, and 3/4 in randomly rotated images.
 _MOST_MISTAKEN = 1 / 3
@@ -43,6 +43,25 @@ def corrected(views: Tensor, alterations: Tensor) -> Tensor:
     return torch.where(numbers % 4 >= 2, views.flip(-2, -1), views)
 
 
+def corrections_of(alterations: Tensor) -> Tensor:
+    """Return the number of the alteration that corrects each of these."""
+    return alterations // 4 * 4 + -alterations % 4
+
+
+def inverted(views: Tensor, padded: bool) -> Tensor:
+    """Swap black and white in ``(B, V, S, S)`` floats. If they are ``padded``, the black borders stay."""
+    if not padded:
+        return 1 - views
+    rows, columns = (_inside(views.amax(dim) > 0) for dim in (-1, -2))
+    return (1 - views) * rows[..., :, None] * columns[..., None, :]
+
+
+def _inside(used: Tensor) -> Tensor:
+    """Mask the lines between two black borders, without those that scaling has blended with a border."""
+    inside = (used.cumsum(-1) > 0) & (used.flip(-1).cumsum(-1).flip(-1) > 0)
+    return 1 - F.max_pool1d((~inside).float(), 3, stride=1, padding=1)
+
+
 class Upright(NearestPrototype):
     """Detects alterations by a prototype per class and alteration, as what is up depends on the body part.
 
@@ -59,20 +78,34 @@ class Upright(NearestPrototype):
         self.register_buffer("allowed", torch.ones(len(ALTERATIONS), dtype=torch.bool))
 
     @classmethod
-    def of(cls, features: Tensor, classes: Tensor, device: torch.device | None = None) -> "Upright | None":
+    def of(
+        cls,
+        features: Tensor,
+        classes: Tensor,
+        patients: Tensor,
+        others: Tensor,
+        device: torch.device | None = None,
+    ) -> "Upright | None":
         """Fit to ``(images, alterations, width)``, or return None if nothing could be corrected.
 
-        If the training images are themselves often rotated or inverted, held-out images seem altered as
-        they are. That kind of alteration is then never corrected.
+        If the training images are themselves often rotated or inverted, other patients' images seem
+        altered as they are. That kind of alteration is then never corrected.
+
+        Args:
+            others: The features of further patients' images as they are. If they are few, a third of
+                ``patients`` are held out in their place.
         """
-        commonest = classes.bincount().argsort(descending=True, stable=True)[:_MOST_CLASSES]
-        kept = torch.isin(classes, commonest)
-        features, classes = features[kept], classes[kept]
-        if len(features) < _LEAST_IMAGES:
+        distinct, numbers = patients.unique(return_inverse=True)
+        if len(features) < _LEAST_IMAGES or len(distinct) < 3:
             return None
-        held_out = torch.randperm(len(features)) < len(features) // 3
-        guesses, _ = cls.fitted(features[~held_out], classes[~held_out], device)(features[held_out, 0])
-        upright, numbers = cls.fitted(features, classes, device), torch.arange(len(ALTERATIONS))
+        upright = judge = cls.fitted(features, classes, device)
+        if len(others) < _LEAST_IMAGES:
+            held_out = torch.randperm(len(distinct))[numbers] < len(distinct) // 3
+            # An image whose class is unknown often seems altered, however it lies.
+            known = torch.isin(classes, classes[~held_out])
+            others = features[held_out & known if (held_out & known).any() else held_out, 0]
+            judge = cls.fitted(features[~held_out], classes[~held_out], device)
+        guesses, numbers = judge(others)[0], torch.arange(len(ALTERATIONS))
         for is_of_kind in (numbers % 4 > 0, numbers >= 4):
             if is_of_kind[guesses].float().mean() > _MOST_MISTAKEN:
                 upright.allowed &= ~is_of_kind

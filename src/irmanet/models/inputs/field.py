@@ -162,7 +162,7 @@ def _span(ends: Sequence[float], length: int) -> slice:
 
 
 def variants(fields: Tensor, random: torch.Generator) -> Tensor:
-    """Augment fields, given as ``(B, 1, S, S)`` bytes that are padded with black.
+    """Augment fields, given as ``(B, 1, S, S)`` floats that are padded with black.
 
     The random changes imitate another contrast curve, a detector's local contrast, both sides on one plate,
     a wider border, a slanted limb and a grey background.
@@ -172,7 +172,7 @@ def variants(fields: Tensor, random: torch.Generator) -> Tensor:
     def between(low: float, high: float) -> Tensor:
         return low + (high - low) * torch.rand(len(fields), 1, 1, 1, generator=random)
 
-    images, side = ops.to_unit(fields) ** 2 ** between(-_GAMMA_OCTAVES, _GAMMA_OCTAVES), fields.shape[-1]
+    images, side = fields**2 ** between(-_GAMMA_OCTAVES, _GAMMA_OCTAVES), fields.shape[-1]
     blurred = F.interpolate(F.adaptive_avg_pool2d(images, max(2, side // 12)), side, mode="bicubic")
     images = (images + between(-_MOST_SHARPENING / 2, _MOST_SHARPENING).relu() * (images - blurred)).clamp(
         0, 1
@@ -184,7 +184,7 @@ def variants(fields: Tensor, random: torch.Generator) -> Tensor:
     moves = get_rotation_matrix2d(torch.full((len(fields), 2), (side - 1) / 2), angles, scales)
     moves[..., 2] += side * (1 - scales) * (torch.rand(len(fields), 2, generator=random) - 0.5) / 2
     fog = between(0, _MOST_FOG)
-    return ops.to_bytes(fog + (1 - fog) * warp_affine(images, moves, (side, side)))
+    return fog + (1 - fog) * warp_affine(images, moves, (side, side))
 
 
 def _pair(image: Tensor) -> Tensor:

@@ -1,0 +1,115 @@
+"""data.unlabelled: self-training, its check, and what it may see. All data is synthetic."""
+
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from irmanet import Annotator
+from irmanet.core.files import read_csv, write_csv
+from irmanet.data.dataset import read_source
+from irmanet.data.demo import draw_demo
+from irmanet.data.sources import TableSource
+from irmanet.data.splits import SplitSettings
+from irmanet.data.unlabelled import read_unlabelled
+from irmanet.irma import Scheme
+from irmanet.models.discriminant.adaptation import Labelled, most_confident, self_train
+from irmanet.models.discriminant.prototypes import NearestPrototype
+from tests.harness import BEST, FOREST, metrics_of
+
+CLASSES = torch.arange(4)
+
+
+def test_self_training_learns_a_site_whose_features_are_shifted():
+    torch.manual_seed(0)
+    centres, labels = torch.randn(4, 32), CLASSES.repeat(40)
+    examples = Labelled(centres[labels[:40]] + 0.7 * torch.randn(40, 32), labels[:40])
+    archive = centres[labels] + 0.4 * (centres[0] - centres[1]) + 0.7 * torch.randn(160, 32)
+
+    def fit(rows):
+        return NearestPrototype.fit(*rows, rank=16, shrinkage=0.3)
+
+    adapted = self_train(start := fit(examples), fit, examples, archive, CLASSES, CLASSES)
+    before, after = (one.cosines(archive).argmax(1) for one in (start, adapted.classifier))
+    assert (before == labels).sum() < (after == labels).sum()
+    assert adapted.changed == pytest.approx((before != after).float().mean().item())
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.floats(0, 1, width=32)), min_size=1), st.floats(0.1, 1))
+def test_every_answer_is_learnt_from_by_its_most_confident_images(rows, share):
+    answers, confidences = map(torch.tensor, zip(*rows, strict=True))
+    chosen = torch.zeros(len(rows), dtype=torch.bool).index_fill(
+        0, most_confident(answers, confidences, share), True
+    )
+    for answer in answers.unique():
+        taken, left = (confidences[(answers == answer) & (chosen == wanted)] for wanted in (True, False))
+        assert 1 <= len(taken) <= 25
+        assert (left <= taken.min()).all()
+
+
+@pytest.fixture(scope="module")
+def other_site(tmp_path_factory):
+    draw_demo(folder := tmp_path_factory.mktemp("site") / "archive", 24, seed=5)
+    return folder
+
+
+def test_held_out_pictures_and_patients_are_never_adapted_on(demo_table, tmp_path, monkeypatch):
+    monkeypatch.setattr("irmanet.data.unlabelled._LEAST_IMAGES", 1)
+    images = sorted(demo_table.parent.rglob("*.png"))
+    ours, theirs = images[:5], images[5:9]
+    splits = ("test", "val", "train", "train", "train")
+    rows = [
+        (path, f"p{at}", split, "ab"[at % 2])
+        for at, (path, split) in enumerate(zip(ours, splits, strict=True))
+    ]
+    write_csv(tmp_path / "labels.csv", ("image", "patient", "split", "label"), rows)
+    Image.open(ours[0]).convert("L").save(tmp_path / "copy.jpg", quality=90)
+    archive = {
+        tmp_path / "copy.jpg": "q0",  # A copy of the test image,
+        theirs[0]: "q0",  # and so this is its patient too.
+        theirs[1]: "p1",  # The validation image's patient.
+        ours[2]: "p2",  # Labelled already.
+        theirs[2]: "p2",
+        theirs[3]: "q3",
+    }
+    write_csv(tmp_path / "archive.csv", ("image", "patient"), archive.items())
+    source = TableSource(name="table", file=tmp_path / "labels.csv", unlabelled=tmp_path / "archive.csv")
+    dataset, scheme = read_source(source, tmp_path / "cache"), Scheme(name="column", column="label")
+    drawn = dataset.splits(
+        SplitSettings(
+            validation=0.1, test=0.2, folds=1, refit=False, seed=0, train_fraction=1.0, balance_on=None
+        ),
+        scheme,
+    )
+    usable = read_unlabelled(source, dataset, scheme, drawn, tmp_path / "cache", reduced=False)
+    assert {record.path for record in usable} == set(theirs[2:4])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("most_changed", "kept"), [(1.0, True), (-1.0, False)])
+def test_a_run_keeps_the_adapted_model_only_if_the_check_passes_and_evaluate_says_so(
+    irmanet, work, trained, other_site, monkeypatch, most_changed, kept
+):
+    monkeypatch.setattr("irmanet.data.unlabelled._LEAST_IMAGES", 1)
+    monkeypatch.setattr("irmanet.models.discriminant.adaptation.MOST_CHANGED", most_changed)
+    told = irmanet("train", *BEST, f"data.unlabelled={other_site}", "hydra.run.dir=run").err
+    assert ("The model is adapted" in told, "stays unadapted" in told) == (kept, not kept)
+    assert metrics_of(work / "run")["adaptation/kept"] == kept
+    plain, model = Annotator.load(trained("best")), Annotator.load("run")
+    assert (model.fingerprint() != plain.fingerprint()) == kept
+    told = irmanet("evaluate", "run", other_site / "labels.csv", "--out", "tested").err
+    assert ("was adapted on" in told) == kept
+    tests = sum(row["split"] == "test" for row in read_csv(other_site / "labels.csv"))
+    assert json.loads((work / "tested/metrics.json").read_text())["test/images"] == tests
+
+
+def test_mistakes_are_refused_before_training(irmanet, work, demo_table):
+    for settings, folder, message in (
+        (FOREST, demo_table.parent, "only experiment=best"),
+        (BEST, "nowhere", "does not exist"),
+        (BEST, demo_table.parent, "at least 50"),
+    ):
+        assert message in irmanet("train", *settings, f"data.unlabelled={folder}", expect=1).err
