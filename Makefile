@@ -43,7 +43,7 @@ soak: install
 	$(BIN)/pytest --numprocesses=2 -m soak
 	$(BIN)/python -m benchmarks.soak
 
-# irmanet beside its peers. With IRMA=DIR, the comparison with fastai trains on real images.
+# irmanet beside its peers. With IRMA=DIR, `fastai` and `best` train on real images.
 bench: install
 	$(BIN)/pip install --editable '.[peers]'
 	$(BIN)/python -m benchmarks ops training batches sweep dicom best fastai settings $(if $(IRMA),--irma "$(IRMA)")
@@ -52,14 +52,14 @@ bench: install
 bench-scale: install
 	$(BIN)/python -m benchmarks full_size tenfold search shards memory forest table
 
+# DATA holds irma-sample, unifesp and fracatlas, as for transfer. Each takes about half an hour on one core.
 ablation: install
-	$(BIN)/python -m benchmarks.ablation "$(IRMA)"
+	$(BIN)/python -m benchmarks.ablation "$(DATA)"
 
 # DATA holds irma-sample and knees. This trains 22 small networks, in about half an hour on one core.
 techniques: install
 	$(BIN)/python -m benchmarks.techniques "$(DATA)"
 
-# DATA holds irma-sample, unifesp and fracatlas. This trains four models, in about two and a half hours on one core.
 transfer: install
 	$(BIN)/python -m benchmarks.transfer "$(DATA)"
 

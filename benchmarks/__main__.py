@@ -20,7 +20,7 @@ MODULES = {
     "full_size": "scale",
     "tenfold": "scale",
     "dicom": "archives",
-    "best": "archives",
+    "best": "best_recipe",
     "shards": "archives",
     "memory": "archives",
     "search": "search",
@@ -38,9 +38,9 @@ if __name__ == "__main__":
         type=Path,
         metavar="DIR",
         default=Path(data, "irma-sample") if (data := os.environ.get("IRMANET_TEST_DATA")) else None,
-        help="for fastai and pruning; default irma-sample in IRMANET_TEST_DATA, or else synthetic images",
+        help="for fastai, pruning and best; default irma-sample in IRMANET_TEST_DATA, else synthetic",
     )
     arguments = parser.parse_args()
     for name in arguments.names:
         benchmark = getattr(import_module(f"benchmarks.{MODULES[name]}"), name)
-        in_new_process(benchmark, *([arguments.irma] if name in ("fastai", "pruning") else []))
+        in_new_process(benchmark, *([arguments.irma] if name in ("fastai", "pruning", "best") else []))

@@ -13,13 +13,11 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.dicom_files import forget, write_dicom_files
-from benchmarks.images import write_archive
 from benchmarks.measuring import IRMANET, compare, cost_of, irmanet
 from tests.harness import shard_process, wait_until
 from tests.slurm import private_slurm
 
 ROOT = Path(__file__).parents[1]
-FORMAT_1 = "440ab0c"
 NETWORK, SIZE = "resnet18", 96
 PREDICT = ("predict", "run", "files", "--probabilities", "--out")
 
@@ -97,38 +95,6 @@ def shards():
                 _equal(f"{name}/index.safetensors", "alone/index.safetensors"),
             )
             print(f"Four shards under {name}, one killed once: {took:.0f} s; the index is {same}", flush=True)
-
-
-def best():
-    """Each commit trains its own model, with pretrained weights, which decide what is tried twice."""
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        subprocess.run(["git", "-C", ROOT, "archive", FORMAT_1, "-o", Path("old.tar").resolve()], check=True)
-        shutil.unpack_archive("old.tar", "old")
-        commits, times = {"now": {}, FORMAT_1: {"PYTHONPATH": str(Path("old/src").resolve())}}, []
-        table = write_archive(Path("drawn").resolve(), 400 + 96, 512)
-        header, *rows = table.read_text().splitlines()
-        table.write_text("\n".join([header, *rows[400:]]))
-        Path("files").mkdir()
-        for number in range(400):
-            Path(f"drawn/images/0/{number}.png").rename(f"files/{number}.png")
-        for name, variables in commits.items():
-            data = ("data=table", f"data.file={table}", "scheme=anatomical", "split.folds=3")
-            _cold(
-                *IRMANET,
-                "train",
-                "experiment=best",
-                *data,
-                f"output_root={name}",
-                f"hydra.run.dir={name}/run",
-                **variables,
-            )
-        for name, variables in commits.items():
-            times.append(
-                _cold(*IRMANET, "predict", f"{name}/run", "files", "--out", f"{name}.csv", **variables)
-            )
-    compare(
-        "predict with experiment=best, 400 images of 512 px, two cores", *times, f"commit {FORMAT_1}", "s"
-    )
 
 
 def memory():
