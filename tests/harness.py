@@ -75,7 +75,9 @@ def _blank_plot(*arguments, **_):
 
 
 _BLANK = {
-    **dict.fromkeys(("draw_curves", "draw_label_errors", "draw_reliability"), _blank_plot),
+    **dict.fromkeys(
+        ("draw_curves", "draw_label_errors", "draw_reliability", "draw_bland_altman"), _blank_plot
+    ),
     **dict.fromkeys(("confusion_matrix", "contact_sheet"), _blank_picture),
 }
 _DRAWN = {name: getattr(reporting, name) for name in _BLANK}

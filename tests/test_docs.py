@@ -91,30 +91,38 @@ def test_the_api_reference_is_up_to_date():
     assert written == make_api.page(), "A signature or a docstring has changed. Run `make api`."
 
 
-@pytest.mark.slow
-def test_the_tutorial_prints_and_writes_what_it_says(tmp_path):
-    """Each ``bash`` block is run, and a ``text`` block must be part of the previous block's output."""
+def follow(page, folder, table):
+    """Run each ``bash`` block. A ``text`` block is in its output, and a ``csv`` block begins ``table``."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = {**os.environ, "PATH": path, "HF_HUB_OFFLINE": "0"}  # As a reader does, it fetches weights.
     printed = ""
-    for block in (token for token in tokens_of(ROOT / "docs/tutorial.md") if token.type == "fence"):
+    for block in (token for token in tokens_of(ROOT / page) if token.type == "fence"):
         if block.info == "bash":
+            command = ["bash", "-ec", block.content]
             ended = subprocess.run(
-                ["bash", "-ec", block.content],
-                cwd=tmp_path,
-                env=environment,
-                capture_output=True,
-                text=True,
-                timeout=300,
+                command, cwd=folder, env=environment, capture_output=True, text=True, timeout=300
             )
             printed = ended.stdout + ended.stderr
             assert ended.returncode == 0, block.content + printed
         elif block.info == "csv":
-            assert (tmp_path / "demo/labels.csv").read_text("utf-8-sig").startswith(block.content)
+            assert (folder / table).read_text("utf-8-sig").startswith(block.content)
         else:
             for line in block.content.splitlines():
                 assert without_decimals(line) in without_decimals(printed)
 
+
+@pytest.mark.slow
+def test_the_page_on_cross_validation_leads_to_a_papers_table_and_figure(tmp_path):
+    follow("docs/how-to/cross-validation.md", tmp_path, "bones/labels.csv")
+    assert all(
+        text in (tmp_path / "table.tex").read_text() for text in ("for each group", "Change from", "NPV")
+    )
+    assert (tmp_path / "roc.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.slow
+def test_the_tutorial_prints_and_writes_what_it_says(tmp_path):
+    follow("docs/tutorial.md", tmp_path, "demo/labels.csv")
     run = tmp_path / "outputs/runs/first/scheme=irma"
     for file in (run / "confusion.png", run / "pictures/mistakes.png", tmp_path / "outputs/report.html"):
         assert file.exists()

@@ -13,3 +13,4 @@ data:
   class_folders: false # true takes the folders for classes even if they look like patients.
   skip_unreadable: false
   unlabelled: null # A folder or a table of images without labels, which experiment=best adapts to.
+  group: null # The column of studies or patients, each of which also gets one prediction.

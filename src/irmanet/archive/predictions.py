@@ -12,6 +12,7 @@ from zipfile import ZipFile
 import numpy as np
 from PIL import Image
 
+from irmanet.archive.grouping import Grouping, by_group
 from irmanet.archive.prediction_cache import Delegate, Needs, PredictionCache
 from irmanet.archive.reading import Reading, Request, Result
 from irmanet.core.files import replacing, unguarded, write_csv
@@ -22,9 +23,9 @@ from irmanet.irma import Scheme, Terms
 from irmanet.irma.error import Decoding
 from irmanet.models.annotator.saliency import explanation_of, require_explainable
 from irmanet.models.flags import FLAG_MEANINGS
+from irmanet.models.inference import Prediction
 
 COLUMNS = ("image", "prediction", "confidence", "flag", "terms", "runners_up", "error", "undone")
-Row = tuple[str, str | None, float | None, str | None, str | None, str | None, str | None, str | None]
 
 _ORANGE = np.array([255, 90, 0])  # It shows on bone as well as on air.
 _MOST_COVER = 0.8  # The anatomy shows through even at the peak.
@@ -37,8 +38,9 @@ def predict(
     probabilities: bool,
     decode: Decoding | None,
     delegate: Delegate | None,
+    group: Grouping | None = None,
 ) -> int:
-    """Annotate the files, print the predictions or write them to ``out``, and return the exit code."""
+    """Annotate the files or their groups, print or write the predictions, and return the exit code."""
     outs = [path for path in (out, embeddings) if path]
     journal = journal_folder(outs[0]) if outs else None
     with (
@@ -56,8 +58,9 @@ def predict(
             reading.expected = chain(cache.done_before(), *map(_predicted_images, outs))
         results = reading.results(cache, delegate)
         results = saving_embeddings(results, arrays) if arrays else results
+        results = by_group(results, annotator, group) if group else results
         report_predictions(
-            results, annotator.scheme, terms, annotator.classes if probabilities else [], table
+            results, annotator.scheme, terms, annotator.classes if probabilities else [], table, bool(group)
         )
     return reading.exit_code()
 
@@ -71,34 +74,75 @@ def _predicted_images(out: Path) -> Iterator[str]:
             yield from map(str, arrays["images"])
         return
     with out.open(encoding="utf-8", newline="") as file:
-        yield from (unguarded(row["image"]) for row in csv.DictReader(file) if not row["error"])
+        yield from (
+            unguarded(row["image"]) for row in csv.DictReader(file) if "image" in row and not row["error"]
+        )
 
 
-def prediction_row(result: Result, scheme: Scheme, terms: Terms) -> Row:
+def columns_of(scheme: Scheme) -> tuple[str, ...]:
+    return (*COLUMNS, "low", "high") if scheme.is_regression else COLUMNS
+
+
+def prediction_row(result: Result, scheme: Scheme, terms: Terms) -> tuple[object, ...]:
+    """Return a result's value for each of the scheme's columns."""
+    cells: dict[str, object]
     if isinstance(result, UnreadableImageError):
-        return str(result.path), None, None, None, None, None, result.reason, None
-    found, _ = result
-    words = terms.describe(found.label, scheme.axes)
-    others = "; ".join(f"{label} ({probability:.3f})" for label, probability in found.runners_up)
-    confidence = round(found.confidence, 6)
-    return str(found.image), found.label, confidence, found.flag, words, others, None, found.undone
+        cells = {"image": str(result.path), "error": result.reason}
+    else:
+        found, _ = result
+        cells = {
+            "image": str(found.image),
+            "prediction": found.label,
+            "confidence": round(found.confidence, 6),
+            "terms": terms.describe(found.label, scheme.axes),
+            "runners_up": _runners_up(found),
+            **{name: getattr(found, name) for name in ("flag", "undone", "low", "high")},
+        }
+    return tuple(map(cells.get, columns_of(scheme)))
 
 
 def report_predictions(
-    results: Iterable[Result], scheme: Scheme, terms: Terms, classes: Sequence[str], out: Path | None
+    results: Iterable[Result],
+    scheme: Scheme,
+    terms: Terms,
+    classes: Sequence[str],
+    out: Path | None,
+    grouped: bool = False,
 ) -> None:
     """Write a table, or print. ``classes`` are those whose probabilities are wanted."""
-    rows = ((prediction_row(result, scheme, terms), _probabilities(result, classes)) for result in results)
     columns = [f"p_{name}" for name in classes]
     if out:
-        write_csv(out, (*COLUMNS, *columns), ((*row, *values) for row, values in rows))
+        header = ("group" if grouped else "image", *columns_of(scheme)[1:], *["images"] * grouped, *columns)
+        rows = (
+            (
+                *prediction_row(result, scheme, terms),
+                *[_size(result)] * grouped,
+                *_probabilities(result, classes),
+            )
+            for result in results
+        )
+        write_csv(out, header, rows)
         return
-    for (image, label, confidence, flag, words, others, error, undone), values in rows:
-        if error is None:
-            headline = f"{image}: {label} ({confidence:.3f}){f'  {flag.upper()}' if flag else ''}"
-            lines = (f"{column}: {value:.6f}" for column, value in zip(columns, values, strict=True))
-            notes = filter(None, [words, undone and f"undone: {undone}", f"runners-up: {others}"])
-            show(headline, *notes, *lines)
+    for result in (result for result in results if not isinstance(result, UnreadableImageError)):
+        found, _ = result
+        doubt = f"{found.confidence:.3f}" if found.low is None else f"90%: {found.low:g} to {found.high:g}"
+        headline = f"{found.image}: {found.label} ({doubt}){f'  {found.flag.upper()}' if found.flag else ''}"
+        notes = [
+            f"images: {found.images}" if grouped else None,
+            terms.describe(found.label, scheme.axes),
+            found.undone and f"undone: {found.undone}",
+            None if scheme.is_regression else f"runners-up: {_runners_up(found)}",
+        ]
+        values = zip(columns, _probabilities(result, classes), strict=True)
+        show(headline, *filter(None, notes), *(f"{column}: {value:.6f}" for column, value in values))
+
+
+def _runners_up(found: Prediction) -> str:
+    return "; ".join(f"{label} ({probability:.3f})" for label, probability in found.runners_up)
+
+
+def _size(result: Result) -> int | None:
+    return None if isinstance(result, UnreadableImageError) else result[0].images
 
 
 def _probabilities(result: Result, classes: Sequence[str]) -> Sequence[np.float32 | None]:

@@ -15,6 +15,11 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument(
         "--embeddings", type=Path, metavar="FILE.npz", help="also write the images' names and embeddings"
     )
+    parser.add_argument(
+        "--group",
+        choices=("folder", "study"),
+        help="give one prediction for each folder or DICOM study instead",
+    )
     add_force(parser)
     add_decode(parser)
     add_code_table(parser)
@@ -28,4 +33,4 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
 
     request = Request(arguments.run, arguments.paths, arguments.trust, arguments.force, arguments.code_table)
     outputs = arguments.out, arguments.embeddings, arguments.probabilities
-    return predict(request, *outputs, arguments.decode, shards_of(arguments))
+    return predict(request, *outputs, arguments.decode, shards_of(arguments), arguments.group)

@@ -8,7 +8,8 @@ from irmanet.core.environment import paused_gc
 
 # The keys of `MEASURES`, whose import would slow down --help and Tab completion.
 _MEASURES = (
-    *("accuracy", "auroc", "average_precision", "f1", "sensitivity", "specificity", "sample_f1"),
+    *("accuracy", "auroc", "average_precision", "f1", "sensitivity", "specificity", "ppv", "npv"),
+    *("kappa", "mae", "rmse", "r2", "sample_f1"),
     *("error", "wildcard_error", "retrieval_accuracy", "retrieval_error"),
 )
 _PLOTS = ("roc", "precision_recall", "intervals", "learning")  # Likewise, `KINDS`.
@@ -40,8 +41,15 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     parser.add_argument(
         "--measure",
         choices=_MEASURES,
-        help="default accuracy; for several labels, sample_f1; for autoencoders, retrieval_error",
+        help="default accuracy; for several labels, sample_f1; for grades, kappa; for numbers, mae; "
+        "for autoencoders, retrieval_error",
     )
+    parser.add_argument(
+        "--out-of-fold",
+        action="store_true",
+        help="compare on all folds' held-out images; default without test images",
+    )
+    parser.add_argument("--groups", action="store_true", help="compare the predictions for each data.group")
     parser.add_argument("--baseline", help="a row's name or a run's folder; default the first finished row")
     parser.add_argument(
         "--positive", metavar="LABEL", help="with two classes, the finding; default the runs' scheme.positive"

@@ -20,9 +20,10 @@ from filelock import FileLock
 from irmanet.errors import IrmanetError
 
 # Spreadsheets run a cell that starts with one of these; an apostrophe before it keeps it text.
+_NEGATIVE_NUMBER = re.compile(r"-(0\.[0-9]*[1-9]|[1-9][0-9]{0,14}(\.[0-9]*[1-9])?)")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 RUN_RECORD, _RECORD_FORMAT = ".written.json", 1
-_DEEPEST_IN_RUN = 3
+_DEEPEST_IN_RUN = 4  # out_of_fold/pictures/unnamed/FILE
 # Digests kept per file: a kill can come between recording and renaming, and the previous checkpoint is kept.
 _VERSIONS_RECORDED = 3
 # Folds share their large stages through hard links, so a process reads each large file only once.
@@ -299,7 +300,8 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 
 def _guarded(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
 
 
 def unguarded(cell: str) -> str:

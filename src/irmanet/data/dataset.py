@@ -13,6 +13,7 @@ from irmanet.core.fingerprints import digest, fingerprint
 from irmanet.core.terminal import log, print_table, progress, show
 from irmanet.data import label_checks
 from irmanet.data.feature_table import read_features
+from irmanet.data.groups import group_truths, with_groups
 from irmanet.data.image_store import Hashes, ImageStore, with_exact_digests
 from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
 from irmanet.data.patients import lack_patients, with_dicom_patients
@@ -23,7 +24,7 @@ from irmanet.data.sources import Source
 from irmanet.data.splits import Split, SplitSettings, find_leaks, make_benchmark_splits, make_splits
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import CODE_COLUMN, LabelSet, Scheme
-from irmanet.irma.schemes import AXIS_SCHEMES
+from irmanet.irma.schemes import AXIS_SCHEMES, positive_class
 
 Identify = Callable[[Iterable[Path]], Iterable[Hashes | UnreadableImageError]]
 
@@ -79,8 +80,12 @@ class DataSet:
     def require_learnable_labels(self, scheme: Scheme) -> None:
         """Check the labels for a new run. A trained model has its classes already, and needs fewer checks."""
         self.require_clear_labels(scheme)
-        self.labels(scheme)
+        labels = self.labels(scheme)
         label_checks.refuse_lists_as_classes(self.records, scheme)
+        label_checks.refuse_measurements_as_classes(self.records, scheme)
+        if any(record.group for record in self.records):
+            positive = positive_class(scheme, sorted({*filter(None, labels)}))
+            group_truths(self.records, self.label_sets(scheme), scheme, positive)
 
     def splits(self, settings: SplitSettings, scheme: Scheme | None = None) -> list[Split]:
         if self.is_benchmark:
@@ -128,7 +133,8 @@ def read_source(
     store = ImageStore(cache_root)
     records = source.read(cache_root, with_images, format2)
     if not with_images:
-        return DataSet(by_name(records), is_benchmark=source.name == "irma")
+        records = with_groups(by_name(records), getattr(source, "group", None))
+        return DataSet(records, is_benchmark=source.name == "irma")
     with exclusive(store.root):
         return read_dataset(source, records, partial(store.admit, reduced=reduced, resolution=resolution))
 
@@ -138,7 +144,9 @@ def read_dataset(source: Source, listed: Sequence[Record], identify: Identify) -
     records, unreadable = read_images(by_name(listed), identify)
     if source.finds_patients and lack_patients(listed):
         records = with_dicom_patients(records, unless_all_alike=True)
-    return DataSet(records, unreadable, is_benchmark=source.name == "irma")
+    return DataSet(
+        with_groups(records, getattr(source, "group", None)), unreadable, is_benchmark=source.name == "irma"
+    )
 
 
 def require_sound(dataset: DataSet, skip_unreadable: bool) -> DataSet:

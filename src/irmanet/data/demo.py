@@ -13,10 +13,17 @@ from irmanet.core.files import write_csv
 class Film:
     """A picture to which shapes add density. Coordinates run from -1 to 1, and every shape is jittered."""
 
-    def __init__(self, height: int, width: int, mirrored: bool, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        height: int,
+        width: int,
+        mirrored: bool,
+        rng: np.random.Generator,
+        zooms: tuple[float, float] = (0.92, 1.12),
+    ) -> None:
         self._rng = rng
         y, x = np.meshgrid(np.linspace(-1, 1, height), np.linspace(-1, 1, width), indexing="ij")
-        angle, zoom = rng.normal(0, 0.06), rng.uniform(0.92, 1.12)
+        angle, zoom = rng.normal(0, 0.06), rng.uniform(*zooms)
         across, down = rng.normal(0, 0.04, 2)
         self._x = (x * math.cos(angle) - y * math.sin(angle) + across) * (-zoom if mirrored else zoom)
         self._y = (x * math.sin(angle) + y * math.cos(angle) + down) * zoom
@@ -154,6 +161,31 @@ _VIEWS: dict[str, tuple[Callable[[Film], None], float, bool]] = {
     "1124-310-620-625": (_breast, 0.7, False),
     "1124-310-610-625": (_breast, 0.7, True),
 }
+
+
+def draw_bones(folder: str | Path, patients: int = 100, seed: int = 0) -> Path:
+    """Draw synthetic long bones into a new folder, and return the path of their table.
+
+    Each patient has two studies of two views. The table's columns are ``image``, ``patient``, ``study``,
+    ``fracture`` (0 or 1; only one view may show it), ``length`` (in mm) and ``density`` (grade 0 to 3).
+    """
+    folder, rows = Path(folder), []
+    (folder / "images").mkdir(parents=True)
+    for study in range(2 * patients):
+        rng = np.random.default_rng([seed, study])
+        length, grade, is_broken = round(rng.uniform(100, 220), 1), int(rng.integers(4)), rng.random() < 0.35
+        for view, radius in enumerate((0.16, 0.12)):
+            film, end = Film(128, 128, False, rng, zooms=(1, 1)), length / 300
+            film.rod((0, -1.2), (0, 1.2), 0.45, 0.15)
+            film.rod((0, -end), (0, end), radius, 0.3 + 0.15 * grade)
+            if is_broken and rng.random() < 0.8:
+                height, slant = rng.uniform(-0.6, 0.6) * end, rng.uniform(-0.1, 0.1)
+                film.rod((-radius, height - slant), (radius, height + slant), 0.03, -rng.uniform(0.1, 0.4))
+            name = f"images/synthetic-{study:04}-{view}.png"
+            Image.fromarray(film.develop()).save(folder / name)
+            rows.append((name, f"p{study // 2}", f"s{study}", int(is_broken), length, grade))
+    write_csv(folder / "labels.csv", ("image", "patient", "study", "fracture", "length", "density"), rows)
+    return folder / "labels.csv"
 
 
 def draw_demo(folder: Path, images: int, seed: int) -> None:

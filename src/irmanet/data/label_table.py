@@ -56,6 +56,7 @@ def read_label_table(
     look_up: bool = False,
     encoding: str | None = None,
     format2: bool = False,
+    group: str | None = None,
 ) -> list[Record]:
     """Read a table of images and labels. An image's id is its cell, and it may have several rows.
 
@@ -69,6 +70,7 @@ def read_label_table(
         encoding: The file's encoding. By default it is guessed.
         format2: Whether to read it as the releases up to format 2 did, for one of their runs. They took
             namesakes for missing images, stray quotes for a cell, and JSON for a label.
+        group: The column that names each image's group, if the table has such a column.
     """
     try:
         table = read_table(file, column_name(image), encoding=encoding, check_quotes=not format2)
@@ -106,6 +108,8 @@ def read_label_table(
         record = _record(name, path, rows, columns, split_column, patient_column)
         unlabelled = (column for column in columns if column not in record.labels)
         placeholders = {column: cell for column in unlabelled if (cell := rows[0].written[positions[column]])}
+        if group and (column := column_name(group)) in table.columns and _filled(rows, column):
+            record = replace(record, group=_agreed(name, rows, column, _patient))
         records.append(replace(record, placeholders=placeholders, guessed_encoding=table.guessed_encoding))
     if patient_column and names_cases(patient_column):
         return [replace(record, case=record.patient) for record in records]

@@ -47,6 +47,7 @@ class Record:
         exact: The digest of all its pixels and bits, if another file has its featureless working copy.
         ambiguities: By column, the error to raise if that column is the label in use.
         placeholders: By column, a word such as ``NA`` that was read as an empty cell.
+        group: Its value of ``data.group``, such as its study.
         guessed_encoding: The encoding that was taken for its table, if that is not Unicode.
     """
 
@@ -66,6 +67,7 @@ class Record:
     placeholders: Mapping[str, str] = field(default_factory=dict)
     guessed_encoding: str | None = None
     exact: str | None = None
+    group: str | None = None
 
     @property
     def signature(self) -> Signature:

@@ -67,6 +67,7 @@ class _WithPatients(_Source):
 
     patient: str | None = None
     patient_pattern: str | None = None
+    group: str | None = None
 
     @field_validator("patient_pattern")
     @classmethod
@@ -131,6 +132,7 @@ class TableSource(_WithPatients):
             look_up=with_images,
             encoding=self.encoding,
             format2=format2,
+            group=self.group,
         )
         return self._with_patients(records)
 

@@ -13,9 +13,11 @@ from irmanet.data.copies import Link, copy_groups, find_copies
 from irmanet.data.records import LeftOut, Record, SplitName, by_name
 from irmanet.data.strata import ByCode, ByLabel, Group, nested_share
 from irmanet.errors import IrmanetError
-from irmanet.irma import Scheme
+from irmanet.irma import LabelSet, Scheme
+from irmanet.irma.numbers import bin_centres, nearest
 
 _ORDER = (None, "train", "val", "test")
+_STRATA = 8  # Of a regression.
 
 
 class SplitSettings(Settings):
@@ -73,6 +75,7 @@ def linked_groups(records: Sequence[Record], links: Iterable[Link]) -> list[Grou
         shared = {
             "patient": record.patient,
             "case": record.case,
+            "group": record.group,
             "content": record.signature.content,
             "source": source,
         }
@@ -155,9 +158,17 @@ def _strata(
     if not any(record.code for record in records):
         for chosen in filter(None, (settings.balance_on, scheme)):
             if any(labels := [chosen.label_set(record.labels) for record in records]):
+                labels = _in_bins(labels, chosen) if chosen.is_regression else labels
                 drawn = [group for group in groups if records[group[0]].split != "test"]
                 return ByLabel(labels, drawn, settings.seed, all_count=settings.balance_on is not None)
     return ByCode(records)
+
+
+def _in_bins(labels: Sequence[LabelSet | None], scheme: Scheme) -> list[LabelSet | None]:
+    """Replace each number by a coarse bin, since most numbers occur too seldom to stratify by."""
+    numbers = scheme.places(min(label.positive) for label in labels if label)
+    bins = iter(nearest(bin_centres(numbers, _STRATA), numbers).tolist())
+    return [label and LabelSet(frozenset([str(next(bins))])) for label in labels]
 
 
 def _without(groups: list[Group], others: list[Group]) -> list[Group]:
@@ -183,7 +194,16 @@ def find_leaks(records: Sequence[Record]) -> list[LeftOut]:
     for at, held_out in _leaking(records, links):
         record, twin = records[at], twins.get(at, {}).get(held_out.split)
         same_patient = record.patient and record.patient == held_out.patient
-        shared = "picture" if twin else "patient" if same_patient else "picture or patient"
+        same_group = record.group and record.group == held_out.group
+        shared = (
+            "picture"
+            if twin
+            else "patient"
+            if same_patient
+            else "group"
+            if same_group
+            else "picture or patient"
+        )
         reason = f"in {record.split}, but the same {shared} as {(twin or held_out).id} in {held_out.split}"
         leaks.append(LeftOut(record, reason, leaks=True, keeps_place=at not in in_place))
     return leaks

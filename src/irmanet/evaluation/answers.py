@@ -18,6 +18,8 @@ from irmanet.irma import LabelSet, Scheme
 from irmanet.irma.schemes import LABEL_SEPARATOR
 
 PATIENT_GROUPS, PREDICTIONS, VALIDATION = "patient_groups.csv", "predictions.csv", "validation.csv"
+# Subfolders with the same files as a test has: for the groups of `data.group`, and for all folds together.
+GROUPS, OUT_OF_FOLD = "groups", "out_of_fold"
 ALL_UNKNOWN = "*"
 _ROWS_AT_ONCE = 256
 _BYTES_IN_MEMORY, _VALUE_BYTES = 2**22, 4

@@ -55,6 +55,7 @@ class ScoresPage:
     scores: Scores
     scheme: Scheme
     terms: Terms
+    subject: str = "test images"
 
     def write(
         self, path: Path, pictures: bool = False, names: bool = False, illustrated: str | None = None
@@ -102,6 +103,7 @@ class ClassPage(ScoresPage):
         """The confusion matrix of the commonest classes, sorted by anatomy to keep confusions together."""
         commonest = sorted(self.classes.values(), key=lambda c: -c.images - c.predicted)[:MOST_CLASSES]
         labels = sorted((c.label for c in commonest), key=lambda label: (self._anatomy(label), label))
+        labels = self.scheme.in_order(labels) if self.scheme.is_ordered else labels
         rows = _rows(self._counts, labels)
         return [row._replace(words=self.brief(row.label), region=self._region(row.label)) for row in rows]
 

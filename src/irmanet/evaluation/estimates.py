@@ -14,8 +14,10 @@ from irmanet.core.terminal import print_table
 from irmanet.data.patients import names_patients
 from irmanet.data.records import Record, columns_in
 from irmanet.errors import IrmanetError, first_few
+from irmanet.evaluation.answers import GROUPS
 from irmanet.evaluation.intervals import Estimate
 from irmanet.evaluation.metrics import OneClass, describe_metrics
+from irmanet.evaluation.ordered import agreements
 from irmanet.evaluation.scores import Scores
 from irmanet.evaluation.statistics import ImageMean, Jackknife, Statistic, renumbered, statistics_of
 from irmanet.irma import Scheme
@@ -63,9 +65,17 @@ def estimates(scores: Scores, scheme: Scheme, among: Sequence[int] | None = None
         counts = len(one.true), patients(one.positions), int(one.true.sum())
         by_class.append(Estimates(one.label, *counts, _intervals(metrics)))
 
-    overall = statistics_of(scores.answers(scheme, positions), groups, keep, scores.positive)
+    overall: dict[str, Statistic] = {}
+    if scheme.is_ordered:
+        truths, images = [truth for _, truth in labelled], [scores.images[at] for at in positions]
+        said, numbered = [image.prediction for image in images], renumbered(groups)
+        overall |= agreements(scheme, truths, said, scores.known_classes, numbered)
+    if scheme.is_regression:
+        overall["coverage"] = ImageMean(np.array([i.is_covered for i in images], float), numbered, True)
+    else:
+        overall |= statistics_of(scores.answers(scheme, positions), groups, keep, scores.positive)
     if not scheme.is_multilabel:
-        del overall["sample_f1"]
+        overall.pop("sample_f1", None)
     for name in {f"{error_name(scheme, wildcards)}_mean" for wildcards in (False, True)} & {*scores.metrics}:
         errors = [image_error(scheme, truth, scores.images[at].prediction) for at, truth in labelled]
         overall[name] = ImageMean(np.array(errors), renumbered(groups), is_share=False)
@@ -129,20 +139,25 @@ class EstimateTables:
     Attributes:
         by: The subgroups' estimates, by column and then by value.
         positive: The positive class, whose metrics then replace the macro means in the summary.
+        groups: Like ``overall``, for the groups of ``data.group``.
     """
 
     overall: Sequence[Estimates]
     by: Mapping[str, Mapping[str, Sequence[Estimates]]]
     by_patient: bool
     positive: str | None
+    groups: Sequence[Estimates] = ()
 
     @classmethod
     def of(cls, scores: Scores, scheme: Scheme, columns: Sequence[str]) -> Self:
         by = {column: dict(subgroups(scores, scheme, column)) for column in columns}
-        return cls(estimates(scores, scheme), by, scores.patient_groups is not None, scores.positive)
+        groups = estimates(scores.groups, scheme) if scores.groups else []
+        return cls(estimates(scores, scheme), by, scores.patient_groups is not None, scores.positive, groups)
 
     def write(self, folder: Path) -> None:
         write_csv(folder / "intervals.csv", _HEADER, _rows(self.overall))
+        if self.groups:
+            write_csv(folder / GROUPS / "intervals.csv", _HEADER, _rows(self.groups))
         if self.by:
             parts = ((column, *part) for column, values in self.by.items() for part in values.items())
             rows = ((column, value, *row) for column, value, subgroup in parts for row in _rows(subgroup))
@@ -151,18 +166,20 @@ class EstimateTables:
     def print(self, metrics: Mapping[str, float]) -> None:
         """Print the tables. ``metrics`` holds every metric, with or without an interval."""
         summary = {f"test/{name}": e for part in self.overall[:1] for name, e in part.metrics.items()}
+        summary |= {f"test/group_{name}": e for part in self.groups[:1] for name, e in part.metrics.items()}
         rows = (
             [name, str(value) if isinstance(value, int) else f"{value:.4g}", _range(summary.get(name))]
             for name, value in metrics.items()
         )
         note = f"Intervals resample {'patients' if self.by_patient else 'images'}."
-        note += f" {describe_metrics(self.positive)}" if self.overall else ""
+        note += f" {describe_metrics(self.positive)}" if self.overall[1:] else ""
         print_table(["metric", "value", "95% interval"], rows, note=note)
         if 0 < len(classes := self.overall[1:]) <= _MOST_CLASSES_PRINTED:
             counts = [[str(part.label), f"{part.positives} of {part.images}"] for part in classes]
             _print(["class", "images"], counts, classes, "Each class against the others")
         note = "Macro means are over the classes that a subgroup has."
         note = f"{describe_metrics(self.positive) if self.positive else note} subgroups.csv has each class."
+        note = note if classes else ""
         for column, values in self.by.items():
             parts = [subgroup[0] for subgroup in values.values()]
             counts = [

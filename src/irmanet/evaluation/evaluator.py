@@ -11,12 +11,14 @@ from torch import Tensor
 
 from irmanet.data.dataset import DataSet
 from irmanet.data.splits import Split
+from irmanet.evaluation.out_of_fold import OutOfFold
 from irmanet.evaluation.scores import Scores, score
-from irmanet.models.annotator import Annotator, Outputs
-from irmanet.models.annotator.calibration import HeldOut, Prior, calibrate
+from irmanet.irma import Scheme
+from irmanet.models.annotator import Annotator
+from irmanet.models.annotator.calibration import HeldOut, Prior, calibrate, calibrated_outputs
 from irmanet.models.retrieval import Entry, Index
 from irmanet.models.retrieval.index import likeliest_labels
-from irmanet.models.targets import targets_of
+from irmanet.models.targets import numbers_of, targets_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class SplitScores:
         index: The retrieval index of the training and validation images.
         metrics: The metrics of all three sets, under names such as ``val/accuracy``.
         folds: Every fold's metrics, if there were several.
+        out_of_fold: The scores of all those folds' held-out images together.
     """
 
     split: Split
@@ -35,6 +38,7 @@ class SplitScores:
     test: Scores | None
     metrics: dict[str, float]
     folds: Sequence[dict[str, float]] = ()
+    out_of_fold: OutOfFold | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Evaluator:
 
     def calibrate(self, held_out: HeldOut, prior: Prior | None = None, prior_power: float = 1.0) -> None:
         """Calibrate the model on ``held_out``. The function ``calibrate`` explains the arguments."""
-        train, mirrored = self.split.train, self.mirror_targets
+        train, mirrored, scheme = self.split.train, self.mirror_targets, self.annotator.scheme
         calibrate(
             self.annotator,
             held_out,
@@ -62,6 +66,7 @@ class Evaluator:
             prior,
             prior_power,
             None if mirrored is None else mirrored[train],
+            numbers_of(self.dataset, scheme, self.split.test) if scheme.is_regression else None,
         )
 
     def scores(self, pooled: HeldOut | None = None) -> SplitScores:
@@ -79,16 +84,13 @@ class Evaluator:
             f"{key}/{name}": value for key, part in parts.items() for name, value in part.metrics.items()
         }
         if "test" in parts and parts["test"].labelled:
-            commonest = mode(truth for truth, _ in parts["train"].labelled)
-            metrics["test/majority_accuracy"] = fmean(
-                not image.mistakes(self.annotator.scheme, commonest) for _, image in parts["test"].labelled
-            )
+            metrics |= _baseline(self.annotator.scheme, parts["train"], parts["test"])
+        if self.annotator.threshold is not None:
+            metrics["threshold"] = self.annotator.threshold
         return SplitScores(split, index, parts.get("val"), parts.get("test"), metrics)
 
     def _score(self, rows: HeldOut, index: Index | None = None, by_class: bool = True) -> Scores:
-        embeddings = self.embeddings[rows.positions] if index else torch.empty(len(rows.positions), 0)
-        probabilities = self.annotator.calibration.cpu()(rows.probabilities)
-        outputs = Outputs(embeddings, probabilities, rows.novelties, agreements=rows.agreements)
+        outputs = calibrated_outputs(self.annotator, rows, self.embeddings[rows.positions] if index else None)
         records = [self.dataset.records[at] for at in rows.positions.tolist()]
         return score(self.annotator, records, [outputs], index, by_class=by_class)
 
@@ -117,3 +119,13 @@ class Evaluator:
     def _uncalibrated(self) -> HeldOut:
         """Every record's outputs, held out or not."""
         return HeldOut.of(self.annotator, self.embeddings, np.arange(len(self.embeddings)), self.device)
+
+
+def _baseline(scheme: Scheme, train: Scores, test: Scores) -> dict[str, float]:
+    """Score a model that ignores the image: it gives the commonest training label, or the median number."""
+    trained = [truth for truth, _ in train.labelled]
+    if scheme.is_regression:
+        errors = scheme.places(truth for truth, _ in test.labelled) - np.median(scheme.places(trained))
+        return {"test/median_mae": float(abs(errors).mean())}
+    commonest = mode(trained)
+    return {"test/majority_accuracy": fmean(not i.mistakes(scheme, commonest) for _, i in test.labelled)}

@@ -84,7 +84,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def with_seed_variation(
-    change: Estimate, p: float, first: Sequence[float], second: Sequence[float]
+    change: Estimate, p: float, first: Sequence[float], second: Sequence[float], most: float = 1
 ) -> tuple[Estimate, float]:
     """Widen the interval of a change, and raise its p, by Welch's margin over the two settings' seeds.
 
@@ -96,6 +96,7 @@ def with_seed_variation(
         change: The difference of the means over seeds, with its interval over the test images or patients.
         p: The p-value of the paired test over the same images or patients.
         first: Each seed's metric under one setting; ``second`` likewise under the other setting.
+        most: The largest change that the metric allows.
     """
     error, degrees = _welch(first, second)
     if not error:
@@ -109,7 +110,7 @@ def with_seed_variation(
     def beyond_zero(level: float) -> float:
         return margin(below if change.mean > 0 else above, level / 2) - abs(change.mean)
 
-    low, high = max(change.mean - margin(below, TAIL), -1), min(change.mean + margin(above, TAIL), 1)
+    low, high = max(change.mean - margin(below, TAIL), -most), min(change.mean + margin(above, TAIL), most)
     if beyond_zero(1) >= 0:
         level = 1.0
     elif beyond_zero(_LEAST_P) <= 0:

@@ -60,6 +60,12 @@ class LabelMap:
     def truths(self, records: Sequence[Record]) -> list[LabelSet | str | None]:
         """Each record's labels, or the reason to leave it out, or None if it is not labelled."""
         sets = [self.data.label_set(record.labels) for record in records]
+        if self.model.is_regression and self.rules:
+            raise IrmanetError(
+                f"{self.rules[0]}: this model predicts a number, so it has no classes to map to."
+            )
+        if self.data.is_ordered and self.model.is_ordered:  # Any value on the model's scale can be scored.
+            return list(sets)
         present = sorted({*self.data.columns}.union(*(labels.positive for labels in sets if labels)))
         named = {label: self._targets.get(self._key(label), self._class(label) or label) for label in present}
         self._check(named)
@@ -108,7 +114,7 @@ class LabelMap:
         )
         if self.data.axes and self.model.axes:
             log(warning)
-        elif self.model.axes or not {*self.classes} & {*named.values()}:
+        elif self.model.axes or self.model.is_ordered or not {*self.classes} & {*named.values()}:
             raise IrmanetError(f"The model does not know {first_few(new, limit=_LISTED)}. {advice}")
         else:
             log(f"{warning} {advice}")

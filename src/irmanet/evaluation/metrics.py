@@ -21,11 +21,18 @@ from irmanet.irma.schemes import AXIS_SCHEMES, positive_class
 PRECISION_RANKS = (1, 5, 10)
 BANDS = 10
 MACRO_MEANS = ("auroc", "average_precision", "f1", "sensitivity", "specificity")
+# The predictive values have no macro mean, since they depend on how common a class is.
+OF_A_FINDING = (*MACRO_MEANS, "ppv", "npv")
 _CURVE_POINTS = 300
 
 # Only a split scored for a positive class has this metric. Earlier releases stored only macro means.
 PREVALENCE = "prevalence"
 _MACRO = "macro_"
+
+
+def is_lower_better(name: str) -> bool:
+    """Whether a metric, such as ``val/mae``, measures mistakes."""
+    return "error" in name or name.endswith(("mae", "rmse"))
 
 
 def match_error(code: str, match: str | None) -> float:
@@ -134,6 +141,13 @@ class ClassMetrics:
     def precision(self) -> float | None:
         return self.correct / self.predicted if self.predicted else None
 
+    ppv = precision
+
+    @property
+    def npv(self) -> float | None:
+        rejected = self.images + self.negatives - self.predicted
+        return 1 - (self.images - self.correct) / rejected if rejected else None
+
     @property
     def f1(self) -> float | None:
         return 2 * self.correct / (self.images + self.predicted) if self.images or self.predicted else None
@@ -184,7 +198,13 @@ def macro_means(classes: Sequence[ClassMetrics]) -> dict[str, float]:
 
 
 def require_positive_class(scheme: Scheme, classes: Sequence[str]) -> None:
-    """Refuse a ``scheme.positive`` that is not one of exactly two classes."""
+    """Refuse a ``scheme.positive`` that is not one of exactly two classes, and a threshold without one."""
+    if scheme.threshold and not (scheme.is_multilabel or scheme.positive or positive_class(scheme, classes)):
+        advice = "Name it with scheme.positive" if len(classes) == 2 else "Leave it out"
+        raise IrmanetError(
+            f"scheme.threshold needs a finding, which is one of two classes. The classes are "
+            f"{first_few(classes)}. {advice}."
+        )
     if scheme.positive is None or positive_class(scheme, classes):
         return
     if scheme.is_multilabel:
@@ -201,7 +221,7 @@ def require_positive_class(scheme: Scheme, classes: Sequence[str]) -> None:
 
 def finding_metrics(finding: ClassMetrics, classes: Sequence[ClassMetrics]) -> dict[str, float]:
     """Return the positive class's metrics under the plain names, and the macro means as ``macro_*``."""
-    values = {name: getattr(finding, name) for name in MACRO_MEANS if finding.images or name != "f1"}
+    values = {name: getattr(finding, name) for name in OF_A_FINDING if finding.images or name != "f1"}
     return {
         **{name: value for name, value in values.items() if value is not None},
         PREVALENCE: finding.images / (finding.images + finding.negatives),
@@ -219,7 +239,7 @@ def as_macro_means(metrics: Mapping[str, float]) -> dict[str, float]:
     return {
         name.replace(f"/{_MACRO}", "/"): value
         for name, value in metrics.items()
-        if not (is_of_finding(metrics, name) and name.rpartition("/")[2] in (*MACRO_MEANS, PREVALENCE))
+        if not (is_of_finding(metrics, name) and name.rpartition("/")[2] in (*OF_A_FINDING, PREVALENCE))
     }
 
 

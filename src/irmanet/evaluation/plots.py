@@ -1,4 +1,4 @@
-"""A run's plots: the confusion matrix, ROC and precision-recall curves, reliability, and the range test."""
+"""A run's plots: confusions, ROC and precision-recall curves, reliability, Bland-Altman, the range test."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -33,10 +33,13 @@ _STYLE: Any = {
     "legend.frameon": False,
 }
 _GREY = "#9aa5b1"
+_MANY_DOTS = 1000
 _WEAKEST, _MOST_BARS, _LONGEST_NAME = 5, 100, 44
 
 
-def confusion_matrix(pairs: Sequence[tuple[str, str]], names: Mapping[str, str]) -> Image.Image:
+def confusion_matrix(
+    pairs: Sequence[tuple[str, str]], names: Mapping[str, str], subject: str = "test images"
+) -> Image.Image:
     """Draw counts of ``(truth, prediction)``, shaded by their share of the row.
 
     Args:
@@ -51,7 +54,7 @@ def confusion_matrix(pairs: Sequence[tuple[str, str]], names: Mapping[str, str])
     captions = {label: names[label][:_LONGEST_CAPTION] for label in places}
     left = _MARGIN + 8 + round(max(map(text.getlength, captions.values())))
     top = _TITLE + 8 + round(max(text.getlength(label[:_LONGEST_CAPTION]) for label in places))
-    title = "Test images by true class (rows) and predicted class (columns)"
+    title = f"{subject.capitalize()} by true class (rows) and predicted class (columns)"
     if len(places) < len(names):
         title += f", for the {len(places)} commonest of {len(names)} classes"
     extent = len(places) * cell
@@ -123,7 +126,7 @@ def draw_curves(
 
 
 @matplotlib.rc_context(_STYLE)
-def draw_label_errors(classes: Sequence[ClassMetrics], path: Path) -> None:
+def draw_label_errors(classes: Sequence[ClassMetrics], path: Path, subject: str = "test images") -> None:
     """Draw each label's hits, misses and false alarms, the multi-label stand-in for a confusion matrix."""
     shown = sorted(classes, key=lambda one: -one.images)[:_MOST_BARS]
     counts = np.array([(c.correct, c.images - c.correct, c.predicted - c.correct) for c in shown])
@@ -139,25 +142,59 @@ def draw_label_errors(classes: Sequence[ClassMetrics], path: Path) -> None:
     panel.set_yticks(rows, [_short(one.label) for one in shown])
     panel.yaxis.set_label_coords(0, 0)  # It has no label, but would measure every tick to place one.
     some = f", for the {len(shown)} commonest of {len(classes)} labels" if classes[len(shown) :] else ""
-    panel.set(ylim=(len(shown) - 0.5, -0.5), xlabel=f"Test images{some}")
+    panel.set(ylim=(len(shown) - 0.5, -0.5), xlabel=f"{subject.capitalize()}{some}")
     panel.locator_params("x", integer=True)
     panel.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
     _save(figure, path)
 
 
 @matplotlib.rc_context(_STYLE | {"font.size": 10})
-def draw_reliability(bands: Sequence[Band], path: Path) -> None:
+def draw_reliability(bands: Sequence[Band], path: Path, subject: str = "test images") -> None:
     """Draw a reliability diagram: accuracy against confidence, with the number of images at each dot."""
     figure = Figure((4.6, 4.6), dpi=110)
-    panel = _unit_axes(figure, (0.14, 0.11, 0.8, 0.8), "Confidence", "Share of right answers")
+    panel = _unit_axes(figure, (0.14, 0.11, 0.8, 0.77), "Confidence", "Share of right answers")
     panel.plot((0, 1), (0, 1), color=INK, linewidth=0.7, linestyle=":")
     most = max(band.images for band in bands)
     for band in bands:
         place = (band.confidence, band.accuracy)
         panel.plot(*place, "o", color=RIGHT, markersize=4 + 8 * (band.images / most) ** 0.5, clip_on=False)
         panel.annotate(str(band.images), place, (-8, 3), textcoords="offset points", ha="right", fontsize=8)
-    title = f"Calibration error {calibration_error(bands):.3f}; numbers count test images"
-    panel.set_title(title, fontsize=10, pad=16)
+    title = f"Calibration error {calibration_error(bands):.3f}; numbers count\n{subject}"
+    panel.set_title(title, fontsize=10, pad=10)
+    _save(figure, path)
+
+
+@matplotlib.rc_context(_STYLE | {"font.size": 10})
+def draw_bland_altman(
+    truths: np.ndarray, predictions: np.ndarray, covered: np.ndarray, name: str, subject: str, path: Path
+) -> None:
+    """Draw predictions against true numbers, and their differences against their means.
+
+    Args:
+        covered: Whether each true number lies in its prediction's interval.
+        name: What the numbers measure.
+    """
+    figure, name = Figure((11, 4.8), dpi=120), _short(name)
+    left = figure.add_axes((0.07, 0.12, 0.35, 0.78), xlabel=f"True {name}", ylabel=f"Predicted {name}")
+    labels = {"xlabel": "Mean of true and predicted", "ylabel": "Predicted minus true"}
+    right = figure.add_axes((0.51, 0.12, 0.36, 0.78), **labels)
+    differences, means = predictions - truths, (predictions + truths) / 2
+    dots: dict[str, Any] = {"linestyle": "", "marker": "o", "markeredgewidth": 0}
+    dots |= {"markersize": 4, "alpha": 0.7} if len(truths) < _MANY_DOTS else {"markersize": 2, "alpha": 0.3}
+    for shown, colour, place in ((covered, RIGHT, "Inside"), (~covered, WRONG, "Outside")):
+        legend = f"{place} its 90% interval ({shown.mean():.0%})"
+        left.plot(truths[shown], predictions[shown], color=colour, label=legend, **dots)
+        right.plot(means[shown], differences[shown], color=colour, **dots)
+    left.axline((truths[0], truths[0]), slope=1, color=INK, linewidth=0.7, linestyle=":")
+    ends = [*left.get_xlim(), *left.get_ylim()]
+    left.set(xlim=(min(ends), max(ends)), ylim=(min(ends), max(ends)))
+    left.legend(loc="upper left", fontsize=9, handletextpad=0)
+    left.set_title(f"{len(truths)} {subject}: MAE {abs(differences).mean():.3g}")
+    bias, margin = differences.mean(), 1.96 * differences.std(ddof=int(len(truths) > 1))
+    for level, text in ((bias, "Bias"), (bias + margin, "+1.96 SD"), (bias - margin, "-1.96 SD")):
+        right.axhline(level, color=INK, linewidth=0.8, linestyle="-" if text == "Bias" else "--")
+        right.text(1.01, level, f"{text}: {level:.3g}", va="center", transform=right.get_yaxis_transform())
+    right.set_title("Bland-Altman plot")
     _save(figure, path)
 
 

@@ -9,10 +9,16 @@ from torch import Tensor
 
 from irmanet.core.files import write_csv
 from irmanet.data.drawing import RIGHT, WRONG, Tile, as_picture, contact_sheet, pixels_or_blank, save_picture
-from irmanet.evaluation.answers import ALL_UNKNOWN, PATIENT_GROUPS, PREDICTIONS
+from irmanet.evaluation.answers import ALL_UNKNOWN, GROUPS, PATIENT_GROUPS, PREDICTIONS
 from irmanet.evaluation.class_page import ClassPage, LabelPage
-from irmanet.evaluation.metrics import MACRO_MEANS, ClassMetrics, agrees
-from irmanet.evaluation.plots import confusion_matrix, draw_curves, draw_label_errors, draw_reliability
+from irmanet.evaluation.metrics import OF_A_FINDING, ClassMetrics, agrees
+from irmanet.evaluation.plots import (
+    confusion_matrix,
+    draw_bland_altman,
+    draw_curves,
+    draw_label_errors,
+    draw_reliability,
+)
 from irmanet.evaluation.scores import ScoredImage, Scores
 from irmanet.irma import Scheme, Terms
 from irmanet.irma.error import image_error
@@ -21,32 +27,57 @@ from irmanet.irma.schemes import LABEL_SEPARATOR
 PICTURES = "pictures"  # Everything that shows a radiograph is in this folder, and nothing else is.
 UNNAMED = "unnamed"  # A folder within PICTURES: the same sheets without the images' ids.
 _QUERIES, _MISTAKES, _PER_ROW = 6, 12, 6
+GROUP_PREDICTIONS = "group_predictions.csv"
 
 
 @dataclass(frozen=True)
 class EvaluationReport:
-    """The test report, which writes a test's scores into a folder."""
+    """The test report, which writes a test's scores into a folder.
+
+    Attributes:
+        subject: What was scored, as the plots and pages call it.
+    """
 
     scores: Scores
     scheme: Scheme
     terms: Terms
+    subject: str = "test images"
 
     def write(self, folder: Path, with_images: bool = True) -> None:
         write_tables(folder, self.scores, self.scheme, self.terms)
         if self.scores.classes:
             self._write_pages(folder, with_images)
         self.draw(folder, with_images)
+        if groups := self.scores.groups:
+            write_with_probabilities(
+                folder / GROUP_PREDICTIONS,
+                groups,
+                self.scheme,
+                "group",
+                "images",
+                [i.images for i in groups.images],
+            )
+            subject = self.subject.replace("images", "groups")
+            EvaluationReport(groups, self.scheme, self.terms, subject).write(
+                folder / GROUPS, with_images=False
+            )
 
     def draw(self, folder: Path, with_images: bool) -> None:
         """Draw every PNG file of the report: the plots and, ``with_images``, the contact sheets."""
         if classes := self.scores.classes:
             draw_curves(classes, self._in_legend, folder / "roc_pr.png", self.scores.positive)
             if self.scheme.is_multilabel:
-                draw_label_errors(classes, folder / "label_errors.png")
+                draw_label_errors(classes, folder / "label_errors.png", self.subject)
             else:
                 self._draw_confusions(folder / "confusion.png")
         if bands := self.scores.reliability(self.scheme):
-            draw_reliability(bands, folder / "reliability.png")
+            draw_reliability(bands, folder / "reliability.png", self.subject)
+        if self.scheme.is_regression and (labelled := self.scores.labelled):
+            truths = self.scheme.places(truth for truth, _ in labelled)
+            predictions = self.scheme.places(image.prediction for _, image in labelled)
+            covered = np.array([image.is_covered for _, image in labelled])
+            names = self.scheme.column, self.subject
+            draw_bland_altman(truths, predictions, covered, *names, folder / "bland_altman.png")
         if with_images:
             self._draw_mistakes(folder / PICTURES / "mistakes.png")
             self._draw_matches(folder / PICTURES / "matches.png")
@@ -57,11 +88,11 @@ class EvaluationReport:
         if self.scheme.name == "irma":  # By anatomy, so that likely confusions lie near the diagonal.
             labels.sort(key=lambda code: code.split("-")[2])
         names = {label: f"{self._brief(label)}  {label}".strip() for label in labels}
-        save_picture(confusion_matrix(pairs, names), path)
+        save_picture(confusion_matrix(pairs, names, self.subject), path)
 
     def _write_pages(self, folder: Path, with_images: bool) -> None:
         kind = LabelPage if self.scheme.is_multilabel else ClassPage
-        page, name = kind(self.scores, self.scheme, self.terms), "classes.html"
+        page, name = kind(self.scores, self.scheme, self.terms, self.subject), "classes.html"
         page.write(folder / name, illustrated=f"{PICTURES}/{name}" if with_images else None)
         if with_images:
             page.write(folder / PICTURES / name, pictures=True, names=True)
@@ -78,10 +109,11 @@ class EvaluationReport:
         wrong.sort(key=lambda pair: (-(self._error(*pair) or 0), -pair[1].confidence))
         if tiles := [self._mistake_tile(*pair) for pair in wrong[:_MISTAKES]]:
             rows = [tiles[start : start + _PER_ROW] for start in range(0, len(tiles), _PER_ROW)]
-            _save_sheets(path, f"The worst {len(tiles)} of {len(wrong)} test mistakes", rows)
+            _save_sheets(path, f"The worst {len(tiles)} of {len(wrong)} mistakes on {self.subject}", rows)
 
     def _mistake_tile(self, truth: str, image: ScoredImage) -> Tile:
-        true, said = f"true {_spaced(truth)}", f"said {_spaced(image.prediction)} ({image.confidence:.0%})"
+        doubt = "{:g} to {:g}".format(*image.interval) if image.interval else f"{image.confidence:.0%}"
+        true, said = f"true {_spaced(truth)}", f"said {_spaced(image.prediction)} ({doubt})"
         caption = [image.record.id, true, self._brief(truth), said, self._brief(image.prediction)]
         return Tile(pixels_or_blank(image.record.path), caption)
 
@@ -89,6 +121,7 @@ class EvaluationReport:
         if queries := [image for image in self.scores.images if image.matches]:
             chosen = np.random.default_rng(0).permutation(len(queries))[:_QUERIES]
             right = "shares a label" if self.scheme.is_multilabel else "has the same label"
+            right = "is in the same bin" if self.scheme.is_regression else right
             title = f"Test images (left) and their best matches: blue {right}, orange does not"
             _save_sheets(path, title, [_match_tiles(queries[at]) for at in chosen], side=160)
 
@@ -113,24 +146,40 @@ def write_tables(folder: Path, scores: Scores, scheme: Scheme, terms: Terms) -> 
         header = ("image_id", "truth", "match_id", "match", *(["right"] if scheme.is_multilabel else []))
         write_csv(folder / "matches.csv", header, (_match_row(image)[: len(header)] for image in retrieved))
     if scores.classes:
-        header = ("class", "terms", "images", "predicted", "correct", "recall", "precision", *MACRO_MEANS)
+        header = ("class", "terms", "images", "predicted", "correct", "recall", "precision", *OF_A_FINDING)
         described = (_class_row(c, terms.describe(c.label, scheme.axes)) for c in scores.classes)
         write_csv(folder / "classes.csv", header, described)
 
 
 def write_predictions(path: Path, scores: Scores, scheme: Scheme) -> None:
-    header = ("image_id", "truth", "prediction", "confidence", *(["unknown"] if scheme.is_multilabel else []))
-    write_csv(path, header, (_prediction_row(image)[: len(header)] for image in scores.images))
+    rows = ((image.record.id, *_answer(image, scheme)) for image in scores.images)
+    write_csv(path, ("image_id", *_answer_columns(scheme)), rows)
 
 
-def _prediction_row(image: ScoredImage) -> tuple[object, ...]:
+def write_with_probabilities(
+    path: Path, scores: Scores, scheme: Scheme, id_column: str, column: str, values: Sequence[int]
+) -> None:
+    """Write one table with each id, its value for ``column``, its answer and its probabilities."""
+    assert scores.probabilities
+    header = (id_column, column, *_answer_columns(scheme), *(f"p_{c}" for c in scores.known_classes))
+    parts = zip(scores.images, values, scores.probabilities.rows(), strict=True)
+    write_csv(path, header, ((i.record.id, value, *_answer(i, scheme), *row) for i, value, row in parts))
+
+
+def _answer_columns(scheme: Scheme) -> tuple[str, ...]:
+    more = {"multilabel": ("unknown",), "regression": ("low", "high")}.get(scheme.name, ())
+    return "truth", "prediction", "confidence", *more
+
+
+def _answer(image: ScoredImage, scheme: Scheme) -> tuple[object, ...]:
     unknown = ALL_UNKNOWN if image.truth is None else LABEL_SEPARATOR.join(sorted(image.unknown))
-    return image.record.id, image.truth, image.prediction, round(image.confidence, 6), unknown
+    more = [unknown] if scheme.is_multilabel else image.interval or ()
+    return image.truth, image.prediction, round(image.confidence, 6), *more
 
 
 def _class_row(c: ClassMetrics, words: str) -> tuple[object, ...]:
     rounded = (ratio and round(ratio, 4) for ratio in (c.sensitivity, c.precision))
-    return c.label, words, c.images, c.predicted, c.correct, *rounded, *(getattr(c, n) for n in MACRO_MEANS)
+    return c.label, words, c.images, c.predicted, c.correct, *rounded, *(getattr(c, n) for n in OF_A_FINDING)
 
 
 def _match_row(image: ScoredImage) -> tuple[object, ...]:

@@ -1,17 +1,16 @@
 """Scoring a model on labelled images: its predictions, and the matches that it retrieves."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
 import numpy as np
 
+from irmanet.data.groups import group_truths
 from irmanet.data.records import Record
 from irmanet.evaluation.answers import Answers, Probabilities, label_set
 from irmanet.evaluation.metrics import (
-    PRECISION_RANKS,
     Band,
     ClassMetrics,
     agrees,
@@ -19,21 +18,16 @@ from irmanet.evaluation.metrics import (
     calibration_error,
     finding_metrics,
     macro_means,
-    match_error,
-    ranking_metrics,
     reliability,
 )
+from irmanet.evaluation.ordered import agreements
+from irmanet.evaluation.retrieval import RetrievalScorer
 from irmanet.irma import LabelSet, Scheme
-from irmanet.irma.schemes import LABEL_SEPARATOR, positive_class
 from irmanet.models.annotator import Annotator, Outputs
+from irmanet.models.annotator.pooling import Pool
+from irmanet.models.flags import UNCHECKED
+from irmanet.models.inference import Prediction
 from irmanet.models.retrieval import Entry, Index
-
-_QUERIES_AT_ONCE, _DISTANCES_AT_ONCE = 128, 2**22
-_WHOLE_RANKINGS = 2000  # mAP sorts the whole archive for each query, so it samples this many queries.
-_MATCHES_KEPT = 5
-Labels = Sequence[str | None]
-# Takes the queries' numbers and their rankings, and returns whether each match is right.
-Relevance = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -46,6 +40,8 @@ class ScoredImage:
         sought: The label that a right match has: the whole code or, in data without codes, the class.
         matches: The best matches in the index, each labelled with its code or class, like ``sought``.
         right_matches: Whether each match is right.
+        interval: For a regression, the ends of the 90% interval.
+        images: For a group, the number of its images. ``record`` is then its first, under the group's name.
     """
 
     record: Record
@@ -57,6 +53,23 @@ class ScoredImage:
     sought: str | None = None
     matches: Sequence[Entry] = ()
     right_matches: Sequence[bool] = ()
+    interval: tuple[float, float] | None = None
+    images: int = 1
+
+    @classmethod
+    def of(cls, record: Record, truth: LabelSet | None, said: Prediction) -> "ScoredImage":
+        unknown = truth.unknown if truth else frozenset()
+        interval = None if said.low is None or said.high is None else (said.low, said.high)
+        return cls(
+            record, truth and truth.joined, said.label, said.confidence, said.flag, unknown, interval=interval
+        )
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether the true number lies in the interval."""
+        return bool(
+            self.truth and self.interval and self.interval[0] <= float(self.truth) <= self.interval[1]
+        )
 
     def mistakes(self, scheme: Scheme, answer: str | None = None) -> frozenset[str]:
         """The known labels on which the prediction, or another answer, differs from the truth."""
@@ -70,6 +83,7 @@ class Scores:
 
     Attributes:
         positive: The positive class, if its metrics replace the macro means.
+        groups: The scores of the images' groups, if they have any. ``metrics`` has theirs as ``group_*``.
     """
 
     images: Sequence[ScoredImage]
@@ -77,6 +91,7 @@ class Scores:
     classes: Sequence[ClassMetrics] = ()
     probabilities: Probabilities | None = None
     positive: str | None = None
+    groups: "Scores | None" = None
 
     @classmethod
     def of(
@@ -90,6 +105,14 @@ class Scores:
     ) -> "Scores":
         scores = cls(images, {}, probabilities=probabilities, positive=positive)
         labelled, answers = scores.labelled, scores.answers(scheme)
+        truths, said = [truth for truth, _ in labelled], [image.prediction for _, image in labelled]
+        measures = (
+            agreements(scheme, truths, said, scores.known_classes) if scheme.is_ordered and labelled else {}
+        )
+        nearness = {name: measure.value for name, measure in measures.items()}
+        if scheme.is_regression:
+            covered = {"coverage": fmean(image.is_covered for _, image in labelled)} if labelled else {}
+            return replace(scores, metrics={"images": len(labelled), **nearness, **covered})
         if scheme.is_multilabel and labelled:
             metrics = {
                 "images": len(labelled),
@@ -97,9 +120,9 @@ class Scores:
                 "sample_f1": fmean(answers.sample_f1()),
             }
         else:
-            truths, said = [truth for truth, _ in labelled], [image.prediction for _, image in labelled]
-            metrics = annotation_metrics(scheme, truths, said, wildcards)
-        classes = [one.metrics() for one in answers.each_class()] if by_class else []
+            metrics = annotation_metrics(scheme, truths, said, wildcards) | nearness
+        in_order = scheme.in_order({*truths, *said}) if scheme.is_ordered else []
+        classes = [one.metrics() for one in answers.each_class(in_order)] if by_class else []
         if classes and positive is not None:
             metrics |= finding_metrics(answers.of_class(positive).metrics(), classes)
         else:
@@ -109,6 +132,11 @@ class Scores:
         return replace(scores, metrics=metrics, classes=classes)
 
     @property
+    def known_classes(self) -> Sequence[str]:
+        """The model's classes, if its probabilities were kept."""
+        return self.probabilities.classes if self.probabilities else ()
+
+    @property
     def labelled(self) -> list[tuple[str, ScoredImage]]:
         """The images that have a class, each with that class."""
         return [(image.truth, image) for image in self.images if image.truth is not None]
@@ -116,7 +144,7 @@ class Scores:
     @cached_property
     def patient_groups(self) -> np.ndarray | None:
         """Each image's patient number. None if there is only one patient, or no patient has two images."""
-        keys = [image.record.patient or at for at, image in enumerate(self.images)]
+        keys = [image.record.patient or image.record.group or at for at, image in enumerate(self.images)]
         numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
         return np.array([numbers[key] for key in keys]) if 1 < len(numbers) < len(keys) else None
 
@@ -129,6 +157,8 @@ class Scores:
 
     def reliability(self, scheme: Scheme) -> list[Band]:
         """Bin the images by confidence. Skip images with an unknown label: a confidence covers all labels."""
+        if scheme.is_regression:
+            return []
         return reliability(
             (i.confidence, not i.mistakes(scheme) if scheme.is_multilabel else agrees(truth, i.prediction))
             for truth, i in self.labelled
@@ -145,136 +175,85 @@ def score(
     by_class: bool = True,
     positive: str | None = None,
 ) -> Scores:
-    """Score images from their outputs, one batch at a time. An image without a class is still a query.
+    """Score images from their outputs. ``Scorer`` explains the arguments."""
+    scorer = Scorer(annotator, records, index, truths, by_class, positive)
+    for outputs in batches:
+        scorer.add(outputs)
+    return scorer.scores()
+
+
+class Scorer:
+    """Scores images and their groups, a batch of outputs at a time. An unlabelled image is still a query.
 
     Args:
         truths: By default, what the model's scheme reads in the records.
         by_class: Whether to compute each class's metrics, and the macro means.
         positive: The positive class. Overrides the model's.
     """
-    scheme = annotator.scheme
-    if truths is None:
-        truths = [scheme.label_set(record.labels) for record in records]
-    labels = [truth and LABEL_SEPARATOR.join(sorted(truth.positive)) for truth in truths]
-    unknown = [truth.unknown if truth else frozenset() for truth in truths]
-    retrieval = RetrievalScorer(index, scheme, records, labels, unknown) if index else None
-    probabilities = Probabilities(annotator.classes) if by_class else None
-    images: list[ScoredImage] = []
-    for outputs in batches:
-        rows = range(len(images), len(images) + len(outputs.probabilities))
-        predictions = annotator.predictions([records[at].path for at in rows], outputs)
-        images += [
-            ScoredImage(records[at], labels[at], said.label, said.confidence, said.flag, unknown[at])
-            for at, said in zip(rows, predictions, strict=True)
-        ]
-        if probabilities:
-            probabilities.append(outputs.probabilities.numpy())
-        if retrieval:
-            retrieval.search(outputs)
-    if retrieval:
-        found = zip(images, retrieval.sought, retrieval.matches, retrieval.right, strict=True)
-        images = [replace(i, sought=s, matches=m, right_matches=right) for i, s, m, right in found]
-    positive = positive or positive_class(scheme, annotator.classes)
-    scores = Scores.of(scheme, images, probabilities, annotator.decode == "wildcards", by_class, positive)
-    if annotator.limits:
-        scores.metrics["flagged"] = fmean(image.flag is not None for image in images)
-    if retrieval:
-        scores.metrics.update({f"retrieval_{name}": value for name, value in retrieval.metrics().items()})
-    return scores
-
-
-class RetrievalScorer:
-    """Searches an index batch by batch, and accumulates the retrieval metrics."""
 
     def __init__(
         self,
-        index: Index,
-        scheme: Scheme,
+        annotator: Annotator,
         records: Sequence[Record],
-        truths: list[str | None],
-        unknown: Sequence[frozenset[str]],
+        index: Index | None = None,
+        truths: Sequence[LabelSet | None] | None = None,
+        by_class: bool = True,
+        positive: str | None = None,
     ) -> None:
-        self._index = index
-        self._by_code = any(record.code for record in records) and any(entry.code for entry in index.entries)
-        self.sought = [record.code for record in records] if self._by_code else truths
-        self._held = [entry.code if self._by_code else entry.label for entry in index.entries]
-        by_sets = scheme.is_multilabel and not self._by_code
-        self._relevant = (
-            _sharing_a_label(scheme, self.sought, unknown, self._held)
-            if by_sets
-            else _having_the_label(self.sought, self._held)
-        )
-        self._known = np.array([label is not None for label in self.sought])
-        sample = np.random.default_rng(0).permutation(np.flatnonzero(self._known))[:_WHOLE_RANKINGS]
-        self._sampled = np.isin(np.arange(len(records)), sample)
-        self._precisions: dict[str, list[float]] = defaultdict(list)
-        self.matches: list[list[Entry]] = []
-        self.right: list[list[bool]] = []
+        self._annotator, self._records, self._by_class = annotator, records, by_class
+        self._positive, scheme = positive or annotator.positive, annotator.scheme
+        self._truths = [scheme.label_set(record.labels) for record in records] if truths is None else truths
+        self._group_truths = group_truths(records, self._truths, scheme, self._positive) if by_class else {}
+        self._retrieval = RetrievalScorer(index, annotator, records, self._truths) if index else None
+        self._probabilities = Probabilities(annotator.classes) if by_class else None
+        self._images: list[ScoredImage] = []
+        self._groups: dict[str, tuple[Record, Annotator, Pool]] = {}
 
-    def search(self, outputs: Outputs) -> None:
-        start, entries = len(self.matches), self._index.entries
-        self.matches += [[]] * len(outputs.embeddings)
-        self.right += [[]] * len(outputs.embeddings)
-        # Sort by likeliest class: such queries search the same few classes, so less of the index is read.
-        rows = outputs.probabilities.argmax(1).numpy().argsort(kind="stable")
-        for queries, order, precisions in self._ranked(outputs, rows, start, max(PRECISION_RANKS)):
-            best = order[:, :_MATCHES_KEPT]
-            right = self._relevant(queries, best).tolist()
-            for query, positions, is_right in zip(queries, best.tolist(), right, strict=True):
-                self.right[query] = is_right
-                self.matches[query] = [entries[at]._replace(label=self._held[at]) for at in positions]
-            for name in (f"precision_at_{rank}" for rank in PRECISION_RANKS):
-                self._precisions[name] += precisions[name][self._known[queries]].tolist()
-        for _, _, precisions in self._ranked(outputs, rows[self._sampled[start + rows]], start, None):
-            self._precisions["map"] += precisions["map"].tolist()
+    def add(self, outputs: Outputs, annotator: Annotator | None = None) -> None:
+        """Score the next records. ``annotator`` overrides the model that turns outputs into answers."""
+        annotator = annotator or self._annotator
+        rows = slice(len(self._images), len(self._images) + len(outputs.probabilities))
+        records = self._records[rows]
+        predictions = annotator.predictions([record.path for record in records], outputs)
+        self._images += map(ScoredImage.of, records, self._truths[rows], predictions)
+        for row, record in enumerate(records):
+            if (name := record.group) and name in self._group_truths:
+                self._groups.setdefault(name, (record, annotator, Pool.empty(len(annotator.classes))))
+                self._groups[name][-1].add(outputs, row)
+        if self._probabilities:
+            self._probabilities.append(outputs.probabilities.numpy())
+        if self._retrieval:
+            self._retrieval.search(outputs)
 
-    def metrics(self) -> dict[str, float]:
-        if not self._known.any():
-            return {}
-        means = {name: fmean(values) for name, values in self._precisions.items()}
-        metrics = {"images": int(self._known.sum()), "accuracy": means["precision_at_1"], **means}
-        if self._by_code:
-            pairs = zip(self.sought, self.matches, strict=True)
-            errors = [match_error(code, row[0].label) for code, row in pairs if code]
-            metrics |= {"irma_error": sum(errors), "irma_error_mean": fmean(errors)}
-        return metrics
+    def scores(self) -> Scores:
+        images, retrieval = self._images, self._retrieval
+        if retrieval:
+            found = zip(images, retrieval.sought, retrieval.matches, retrieval.right, strict=True)
+            images = [replace(i, sought=s, matches=m, right_matches=right) for i, s, m, right in found]
+        scores = self._scores_of(images, self._probabilities)
+        if any(image.flag != UNCHECKED for image in images):
+            scores.metrics["flagged"] = fmean(image.flag is not None for image in images)
+        if retrieval:
+            scores.metrics.update({f"retrieval_{name}": value for name, value in retrieval.metrics().items()})
+        if not self._groups:
+            return scores
+        groups = self._group_scores()
+        for name, value in groups.metrics.items():
+            scores.metrics["groups" if name == "images" else f"group_{name}"] = value
+        return replace(scores, groups=groups)
 
-    def _ranked(
-        self, outputs: Outputs, rows: np.ndarray, start: int, top: int | None
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]]:
-        """Yield, a few queries at a time, their numbers among all queries, rankings and precisions."""
-        at_once = min(_QUERIES_AT_ONCE, max(1, _DISTANCES_AT_ONCE // len(self._held)))
-        for first in range(0, len(rows), at_once):
-            part = rows[first : first + at_once]
-            found = self._index.search(outputs.embeddings[part], outputs.probabilities[part], top, exact=True)
-            order, queries = found.positions.numpy(), start + part
-            yield queries, order, ranking_metrics(self._relevant(queries, order))
+    def _group_scores(self) -> Scores:
+        groups, rows = [], []
+        for name, (first, annotator, pool) in self._groups.items():
+            outputs = pool.outputs(annotator.scheme, annotator.classes, self._positive)
+            (said,) = annotator.predictions([first.path], outputs)
+            scored = ScoredImage.of(replace(first, id=name), self._group_truths[name], said)
+            groups.append(replace(scored, images=pool.images))
+            rows.append(outputs.probabilities.numpy())
+        probabilities = Probabilities(self._annotator.classes)
+        probabilities.append(np.concatenate(rows))
+        return self._scores_of(groups, probabilities)
 
-
-def _having_the_label(sought: Labels, held: Labels) -> Relevance:
-    numbers = {label: number for number, label in enumerate({*sought, *held})}
-    sought_numbers, held_numbers = (np.array([*map(numbers.get, labels)]) for labels in (sought, held))
-    return lambda queries, order: held_numbers[order] == sought_numbers[queries, None]
-
-
-def _sharing_a_label(
-    scheme: Scheme, sought: Labels, unknown: Sequence[frozenset[str]], held: Labels
-) -> Relevance:
-    """Count a match as right if it shares a positive label with the query.
-
-    For a query with no positive label, a right match has no label that the query is known to lack.
-    """
-    numbers = {label: number for number, label in enumerate(set(held))}
-    held_numbers = np.array([numbers[label] for label in held])
-    labelled = np.array([label is not None for label in numbers])
-    sets = [label_set(scheme, label or "") for label in numbers]
-    holders = {name: np.array([name in labels for labels in sets]) for name in frozenset().union(*sets)}
-
-    def right(query: int) -> np.ndarray:
-        positive = label_set(scheme, sought[query] or "")
-        found = np.zeros(len(sets), dtype=bool)
-        for name in holders.keys() & positive if positive else holders.keys() - unknown[query]:
-            found |= holders[name]
-        return found if positive else labelled & ~found
-
-    return lambda queries, order: np.take_along_axis(np.array([*map(right, queries)]), held_numbers[order], 1)
+    def _scores_of(self, images: Sequence[ScoredImage], probabilities: Probabilities | None) -> Scores:
+        scheme, wildcards = self._annotator.scheme, self._annotator.decode == "wildcards"
+        return Scores.of(scheme, images, probabilities, wildcards, self._by_class, self._positive)

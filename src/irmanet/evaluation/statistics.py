@@ -16,7 +16,8 @@ from scipy.special import expit, logit
 
 from irmanet.evaluation.answers import Answers
 from irmanet.evaluation.intervals import TAIL, Estimate, mean_interval, paired_p_value, share_interval, wilson
-from irmanet.evaluation.metrics import OneClass
+from irmanet.evaluation.metrics import MACRO_MEANS, OneClass
+from irmanet.evaluation.ordered import Agreement
 
 _NO_VARIANCE = 1e-20
 _LEAST_DEGREES = 6  # With fewer, one mistake would give a far wider interval than none.
@@ -118,7 +119,7 @@ class ImageMean:
         return Jackknife.of_ratio(np.bincount(groups, self.values), np.bincount(groups), self.is_share)
 
 
-Statistic = Jackknife | ImageMean
+Statistic = Jackknife | ImageMean | Agreement
 
 
 def renumbered(groups: np.ndarray | None) -> np.ndarray | None:
@@ -167,8 +168,8 @@ def statistics_of(
             # Leaving out a class's only positive or only negative patient drops it from every mean.
             kinds = (patients[one.positions[kind]] for kind in (one.true, ~one.true))
             indispensable = [of_kind[0] for of_kind in kinds if not np.ptp(of_kind)]
-            for name, metric in metrics.items():
-                means[name].add(metric, indispensable)
+            for name in filter(metrics.__contains__, MACRO_MEANS):
+                means[name].add(metrics[name], indispensable)
     if positive is None:
         metrics = {name: mean.result() for name, mean in means.items()}
     else:
@@ -189,7 +190,7 @@ def class_statistics(one: OneClass, patients: np.ndarray) -> dict[str, Jackknife
         return np.bincount(known_patients, values, count)
 
     positives, negatives, found = map(by_patient, (one.true, ~one.true, one.true & one.predicted))
-    metrics = {}
+    rejected, metrics = by_patient(~one.true & ~one.predicted), {}
     if one.has_both and one.probabilities is not None:
         metrics["auroc"] = _auroc(one.true, one.probabilities, by_patient)
         metrics["average_precision"] = _average_precision(one.true, one.probabilities, by_patient)
@@ -197,8 +198,10 @@ def class_statistics(one: OneClass, patients: np.ndarray) -> dict[str, Jackknife
         metrics["f1"] = Jackknife.of_ratio(2 * found, positives + by_patient(one.predicted))
         metrics["sensitivity"] = Jackknife.of_ratio(found, positives, is_share=True)
     if not one.true.all():
-        rejected = by_patient(~one.true & ~one.predicted)
         metrics["specificity"] = Jackknife.of_ratio(rejected, negatives, is_share=True)
+    for name, said, right in (("ppv", one.predicted, found), ("npv", ~one.predicted, rejected)):
+        if said.any():
+            metrics[name] = Jackknife.of_ratio(right, by_patient(said), is_share=True)
     return metrics
 
 

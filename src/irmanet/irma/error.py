@@ -54,16 +54,18 @@ def error_name(scheme: Scheme, wildcards: bool = False) -> str | None:
 
 
 def image_error(scheme: Scheme, truth: str, prediction: str) -> float:
-    """The hierarchical error of one image, or just 0 or 1 where the classes have no hierarchy."""
+    """One image's hierarchical error, its distance for a grade or a number, or else just 0 or 1."""
+    if scheme.is_ordered:
+        return float(np.ptp(scheme.places([truth, prediction])))
     if not scheme.axes:
         return float(truth != prediction)
     return axis_error(scheme.axis, truth, prediction) if scheme.axis else irma_error(truth, prediction)
 
 
 class Decoder:
-    """Chooses the most likely class, or the code with the least expected IRMA error.
+    """Chooses the most likely class, or the code or grade with the least expected error.
 
-    The error is a sum over the axes, so each axis is decided alone, and the result may be a code that
+    The IRMA error is a sum over the axes, so each axis is decided alone, and the result may be a code that
     no class has. Only the classes' paths are tried, and with wildcards their prefixes: for any other
     path, some class's path agrees with every class at least as far.
     """
@@ -72,6 +74,8 @@ class Decoder:
         self._classes = np.array(classes)
         # Without a hierarchy all mistakes cost the same, so the likeliest class has the least error.
         axes = () if rule == "most_likely" else scheme.axes
+        places = scheme.places(classes) if scheme.is_ordered and rule != "most_likely" else None
+        self._distances = None if places is None else abs(places[:, None] - places)
         self._axes = [
             _AxisChoices(axis, [label.split("-")[at] for label in classes], rule == "wildcards")
             for at, axis in enumerate(axes)
@@ -80,7 +84,9 @@ class Decoder:
     def __call__(self, probabilities: np.ndarray) -> tuple[list[str], np.ndarray]:
         """For each row of ``(B, classes)``, the answer and the probability that nothing in it is wrong."""
         if not self._axes:
-            return self._classes[probabilities.argmax(1)].tolist(), probabilities.max(1)
+            costs = -probabilities if self._distances is None else probabilities @ self._distances
+            best = costs.argmin(1)
+            return self._classes[best].tolist(), probabilities[np.arange(len(best)), best]
         paths, agreeing = zip(*(axis.choose(probabilities) for axis in self._axes), strict=True)
         confidences = (probabilities * np.logical_and.reduce(agreeing)).sum(1).clip(max=1)
         return ["-".join(code) for code in zip(*paths, strict=True)], confidences

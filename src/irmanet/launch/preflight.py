@@ -1,5 +1,8 @@
 """Checks every job's hardware, plugins, data and initial weights before the first job starts."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 
 from irmanet.core.files import read_json
@@ -9,13 +12,16 @@ from irmanet.data.dataset import DataSet, ready_to_train
 from irmanet.data.unlabelled import list_unlabelled
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import Terms
+from irmanet.irma.schemes import positive_class
 from irmanet.launch.initial_weights import require_unseen
-from irmanet.models.targets import log_unlearnable
+from irmanet.models.targets import log_unlearnable, targets_of
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import Run
 from irmanet.runs.layout import File
 from irmanet.runs.run_data import DataReader, Listing, RunData, source_key, summarise
 from irmanet.training.extensions import check_extensions, check_monitors
+
+_LEAST_FOR_A_THRESHOLD = 20
 
 
 class Preflight:
@@ -147,9 +153,33 @@ def _check_labels(config: RunConfig, data: RunData) -> None:
             "Each label's threshold allows for how rare it is."
         )
     classes = config.training_plan(data.dataset).classes(data.splits[0])
+    _check_threshold(config, data, classes)
     config.method.check_labels(config.scheme, len(classes))
     with torch.random.fork_rng(devices=[]):
         config.method.check_module(data.dataset, config.scheme, len(classes), config.trainer)
+
+
+def _check_threshold(config: RunConfig, data: RunData, classes: Sequence[str]) -> None:
+    """Refuse an operating point that validation cannot choose, and warn if it has few images to go by."""
+    scheme, rule = config.scheme, config.scheme.threshold
+    if rule is None or rule[0] in ".0123456789":
+        return
+    val = np.concatenate([split.val for split in data.splits]) if config.split.refit else data.splits[0].val
+    targets = targets_of(data.dataset, scheme, classes, data.splits[0].test)[val]
+    if not scheme.is_multilabel:
+        finding = positive_class(scheme, classes) or ""
+        targets, classes = (targets[targets >= 0, None] == classes.index(finding)), [finding]
+    least = dict(zip(classes, np.minimum((targets == 1).sum(0), (targets == 0).sum(0)).tolist(), strict=True))
+    advice = "Raise split.validation, or add split.folds=5 split.refit=true."
+    if not any(least.values()):
+        raise IrmanetError(
+            f"scheme.threshold={rule} needs validation images with and without a finding. {advice}"
+        )
+    if few := [f"{label!r} ({count})" for label, count in least.items() if count < _LEAST_FOR_A_THRESHOLD]:
+        log(
+            f"scheme.threshold={rule} is uncertain, since validation has few images with or without "
+            f"{first_few(few)}. With none, a label keeps its usual threshold. {advice}"
+        )
 
 
 def _check_trainer(config: RunConfig, data: RunData) -> None:

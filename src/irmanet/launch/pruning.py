@@ -58,8 +58,11 @@ def choose_curve(pruner: Mapping[str, Any], configs: Sequence[RunConfig]) -> Pru
             f"trials. {_WITHOUT}, or give prior one value."
         )
     if name in ("val_loss", "train_loss") and (key := _changing_the_loss(judged)):
-        log(f"{key} changes what {name} measures, so pruning goes by val_accuracy instead.")
-        name, higher_is_better = "val_accuracy", True
+        other, higher_is_better = (
+            ("val_mae", False) if judged[0].scheme.is_ordered else ("val_accuracy", True)
+        )
+        log(f"{key} changes what {name} measures, so pruning goes by {other} instead.")
+        name = other
     return PruneBy(name=name, higher_is_better=higher_is_better)
 
 

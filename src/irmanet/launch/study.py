@@ -23,7 +23,7 @@ from irmanet.core.plugins.instantiate import importing_from
 from irmanet.core.settings import Settings
 from irmanet.core.terminal import as_typed
 from irmanet.errors import IrmanetError
-from irmanet.evaluation.metrics import as_macro_means
+from irmanet.evaluation.metrics import as_macro_means, is_lower_better
 from irmanet.launch.hydra.composing import Job, compose_job
 from irmanet.launch.hydra.internals import quoted
 from irmanet.launch.hydra.job import read_record
@@ -119,7 +119,11 @@ class Tuning(Settings):
 
     @property
     def minimises(self) -> bool:
-        return self.sweeper.direction == "minimize" if stage_and_name(self.metric) else "error" in self.metric
+        return (
+            self.sweeper.direction == "minimize"
+            if stage_and_name(self.metric)
+            else is_lower_better(self.metric)
+        )
 
     def trials(self) -> list[Trial]:
         """List the trials by number. A run that extends a trial is not a trial."""

@@ -12,7 +12,7 @@ from irmanet.core.nodes import nodes
 from irmanet.core.signals import stop_request
 from irmanet.core.terminal import as_typed, log, print_table
 from irmanet.errors import IrmanetError, would_repeat
-from irmanet.evaluation.answers import read_classes
+from irmanet.evaluation.answers import OUT_OF_FOLD, read_classes
 from irmanet.evaluation.metrics import is_of_finding
 from irmanet.irma.schemes import positive_class
 from irmanet.launch.hydra.internals import check_launcher
@@ -33,6 +33,13 @@ _METRICS = {
     "val accuracy": ("val/accuracy", "{:.1%}"),
     "test accuracy": ("test/accuracy", "{:.1%}"),
     "majority class": ("test/majority_accuracy", "{:.1%}"),
+    "val kappa": ("val/kappa", "{:.3f}"),
+    "test kappa": ("test/kappa", "{:.3f}"),
+    "val MAE": ("val/mae", "{:.3g}"),
+    "test MAE": ("test/mae", "{:.3g}"),
+    "RMSE": ("test/rmse", "{:.3g}"),
+    "R²": ("test/r2", "{:.3f}"),
+    "coverage": ("test/coverage", "{:.1%}"),
     "AUROC": ("test/auroc", "{:.3f}"),
     "sensitivity": ("test/sensitivity", "{:.1%}"),
     "specificity": ("test/specificity", "{:.1%}"),
@@ -257,7 +264,13 @@ def _print_closing_table(folders: Sequence[Run], states: Sequence[RunState]) -> 
         notes.append("±: mean and standard deviation over the folds. The fold that validated best is saved.")
     if any(map(_is_refitted, metrics)):
         notes.append("A refitted model's validation is that of all its folds together.")
-    errors = " Errors are test means." if any("error" in title for title in columns) else ""
+    if out_of_fold := any(map(_is_out_of_fold, metrics)):
+        notes.append("Without test images, the other metrics are those of out_of_fold.csv.")
+    errors = (
+        f" Errors are {'' if out_of_fold else 'test '}means."
+        if any("error" in title for title in columns)
+        else ""
+    )
     print_table(
         ["run", "status", *columns],
         (
@@ -273,8 +286,12 @@ def _row(folder: Run, metrics: Mapping[str, float]) -> dict[str, str]:
     if not metrics:
         return {}
     config = folder.config
-    row = {title: _formatted(metrics, name, form) for title, (name, form) in _METRICS.items()}
-    if is_of_finding(metrics, "test/sensitivity"):
+    split = OUT_OF_FOLD if _is_out_of_fold(metrics) else "test"
+    row = {
+        title: _formatted(metrics, name if title.startswith("test") else name.replace("test", split), form)
+        for title, (name, form) in _METRICS.items()
+    }
+    if is_of_finding(metrics, f"{split}/sensitivity"):
         row[_FINDING] = positive_class(config.scheme, read_classes(folder.path)) or ""
     else:
         row = {title: text for title, text in row.items() if title not in _ONLY_OF_A_FINDING}
@@ -291,8 +308,13 @@ def _row(folder: Run, metrics: Mapping[str, float]) -> dict[str, str]:
 
 def _formatted(metrics: Mapping[str, float], name: str, form: str) -> str:
     """Format a metric. Cross-validation shows the mean over folds, since the best fold is optimistic."""
-    names = [f"cv_mean/{name}", f"cv_std/{name}"] if "cv/chosen_fold" in metrics else [name]
+    by_fold = "cv/chosen_fold" in metrics and not name.startswith(OUT_OF_FOLD)
+    names = [f"cv_mean/{name}", f"cv_std/{name}"] if by_fold else [name]
     return " ± ".join(form.format(metrics[name]) for name in names if name in metrics)
+
+
+def _is_out_of_fold(metrics: Mapping[str, float]) -> bool:
+    return f"{OUT_OF_FOLD}/images" in metrics and "test/images" not in metrics
 
 
 def _is_refitted(metrics: Mapping[str, float]) -> bool:

@@ -13,7 +13,8 @@ from irmanet.core.settings import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, R
 from irmanet.core.signals import stop_request
 from irmanet.core.terminal import log, print_table
 from irmanet.errors import IrmanetError, first_few
-from irmanet.evaluation.metrics import MACRO_MEANS, PRECISION_RANKS, annotation_metrics
+from irmanet.evaluation.metrics import MACRO_MEANS, PRECISION_RANKS, annotation_metrics, is_lower_better
+from irmanet.evaluation.ordered import GRADE_METRICS, NUMBER_METRICS
 from irmanet.irma.error import error_name
 from irmanet.irma.schemes import positive_class
 from irmanet.launch.folders import changed_settings, check_job, create_run, require_same_code, take_up
@@ -283,7 +284,7 @@ def _choose_metric(sweeper: Sweeper, jobs: Sequence[Job], checked: Sequence[RunD
                 f"A trial with {job.label} has no {metric} to be ranked by. "
                 f"Did you mean hydra.sweeper.metric={close}?"
             )
-    if sweeper.direction not in (None, direction := "minimize" if "error" in metric else "maximize"):
+    if sweeper.direction not in (None, direction := "minimize" if is_lower_better(metric) else "maximize"):
         raise IrmanetError(
             f"hydra.sweeper.direction={sweeper.direction} would seek the worst {metric}. "
             f"Leave it out, or say {direction}."
@@ -311,6 +312,8 @@ def _usual_metric(configs: Sequence[RunConfig]) -> str:
     error = error_name(first.scheme, first.decode == "wildcards")
     # Without the mean over folds, the metric would be that of the luckiest fold.
     prefix = "cv_mean/val/" if first.split.folds > 1 else "val/"
+    if first.scheme.is_ordered:
+        return prefix + ("mae" if first.scheme.is_regression else "kappa")
     balanced = "balanced_" if all(config.prior == "uniform" for config in configs) else ""
     return f"{prefix}{balanced}{f'{error}_mean' if error else 'accuracy'}"
 
@@ -321,9 +324,15 @@ def _metrics(config: RunConfig, data: RunData) -> list[str]:
     names = ["accuracy", "sample_f1"] if config.scheme.is_multilabel else names
     names = [*(name for name in names if name != "images"), *MACRO_MEANS, "calibration_error"]
     if positive_class(config.scheme, config.training_plan(data.dataset).classes(data.splits[0])):
-        names += [f"macro_{name}" for name in MACRO_MEANS]
+        names += ["ppv", "npv", *(f"macro_{name}" for name in MACRO_MEANS)]
+    if config.scheme.is_ordered:
+        names = [*NUMBER_METRICS] if config.scheme.is_regression else [*names, *GRADE_METRICS]
+    if any(record.group for record in data.dataset.records):
+        names += [f"group_{name}" for name in names]
     coded = any(record.code for record in data.dataset.records)
     retrieval = [f"retrieval_{name}" for name in (*_RETRIEVAL, *["irma_error", "irma_error_mean"] * coded)]
+    if config.scheme.is_ordered and not coded:
+        retrieval = [*([] if config.scheme.is_regression else retrieval), "retrieval_mae"]
     if config.split.folds == 1:
         return [f"val/{name}" for name in names + retrieval]
     val_names = names if config.split.refit else names + retrieval

@@ -24,7 +24,7 @@ from irmanet.models.heads import Head, LinearHead
 from irmanet.models.inputs.augmentation import AugmentSettings
 from irmanet.models.inputs.field import square_input
 from irmanet.models.inputs.prepare import InputSettings
-from irmanet.models.layers import freeze_first
+from irmanet.models.layers import fix_statistics, freeze_first
 from irmanet.models.lora import add_lora, merge_lora
 from irmanet.models.losses import LOSS, ClassLoss, KnownLabels, check_loss, trial_loss
 from irmanet.models.pretrained import AuxiliaryHead
@@ -222,6 +222,8 @@ class FineTuning(Method):
             if recipe.lora_rank and not frozen:
                 task.seed_weights("lora")
                 add_lora(backbone, recipe.lora_rank, "recipe.lora_rank")
+            if task.scheme.is_regression and not frozen and self.model.is_trained:
+                fix_statistics(backbone, head)
             # The head alone can train on the frozen backbone's features, which are computed once.
             on_images = not (frozen and recipe.head.cached)
             features = None if on_images else frozen_features(runner, backbone, images, key)

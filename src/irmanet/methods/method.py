@@ -35,6 +35,9 @@ from irmanet.training.range_test import RangeTest
 from irmanet.training.settings import Length
 from irmanet.training.stages import StageRunner
 
+# For grades and numbers, the weight of the mean loss on "is it above this class?", beside the cross-entropy.
+_ORDER_WEIGHT = 4.0
+
 
 @dataclass(frozen=True)
 class Fitted:
@@ -147,6 +150,10 @@ class TrainingTask:
         scheme, classes, errors = self.scheme, self.classes, None
         if to_relatives and scheme.axes:
             errors = torch.tensor([[image_error(scheme, a, b) for b in classes] for a in classes])
+        if scheme.is_ordered:
+            places = torch.from_numpy(scheme.places(classes))
+            distances = (places[:, None] - places).abs()
+            errors, hierarchy = (distances / distances.max()).float(), _ORDER_WEIGHT
         recipe = {"smoothing": smoothing, "balance": balance, "hierarchy": hierarchy}
         nodes = torch.from_numpy(lineages(scheme, classes))
         return build_loss(choice, counts, errors=errors, lineages=nodes, **recipe)

@@ -64,6 +64,11 @@ class Network(Settings):
             return LOCAL_DIR.rstrip(":")
         return self.timm_name.rpartition("/")[2].partition(".")[0]
 
+    @property
+    def is_trained(self) -> bool:
+        """Whether it starts from trained weights, as far as the settings say."""
+        return self.pretrained or self.init is not None
+
     def unused_keys(self) -> list[str]:
         unused = [] if self.init else ["model.allow_overlap"]
         unused += [] if self.custom is None else ["model.args"]

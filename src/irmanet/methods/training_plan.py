@@ -13,12 +13,15 @@ from irmanet.core.tensor_files import Tensors
 from irmanet.data.dataset import DataSet
 from irmanet.data.records import Record
 from irmanet.data.splits import Split
+from irmanet.evaluation.answers import OUT_OF_FOLD
 from irmanet.evaluation.evaluator import Evaluator, HeldOut, Prior, SplitScores
 from irmanet.evaluation.metrics import as_macro_means, require_positive_class
+from irmanet.evaluation.out_of_fold import out_of_fold
 from irmanet.irma import Scheme
 from irmanet.irma.error import Decoding
 from irmanet.irma.schemes import positive_class
 from irmanet.methods.method import Fitted, Method, TrainingTask
+from irmanet.models.annotator import Annotator
 from irmanet.models.annotator.calibration import fit_novelty
 from irmanet.models.annotator.precision import choose_precision, embed_as_predicted
 from irmanet.models.inference import infer
@@ -56,7 +59,7 @@ class TrainingPlan:
 
     def classes(self, split: Split) -> list[str]:
         """The classes of a split's training images, and of their mirror images if those are trained on."""
-        classes = training_classes(self.scheme, self._labels, self._mirror_labels, split.train)
+        classes = training_classes(self.scheme, self._labels, self._mirror_labels, split)
         require_positive_class(self.scheme, classes)
         return classes
 
@@ -73,19 +76,36 @@ class TrainingPlan:
             folds = list(map(as_macro_means, folds))  # A fold that lacks a rare third class is binary.
         folds = [metrics | self._logged(fold) for metrics, fold in zip(folds, runners, strict=True)]
         summary = {**_across(folds), "cv/folds": len(folds)}
+        everything = Split(np.unique(np.concatenate([s.train for s in splits])), _NO_IMAGES, splits[0].test)
+        classes = self.classes(everything)
+        held_out = [
+            self._widened(split, rows, classes) for split, (_, rows) in zip(splits, results, strict=True)
+        ]
         if self.refit:
-            everything = Split(
-                np.unique(np.concatenate([s.train for s in splits])), _NO_IMAGES, splits[0].test
-            )
-            pooled = self._pooled(splits, [held_out for _, held_out in results], self.classes(everything))
+            pooled = HeldOut(*map(torch.cat, zip(*held_out, strict=True)))
             fitted, scores = self.run_fold(everything, cache, runner, pooled=pooled)
         else:
-            measure = "val/balanced_accuracy" if self.prior == "uniform" else "val/accuracy"
-            measure = "val/sample_f1" if self.scheme.is_multilabel else measure
-            best = max(range(len(splits)), key=lambda fold: folds[fold].get(measure, 0.0))
+            best = max(range(len(splits)), key=lambda fold: self._merit(folds[fold]))
             fitted, scores = self.run_fold(splits[best], cache, runners[best])
             summary["cv/chosen_fold"] = best + 1
-        return fitted, replace(scores, metrics=scores.metrics | summary, folds=folds)
+
+        def calibrate(annotator: Annotator, rows: HeldOut) -> None:
+            mirrors = class_numbers(self._mirror_labels, classes, hidden=everything.test)
+            evaluator = Evaluator(annotator, self.dataset, everything, torch.empty(0), runner.device, mirrors)
+            evaluator.calibrate(rows, self.prior, fitted.prior_power)
+
+        together = out_of_fold(fitted.annotator, classes, self.dataset, held_out, calibrate)
+        summary |= {f"{OUT_OF_FOLD}/{name}": value for name, value in together.scores.metrics.items()}
+        return fitted, replace(scores, metrics=scores.metrics | summary, folds=folds, out_of_fold=together)
+
+    def _merit(self, metrics: dict[str, float]) -> float:
+        """Return what the best fold is chosen by. Higher is better."""
+        if self.scheme.is_regression:
+            return -metrics.get("val/mae", np.inf)
+        measure = "val/balanced_accuracy" if self.prior == "uniform" else "val/accuracy"
+        return metrics.get(
+            {"multilabel": "val/sample_f1", "ordinal": "val/kappa"}.get(self.scheme.name, measure), 0.0
+        )
 
     def run_fold(
         self,
@@ -171,14 +191,12 @@ class TrainingPlan:
         held_out = HeldOut(*map(stored.pop, HeldOut._fields))
         return {name: value.item() for name, value in sorted(stored.items())}, held_out
 
-    def _pooled(self, splits: Sequence[Split], folds: Sequence[HeldOut], classes: list[str]) -> HeldOut:
-        """Pool all folds' held-out outputs. A class that a fold was not trained on gets probability 0."""
-        widened = []
-        for split, fold in zip(splits, folds, strict=True):
-            probabilities = torch.zeros(len(fold.positions), len(classes))
-            probabilities[:, np.searchsorted(classes, self.classes(split)).tolist()] = fold.probabilities
-            widened.append(fold._replace(probabilities=probabilities))
-        return HeldOut(*map(torch.cat, zip(*widened, strict=True)))
+    def _widened(self, split: Split, fold: HeldOut, classes: list[str]) -> HeldOut:
+        """Give a fold's outputs a probability for each of ``classes``: 0 if it was not trained on one."""
+        probabilities = torch.zeros(len(fold.positions), len(classes))
+        known = class_numbers(self.classes(split), classes, hidden=_NO_IMAGES)
+        probabilities[:, known.tolist()] = fold.probabilities
+        return fold._replace(probabilities=probabilities)
 
     @cached_property
     def _labels(self) -> list[str | None]:
@@ -209,7 +227,9 @@ def _across(folds: Sequence[dict[str, float]]) -> dict[str, float]:
     """The mean and standard deviation of each metric that all folds have."""
     summary: dict[str, float] = {}
     for name in folds[0]:
-        if all(name in fold for fold in folds) and (name.startswith(LOGGED) or not name.endswith("images")):
+        if all(name in fold for fold in folds) and (
+            name.startswith(LOGGED) or not name.endswith(("images", "groups"))
+        ):
             values = [fold[name] for fold in folds]
             summary |= {f"cv_mean/{name}": fmean(values), f"cv_std/{name}": stdev(values)}
     return summary

@@ -48,6 +48,20 @@ class Calibration(nn.Module):
         temperature, _ = _fit(logs, targets, np.ones(len(targets)), np.zeros(logs.shape[1]), 0.0)
         self._set(temperature, 0.0)
 
+    def fit_to_numbers(self, probabilities: Tensor, centres: np.ndarray, numbers: np.ndarray) -> None:
+        """Fit the temperature at which the mean of a regression's bins is nearest to held-out numbers.
+
+        By likelihood the bins would stay too flat, which pulls every prediction towards the middle.
+        """
+        logs, least = _logs(probabilities), 1e-12 * np.var(centres)
+
+        def loss(log_temperature: float) -> float:
+            means = scipy.special.softmax(logs * np.exp(-log_temperature), axis=1) @ centres
+            return len(numbers) * np.log(np.mean((means - numbers) ** 2) + least) + log_temperature**2
+
+        best = scipy.optimize.minimize_scalar(loss, bounds=(-3, 3)).x if len(numbers) else 0.0
+        self._set(float(np.exp(best)), 0.0)
+
     def fit_to_prior(
         self, probabilities: Tensor, targets: np.ndarray, counts: np.ndarray, prior: np.ndarray, tau: float
     ) -> None:

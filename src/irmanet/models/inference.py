@@ -102,6 +102,9 @@ class Prediction:
             validation images cannot tell, and says ``unchecked``.
         undone: The inversion or rotation that was corrected, such as ``negative, upside down``; or None.
         embedding: The float32 vector that a search compares.
+        low: For a regression, the lower end of the 90% interval around the number in ``label``.
+        high: Its upper end. ``confidence`` is then that 90%, lowered likewise.
+        images: For a group, the number of its images. ``image`` is then the group's name.
     """
 
     image: Path
@@ -113,6 +116,9 @@ class Prediction:
     embedding: np.ndarray = field(default_factory=lambda: np.empty(0), repr=False, compare=False)
     _probabilities: np.ndarray = field(default_factory=lambda: np.empty(0), repr=False, compare=False)
     _classes: Sequence[str] = field(default=(), repr=False, compare=False)
+    low: float | None = None
+    high: float | None = None
+    images: int = field(default=1, repr=False)
 
     @property
     def probabilities(self) -> dict[str, float]:

@@ -1,14 +1,16 @@
-"""A backbone's layers from its stem to its top: freezing the first ones, and a learning rate for each."""
+"""A backbone's layers from its stem to its top: freezing them or their statistics, and a rate for each."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatch
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from irmanet.errors import IrmanetError
 from irmanet.models.backbone import Backbone
+
+_LEAST_VARIANCE = 0.05  # As a share of the features' mean variance.
 
 
 def freeze_first(backbone: Backbone, count: int, key: str) -> None:
@@ -102,3 +104,20 @@ def _parts(module: nn.Module, prefix: str) -> list[tuple[str, nn.Module]]:
         elif any(True for _ in child.parameters()):
             parts.append((f"{prefix}.{name}", child))
     return parts
+
+
+def fix_statistics(*modules: nn.Module) -> None:
+    """Make every batch normalisation in these modules use its stored statistics, also in training.
+
+    A batch's own statistics take its mean out of its images. For a regression, that mean is a large part
+    of what is to be predicted.
+    """
+    for layer in (layer for module in modules for layer in module.modules()):
+        if isinstance(variance := getattr(layer, "running_var", None), Tensor):
+            if isinstance(layer, nn.BatchNorm1d):  # A head's feature that never varied may begin to.
+                variance.clamp_(min=_LEAST_VARIANCE * float(variance.mean()))
+            layer.register_forward_pre_hook(_to_evaluation)
+
+
+def _to_evaluation(layer: nn.Module, inputs: object) -> None:
+    layer.training = False

@@ -10,6 +10,7 @@ from irmanet.data.splits import Split
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import CODE_COLUMN, Scheme
 from irmanet.irma.code import mirrored
+from irmanet.irma.numbers import as_label, bin_centres, nearest
 from irmanet.irma.schemes import LABEL_SEPARATOR
 from irmanet.models.retrieval import NO_CLASS
 
@@ -24,20 +25,32 @@ def mirror_labels(dataset: DataSet, scheme: Scheme, mirrors: bool) -> list[str |
     return [scheme.label({CODE_COLUMN: twins[r.code] or ""}) or None for r in dataset.records]
 
 
-def training_classes(scheme: Scheme, labels: Labels, mirrors: Labels, train: np.ndarray) -> list[str]:
-    """Return the sorted classes of the training images and of their mirror images."""
+def training_classes(scheme: Scheme, labels: Labels, mirrors: Labels, split: Split) -> list[str]:
+    """Return the sorted classes of the training images and of their mirror images.
+
+    A regression's classes are the centres of its bins that hold a training image.
+    """
+    train = split.train
     found = [label for at in train if (label := labels[at])]
+    if scheme.is_regression and found:
+        # With the validation images, so that all folds have the same bins.
+        numbers = scheme.places(label for at in np.union1d(train, split.val) if (label := labels[at]))
+        centres = bin_centres(numbers, scheme.bins)
+        found = list(map(as_label, centres[np.unique(nearest(centres, scheme.places(found)))]))
     if scheme.is_multilabel:
         if classes := {label for joined in found for label in joined.split(LABEL_SEPARATOR) if label}:
             return sorted(classes)
         raise IrmanetError("scheme=multilabel finds no positive label among the training images.")
     if (count := len(set(found))) < 2:
         raise IrmanetError(f"scheme={scheme.name} gives the training images {count} class, and needs two.")
-    return sorted({*found, *(label for at in train if (label := mirrors[at]))})
+    return scheme.in_order({*found, *(label for at in train if (label := mirrors[at]))})
 
 
 def targets_of(dataset: DataSet, scheme: Scheme, classes: Sequence[str], hidden: np.ndarray) -> np.ndarray:
     """Return class numbers or, for several labels, a row for each record: 1, 0 or ``NO_CLASS`` (unknown)."""
+    if scheme.is_regression:
+        values = numbers_of(dataset, scheme, hidden)
+        return np.where(np.isnan(values), NO_CLASS, nearest(scheme.places(classes), values))
     if not scheme.is_multilabel:
         return class_numbers(dataset.labels(scheme), classes, hidden)
     numbers = {label: number for number, label in enumerate(classes)}
@@ -49,6 +62,13 @@ def targets_of(dataset: DataSet, scheme: Scheme, classes: Sequence[str], hidden:
                 row[[numbers[label] for label in names if label in numbers]] = value
     targets[hidden] = NO_CLASS
     return targets
+
+
+def numbers_of(dataset: DataSet, scheme: Scheme, hidden: np.ndarray) -> np.ndarray:
+    """Return each record's number, or NaN if it has none or is ``hidden``."""
+    numbers = scheme.places(label or "" for label in dataset.labels(scheme))
+    numbers[hidden] = np.nan
+    return numbers
 
 
 def class_numbers(labels: Labels, classes: Sequence[str], hidden: np.ndarray) -> np.ndarray:
@@ -71,6 +91,8 @@ def log_unlearnable(dataset: DataSet, scheme: Scheme, splits: Sequence[Split], c
     For labels, the first fold's validation images count too, since a refit and most folds learn from them.
     """
     split = splits[0]
+    if scheme.is_regression:
+        return
     if not scheme.is_multilabel:
         known, truths = {None, *classes}, dataset.labels(scheme)
         if unseen := sum(truths[at] not in known for at in split.test):

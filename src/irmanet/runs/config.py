@@ -26,14 +26,8 @@ from irmanet.runs.migration import migrated, set_key, with_one_pass, without_unu
 from irmanet.training.settings import Length, TrainerSettings
 
 _METHOD_KEYS = {key for method in METHODS.values() for key in method.model_fields}
-_HIERARCHY_KEYS = [
-    "decode",
-    "model.mirror",
-    "model.hierarchy",
-    "model.doubt",
-    "recipe.mirror",
-    "recipe.hierarchy",
-]
+_ZOOM_KEYS = ["augment.zoom", "augment.crop", "model.variants"]
+_CODE_KEYS = ["model.mirror", "recipe.mirror", "recipe.hierarchy"]
 _WITHOUT_TRAINING = ("accelerator", "checkpoint_seconds")  # The trainer's keys that every method has.
 
 
@@ -106,7 +100,9 @@ class RunConfig(Settings):
         trainer = config.trainer
         if config.input and config.input.bits > 8 and trainer.precision == "auto":
             trainer = trainer.model_copy(update={"precision": "32-true"})  # bfloat16 has only 8 bits.
-        return config.model_copy(update={"data": data, "scheme": scheme, "trainer": trainer})
+        config = config.model_copy(update={"data": data, "scheme": scheme, "trainer": trainer})
+        zooming = [key for key in _ZOOM_KEYS if config.flat().get(key)] if scheme.keeps_scale else []
+        return config.changed(dict.fromkeys(zooming, 0)) if zooming else config
 
     def as_dict(self) -> dict[str, Any]:
         values = self.model_dump(
@@ -138,8 +134,13 @@ class RunConfig(Settings):
         unused += ["trainer.max_epochs"] if self.trainer.max_steps else []
         unused += ["split.validation"] if self.split.folds > 1 else ["split.refit"]
         unused += ["recipe.balance"] if self.scheme.is_multilabel else []
-        unused += [] if self.scheme.axes else _HIERARCHY_KEYS
-        names_column = self.scheme.name in ("column", "multilabel") or getattr(self.data, "code_column", None)
+        if not self.scheme.axes:
+            unused += _CODE_KEYS
+            unused += [] if self.scheme.is_ordered else ["model.hierarchy", "model.doubt"]
+            unused += [] if self.scheme.name == "ordinal" else ["decode"]
+        unused += _ZOOM_KEYS if self.scheme.keeps_scale else []
+        unused += ["prior"] if self.scheme.is_regression else []
+        names_column = self.scheme.names_columns or getattr(self.data, "code_column", None)
         unused += ["split.balance_on", "data.columns", *([] if names_column else ["scheme.column"])]
         unused += ["split.test"] if self.data.name in ("demo", "irma") and self.split.test else []
         return {

@@ -14,6 +14,7 @@ from irmanet.core.outputs import output_folder
 from irmanet.core.spelling import column_name
 from irmanet.core.terminal import log
 from irmanet.data.dataset import DataSet, read_images, refuse_unreadable, write_left_out
+from irmanet.data.groups import with_groups
 from irmanet.data.image_store import identify
 from irmanet.data.patients import lack_patients, with_dicom_patients
 from irmanet.data.readers.images import UnreadableImageError
@@ -25,7 +26,7 @@ from irmanet.evaluation.estimates import EstimateTables, refuse_patient_column, 
 from irmanet.evaluation.evaluator import SplitScores
 from irmanet.evaluation.label_map import LabelMap, Rule, read_rules
 from irmanet.evaluation.metrics import as_macro_means, require_positive_class
-from irmanet.evaluation.reporting import EvaluationReport, write_predictions
+from irmanet.evaluation.reporting import EvaluationReport, write_predictions, write_with_probabilities
 from irmanet.evaluation.scores import Scores, score
 from irmanet.irma import LabelSet, Scheme, Terms
 from irmanet.irma.error import Decoding
@@ -108,6 +109,13 @@ def write_scores(folder: Path, scores: SplitScores, scheme: Scheme, terms: Terms
         write_predictions(folder / File.VALIDATION, scores.val, scheme)
     if scores.test:
         EvaluationReport(scores.test, scheme, terms).write(folder, with_images)
+    if pooled := scores.out_of_fold:
+        write_with_probabilities(
+            folder / File.OUT_OF_FOLD_TABLE, pooled.scores, scheme, "image_id", "fold", pooled.folds
+        )
+        report = EvaluationReport(pooled.scores, scheme, terms, "out-of-fold images")
+        # With test images, the run has pictures of mistakes already.
+        report.write(folder / File.OUT_OF_FOLD, with_images and not scores.test)
 
 
 def _describe(model: Path, annotator: Annotator, dataset: Path, scores: Scores) -> Evaluation:
@@ -149,6 +157,8 @@ def _score(
     """
     source, scheme = data.source(annotator.scheme)
     positive = _named_positive_class(annotator, scheme)
+    if scheme and scheme.threshold not in (None, annotator.scheme.threshold):
+        raise IrmanetError("scheme.threshold has no effect here: the model keeps what its validation chose.")
     for column in data.subgroups:
         refuse_patient_column(column, getattr(source, "patient", None))
     if isinstance(source, FolderSource):
@@ -162,6 +172,7 @@ def _score(
     if source.finds_patients and lack_patients(listed):
         # If an anonymiser gave all files one id, ignore it, unless the model has recorded patients.
         records = with_dicom_patients(records, unless_all_alike=not (seen and seen.patients))
+    records = with_groups(records, getattr(source, "group", None))
     known = _seen_among(records, seen, data.other_site) if seen else []
     names = {item.record.id for item in known}
     if not (records := [record for record in records if record.id not in names]):
@@ -197,10 +208,15 @@ def _truths(
     """Return the labels of the images to score, by image id, and the images that are left out."""
     if scheme.axes and annotator.scheme.axes:  # Whole codes give the classes of every such scheme.
         scheme = annotator.scheme
+    model = annotator.scheme
+    if model.is_ordered and not rules:  # The data's grades or numbers lie on the model's scale.
+        scheme = model.model_copy(update={"column": scheme.column})
+    elif model.is_ordered and not scheme.is_multilabel:
+        scheme = Scheme(name="column", column=scheme.column)
     _require_labels(records, scheme)
     DataSet(records).require_clear_labels(scheme)
     DataSet(records).labels(scheme)
-    labels = LabelMap(scheme, annotator.scheme, annotator.classes, rules).truths(records)
+    labels = LabelMap(scheme, model, model.order or annotator.classes, rules).truths(records)
     pairs = list(zip(records, labels, strict=True))
     truths = {record.id: truth for record, truth in pairs if not isinstance(truth, str)}
     return truths, [LeftOut(record, reason) for record, reason in pairs if isinstance(reason, str)]

@@ -30,6 +30,16 @@ _STAGE_FILES = ("*-*.safetensors", "fold*/*-*.safetensors")
 _SHEETS = ("classes.html", "mistakes.png", "matches.png", "reconstructions.png")
 _BATCH = "batch.png"  # The one picture that is drawn during training.
 _PICTURE_FILES = (_BATCH, *_SHEETS, *(f"unnamed/{name}" for name in _SHEETS))
+_TEST_FILES = (
+    *("predictions.csv", "probabilities.csv", "patient_groups.csv", "classes.csv", "classes.html"),
+    *("confusion.png", "label_errors.png", "roc_pr.png", "reliability.png", "bland_altman.png"),
+)
+_OUT_OF_FOLD_FILES = (
+    *_TEST_FILES,
+    "group_predictions.csv",
+    *(f"groups/{name}" for name in _TEST_FILES),
+    *(f"pictures/{name}" for name in _PICTURE_FILES),
+)
 
 
 class Phase(Enum):
@@ -84,6 +94,12 @@ class File(StrEnum):
     RELIABILITY = "reliability.png", Phase.RESULT, Upload.ALWAYS
     LR_FIND = "lr_find.png", Phase.RESULT, Upload.ALWAYS
     FOLD_METRICS = "folds.csv", Phase.RESULT, Upload.ALWAYS
+    BLAND_ALTMAN = "bland_altman.png", Phase.RESULT, Upload.ALWAYS
+    GROUP_PREDICTIONS = "group_predictions.csv", Phase.RESULT, Upload.WITH_NAMES
+    OUT_OF_FOLD_TABLE = "out_of_fold.csv", Phase.RESULT, Upload.WITH_NAMES
+    # These two hold a test's files once more, each of which has the rule of its namesake above.
+    GROUPS = "groups", Phase.RESULT, Upload.NEVER, _TEST_FILES
+    OUT_OF_FOLD = "out_of_fold", Phase.RESULT, Upload.NEVER, _OUT_OF_FOLD_FILES
     MODEL = "model", Phase.RESULT, Upload.ALWAYS, MODEL_FILES
     INDEX = "index", Phase.RESULT, Upload.NEVER, ("index.safetensors", "seen.json", "seen.bin")
     PICTURES = "pictures", Phase.RESULT, Upload.WITH_PICTURES, _PICTURE_FILES  # All that shows a radiograph.
@@ -124,7 +140,9 @@ def uploads(names: bool, pictures: bool) -> list[str]:
     allowed = (Upload.ALWAYS, Upload.WITH_NAMES) if names else (Upload.ALWAYS,)
     results = [file.value for file in File if file.upload in allowed]
     drawn = [File.PICTURES.value] if names else _PICTURES_WITHOUT_NAMES
-    return [*results, *(drawn if pictures else ())]
+    files = [*results, *(drawn if pictures else ())]
+    folders = (File.GROUPS, File.OUT_OF_FOLD, f"{File.OUT_OF_FOLD}/{File.GROUPS}")
+    return [*files, *(f"{folder}/{name}" for folder in folders for name in files if name != File.MODEL)]
 
 
 def matching(folder: Path, globs: Iterable[str]) -> list[Path]:

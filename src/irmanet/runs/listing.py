@@ -49,8 +49,11 @@ _SET_BY = {"model.reduction": "features"} | {
     f"input.{name}": "input" for name in ("name", "layers", "padding")
 }
 _MAIN_RESULTS = {
+    "test/kappa": "kappa {:.3f}",
+    "test/mae": "MAE {:.3g}",
     "test/accuracy": "accuracy {:.1%}",
     "test/f1": "F1 {:.3f}",
+    "val/mae": "val MAE {:.3g}",
     "val/accuracy": "val accuracy {:.1%}",
     "val/f1": "val F1 {:.3f}",
     "test/retrieval_accuracy": "retrieval {:.1%}",

@@ -66,6 +66,9 @@ _ADDED = {
     "data.patient_pattern": _Added(None, {"data.name": ("table", "folder")}),
     "scheme.empty": _Added(None, {"scheme.name": "multilabel"}),
     "scheme.positive": _Added(None, {"scheme.name": "column"}),
+    "scheme.threshold": _Added(None, {"scheme.name": ("column", "multilabel")}),
+    "scheme.order": _Added(None, {"scheme.name": "ordinal"}),
+    "data.group": _Added(None, {"data.name": ("table", "folder")}),
     "model.module": _Added(None, {"model.method": ("finetuning", "autoencoder")}),
     "model.args": _Added({}, _HAS_BACKBONE),
     "recipe.head.lr_scale": _Added(1.0),
@@ -130,6 +133,10 @@ _NOT_IN_FORMAT_1 = (
     *(File.HYDRA, File.SPLITS, File.PROBABILITIES, File.PATIENT_GROUPS),
     *(File.CLASS_PAGE, File.LABEL_ERRORS, File.ROC_PR),
 )
+_NEWER_THAN_THE_RECORD = (
+    *(File.ENVIRONMENT, File.BLAND_ALTMAN, File.GROUP_PREDICTIONS, File.GROUPS),
+    *(File.OUT_OF_FOLD_TABLE, File.OUT_OF_FOLD),
+)
 # A run writes these just after it has noted its end.
 _LATER_MILLISECONDS: dict[str, int] = {File.TRACEBACK: 2000, File.LOG: 2000}
 
@@ -149,13 +156,16 @@ class UnrecordedRun:
     def candidates(self) -> list[Path]:
         """List the files with names that the run had a use for."""
         state = self.state
-        used = {
-            File.FOLD_METRICS: self.has_folds,
-            File.SKIPPED: state.data.left_out,
-            File.TRACEBACK: state.status != "FINISHED" or not state.ended,
-            File.LOG: state.sweep,
-            File.ENVIRONMENT: False,  # It is newer than the record.
-        } | dict.fromkeys(_NOT_IN_FORMAT_1, state.format > 1)
+        used = (
+            {
+                File.FOLD_METRICS: self.has_folds,
+                File.SKIPPED: state.data.left_out,
+                File.TRACEBACK: state.status != "FINISHED" or not state.ended,
+                File.LOG: state.sweep,
+            }
+            | dict.fromkeys(_NEWER_THAN_THE_RECORD, False)
+            | dict.fromkeys(_NOT_IN_FORMAT_1, state.format > 1)
+        )
         # Of its results, a run writes these two first.
         if not any((self.path / first).exists() for first in (File.INDEX, File.MODEL)):
             used |= {file: False for file in File if file.phase is Phase.RESULT}

@@ -181,13 +181,15 @@ def source_key(config: RunConfig) -> str:
 
 def _image_prints(dataset: DataSet, scheme: Scheme) -> dict[str, ImagePrint]:
     first_of_patient: dict[str, str] = {}
+    first_of_group: dict[str, str] = {}
     prints = {}
     for at, record in enumerate(dataset.records):
         content = record.content if dataset.features is None else digest(dataset.features[at].tobytes())
         group = record.patient and first_of_patient.setdefault(record.patient, record.id)
         label_set = scheme.label_set(record.labels)
-        unknown = sorted(label_set.unknown) if label_set else []
-        labels = fingerprint(scheme.label(record.labels), record.code, record.split, group, *unknown)[:12]
+        others = sorted(label_set.unknown) if label_set else []
+        others += [first_of_group.setdefault(record.group, record.id)] if record.group else []
+        labels = fingerprint(scheme.label(record.labels), record.code, record.split, group, *others)[:12]
         prints[record.id] = ImagePrint(record.file, content, labels, record.reduced)
     return prints
 

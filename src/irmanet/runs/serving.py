@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 import yaml
 
-from irmanet.archive.predictions import COLUMNS, prediction_row
+from irmanet.archive.predictions import columns_of, prediction_row
 from irmanet.core.files import write_text
 from irmanet.irma import Terms
 from irmanet.models.annotator import Annotator
@@ -40,7 +40,9 @@ class _Service:
                 prediction_row(result, self._annotator.scheme, self._terms)
                 for result in self._annotator.stream(paths)
             ]
-        return pd.DataFrame(rows, columns=COLUMNS, dtype=object).drop(columns="image")
+        return pd.DataFrame(rows, columns=columns_of(self._annotator.scheme), dtype=object).drop(
+            columns="image"
+        )
 
 
 def _load_pyfunc(path: str) -> _Service:

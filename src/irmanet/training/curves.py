@@ -15,7 +15,7 @@ from irmanet.core.files import read_csv, write_csv
 BUILT_IN = ("val_loss", "val_accuracy", "train_loss", "train_accuracy")
 # What a stage logs beside these, unless the user's code logs the same name.
 AUROC = "val_auroc"
-SCORES = (AUROC, "val_irma_error_mean", "val_axis_error_mean")
+SCORES = (AUROC, "val_irma_error_mean", "val_axis_error_mean", "val_mae")
 # The step whose weights a stage ended on, if it kept its best.
 KEPT_STEP = "kept_step"
 GRAD_NORM = "grad_norm"

@@ -129,7 +129,7 @@ class RadiographDataModule(CachedDataModule):
             raise IrmanetError(f"fold={fold} is not between 1 and {len(splits)}, the number of split.folds.")
         self.split = chosen = splits[fold - 1]
         labels, mirrors = dataset.labels(scheme), mirror_labels(dataset, scheme, mirror)
-        classes = training_classes(scheme, labels, mirrors, chosen.train)
+        classes = training_classes(scheme, labels, mirrors, chosen)
         log_unlearnable(dataset, scheme, [chosen], classes)
         targets = targets_of(dataset, scheme, classes, hidden=chosen.test[:0]).astype(np.int64)
         train, val = (part if unlabelled else with_targets(targets, part) for part in chosen.parts[:2])

@@ -22,6 +22,7 @@ from irmanet.models.inputs.mixing import major_targets, mixed_loss
 from irmanet.models.losses import ClassLoss, build_label_loss, build_loss
 from irmanet.models.pretrained import AuxiliaryHead
 from irmanet.models.retrieval import NO_CLASS, Ranking
+from irmanet.models.targets import numbers_of
 from irmanet.ops import to_unit, true_float32
 from irmanet.training.base import SplitName, TrainingModule, is_restoring, pair, require_option
 from irmanet.training.datamodule import Batch, RadiographDataModule
@@ -361,4 +362,5 @@ def _fit_to_images(annotator: Annotator, data: RadiographDataModule, device: tor
     fit_novelty(annotator, embeddings, np.arange(len(sample)), targets[sample])
     embeddings = infer(annotator.embed, data.rows[val], device, "embedding")
     held_out = HeldOut.of(annotator, embeddings, val, device)
-    calibrate(annotator, held_out, targets, train)
+    numbers = numbers_of(data.dataset, annotator.scheme, data.split.test) if annotator.interval else None
+    calibrate(annotator, held_out, targets, train, numbers=numbers)

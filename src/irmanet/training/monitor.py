@@ -58,7 +58,9 @@ def _directions(module: LightningModule) -> dict[str, bool]:
 
 
 def error_curve(scheme: Scheme | None) -> str | None:
-    """Return the name of the curve of the scheme's hierarchical error, if the scheme has one."""
+    """Return the name of the curve of the scheme's hierarchical or absolute error, if it has one."""
+    if scheme and scheme.is_ordered:
+        return "val_mae"
     name = scheme and error_name(scheme)
     return f"val_{name}_mean" if name else None
 

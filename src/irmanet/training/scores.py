@@ -1,4 +1,4 @@
-"""The validation curves that need all of a validation's predictions at once: AUROC and the IRMA error."""
+"""The validation curves that need all of a validation's predictions at once: AUROC and the scheme's error."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -45,7 +45,11 @@ class ValidationScores(Callback):
         values = {AUROC: macro_auroc(probabilities, targets)}
         if self._scheme and (name := error_curve(self._scheme)):
             weights = None if module.val_weights is None else module.val_weights.cpu().numpy()[targets]
-            errors = image_errors(self._scheme, self._classes, targets, probabilities.argmax(1))
+            if self._scheme.is_regression:
+                centres = self._scheme.places(self._classes)
+                errors = abs(probabilities @ centres - centres[targets])
+            else:
+                errors = image_errors(self._scheme, self._classes, targets, probabilities.argmax(1))
             values[name] = float(np.average(errors, weights=weights))
         taken = logged_names(trainer)
         for name, value in values.items():
@@ -77,7 +81,7 @@ def macro_auroc(probabilities: np.ndarray, targets: np.ndarray) -> float | None:
 
 
 def image_errors(scheme: Scheme, classes: Sequence[str], truths: np.ndarray, given: np.ndarray) -> np.ndarray:
-    """Return each image's hierarchical error from class numbers. Each pair of classes is scored once."""
+    """Return each image's error from class numbers. Each pair of classes is scored once."""
     pairs, inverse = np.unique(truths.astype(np.int64) * len(classes) + given, return_inverse=True)
     numbers = (divmod(pair, len(classes)) for pair in pairs.tolist())
     return np.array([image_error(scheme, classes[true], classes[other]) for true, other in numbers])[inverse]

@@ -207,7 +207,7 @@ def let_hydra_answer(argv: Sequence[str]) -> None:
 
 def _on_one_split(jobs: list[Job]) -> list[Job]:
     """Stratify a sweep over label columns on its first column. IRMA codes need no such choice."""
-    schemes = [job.config.scheme for job in jobs if job.config.scheme.name in ("column", "multilabel")]
+    schemes = [job.config.scheme for job in jobs if job.config.scheme.names_columns]
     if len(set(schemes)) < 2:
         return jobs
     change = {"split.balance_on": (jobs[0].config.split.balance_on or schemes[0]).model_dump()}
@@ -298,8 +298,8 @@ def _choices(hydra: DictConfig, values: dict[str, Any], config: "RunConfig") -> 
     }
     if network := config.method.network:
         choices["model"] = network.label
-    if config.scheme.name == "column":
-        choices["scheme"] = config.scheme.column
+    if config.scheme.name == "column" or config.scheme.is_ordered:
+        choices["scheme"] = config.scheme.title
     return choices
 
 

@@ -61,7 +61,7 @@ def _source(path: Path, option: str | None, values: dict[str, Any]) -> UserSourc
 def _scheme(option: str | None, values: dict[str, Any], trained: Scheme | None) -> Scheme:
     if option:
         start = packaged("scheme", option)
-        if start["name"] == "column" and "column" not in start | values:
+        if option in ("column", "ordinal", "regression") and "column" not in start | values:
             raise IrmanetError("scheme.column is required here. Add scheme.column=... to the command.")
     elif values.keys() & {"columns", "separator", "empty"} or (trained and trained.is_multilabel):
         start = {"name": "multilabel", "column": None}

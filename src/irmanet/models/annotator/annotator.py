@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import repeat
 from os import PathLike
@@ -24,8 +25,10 @@ from irmanet.data.readers.parallel import read_each
 from irmanet.errors import IrmanetError, explain, first_line
 from irmanet.irma import Scheme
 from irmanet.irma.error import Decoder, Decoding
-from irmanet.irma.schemes import LABEL_SEPARATOR
+from irmanet.irma.numbers import as_label
+from irmanet.irma.schemes import LABEL_SEPARATOR, positive_class
 from irmanet.models.annotator.ensemble import Ensemble
+from irmanet.models.annotator.prediction_interval import COVERAGE, PredictionInterval
 from irmanet.models.annotator.saliency import Explanation, explanation_of, require_explainable
 from irmanet.models.annotator.storage import (
     build_part,
@@ -73,6 +76,8 @@ class Annotator(nn.Module):
         limits: The limits beyond which an image is flagged.
         decode: How probabilities become a label. It can be changed at any time.
         thresholds: Replace ``decode`` in a multi-label model. They too can be changed.
+        threshold: With two classes, the probability above which the finding is given, if one was chosen.
+        interval: For a regression, the rule for the 90% interval.
         readings: For each working copy of an image, whether it is decoded at a reduced size, as in training.
             There is one copy, unless an ensemble's members read differently.
         allow_bfloat16: Whether the backbone predicts in bfloat16 where the hardware has it. Training sets
@@ -99,6 +104,10 @@ class Annotator(nn.Module):
         self.calibration = (LabelCalibration if scheme.is_multilabel else Calibration)(len(classes))
         self.novelty = Novelty()
         self.thresholds = Thresholds.even(len(classes)) if scheme.is_multilabel else None
+        self.threshold: float | None = None
+        self.interval = (
+            PredictionInterval.uncalibrated(scheme.places(classes)) if scheme.is_regression else None
+        )
         self.limits: Limits | None = None
         self.decode: Decoding = "most_likely"
         self.readings: tuple[bool, ...] = (False,)
@@ -112,6 +121,7 @@ class Annotator(nn.Module):
         annotator = cls(*parts, ensemble.scheme, ensemble.classes, ensemble.ranking)
         annotator.ensemble, annotator.novelty, annotator.limits = ensemble, ensemble.novelty, ensemble.limits
         annotator.thresholds, annotator.readings = ensemble.thresholds, ensemble.readings
+        annotator.threshold, annotator.interval = ensemble.threshold, ensemble.interval
         return annotator
 
     @classmethod
@@ -162,6 +172,8 @@ class Annotator(nn.Module):
             "limits": self.limits and self.limits.model_dump(exclude_defaults=True),
             "classes": self.classes,
             **({"thresholds": self.thresholds.model_dump(mode="json")} if self.thresholds else {}),
+            **({} if self.threshold is None else {"threshold": self.threshold}),
+            **({"interval": self.interval.model_dump()} if self.interval else {}),
         }
 
     def _describe_parts(self) -> dict[str, Any]:
@@ -187,6 +199,11 @@ class Annotator(nn.Module):
         """``embed``, in the precision in which the model predicts on its device."""
         lower = self.may_use_bfloat16 and has_bfloat16(self.device)
         return in_bfloat16(self.embed, self.device) if lower else self.embed
+
+    @property
+    def positive(self) -> str | None:
+        """The finding, if the model has two classes of which one is."""
+        return positive_class(self.scheme, self.classes)
 
     @property
     def answers(self) -> int:
@@ -305,6 +322,13 @@ class Annotator(nn.Module):
     def decoded(self, probabilities: np.ndarray) -> tuple[list[str], np.ndarray]:
         if self.thresholds:
             return self.thresholds.decode(probabilities, self.classes)
+        if self.interval:
+            means, _, _ = self.interval.numbers(probabilities, self.scheme.places(self.classes))
+            return list(map(as_label, means)), np.full(len(means), COVERAGE)
+        if self.threshold is not None and self.positive is not None:
+            finding = self.classes.index(self.positive)
+            given = np.where(probabilities[:, finding] > self.threshold, finding, 1 - finding)
+            return [self.classes[at] for at in given], probabilities[np.arange(len(given)), given]
         return _decoder(self.scheme, tuple(self.classes), self.decode)(probabilities)
 
     def predictions(self, images: Sequence[Path], outputs: Outputs) -> list[Prediction]:
@@ -330,9 +354,12 @@ class Annotator(nn.Module):
         alterations = repeat(0) if outputs.alterations is None else outputs.alterations.tolist()
         corrections = (ALTERATIONS[number] for number in alterations)
         vectors = outputs.embeddings.numpy(), outputs.probabilities.numpy(), repeat(self.classes)
-        return list(
-            map(Prediction, images, labels, confidences.tolist(), others, flags, corrections, *vectors)
-        )
+        found = map(Prediction, images, labels, confidences.tolist(), others, flags, corrections, *vectors)
+        if not self.interval:
+            return list(found)
+        _, lows, highs = self.interval.numbers(probabilities, self.scheme.places(self.classes))
+        ends = zip(found, lows.tolist(), highs.tolist(), strict=True)
+        return [replace(one, runners_up=[], low=low, high=high) for one, low, high in ends]
 
 
 def _build(description: dict[str, Any]) -> Annotator:
@@ -349,6 +376,9 @@ def _build(description: dict[str, Any]) -> Annotator:
         annotator.novelty, annotator.readings = novelty, (description.get("read_reduced") is True,)
     annotator.decode = TypeAdapter(Decoding).validate_python(description["decode"])
     annotator.limits = description["limits"] and Limits(**description["limits"])
+    annotator.threshold = TypeAdapter(float | None).validate_python(description.get("threshold"))
+    if annotator.interval:
+        annotator.interval = PredictionInterval(**description["interval"])
     if annotator.thresholds:
         annotator.thresholds = Thresholds(**description["thresholds"])
         if len(annotator.thresholds.values) != len(classes):

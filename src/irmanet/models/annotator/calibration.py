@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from irmanet.models.annotator.annotator import Annotator
-from irmanet.models.annotator.thresholds import Thresholds
+from irmanet.models.annotator.prediction_interval import PredictionInterval
+from irmanet.models.annotator.thresholds import Thresholds, operating_point
 from irmanet.models.flags import Limits
 from irmanet.models.heads import LabelCalibration
-from irmanet.models.inference import Traits, infer
+from irmanet.models.inference import Outputs, Traits, infer
 from irmanet.models.losses import log_odds
 from irmanet.models.novelty import Neighbours
 from irmanet.models.retrieval import NO_CLASS
@@ -50,6 +51,13 @@ class _Uncalibrated(nn.Module):
         return torch.column_stack([self.novelty(embeddings), agreements, probabilities])
 
 
+def calibrated_outputs(annotator: Annotator, rows: HeldOut, embeddings: Tensor | None = None) -> Outputs:
+    """Return what the model gives for these rows, without embeddings unless they are passed."""
+    embeddings = torch.empty(len(rows.positions), 0) if embeddings is None else embeddings
+    probabilities = annotator.calibration.cpu()(rows.probabilities)
+    return Outputs(embeddings, probabilities, rows.novelties, agreements=rows.agreements)
+
+
 def fit_novelty(annotator: Annotator, embeddings: Tensor, train: np.ndarray, targets: np.ndarray) -> None:
     """Fit the model's ``novelty`` to the rows at ``train``, compared as a search compares them."""
     last = embeddings.shape[1] if annotator.ranking.distance == "cosine" else None
@@ -66,8 +74,9 @@ def calibrate(
     prior: Prior | None = None,
     prior_power: float = 1.0,
     mirrored: np.ndarray | None = None,
+    numbers: np.ndarray | None = None,
 ) -> None:
-    """Fit the model's calibration, its limits for flags and, for several labels, its thresholds.
+    """Fit the model's calibration, its limits for flags, and any thresholds or prediction interval.
 
     Args:
         targets: Each record's class number, or its row of labels.
@@ -75,6 +84,7 @@ def calibrate(
         prior: The class prior to adjust the logits to. None keeps the prior that the model learnt.
         prior_power: The exponent of the training class prior in the head's probabilities.
         mirrored: The classes of the mirror images that the model learnt from.
+        numbers: For a regression, each record's number.
     """
     calibration, probabilities = annotator.calibration.cpu(), held_out.probabilities
     trained, targets = targets[train], targets[held_out.positions.numpy()]
@@ -86,6 +96,12 @@ def calibrate(
             calibration.fit(probabilities, targets, bias, head.tied_labels)
             at_least_one = bool((trained[(trained != NO_CLASS).any(1)] == 1).any(1).all())
             annotator.thresholds = Thresholds.of(calibration(probabilities).numpy(), targets, at_least_one)
+    elif numbers is not None:
+        centres, known = annotator.scheme.places(annotator.classes), targets != NO_CLASS
+        rows, truths = probabilities[known], numbers[held_out.positions.numpy()][known]
+        calibration.fit_to_numbers(rows, centres, truths)
+        interval = PredictionInterval.uncalibrated(centres)
+        annotator.interval = interval.calibrated(calibration(rows).numpy(), centres, truths)
     else:
         known = targets != NO_CLASS
         if prior is None:
@@ -99,6 +115,7 @@ def calibrate(
             calibration.fit_to_prior(
                 probabilities[known], targets[known], counts, counts**power, power - prior_power
             )
+    _choose_operating_points(annotator, calibration(probabilities).numpy(), targets)
     if len(targets):
         calibrated, thresholds = calibration(probabilities).numpy(), annotator.thresholds
         confidences = thresholds.confidences(calibrated) if thresholds else calibrated.max(1)
@@ -107,3 +124,13 @@ def calibrate(
         annotator.limits = Limits.of(
             confidences, held_out.novelties.numpy(), annotator.answers, novelty.headroom, agreements
         )
+
+
+def _choose_operating_points(annotator: Annotator, probabilities: np.ndarray, targets: np.ndarray) -> None:
+    if (rule := annotator.scheme.threshold) is None or Traits.of(annotator.head).sets_thresholds:
+        return
+    if annotator.thresholds:
+        annotator.thresholds = annotator.thresholds.at_operating_points(rule, probabilities, targets)
+    elif annotator.positive is not None:
+        finding, known = annotator.classes.index(annotator.positive), targets != NO_CLASS
+        annotator.threshold = operating_point(rule, probabilities[known, finding], targets[known] == finding)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from irmanet.data.readers.decoding import Resolution
 from irmanet.errors import IrmanetError
 from irmanet.irma import AXES, CODE_COLUMN, Scheme
-from irmanet.irma.schemes import positive_class
+from irmanet.irma.schemes import DEFAULT_BINS, positive_class
+from irmanet.models.annotator.prediction_interval import PredictionInterval
 from irmanet.models.annotator.thresholds import Thresholds
 from irmanet.models.discriminant.upright import CorrectingEmbedder, embed_upright
 from irmanet.models.flags import Limits
@@ -36,6 +37,8 @@ class Member(Protocol):
     novelty: Novelty
     limits: Limits | None
     thresholds: Thresholds | None
+    threshold: float | None
+    interval: PredictionInterval | None
     scheme: Scheme
     classes: list[str]
     ranking: Ranking
@@ -70,8 +73,9 @@ class Ensemble:
     def __init__(self, members: Sequence[Member], combine: Combination, codes: Sequence[str] = ()) -> None:
         schemes = list(dict.fromkeys(map(_task, members)))
         if len(schemes) == 1:
-            classes = sorted({label for member in members for label in member.classes})
-            scheme = schemes[0].model_copy(update={"positive": _named_positive(members, classes)})
+            classes = schemes[0].in_order({label for member in members for label in member.classes})
+            named = {"positive": _named_positive(members, classes), "threshold": _threshold_rule(members)}
+            scheme = schemes[0].model_copy(update=named)
         elif {scheme.axis for scheme in schemes} == set(AXES):
             scheme, classes = Scheme(name="irma"), sorted(codes)
             if not classes:
@@ -85,6 +89,8 @@ class Ensemble:
             raise IrmanetError(
                 "A model of precomputed features cannot be combined with one that reads images."
             )
+        if scheme.is_regression and combine == "vote":
+            raise IrmanetError("Numbers cannot be voted on. Combine them by their mean.")
         self.ranking = members[0].ranking.model_copy(update={"distance": "cosine"})
         self.scheme, self.classes = scheme, classes
         self.resolutions = tuple(sorted({one for member in members for one in member.resolutions}))
@@ -119,6 +125,22 @@ class Ensemble:
         return Limits(**means)
 
     @property
+    def threshold(self) -> float | None:
+        """The mean of the members' operating points, used until the ensemble itself is calibrated."""
+        chosen = [member.threshold for member in self.members if member.threshold is not None]
+        return fmean(chosen) if chosen else None
+
+    @property
+    def interval(self) -> PredictionInterval | None:
+        """The mean of the members' rules for an interval, likewise."""
+        rules = [member.interval.model_dump() for member in self.members if member.interval]
+        return (
+            PredictionInterval(**{key: fmean(one[key] for one in rules) for key in rules[0]})
+            if rules
+            else None
+        )
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
         return (sum(math.prod(member.input_shape) for member in self.members),)
 
@@ -131,8 +153,22 @@ class Ensemble:
 
 
 def _task(member: Member) -> Scheme:
-    """Return a member's scheme without ``positive``, which does not affect its classes."""
-    return member.scheme.model_copy(update={"positive": None})
+    """Return a member's scheme without the keys that do not change what its labels are."""
+    return member.scheme.model_copy(
+        update={"positive": None, "threshold": None, "bins": DEFAULT_BINS, "zoom": False}
+    )
+
+
+def _threshold_rule(members: Sequence[Member]) -> str | None:
+    """Return the members' ``scheme.threshold``. Refuse members that were meant for different points."""
+    rules = {member.scheme.threshold for member in members}
+    findings = {positive_class(one.scheme, one.classes) for one in members if one.scheme.threshold}
+    if len(rules) > 1 or len(findings) > 1:
+        raise IrmanetError(
+            "An ensemble has one operating point, and these models differ in scheme.threshold or in "
+            "scheme.positive."
+        )
+    return rules.pop()
 
 
 def _named_positive(members: Sequence[Member], classes: Sequence[str]) -> str | None:
@@ -143,7 +179,8 @@ def _named_positive(members: Sequence[Member], classes: Sequence[str]) -> str | 
 
 def _name(scheme: Scheme) -> str:
     columns = "|".join(scheme.columns) or scheme.column
-    return {"column": columns, "multilabel": f"the labels in {columns}"}.get(scheme.name, scheme.name)
+    kinds = {"multilabel": "the labels in ", "ordinal": "the grades in ", "regression": "the numbers in "}
+    return kinds.get(scheme.name, "") + columns if scheme.names_columns else scheme.name
 
 
 class _Joint(nn.Module):

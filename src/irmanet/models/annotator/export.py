@@ -35,6 +35,13 @@ _LABELS = """\
 An image has each label whose probability is above its entry in the metadata `thresholds`.
 Where none is, and the metadata `at_least_one` is true, it has its likeliest label.
 """
+_FINDING = (
+    "An image has the class `positive` if its probability is above `threshold`. Both are in the metadata.\n"
+)
+_NUMBER = """\
+The classes are numbers, and the prediction is their mean under `probabilities`. With their standard deviation
+and the metadata `interval`, the 90% interval is that mean +- scale * (standard deviation + least_spread).
+"""
 _REDUCED = (
     "irmanet decodes large JPEG and JPEG 2000 images at a reduced size, which moves grey levels slightly.\n"
 )
@@ -139,6 +146,13 @@ def _graph(annotator: Annotator) -> tuple[ir.Model, str]:
         program.model.metadata_props.update(
             thresholds=json.dumps(thresholds.values), at_least_one=json.dumps(thresholds.at_least_one)
         )
+    if annotator.threshold is not None:
+        note += _FINDING
+        point = {"positive": annotator.positive, "threshold": annotator.threshold}
+        program.model.metadata_props.update({key: json.dumps(value) for key, value in point.items()})
+    if annotator.interval:
+        note += _NUMBER
+        program.model.metadata_props.update(interval=annotator.interval.model_dump_json())
     program.model.metadata_props.update(classes=json.dumps(annotator.classes), prepare=json.dumps(prepares))
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, which hold local paths.

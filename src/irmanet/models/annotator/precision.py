@@ -39,7 +39,8 @@ def choose_precision(
     count, backbones = len(held_out.positions), backbones_of(annotator)
     if float32_is_asked() or not (backbones and has_bfloat16(device)):
         return
-    if annotator.prepare.resolution.bits > 8:  # bfloat16 has only 8 significant bits.
+    # bfloat16 has only 8 significant bits, too few for a deeper input or to leave a number as it is.
+    if annotator.prepare.resolution.bits > 8 or annotator.scheme.is_regression:
         return
     if not all(gains_from_bfloat16(backbone.to(device)) for backbone in backbones):
         return

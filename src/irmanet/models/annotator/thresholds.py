@@ -1,5 +1,6 @@
-"""Per-label thresholds, which turn a multi-label model's probabilities into labels."""
+"""The thresholds that turn probabilities into findings: of each label, or of the positive class."""
 
+import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -11,6 +12,35 @@ from irmanet.models.retrieval import NO_CLASS
 
 # A prior of this many true positives for each label, which holds a rare label's threshold near 0.5.
 _PRIOR_HITS = 5
+
+
+def operating_point(rule: str, probabilities: np.ndarray, truth: np.ndarray) -> float | None:
+    """Return the probability above which a finding is given, or None if these images cannot choose it.
+
+    Args:
+        rule: A ``scheme.threshold``.
+        probabilities: The finding's, for held-out images.
+        truth: Whether each of them has the finding.
+    """
+    name, _, number = rule.rpartition(":")
+    if not name and rule != "youden":
+        return float(number)
+    positives, negatives = np.sort(probabilities[truth]), np.sort(probabilities[~truth])
+    if not (len(positives) and len(negatives)):
+        return None
+    if name == "sensitivity":
+        return float(np.nextafter(positives[::-1][_rank(float(number), len(positives))], -1))
+    if name == "specificity":
+        return float(negatives[_rank(float(number), len(negatives))])
+    levels = np.unique(probabilities).astype(np.float64)
+    missed, rejected = (kind.searchsorted(levels, "right") / len(kind) for kind in (positives, negatives))
+    best = int((rejected - missed).argmax())
+    return float(levels[best : best + 2].mean())
+
+
+def _rank(share: float, count: int) -> int:
+    """Return the position, among ``count`` sorted images, up to which ``share`` of new images will fall."""
+    return min(math.ceil(round(share * (count + 1), 9)), count) - 1
 
 
 class Thresholds(Settings):
@@ -42,6 +72,14 @@ class Thresholds(Settings):
             given = _PRIOR_HITS + np.arange(len(hits))
             values.append(float((hits / (given + hits[-1])).max()))
         return cls(values=tuple(values), at_least_one=at_least_one)
+
+    def at_operating_points(self, rule: str, probabilities: np.ndarray, targets: np.ndarray) -> Self:
+        """Move each label's threshold to its ``operating_point``, where the held-out images have one."""
+        values = []
+        for usual, scores, truth in zip(self.values, probabilities.T, targets.T, strict=True):
+            chosen = operating_point(rule, scores[truth != NO_CLASS], truth[truth != NO_CLASS] == 1)
+            values.append(usual if chosen is None else chosen)
+        return type(self)(values=tuple(values), at_least_one=False)
 
     def given(self, probabilities: np.ndarray) -> np.ndarray:
         """Whether each image gets each label."""

@@ -6,12 +6,13 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from math import inf
 from statistics import fmean, stdev
 from typing import Any, NamedTuple, TypeVar
 
 from irmanet.core.terminal import as_typed
 from irmanet.evaluation.intervals import Estimate, holm, with_seed_variation
-from irmanet.evaluation.metrics import MACRO_MEANS
+from irmanet.evaluation.metrics import MACRO_MEANS, OF_A_FINDING
 from irmanet.evaluation.statistics import Statistic
 from irmanet.runs.comparison.measures import Measure
 from irmanet.runs.comparison.results import RunResult
@@ -60,7 +61,7 @@ class Cell:
     def predates_measure(self) -> bool:
         """Whether a run is from before irmanet kept probabilities and gave means over classes."""
         tested = (run for run in self.runs if "test/accuracy" in run.metrics)
-        older = (not (run.folder / File.PROBABILITIES).exists() for run in tested)
+        older = (not (run.tables / File.PROBABILITIES).exists() for run in tested)
         return self.measure.name in MACRO_MEANS and any(older)
 
     @cached_property
@@ -79,14 +80,15 @@ class Cell:
     def change_from(self, baseline: "Cell") -> tuple[Estimate, float]:
         """Return the difference and its p-value, over test images and seeds. Both cells must be measured."""
         statistic: Any = self.statistic
-        seeds = ([statistic.value for statistic in cell._per_run] for cell in (self, baseline))
+        ours, theirs = ([statistic.value for statistic in cell._per_run] for cell in (self, baseline))
         change, p = statistic.change_from(baseline.statistic)
-        return with_seed_variation(change, p, *seeds)
+        return with_seed_variation(change, p, ours, theirs, inf if self.measure.is_unbounded else 1)
 
     def mean_of(self, prefix: str) -> float | None:
         """The finished runs' mean of the measure's metric under a prefix such as ``val``, if all have it."""
         by_class = prefix.endswith("val") and self.runs[0].uniform and not self.measure.of_matches
-        by_class &= self.measure.name not in MACRO_MEANS and not self.runs[0].scheme.is_multilabel
+        by_class &= self.measure.name not in OF_A_FINDING and not self.runs[0].scheme.is_multilabel
+        by_class &= not self.measure.is_unbounded
         name = f"{prefix}/{'balanced_' if by_class else ''}{self.measure.metric(self.runs[0].scheme)}"
         finished = [run.metrics for run in self.runs if run.metrics]
         has_it = finished and all(name in metrics for metrics in finished)
@@ -220,9 +222,14 @@ class Comparison:
         return not finished or any(name.startswith("test/") for metrics in finished for name in metrics)
 
     @property
+    def split(self) -> str:
+        """What the runs are compared on."""
+        return "validation" if not self.tested else "out-of-fold" if self.runs[0].out_of_fold else "test"
+
+    @property
     def units(self) -> str:
-        """The unit that intervals and tests resample: patients or images."""
-        return "patients" if self.runs[0].patients_in else "images"
+        """The unit that intervals and tests resample."""
+        return "patients" if self.runs[0].patients_in else "groups" if self.runs[0].by_group else "images"
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:

@@ -68,7 +68,7 @@ def why_uncompared(comparisons: Sequence[Comparison], baseline: str) -> str | No
 
 def _with_patients(runs: Sequence[RunResult]) -> list[RunResult]:
     """Give all runs of a test set the patient groups of one run, since a paired test needs them to agree."""
-    folder = next((run.folder for run in runs if (run.folder / File.PATIENT_GROUPS).is_file()), None)
+    folder = next((run.tables for run in runs if (run.tables / File.PATIENT_GROUPS).is_file()), None)
     return [replace(run, patients_in=folder) if folder else run for run in runs]
 
 

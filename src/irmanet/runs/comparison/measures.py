@@ -8,7 +8,8 @@ import numpy as np
 from irmanet.core.files import read_csv
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.answers import read_answers
-from irmanet.evaluation.metrics import MACRO_MEANS, as_macro_means, is_of_finding, match_error
+from irmanet.evaluation.metrics import MACRO_MEANS, OF_A_FINDING, as_macro_means, is_of_finding, match_error
+from irmanet.evaluation.ordered import GRADE_METRICS, NUMBER_METRICS, agreements
 from irmanet.evaluation.statistics import ImageMean, Statistic, renumbered, statistics_of
 from irmanet.irma import Scheme
 from irmanet.irma.error import error_name, image_error
@@ -34,6 +35,11 @@ class Measure:
     in_percent: bool = False
 
     @property
+    def is_unbounded(self) -> bool:
+        """Whether it can lie outside 0 to 1, as the measures of grades and numbers can."""
+        return self.name in (*GRADE_METRICS, *NUMBER_METRICS)
+
+    @property
     def heading(self) -> str:
         return f"{self.title} in %" if self.in_percent else self.title
 
@@ -48,10 +54,15 @@ class Measure:
         """Return the run's test statistic, or None if the run lacks this measure."""
         if not self.is_tested_in(run):
             return None
-        if self.name in MACRO_MEANS or (run.scheme.is_multilabel and not self.of_matches):
+        if self.name in OF_A_FINDING or (run.scheme.is_multilabel and not self.of_matches):
             return run.statistics[self.metric(run.scheme)]
         file, column = (File.MATCHES, "match") if self.of_matches else (File.PREDICTIONS, "prediction")
-        rows = sorted(read_csv(run.folder / file), key=lambda row: row["image_id"])
+        rows = sorted(read_csv(run.tables / file), key=lambda row: row["image_id"])
+        if self.name and self.is_unbounded:
+            ids, truths, said = zip(
+                *((r["image_id"], r["truth"], r[column]) for r in rows if r["truth"]), strict=True
+            )
+            return agreements(run.scheme, truths, said, run.classes, renumbered(run.groups(ids)))[self.name]
         if run.scheme.is_multilabel and not self.is_error:
             rows = [row for row in rows if row["right"]]
             values = [float(row["right"]) for row in rows]
@@ -77,6 +88,12 @@ MEASURES = {
     "f1": Measure("F1", "f1"),
     "sensitivity": Measure("sensitivity", "sensitivity", in_percent=True),
     "specificity": Measure("specificity", "specificity", in_percent=True),
+    "ppv": Measure("PPV", "ppv", in_percent=True),
+    "npv": Measure("NPV", "npv", in_percent=True),
+    "kappa": Measure("quadratic kappa", "kappa"),
+    "mae": Measure("MAE", "mae", is_error=True),
+    "rmse": Measure("RMSE", "rmse", is_error=True),
+    "r2": Measure("R²", "r2"),
     "sample_f1": Measure("sample F1", "sample_f1"),
     "error": Measure("error", is_error=True),
     "wildcard_error": Measure("error with wildcards", is_error=True, wildcards=True),
@@ -93,9 +110,25 @@ def usual_measure(runs: Sequence[RunResult]) -> Measure:
     """Choose the default measure: what the method's paper reports. The Radon paper is about retrieval."""
     if all(run.scheme.is_multilabel for run in runs):
         return MEASURES["sample_f1"]
+    if all(run.scheme.is_ordered for run in runs):
+        return MEASURES["mae" if any(run.scheme.is_regression for run in runs) else "kappa"]
     retrieves = all(run.factors["model"] == "autoencoder" for run in runs)
     has_codes = any("test/retrieval_irma_error" in run.metrics for run in runs)
     return MEASURES["retrieval_error" if retrieves and has_codes else "accuracy"]
+
+
+def further_measures(runs: Sequence[RunResult]) -> list[str]:
+    """Name the measures that a report gives for these runs, whichever it compares them by."""
+    names: list[str] = []
+    for run in runs:
+        if run.scheme.is_ordered:
+            names += NUMBER_METRICS if run.scheme.is_regression else GRADE_METRICS
+        else:
+            names += [
+                *(OF_A_FINDING if run.positive else MACRO_MEANS),
+                *["sample_f1"] * run.scheme.is_multilabel,
+            ]
+    return [name for name in MEASURES if name in names]
 
 
 def with_one_finding(runs: Sequence[RunResult], measure: Measure, named: str | None) -> list[RunResult]:
@@ -138,7 +171,7 @@ def _shared_finding(runs: Sequence[RunResult], measure: Measure, named: str | No
     if named is not None and (positive := class_named(named, runs[0].classes)):
         return positive
     findings = sorted({label for run in runs if (label := positive_class(run.scheme, run.classes))})
-    if len(findings) > 1 and measure.name in MACRO_MEANS:
+    if len(findings) > 1 and measure.name in OF_A_FINDING:
         raise IrmanetError(
             f"The finding of {runs[0].factors['scheme']} is {findings[0]!r} in some runs and "
             f"{findings[1]!r} in others, so their {measure.title} cannot be compared. "
@@ -153,7 +186,7 @@ def _metrics_of(run: RunResult, positive: str) -> dict[str, float]:
     metrics = {
         name: value
         for name, value in run.metrics.items()
-        if name.rpartition("/")[2] not in MACRO_MEANS
+        if name.rpartition("/")[2] not in OF_A_FINDING
         or (name.endswith("/auroc") and name != "test/auroc")  # Two classes have the same AUROC.
         or (is_runs_finding and is_of_finding(run.metrics, name))
     }
@@ -161,7 +194,7 @@ def _metrics_of(run: RunResult, positive: str) -> dict[str, float]:
     tables = {"test": File.PREDICTIONS} | ({} if "cv/chosen_fold" in metrics else {"val": File.VALIDATION})
     for split, table in tables.items():
         is_stored = is_runs_finding and is_of_finding(run.metrics, f"{split}/f1")
-        if run.metrics and not is_stored and (run.folder / table).is_file():
-            values = statistics_of(read_answers(run.folder, run.scheme, table)[1], None, positive=positive)
-            metrics |= {f"{split}/{name}": values[name].value for name in MACRO_MEANS if name in values}
+        if run.metrics and not is_stored and (run.tables / table).is_file():
+            values = statistics_of(read_answers(run.tables, run.scheme, table)[1], None, positive=positive)
+            metrics |= {f"{split}/{name}": values[name].value for name in OF_A_FINDING if name in values}
     return metrics

@@ -48,7 +48,7 @@ def overlays(section: Section) -> Iterator[Overlay]:
             first, *others = (run.curves for run in cell.runs if run.curves)
             seeds = f" ({1 + len(others)} runs)" if others else ""
             models[name_of(cell.runs[0], runs) + seeds] = first.averaged_with(others)
-        yield Overlay(scheme, finding_or_mean(runs), models)
+        yield Overlay(scheme, finding_or_mean(runs) + section.per_group, models)
 
 
 def plots_of(sections: Sequence[Section], kinds: Collection[str]) -> list[Plot]:
@@ -132,9 +132,13 @@ def axis_limits(section: Section, grid: Grid, column: str) -> tuple[float, float
     shares = [
         (end, section.scale(cell))
         for (_, at), cell in grid.cells.items()
-        if cell.estimate and (at == column or grid.column_factor != "scheme")
+        if cell.estimate
+        and np.isfinite(cell.estimate.high - cell.estimate.low)
+        and (at == column or grid.column_factor != "scheme")
         for end in (cell.estimate.low, cell.estimate.high)
     ] or [(0, 1), (1, 1)]
     (low, scale), (high, _) = min(shares), max(shares)
     margin = _MARGIN * (high - low or 1)
+    if section.comparison.measure.is_unbounded:
+        return low - margin, high + margin
     return max(low - margin, 0) * scale, min(high + margin, 1) * scale

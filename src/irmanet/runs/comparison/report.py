@@ -13,13 +13,14 @@ from irmanet.core.pages import image_uri, write_page
 from irmanet.core.terminal import log, print_table
 from irmanet.errors import IrmanetError
 from irmanet.evaluation.intervals import Estimate
+from irmanet.evaluation.metrics import MACRO_MEANS
 from irmanet.evaluation.vector_plots import as_pdf, as_svg
 from irmanet.runs.comparison.grids import Cell
 from irmanet.runs.comparison.layout import compare, why_uncompared
-from irmanet.runs.comparison.measures import MEASURES, usual_measure
+from irmanet.runs.comparison.measures import MEASURES, further_measures, usual_measure
 from irmanet.runs.comparison.plots import KINDS, interval_plot, learning_plot, overlays, plots_of
-from irmanet.runs.comparison.results import RunResult, read_results
-from irmanet.runs.comparison.tables import CLASS_MEASURES, Section, TuningSummary
+from irmanet.runs.comparison.results import RunResult, as_scored, read_results
+from irmanet.runs.comparison.tables import Section, TuningSummary
 
 # Reduces each tuning to its best trial and the named runs, and also returns the tunings' summaries.
 BestTrials = Callable[[list[RunResult], list[Path]], tuple[list[RunResult], dict[Path, TuningSummary]]]
@@ -52,6 +53,8 @@ def report(
     baseline: str | None,
     positive: str | None,
     plot: Sequence[str] | None,
+    out_of_fold: bool,
+    groups: bool,
 ) -> None:
     """Compare the runs below these folders, print the tables, and write the report to each file in ``out``.
 
@@ -63,9 +66,10 @@ def report(
     if plot and _PLOT_FORMATS.keys().isdisjoint(suffixes):
         raise IrmanetError(f"--plot chooses what a PDF or SVG file shows. Add --out {plot[0]}.pdf.")
     runs, tunings = best_trials(read_results(folders), [*folders, *([Path(baseline)] if baseline else [])])
+    runs = as_scored(runs, out_of_fold, groups)
     places = {realpath(run.folder): str(run.folder) for run in runs}
     named = baseline and places.get(realpath(baseline), baseline)
-    inputs = [table for run in runs for table in run.folder.glob("*.csv")]
+    inputs = [table for run in runs for folder in {run.folder, run.tables} for table in folder.glob("*.csv")]
     with ExitStack() as stack:
         partials = []
         for file in files:
@@ -170,7 +174,9 @@ def _cell_rows(section: Section, factors: dict[str, None]) -> Iterator[dict[str,
             values |= {"baseline": grid.baseline_in(column)}
             values |= _estimate("change", "change_", change.estimate if change else None)
             values |= {"p": change and change.p, "adjusted_p": change and change.adjusted_p}
-            for name in CLASS_MEASURES:
+            for name in dict.fromkeys(
+                [*MACRO_MEANS, "sample_f1", *further_measures(section.comparison.runs)]
+            ):
                 other = Cell(cell.runs, MEASURES[name])
                 values |= _estimate(name, f"{name}_", other.estimate)
                 values |= {f"{name}_seed_std": other.seed_spread, f"{name}_validation": other.validation}

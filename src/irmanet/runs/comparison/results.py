@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from irmanet.core.files import has_digest, read_json
+from irmanet.core.files import has_digest, read_csv, read_json
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.settings import flatten
 from irmanet.errors import IrmanetError
-from irmanet.evaluation.answers import read_answers, read_classes, read_patient_groups
+from irmanet.evaluation.answers import GROUPS, OUT_OF_FOLD, read_answers, read_classes, read_patient_groups
 from irmanet.evaluation.overlay import ModelCurves
 from irmanet.evaluation.statistics import Statistic, statistics_of
 from irmanet.irma import Scheme
@@ -43,6 +43,8 @@ class RunResult:
         validated_on: Equal for runs whose validation images are the same.
         patients_in: The folder that says which test images share a patient, if any does.
         positive: The positive class that the report gives metrics for. If None, it gives macro means.
+        out_of_fold: Whether all folds' held-out images stand in for the test images, also in ``metrics``.
+        by_group: Whether the groups of ``data.group`` stand in for the images, likewise.
     """
 
     folder: Path
@@ -61,19 +63,26 @@ class RunResult:
     is_ensemble: bool = False
     patients_in: Path | None = None
     positive: str | None = None
+    out_of_fold: bool = False
+    by_group: bool = False
+
+    @property
+    def tables(self) -> Path:
+        """The folder with the predictions that the report scores."""
+        return self.folder.joinpath(*[OUT_OF_FOLD] * self.out_of_fold, *[GROUPS] * self.by_group)
 
     @cached_property
     def classes(self) -> list[str]:
-        return read_classes(self.folder)
+        return read_classes(self.tables)
 
     @property
     def has_two_classes(self) -> bool:
-        return not self.scheme.is_multilabel and len(self.classes) == 2
+        return not (self.scheme.is_multilabel or self.scheme.is_ordered) and len(self.classes) == 2
 
     @cached_property
     def statistics(self) -> dict[str, Statistic]:
         """The metrics that come from per-class predictions, all computed at once."""
-        ids, answers = read_answers(self.folder, self.scheme)
+        ids, answers = read_answers(self.tables, self.scheme)
         order = np.argsort(ids)
         groups = self.groups([ids[at] for at in order])
         return statistics_of(answers.among(order), groups, positive=self.positive)
@@ -83,7 +92,7 @@ class RunResult:
         """The ROC and precision-recall curves on the test images, if the run kept its probabilities."""
         if "test/auroc" not in self.metrics:
             return None
-        return ModelCurves.of(read_answers(self.folder, self.scheme)[1], self.statistics, self.positive)
+        return ModelCurves.of(read_answers(self.tables, self.scheme)[1], self.statistics, self.positive)
 
     def groups(self, ids: Sequence[str]) -> np.ndarray | None:
         numbers = self.patients_in and read_patient_groups(self.patients_in)
@@ -119,8 +128,6 @@ def read_results(folders: Sequence[Path]) -> list[RunResult]:
         found |= {run.state.id: run for run in runs}
         ensembles |= scored
         evaluations |= evaluated
-    for run in found.values():
-        _require_unedited_predictions(run)
     runs_found = [_Trained(run.path, run.state, run.stored_config, run.metrics()) for run in found.values()]
     trained = {folder: _evaluated_run(folder, evaluation) for folder, evaluation in evaluations.items()}
     return [
@@ -130,10 +137,42 @@ def read_results(folders: Sequence[Path]) -> list[RunResult]:
     ]
 
 
-def _require_unedited_predictions(run: Run) -> None:
+def as_scored(runs: Sequence[RunResult], out_of_fold: bool, by_group: bool) -> list[RunResult]:
+    """Choose what the runs are compared on. Without test images, that is their out-of-fold predictions."""
+    finished = [run for run in runs if run.metrics]
+    out_of_fold |= bool(finished) and all(
+        "test/images" not in run.metrics and f"{OUT_OF_FOLD}/images" in run.metrics for run in finished
+    )
+    if out_of_fold or by_group:
+        runs = [_on_others(replace(run, out_of_fold=out_of_fold, by_group=by_group)) for run in runs]
+    for run in runs:
+        _require_unedited_predictions(run)
+    return list(runs)
+
+
+def _on_others(run: RunResult) -> RunResult:
+    """Put the metrics of the out-of-fold images, or of the groups, under the names of the test images'."""
+    if not run.metrics:
+        return run
+    if not (table := run.tables / File.PREDICTIONS).is_file():
+        needs = ["split.folds"] * run.out_of_fold + ["data.group"] * run.by_group
+        kind = "out-of-fold " * run.out_of_fold + "predictions" + " for groups" * run.by_group
+        raise IrmanetError(f"{run.folder} has no {kind}. They take a run with {' and '.join(needs)}.")
+    metrics = {}
+    for name, value in run.metrics.items():
+        split, _, metric = name.rpartition("/")
+        is_replaced = run.out_of_fold and split.endswith("test")
+        if split == "train" or (metric.startswith("group_") == run.by_group and not is_replaced):
+            split = "test" if run.out_of_fold and split == OUT_OF_FOLD else split
+            metrics[f"{split}/{metric.removeprefix('group_')}"] = value
+    scored = sorted(row["image_id"] for row in read_csv(table))
+    return replace(run, metrics=metrics, test_set=fingerprint(run.test_set, scored), official=False)
+
+
+def _require_unedited_predictions(result: RunResult) -> None:
     """Refuse edited predictions, since the metrics computed from them would pass for the model's."""
-    file = run.path / File.PREDICTIONS
-    digests = run.record.digests().get(file.name)
+    run, file = Run(result.folder), result.tables / File.PREDICTIONS
+    digests = run.exists and run.record.digests().get(file.relative_to(run.path).as_posix())
     if digests and run.finished and file.exists() and not has_digest(file, digests):
         raise IrmanetError(
             f"{file} has changed since the run wrote it, and a report's metrics are computed from it. "
@@ -175,7 +214,7 @@ def _without_settings(folder: Path, scheme: Scheme, decode: str, data: str, test
         factors={
             "model": f"ensemble {folder.name}",
             "input": "ensemble",
-            "scheme": scheme.column if scheme.name == "column" else scheme.name,
+            "scheme": scheme.title,
             **({"decode": "wildcards"} if wildcards else {}),
         },
         seed=0,
@@ -234,6 +273,7 @@ def _factors(runs: Sequence[_Trained]) -> list[dict[str, str]]:
     settings = [_settings(run) | run.state.choices for run in runs]
     differing = {key for run in differences(settings, among=("test set", "model", "recipe")) for key in run}
     keys = {key for key in differing if not key.startswith(("data.", "scheme."))}
+    keys |= differing & {"scheme.threshold", "scheme.order", "scheme.bins", "scheme.zoom"}
     keys |= {key for run in runs for key in run.state.swept}
     keys -= {"seed", *(group for run in runs for group in run.state.choices)}
     factors = []

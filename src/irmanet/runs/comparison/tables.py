@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from irmanet.evaluation.intervals import Estimate
-from irmanet.evaluation.metrics import MACRO_MEANS
+from irmanet.evaluation.metrics import OF_A_FINDING
 from irmanet.evaluation.statistics import ImageMean
 from irmanet.runs.comparison.grids import (
     FRACTION,
@@ -21,12 +21,10 @@ from irmanet.runs.comparison.grids import (
     learning_curves,
     name_of,
 )
-from irmanet.runs.comparison.measures import MEASURES, finding_or_mean
+from irmanet.runs.comparison.measures import MEASURES, finding_or_mean, further_measures
 from irmanet.runs.comparison.results import RunResult
 
 SIGNIFICANCE = 0.05
-# Every report gives these, whatever its measure is.
-CLASS_MEASURES = (*MACRO_MEANS, "sample_f1")
 _PUBLISHED = yaml.safe_load(files(__package__).joinpath("published.yaml").read_text(encoding="utf-8"))
 
 
@@ -62,19 +60,24 @@ class Section:
     def title(self) -> str:
         runs = self.comparison.runs
         split = "the official split" if self._official else "not comparable with published figures"
-        test = f"test set {runs[0].test_set[:6]}; {split}" if self.comparison.tested else "no test images"
+        test = f"{self._split} set {runs[0].test_set[:6]}{self.per_group}; {split}"
+        test = test if self.comparison.tested else "no test images"
         return f"{', '.join(sorted({run.data for run in runs}))} ({test})"
+
+    @property
+    def per_group(self) -> str:
+        return ", for each group" * self.comparison.runs[0].by_group
 
     @property
     def unit(self) -> str:
         measure = self.comparison.measure
-        if not measure.is_error:
+        if measure.is_unbounded or not measure.is_error:
             return f"{self._split.capitalize()} {measure.heading}"
         return f"{'Total' if self._official else 'Mean'} {self._split} {measure.title}"
 
     def suffix(self, runs: Sequence[RunResult]) -> str:
         """Return a title's suffix that says whether the measure is of a positive class or a macro mean."""
-        return f" ({finding_or_mean(runs)})" if self.comparison.measure.name in MACRO_MEANS else ""
+        return f" ({finding_or_mean(runs)})" if self.comparison.measure.name in OF_A_FINDING else ""
 
     def value(self, cell: Cell) -> float | None:
         """Return a cell's mean on the test images or, if there are none, on the validation images."""
@@ -100,7 +103,14 @@ class Section:
             yield from self._class_metrics(grid)
         yield from map(self._learning, learning_curves(self.comparison))
         if best := [row for grid in self.comparison.grids if len(grid.rows) > 1 for row in self._best(grid)]:
-            header = [self.comparison.grids[0].column_factor, "runs", "best", "validation", "test", "folder"]
+            header = [
+                self.comparison.grids[0].column_factor,
+                "runs",
+                "best",
+                "validation",
+                self._scored,
+                "folder",
+            ]
             title = f"The best of each column, chosen on validation{self.suffix(self.comparison.runs)}"
             yield TextTable(title, header, best)
         if self._official:
@@ -116,7 +126,11 @@ class Section:
 
     @property
     def _split(self) -> str:
-        return "test" if self.comparison.tested else "validation"
+        return self.comparison.split
+
+    @property
+    def _scored(self) -> str:
+        return self._split if self.comparison.tested else "test"
 
     def _number(self, value: float, cell: Cell, sign: str = "") -> str:
         scale = self.scale(cell)
@@ -169,11 +183,10 @@ class Section:
         return TextTable(title, _header(grid), rows, note, grid if self.comparison.tested else None)
 
     def _class_metrics(self, grid: Grid) -> Iterator[TextTable]:
-        """Yield a table of ``CLASS_MEASURES``, with a row for each finished cell."""
+        """Yield a table of ``further_measures``, with a row for each finished cell."""
         places = [(row, column) for column in grid.columns for row in grid.rows]
         cells = {place: cell for place in places if (cell := grid.cells.get(place)) and cell.finished}
-        multilabel = any(cell.runs[0].scheme.is_multilabel for cell in cells.values())
-        measures = [MEASURES[name] for name in (CLASS_MEASURES if multilabel else MACRO_MEANS)]
+        measures = [MEASURES[name] for name in further_measures([cell.runs[0] for cell in cells.values()])]
         factors = [grid.row_factor, grid.column_factor][: 1 + (len(grid.columns) > 1)]
         header = [*factors, *(measure.heading for measure in measures)]
         rows = [
@@ -183,6 +196,7 @@ class Section:
         if rows:
             has_finding = any(run.positive for run in grid.runs)
             what = f"metrics ({finding_or_mean(grid.runs)})" if has_finding else "macro means over classes"
+            what = "metrics" if all(run.scheme.is_ordered for run in grid.runs) else what
             title = f"{self._split.capitalize()} {what}: {grid.title}".removesuffix(": ")
             yield TextTable(title, header, rows, self._note(rows) + _how_to_name_a_finding(grid))
 
@@ -200,7 +214,7 @@ class Section:
     def _note(self, rows: Sequence[Sequence[str]]) -> str:
         if not self.comparison.tested:
             return "The validation images also chose checkpoints and thresholds, so these are optimistic."
-        note = f"In brackets: 95% interval over the test {self.comparison.units}."
+        note = f"In brackets: 95% interval over the {self._split} {self.comparison.units}."
         if any("±" in text for row in rows for text in row):
             note += " ±: standard deviation over runs or folds."
         if any("; folds " in text for row in rows for text in row):

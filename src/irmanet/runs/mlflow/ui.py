@@ -61,8 +61,8 @@ _NAME, _DATA = "attributes.`Run Name`", "attributes.`Dataset`"
 _CREATED, _DURATION = "runDateAndNestInfo", "duration"
 # From each tuple, the first metric that any run has. MLflow shows a column once a run has a value for it.
 _RESULTS = (
-    ("test/accuracy", "test/f1"),
-    ("test/irma_error_mean", "test/axis_error_mean", "test/auroc"),
+    ("test/kappa", "test/accuracy", "test/f1", "test/r2"),
+    ("test/irma_error_mean", "test/axis_error_mean", "test/mae", "test/auroc"),
 )
 _FURTHER_RESULTS = (
     "val/accuracy",
