@@ -31,7 +31,7 @@ SECTIONS = {
     "A `Batch` is `(inputs, targets)`, and `Tensors` is a dictionary of tensors.",
     "irmanet.ops": "Image operations for CPU and GPU, with the papers' defaults. The functions take batches. "
     "The classes are `nn.Module`s, which [compose with other transforms](../how-to/transforms.md).",
-    "irmanet.data": "Reading [image files](image-files.md).",
+    "irmanet.data": "Reading [image files](image-files.md), and drawing synthetic ones.",
     "irmanet.irma": "[The IRMA code](irma-code.md), its terms and its error. Importing it loads no torch.",
     "irmanet.errors": "",
 }
