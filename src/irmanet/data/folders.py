@@ -18,6 +18,7 @@ from irmanet.data.readers.dicom.files import header_labels, label_keyword
 from irmanet.data.readers.files import files_to_read
 from irmanet.data.readers.image_lookup import MASK_WORD, loose_name
 from irmanet.data.readers.images import UnreadableImageError, read_working_copy
+from irmanet.data.readers.other_formats import other_format
 from irmanet.data.records import Record, SplitName, split_named, spread
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import CODE_COLUMN, InvalidCodeError, parse_code
@@ -26,6 +27,7 @@ FOLDER_COLUMN = "label"
 
 _WORD, _NUMBER = re.compile(r"[^\W\d_]{2,}"), re.compile(r"\d+")
 _PLAINLY_MASKS = re.compile(r"(?:^|/)masks/[^/]+$|[ _.-]mask(?:[ _.-]*\d+)?\.\w+$")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
 _LEAST_SHARE = 0.01  # Of the files, for a word to be part of the layout and not of one image's name.
 _MOST_KINDS, _SAMPLED_FILES = 400, 5
 # A mask has nearly all its pixels at a few grey levels, give or take what scaling and JPEG add.
@@ -48,7 +50,7 @@ def read_folder(
         exclude: Globs of files to leave out. Masks are left out too, unless this is an empty list.
         class_folders: Whether the folders are classes even if they look like patients.
         format2: Whether to read it as the releases up to format 2 did, for one of their runs. They kept
-            masks, took patients' folders for classes, and passed over more folders.
+            masks and a disc's viewer, took patients' folders for classes, and passed over more folders.
     """
     keywords = {c: label_keyword(c) for c in columns if c not in (FOLDER_COLUMN, CODE_COLUMN)}
     if not root.is_dir():
@@ -57,7 +59,7 @@ def read_folder(
     if not format2 and (exclude is None or exclude):
         paths = without_masks(root, paths, advice=" To keep them, add 'data.exclude=[]'.")
     if not (files := [path.relative_to(root).parts for path in paths]):
-        raise IrmanetError(f"{root} holds no images, and is not an IRMA folder.")
+        raise IrmanetError(f"{root} holds no images, and is not an IRMA folder.{_tables_in(root)}")
     depth = _wrapping_folders(files)
     splits = _split_folders(root, files, depth)
     by_folder = len(keywords) < len(columns) or not columns
@@ -82,19 +84,35 @@ def read_folder(
             )
         return [replace(record, labels={}) for record in records]
     if need_labels and not any(record.labels for record in records):
-        raise IrmanetError(
-            f"No file below {root} has a DICOM header with {first_few(list(keywords.values()))}."
-            if keywords
-            else f"{root} has no folder for each class. For DICOM files, name the header's keyword that "
-            "holds the label, as in scheme.column=BodyPartExamined."
-        )
+        raise IrmanetError(_why_no_labels(root, paths, list(keywords.values())))
     return _with_codes(_spelt_alike(records))
+
+
+def _why_no_labels(root: Path, files: Sequence[Path], keywords: Sequence[str]) -> str:
+    sample = [file for file in spread(files, _SAMPLED_FILES) if file.is_file()]
+    if sample and all(kinds := list(map(other_format, sample))):
+        return f"{root} holds no images that can be read. {sample[0]}: {kinds[0]}."
+    if keywords:
+        return f"No file below {root} has a DICOM header with {first_few(keywords)}."
+    return (
+        f"{root} has no folder for each class. For DICOM files, name the header's keyword that holds the "
+        f"label, as in scheme.column=BodyPartExamined.{_tables_in(root, files[:1])}"
+    )
+
+
+def _tables_in(root: Path, files: Sequence[Path] = ()) -> str:
+    """Point to the tables at the top of a folder or beside these files, as in Hugging Face's data sets."""
+    folders = dict.fromkeys([root, root / "data", root / "train", *(file.parent for file in files)])
+    tables = [str(p) for folder in folders for p in sorted(folder.glob("*")) if p.suffix in _TABLE_SUFFIXES]
+    advice = f" If a table has the labels, name it in place of the folder: {first_few(tables, limit=3)}."
+    return advice if tables else ""
 
 
 def users_files(root: Path, format2: bool = False) -> list[Path]:
     """The files to read below a folder, without irmanet's results, which ``data.root=.`` would include."""
     results = {path.name for path in root.iterdir() if path.is_dir() and _holds_results(path, format2)}
-    return [file for file in files_to_read([root]) if file.relative_to(root).parts[0] not in results]
+    files = files_to_read([root], discs=not format2)
+    return [file for file in files if file.relative_to(root).parts[0] not in results]
 
 
 def _holds_results(folder: Path, format2: bool) -> bool:

@@ -6,24 +6,38 @@ from functools import cache
 from pathlib import Path
 from typing import cast
 
+from irmanet.core.terminal import log
+from irmanet.data.readers.dicom.discs import DICOMDIR, radiographs_on_disc
 from irmanet.data.readers.dicom.files import is_dicom_without_image
 from irmanet.data.readers.images import AnyImage, is_loaded_image
+from irmanet.errors import first_few
 
 # Files that lie beside images in an archive and are never images. Any other file is tried, since DICOM files
 # have any extension or none, and a file that cannot be read must be reported rather than passed over.
 _COMPANION_SUFFIXES = {
-    *(".csv", ".tsv", ".xlsx", ".xls", ".txt", ".md"),
-    *(".json", ".xml", ".yaml", ".html", ".pdf", ".safetensors"),
+    *(".csv", ".tsv", ".xlsx", ".xls", ".txt", ".md", ".jsonl", ".ndjson", ".parquet"),
+    *(".json", ".xml", ".yaml", ".yml", ".html", ".pdf", ".safetensors"),
+    *(".htm", ".css", ".js", ".exe", ".dll", ".jar", ".bat", ".inf", ".ini", ".ico", ".chm"),  # Viewers.
 }
-_COMPANION_NAMES = {"dicomdir", "thumbs.db", "desktop.ini", "__macosx"}
+_COMPANION_NAMES = {"thumbs.db", "__macosx"}
 # Not worth opening to see whether they are DICOM reports.
-_PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".pgm"}
+_PICTURE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".pgm", ".webp", ".gif"}
 
 
-def files_to_read(paths: Sequence[Path]) -> Iterator[Path]:
-    """Yield each named file, even if it is missing, and the files below each named folder, by name."""
-    seen: set[object] = set()
-    return (file for path in paths for file in (_below(path, seen) if path.is_dir() else [path]))
+def files_to_read(paths: Sequence[Path], discs: bool = True) -> Iterator[Path]:
+    """Yield each named file, even if it is missing, and the files below each named folder, by name.
+
+    Args:
+        discs: Whether only DICOM files count in a folder that has a DICOMDIR.
+    """
+    walk = _Walk(discs)
+    for path in paths:
+        yield from walk.below([path]) if path.is_dir() else [path]
+    if pictures := [str(file) for file in walk.passed_over if file.suffix.lower() in _PICTURE_SUFFIXES]:
+        log(
+            f"Beside a DICOMDIR, only DICOM files are read. Passing over {len(pictures)} other pictures: "
+            f"{first_few(pictures, limit=3)}."
+        )
 
 
 def each_image(images: "AnyImage | Iterable[AnyImage]") -> Iterator[AnyImage]:
@@ -33,19 +47,39 @@ def each_image(images: "AnyImage | Iterable[AnyImage]") -> Iterator[AnyImage]:
         yield from files_to_read([Path(image)]) if isinstance(image, str | os.PathLike) else [image]
 
 
-def _below(root: Path, seen: set[object]) -> Iterator[Path]:
-    # A tree may be deeper than Python lets a function recurse, and os.walk recurses before 3.12.
-    waiting = [root]
-    while waiting:
-        path = waiting.pop()
-        try:
-            if path.is_dir():
-                waiting += reversed(_unseen_contents(path, seen))
-                continue
-        except OSError:
-            pass  # The reader reports it.
-        if not _is_companion(path):
-            yield path
+class _Walk:
+    """Lists folders, each of them once.
+
+    Attributes:
+        passed_over: The files on patients' discs that are no radiographs.
+    """
+
+    def __init__(self, discs: bool) -> None:
+        self._discs = discs
+        self._seen: set[object] = set()
+        self.passed_over: list[Path] = []
+
+    def below(self, paths: Sequence[Path]) -> Iterator[Path]:
+        # A tree may be deeper than Python lets a function recurse, and os.walk recurses before 3.12.
+        waiting = list(reversed(paths))
+        while waiting:
+            path = waiting.pop()
+            try:
+                contents = _unseen_contents(path, self._seen) if path.is_dir() else None
+            except OSError:
+                contents = None  # The reader reports it.
+            if contents is None:
+                yield from [] if _is_companion(path) else [path]
+            elif self._discs and (directories := [p for p in contents if p.name.casefold() == DICOMDIR]):
+                yield from self._on_disc(directories[0], contents)
+            else:
+                waiting += reversed(contents)
+
+    def _on_disc(self, directory: Path, contents: Sequence[Path]) -> list[Path]:
+        files = list(self.below(contents))
+        radiographs = radiographs_on_disc(directory, files)
+        self.passed_over += sorted({*files} - {*radiographs})
+        return radiographs
 
 
 def _unseen_contents(folder: Path, seen: set[object]) -> list[Path]:
@@ -60,6 +94,8 @@ def _unseen_contents(folder: Path, seen: set[object]) -> list[Path]:
 
 
 def _is_companion(path: Path) -> bool:
+    if path.name.casefold() == DICOMDIR:
+        return True
     suffix = path.suffix.lower()
     return suffix in _COMPANION_SUFFIXES or (suffix not in _PICTURE_SUFFIXES and is_dicom_without_image(path))
 

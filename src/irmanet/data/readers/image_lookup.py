@@ -16,7 +16,9 @@ from typing import NamedTuple
 from irmanet.errors import IrmanetError
 
 MAX_FILES = 2_000_000
-IMAGE_SUFFIX = re.compile(r"\.(png|jpe?g|tiff?|bmp|pgm|dcm|dicom|dic|ima|img)$", re.IGNORECASE)
+IMAGE_SUFFIX = re.compile(
+    r"\.(png|jpe?g|jp2|j2k|webp|avif|gif|tiff?|bmp|pgm|dcm|dicom|dic|ima|img)$", re.IGNORECASE
+)
 # What folders and files of masks are called, as in lung_masks/, ManualMask/ and 12_seg.png.
 MASK_WORD = re.compile(
     r"[a-z]*masks?(?![a-z])|(?<![a-z])"

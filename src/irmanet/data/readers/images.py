@@ -24,7 +24,9 @@ from irmanet.data.readers.decoding import (
     require_readable_size,
     to_grey,
 )
+from irmanet.data.readers.dicom.discs import DICOMDIR
 from irmanet.data.readers.dicom.files import if_dicom, is_dicom, number, open_dicom
+from irmanet.data.readers.other_formats import other_format
 from irmanet.data.readers.pictures import (
     is_deep_picture,
     is_deep_tiff,
@@ -47,6 +49,7 @@ AnyImage: TypeAlias = "str | PathLike[str] | LoadedImage"
 VERSION = 3
 MIN_SIDE = 16
 _MISSING, _CANNOT_BE_OPENED = "there is no such file", "it cannot be opened"
+_NO_IMAGE = "not a PNG, JPEG, JPEG 2000, WebP, AVIF, GIF, TIFF, BMP, PGM or DICOM image"
 _DISK_ERRORS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ENODEV, errno.EHOSTDOWN, errno.ETIMEDOUT)
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -72,7 +75,7 @@ class UnreadableImageError(IrmanetError):
 
 
 def read_radiograph(path: AnyImage) -> np.ndarray:
-    """Read a PNG, JPEG, TIFF, BMP, PGM or DICOM file, whatever its extension, or an image in memory.
+    """Read a DICOM, PNG, JPEG, TIFF or other picture file, whatever its extension, or an image in memory.
 
     Returns:
         ``(H, W)`` float32 in [0, 1], upright, with square pixels and bone white.
@@ -170,7 +173,7 @@ def _decoded(image: AnyImage, side: int | None) -> Decoded:
         except UnsupportedImageError as refusal:
             reason = str(refusal)
         except UnidentifiedImageError:
-            reason = "not a PNG, JPEG, TIFF, BMP, PGM or DICOM image"
+            reason = other_format(path) or _NO_IMAGE
         except Image.DecompressionBombError:
             reason = f"more than {MAX_PIXELS:,} pixels"
         except Exception as error:  # Damaged files make decoders raise anything, even SyntaxError.
@@ -203,7 +206,7 @@ def _decoder(path: Path, side: int | None) -> Callable[[], Decoded]:
     """Choose a decoder by the file's first bytes. pydicom loads only when a file needs it."""
     try:
         if not path.is_file():
-            raise UnreadableImageError(path, _MISSING)
+            raise UnreadableImageError(path, "it is a folder, not an image" if path.is_dir() else _MISSING)
         with path.open("rb") as file:
             start = file.read(4)
         dicom = is_dicom(path)
@@ -213,7 +216,7 @@ def _decoder(path: Path, side: int | None) -> Callable[[], Decoded]:
         raise UnreadableImageError(path, _reason(error)) from None
     if not start:
         raise UnreadableImageError(path, "the file is empty")
-    if dicom:
+    if dicom and path.name.casefold() != DICOMDIR:
         from irmanet.data.readers.dicom.pixels import dicom_pixels
 
         return lambda: dicom_pixels(open_dicom(path), side)

@@ -1,4 +1,4 @@
-"""Reading PNG, JPEG, BMP and PGM with Pillow, and TIFF in any byte order, sample type and layout."""
+"""Reading PNG, JPEG and the like with Pillow, and TIFF in any byte order, sample type and layout."""
 
 import logging
 from itertools import islice
@@ -20,7 +20,7 @@ from irmanet.data.readers.decoding import (
     to_grey,
 )
 
-_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "PPM")
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "PPM", "WEBP", "JPEG2000", "GIF", "AVIF")
 _MAX_PAGES = 64  # More than any pyramid of smaller copies has.
 _GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
 
@@ -38,8 +38,11 @@ def read_picture(path: Path, side: int | None = None, tiff_page: int = 0) -> Dec
         # A camera's JPEG may carry a preview as a second frame, and a TIFF's pages are counted already.
         frames = 1 if image.format in ("MPO", "TIFF") else getattr(image, "n_frames", 1)
         require_readable_size(frames, image.height, image.width)
+        if image.format == "JPEG2000":
+            return Decoded(_with_all_bits(path, image.format))
         if _has_deep_colour(image):
-            return Decoded(_upright(_deep_colour(path), image.getexif().get(ExifTags.Base.Orientation, 1)))
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+            return Decoded(_upright(_with_all_bits(path, "PNG"), orientation))
         is_rotated = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         full_shape = image.size if is_rotated else image.size[::-1]
         is_reduced = side and reduce_jpeg(image, side)
@@ -107,13 +110,15 @@ def is_deep_tiff(path: Path) -> bool:
         return bool(np.max(_main_page(tiff).bitspersample) > 8)
 
 
-def _deep_colour(path: Path) -> np.ndarray:
+def _with_all_bits(path: Path, kind: str) -> np.ndarray:
+    """Decode a PNG or JPEG 2000 to its stored values, which Pillow would cut to 8 bits or shift."""
     import imagecodecs
 
-    channels = imagecodecs.png_decode(path.read_bytes())
+    decode = imagecodecs.png_decode if kind == "PNG" else imagecodecs.jpeg2k_decode
+    channels = np.atleast_3d(decode(path.read_bytes()))
     count = channels.shape[-1]
-    colour = channels[..., 0] if count == 2 else channels[..., :3]
-    return to_grey(colour, None if count == 3 else channels[..., -1])
+    colour = channels[..., 0] if count <= 2 else channels[..., :3]
+    return to_grey(colour, None if count % 2 else channels[..., -1])
 
 
 def read_tiff(path: Path) -> Decoded:

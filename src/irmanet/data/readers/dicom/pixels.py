@@ -12,7 +12,6 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 from pydicom import Dataset, uid
-from pydicom.encaps import generate_frames
 from pydicom.pixels import apply_color_lut, get_decoder, pixel_array
 from pydicom.pixels.decoders.base import DecodeRunner
 from pydicom.pixels.utils import get_j2k_parameters
@@ -28,6 +27,7 @@ from irmanet.data.readers.decoding import (
 )
 from irmanet.data.readers.dicom import display
 from irmanet.data.readers.dicom.files import PIXEL_KEYWORDS, is_other_object, number
+from irmanet.data.readers.dicom.streams import first_frame, follow_stream
 from irmanet.data.readers.pictures import reduce_jpeg
 
 # The header of a JPEG scan of one or three components, up to the range of coefficients that it holds.
@@ -42,6 +42,7 @@ _EXACT = {
 }
 _JPEG_SYNTAXES = (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes)
 _REDUCIBLE = (uid.JPEG2000, uid.JPEG2000Lossless, uid.JPEGBaseline8Bit)
+_GREY = ("MONOCHROME1", "MONOCHROME2")
 _END_OF_IMAGE = b"\xff\xd9"
 _PLUGIN = "irmanet"
 DECODER_DEPENDENCIES = dict.fromkeys(_EXACT, ("imagecodecs",))
@@ -58,10 +59,15 @@ def dicom_pixels(dataset: Dataset, side: int | None = None) -> Decoded:
             raise UnsupportedImageError("this DICOM file is a report or another object without an image")
         raise UnsupportedImageError("the DICOM file holds no image, or is truncated")
     require_readable_size(int(number(dataset, "NumberOfFrames", 1)), dataset.Rows, dataset.Columns)
+    declared = dataset.get("PhotometricInterpretation")
+    follow_stream(dataset)
     shuttered = display.behind_shutters(dataset)
     if side and not shuttered.any() and (smaller := _shown_reduced(dataset, side)) is not None:
         return Decoded(smaller, shuttered.shape)
-    shown = _shown(_stored_values(dataset), dataset, ~shuttered)
+    stored = _stored_values(dataset)
+    if stored.ndim == 3 and declared in _GREY:  # It was compressed as colour, and keeps its window.
+        stored, dataset.PhotometricInterpretation = grey(stored).round().astype(stored.dtype), declared
+    shown = _shown(stored, dataset, ~shuttered)
     shown[shuttered] = np.clip(number(dataset, "ShutterPresentationValue", 0) / 0xFFFF, 0, 1)
     return Decoded(display.with_square_pixels(shown, dataset))
 
@@ -81,6 +87,8 @@ def _stored_values(dataset: Dataset) -> np.ndarray:
     if not dataset.file_meta.get("TransferSyntaxUID"):
         dataset.file_meta.TransferSyntaxUID = _evident_syntax(dataset)
     syntax = dataset.file_meta.TransferSyntaxUID
+    # Screenshots often lack it, and viewers then take the samples to be interleaved.
+    dataset.PlanarConfiguration = int(number(dataset, "PlanarConfiguration", 0))
     if syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless) and "PixelData" in dataset:
         return _below_high_bit(dataset)
     if syntax.is_transfer_syntax and syntax.is_compressed:
@@ -123,7 +131,7 @@ def decoded(dataset: Dataset) -> np.ndarray:
     """Decode all stored values, as ``pixel_array`` gives them but with the faster decoder if there is one."""
     syntax = dataset.file_meta.TransferSyntaxUID
     # JPEG decoders would silently fill in a truncated frame.
-    if syntax in _JPEG_SYNTAXES and _END_OF_IMAGE not in _frame(dataset):
+    if syntax in _JPEG_SYNTAXES and _END_OF_IMAGE not in first_frame(dataset):
         raise ValueError("the frame is cut short")
     if is_available(syntax) and dataset.SamplesPerPixel == 1:
         with suppress(RuntimeError, ValueError):
@@ -148,13 +156,9 @@ def _decode_frame(frame: bytes, runner: DecodeRunner) -> bytes:
     return values.tobytes()
 
 
-def _frame(dataset: Dataset) -> bytes:
-    return next(generate_frames(dataset.PixelData, number_of_frames=1))
-
-
 def _shown_reduced(dataset: Dataset, side: int) -> np.ndarray | None:
     """Decode at a reduced size. None where blending would spoil a palette, padding or min-max range."""
-    is_grey = dataset.PhotometricInterpretation in ("MONOCHROME1", "MONOCHROME2")
+    is_grey = dataset.PhotometricInterpretation in _GREY
     if not (is_grey and display.has_window(dataset)) or "PixelPaddingValue" in dataset:
         return None
     stored = _reduced_values(dataset, side) if display.pixel_aspect(dataset) == 1 else None
@@ -168,7 +172,7 @@ def _reduced_values(dataset: Dataset, side: int) -> np.ndarray | None:
     if not halvings(shape, side) or dataset.PixelRepresentation or syntax not in _REDUCIBLE:
         return None
     with suppress(OSError, ValueError, SyntaxError):
-        frame = _frame(dataset)
+        frame = first_frame(dataset)
         with Image.open(io.BytesIO(frame), formats=("JPEG", "JPEG2000")) as image:
             if image.size == shape[::-1] and image.mode in ("L", "I;16"):
                 if syntax != uid.JPEGBaseline8Bit:
