@@ -33,7 +33,7 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
         show(str(problem))
     for column in dict.fromkeys(column for record in listed for column in record.ambiguities if not scheme):
         show(f"The column '{column}' cannot be the label as it stands:", *dataset.ambiguities(column)[:3])
-    patients = {record.patient for record in (*listed, *readable.records)} - {None}
+    patients = {*{record.id: record.patient for record in (*listed, *readable.records)}.values()} - {None}
     print(f"{len(patients)} patients." if patients else NO_PATIENTS)
     likely = scheme or (each_column[0] if len(columns) == 1 else None)
     if dataset.records:

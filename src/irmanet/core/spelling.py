@@ -10,7 +10,8 @@ from irmanet.core.files import unguarded
 @lru_cache(maxsize=4096)
 def column_name(text: str) -> str:
     """Normalise a column's name: ``IRMA Code`` and ``irma-code`` both become ``irma_code``."""
-    return re.sub(r"[\s_-]+", "_", unguarded(text).strip().casefold())
+    name = unicodedata.normalize("NFC", unguarded(text).strip().casefold())  # macOS writes ö as o and ¨.
+    return re.sub(r"[\s_-]+", "_", name)
 
 
 def folded(cell: str) -> str:

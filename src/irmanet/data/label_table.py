@@ -1,19 +1,14 @@
 """A user's own data set: a table that names each image's file, its labels, its split and its patient."""
 
-import json
-import os
-import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import Decimal
-from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
 from irmanet.core.spelling import column_name, folded
-from irmanet.core.terminal import as_typed, log
 from irmanet.data.patients import (
     NO_COLUMN,
     UnknownPatientColumnError,
@@ -22,16 +17,12 @@ from irmanet.data.patients import (
     names_patients,
     patient_in,
 )
-from irmanet.data.readers.image_lookup import (
-    IMAGE_SUFFIX,
-    AmbiguousNameError,
-    find_images,
-    is_among_masks,
-    loose_name,
-    names_below,
-)
-from irmanet.data.readers.tables import NoHeaderError, Row, image_path, read_any_table, read_table
+from irmanet.data.readers.image_lookup import Found
+from irmanet.data.readers.label_studio import one_row_for_each_choice, uploaded_name
+from irmanet.data.readers.tables import NoHeaderError, Row, Table, image_path, read_table
 from irmanet.data.records import Record, SplitName, code_in, split_named
+from irmanet.data.table_images import TableImages, images_of_studies
+from irmanet.data.table_splits import find_split, with_listed_test_images
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma.schemes import CODE_COLUMN, ROW_SEPARATOR
 
@@ -41,8 +32,6 @@ DEFAULT_COLUMN = "image"
 _CODE_LENGTH = 13
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([,' ]\d{3})+(\.\d+)?")
-_SAMPLED_ROWS, _FEW_VALUES = 200, 10
-_SOUNDS_LIKE_IMAGE = re.compile(r"image|img|file|fname|path|dicom|sop_?instance|^id$|^name$")
 
 
 def read_label_table(
@@ -54,7 +43,9 @@ def read_label_table(
     code_column: str | None = None,
     root: Path | None = None,
     look_up: bool = False,
+    studies: bool = False,
     encoding: str | None = None,
+    header: bool = True,
     format2: bool = False,
     group: str | None = None,
 ) -> list[Record]:
@@ -63,37 +54,35 @@ def read_label_table(
     Args:
         patient: The column that names the patient, or ``"none"``. By default it is found by its name.
         image: The column that names the image.
-        split: The column that says train, val or test, or ``"none"``. By default ``split``, if there is one.
+        split: The column that says train, val or test, a file that lists the test images, or ``"none"``.
+            By default the column ``split``, if there is one.
         code_column: The column of IRMA codes, if it is not ``irma_code``.
         root: The images' folder, if it is not the table's.
         look_up: Whether to search for the images whose cells are not valid paths.
+        studies: Whether that search may find a study's folder, whose images then all get its row's labels.
         encoding: The file's encoding. By default it is guessed.
+        header: Whether the table has a header. Without one, its columns are ``1``, ``2`` and so on.
         format2: Whether to read it as the releases up to format 2 did, for one of their runs. They took
             namesakes for missing images, stray quotes for a cell, and JSON for a label.
         group: The column that names each image's group, if the table has such a column.
     """
-    try:
-        table = read_table(file, column_name(image), encoding=encoding, check_quotes=not format2)
-    except NoHeaderError as error:
-        if not (likely := _likely_columns(file, root, encoding)):
-            raise
-        raise NoHeaderError(
-            f"{file} has no column '{image}'. Name the column of image files with data.image=COLUMN. "
-            f"Likely: {likely}."
-        ) from error
+    source = TableImages(file, root, encoding, header)
+    table = _read(source, image, check_quotes=not format2)
     image = column_name(image)
     images: dict[str, list[Row]] = defaultdict(list)
     for row in table.rows:
-        images[image_path(row[image])] += [row] if format2 else _one_row_for_each_choice(row)
+        images[image_path(row[image])] += [row] if format2 else one_row_for_each_choice(row)
     if not images:
         raise IrmanetError(f"{file} has a header but no rows.")
-    files = _image_files(file, image, images, root, encoding, format2) if look_up else {}
+    found = source.find(image, images, format2, studies) if look_up else Found({}, {}, {})
+    images, files = _uploads_merged(images, found.files), found.files | found.studies
     cells = {
         column: [row[column] for rows in images.values() for row in _filled(rows, column)[:1]]
         for column in table.columns
     }
     patient_column = find_patient_column(file, cells, patient)
-    split_column = _split_column(file, cells, split)
+    given_split = find_split(file, table, cells, split)
+    split_column = given_split if isinstance(given_split, str) else None
     columns = {
         column: _LabelColumn(column, [row for rows in images.values() for row in _filled(rows, column)])
         for column in table.columns
@@ -112,117 +101,48 @@ def read_label_table(
             record = replace(record, group=_agreed(name, rows, column, _patient))
         records.append(replace(record, placeholders=placeholders, guessed_encoding=table.guessed_encoding))
     if patient_column and names_cases(patient_column):
-        return [replace(record, case=record.patient) for record in records]
-    return records
+        records = [replace(record, case=record.patient) for record in records]
+    records = list(_each_image(records, found.studies))
+    return with_listed_test_images(records, given_split) if isinstance(given_split, Path) else records
 
 
-def _image_files(
-    file: Path,
-    column: str,
-    rows: Mapping[str, list[Row]],
-    root: Path | None,
-    encoding: str | None,
-    format2: bool,
-) -> dict[str, str]:
-    """Find the file of each image in ``rows``. Missing images are left out, unless all are missing."""
-    if root and not root.is_dir():
-        raise IrmanetError(f"data.root={root} is not a folder.")
-    # `predict` writes paths as they were typed, and publishers start theirs above the table.
-    starts = [] if root else [Path.cwd(), *file.absolute().parents[1:]]
+def _read(images: TableImages, column: str, check_quotes: bool) -> Table:
+    file, key = images.file, column_name(column)
+    if key.isdigit():  # A label such as 1 would pass for that column's heading.
+        images.refuse_missing_header()
     try:
-        found, namesakes = find_images(rows.keys(), root or file.parent, starts, format2)
-    except AmbiguousNameError as error:
-        raise IrmanetError(f"{rows[error.name][0].place}: {error}") from error
-    if namesakes:
-        reason = _why_rejected(namesakes, root or file.parent, all_missing=not found)
-        message = f"{file}: {len(rows) - len(found)} missing: {reason}"
-        if not found:
-            raise IrmanetError(message)
-        log(message)
-    if not found:
-        others = _likely_columns(file, root, encoding, tried=column)
-        raise IrmanetError(
-            f"{file}: no cell of the column '{column}', such as {next(iter(rows))!r}, names a file in or "
-            f"below {root or file.parent}. Give data.root=DIR with the images' folder"
-            + (f", or data.image=COLUMN. Likely: {others}." if others else ".")
+        return read_table(
+            file, key, encoding=images.encoding, check_quotes=check_quotes, header=images.header
         )
-    return found
+    except NoHeaderError as error:
+        images.refuse_missing_header()
+        if not (likely := images.likely_columns()):
+            raise
+        raise NoHeaderError(
+            f"{file} has no column '{column}'. Name the column of image files with data.image=COLUMN. "
+            f"Likely: {likely}."
+        ) from error
 
 
-def _why_rejected(namesakes: Mapping[str, str], root: Path, all_missing: bool) -> str:
-    """Say why a file of the same name was rejected, and which ``data.root`` would accept all such files."""
-    name, file = next(iter(namesakes.items()))
-    folder, home = posixpath.dirname(name), Path(file).parent
-    for shared in reversed(folder.split("/")):
-        if shared.casefold() != home.name.casefold():
-            break
-        home = home.parent
-    cause = f"{folder}/ does not exist, and " if folder else ""
-    cause += (
-        f"{Path(os.path.relpath(file, root)).as_posix()} is not {name}. Put the images where the table says."
-    )
-    kind = "radiographs and no masks" if is_among_masks(file, name, root) else "the right images"
-    advice = f" If the files in {as_typed(home)} are {kind}, add data.root={as_typed(home)}."
-    return cause + advice if all_missing else cause
+def _uploads_merged(images: Mapping[str, list[Row]], files: Mapping[str, str]) -> dict[str, list[Row]]:
+    """Join the rows of a file that was uploaded twice, so that their labels must agree."""
+    merged: dict[str, list[Row]] = defaultdict(list)
+    first: dict[str, str] = {}
+    for name, rows in images.items():
+        merged[first.setdefault(files[name], name) if name in files and uploaded_name(name) else name] += rows
+    return merged
 
 
-def _likely_columns(file: Path, root: Path | None, encoding: str | None, tried: str = "") -> str:
-    """List the columns that may name images. Once a column was ``tried``, a column's name is no evidence."""
-    if (table := read_any_table(file, encoding)) is None:
-        return ""
-    rows = list(islice(table.rows, _SAMPLED_ROWS))
-    names = {
-        column: {posixpath.basename(image_path(row[column])) for row in rows if column in row.cells}
-        for column in table.columns
-        if column != tried
-    }
-    on_disk = names_below(root or file.parent)
-    # Labels such as 0 and 1 may match file names too, but repeat far more often than image names.
-    least = min(len(rows) / 2, _FEW_VALUES)
-    varied = [column for column in names if len({row.cells.get(column) for row in rows}) > least]
-    present = [c for c in varied if sum(loose_name(name) in on_disk for name in names[c]) > len(names[c]) / 2]
-    with_suffix = [column for column in names if any(map(IMAGE_SUFFIX.search, names[column]))]
-    sure = [*with_suffix, *sorted(present, key=lambda column: -len(names[column]))]
-    guessed = [] if tried else [*filter(_SOUNDS_LIKE_IMAGE.search, names)] or list(names)
-    return first_few([f"'{column}'" for column in dict.fromkeys(sure or guessed)])
-
-
-def _one_row_for_each_choice(row: Row) -> list[Row]:
-    """Label Studio's ``{"choices": ["a", "b"]}`` means the same as a row with ``a`` and a row with ``b``."""
-    choices = {
-        column: listed
-        for column, cell in row.cells.items()
-        if cell[0] in "{[" and (listed := _choices_in(cell)) is not None
-    }
-    count = max(map(len, choices.values()), default=0)
-    chosen = ({column: listed[at % len(listed)] for column, listed in choices.items()} for at in range(count))
-    return [replace(row, cells=row.cells | cells) for cells in chosen] or [row]
-
-
-def _choices_in(cell: str) -> list[str] | None:
-    """The texts of a JSON list, which may be an object's only value. None for any other cell."""
-    try:
-        value = json.loads(cell)
-    except (ValueError, RecursionError):
-        return None
-    if isinstance(value, dict) and len(value) == 1:
-        (value,) = value.values()
-    elif "\\" not in cell:  # The scheme reads a plain list itself, and may take it for one class.
-        return None
-    if not (isinstance(value, list) and all(isinstance(item, str) and item.strip() for item in value)):
-        return None
-    return [item.strip() for item in value] or ["[]"]
-
-
-def _split_column(file: Path, cells: Mapping[str, Sequence[str]], choice: str | None) -> str | None:
-    column = column_name(choice or "split")
-    if choice and column != NO_COLUMN and not cells.get(column):
-        likely = [name for name, values in cells.items() if values and all(map(split_named, set(values)))]
-        raise IrmanetError(
-            f"{file} has no column '{choice}' that says train, val or test. Give data.split=COLUMN with one "
-            f"of {first_few(likely or list(cells))}."
-        )
-    return column if cells.get(column) else None
+def _each_image(records: Sequence[Record], folders: Mapping[str, str]) -> Iterator[Record]:
+    """Replace each study by its images. Without a patient, the study keeps them in the same split."""
+    studies = images_of_studies(folders)
+    for record in records:
+        if record.id not in studies:
+            yield record
+            continue
+        study = replace(record, study=record.id)
+        study = study if study.patient else replace(study, patient=study.id, case=study.id)
+        yield from (replace(study, id=name, path=path) for name, path in studies[study.id].items())
 
 
 def _require_codes(file: Path, cells: Mapping[str, Sequence[str]], column: str) -> None:

@@ -153,7 +153,7 @@ def with_dicom_patients(records: Sequence[Record], unless_all_alike: bool = Fals
     patients = [(name := patient_id(record.path)) and patient_in(name) for record in records]
     if unless_all_alike and len(set(patients) - {None}) < 2:
         patients = [None] * len(records)
-    patients = [header or r.patient or _by_folder(r) for r, header in zip(records, patients, strict=True)]
+    patients = [header or _without_header(r) for r, header in zip(records, patients, strict=True)]
     return [replace(r, patient=patient) for r, patient in zip(records, patients, strict=True)]
 
 
@@ -184,6 +184,9 @@ def paths_of(records: Sequence[Record]) -> list[tuple[str, str]]:
     return [(record.id, file.removeprefix(f"{top}/")) for record, file in zip(records, files, strict=True)]
 
 
-def _by_folder(record: Record) -> str | None:
+def _without_header(record: Record) -> str | None:
+    """The case that the table names, or else the patient's folder, or else the study's."""
+    if record.patient and record.patient != record.study:
+        return record.patient
     folders = _PATIENT_FOLDER.findall(record.id)
-    return patient_in(folders[-1]) if folders else None
+    return patient_in(folders[-1]) if folders else record.patient

@@ -39,6 +39,7 @@ class Record:
         split: The split that its source puts it in, if any.
         case: Its case id, if the table names cases but no patients. The case also serves as the patient,
             unless a DICOM header names a patient.
+        study: The cell that names its folder, if its table lists studies.
         content: The digest of its working copy, decoded in full, once it was read.
         reduced: The digest of the working copy that a model gets instead, if its codec reduced the image.
         file: The digest of its file's bytes, once they were read.
@@ -68,6 +69,7 @@ class Record:
     guessed_encoding: str | None = None
     exact: str | None = None
     group: str | None = None
+    study: str | None = None
 
     @property
     def signature(self) -> Signature:

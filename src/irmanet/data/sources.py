@@ -1,10 +1,11 @@
 """The places that a data set can come from."""
 
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, ValidationInfo, field_validator, model_validator
 
 from irmanet.core.files import exclusive, replacing
 from irmanet.core.settings import Location, Settings
@@ -97,6 +98,7 @@ class TableSource(_WithPatients):
     """A table of images and labels, as its user or its publisher wrote it.
 
     Attributes:
+        split: A column, or a list of the test images, whose path is kept from the table's folder.
         code_column: Where the IRMA codes are. It follows from the scheme.
     """
 
@@ -106,8 +108,19 @@ class TableSource(_WithPatients):
     root: Location | None = None
     split: str | None = None
     encoding: str | None = None
+    header: bool = True
     skip_unreadable: bool = False
     code_column: str | None = None
+
+    @field_validator("split")
+    @classmethod
+    def _from_the_tables_folder(cls, split: str | None, info: ValidationInfo) -> str | None:
+        """Rewrite a list's path, so that a stored config means the same from any working folder."""
+        if not (split and re.search(r"[./\\]", split) and "file" in info.data):
+            return split
+        home, path = info.data["file"].parent, Path(split).expanduser()
+        is_beside_table = not path.is_absolute() and (home / path).is_file()
+        return os.path.relpath(path.resolve(), home) if path.is_file() and not is_beside_table else split
 
     @field_validator("encoding")
     @classmethod
@@ -130,7 +143,9 @@ class TableSource(_WithPatients):
             code_column=self.code_column,
             root=self.root,
             look_up=with_images,
+            studies=True,
             encoding=self.encoding,
+            header=self.header,
             format2=format2,
             group=self.group,
         )

@@ -61,6 +61,7 @@ _ADDED = {
     "input.field": _Added(False),
     "data.unlabelled": _Added(None),
     "data.encoding": _Added(None, {"data.name": "table"}),
+    "data.header": _Added(True, {"data.name": "table"}),
     "data.class_folders": _Added(False, {"data.name": "folder"}),
     "data.exclude": _Added(None, {"data.name": "folder"}),
     "data.patient_pattern": _Added(None, {"data.name": ("table", "folder")}),

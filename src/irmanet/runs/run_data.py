@@ -16,7 +16,7 @@ from irmanet.core.terminal import log
 from irmanet.data.dataset import DataSet, read_source
 from irmanet.data.patients import NO_COLUMN, UnknownPatientColumnError
 from irmanet.data.readers.decoding import STANDARD
-from irmanet.data.readers.tables import is_workbook, read_text
+from irmanet.data.readers.tables import is_text, read_text
 from irmanet.data.seen import SeenImages
 from irmanet.data.sources import Source
 from irmanet.data.splits import Split, related_groups
@@ -213,7 +213,7 @@ def _listings(stored: Mapping[str, Any], source: Source) -> list[Listing]:
     A run goes on with the class names that it began with, even garbled ones: its weights are in their order.
     """
     listing = Listing(**stored["listing"]) if isinstance(stored.get("listing"), dict) else Listing(True)
-    if source.name != "table" or source.encoding or is_workbook(source.file):
+    if source.name != "table" or source.encoding or not is_text(source.file):
         return [listing]
     if read_text(source.file).is_unicode:
         return [listing._replace(encoding=None)]

@@ -167,7 +167,7 @@ def _obvious_scheme(source: UserSource, records: Sequence[Record]) -> Scheme | N
 
 def _columns(source: TableSource, record: Record) -> list[str]:
     encoding = source.encoding or record.guessed_encoding
-    return read_table(source.file, column_name(source.image), encoding=encoding).columns
+    return read_table(source.file, column_name(source.image), encoding=encoding, header=source.header).columns
 
 
 def _holds_dicom(records: Sequence[Record]) -> bool:

@@ -1,4 +1,4 @@
-"""Tables as people save them: any usual separator or xlsx, a title above the header, empty rows."""
+"""Tables as people save them: any usual separator or format, a title or no header, empty rows."""
 
 import codecs
 import csv
@@ -16,6 +16,8 @@ from typing import NamedTuple
 from irmanet.core.files import unguarded
 from irmanet.core.spelling import column_name
 from irmanet.core.terminal import log
+from irmanet.data.readers.other_formats import other_format
+from irmanet.data.readers.typed_tables import Lines, json_lines, parquet_lines
 from irmanet.errors import IrmanetError
 
 MAX_BYTES = 2**30
@@ -27,8 +29,7 @@ _END = "\uffff"
 # How databases, R, pandas and spreadsheets write that there is no value.
 _NO_VALUE = re.compile(r"|\\N|n/?a|nan|null|<na>|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
 _FILE_SUFFIX = re.compile(r"\.[a-z]\w{1,4}$", re.IGNORECASE)
-
-Lines = Iterable[tuple[int, Sequence[str]]]
+_WORKBOOK, _PARQUET, _JSON = (".xlsx",), (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
 
 
 class NoHeaderError(IrmanetError):
@@ -106,51 +107,74 @@ def read_text(path: Path, encoding: str | None = None) -> Text:
     try:
         return Text(content.decode(encoding).removeprefix("\ufeff"), encoding)
     except UnicodeError as error:
+        _refuse_other_format(path)
         raise IrmanetError(f'{path} is not text in {encoding}. Save it as xlsx or "CSV UTF-8".') from error
 
 
-def is_workbook(path: Path) -> bool:
-    return path.suffix.lower() == ".xlsx"
+def is_text(path: Path) -> bool:
+    """Whether a table's file has an encoding."""
+    return path.suffix.lower() not in (*_WORKBOOK, *_PARQUET)
 
 
-def read_table(path: Path, *keys: str, encoding: str | None = None, check_quotes: bool = True) -> Table:
+def may_lack_header(path: Path) -> bool:
+    return path.suffix.lower() not in (*_JSON, *_PARQUET)
+
+
+def read_table(
+    path: Path, *keys: str, encoding: str | None = None, check_quotes: bool = True, header: bool = True
+) -> Table:
     """Read the table whose header is the first line that names one of ``keys`` and another column.
 
     Args:
         check_quotes: Whether to refuse a quoted cell that holds what look like further rows.
+        header: Whether it has a header. Without one, its columns are ``1``, ``2`` and so on.
     """
-    guessed = None
-    if is_workbook(path):
-        found = [table for sheet in _sheets(path) if (table := _below_header(path, sheet, keys))]
-        if len(found) > 1:
-            raise IrmanetError(f"{path} has {len(found)} sheets with a column '{keys[0]}'. Keep one of them.")
-    else:
-        text = read_text(path, encoding)
-        if not (encoding or text.is_unicode):
-            log(
-                f"{path} is not Unicode, and is read as {text.encoding}. If its letters come out garbled, "
-                'save it as xlsx or "CSV UTF-8". For a data set, data.encoding=NAME works too.'
-            )
-            guessed = text.encoding
-        readings = (
-            _below_header(path, _lines(path, text.content, mark), keys, mark if check_quotes else None)
-            for mark in _SEPARATORS
+    text, guessed = _text(path, encoding), None
+    if text and not (encoding or text.is_unicode):
+        log(
+            f"{path} is not Unicode, and is read as {text.encoding}. If its letters come out garbled, "
+            'save it as xlsx or "CSV UTF-8". For a data set, data.encoding=NAME works too.'
         )
-        found = list(islice(filter(None, readings), 1))
+        guessed = text.encoding
+    read = _below_header if header else _numbered
+    tables = (
+        table
+        for lines, separator in _readings(path, text, header)
+        if (table := read(path, lines, keys, separator if check_quotes else None))
+    )
+    found = list(islice(tables, 1) if text else tables)
+    wanted = f" with a column '{keys[0]}'" if keys else ""
+    if len(found) > 1:
+        raise IrmanetError(f"{path} has {len(found)} sheets{wanted}. Keep one of them.")
     if not found:
-        raise NoHeaderError(f"{path} has no header line with a column '{keys[0]}' and at least one more.")
+        _refuse_other_format(path)
+        missing = f"header line{wanted} and at least one more" if header else f"rows{wanted}"
+        raise NoHeaderError(f"{path} has no {missing}.")
     return replace(found[0], guessed_encoding=guessed)
+
+
+def _text(path: Path, encoding: str | None) -> Text | None:
+    return read_text(path, encoding) if is_text(path) else None
+
+
+def _readings(path: Path, text: Text | None, header: bool = True) -> list[tuple[Lines, str | None]]:
+    """The lines of each sheet, or of a text under each separator that it may have, with that separator."""
+    if not may_lack_header(path):
+        _require_file(path)
+        lines = json_lines(path, text.content) if text else parquet_lines(path)
+        return [(lines if header else islice(lines, 1, None), None)]
+    if not text:
+        return [(sheet, None) for sheet in _sheets(path)]
+    separators = _SEPARATORS if header else _likeliest_separator(path, text.content)
+    return [(_lines(path, text.content, separator), separator) for separator in separators]
 
 
 def read_any_table(path: Path, encoding: str | None = None) -> Table | None:
     """Read a table without knowing a column, for a message. The first of its fullest lines is the header."""
-    if is_workbook(path):
-        readings = _sheets(path)
-    else:
-        text, encoding = read_text(path, encoding)
-        readings = [_lines(path, text, separator) for separator in _SEPARATORS]
+    if text := _text(path, encoding):
+        encoding = text.encoding
     lines: list[list[str]] = []
-    for reading in readings:
+    for reading, _ in _readings(path, text):
         lines += [[cell for cell in cells if cell.strip()] for _, cells in _first_lines(reading)]
     # pandas leaves the name of its first column empty, which makes the header shorter than the rows.
     fullest = max(map(len, lines), default=0)
@@ -179,6 +203,12 @@ def image_id(text: str) -> str:
 def image_path(text: str) -> str:
     """A path as it is written on any system, with slashes."""
     return posixpath.normpath(text.replace("\\", "/"))
+
+
+def _refuse_other_format(path: Path) -> None:
+    """Name a file that could not be read as a table. It is tried first, since many an .xls is text."""
+    if kind := is_text(path) and other_format(path):
+        raise IrmanetError(f"{path} is no table that irmanet reads: {kind}.")
 
 
 def _require_file(path: Path) -> None:
@@ -251,6 +281,41 @@ def _below_header(
     return None
 
 
+def _numbered(path: Path, lines: Lines, keys: Sequence[str], separator: str | None = None) -> Table | None:
+    """The table whose columns are ``1``, ``2`` and so on, unless it is empty or lacks all of ``keys``."""
+    filled = [(line, cells) for line, cells in lines if any(map(str.strip, cells))]
+    if filled and re.fullmatch("sep=.?", "".join(filled[0][1])):  # Excel's hint.
+        del filled[0]
+    widths = Counter(len(cells) for _, cells in filled)
+    # In text, a row with more cells than most has a separator within a cell.
+    width = max(widths, key=lambda width: (widths[width] if separator else 0, width), default=0)
+    header = [str(number) for number in range(1, width + 1)]
+    if not (key := next((key for key in keys or ["1"] if key in header), None)):
+        return None
+    lines = (
+        _without_swallowed_rows(path, filled, separator, header.index(key), width) if separator else filled
+    )
+    return Table(header, _rows(path, lines, header, numbered=True))
+
+
+def _likeliest_separator(path: Path, text: str) -> str:
+    """The separator that best sets a file's name apart, or else gives most lines as many cells."""
+
+    def fit(separator: str) -> tuple[int, int]:
+        lines = [cells for _, cells in _first_lines(_lines(path, text, separator))]
+        rows = [cells for cells in lines if len(cells) > 1]
+        # Spaces may also stand within the names of a plain list.
+        if separator == " " and (
+            len({*map(len, filter(None, lines))}) > 1 or any(_FILE_SUFFIX.search(cells[-1]) for cells in rows)
+        ):
+            rows = []
+        names = sum(any(_FILE_SUFFIX.search(c.strip()) or c.endswith("/") for c in cells) for cells in rows)
+        return names, max(Counter(map(len, rows)).values(), default=0)
+
+    # Of equals the first wins. A decimal comma is likelier than a semicolon in every line's label.
+    return max("\t;,| ", key=fit)
+
+
 def _without_swallowed_rows(path: Path, lines: Lines, separator: str, key: int, width: int) -> Lines:
     """Refuse a cell that two stray quotes have made out of several rows.
 
@@ -284,17 +349,18 @@ def _outline(cell: str) -> tuple[bool, ...]:
     return bool(cell), has_suffix, " " in cell, cell.isdigit(), has_digit
 
 
-def _rows(path: Path, lines: Lines, header: list[str]) -> Iterator[Row]:
+def _rows(path: Path, lines: Lines, header: list[str], numbered: bool = False) -> Iterator[Row]:
     for line, written in lines:
         cells = [unguarded(cell).strip().strip(_INVISIBLE).strip() for cell in written]
         if any(cells[len(header) :]):
+            usual = "most rows have {}. Put" if numbered else "the header has {}. Name every column, and put"
             raise IrmanetError(
-                f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}. "
-                "Name every column, and put a cell that holds the separator in quotes."
+                f"{path}, line {line}: {len(cells)} cells, but {usual.format(len(header))} a cell that holds "
+                "the separator in quotes."
             )
         cells = cells[: len(header)] + [""] * (len(header) - len(cells))
         pairs = zip(header, cells, strict=True)
         row = {name: cell for name, cell in pairs if name and not _NO_VALUE.fullmatch(cell)}
         # Files joined end to end repeat their header.
-        if row and not all(column_name(cell) == name for name, cell in row.items()):
+        if row and (numbered or not all(column_name(cell) == name for name, cell in row.items())):
             yield Row(path, line, row, cells)

@@ -20,10 +20,18 @@ _TEXT_KEYS = (
     *("hydra.sweep.subdir", "tracking.experiment", "scheme.separator"),
     *("data.patient", "data.patient_pattern", "data.image", "data.split"),
 )
+_NAME_KEYS = ("scheme.column", "scheme.positive")
+_NAME_LIST_KEYS = ("scheme.columns",)
+# What Hydra is to read itself: a plain word or number, quotes, escapes, an interpolation or a function.
+_IN_HYDRAS_GRAMMAR = re.compile(
+    r"""|[A-Za-z_][A-Za-z_\d -]*|0|[1-9]\d*|(['"]).*\1|.*(\\|\$\{).*"""
+    r"|(choice|range|sort|shuffle|tag|str)\(.*\)"
+)
+_ITEM_PART = re.compile(r"""(?:^|(?<=[,\[(]))\s*(['"]).*?\1|\\.|.""", re.DOTALL)
 
 
 def with_quoted_paths(arguments: Sequence[str], multirun: bool) -> list[str]:
-    """Quote paths, in which Hydra's grammar would trip over ``=``, brackets, commas and accents.
+    """Quote paths and names, in which Hydra's grammar would trip over ``=``, brackets, commas and accents.
 
     In a sweep, commas separate data sets, unless the whole value is an existing path.
     """
@@ -35,8 +43,33 @@ def with_quoted_paths(arguments: Sequence[str], multirun: bool) -> list[str]:
             several = multirun and name in LOCATION_KEYS and "${" not in value
             several = several and not Path(value).expanduser().exists()
             value = ",".join(map(quoted, value.split(",") if several else [value]))
+        elif name in _NAME_KEYS and not multirun and ", " in value:
+            value = _quoted_name(value)
+        elif name in (*_NAME_KEYS, *_NAME_LIST_KEYS):
+            value = ",".join(map(_quoted_names if name in _NAME_LIST_KEYS else _quoted_name, _items(value)))
         result.append(key + equals + value)
     return result
+
+
+def _quoted_name(name: str) -> str:
+    return name if _IN_HYDRAS_GRAMMAR.fullmatch(name.strip()) else quoted(name.strip())
+
+
+def _quoted_names(value: str) -> str:
+    listed = re.fullmatch(r"\s*\[(.*)\]\s*", value)
+    return f"[{','.join(map(_quoted_name, _items(listed[1])))}]" if listed else value
+
+
+def _items(value: str) -> list[str]:
+    """Split at the commas outside quotes and brackets."""
+    items, depth = [""], 0
+    for part in (match[0] for match in _ITEM_PART.finditer(value)):
+        depth += (part in "([{") - (part in ")]}")
+        if part == "," and depth <= 0:
+            items.append("")
+        else:
+            items[-1] += part
+    return items
 
 
 def config_dir_entries(config_dir: Path | None) -> list[str]:

@@ -1,5 +1,6 @@
 """Limits what is sent to an MLflow server, since paths and image ids often hold patients' names."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,8 @@ class Redaction:
         values |= values.pop("method")
         paths = {key for key, value in flatten(values) if isinstance(value, Path)}
         parts_of_paths = {"data.exclude", "data.patient_pattern", "continues.name"}
+        if re.search(r"[./\\]", values["data"].get("split") or ""):  # A file, as opposed to a column.
+            parts_of_paths.add("data.split")
         return paths | _users_texts(values) | {*LOCATION_KEYS, "code_table", *parts_of_paths}
 
     @property
