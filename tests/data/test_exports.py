@@ -290,8 +290,8 @@ def test_a_list_that_does_not_fit_is_refused_or_counted(table, capsys):
         (table.parent / "test.txt").write_text(text)
         return [record.split for record in listed(table, None, "data.split=test.txt")]
 
-    assert splits("3.png\n4.png\n") == ["train", "train", "test"]
-    assert "1 of its lines, such as line 2, name no image" in capsys.readouterr().err
+    assert splits("4.png\n3.png\n") == ["train", "train", "test"]
+    assert "1 of its lines, such as line 1, name no image" in capsys.readouterr().err
     with pytest.raises(IrmanetError, match="names none of the table's images"):
         splits("4.png\n")
     touch(table.parent, "old/3.png")

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -167,7 +167,8 @@ def images_of_studies(folders: Mapping[str, str]) -> dict[str, dict[str, Path]]:
                 f"The folders {other} and {name} hold the same images. Keep one of their rows."
             )
     images: dict[str, dict[str, Path]] = {}
-    for file in _without_masks_below(list(names)):
+    top = Path(os.path.commonpath(list(names) or ["."]))
+    for file in without_masks(top, list(files_to_read(list(names)))):
         folder = next(parent for parent in file.parents if parent in names)
         images.setdefault(names[folder], {})[f"{names[folder]}/{file.relative_to(folder).as_posix()}"] = file
     return images
@@ -176,10 +177,6 @@ def images_of_studies(folders: Mapping[str, str]) -> dict[str, dict[str, Path]]:
 def _is_a_folders_path(cell: str) -> bool:
     is_deep = image_path(cell).count("/") > 1 and " " not in cell and any(map(str.isalpha, cell))
     return is_deep or cell.endswith(("/", "\\"))
-
-
-def _without_masks_below(folders: list[Path]) -> Iterable[Path]:
-    return without_masks(Path(os.path.commonpath(folders)), list(files_to_read(folders))) if folders else []
 
 
 def _why_rejected(namesakes: Mapping[str, str], root: Path, all_missing: bool) -> str:

@@ -1,5 +1,6 @@
 """The split that comes with a table: in one of its columns, or in a file that lists the test images."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from irmanet.core.spelling import column_name
 from irmanet.core.terminal import as_typed, log
 from irmanet.data.patients import NO_COLUMN
 from irmanet.data.readers.image_lookup import Ending, endings, loose_parts
-from irmanet.data.readers.tables import Table, image_path, read_table
+from irmanet.data.readers.tables import Row, Table, image_path, read_table
 from irmanet.data.records import Record, split_named
 from irmanet.errors import IrmanetError, first_few
 
@@ -81,13 +82,16 @@ def with_listed_test_images(records: Sequence[Record], file: Path) -> list[Recor
         if len(found) > 1:
             raise IrmanetError(f"{row.place} could be {found[0]} or {found[1]}. Write it as the table does.")
     test = {record.id for record in records if not fits[best].isdisjoint((record.id, record.study))}
-    # A first line that names no image is a header.
-    unknown = [row.line for row, found in named[best][1:] if not found]
+    unknown = [row.line for row, found in named[best] if not (found or (row is rows[0] and _is_header(row)))]
     log(
         f"{as_typed(file)} lists {len(test)} of the {len(records)} images, which are the test split."
         + (f" {len(unknown)} of its lines, such as line {unknown[0]}, name no image here." if unknown else "")
     )
     return [replace(record, split="test" if record.id in test else "train") for record in records]
+
+
+def _is_header(row: Row) -> bool:
+    return not any(re.search(r"[\d./]", cell) for cell in row.cells.values())
 
 
 class _Names:

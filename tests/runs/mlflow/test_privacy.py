@@ -166,3 +166,9 @@ def test_parts_of_paths_in_the_settings_are_withheld(tmp_path):
     overrides = ["data=folder", "data.root=.", "data.exclude=[DOE_JOHN]", "data.patient_pattern=(ROE|DOE)"]
     (job,) = compose_launch(overrides, multirun=False).jobs
     assert "DOE" not in str(Redaction(Run(tmp_path), job.config).settings())
+
+
+@pytest.mark.parametrize(("split", "is_shown"), [("lists/DOE.txt", False), ("Set Id", True)])
+def test_a_list_of_test_images_is_withheld_and_a_column_is_not(tmp_path, split, is_shown):
+    (job,) = compose_launch(["data=table", "data.file=t.csv", f"data.split={split}"], multirun=False).jobs
+    assert (split in str(Redaction(Run(tmp_path), job.config).settings())) == is_shown
