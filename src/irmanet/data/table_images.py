@@ -167,7 +167,7 @@ def images_of_studies(folders: Mapping[str, str]) -> dict[str, dict[str, Path]]:
                 f"The folders {other} and {name} hold the same images. Keep one of their rows."
             )
     images: dict[str, dict[str, Path]] = {}
-    top = Path(os.path.commonpath(list(names) or ["."]))
+    top = Path(os.path.commonpath(list(names) or [Path()]))
     for file in without_masks(top, list(files_to_read(list(names)))):
         folder = next(parent for parent in file.parents if parent in names)
         images.setdefault(names[folder], {})[f"{names[folder]}/{file.relative_to(folder).as_posix()}"] = file

@@ -16,6 +16,7 @@ from irmanet.data.records import Record, split_named
 from irmanet.errors import IrmanetError, first_few
 
 _DEFAULT_COLUMN = "split"
+_MOST_SPELLINGS = 20
 _LEAST_SHARE = 0.9  # Of a column's cells. A few may say "excluded" or the like.
 
 
@@ -56,7 +57,7 @@ def find_split(
 def _split_counts(cells: Sequence[str]) -> Counter[str]:
     """How many cells name each split. Empty unless nearly all do."""
     counts: Counter[str] = Counter()
-    for cell, count in Counter(cells).items():
+    for cell, count in Counter(cells).most_common(_MOST_SPELLINGS):
         if split := split_named(cell):
             counts[split] += count
     return counts if counts.total() >= _LEAST_SHARE * len(cells) else Counter()
