@@ -72,7 +72,7 @@ def with_exact_digests(records: Sequence[Record]) -> list[Record]:
 
     Such a copy does not identify a picture: the files may differ only in low bits or fine detail.
     """
-    files = defaultdict(dict[str | None, Path])
+    files: dict[str, dict[str | None, Path]] = defaultdict(dict)
     for record in records:
         if record.content and not (record.perceptual_hash or record.detail):
             files[record.content][record.file] = record.path
