@@ -13,9 +13,10 @@ from PIL import Image
 from benchmarks.measuring import in_new_process, megabytes, peak_megabytes
 from irmanet.archive.curation.archive import Archive
 from irmanet.archive.curation.audit import audit
-from irmanet.archive.curation.findings import write_audit
+from irmanet.archive.curation.reporting import write_audit
 from irmanet.archive.curation.suggest import suggest
 from irmanet.data.records import Record
+from irmanet.data.sources import FolderSource
 from irmanet.irma import Scheme
 
 WIDTH, CLASSES = 1920, 20
@@ -58,7 +59,8 @@ def measure(command, count):
     archive, scheme, page = SyntheticArchive(count), Scheme(name="column", column="label"), ""
     if command == "audit":
         with tempfile.TemporaryDirectory() as folder:
-            write_audit(Path(folder), audit(archive, scheme), scheme, lambda _: archive.jpeg)
+            source = FolderSource(name="folder", root=Path(folder))
+            write_audit(Path(folder), audit(archive, scheme), source, scheme, lambda _: archive.jpeg)
             page = f"; its page has {Path(folder, 'audit.html').stat().st_size / 1e6:.1f} MB"
     else:
         labels = {at: record.labels["label"] for at, record in enumerate(archive.records[:100])}

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from irmanet import Annotator
-from irmanet.archive.predictions import overlay
+from irmanet.archive.explaining import overlay
 from tests.marks import marked_images
 
 
@@ -65,3 +65,17 @@ def test_the_page_follows_the_rule_for_out(work, irmanet, trained, image):
     irmanet(*line, image, "--force")
     assert "stays as it is" in irmanet(*line, "typo.png", expect=1).err
     assert len(pictures_of((work / "out.html").read_text())) == 3
+
+
+def test_a_class_is_named_by_its_code_or_by_terms_in_either_spelling(work, irmanet, trained, image):
+    (said,) = Annotator.load(trained("network")).predict(image)
+    bones = [label for label in said.probabilities if label.endswith("-700")]
+    likeliest = max(bones, key=said.probabilities.get)
+    for name, label in (
+        ("1121110414700", "1121-110-414-700"),
+        ("Left Knee; mediolateral", "1121-230-942-700"),
+        ("musculoskeletal system", likeliest),
+        ("musculosceletal system", likeliest),
+    ):
+        irmanet("explain", trained("network"), image, "--class", name, "--out", "out.html")
+        assert f"Heat map for <b>{label}</b>" in (work / "out.html").read_text()

@@ -81,10 +81,11 @@ def test_the_error_equals_the_official_scorers(real_data):
 
 
 def test_the_packaged_hierarchy_agrees_with_the_official_table(real_data):
-    table = read_code_table(real_data / "irma-2009" / "code-2008-04-14.txt")
+    file = real_data / "irma-2009" / "code-2008-04-14.txt"
+    table, official = read_code_table(file), Terms(file)
     for axis in AXES:
         nodes = table[axis.name]
-        assert axis.terms.items() <= nodes.items()
+        assert axis.terms == {node: official.along(axis, node)[-1] for node in axis.terms}
         for node in ("", *nodes):
             assert axis.branches(node) == max(1, sum(node + digit in nodes for digit in DIGITS))
 
@@ -101,6 +102,33 @@ def test_terms_spell_a_code_out():
     assert Terms().describe("1123-110-500-000").endswith("(PA); chest; unspecified")
     assert Terms().brief("1123-127-500-000") == "chest; anteroposterior, supine"
     assert Terms().brief("any label", axes=()) == ""
+
+
+def test_the_official_tables_misspellings_are_corrected(tmp_path):
+    code, table = "1121-120-922-700", tmp_path / "code.txt"
+    table.write_text("".join(f"*** {axis.name} ***\n[922] right unkle joint\n" for axis in AXES))
+    assert Terms().describe(code).endswith("right ankle joint; musculoskeletal system")
+    assert Terms().brief("810", AXES[2:3]) == "sacral bone"
+    assert Terms(table).along(AXES[2], "922")[-1] == "right ankle joint"
+
+
+@pytest.mark.parametrize(
+    ("text", "positions"),
+    [
+        ("chest", [0, 1, 2]),
+        (" Chest ;PA", [2]),
+        ("chest; anteroposterior", [0]),
+        ("chest; anteroposterior, supine", [1]),
+        ("right ankle joint", [3]),
+        ("RIGHT UNKLE JOINT", [3]),
+        ("leg", [3]),
+        ("right", []),
+        (" ; ", []),
+    ],
+)
+def test_terms_find_the_labels_that_have_them(text, positions):
+    labels = ["1123-120-500-000", "1123-127-500-000", "1123-110-500-000", "1121-210-922-700"]
+    assert Terms().matching(text, labels) == [labels[at] for at in positions]
 
 
 def test_a_code_table_gives_the_terms_that_the_package_lacks(tmp_path):

@@ -66,6 +66,7 @@ class Reading:
     Attributes:
         out: The command's output, which files that vanish midway would cut short.
         expected: The images that have earlier results. Each must be found again, or be clearly deleted.
+        unreadable: The error of each file so far that could not be read.
     """
 
     def __init__(self, annotator: Annotator, paths: Sequence[Path]) -> None:
@@ -79,7 +80,7 @@ class Reading:
                 if _is_there_but_no_file(path):
                     self._absent.add(path)
                 bar.update()
-        self._unreadable: list[UnreadableImageError] = []
+        self.unreadable: list[UnreadableImageError] = []
         self._vanished: list[Path] = []
         self.expected: Iterable[str] = ()
         self.out: Path | None = None
@@ -119,7 +120,7 @@ class Reading:
         with progress("annotating", count) as bar:
             for result in results:
                 if isinstance(result, UnreadableImageError):
-                    self._unreadable.append(result)
+                    self.unreadable.append(result)
                     if self.out and self._has_vanished(result):
                         self._vanished.append(result.path)
                     else:
@@ -127,7 +128,7 @@ class Reading:
                 bar.update()
                 yield result
         self._refuse_if_files_vanished()
-        if self._earlier and len(self._unreadable) == len(self.files):
+        if self._earlier and len(self.unreadable) == len(self.files):
             raise IrmanetError(f"None of these files could be read, so {self._earlier} stays as it is.")
         if unreachable := self._expected_but_unreachable():
             raise IrmanetError(
@@ -162,8 +163,8 @@ class Reading:
             return []
         # Shards name a file by its real path, with symbolic links resolved.
         named = {Path(spell(path)) for path in self.paths for spell in (os.path.abspath, os.path.realpath)}
-        names = map(os.path.abspath, (error.path for error in self._unreadable))
-        errors = dict(zip(names, self._unreadable, strict=True))
+        names = map(os.path.abspath, (error.path for error in self.unreadable))
+        errors = dict(zip(names, self.unreadable, strict=True))
         listed = set(map(os.path.abspath, self.files))
         missing = [Path(name) for name in expected if name in errors and errors[name].is_unreachable]
         missing += [
@@ -179,9 +180,9 @@ class Reading:
         return f"{self.out} {'stays as it is' if self.out and self.out.exists() else 'is not written'}."
 
     def exit_code(self) -> int:
-        if self._unreadable:
-            log(f"{len(self._unreadable)} of {len(self.files)} files could not be read.")
-        return int(bool(self._unreadable))
+        if self.unreadable:
+            log(f"{len(self.unreadable)} of {len(self.files)} files could not be read.")
+        return int(bool(self.unreadable))
 
 
 def _is_there_but_no_file(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
@@ -16,13 +17,12 @@ _TEMPLATES = Environment(
 )
 
 
-def write_page(path: Path, template: str, script: str | None = None, **values: object) -> None:
-    """Render a template. ``script`` names a file beside it, the only script that a browser will run."""
-    values["script"] = None
-    if script:
-        source = _LOADER.get_source(_TEMPLATES, script)[0]
-        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
-        values |= {"script": source, "script_digest": digest}
+def write_page(path: Path, template: str, script: str | Sequence[str] = (), **values: object) -> None:
+    """Render a template. ``script`` names one or more files beside it, the only code that a browser runs."""
+    names = [script] if isinstance(script, str) else script
+    source = "\n".join(_LOADER.get_source(_TEMPLATES, name)[0] for name in names)
+    digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+    values |= {"script": source, "script_digest": digest}
     with replacing(path) as partial, partial.open("w", encoding="utf-8", errors="replace") as file:
         file.writelines(_TEMPLATES.get_template(template).generate(values))
 

@@ -9,6 +9,7 @@ from importlib.resources import files
 from itertools import accumulate
 from pathlib import Path
 
+from irmanet.core.spelling import folded
 from irmanet.errors import IrmanetError
 
 CLUTTER = "C"
@@ -44,6 +45,8 @@ class Axis:
 
 _HIERARCHY = json.loads(files(__package__).joinpath("hierarchy.json").read_text(encoding="utf-8"))
 AXES = tuple(Axis(**axis) for axis in _HIERARCHY["axes"])
+_CORRECTIONS = {wrong.casefold(): right for wrong, right in _HIERARCHY["corrections"].items()}
+_MISSPELT = re.compile(rf"\b({'|'.join(map(re.escape, _CORRECTIONS))})\b", re.IGNORECASE)
 
 
 def split_code(text: str) -> list[str]:
@@ -103,13 +106,26 @@ def read_code_table(path: Path) -> dict[str, dict[str, str]]:
     return table
 
 
+def _corrected(text: str) -> str:
+    """Correct the misspellings of the official table."""
+    return _MISSPELT.sub(lambda found: _CORRECTIONS.get(found[0].casefold(), found[0]), text)
+
+
+def _phrases(text: str) -> set[str]:
+    """Split terms at their punctuation, so that ``posteroanterior (PA)`` has two names."""
+    return {part.strip() for part in re.split("[;,()]", folded(_corrected(folded(text))))} - {""}
+
+
 class Terms:
     """The words for the codes in the ImageCLEF labels or, given the official table, for every code."""
 
     def __init__(self, code_table: Path | None = None) -> None:
-        self._terms: Mapping[str, Mapping[str, str]] = (
-            read_code_table(code_table) if code_table else {axis.name: axis.terms for axis in AXES}
-        )
+        self._terms: Mapping[str, Mapping[str, str]] = {axis.name: axis.terms for axis in AXES}
+        if code_table:
+            self._terms = {
+                name: {node: _corrected(term) for node, term in terms.items()}
+                for name, terms in read_code_table(code_table).items()
+            }
 
     def along(self, axis: Axis, path: str) -> list[str]:
         """The terms from the root down to where the path stops being specific; ``[93z]`` if unknown."""
@@ -130,6 +146,18 @@ class Terms:
             view = words["direction"][1:] or words["direction"]
             words["direction"] = [", ".join(term.partition(" (")[0] for term in view)]
         return "; ".join(words[name][-1] for name in (["anatomy", "direction"] if len(axes) > 1 else words))
+
+    def matching(self, text: str, labels: Sequence[str], axes: Sequence[Axis] = AXES) -> list[str]:
+        """The labels that have all the terms in ``text``, such as ``hand`` or ``left hand; PA``.
+
+        Case does not matter, and the official table's spelling works too. If ``text`` is just what
+        ``brief`` or ``describe`` gives for some labels, the more specific labels are left out.
+        """
+        if not (axes and (wanted := _phrases(text))):
+            return []
+        full = {label: _phrases(self.describe(label, axes)) for label in labels}
+        exact = [label for label in labels if wanted in (full[label], _phrases(self.brief(label, axes)))]
+        return exact or [label for label in labels if wanted <= full[label]]
 
 
 _DIRECTION, _ANATOMY = AXES[1:3]

@@ -8,7 +8,13 @@ import pytest
 from PIL import Image, ImageOps
 
 from irmanet import Annotator
+from irmanet.archive.curation.archive import jpeg
+from irmanet.archive.curation.findings import Audit, Finding
+from irmanet.archive.curation.reporting import write_audit
 from irmanet.core.files import read_csv, write_csv
+from irmanet.data.records import Record
+from irmanet.data.sources import FolderSource
+from irmanet.irma import Scheme
 from irmanet.models.backbone import Backbone
 from tests.archive.curation.recipe import TINY_RECIPE
 
@@ -54,6 +60,10 @@ def test_an_audit_finds_each_kind_and_changes_no_file(irmanet, archive, images, 
         ("unreadable", "cut.png", ""),
     }
     assert [{*pair} for kind, *pair in found if kind == "duplicate"] == [{"z-copy.jpg", rows[0][0]}]
+    notes = {
+        row["image"]: row["note"] for row in read_csv(work / "audit/findings.csv") if row["kind"] == "label"
+    }
+    assert "; labels.csv, line 7" in notes[rows[5][0]]
     assert contents(archive.parent) == before
     page = (work / "audit/audit.html").read_text()
     assert MARKUP not in page
@@ -119,6 +129,27 @@ def test_a_table_as_a_spreadsheet_saves_it_keeps_its_columns_and_may_lie_elsewhe
         "line 6"
         in irmanet("suggest", "archive", "--labels", "1.csv", "--count", 1, "--out", "3.csv", expect=1).err
     )
+
+
+def test_the_next_commands_keep_the_options_and_replace_no_file(irmanet, images, work):
+    (work / "my 10.html").touch()
+    out = irmanet(
+        "suggest", "archive", "--count", 2, "--seed", 3, "--out", "my 09.csv", "--output-root", "o"
+    ).out
+    assert "--labels 'my 09-labelled.csv' --count 2 --seed 3 --out 'my 11.csv' --output-root o\n" in out
+    assert "data.file='my 09-labelled.csv' scheme=label split.test=0 output_root=o\n" in out
+    assert "irmanet suggest" not in irmanet("suggest", images[0], "--count", 1, "--out", "all.csv").out
+
+
+@pytest.mark.parametrize(
+    ("column", "advice"), [("label", "move the file"), ("view", "view in the file's DICOM")]
+)
+def test_without_a_table_a_wrong_label_is_corrected_where_it_comes_from(tmp_path, column, advice):
+    finding = Finding(Record("a.png", str(tmp_path), tmp_path, {column: "arm"}), "label", 0.01, "leg", "arm")
+    source, scheme = FolderSource(name="folder", root=tmp_path), Scheme(name="column", column=column)
+    write_audit(tmp_path, Audit(1, [finding], {}), source, scheme, lambda _: jpeg(Image.new("L", (9, 9)), 9))
+    assert advice in (tmp_path / "audit.html").read_text()
+    assert read_csv(tmp_path / "findings.csv")[0]["note"] == "arm; a close call"
 
 
 def test_a_changed_file_is_read_again(irmanet, images, work):

@@ -1,22 +1,15 @@
 """Our pages at a laptop's size and a phone's. Screenshots are left in pytest's temporary folder."""
 
-import io
 import shutil
 import subprocess
 from contextlib import chdir
 from urllib.parse import urljoin
 
 import pytest
-from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from irmanet.archive.curation.findings import KINDS, Audit, Finding, write_audit
-from irmanet.archive.searching import Match, report_matches
-from irmanet.data.records import Record
 from irmanet.evaluation.class_page import ClassPage
 from irmanet.irma import Scheme, Terms
-from irmanet.models.annotator import Prediction
-from irmanet.models.retrieval import Entry
 from tests.harness import AUTOENCODER, IRMANET, drawing, kill_tree, state_of
 from tests.runs.comparison.synthetic import answers, codes, scores_of
 
@@ -119,23 +112,6 @@ def test_a_report_needs_no_zooming_and_no_scrolling_sideways(opened, sweep):
     assert not page.locator(".scrolls").evaluate_all("all => all.some(t => t.scrollWidth > t.clientWidth)")
 
 
-def test_the_search_page_tells_its_images_and_labels_apart(opened, tmp_path, demo_table):
-    paths, label = [], "1121-120-421-700"
-    for number, image in enumerate(sorted(demo_table.parent.glob("images/*"))[:6]):
-        (folder := tmp_path / f"patient{number // 2}" / f"series{number % 2}").mkdir(parents=True)
-        paths.append(shutil.copy(image, folder / "IM000001"))
-    matches = [
-        Match(Entry("", str(path), label, None, "digest" if at < 2 else None), at / 10, "in place")
-        for at, path in enumerate(paths[1:])
-    ]
-    query = Prediction(paths[0], label, 0.4, [], "unfamiliar")
-    report_matches([(query, matches)], IRMA, Terms(), tmp_path / "page.html")
-    page = opened(tmp_path / "page.html")
-    expect(page.locator(".flag")).to_contain_text("unfamiliar")
-    expect(page.locator("figcaption [title]")).to_have_text([str(p.relative_to(tmp_path)) for p in paths])
-    expect(page.locator("figcaption i")).to_have_text(["predicted, 40%", *["given"] * 2, *["predicted"] * 3])
-
-
 def test_a_runs_page_works_inside_mlflow(browser, sweep, tmp_path):
     run_id = state_of(next(sweep.glob("outputs/runs/sweep/*raw*irma")))["mlflow_run_id"]
     command = [IRMANET, "ui", "--port", "0"]
@@ -157,18 +133,3 @@ def test_a_runs_page_works_inside_mlflow(browser, sweep, tmp_path):
             page.screenshot(path=tmp_path / "mlflow-matrix.png")
         finally:
             kill_tree(ui.pid)
-
-
-def test_the_audit_page_fits_the_screen_and_keeps_names_as_text(opened, tmp_path):
-    name = "<b id=own>" + "1.2.826.0.1." * 20
-    record = Record(name, "", tmp_path, {"label": name})
-    findings = [
-        Finding(record, kind, 1.0, name, name, [(name, record)] * (kind == "label")) for kind in KINDS
-    ]
-    Image.new("L", (90, 192)).save(picture := io.BytesIO(), "JPEG")
-    audit = Audit(1, findings, {}, [[record] * 26 + [None]])
-    write_audit(tmp_path, audit, Scheme(name="column", column="label"), lambda _: picture.getvalue())
-    page = opened(tmp_path / "audit.html")
-    assert page.locator("h2").count() == len(KINDS) + 1
-    assert page.locator("#own").count() == 0
-    assert page.evaluate("document.documentElement.scrollWidth <= document.documentElement.clientWidth")

@@ -27,7 +27,8 @@ from irmanet.archive.curation.features import (
     principal_components,
     sample,
 )
-from irmanet.archive.curation.findings import KINDS, Audit, Finding, Kind, print_audit, write_audit
+from irmanet.archive.curation.findings import KINDS, Audit, Finding, Kind
+from irmanet.archive.curation.reporting import PICTURE_SIDE, print_audit, write_audit
 from irmanet.core.outputs import output_folder
 from irmanet.core.terminal import log
 from irmanet.data.copies import Link, find_copies
@@ -77,7 +78,9 @@ def audit_dataset(
         if source.finds_patients and lack_patients(listed):
             archive.records = with_dicom_patients(archive.records, unless_all_alike=True)
         result = audit(archive, scheme)
-        write_audit(folder, result, scheme, lambda record: archive.thumbnails([record])[0])
+        write_audit(
+            folder, result, source, scheme, lambda record: archive.thumbnails([record], PICTURE_SIDE)[0]
+        )
     print_audit(result)
     print(f"Results: {out / 'audit.html'} and {out / 'findings.csv'}")
 

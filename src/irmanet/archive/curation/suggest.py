@@ -16,14 +16,12 @@ from torch import Tensor
 
 from irmanet.archive.curation.archive import Archive, Recipe
 from irmanet.archive.curation.features import Classes, folds_of, in_batches, principal_components, sample
+from irmanet.archive.curation.labelling import NextSteps, write_labelling_page
 from irmanet.archive.curation.worklist import Worklist, images_below, real_name
 from irmanet.archive.searching import distinct_endings
 from irmanet.core.files import require_suffix
 from irmanet.core.outputs import output_file
-from irmanet.core.pages import image_uri, write_page
-from irmanet.core.spelling import column_name
-from irmanet.core.terminal import log
-from irmanet.data.patients import names_patients
+from irmanet.core.terminal import log, show
 from irmanet.errors import IrmanetError
 from irmanet.irma import LabelSet
 
@@ -62,26 +60,28 @@ def suggest_images(
         chosen = [records[at] for at in suggested.positions]
         files = [record.path for record in chosen]
         worklist.write(new_table, out.parent, files)
-        images = zip(
+        steps = NextSteps(
+            path, out, count, seed, recipe.cache_root.parent, len(files), len(records) - len(known)
+        )
+        cards = zip(
             archive.thumbnails(chosen, _PICTURE_SIDE), distinct_endings(files), suggested.guesses, strict=True
         )
-        write_page(
-            new_page,
-            "suggest.html",
-            round=suggested,
-            table=out.name,
-            images=list(enumerate(images, start=len(worklist.rows) + 2)),
-            picture=lambda jpeg: image_uri(jpeg, "jpeg"),
+        write_labelling_page(
+            new_page, worklist, files, list(cards), suggested.verdict, suggested.counts, steps
         )
     print(suggested.verdict)
     if empty := sum(label is None for label in labels.values()):
         print(f"{empty} earlier rows have no label yet. They stay, and are not suggested again.")
-    patients = [name for name in worklist.headings if names_patients(column_name(name))]
-    if files and patients:
-        print(f"Fill in the column '{patients[0]}' too, or train with data.patient=none.")
-    if len(files) < count:
+    if files and worklist.patient_heading:
+        print(f"Fill in the column '{worklist.patient_heading}' too, or train with data.patient=none.")
+    if not steps.next_round:
         print("Every readable image is now in the table.")
     print(f"Wrote {out}, with {len(files)} new images to label. {page} shows them.")
+    if files:
+        print(f"Type the labels there, and save the table as {steps.table}.")
+    if steps.next_round:
+        show("To label more images:", steps.next_round)
+    show("To train:", steps.training)
 
 
 def uncertainties(cosines: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from irmanet.core.terminal import log
 from irmanet.data.folders import users_files, without_masks
 from irmanet.data.label_checks import ambiguities, log_how_labels_were_read
 from irmanet.data.label_table import read_label_table
+from irmanet.data.patients import names_patients
 from irmanet.data.readers.tables import Table, image_path, read_table
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError, first_few
@@ -60,10 +61,19 @@ class Worklist:
             [(record.path, record.labels.get("label")) for record in found],
         )
 
+    @property
+    def patient_heading(self) -> str | None:
+        """The column that names patients, which training needs filled in too."""
+        return next((name for name in self.headings if names_patients(column_name(name))), None)
+
     def write(self, path: Path, home: Path, new: Iterable[Path]) -> None:
         """Write the table with empty rows for the ``new`` files. It will lie in the folder ``home``."""
+        write_csv(path, self.headings, self.cells(new, home))
+
+    def cells(self, new: Iterable[Path], home: Path | None = None) -> list[list[str]]:
+        """Return the rows, and an empty row for each ``new`` file. Without a ``home``, paths are absolute."""
         rows, at = [*self.rows, *((file, [""] * len(self.headings)) for file in new)], self.image_position
-        write_csv(path, self.headings, ([*row[:at], _from(home, file), *row[at + 1 :]] for file, row in rows))
+        return [[*row[:at], _from(home, file), *row[at + 1 :]] for file, row in rows]
 
 
 def _found(file: Path, archive: Path, table: Table) -> list[Record]:
@@ -73,10 +83,10 @@ def _found(file: Path, archive: Path, table: Table) -> list[Record]:
     return beside if any(record.path.is_file() for record in beside) else read(root=archive, look_up=True)
 
 
-def _from(home: Path, file: Path) -> str:
+def _from(home: Path | None, file: Path) -> str:
     """Return a file's path, relative if it is below ``home``, so that table and images can move together."""
-    file, home = file.parent.resolve() / file.name, home.resolve()
-    return (file.relative_to(home) if file.is_relative_to(home) else file).as_posix()
+    file, home = file.parent.resolve() / file.name, home and home.resolve()
+    return (file.relative_to(home) if home and file.is_relative_to(home) else file).as_posix()
 
 
 def images_below(path: Path, also: Sequence[Path]) -> list[Record]:

@@ -53,14 +53,18 @@ class Index:
         Args:
             exact: Whether to ignore the clusters, which can miss a match. Distances are exact either way.
         """
-        if self.multilabel:
-            probabilities = torch.cat([probabilities, (1 - probabilities).prod(1, keepdim=True)], dim=1)
-        queries = self.ranking.compared(embeddings)
+        queries, probabilities = self.ranking.compared(embeddings), self.class_probabilities(probabilities)
         if exact or not self.clusters or not top or top > _MOST_APPROXIMATE:
             return self._exact(queries, probabilities, top)
         pairs = zip(queries.split(1), probabilities.split(1), strict=True)
         found = [self._approximate(self.clusters, *pair, top) for pair in pairs]
         return Matches(*map(torch.cat, zip(*found, strict=True)))
+
+    def class_probabilities(self, probabilities: Tensor) -> Tensor:
+        """Return a model's probabilities with a column for each of the index's classes."""
+        if self.multilabel:
+            return torch.cat([probabilities, (1 - probabilities).prod(1, keepdim=True)], dim=1)
+        return probabilities
 
     def _approximate(self, clusters: Clusters, query: Tensor, probabilities: Tensor, top: int) -> Matches:
         shortlist = clusters.nearby(query, probabilities, 2 * top + _REMEASURED)
