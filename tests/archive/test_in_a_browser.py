@@ -7,13 +7,12 @@ import io
 import re
 import shlex
 import shutil
-from itertools import count
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from irmanet import Annotator
@@ -23,6 +22,7 @@ from irmanet.core.files import read_csv, write_csv
 from irmanet.data.records import Record
 from irmanet.data.sources import TableSource
 from irmanet.irma import Scheme, Terms
+from irmanet.models.retrieval import Index
 from tests.archive.curation.recipe import TINY_RECIPE
 
 pytestmark = pytest.mark.slow
@@ -88,36 +88,26 @@ def exported(number):
 
 @pytest.fixture(scope="module")
 def audited(shared, warm, irmanet, demo_table):
-    """An export with a table. 0 has a small copy, 1 is inverted, 2 rotated, and 5 mislabelled."""
+    """An export with a table. Image 0 has a smaller copy, and image 5 a wrong label."""
 
     def build(home):
         rows = read_csv(demo_table)
         images = [Image.open(demo_table.parent / row["image"]) for row in rows]
         labels = [Terms().brief(row["irma_code"]).partition(";")[0] for row in rows]
-        images[1], images[2], labels[5] = ImageOps.invert(images[1]), images[2].rotate(180), MARKUP
-        images += [images[0].resize((images[0].width * 3 // 4, images[0].height * 3 // 4))]
-        images += [Image.new("L", (64, 64), 30), images[3]]
+        images.append(images[0].resize((images[0].width * 3 // 4, images[0].height * 3 // 4)))
+        labels = [*labels[:5], MARKUP, *labels[6:], labels[0]]
         for number, image in enumerate(images):
             (home / exported(number)).parent.mkdir(parents=True)
             image.save(home / exported(number))
-        (home / exported(50)).write_text("cut short")
-        write_csv(
-            home / "parts.csv", ("image", "part"), zip(map(exported, count()), [*labels, *labels[:1] * 3])
-        )
+        write_csv(home / "parts.csv", ("image", "part"), [(exported(at), x) for at, x in enumerate(labels)])
         warm(home)
         irmanet("audit", "parts.csv", "data.patient=none", "--out", "audit")
 
     return shared("audited", build) / "audit"
 
 
-def test_an_audit_says_what_to_do_with_which_file_and_row(opened, audited):
+def test_an_audit_marks_the_copy_to_keep_and_names_each_file_and_row(opened, audited):
     page = opened(audited / "audit.html")
-    assert page.locator("section").evaluate_all("all => all.map(section => section.id)") == list(KINDS)
-    advice = ("marked Remove and its row", "correct part in the line", "invert", "Rotate", "Remove", "again")
-    expect(page.locator("section > .notice")).to_have_text(
-        [re.compile(f"What to do:.*{a}", re.S) for a in advice]
-    )
-
     copy, original = page.locator("#duplicate figcaption").all()
     expect(copy).to_have_text(re.compile(rf"Remove chest\s+{exported(48)}\s+parts.csv, line 50"))
     expect(original).to_have_text(re.compile(rf"Keep chest\s+{exported(0)}\s+parts.csv, line 2"))
@@ -154,10 +144,16 @@ def large_audit(tmp_path_factory):
     return home
 
 
-def test_the_audit_of_100000_images_stays_small_and_sets_close_calls_apart(opened, large_audit):
+def test_the_audit_of_100000_images_stays_small_says_what_to_do_and_sets_close_calls_apart(
+    opened, large_audit
+):
     assert (large_audit / "audit.html").stat().st_size < 5e6
     page = opened(large_audit / "audit.html", whole=False)
     expect(page.locator(".finding")).to_have_count(48 * len(KINDS))
+    advice = ("marked Remove and its row", "column “label”", "invert", "Rotate", "Remove", "skip_unreadable")
+    expect(page.locator("section > .notice")).to_have_text(
+        [re.compile(f"What to do:.*{words}", re.S) for words in advice]
+    )
     assert page.locator("img").evaluate_all("all => all.every(picture => picture.naturalWidth > 0)")
     expect(page.locator("#label > .note").first).to_contain_text("48 most suspect of 16,667")
     expect(page.locator("tr", has_text="wrong labels")).to_contain_text("close calls among them: 16,627")
@@ -227,7 +223,9 @@ def test_a_reload_keeps_what_was_typed_and_the_table_keeps_its_other_columns(ope
     page, asked = opened("new.html"), []
     page.on("dialog", lambda dialog: (asked.append(dialog.type), dialog.accept()))
     page.get_by_placeholder("label").last.click()
-    page.keyboard.type(" knee \t8")
+    page.keyboard.type(" knee ")
+    page.keyboard.press("Tab")
+    page.keyboard.type("8")
     page.reload()
     assert asked == ["beforeunload"]
     with page.expect_download() as download:
@@ -241,9 +239,9 @@ def test_a_reload_keeps_what_was_typed_and_the_table_keeps_its_other_columns(ope
 
 
 @pytest.fixture
-def queries(work, demo_table):
+def queries(work, trained):
     """A training image, a copy of it, the same upside down, and a damaged file."""
-    image = demo_table.parent / read_csv(demo_table)[0]["image"]
+    image = Index.load(trained("best") / "index").entries[0].path
     Image.open(image).rotate(180).save("down.png")
     (work / "<img id=own>.png").write_text("damaged")
     return [image, shutil.copy(image, "copy.png"), "down.png", "<img id=own>.png"]
@@ -258,7 +256,7 @@ def assert_names_the_rotated_and_the_unreadable_file(page):
 
 def test_search_explains_its_order_and_marks_the_query_itself(opened, irmanet, trained, queries):
     irmanet("search", trained("best"), *queries, "--top", 20, "--out", "found.html", expect=1)
-    page = opened("found.html")
+    page = opened("found.html", whole=False)
     assert_names_the_rotated_and_the_unreadable_file(page)
     expect(page.locator(".identity")).to_have_text(
         ["This is the query itself.", "This is a copy of the query."]

@@ -3,6 +3,7 @@
 import io
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 
 from PIL import Image
@@ -22,6 +23,7 @@ _SHOWN = 48  # Of each kind.
 _MAP_SIDE = 96
 # A page holds its pictures as text, a third longer. With these limits it stays under 5 MB.
 _BYTES_OF_FINDINGS, _BYTES_OF_A_TILE = 2_400_000, 1000
+_BYTES_FOR_FINE_DETAIL = 40_000
 _SUSPECT_SHARES = 2  # An image whose label is in doubt needs the closest look.
 
 
@@ -44,6 +46,7 @@ def write_audit(
 
     shown = {kind: audit.of(kind)[:_SHOWN] for kind in KINDS}
     share = _bytes_of_a_picture([finding for findings in shown.values() for finding in findings])
+    webp = cache(_webp)  # A typical image is shown beside many findings.
     write_page(
         folder / "audit.html",
         "audit.html",
@@ -58,9 +61,9 @@ def write_audit(
         columns=_label_columns(source, scheme),
         row_of=row_of,
         label_of=lambda record: (scheme and scheme.label(record.labels)) or "",
-        picture=lambda record: _webp(jpeg_of(record), PICTURE_SIDE, share),
-        suspect_picture=lambda record: _webp(jpeg_of(record), PICTURE_SIDE, _SUSPECT_SHARES * share),
-        tile=lambda record: _webp(jpeg_of(record), _MAP_SIDE, _BYTES_OF_A_TILE),
+        picture=lambda record: webp(jpeg_of(record), PICTURE_SIDE, share),
+        suspect_picture=lambda record: webp(jpeg_of(record), PICTURE_SIDE, _SUSPECT_SHARES * share),
+        tile=lambda record: webp(jpeg_of(record), _MAP_SIDE, _BYTES_OF_A_TILE),
     )
 
 
@@ -85,9 +88,10 @@ def _bytes_of_a_picture(shown: Sequence[Finding]) -> int:
 def _webp(jpeg: bytes, side: int, most_bytes: int) -> str:
     """Return a picture's data URI, at ``side`` pixels or as much smaller as ``most_bytes`` demands."""
     picture = Image.open(io.BytesIO(jpeg))
+    quality = 90 if most_bytes >= _BYTES_FOR_FINE_DETAIL else 70
     while True:
         picture.thumbnail((side, side))
-        picture.save(buffer := io.BytesIO(), "WEBP", quality=70, method=2)
+        picture.save(buffer := io.BytesIO(), "WEBP", quality=quality, method=2)
         if buffer.tell() <= most_bytes:
             return image_uri(buffer.getvalue(), "webp")
         side = int(0.95 * max(picture.size) * (most_bytes / buffer.tell()) ** 0.5)
