@@ -263,7 +263,7 @@ def test_search_explains_its_order_and_marks_the_query_itself(opened, irmanet, t
     )
     expect(page.locator(".rule")).to_contain_text("ranked by distance / (1 + p)")
     captions = page.locator(".images").first.locator("figcaption").all_inner_texts()[1:]
-    distances = [float(re.search(r"distance (\S+),", caption)[1]) for caption in captions]
+    distances = [float(re.search(r"distance (\S+)", caption)[1]) for caption in captions]
     explained = {
         at: int(found[1]) for at, c in enumerate(captions) if (found := re.search(r"than match (\d+)", c))
     }
