@@ -1,7 +1,6 @@
-"""``irmanet predict`` and ``explain``: each file's prediction as a row, lines, an embedding or a heat map."""
+"""``irmanet predict``: each file's prediction as a row, as lines or as an embedding."""
 
 import csv
-import io
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +9,6 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import numpy as np
-from PIL import Image
 
 from irmanet.archive.grouping import Grouping, by_group
 from irmanet.archive.prediction_cache import Delegate, Needs, PredictionCache
@@ -21,14 +19,9 @@ from irmanet.core.terminal import show
 from irmanet.data.readers.images import UnreadableImageError
 from irmanet.irma import Scheme, Terms
 from irmanet.irma.error import Decoding
-from irmanet.models.annotator.saliency import explanation_of, require_explainable
-from irmanet.models.flags import FLAG_MEANINGS
 from irmanet.models.inference import Prediction
 
 COLUMNS = ("image", "prediction", "confidence", "flag", "terms", "runners_up", "error", "undone")
-
-_ORANGE = np.array([255, 90, 0])  # It shows on bone as well as on air.
-_MOST_COVER = 0.8  # The anatomy shows through even at the peak.
 
 
 def predict(
@@ -171,40 +164,3 @@ def saving_embeddings(results: Iterable[Result], out: Path) -> Iterator[Result]:
             with arrays.open("embeddings.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array_header_1_0(file, header)
                 shutil.copyfileobj(values, file)
-
-
-def explain(request: Request, out: Path, label: str | None) -> int:
-    """Write a page of the files, each beside its heat map for ``label``, and return the exit code."""
-    from irmanet.core.pages import image_uri, write_page  # `predict` need not wait for Jinja.
-
-    with request.output(out, "explain", ".html") as page:
-        assert page
-        annotator, terms = request.load_model(), Terms(request.code_table)
-        require_explainable(annotator, label)
-        reading = Reading(annotator, request.paths)
-        reading.protect(out, request.force)
-        write_page(
-            page,
-            "explain.html",
-            explanations=(
-                explanation_of(annotator, found, found.image, label) for found, _ in reading.readable()
-            ),
-            legend=overlay(np.full((1, 201), 128, np.uint8), np.linspace(0, 1, 201)[None]),
-            overlay=overlay,
-            source=lambda pixels: image_uri(_jpeg(pixels), "jpeg"),
-            words=lambda name: terms.brief(name, annotator.scheme.axes),
-            flags=FLAG_MEANINGS,
-        )
-    return reading.exit_code()
-
-
-def overlay(pixels: np.ndarray, heat: np.ndarray) -> np.ndarray:
-    """A radiograph tinted by its heat map: ``(H, W, 3)`` bytes, grey where the heat is zero."""
-    cover = _MOST_COVER * heat[..., None] ** 1.5  # The power keeps faint noise from tinting everything.
-    return ((1 - cover) * pixels[..., None] + cover * _ORANGE).round().astype(np.uint8)
-
-
-def _jpeg(pixels: np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, "JPEG", quality=92, subsampling=0)
-    return buffer.getvalue()

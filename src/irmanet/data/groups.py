@@ -20,7 +20,7 @@ def study_of(path: Path) -> str | None:
 # What `data.group` means where no column has the name.
 _BUILT_IN: dict[str, Callable[[Record], str | None]] = {
     "patient": lambda record: record.patient,
-    "study": lambda record: study_of(record.path),
+    "study": lambda record: record.study or study_of(record.path),
     "folder": lambda record: (
         Path(record.id).parent.as_posix() if "/" in record.id else str(record.path.parent)
     ),

@@ -18,10 +18,10 @@ _HYDRAS_GROUPS = ("hydra/launcher", "hydra/sweeper", "hydra/sweeper/sampler")
 _FILLED_IN = ("hydra.runtime", "hydra.overrides", "hydra.help", "hydra.hydra_help")
 _TEXT_KEYS = (
     *("hydra.sweep.subdir", "tracking.experiment", "scheme.separator"),
-    *("data.patient", "data.patient_pattern", "data.image", "data.split"),
+    *("data.patient", "data.patient_pattern", "data.image", "data.split", "data.group"),
 )
 _NAME_KEYS = ("scheme.column", "scheme.positive")
-_NAME_LIST_KEYS = ("scheme.columns",)
+_NAME_LIST_KEYS = ("scheme.columns", "scheme.order")
 # What Hydra is to read itself: a plain word or number, quotes, escapes, an interpolation or a function.
 _IN_HYDRAS_GRAMMAR = re.compile(
     r"""|[A-Za-z_][A-Za-z_\d -]*|0|[1-9]\d*|(['"]).*\1|.*(\\|\$\{).*"""
