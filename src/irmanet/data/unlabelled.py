@@ -18,7 +18,7 @@ from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import Scheme
 
 _MOST_IMAGES = 2048  # Enough to see what a hospital's images look like, and a few minutes on a CPU.
-_LEAST_IMAGES = 50  # With fewer, an image's nearest neighbours are mostly of other classes.
+_LEAST_IMAGES = 50  # With fewer, the share of changed answers is too coarse to check.
 
 
 def list_unlabelled(source: Source) -> list[Record]:
