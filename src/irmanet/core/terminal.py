@@ -65,7 +65,11 @@ def print_metrics(metrics: Mapping[str, float]) -> None:
 
 def as_typed(folder: Path) -> str:
     """A folder as a user would type it: shell-quoted, and relative if it is below the working folder."""
-    return shlex.quote(str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder))
+    return shlex.quote(str(as_relative(folder)))
+
+
+def as_relative(folder: Path) -> Path:
+    return folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
 
 
 def _write(text: str, stream: TextIO) -> None:

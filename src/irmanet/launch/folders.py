@@ -17,11 +17,10 @@ from irmanet.errors import IrmanetError, first_few, would_repeat
 from irmanet.launch import trust
 from irmanet.launch.hydra.composing import Job, Launch
 from irmanet.launch.hydra.job import JobConfig, write_record
-from irmanet.launch.hydra.search_space import TUNING_FILE
 from irmanet.launch.preflight import Preflight, check_new_job
 from irmanet.launch.sweep import Jobs, Sweep
 from irmanet.runs.folder import Run, runs_in
-from irmanet.runs.layout import RESERVED_NAMES, RunState
+from irmanet.runs.layout import RESERVED_NAMES, TUNING_FILE, RunState
 from irmanet.runs.mlflow.store import configured_server
 from irmanet.runs.run_data import RunData, summarise
 

@@ -24,7 +24,6 @@ from irmanet.evaluation.plots import draw_range_test
 from irmanet.evaluation.reporting import draw_reconstructions
 from irmanet.irma import Terms
 from irmanet.launch.hydra.job import Callbacks, around_job
-from irmanet.launch.hydra.search_space import TUNING_FILE
 from irmanet.launch.initial_weights import seen_before
 from irmanet.launch.preflight import Preflight, require_same_sources
 from irmanet.launch.worker import LAUNCHER_MIRRORS
@@ -36,7 +35,7 @@ from irmanet.models.inputs.cache import InputCache
 from irmanet.runs.config import RunConfig
 from irmanet.runs.evaluation import write_scores
 from irmanet.runs.folder import Run, locked
-from irmanet.runs.layout import File, Status
+from irmanet.runs.layout import TUNING_FILE, File, Status
 from irmanet.runs.mlflow.tracker import Tracker
 from irmanet.runs.provenance import record_environment
 from irmanet.runs.run_data import RunData, write_seen, write_split

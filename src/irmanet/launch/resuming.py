@@ -34,6 +34,7 @@ from irmanet.runs.config import Continuation, RunConfig
 from irmanet.runs.folder import Run, locked, runs_in
 from irmanet.runs.layout import File, RunState
 from irmanet.runs.mlflow.finding import find_run
+from irmanet.runs.ranking import Ranking
 from irmanet.runs.run_data import RunData
 from irmanet.training.checkpoints import Checkpoints
 
@@ -100,7 +101,9 @@ def _require_writable(folder: Path, way_out: str) -> None:
 def _find(target: str, output_root: Path | None) -> Path:
     path = Path(target).expanduser().resolve()
     if not path.exists() and re.fullmatch(r"[0-9a-f]{32}", target):
-        path = find_run(target, output_root)
+        run = Run(find_run(target, output_root))
+        # A server knows no folder, so a stopped trial's id stands for its tuning.
+        path = run.path.parent if Ranking.of_trial(run) and not run.is_over else run.path
     if path.suffix.lower() == ".ckpt" and not path.is_dir():
         path = _run_of_checkpoint(path)
     if not (Run(path).exists or Sweep.at(path)):

@@ -23,18 +23,18 @@ from irmanet.core.plugins.instantiate import importing_from
 from irmanet.core.settings import Settings
 from irmanet.core.terminal import as_typed
 from irmanet.errors import IrmanetError
-from irmanet.evaluation.metrics import as_macro_means, is_lower_better
 from irmanet.launch.hydra.composing import Job, compose_job
 from irmanet.launch.hydra.internals import quoted
 from irmanet.launch.hydra.job import read_record
-from irmanet.launch.hydra.search_space import TUNING_FILE, Dimension, Sweeper
+from irmanet.launch.hydra.search_space import Dimension, Sweeper
 from irmanet.launch.like import Like
 from irmanet.runs.comparison.results import RunResult
 from irmanet.runs.comparison.tables import TextTable, TuningSummary
 from irmanet.runs.folder import Run, runs_in
+from irmanet.runs.layout import TUNING_FILE, TUNING_FORMAT
+from irmanet.runs.ranking import Ranking, is_minimised
 from irmanet.training.curves import stage_and_name
 
-FORMAT = 2  # In format 1, a metric such as val/f1 is the macro mean even with a positive class.
 # The value of each tuned key, as a run's `swept` shows it.
 Point = Mapping[str, str]
 _STEERED_DRAWS, _RANDOM_DRAWS, _MOST_TO_LIST = 5, 200, 100_000
@@ -95,7 +95,7 @@ class Tuning(Settings):
         prune_by: None if no trial is pruned.
     """
 
-    format: int = FORMAT
+    format: int = TUNING_FORMAT
     home: Path
     output_root: Path
     command: Command
@@ -109,7 +109,7 @@ class Tuning(Settings):
     def at(cls, home: Path) -> "Tuning | None":
         if not (home / TUNING_FILE).is_file():
             return None
-        stored = read_json(home / TUNING_FILE, FORMAT) | {"home": home}
+        stored = read_json(home / TUNING_FILE, TUNING_FORMAT) | {"home": home}
         if runs := runs_in(home):  # A run knows where its output_root is, even if both were moved.
             stored["output_root"] = runs[0].stored_config["output_root"]
         return cls(**stored)
@@ -118,12 +118,8 @@ class Tuning(Settings):
         write_json(self.home / TUNING_FILE, self.model_dump(mode="json", exclude={"home"}))
 
     @property
-    def minimises(self) -> bool:
-        return (
-            self.sweeper.direction == "minimize"
-            if stage_and_name(self.metric)
-            else is_lower_better(self.metric)
-        )
+    def ranking(self) -> Ranking:
+        return Ranking(self.home, self.metric, is_minimised(self.metric, self.sweeper.direction), self.format)
 
     def trials(self) -> list[Trial]:
         """List the trials by number. A run that extends a trial is not a trial."""
@@ -136,16 +132,12 @@ class Tuning(Settings):
             raise IrmanetError(
                 f"{run.path} is in a tuning's folder, but is not one of its trials. Move it out."
             )
-        return Trial(number, run, state.job, state.swept, state.status, self.metrics_of(run).get(self.metric))
-
-    def metrics_of(self, run: Run) -> dict[str, float]:
-        """A trial's metrics, with the meaning that their names had when the tuning began."""
-        return as_macro_means(run.metrics()) if self.format == 1 else run.metrics()
+        return Trial(number, run, state.job, state.swept, state.status, self.ranking.value_of(run))
 
     def ranked(self, trials: Sequence[Trial]) -> list[Trial]:
         """Sort the finished trials, the best first. In a tie, the earlier trial comes first."""
-        sign = 1 if self.minimises else -1
-        return sorted((t for t in trials if t.value is not None), key=lambda t: sign * (t.value or 0))
+        finished = (trial for trial in trials if trial.value is not None)
+        return sorted(finished, key=lambda trial: self.ranking.key(trial.value or 0, trial.number))
 
     def compose(self, point: Point, number: int) -> Job:
         """Compose a trial's job. A key that the point lacks gets its first choice or lowest value."""
@@ -188,11 +180,17 @@ def proposals(tuning: Tuning, trials: Sequence[Trial], number: int) -> Iterator[
             yield {dimension.key: value for dimension, value in zip(dimensions, values, strict=True)}
 
 
+def _why_no_importances(tuning: Tuning, trials: Sequence[Trial]) -> str:
+    """Say why these trials cannot show which settings mattered, or nothing if they can."""
+    if len(tuning.command.dimensions) < 2:
+        return "only one was tuned"
+    if len(trials) < _FEWEST_FOR_IMPORTANCE:
+        return f"that takes {_FEWEST_FOR_IMPORTANCE} finished or pruned trials, and there are {len(trials)}"
+    return "" if len({trial.value for trial in trials}) > 1 else f"all trials have the same {tuning.metric}"
+
+
 def _importances(tuning: Tuning, trials: Sequence[Trial]) -> dict[str, float]:
-    """Return each tuned key's importance (PED-ANOVA), or nothing if there is too little to go by."""
-    few = len(trials) < _FEWEST_FOR_IMPORTANCE or len({trial.value for trial in trials}) < 2
-    if few or len(tuning.command.dimensions) < 2:
-        return {}
+    """Return each tuned key's importance (PED-ANOVA)."""
     with quiet():
         return optuna.importance.get_param_importances(_study(tuning, trials, RandomSampler(0)))
 
@@ -208,9 +206,11 @@ def _draws(tuning: Tuning, trials: Sequence[Trial], sampler: BaseSampler, count:
 
 
 def _study(tuning: Tuning, trials: Sequence[Trial], sampler: BaseSampler) -> optuna.Study:
-    study = optuna.create_study(sampler=sampler, direction="minimize" if tuning.minimises else "maximize")
+    study = optuna.create_study(
+        sampler=sampler, direction="minimize" if tuning.ranking.minimises else "maximize"
+    )
     # Failed and pruned trials count as the worst, or Optuna would keep returning to where training diverges.
-    worst = math.inf if tuning.minimises else -math.inf
+    worst = math.inf if tuning.ranking.minimises else -math.inf
     for trial in trials:
         used = [dimension for dimension in tuning.command.dimensions if dimension.key in trial.point]
         past = optuna.trial.create_trial(
@@ -260,15 +260,17 @@ def summarise(tuning: Tuning, trials: Sequence[Trial]) -> TuningSummary:
     pruned = [trial for trial in trials if trial.status == "PRUNED"]
     title = f"Tuning {tuning.home.name}: {len(ranked)} of {len(trials)} trials finished"
     title += f", {len(pruned)} pruned" if pruned else ""
-    note = f"{'Lower' if tuning.minimises else 'Higher'} is better."
+    note = f"{'Lower' if tuning.ranking.minimises else 'Higher'} is better."
     note += f" The other {len(listed) - _SHOWN} trials are left out." if listed[_SHOWN:] else ""
+    # Without the pruned trials, the setting that made them hopeless would seem not to matter.
+    known = [*ranked, *(replace(trial, value=worst.value) for worst in ranked[-1:] for trial in pruned)]
+    if reason := _why_no_importances(tuning, known):
+        note += f" There is no table of which settings mattered: {reason}."
     tables = [TextTable(title, ["trial", *keys, tuning.metric], rows, note)]
     command = f"irmanet train --like {as_typed(ranked[0].run.path)}" if ranked else ""
     if ranked:
         tables.append(_best(tuning, ranked[0], command))
-    # Without the pruned trials, the setting that made them hopeless would seem not to matter.
-    known = [*ranked, *(replace(trial, value=worst.value) for worst in ranked[-1:] for trial in pruned)]
-    if shares := _importances(tuning, known):
+    if shares := {} if reason else _importances(tuning, known):
         rows = [[key, f"{share:.0%}"] for key, share in shares.items()]
         note = f"Optuna's PED-ANOVA on {len(known)} trials. It is rough with fewer than some dozens."
         tables.append(TextTable("Which settings mattered", ["setting", "importance"], rows, note))
@@ -276,7 +278,7 @@ def summarise(tuning: Tuning, trials: Sequence[Trial]) -> TuningSummary:
 
 
 def _best(tuning: Tuning, best: Trial, command: str) -> TextTable:
-    metrics, on_test = tuning.metrics_of(best.run), f"test/{tuning.metric.rpartition('/')[2]}"
+    metrics, on_test = tuning.ranking.metrics_of(best.run), f"test/{tuning.metric.rpartition('/')[2]}"
     is_logged = stage_and_name(tuning.metric) is not None
     on_test = "test/accuracy" if is_logged else on_test
     values = {name: f"{metrics[name]:.4f}" for name in (tuning.metric, on_test) if name in metrics}

@@ -24,7 +24,7 @@ from irmanet.launch.preflight import Preflight
 from irmanet.launch.trust import remember_launcher
 from irmanet.launch.worker import RunTask, needs_subprocess, run_in_subprocess
 from irmanet.runs.folder import FolderInUseError, Run, locked
-from irmanet.runs.layout import File, RunState
+from irmanet.runs.layout import SWEEP_FILE, File, RunState
 from irmanet.runs.mlflow.store import is_file
 from irmanet.runs.mlflow.tracker import Tracker
 
@@ -63,11 +63,11 @@ class Sweep:
 
     @classmethod
     def at(cls, path: Path) -> "Sweep | None":
-        file = path / "sweep.json"
+        file = path / SWEEP_FILE
         return cls(path, read_json(file, FORMAT)["launcher"]) if file.is_file() else None
 
     def save(self) -> None:
-        write_json(self.path / "sweep.json", {"format": FORMAT, "launcher": self.launcher})
+        write_json(self.path / SWEEP_FILE, {"format": FORMAT, "launcher": self.launcher})
         remember_launcher(self.launcher)
 
 

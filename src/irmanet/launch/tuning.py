@@ -32,6 +32,7 @@ from irmanet.launch.trust import remember_tuning, require_tuning
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import Run, runs_in
 from irmanet.runs.migration import without_unused_additions
+from irmanet.runs.ranking import is_minimised
 from irmanet.runs.run_data import RunData
 from irmanet.training.curves import BUILT_IN, stage_and_name
 from irmanet.training.extensions import for_stage, has_users_callbacks
@@ -284,7 +285,7 @@ def _choose_metric(sweeper: Sweeper, jobs: Sequence[Job], checked: Sequence[RunD
                 f"A trial with {job.label} has no {metric} to be ranked by. "
                 f"Did you mean hydra.sweeper.metric={close}?"
             )
-    if sweeper.direction not in (None, direction := "minimize" if is_lower_better(metric) else "maximize"):
+    if sweeper.direction not in (None, direction := "minimize" if is_minimised(metric) else "maximize"):
         raise IrmanetError(
             f"hydra.sweeper.direction={sweeper.direction} would seek the worst {metric}. "
             f"Leave it out, or say {direction}."

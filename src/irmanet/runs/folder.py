@@ -53,6 +53,8 @@ if TYPE_CHECKING:  # These load torch, which listing and comparing runs must not
 # Placeholder in a record for the digest of a log that a job is still writing.
 _GROWING = "growing"
 _LAST_CHECKPOINT, _PREVIOUS_CHECKPOINT = patterns([File.CHECKPOINTS])
+# The errors from reading a file that is not as irmanet wrote it.
+DAMAGE = (IrmanetError, OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True)

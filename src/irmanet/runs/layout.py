@@ -22,6 +22,8 @@ CLAIM_FILE, LOCK_FILE = ".claimed", ".lock"
 # An output root is recognised by its MLflow store, or by its record of the runs that a server tracks.
 DATABASE, SERVER_RUNS = "mlflow.db", ".server-runs"
 MODEL_FILES = ("annotator.json", "weights.safetensors", "MLmodel")
+# The files that mark a sweep's folder, and among sweeps a tuning's.
+SWEEP_FILE, TUNING_FILE, TUNING_FORMAT = "sweep.json", "search.json", 2
 SWEEP_FILES = (".submitit/*/*", ".share-*.lock", ".partial-search.json", ".partial-sweep.json")
 
 _FOLD_MODELS = tuple(f"fold*/{name}" for name in MODEL_FILES)

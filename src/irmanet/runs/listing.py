@@ -4,9 +4,10 @@ import os
 import shlex
 import textwrap
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,8 +25,8 @@ from irmanet.core.settings import (
     within,
 )
 from irmanet.core.terminal import show
-from irmanet.errors import IrmanetError, explain, first_few
-from irmanet.runs.folder import FolderInUseError, Run, files_of_ensemble, locked
+from irmanet.errors import explain, first_few
+from irmanet.runs.folder import DAMAGE, FolderInUseError, Run, files_of_ensemble, locked
 from irmanet.runs.layout import (
     DATABASE,
     ENSEMBLE_FILE,
@@ -35,8 +36,10 @@ from irmanet.runs.layout import (
     TRAINING_FILES,
     matching,
 )
+from irmanet.runs.ranking import Ranking
 
 Key = TypeVar("Key", bound=Hashable)
+_BestTrial = Callable[[Ranking], Run | None]
 
 _DEEPEST, _COLUMNS = 12, 100
 _GROUPS = ("scheme", "input", "features", "model", "recipe", "experiment")
@@ -58,8 +61,6 @@ _MAIN_RESULTS = {
     "val/f1": "val F1 {:.3f}",
     "test/retrieval_accuracy": "retrieval {:.1%}",
 }
-# The errors from reading a file that is not as irmanet wrote it.
-DAMAGE = (IrmanetError, OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 def folders_below(root: Path, also: Collection[str] = ()) -> Iterator[Path]:
@@ -160,10 +161,10 @@ class _Entry:
     remark: str = ""
 
 
-def print_runs(folder: Path) -> None:
-    """List the runs and ensembles at or below a folder, each with the settings that set it apart."""
-    if not (entries := list(map(_entry, folders_below(folder)))):
-        raise IrmanetError(f"{folder} holds no runs. Train one, or name the folder that they are in.")
+def print_runs(folders: Iterable[Path]) -> None:
+    """List runs and ensembles, of which there must be some, each with the settings that set it apart."""
+    best_trial = cache(Ranking.best)
+    entries = [_entry(folder, best_trial) for folder in folders]
     widest = max(len(entry.result) for entry in entries)
     for entry, differing in zip(entries, differences([entry.settings for entry in entries]), strict=True):
         start = f"{entry.status:9}  {entry.result:{widest}}  {decimal(entry.size) if entry.size else '':>8}  "
@@ -174,23 +175,29 @@ def print_runs(folder: Path) -> None:
         show(shlex.quote(str(entry.folder)), *lines)
 
 
-def _entry(folder: Path) -> _Entry:
+def _entry(folder: Path, best_trial: _BestTrial) -> _Entry:
     try:
-        return _run(Run(folder)) if Run(folder).exists else _ensemble(folder)
+        return _run(Run(folder), best_trial) if Run(folder).exists else _ensemble(folder)
     except DAMAGE as error:
         return _Entry(folder, "DAMAGED", remark=explain(error) or "Its files are not as irmanet writes them.")
 
 
-def _run(run: Run) -> _Entry:
+def _run(run: Run, best_trial: _BestTrial) -> _Entry:
     state = run.state
+    result, remark = _main_result(run.metrics()), (state.error or "").partition("\n")[0]
+    if run.finished and (ranking := Ranking.of_trial(run)):
+        # Only the best trial shows its test result, so that nobody chooses by the test images.
+        tested = f", test {result}" if "test/accuracy" in run.metrics() else ""
+        remark = f"BEST TRIAL{tested}" if best_trial(ranking) == Run(run.path.resolve()) else ""
+        result = "" if (value := ranking.value_of(run)) is None else f"{ranking.metric} {value:.4f}"
     return _Entry(
         run.path,
         "KILLED" if state.status == "RUNNING" and not _is_locked(run.path) else state.status,
         _size(_files_of(run)),
         state.data.name,
-        _main_result(run.metrics()),
+        result,
         {key: str(value) for key, value in flatten(run.stored_config)} | state.choices,
-        (state.error or "").partition("\n")[0],
+        remark,
     )
 
 

@@ -14,7 +14,7 @@ from irmanet.core.files import RUN_RECORD, files_at, read_json
 from irmanet.core.outputs import RECORD
 from irmanet.core.terminal import log, show
 from irmanet.errors import IrmanetError, first_few
-from irmanet.runs.folder import Run, delete, files_of_ensemble, locked, remove_if_empty, runs_in
+from irmanet.runs.folder import DAMAGE, Run, delete, files_of_ensemble, locked, remove_if_empty, runs_in
 from irmanet.runs.layout import (
     CLAIM_FILE,
     ENSEMBLE_FILE,
@@ -25,7 +25,7 @@ from irmanet.runs.layout import (
     File,
     matching,
 )
-from irmanet.runs.listing import DAMAGE, folders_below, id_of
+from irmanet.runs.listing import folders_below, id_of
 from irmanet.runs.mlflow.mirror import Mirror, mirror_of
 
 _SUBFOLDERS = (*(file.value for file in File if file.inside), f"{File.PICTURES}/unnamed")

@@ -35,7 +35,7 @@ def test_runs_launched_one_by_one_have_different_names(work, new_run, client):
 
 @given(st.text("a `'\"$\n\r<>*[]()!#\\", max_size=12))
 def test_a_folder_stays_text_in_markdown_and_in_the_shell(name):
-    paragraphs = MarkdownIt().parse(described({}, "id", f"/{name}", finished=False))
+    paragraphs = MarkdownIt().parse(described({}, "id", f"/{name}", "resume"))
     parts = [child for paragraph in paragraphs for child in paragraph.children or ()]
     shown = name.isprintable() and "  " not in name
     assert [part.type for part in parts] == ["text", "code_inline"] * (2 if shown else 1)
@@ -43,10 +43,10 @@ def test_a_folder_stays_text_in_markdown_and_in_the_shell(name):
 
 
 def test_a_users_words_in_the_description_stay():
-    running, finished = (described({}, "id", "/run", done) for done in (False, True))
+    running, finished = (described({}, "id", "/run", step) for step in ("resume", "predict"))
     tags = {FOLDER_TAG: "/run", DESCRIPTION_TAG: f"The baseline.\n{running}"}
-    assert described(tags, "id", "/run", finished=True) == f"The baseline.\n{finished}"
-    assert described({DESCRIPTION_TAG: "Mine"}, "id", "/run", finished=True) == "Mine"
+    assert described(tags, "id", "/run", "predict") == f"The baseline.\n{finished}"
+    assert described({DESCRIPTION_TAG: "Mine"}, "id", "/run", "predict") == "Mine"
 
 
 @pytest.mark.parametrize("step", ["finalize_logged_model", "log_outputs", "set_terminated"])

@@ -12,7 +12,6 @@ from irmanet.errors import IrmanetError
 from irmanet.launch.hydra.internals import IntervalSweep, Override, RangeSweep, parse_overrides
 from irmanet.training.curves import stage_and_name
 
-TUNING_FILE = "search.json"
 VALIDATION_PREFIXES = ("val/", "cv_mean/val/")
 _NO_PRUNER = "optuna.pruners.NopPruner"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 from mlflow import MlflowClient
-from mlflow.entities import LoggedModelOutput
+from mlflow.entities import LoggedModelOutput, Metric
 from mlflow.entities import Run as MlflowRun
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 
@@ -17,11 +17,12 @@ from irmanet.core.terminal import log
 from irmanet.errors import first_few
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import Run
-from irmanet.runs.layout import File, uploads
+from irmanet.runs.layout import File, RunState, uploads
 from irmanet.runs.mlflow.mirror import logged_models
 from irmanet.runs.mlflow.privacy import Redaction
 from irmanet.runs.mlflow.store import is_file, local_path
-from irmanet.runs.mlflow.tags import ID_TAG
+from irmanet.runs.mlflow.tags import ID_TAG, LONGEST_PARAM, accepted, accepted_name, model_name
+from irmanet.runs.ranking import Ranking
 
 _SECONDS_FOR_UPLOAD = 900
 
@@ -35,14 +36,15 @@ class Artifacts:
     folder: Run
     config: RunConfig
 
-    def send(self) -> None:
+    def send(self, state: RunState) -> None:
+        """Send the files. ``state`` is the run's, without what this store must not learn."""
         with _longer_timeout():
             if self._is_local(self.run.info.artifact_uri):
                 self._link_files()
             else:
                 self._upload_files()
             if self.folder.finished and self._may_have_model():
-                self._log_model()
+                self._log_model(state)
 
     def _may_have_model(self) -> bool:
         if self._is_local(self.run.info.artifact_uri) or self.config.tracking.upload_names:
@@ -81,17 +83,31 @@ class Artifacts:
                 write_text(config, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
                 self.client.log_artifact(run_id, str(config))
 
-    def _log_model(self) -> None:
-        """Log the model under the name ``model``, so that MLflow resolves ``runs:/RUN_ID/model`` to it."""
-        info, files, irmanet_id = self.run.info, self.folder.path / File.MODEL, self.folder.state.id
+    def _log_model(self, state: RunState) -> None:
+        """Log the model under its run's name, with the run's choices and results."""
+        info, files = self.run.info, self.folder.path / File.MODEL
         if not files.exists():
             return
-        if (found := logged_models(self.client, self.run, irmanet_id)) is None:
+        # Unless a logged model is called "model", MLflow looks for runs:/RUN_ID/model among the run's files.
+        if self._is_local(info.artifact_uri):
+            duplicate(files, local_path(info.artifact_uri) / File.MODEL)
+        else:
             self.client.log_artifacts(info.run_id, str(files), File.MODEL.value)
+        if (found := logged_models(self.client, self.run, state.id)) is None:
             return
         model = next(iter(found), None) or self.client.create_logged_model(
-            info.experiment_id, File.MODEL.value, info.run_id, {ID_TAG: irmanet_id}
+            info.experiment_id,
+            model_name(info.run_name),
+            info.run_id,
+            tags={ID_TAG: state.id},
+            params=accepted(state.choices | state.swept, LONGEST_PARAM),
         )
+        results = [
+            # With the time that the run has them at, or the run would get each a second time.
+            Metric(accepted_name(name), value, state.ended or 0, 0, model_id=model.model_id)
+            for name, value in self._results().items()
+        ]
+        self.client.log_batch(info.run_id, results)
         if model.status != "READY":
             if self._is_local(model.artifact_location):
                 duplicate(files, local_path(model.artifact_location))
@@ -101,6 +117,13 @@ class Artifacts:
         outputs = self.run.outputs.model_outputs if self.run.outputs else []
         if all(output.model_id != model.model_id for output in outputs):
             self.client.log_outputs(info.run_id, [LoggedModelOutput(model.model_id, step=0)])
+
+    def _results(self) -> dict[str, float]:
+        """Select the metrics that models are compared by. A trial's is the one that ranks it."""
+        metrics = self.folder.metrics()
+        if ranking := Ranking.of_trial(self.folder):
+            return {name: value for name, value in metrics.items() if name == ranking.metric}
+        return {name: value for name, value in metrics.items() if name.startswith(("val/", "test/"))}
 
 
 @contextmanager

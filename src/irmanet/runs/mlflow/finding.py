@@ -2,16 +2,17 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from irmanet.core.files import read_json, write_json
+from irmanet.core.terminal import as_relative, as_typed, log
 from irmanet.errors import IrmanetError, first_few
-from irmanet.runs.folder import Run
+from irmanet.runs.folder import DAMAGE, Run
 from irmanet.runs.layout import SERVER_RUNS
 from irmanet.runs.listing import folders_below, id_of
-from irmanet.runs.mlflow.store import local_path, source_run, stored_tags
+from irmanet.runs.mlflow.store import local_path, source_run, stored_runs, stored_tags
 from irmanet.runs.mlflow.tags import FOLDER_TAG, ID_TAG
 
 _RUN_ID = "[0-9a-f]{32}"
@@ -66,16 +67,46 @@ def _follow(tags: Mapping[str, str], root: Path) -> Path | None:
     def is_it(folder: Path) -> bool:
         return id_of(folder) == tags[ID_TAG]
 
-    recorded = Path(tags.get(FOLDER_TAG, root))
-    endings = [Path(*recorded.parts[start:]) for start in range(1, len(recorded.parts))]
-    if recorded.is_relative_to(root) and is_it(recorded):
-        return recorded
-    if moved := next(filter(is_it, (root / ending for ending in endings)), None):
+    near, far = _likely_places(tags, root)
+    if moved := next(filter(is_it, near), None):
         return moved
     found = sorted(filter(is_it, folders_below(root)))
     if len(found) > 1:
         raise IrmanetError(f"There are copies of this run: {first_few(list(map(str, found)))}. Name one.")
-    return next(filter(is_it, [*found, *(root.parent / ending for ending in endings), recorded]), None)
+    return next(filter(is_it, [*found, *far]), None)
+
+
+def _likely_places(tags: Mapping[str, str], root: Path) -> tuple[list[Path], list[Path]]:
+    """Return where a run would be if it stayed or moved with the root: below the root, and outside it."""
+    recorded = Path(tags.get(FOLDER_TAG, root))
+    endings = [Path(*recorded.parts[start:]) for start in range(1, len(recorded.parts))]
+    near = [recorded] * recorded.is_relative_to(root) + [root / ending for ending in endings]
+    return near, [*(root.parent / ending for ending in endings), recorded]
+
+
+def runs_to_list(folder: Path | None) -> list[Path]:
+    """Find the runs and ensembles at or below a folder or, without one, all that ``outputs`` knows of."""
+    root = folder or Path("outputs")
+    below = list(folders_below(root))
+    elsewhere = _runs_elsewhere(root.resolve(), set(map(id_of, below)))
+    if folder and elsewhere:
+        log(f"{folder} also tracks runs in other folders: {first_few(list(map(as_typed, elsewhere)))}.")
+    if not (found := below if folder else [*below, *map(as_relative, elsewhere)]):
+        raise IrmanetError(f"{root} holds no runs. Train one, or name the folder that they are in.")
+    return found
+
+
+def _runs_elsewhere(root: Path, below: Collection[str | None]) -> list[Path]:
+    """Find the runs that an output root's store or server tracks, apart from those with these ids."""
+    known = stored_runs(root)
+    for record in (root / SERVER_RUNS).glob("*.json"):
+        with suppress(*DAMAGE):
+            known.append(read_json(record))
+    found: set[Path] = set()
+    for tags in (tags for tags in known if tags[ID_TAG] not in below):
+        places = _likely_places(tags, root)[1]
+        found.update([place for place in places if id_of(place) == tags[ID_TAG]][:1])
+    return sorted(found)
 
 
 def _tags_below(root: Path, mlflow_run_id: str) -> dict[str, str]:

@@ -47,12 +47,19 @@ def runs_of(client: MlflowClient, irmanet_id: str, view: int) -> Iterator[Mlflow
 
 def recorded_run(client: MlflowClient, state: RunState) -> MlflowRun | None:
     """The MLflow run whose id is in ``run.json``, deleted or not, if the store has it."""
-    try:
+    with unless_missing():
         return client.get_run(state.mlflow_run_id) if state.mlflow_run_id else None
+    return None
+
+
+@contextmanager
+def unless_missing() -> Iterator[None]:
+    """Leave the block if MLflow does not have the run or the tag that it asks for."""
+    try:
+        yield
     except MlflowException as error:
-        if error.error_code == "RESOURCE_DOES_NOT_EXIST":
-            return None
-        raise
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
 
 
 def logged_models(client: MlflowClient, run: MlflowRun, irmanet_id: str) -> list[LoggedModel] | None:

@@ -23,10 +23,16 @@ from urllib.request import url2pathname
 from irmanet.core.files import exclusive, replacing
 from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError
-from irmanet.runs.folder import Run
+from irmanet.runs.folder import DAMAGE, Run
 from irmanet.runs.layout import DATABASE
-from irmanet.runs.listing import DAMAGE
-from irmanet.runs.mlflow.tags import DESCRIPTION_TAG, EXPERIMENT_KIND, FOLDER_TAG, ID_TAG, described
+from irmanet.runs.mlflow.tags import (
+    DESCRIPTION_TAG,
+    EXPERIMENT_KIND,
+    FOLDER_TAG,
+    ID_TAG,
+    described,
+    next_step,
+)
 
 _ARTIFACT_ROOT = re.compile(r"(file:.*/artifacts)(/\d+)?")
 _DEFAULT_LOCATION = "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
@@ -36,6 +42,7 @@ _IRMANET_LOCATIONS = f"""{_DEFAULT_LOCATION}
     OR experiment_id IN (SELECT experiment_id FROM experiment_tags WHERE key = ? AND value = ?)
 """
 _TAGS_OF_RUN = "SELECT key, value FROM tags WHERE run_uuid = ?"
+_RUNS = "SELECT a.value, b.value FROM tags a JOIN tags b USING (run_uuid) WHERE a.key = ? AND b.key = ?"
 _PATH_COLUMNS = (
     ("experiments", "artifact_location"),
     ("runs", "artifact_uri"),
@@ -114,17 +121,22 @@ def stored_tags(mlflow_run_id: str, folder: Path) -> dict[str, str]:
     return dict(_peek(folder, _TAGS_OF_RUN, mlflow_run_id))
 
 
+def stored_runs(folder: Path) -> list[dict[str, str]]:
+    """Return the id and the folder, as tags, of each run that a folder's store knows."""
+    return [{ID_TAG: known, FOLDER_TAG: place} for known, place in _peek(folder, _RUNS, ID_TAG, FOLDER_TAG)]
+
+
 def source_run(model_id: str, folder: Path) -> str | None:
     """Return the id of the run that logged a model, if the folder has a store that knows the model."""
     rows = _peek(folder, "SELECT source_run_id FROM logged_models WHERE model_id = ?", model_id)
     return rows[0][0] if rows else None
 
 
-def _peek(folder: Path, query: str, value: str) -> list[Any]:
+def _peek(folder: Path, query: str, *values: str) -> list[Any]:
     """Query a database that may be missing, or another project's, without creating or migrating it."""
     uri = f"{(folder / DATABASE).as_uri()}?mode=rw"
     with suppress(OSError, sqlite3.Error), closing(sqlite3.connect(uri, timeout=60, uri=True)) as store:
-        return store.execute(query, [value]).fetchall()
+        return store.execute(query, values).fetchall()
     return []
 
 
@@ -234,7 +246,7 @@ def _relocate(store: sqlite3.Connection, old: str, new: str) -> None:
 
 def _retag(store: sqlite3.Connection, run_id: str, run: Run) -> None:
     tags = dict(store.execute(_TAGS_OF_RUN, [run_id]))
-    description = described(tags, run_id, str(run.path), run.finished, run.state.error, run.pruned)
+    description = described(tags, run_id, str(run.path), next_step(run, with_folder=True))
     store.executemany(
         "UPDATE tags SET value = ? WHERE run_uuid = ? AND key = ?",
         [(str(run.path), run_id, FOLDER_TAG), (description, run_id, DESCRIPTION_TAG)],

@@ -8,11 +8,15 @@ from pathlib import Path
 
 from irmanet.core.fingerprints import digest
 from irmanet.errors import would_repeat
-from irmanet.runs.layout import RunState
+from irmanet.runs.folder import Run
+from irmanet.runs.layout import SWEEP_FILE, TUNING_FILE, RunState
+from irmanet.runs.ranking import Ranking
 
 ID_TAG, FOLDER_TAG, DESCRIPTION_TAG = "irmanet.id", "irmanet.folder", "mlflow.note.content"
 # The experiment that a run was created in, which is not its present experiment if it was moved.
 EXPERIMENT_TAG = "irmanet.experiment"
+# On a tuning's trials: the metric that ranks them, "minimize" or "maximize", and "true" on the winner.
+METRIC_TAG, DIRECTION_TAG, BEST_TAG = "tuning.metric", "tuning.direction", "tuning.best"
 EXPERIMENT_KIND = ("mlflow.experimentKind", "custom_model_development")
 
 # MLflow's limits, in characters.
@@ -24,6 +28,8 @@ _NEXT_STEPS = {
     "predict": ("Annotate images with its model:", "irmanet predict {run} IMAGE"),
     # A run that is killed outright cannot say so, so a running run already says how to resume it.
     "resume": ("If this run has stopped, continue it with:", "irmanet resume {run}"),
+    "sweep": ("If this sweep has stopped, continue all its jobs with:", "irmanet resume {sweep}"),
+    "tuning": ("If this tuning has stopped, continue all its trials with:", "irmanet resume {sweep}"),
     "train": ("Train anew, with other settings, by:", "irmanet train --like {folder} KEY=VALUE"),
     "retrain": ("This trial was pruned. Train it in full with:", "irmanet train --like {folder}"),
 }
@@ -48,6 +54,10 @@ def accepted_text(text: str, longest: int) -> str:
     return text.replace("\0", r"\x00").encode(errors="backslashreplace").decode()[:longest]
 
 
+def accepted(values: Mapping[str, str], longest: int) -> dict[str, str]:
+    return {accepted_name(name): accepted_text(value, longest) for name, value in values.items()}
+
+
 def run_name(state: RunState, folder: Path | None, output_root: Path) -> str:
     """Name a run by what was swept, or else by folder and model. The id replaces a withheld folder."""
     if state.sweep and state.swept:
@@ -59,16 +69,26 @@ def run_name(state: RunState, folder: Path | None, output_root: Path) -> str:
     return f"{place} {state.choices.get('model', '')}".strip()
 
 
-def described(
-    tags: Mapping[str, str],
-    run_id: str,
-    folder: str | None,
-    finished: bool,
-    error: str | None = None,
-    pruned: bool = False,
-) -> str:
+def model_name(run_name: str) -> str:
+    """Name a logged model after its run, without the characters that MLflow refuses there."""
+    return re.sub("[.%\"']", "_", re.sub("[/:]", "-", run_name)) or "model"
+
+
+def next_step(run: Run, with_folder: bool) -> str:
+    """Choose the command that a run's description gives. Without its folder, no sweep can be named."""
+    if run.is_over:
+        return "predict" if run.finished else "retrain"
+    if would_repeat(run.state.error):
+        return "train"
+    if Ranking.of_trial(run):
+        return "tuning"
+    home = run.path.parent
+    in_grid = run.state.sweep and (home / SWEEP_FILE).is_file() and not (home / TUNING_FILE).exists()
+    return "sweep" if in_grid and with_folder and _can_be_shown(str(run.path)) else "resume"
+
+
+def described(tags: Mapping[str, str], run_id: str, folder: str | None, step: str) -> str:
     """Describe where a run is and what to do next. Whatever a user has added to the description stays."""
-    step = "predict" if finished else "retrain" if pruned else "train" if would_repeat(error) else "resume"
     new = _description(run_id, folder, step)
     if not (present := tags.get(DESCRIPTION_TAG)):
         return new
@@ -79,12 +99,16 @@ def described(
     return present
 
 
+def _can_be_shown(folder: str) -> bool:
+    """A line break would end Markdown's code span, and a browser would show several spaces as one."""
+    return folder.isprintable() and "  " not in folder
+
+
 def _description(run_id: str, folder: str | None, step: str) -> str:
-    # A line break would end Markdown's code span, and a browser would show several spaces as one.
-    folder = folder if folder and folder.isprintable() and "  " not in folder else None
-    run = shlex.quote(folder or run_id)
+    folder = folder if folder and _can_be_shown(folder) else None
+    run, sweep = shlex.quote(folder or run_id), shlex.quote(str(Path(folder).parent) if folder else run_id)
     advice, template = _NEXT_STEPS[step]
-    command = template.format(run=run, folder=run if folder else "RUN")
+    command = template.format(run=run, sweep=sweep, folder=run if folder else "RUN")
     # MLflow folds away all but the first lines, so the command comes first.
     return f"{advice} {_as_code(command)}" + (f"\n\nIts folder: {_as_code(folder)}" if folder else "")
 

@@ -20,16 +20,17 @@ from irmanet.core.settings import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOC
 from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError, first_few, first_line
 from irmanet.runs.config import RunConfig
-from irmanet.runs.folder import Run, runs_in
+from irmanet.runs.folder import DAMAGE, Run, runs_in
 from irmanet.runs.layout import BATCH_PICTURE, File, RunState
-from irmanet.runs.listing import DAMAGE
 from irmanet.runs.mlflow import tags
 from irmanet.runs.mlflow.artifacts import Artifacts
 from irmanet.runs.mlflow.finding import remember
 from irmanet.runs.mlflow.mirror import recorded_run, runs_of
 from irmanet.runs.mlflow.privacy import Redaction
 from irmanet.runs.mlflow.store import artifact_root, is_file, open_store, server_uri
+from irmanet.runs.mlflow.winner import mark_best_trial
 from irmanet.runs.provenance import read_environment
+from irmanet.runs.ranking import Ranking
 from irmanet.training.curves import read_curves
 
 _SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
@@ -150,8 +151,10 @@ class Tracker:
             picture.stat().st_mtime_ns if (picture := self._folder.path / BATCH_PICTURE).exists() else None
         )
         if ended or state.published != state.status or drawn != self._picture_sent:
-            Artifacts(client, run, self._folder, self._config).send()
+            Artifacts(client, run, self._folder, self._config).send(state)
             self._picture_sent = drawn
+        if state.status == "FINISHED" and (ranking := Ranking.of_trial(self._folder)):
+            mark_best_trial(client, ranking, self._folder, run)
         if ended:
             # MLflow has no status for a pruned trial, and shows KILLED as it does a failure.
             status = "FINISHED" if state.status == "PRUNED" else state.status
@@ -176,8 +179,8 @@ class Tracker:
         # The store drops a duplicate point, since each point is sent with its recorded time.
         values = [(point.name, point.value, point.milliseconds, point.step) for point in points]
         values += [(name, value, state.ended or 0, 0) for name, value in self._folder.metrics().items()]
-        params = _accepted(self._params(state, with_names), tags.LONGEST_PARAM)
-        texts = _accepted(self._tags(state, run, with_names), tags.LONGEST_TAG)
+        params = tags.accepted(self._params(state, with_names), tags.LONGEST_PARAM)
+        texts = tags.accepted(self._tags(state, run, with_names), tags.LONGEST_TAG)
         for outdated in _CHANGING_TAGS & run.data.tags.keys() - texts.keys():
             client.delete_tag(run.info.run_id, outdated)
         batch: _Batch = {
@@ -219,16 +222,14 @@ class Tracker:
 
     def _tags(self, state: RunState, run: MlflowRun, with_names: bool) -> dict[str, str]:
         place = str(self._folder.path) if with_names else None
-        finished, pruned = state.status == "FINISHED", state.status == "PRUNED"
+        step = tags.next_step(self._folder, with_folder=with_names)
         environment = read_environment(self._folder)
         git = environment.get("git") or {}
         texts = {
-            tags.DESCRIPTION_TAG: tags.described(
-                run.data.tags, run.info.run_id, place, finished, state.error, pruned
-            ),
+            tags.DESCRIPTION_TAG: tags.described(run.data.tags, run.info.run_id, place, step),
             tags.FOLDER_TAG: place,
             tags.ID_TAG: state.id,  # A user can delete any tag.
-            "status": state.status if pruned else None,
+            "status": state.status if state.status == "PRUNED" else None,
             "sweep": state.sweep,
             "swept": " ".join(state.swept),
             "error": state.error and state.error[:2000],
@@ -244,11 +245,10 @@ class Tracker:
             MLFLOW_GIT_DIRTY: None if git.get("clean") is None else str(not git["clean"]).lower(),
             **{f"version.{name}": number for name, number in state.versions.items()},
         }
+        if ranking := Ranking.of_trial(self._folder):
+            texts[tags.METRIC_TAG] = tags.accepted_name(ranking.metric)
+            texts[tags.DIRECTION_TAG] = "minimize" if ranking.minimises else "maximize"
         return {key: value for key, value in texts.items() if value}
-
-
-def _accepted(values: dict[str, str], longest: int) -> dict[str, str]:
-    return {tags.accepted_name(name): tags.accepted_text(value, longest) for name, value in values.items()}
 
 
 def _is_refused(client: MlflowClient, run_id: str, batch: _Batch) -> bool:

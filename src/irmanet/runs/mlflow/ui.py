@@ -12,7 +12,7 @@ import socket
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -28,32 +28,34 @@ from starlette.routing import Route
 from irmanet.core.signals import stop_request
 from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError
-from irmanet.runs.listing import differences
+from irmanet.runs.listing import differences, varying
 from irmanet.runs.mlflow.mirror import experiment_batches
 from irmanet.runs.mlflow.store import configured_server, has_store, open_store
-from irmanet.runs.mlflow.tags import ID_TAG
+from irmanet.runs.mlflow.tags import BEST_TAG, DIRECTION_TAG, ID_TAG, METRIC_TAG
 
 _HOST, _ENTRY = "127.0.0.1", "/irmanet"
 _PAGE = Template("""<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>irmanet</title>
 <script>
-const {experiment, table, page} = $view;
+const {experiment, table, search, page} = $view;
 try {
   localStorage.setItem("mlflow.workflowType_v1", JSON.stringify("machine_learning"));
   // The assistant's panel would open over a third of the table.
   localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
   const state = `MLflowLocalStorage-1.1-ExperimentPage-["$${experiment}"]-ReactComponentState`;
   const given = `irmanet.table-$${experiment}`;
-  // Columns that the user has chosen stay, until the runs call for others.
-  if (localStorage.getItem(given) !== JSON.stringify(table)) {
-    localStorage.setItem(state, JSON.stringify({...JSON.parse(localStorage.getItem(state)), ...table}));
-    localStorage.setItem(given, JSON.stringify(table));
-  }
+  // Columns that the user has chosen stay, until the runs call for others. An old filter would hide runs.
+  const columns = localStorage.getItem(given) === JSON.stringify(table) ? {} : table;
+  const before = JSON.parse(localStorage.getItem(state));
+  localStorage.setItem(state, JSON.stringify({...before, ...columns, ...search}));
+  localStorage.setItem(given, JSON.stringify(table));
 } finally {
   location.replace(page);
 }
 </script>
 """)
+
+_Columns = dict[str, int]  # Each column's width in pixels.
 
 _SAVED_AS = "irmanet"
 _NOT_GENAI = "workflowType=machine_learning"
@@ -74,15 +76,31 @@ _FURTHER_RESULTS = (
 _PIXELS = 950  # What a window of 1280 leaves beside MLflow's side bar and check boxes.
 _SHORT_NAME_PIXELS, _NAME_PIXELS, _DATA_PIXELS = 130, 235, 150
 _CREATED_PIXELS = 50  # MLflow cannot hide this column. This much shows the status.
+_ARROW_PIXELS = 24  # In the heading that the table is sorted by.
 _MOST_SETTINGS, _NEWEST_RUNS = 12, 200
+_EVERY_RUN = {
+    "searchFilter": "",
+    "datasetsFilter": [],
+    "startTime": "ALL",
+    "lifecycleFilter": "Active",
+    "modelVersionFilter": "All Runs",
+    "orderByKey": "attributes.start_time",
+    "orderByAsc": False,
+}
 
 
 @dataclass(frozen=True)
 class View:
-    """The experiment with the newest run, and the state of its table as MLflow's UI stores it."""
+    """The experiment with the newest run, and the state of its table as MLflow's UI stores it.
+
+    Attributes:
+        table: The columns.
+        search: Which runs are shown, and in which order.
+    """
 
     experiment: str | None
     table: dict[str, Any]
+    search: dict[str, Any]
 
     @property
     def page(self) -> str:
@@ -122,7 +140,7 @@ def shared_page(uri: str) -> str:
         view = newest_view(client)
         if view.experiment is None:
             return view.page
-        saved = json.dumps(view.table)
+        saved = json.dumps(view.table | view.search)
         client.set_experiment_tag(view.experiment, f"mlflow.sharedViewState.{_SAVED_AS}", saved)
     return f"{view.page}&viewStateShareKey={_SAVED_AS}"
 
@@ -146,7 +164,7 @@ def _configured(uri: str) -> uvicorn.Config:
 
     def entry(_: Request) -> HTMLResponse:
         view = newest_view(client)
-        values = json.dumps({"experiment": view.experiment, "table": view.table, "page": view.page})
+        values = json.dumps(asdict(view) | {"page": view.page})
         page = _PAGE.substitute(view=values.replace("<", r"\u003c"))
         return HTMLResponse(page, headers={"Cache-Control": "no-store"})
 
@@ -169,16 +187,44 @@ def newest_view(client: MlflowClient) -> View:
     )
     runs = heapq.nlargest(_NEWEST_RUNS, found, key=lambda run: run.info.start_time or 0)
     if not runs:
-        return View(None, {})
-    experiment = runs[0].info.experiment_id
-    return View(experiment, _table([run for run in runs if run.info.experiment_id == experiment]))
+        return View(None, {}, {})
+    experiment, newest = runs[0].info.experiment_id, runs[0].data.tags
+    runs = [run for run in runs if run.info.experiment_id == experiment]
+    if METRIC_TAG not in newest:
+        return View(experiment, _table(runs, *_results(runs)), _EVERY_RUN)
+    # After a tuning, the table has no test metric, so that nobody chooses a trial by the test images.
+    metric, sweep = newest[METRIC_TAG], newest.get("sweep")
+    trials = [run for run in runs if run.data.tags.get("sweep") == sweep]
+    order = {"orderByKey": f"metrics.`{metric}`", "orderByAsc": newest.get(DIRECTION_TAG) == "minimize"}
+    search = _EVERY_RUN | order | {"searchFilter": _filter_for(sweep)}
+    return View(experiment, _table(trials, _ranking(metric), {}), search)
 
 
-def _table(runs: list[MlflowRun]) -> dict[str, Any]:
-    """Lay out the table: name, data and main results, and between them any other columns that fit."""
+def _filter_for(sweep: str | None) -> str:
+    """Select a sweep's runs. MLflow's filters have no escapes, so an odd name selects all runs."""
+    return f"tags.sweep = '{sweep}'" if sweep and {"'", "\\"}.isdisjoint(sweep) else ""
+
+
+def _metrics(*names: str) -> _Columns:
+    return {f"metrics.`{name}`": _pixels(name) for name in names}
+
+
+def _ranking(metric: str) -> _Columns:
+    return {f"tags.`{BEST_TAG}`": _pixels(BEST_TAG), f"metrics.`{metric}`": _pixels(metric) + _ARROW_PIXELS}
+
+
+def _results(runs: list[MlflowRun]) -> tuple[_Columns, _Columns]:
+    """Choose the main results, and further ones. Where trials are among the runs, their ranking is one."""
     logged = {name for run in runs for name in run.data.metrics}
-    main = [next((name for name in names if name in logged), names[0]) for names in _RESULTS]
-    results = {f"metrics.`{name}`": _pixels(name) for name in main}
+    main = _metrics(*(next((name for name in names if name in logged), names[0]) for names in _RESULTS))
+    ranked = [_ranking(run.data.tags[METRIC_TAG]) for run in runs if METRIC_TAG in run.data.tags]
+    further = next(iter(ranked), {}) | _metrics(*_FURTHER_RESULTS)
+    return main, {column: pixels for column, pixels in further.items() if column not in main}
+
+
+def _table(runs: list[MlflowRun], main: _Columns, further: _Columns) -> dict[str, Any]:
+    """Lay out the table: name, data and main results, and between them any other columns that fit."""
+    results = dict(main)
     first = {_NAME: _SHORT_NAME_PIXELS, _CREATED: _CREATED_PIXELS, _DATA: _DATA_PIXELS}
     later: dict[str, int] = {}
 
@@ -193,11 +239,12 @@ def _table(runs: list[MlflowRun]) -> dict[str, Any]:
 
     # A job's name only repeats what was swept, so it gives way to those columns.
     add_settings(runs[0].data.tags.get("swept", "").split())
+    # The last thing that the user changed. If no setting differs, that may be the data or the hardware.
+    add_settings(_differing(runs[:2]) or varying(run.data.params for run in runs[:2]))
     first[_NAME] += min(room(), _NAME_PIXELS - _SHORT_NAME_PIXELS)
     add_settings(_differing(runs))
-    for name in _FURTHER_RESULTS:
-        if name not in main:
-            (results if _pixels(name) <= room() else later)[f"metrics.`{name}`"] = _pixels(name)
+    for column, pixels in further.items():
+        (results if pixels <= room() else later)[column] = pixels
     first[_NAME] += room()
     widths = first | results | later
     return {
