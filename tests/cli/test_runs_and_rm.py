@@ -197,7 +197,7 @@ def test_the_mlflow_run_goes_with_the_last_copy_in_its_own_store(sweep, irmanet)
     shutil.copytree(FIRST, "outputs/kept")
     irmanet("rm", FIRST, "--yes")
     assert in_mlflow() == [2, 2]
-    assert len(list(Path("outputs/artifacts").rglob("weights.safetensors"))) == 2
+    assert len(list(Path("outputs/artifacts/models").rglob("weights.safetensors"))) == 2
     irmanet("rm", "outputs/kept", "--yes")
     assert in_mlflow() == [1, 1]
 

@@ -16,7 +16,7 @@ from tests.runs.comparison.synthetic import answers, codes, scores_of
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("pictures")]
 SCREENS = {
     "laptop": {"viewport": {"width": 1280, "height": 800}},
-    "phone": {"viewport": {"width": 375, "height": 740}, "has_touch": True},
+    "phone": {"viewport": {"width": 390, "height": 740}, "has_touch": True},
 }
 IRMA = Scheme(name="irma")
 
@@ -58,6 +58,23 @@ def sweep(tmp_path_factory, irmanet):
     return home
 
 
+def assert_no_unmarked_cut(page, fits):
+    """No row of a short class page is hidden, and a box that hides columns fades and says so."""
+    expect(page.locator(".hint")).to_have_count(page.locator(".pane").count())
+    for pane, hint in zip(page.locator(".pane").all(), page.locator(".hint").all(), strict=True):
+        assert pane.evaluate("pane => pane.scrollHeight <= pane.clientHeight")
+        is_cut = pane.evaluate("pane => pane.scrollWidth > pane.clientWidth + 1")
+        assert not (fits and is_cut)
+        expect(hint).to_have_text("Scroll inside the box for more columns →" if is_cut else "")
+        assert (pane.evaluate("pane => getComputedStyle(pane).maskImage") != "none") == is_cut
+
+
+def test_a_short_class_page_hides_nothing_without_saying_so(opened, tmp_path):
+    ClassPage(scores_of(answers(codes(20)), tmp_path), IRMA, Terms()).write(tmp_path / "page.html")
+    page = opened(tmp_path / "page.html")
+    assert_no_unmarked_cut(page, fits=page.viewport_size["width"] == 1280)
+
+
 def test_the_page_of_193_classes_sorts_and_keeps_its_names_in_sight(opened, tmp_path):
     labels = codes(193)
     pairs = [*answers(labels), *[(labels[150], labels[151])] * 11]
@@ -75,6 +92,7 @@ def test_the_page_of_193_classes_sorts_and_keeps_its_names_in_sight(opened, tmp_
 
     matrix = page.locator("#matrix")
     matrix.evaluate("matrix => matrix.scrollIntoView()")
+    expect(matrix.locator(".hint")).to_contain_text("rows ↓")
     cell = matrix.locator(".wrong", has_text="11")
     cell.tap() if page.evaluate("navigator.maxTouchPoints") else cell.hover()
     expect(matrix.locator("output")).to_have_text(f"{words[0]}: 11 of 20 taken for {words[1]}")
@@ -109,6 +127,10 @@ def test_a_report_needs_no_zooming_and_no_scrolling_sideways(opened, sweep):
         page.locator("img").evaluate_all("all => all.map(plot => plot.width >= plot.naturalWidth)")
         == [True] * 9
     )
+    expect(page.locator("tr", has_text="input=hog, scheme=irma")).to_contain_text(
+        "sweep/features=hog,scheme=irma"
+    )
+    expect(page.locator("td[data-column=best]").first).to_contain_text("input=")
     assert not page.locator(".scrolls").evaluate_all("all => all.some(t => t.scrollWidth > t.clientWidth)")
 
 

@@ -1,10 +1,12 @@
 import shutil
+import sys
 
 import pytest
 from mlflow import MlflowClient
 
 from irmanet.runs.folder import Run
 from irmanet.runs.mlflow.store import open_store
+from tests.harness import free_port, server
 
 
 @pytest.fixture
@@ -24,3 +26,17 @@ def new_run(work, trained):
         return run
 
     return make
+
+
+@pytest.fixture(scope="module")
+def mlflow_server(tmp_path_factory):
+    home, port = tmp_path_factory.mktemp("server"), free_port()
+    command = [sys.executable, "-m", "mlflow", "server", "--port", port, "--workers", 1]
+    command += [
+        "--backend-store-uri",
+        f"sqlite:///{home}/server.db",
+        "--artifacts-destination",
+        home / "files",
+    ]
+    with server(command, port, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false"):
+        yield home, port

@@ -1,7 +1,6 @@
 """What a real MLflow server on loopback is sent."""
 
 import shutil
-import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -21,25 +20,11 @@ from irmanet.launch.hydra.composing import compose_launch
 from irmanet.runs.folder import Run
 from irmanet.runs.mlflow.finding import find_run
 from irmanet.runs.mlflow.privacy import Redaction
-from tests.harness import AUTOENCODER, free_port, server, state_of
+from tests.harness import AUTOENCODER, state_of
 
 pytestmark = pytest.mark.slow
 NAME = "Mustermann"
 TABLE = (*AUTOENCODER[1:], "data=table", "data.skip_unreadable=true")
-
-
-@pytest.fixture(scope="module")
-def mlflow_server(tmp_path_factory):
-    home, port = tmp_path_factory.mktemp("server"), free_port()
-    command = [sys.executable, "-m", "mlflow", "server", "--port", port, "--workers", 1]
-    command += [
-        "--backend-store-uri",
-        f"sqlite:///{home}/server.db",
-        "--artifacts-destination",
-        home / "files",
-    ]
-    with server(command, port, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false"):
-        yield home, port
 
 
 def named_table(archive, folder):
@@ -103,7 +88,8 @@ def test_a_server_learns_no_name_unless_asked(mlflow_server, work, archive, pict
     assert files_with_the_name(home) == set()
     sent = next(home.rglob(run_id)) / "artifacts"
     assert yaml.safe_load((sent / "config.yaml").read_text())["data"]["file"] == "withheld"
-    assert len(list(home.rglob("weights.safetensors"))) == len(finished)
+    assert len(list(home.glob("files/*/models/*/artifacts/weights.safetensors"))) == len(finished)
+    assert (sent / "environment.json").exists()
     assert (sent / "pictures/unnamed/matches.png").exists()
     assert named_sheets
     assert named_sheets.isdisjoint(path.read_bytes() for path in home.rglob("*.png"))

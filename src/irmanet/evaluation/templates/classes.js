@@ -27,6 +27,15 @@ function explain(matrix, cell) {
     `${truth.textContent}: ${cell.textContent} of ${row.dataset.images} ${outcome}`;
 }
 
+// Many browsers hide their scroll bars, and a row or a digit that is cut off then leaves no trace.
+function showCuts(pane, hint) {
+  const [across, down] = [pane.scrollWidth - pane.clientWidth, pane.scrollHeight - pane.clientHeight];
+  pane.classList.toggle("cut-right", across - pane.scrollLeft > 1);
+  pane.classList.toggle("cut-below", down - pane.scrollTop > 1);
+  const more = [across > 1 && "columns →", down > 1 && "rows ↓"].filter(Boolean);
+  hint.textContent = more.length ? `Scroll inside the box for more ${more.join(" and ")}` : "";
+}
+
 for (const heading of document.querySelectorAll("thead th")) {
   heading.addEventListener("click", () => sortBy(heading));
 }
@@ -34,4 +43,12 @@ for (const matrix of document.querySelectorAll(".matrix")) {
   for (const kind of ["pointerover", "focusin"]) {
     matrix.addEventListener(kind, ({ target }) => target.matches(".row button") && explain(matrix, target));
   }
+}
+for (const pane of document.querySelectorAll(".pane")) {
+  const hint = Object.assign(document.createElement("p"), { className: "note hint" });
+  pane.after(hint);
+  const update = () => showCuts(pane, hint);
+  pane.addEventListener("scroll", update);
+  const sizes = new ResizeObserver(update);
+  for (const element of [pane, pane.firstElementChild]) sizes.observe(element);
 }

@@ -18,7 +18,7 @@ from irmanet.errors import first_few
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import Run
 from irmanet.runs.layout import File, RunState, uploads
-from irmanet.runs.mlflow.mirror import logged_models
+from irmanet.runs.mlflow.mirror import is_refused, logged_models
 from irmanet.runs.mlflow.privacy import Redaction
 from irmanet.runs.mlflow.store import is_file, local_path
 from irmanet.runs.mlflow.tags import ID_TAG, LONGEST_PARAM, accepted, accepted_name, model_name
@@ -107,7 +107,8 @@ class Artifacts:
             Metric(accepted_name(name), value, state.ended or 0, 0, model_id=model.model_id)
             for name, value in self._results().items()
         ]
-        self.client.log_batch(info.run_id, results)
+        # The tracker has reported any metric that a stricter server refuses.
+        is_refused(self.client, info.run_id, {"metrics": results})
         if model.status != "READY":
             if self._is_local(model.artifact_location):
                 duplicate(files, local_path(model.artifact_location))

@@ -1,4 +1,4 @@
-"""Finds what MLflow keeps of a run, through its public client, and removes it."""
+"""Finds, adds to and removes what MLflow keeps of a run, through its public client."""
 
 import filecmp
 from collections.abc import Callable, Iterator
@@ -22,6 +22,7 @@ from irmanet.runs.mlflow.store import artifact_path, has_store, is_file, local_p
 from irmanet.runs.mlflow.tags import FOLDER_TAG, ID_TAG
 
 _EXPERIMENTS_PER_SEARCH = 100  # Servers and databases limit how many one search may name.
+Batch = dict[str, list[Any]]  # Metrics, params and tags.
 
 
 def _all_pages(search: Callable[..., Any]) -> Iterator[Any]:
@@ -72,6 +73,17 @@ def logged_models(client: MlflowClient, run: MlflowRun, irmanet_id: str) -> list
             return None
         raise
     return [model for model in found if model.source_run_id == run.info.run_id]
+
+
+def is_refused(client: MlflowClient, run_id: str, batch: Batch) -> bool:
+    """Log a batch, and say whether MLflow refused it for its content."""
+    try:
+        client.log_batch(run_id, batch.get("metrics", ()), batch.get("params", ()), batch.get("tags", ()))
+    except MlflowException as error:
+        if error.error_code == "INVALID_PARAMETER_VALUE":
+            return True
+        raise
+    return False
 
 
 def _tagged_with(irmanet_id: str) -> str:

@@ -25,7 +25,7 @@ from irmanet.runs.layout import BATCH_PICTURE, File, RunState
 from irmanet.runs.mlflow import tags
 from irmanet.runs.mlflow.artifacts import Artifacts
 from irmanet.runs.mlflow.finding import remember
-from irmanet.runs.mlflow.mirror import recorded_run, runs_of
+from irmanet.runs.mlflow.mirror import Batch, is_refused, recorded_run, runs_of
 from irmanet.runs.mlflow.privacy import Redaction
 from irmanet.runs.mlflow.store import artifact_root, is_file, open_store, server_uri
 from irmanet.runs.mlflow.winner import mark_best_trial
@@ -37,7 +37,6 @@ _SECONDS_BETWEEN_UPDATES, _SECONDS_AFTER_OUTAGE = 10, 120
 _NOTHING_LOST = "All results are still in the run's folder."
 # A resumed run may no longer have these.
 _CHANGING_TAGS = {"error", "device.name", MLFLOW_GIT_COMMIT, MLFLOW_GIT_DIRTY}
-_Batch = dict[str, list[Any]]  # Metrics, params and tags.
 
 
 @dataclass(frozen=True)
@@ -183,7 +182,7 @@ class Tracker:
         texts = tags.accepted(self._tags(state, run, with_names), tags.LONGEST_TAG)
         for outdated in _CHANGING_TAGS & run.data.tags.keys() - texts.keys():
             client.delete_tag(run.info.run_id, outdated)
-        batch: _Batch = {
+        batch: Batch = {
             "metrics": [
                 Metric(tags.accepted_name(name), value, at, step) for name, value, at, step in values
             ],
@@ -193,16 +192,16 @@ class Tracker:
         self._log(client, run.info.run_id, batch)
         self._sent |= {(point.name, point.step) for point in points}
 
-    def _log(self, client: MlflowClient, run_id: str, batch: _Batch) -> None:
+    def _log(self, client: MlflowClient, run_id: str, batch: Batch) -> None:
         """Log a batch. If a stricter server refuses it, log each name separately so the rest arrives."""
-        if not _is_refused(client, run_id, batch):
+        if not is_refused(client, run_id, batch):
             return
         by_name = defaultdict(list)
         for kind, entries in batch.items():
             for entry in entries:
                 by_name[kind, entry.key].append(entry)
         refused = {
-            name for (kind, name), entries in by_name.items() if _is_refused(client, run_id, {kind: entries})
+            name for (kind, name), entries in by_name.items() if is_refused(client, run_id, {kind: entries})
         }
         if unreported := sorted(refused - self._refused):
             log(f"MLflow refuses {first_few(unreported)}. {_NOTHING_LOST}")
@@ -249,17 +248,6 @@ class Tracker:
             texts[tags.METRIC_TAG] = tags.accepted_name(ranking.metric)
             texts[tags.DIRECTION_TAG] = "minimize" if ranking.minimises else "maximize"
         return {key: value for key, value in texts.items() if value}
-
-
-def _is_refused(client: MlflowClient, run_id: str, batch: _Batch) -> bool:
-    """Log a batch, and say whether MLflow refused it for its content."""
-    try:
-        client.log_batch(run_id, batch.get("metrics", ()), batch.get("params", ()), batch.get("tags", ()))
-    except MlflowException as error:
-        if error.error_code == "INVALID_PARAMETER_VALUE":
-            return True
-        raise
-    return False
 
 
 def _root_cause(error: BaseException) -> str:
