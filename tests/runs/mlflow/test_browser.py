@@ -110,6 +110,7 @@ def test_the_link_opens_on_a_lasting_comparison_that_leads_to_curves_pictures_an
     page.goto(served[1])
     assert_at_a_glance(page, *columns)
     expect(page.get_by_role("link", name="scheme=")).to_have_count(4)
+    page.screenshot(path=served[0] / "sweep.png")
     page.reload()
     assert_at_a_glance(page, *columns)
     page.get_by_role("link", name="scheme=irma,input=padded").click()
@@ -127,7 +128,7 @@ def test_the_link_opens_on_a_lasting_comparison_that_leads_to_curves_pictures_an
     page.get_by_text("confusion.png").first.click()
     expect(page.locator("img[src^='blob:'], img[src^='data:image/png']").first).to_be_visible()
     page.get_by_role("tab", name="Overview").click()
-    page.locator("a[href*='/models/m-']").first.click()
+    page.locator("a[href*='/models/m-']:not([target])").first.click()
     page.get_by_role("button", name="Register model").click()
     page.get_by_role("dialog").get_by_role("combobox").click()
     page.get_by_text("Create New Model", exact=True).click()
@@ -197,6 +198,8 @@ def test_the_link_to_a_server_opens_on_the_winner(mlflow_server, work, browser, 
         with stopped_in(monkeypatch, "trial-002"):
             irmanet(*TUNING)
         page = next(windows := in_each_window(browser, irmanet("ui").out.strip()))
+        # Only our own server's entry page can keep the panel of MLflow's assistant from opening.
+        page.locator("[data-component-id='mlflow.assistant.chat_panel.close']").click()
         command = assert_shows_the_ranking(page, work / "lr", work / "server.png")
         windows.close()
         assert "4 of 4 trials finished" in irmanet(*command[1:]).out
