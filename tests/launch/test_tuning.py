@@ -141,6 +141,7 @@ def test_a_key_that_an_option_does_not_read_makes_no_further_trials(irmanet, hom
         '{"model": "forest", "model.trees": "9"}',
     ]
     assert "holds no other config" in ended.err
+    assert "which settings mattered: that takes 5 finished or pruned trials, and there are 3" in ended.out
 
 
 def test_resuming_refuses_changed_configs_and_a_strangers_tuning(irmanet, work, home, monkeypatch):

@@ -110,7 +110,6 @@ def test_the_link_opens_on_a_lasting_comparison_that_leads_to_curves_pictures_an
     page.goto(served[1])
     assert_at_a_glance(page, *columns)
     expect(page.get_by_role("link", name="scheme=")).to_have_count(4)
-    page.screenshot(path=served[0] / "sweep.png")
     page.reload()
     assert_at_a_glance(page, *columns)
     page.get_by_role("link", name="scheme=irma,input=padded").click()

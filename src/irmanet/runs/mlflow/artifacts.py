@@ -25,6 +25,8 @@ from irmanet.runs.mlflow.tags import ID_TAG, LONGEST_PARAM, accepted, accepted_n
 from irmanet.runs.ranking import Ranking
 
 _SECONDS_FOR_UPLOAD = 900
+# The Models tab shows a column for every metric, so a model gets only the main ones.
+_MODEL_METRICS = ("accuracy", "auroc", "f1", "irma_error_mean", "axis_error_mean")
 
 
 @dataclass(frozen=True)
@@ -124,7 +126,8 @@ class Artifacts:
         metrics = self.folder.metrics()
         if ranking := Ranking.of_trial(self.folder):
             return {name: value for name, value in metrics.items() if name == ranking.metric}
-        return {name: value for name, value in metrics.items() if name.startswith(("val/", "test/"))}
+        names = (f"{split}/{name}" for name in _MODEL_METRICS for split in ("val", "test"))
+        return {name: metrics[name] for name in names if name in metrics}
 
 
 @contextmanager
