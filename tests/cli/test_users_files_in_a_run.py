@@ -30,10 +30,15 @@ def finished(work, trained):
     return shutil.copytree(trained("autoencoder"), RUN)
 
 
+def as_released():
+    """Releases before the record wrote the same files, but for these two."""
+    for name in (".written.json", "environment.json"):
+        (RUN / name).unlink(missing_ok=True)
+
+
 @pytest.fixture
 def released(finished):
-    """Releases before the record wrote the same files, but for it."""
-    (RUN / ".written.json").unlink(missing_ok=True)
+    as_released()
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +156,7 @@ def test_a_released_copy_with_new_times_is_refused(released, irmanet):
 @pytest.mark.parametrize("has_record", [True, False])
 def test_files_put_there_before_a_resume_outlast_it_and_rm(failed, irmanet, has_record):
     if not has_record:
-        (RUN / ".written.json").unlink(missing_ok=True)
+        as_released()
     mine = {
         "folds.csv",
         "stages/notes.txt",
