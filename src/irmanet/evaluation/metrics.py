@@ -30,11 +30,6 @@ PREVALENCE = "prevalence"
 _MACRO = "macro_"
 
 
-def is_lower_better(name: str) -> bool:
-    """Whether a metric, such as ``val/mae``, measures mistakes."""
-    return "error" in name or name.endswith(("mae", "rmse"))
-
-
 def match_error(code: str, match: str | None) -> float:
     """Return the IRMA error between a query's code and its match's code; 1 if the match has no code."""
     return irma_error(code, match) if match else 1.0

@@ -176,7 +176,7 @@ def draw_bland_altman(
     """
     figure, name = Figure((11, 4.8), dpi=120), _short(name)
     left = figure.add_axes((0.07, 0.12, 0.35, 0.78), xlabel=f"True {name}", ylabel=f"Predicted {name}")
-    labels = {"xlabel": "Mean of true and predicted", "ylabel": "Predicted minus true"}
+    labels: dict[str, Any] = {"xlabel": "Mean of true and predicted", "ylabel": "Predicted minus true"}
     right = figure.add_axes((0.51, 0.12, 0.36, 0.78), **labels)
     differences, means = predictions - truths, (predictions + truths) / 2
     dots: dict[str, Any] = {"linestyle": "", "marker": "o", "markeredgewidth": 0}
@@ -202,7 +202,7 @@ def draw_bland_altman(
 def draw_range_test(test: "RangeTest", path: Path) -> None:
     """Draw the loss against the learning rate, and mark the chosen rate."""
     figure = Figure((6.4, 4.2), dpi=110)
-    labels = {"xlabel": "Learning rate", "ylabel": "Loss on a sample of training images"}
+    labels: dict[str, Any] = {"xlabel": "Learning rate", "ylabel": "Loss on a sample of training images"}
     panel = figure.add_axes((0.11, 0.12, 0.85, 0.78), xscale="log", **labels)
     panel.xaxis.set_major_formatter("{x:g}")
     panel.plot(test.rates, test.losses, "o-", color=INK, markersize=3)

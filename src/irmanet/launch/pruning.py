@@ -97,7 +97,8 @@ def _build(pruner: Mapping[str, Any]) -> BasePruner:
     if not (isinstance(share := pruner.get(_SHARE, 1), int | float) and 0 < share <= 1):
         raise IrmanetError(f"{_KEY}.{_SHARE}={share} is not a share above 0 and up to 1.")
     with quiet():
-        return instantiate.build({k: v for k, v in pruner.items() if k != _SHARE}, BasePruner, _KEY)
+        kind: type = BasePruner  # It is abstract.
+        return instantiate.build({k: v for k, v in pruner.items() if k != _SHARE}, kind, _KEY)
 
 
 def pruning_of(run: Run) -> Pruning | None:

@@ -13,7 +13,7 @@ from irmanet.core.settings import CIRCUMSTANCES, HARDWARE_KEYS, LOCATION_KEYS, R
 from irmanet.core.signals import stop_request
 from irmanet.core.terminal import log, print_table
 from irmanet.errors import IrmanetError, first_few
-from irmanet.evaluation.metrics import MACRO_MEANS, PRECISION_RANKS, annotation_metrics, is_lower_better
+from irmanet.evaluation.metrics import MACRO_MEANS, PRECISION_RANKS, annotation_metrics
 from irmanet.evaluation.ordered import GRADE_METRICS, NUMBER_METRICS
 from irmanet.irma.error import error_name
 from irmanet.irma.schemes import positive_class

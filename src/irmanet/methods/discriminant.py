@@ -23,7 +23,7 @@ from irmanet.methods.frozen_features import ImageFeatures, View
 from irmanet.methods.method import Fitted, Method, TrainingTask
 from irmanet.methods.network import BACKBONE_SEED, Network
 from irmanet.models.discriminant.adaptation import CHANGED, IMAGES, KEPT, MOST_CHANGED, Labelled, self_train
-from irmanet.models.discriminant.embedding import Summary, TwoWhitenings, WhitenedFeatures
+from irmanet.models.discriminant.embedding import Prototypes, Summary, TwoWhitenings, WhitenedFeatures
 from irmanet.models.discriminant.prototypes import (
     COSINE_TO_LOGIT,
     COSINE_TO_SET_LOGIT,
@@ -84,7 +84,7 @@ class _Fold:
         embed = WhitenedFeatures(
             backbone.arguments,
             len(features.prepare.layers),
-            [len(whitening.basis) for whitening in classifier.metric.children()],
+            [len(classifier.metric.whole.basis), len(classifier.metric.coarse.basis)],
             len(classifier.prototypes),
             upright.arguments if upright else None,
             features.padded,
@@ -112,17 +112,19 @@ class _Fold:
             flips = (mirror & np.isin(positions, task.mirrorable)).tolist()
             pairs = zip(positions, flips, strict=True)
             views = [self._views[at]._replace(mirror=flip, variant=variant) for at, flip in pairs]
-            return self.features.in_stages(self.runner, views, name)[np.isin(positions, train)]
+            return self.features.in_stages(self.runner, views, name)[
+                np.flatnonzero(np.isin(positions, train))
+            ]
 
         rows = [plain[train], embedded(task.mirrorable, True, 0, "mirror images")]
-        classes = [self._classes, twins[mirrored]]
+        classes = [self._classes, twins[np.flatnonzero(mirrored)]]
         for number in range(1, self.model.variants + 1):
             mirror = number % 2 == 0
             rows.append(embedded(known, mirror, number, f"variant {number}"))
             classes.append(twins.where(torch.from_numpy(mirror & mirrored), self._classes))
         return Labelled(torch.cat(rows), torch.cat(classes))
 
-    def _classifier(self, examples: Labelled) -> NearestPrototype:
+    def _classifier(self, examples: Labelled) -> Prototypes:
         """Fit both whitenings, and a prototype for each row of the head."""
         model, (features, classes), device = self.model, examples, self.runner.device
         summary = Summary.of(self.features.backbone)
@@ -135,9 +137,7 @@ class _Fold:
             TwoWhitenings(whole.metric, coarse.metric, summary, _TUNED["coarse_weight"]), both
         )
 
-    def _adapted(
-        self, classifier: NearestPrototype, examples: Labelled
-    ) -> tuple[NearestPrototype, dict[str, float]]:
+    def _adapted(self, classifier: Prototypes, examples: Labelled) -> tuple[Prototypes, dict[str, float]]:
         """Self-train on any unlabelled images. Return the classifier to keep, and metrics that say which."""
         task, features = self.task, self.features
         if not task.unlabelled:

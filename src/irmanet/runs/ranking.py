@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"(?:^|,)trial=(\d+)(?:,|$)")
 
 def is_minimised(metric: str, direction: str | None = None) -> bool:
     """Whether lower is better. A value that a user's code logs needs a ``direction``."""
-    return direction == "minimize" if direction else "error" in metric
+    return direction == "minimize" if direction else "error" in metric or metric.endswith(("mae", "rmse"))
 
 
 def _trial_number(run: Run) -> int | None:

@@ -328,6 +328,7 @@ class _Novelty(Novelty):
         self.length.fill_(len(members) ** 0.5)
         self.members, self.joint = nn.ModuleList(member.novelty for member in members), joint
         self._limits = [member.limits.most_novelty if member.limits else None for member in members]
+        self._novelties = [member.novelty for member in members]
         self._heads = [member.head for member in members]  # A list, since the ensemble's head saves them.
 
     def forward(self, embeddings: Tensor) -> Tensor:
@@ -336,7 +337,7 @@ class _Novelty(Novelty):
         return torch.stack(shares).mean(0) if shares else embeddings.new_zeros(len(embeddings))
 
     def agreement(self, embeddings: Tensor, probabilities: Tensor) -> Tensor:
-        parts = zip(self.members, self._heads, self.joint.split(embeddings), strict=True)
+        parts = zip(self._novelties, self._heads, self.joint.split(embeddings), strict=True)
         agreements = [
             novelty.agreement(part, head(part)) for novelty, head, part in parts if novelty.has_neighbours
         ]

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from irmanet.models.discriminant.prototypes import COSINE_TO_LOGIT, NearestPrototype
+from irmanet.models.discriminant.embedding import Prototypes
+from irmanet.models.discriminant.prototypes import COSINE_TO_LOGIT
 
 # Names of metrics.
 IMAGES, CHANGED, KEPT = "adaptation/images", "adaptation/changed", "adaptation/kept"
@@ -29,7 +30,7 @@ class Labelled(NamedTuple):
 class Adaptation(NamedTuple):
     """A self-trained classifier, and the share of the archive that it puts in another group than before."""
 
-    classifier: NearestPrototype
+    classifier: Prototypes
     changed: float
 
     @property
@@ -38,8 +39,8 @@ class Adaptation(NamedTuple):
 
 
 def self_train(
-    start: NearestPrototype,
-    fit: Callable[[Labelled], NearestPrototype],
+    start: Prototypes,
+    fit: Callable[[Labelled], Prototypes],
     examples: Labelled,
     archive: Tensor,
     classes: Tensor,
@@ -64,7 +65,7 @@ def self_train(
     return Adaptation(classifier, float((groups[answers] != groups[first]).float().mean()))
 
 
-def _answers(classifier: NearestPrototype, archive: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+def _answers(classifier: Prototypes, archive: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
     """Return each image's likeliest prototype within its likeliest group, and that group's probability."""
     probabilities = (COSINE_TO_LOGIT * classifier.cosines(archive)).double().softmax(1)
     confidences, likeliest = (probabilities @ F.one_hot(groups).double()).max(1)

@@ -66,6 +66,9 @@ class TwoWhitenings(nn.Module):
         return F.normalize(torch.cat([self.whole(features), coarse], dim=1))
 
 
+Prototypes = NearestPrototype[TwoWhitenings]
+
+
 class WhitenedFeatures(CorrectingEmbedder):
     """Maps inputs to embeddings of length one: the whitened features, and then the unwhitened ``Summary``.
 

@@ -1,6 +1,7 @@
 """The nearest-prototype classifier: a whitening of features, and a prototype for each class or label set."""
 
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ _MOST_SETS = 512
 # The number of images at which a set's mean weighs as much as the sum of its labels' vectors.
 _SET_NOISE_VARIANCE = 0.3
 _ROWS_AT_ONCE = 2048
+_Whitening = TypeVar("_Whitening", bound=nn.Module)
 
 
 class Whitening(nn.Module):
@@ -96,7 +98,7 @@ def _class_means(features: Tensor, classes: Tensor, rows: Tensor) -> Tensor:
     return sums / classes[rows].bincount(minlength=len(sums)).clamp(min=1)[:, None]
 
 
-class NearestPrototype(nn.Module):
+class NearestPrototype(nn.Module, Generic[_Whitening]):
     """Classifies features by their cosine similarity, after whitening, to a prototype of each class.
 
     Attributes:
@@ -106,7 +108,7 @@ class NearestPrototype(nn.Module):
 
     prototypes: Tensor
 
-    def __init__(self, whitening: nn.Module, prototypes: Tensor) -> None:
+    def __init__(self, whitening: _Whitening, prototypes: Tensor) -> None:
         super().__init__()
         self.metric = whitening
         self.register_buffer("prototypes", prototypes)
@@ -120,7 +122,7 @@ class NearestPrototype(nn.Module):
         to_prototypes: Callable[[Tensor], Tensor] = F.normalize,
         rows: tuple[Tensor, Tensor] | None = None,
         device: torch.device | None = None,
-    ) -> "NearestPrototype":
+    ) -> "NearestPrototype[Whitening]":
         """Fit the whitening and the prototypes.
 
         Args:

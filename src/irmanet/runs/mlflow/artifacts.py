@@ -26,7 +26,7 @@ from irmanet.runs.ranking import Ranking
 
 _SECONDS_FOR_UPLOAD = 900
 # The Models tab shows a column for every metric, so a model gets only the main ones.
-_MODEL_METRICS = ("accuracy", "auroc", "f1", "irma_error_mean", "axis_error_mean")
+_MODEL_METRICS = ("accuracy", "auroc", "f1", "kappa", "mae", "irma_error_mean", "axis_error_mean")
 
 
 @dataclass(frozen=True)
