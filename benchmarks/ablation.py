@@ -1,6 +1,6 @@
 """What each ingredient of `experiment=best` gives, as Markdown.
 
-Each run is scored on the IRMA images that its folds hold out, and on the other hospitals' tuning halves.
+Each run is scored on the IRMA images that three folds hold out, and on the other hospitals' tuning halves.
 """
 
 import argparse
@@ -30,7 +30,9 @@ GROUPS = {
 
 def scored(data, home, overrides):
     """Return each held-out image's error, and the table's other cells."""
-    run = trained(data, home, ",".join(overrides) or "best", "experiment=best", *overrides)
+    run = trained(
+        data, home, ",".join(("ablation", *overrides)), "experiment=best", "split.folds=3", *overrides
+    )
     rows = sorted(read_csv(run / "validation.csv"), key=lambda one: one["image_id"])
     errors = np.array([irma_error(one["truth"], one["prediction"]) for one in rows])
     model, away = Annotator.load(run), []

@@ -280,7 +280,7 @@ def summarise(tuning: Tuning, trials: Sequence[Trial]) -> TuningSummary:
 def _best(tuning: Tuning, best: Trial, command: str) -> TextTable:
     metrics, on_test = tuning.ranking.metrics_of(best.run), f"test/{tuning.metric.rpartition('/')[2]}"
     is_logged = stage_and_name(tuning.metric) is not None
-    on_test = "test/accuracy" if is_logged else on_test
+    on_test = ("test/accuracy" if "test/accuracy" in metrics else "test/mae") if is_logged else on_test
     values = {name: f"{metrics[name]:.4f}" for name in (tuning.metric, on_test) if name in metrics}
     return TextTable(
         "The best trial" if is_logged else "The best trial, chosen on validation",
