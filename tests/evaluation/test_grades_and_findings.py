@@ -1,5 +1,6 @@
 """The logic of grades, numbers, operating points and groups, on synthetic values."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from irmanet.core.files import read_csv, write_csv
 from irmanet.data.dataset import DataSet
 from irmanet.data.groups import group_truths, with_groups
 from irmanet.data.records import Record
+from irmanet.data.sources import TableSource
 from irmanet.data.splits import SplitSettings, make_splits
 from irmanet.errors import IrmanetError
 from irmanet.evaluation.intervals import share_interval
@@ -252,3 +254,19 @@ def test_an_image_without_a_group_is_refused():
         with_groups(records("ab", groups=["s", None]), "study")
     with pytest.raises(IrmanetError, match="no image has such a value"):
         with_groups(records("ab"), "stuyd")
+
+
+def test_a_group_of_two_patients_is_refused():
+    first_visits = records("ab", groups=["1", "1"])
+    images = [replace(image, patient=f"p{at}") for at, image in enumerate(first_visits)]
+    with pytest.raises(IrmanetError, match="i0 and i1 are in one group, but of two patients"):
+        with_groups(images, "visit")
+    cases = [replace(image, case=image.patient) for image in images]  # A patient may have several cases.
+    assert with_groups(cases, "subject") == cases
+
+
+def test_a_group_keeps_the_name_that_its_table_gives_it(tmp_path):
+    rows = [("a.png", "00AB1"), ("b.png", "ab1"), ("c.png", "007")]
+    write_csv(tmp_path / "labels.csv", ("image", "exam"), rows)
+    source = TableSource(name="table", file=tmp_path / "labels.csv", patient="none", group="exam")
+    assert [image.group for image in source.listed(with_images=False)] == ["00AB1", "00AB1", "007"]

@@ -1,7 +1,9 @@
 """data.unlabelled: self-training, its check, and what it may see. All data is synthetic."""
 
 import json
+import shutil
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -12,8 +14,8 @@ from irmanet import Annotator
 from irmanet.core.files import read_csv, write_csv
 from irmanet.data.dataset import read_source
 from irmanet.data.demo import draw_demo
-from irmanet.data.sources import TableSource
-from irmanet.data.splits import SplitSettings
+from irmanet.data.sources import FolderSource, TableSource
+from irmanet.data.splits import Split, SplitSettings
 from irmanet.data.unlabelled import read_unlabelled
 from irmanet.irma import Scheme
 from irmanet.models.discriminant.adaptation import Labelled, most_confident, self_train
@@ -86,6 +88,26 @@ def test_held_out_pictures_and_patients_are_never_adapted_on(demo_table, tmp_pat
     )
     usable = read_unlabelled(source, dataset, scheme, drawn, tmp_path / "cache", reduced=False)
     assert {record.path for record in usable} == set(theirs[2:4])
+
+
+@pytest.mark.parametrize("naming", [{"patient_pattern": r"(p\d)/"}, {"group": "folder"}])
+def test_a_test_images_patient_or_study_is_recognised_by_its_folder(
+    demo_table, tmp_path, monkeypatch, naming
+):
+    monkeypatch.setattr("irmanet.data.unlabelled._LEAST_IMAGES", 1)
+    names = ["a/p0/0.png", "b/p1/0.png", "a/p0/later.png", "b/p1/later.png"]
+    for name, image in zip(names, sorted(demo_table.parent.rglob("*.png")), strict=False):
+        (tmp_path / "all" / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(image, tmp_path / "all" / name)
+    write_csv(
+        archive := tmp_path / "archive.csv", ("image", "label"), [(f"all/{name}", "") for name in names[2:]]
+    )
+    settings = {"exclude": "*later*", "class_folders": True, "unlabelled": archive, **naming}
+    source = FolderSource(name="folder", root=tmp_path / "all", columns=("label",), **settings)
+    dataset, scheme = read_source(source, tmp_path / "cache"), Scheme(name="column", column="label")
+    split = Split(np.array([1]), np.empty(0, int), np.array([0]))
+    usable = read_unlabelled(source, dataset, scheme, [split], tmp_path / "cache", reduced=False)
+    assert [record.id for record in usable] == ["all/b/p1/later.png"]
 
 
 @pytest.mark.slow

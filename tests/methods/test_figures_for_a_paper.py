@@ -202,6 +202,39 @@ def test_a_server_gets_no_groups_name_unasked_and_rm_leaves_nothing(work, irmane
     assert not run.exists()
 
 
+def test_folds_with_other_bins_are_pooled_without_moving_their_numbers(work, irmanet, table):
+    data = ("data=table", f"data.file={table}", *RUNS["length-best"], "split.train_fraction=0.5")
+    irmanet("train", *data, "split.folds=3", "hydra.run.dir=run")
+    metrics = metrics_of(work / "run")
+    assert metrics["out_of_fold/mae"] < 1.25 * metrics["cv_mean/val/mae"]
+
+
+def test_a_number_is_shown_with_its_interval(work, irmanet, run_of, table):
+    run, image = run_of("length-best"), table.parent / "images/synthetic-0000-0.png"
+    (said,) = Annotator.load(run).predict([image])
+    irmanet("explain", run, image, "--out", "page.html")
+    for text in (
+        irmanet("predict", run, image).out,
+        irmanet("search", run, image).out,
+        (work / "page.html").read_text(),
+    ):
+        assert f"90%: {said.low:g} to {said.high:g}" in text
+
+
+def test_check_summarises_numbers_and_lists_grades_in_order(work, irmanet, table):
+    told = irmanet("check", table, *LENGTH).out
+    assert "median" in told
+    assert len(told.splitlines()) < 15
+    told = irmanet("check", table, *DENSITY).out
+    assert sorted(ORDER, key=told.index) == ORDER
+
+
+def test_models_with_an_operating_point_cannot_vote(work, irmanet, run_of):
+    twin = shutil.copytree(run_of("fracture") / "model", work / "twin")
+    told = irmanet("ensemble", run_of("fracture"), twin, "--combine", "vote", "--out", "no", expect=1).err
+    assert "scheme.threshold" in told
+
+
 def test_a_tuning_of_a_regression_seeks_the_least_error(work, irmanet, table):
     search = ("-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "model.shrinkage=interval(0.01,10)")
     data = ("data=table", f"data.file={table}", *RUNS["length-best"], "split.folds=1", "split.validation=0.3")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from irmanet.archive.reading import Reading, Request
+from irmanet.archive.reading import Reading, Request, interval_of
 from irmanet.core.pages import image_uri, write_page
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import AXES, InvalidCodeError, Terms, parse_code
@@ -50,6 +50,7 @@ def explain(request: Request, out: Path, name: str | None) -> int:
             classes=classes,
             legend=overlay(np.full((1, 201), 128, np.uint8), np.linspace(0, 1, 201)[None]),
             overlay=overlay,
+            interval_of=interval_of,
             source=lambda pixels: image_uri(_jpeg(pixels), "jpeg"),
             words=lambda label: terms.brief(label, annotator.scheme.axes),
             flags=FLAG_MEANINGS,

@@ -4,17 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from irmanet.archive.reading import Result
 from irmanet.core.terminal import log
-from irmanet.data.groups import study_of
+from irmanet.data.groups import Grouping, group_of
 from irmanet.data.readers.images import UnreadableImageError
 from irmanet.errors import first_few
 from irmanet.models.annotator import Annotator
 from irmanet.models.annotator.pooling import Pool
-
-Grouping = Literal["folder", "study"]
 
 
 def by_group(results: Iterable[Result], annotator: Annotator, grouping: Grouping) -> Iterator[Result]:
@@ -26,7 +23,7 @@ def by_group(results: Iterable[Result], annotator: Annotator, grouping: Grouping
             yield result
             continue
         path = result[0].image
-        if (name := str(path.parent) if grouping == "folder" else study_of(path)) is None:
+        if (name := group_of(path, grouping)) is None:
             alone.append(name := str(path))
         pools[name].add(result[1])
     if alone:

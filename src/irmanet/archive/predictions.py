@@ -10,12 +10,13 @@ from zipfile import ZipFile
 
 import numpy as np
 
-from irmanet.archive.grouping import Grouping, by_group
+from irmanet.archive.grouping import by_group
 from irmanet.archive.prediction_cache import Delegate, Needs, PredictionCache
-from irmanet.archive.reading import Reading, Request, Result
+from irmanet.archive.reading import Reading, Request, Result, interval_of
 from irmanet.core.files import replacing, unguarded, write_csv
 from irmanet.core.journal import discarded_when_done, journal_folder
 from irmanet.core.terminal import show
+from irmanet.data.groups import Grouping
 from irmanet.data.readers.images import UnreadableImageError
 from irmanet.irma import Scheme, Terms
 from irmanet.irma.error import Decoding
@@ -118,8 +119,9 @@ def report_predictions(
         return
     for result in (result for result in results if not isinstance(result, UnreadableImageError)):
         found, _ = result
-        doubt = f"{found.confidence:.3f}" if found.low is None else f"90%: {found.low:g} to {found.high:g}"
-        headline = f"{found.image}: {found.label} ({doubt}){f'  {found.flag.upper()}' if found.flag else ''}"
+        certainty = interval_of(found) or f"{found.confidence:.3f}"
+        flag = f"  {found.flag.upper()}" if found.flag else ""
+        headline = f"{found.image}: {found.label} ({certainty}){flag}"
         notes = [
             f"images: {found.images}" if grouped else None,
             terms.describe(found.label, scheme.axes),

@@ -25,6 +25,11 @@ T = TypeVar("T")
 Result = tuple[Prediction, Outputs] | UnreadableImageError
 
 
+def interval_of(prediction: Prediction) -> str | None:
+    """Return a regression's interval as it is displayed, or None for a class."""
+    return None if prediction.low is None else f"90%: {prediction.low:g} to {prediction.high:g}"
+
+
 class Request(NamedTuple):
     """A command's model and files.
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from irmanet.archive.reading import Reading, Request
+from irmanet.archive.reading import Reading, Request, interval_of
 from irmanet.core.files import write_csv
 from irmanet.core.terminal import log, show
 from irmanet.errors import IrmanetError
@@ -247,7 +247,7 @@ def _shown(query: Prediction, matches: Sequence[Match], scheme: Scheme, terms: T
 
     paths = [Path(match.entry.path) for match in matches]
     query_name, *names = distinct_endings([query.image.resolve(), *paths])
-    origin = f"predicted, {query.confidence:.0%}"
+    origin = f"predicted, {interval_of(query) or format(query.confidence, '.0%')}"
     shown = [
         Shown(
             query.image,

@@ -10,7 +10,13 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
 
     from irmanet.core.terminal import show
-    from irmanet.data.dataset import DataSet, print_inventory, print_label_counts, read_dataset
+    from irmanet.data.dataset import (
+        DataSet,
+        print_inventory,
+        print_label_counts,
+        print_number_summary,
+        read_dataset,
+    )
     from irmanet.data.image_store import identify
     from irmanet.data.label_checks import log_how_labels_were_read
     from irmanet.data.patient_clues import NO_PATIENTS, ask_about_patients
@@ -38,8 +44,10 @@ def run(parser: ArgumentParser, argv: list[str]) -> int:
     likely = scheme or (each_column[0] if len(columns) == 1 else None)
     if dataset.records:
         split = dataset.splits(SplitSettings(**packaged("split")), likely)[0]
-        if scheme:
-            print_label_counts(dataset.label_sets(scheme), split)
+        if scheme and scheme.is_regression:
+            print_number_summary(dataset.labels(scheme), scheme, split)
+        elif scheme:
+            print_label_counts(dataset.label_sets(scheme), scheme, split)
         else:
             print_inventory(dataset.records, split)
     unreadable, leaks = len(readable.left_out), len(dataset.left_out) - len(readable.left_out)

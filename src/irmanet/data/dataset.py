@@ -245,13 +245,28 @@ def _schemes(records: Sequence[Record]) -> Iterator[tuple[str, Scheme]]:
             yield _IRMA_COLUMNS.get(column, column), Scheme(name="column", column=column)
 
 
-def print_label_counts(labels: Sequence[LabelSet | None], split: Split) -> None:
+def print_number_summary(labels: Sequence[str | None], scheme: Scheme, split: Split) -> None:
+    """Print how many numbers each split has, and their range."""
+    rows = []
+    for name, part in zip(("train", "val", "test"), split.parts, strict=True):
+        numbers = scheme.places(label for at in part if (label := labels[at]))
+        summary = [f"{one:g}" for one in np.quantile(numbers, (0, 0.5, 1))] if len(numbers) else [""] * 3
+        rows.append([name, str(len(numbers)), *summary])
+    print_table(
+        ["split", "labelled images", "least", "median", "most"],
+        rows,
+        title="The numbers, under the default split",
+        note=f"{labels.count(None)} images are not labelled.",
+    )
+
+
+def print_label_counts(labels: Sequence[LabelSet | None], scheme: Scheme, split: Split) -> None:
     """Print how many images of each split have each label, and for how many the label is unknown."""
     parts = [[image for at in part if (image := labels[at])] for part in split.parts]
     positives = [Counter(label for image in part for label in image.positive) for part in parts]
     unknown = Counter(label for part in parts for image in part for label in image.unknown)
     rows = []
-    for label in sorted(set(unknown).union(*positives)):
+    for label in scheme.in_order(set(unknown).union(*positives)):
         counts = zip((found[label] for found in positives), map(len, parts), strict=True)
         rows.append([label, *(f"{n} ({n / (total or 1):.0%})" for n, total in counts), str(unknown[label])])
     print_table(

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from irmanet.core.spelling import column_name
 from irmanet.data.readers.dicom.files import header_labels
@@ -11,29 +12,34 @@ from irmanet.data.records import Record, columns_in
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma import LabelSet, Scheme
 
+Grouping = Literal["folder", "study"]
 
-def study_of(path: Path) -> str | None:
-    """Return a DICOM file's StudyInstanceUID, or None for another file."""
+
+def group_of(path: Path, grouping: Grouping) -> str | None:
+    """Return a file's folder, or its StudyInstanceUID. A file that is not DICOM has no study."""
+    if grouping == "folder":
+        return str(path.parent)
     return header_labels(path, {"study": "StudyInstanceUID"}).get("study")
 
 
 # What `data.group` means where no column has the name.
 _BUILT_IN: dict[str, Callable[[Record], str | None]] = {
     "patient": lambda record: record.patient,
-    "study": lambda record: record.study or study_of(record.path),
+    "study": lambda record: record.study or group_of(record.path, "study"),
     "folder": lambda record: (
-        Path(record.id).parent.as_posix() if "/" in record.id else str(record.path.parent)
+        Path(record.id).parent.as_posix() if "/" in record.id else group_of(record.path, "folder")
     ),
 }
 
 
 def with_groups(records: Sequence[Record], group: str | None) -> list[Record]:
-    """Give each record its group, unless its table has done so. Refuse an image without one."""
+    """Give each record its group, unless its table has done so. Every image needs one, of one patient."""
     if group is None:
         return list(records)
     if not any(record.group for record in records) and (find := _BUILT_IN.get(column_name(group))):
         records = [replace(record, group=find(record)) for record in records]
     if not (without := [record for record in records if not record.group]):
+        _require_one_patient_each(records, group)
         return list(records)
     if len(without) == len(records):
         raise IrmanetError(
@@ -44,6 +50,17 @@ def with_groups(records: Sequence[Record], group: str | None) -> list[Record]:
         f"data.group={group}: {len(without)} images are in no group, such as {without[0].id} "
         f"({without[0].place}). If an image stands alone, give it a group of its own."
     )
+
+
+def _require_one_patient_each(records: Sequence[Record], group: str) -> None:
+    """Refuse an id that patients share, as a study's number does if it starts from 1 for each patient."""
+    firsts: dict[str | None, Record] = {}
+    for record in (record for record in records if record.patient and not record.case):
+        if (first := firsts.setdefault(record.group, record)).patient != record.patient:
+            raise IrmanetError(
+                f"data.group={group}: {first.id} and {record.id} are in one group, but of two patients "
+                f"({record.place}). Give each group an id that no other patient has."
+            )
 
 
 def group_truths(

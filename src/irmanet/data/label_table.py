@@ -92,13 +92,15 @@ def read_label_table(
         _require_codes(file, cells, code_column)
         columns[CODE_COLUMN] = _LabelColumn(code_column, (), holds_codes=True)
     records, positions = [], {column: table.position(labels.name) for column, labels in columns.items()}
+    groups: dict[str, str] = {}  # Each group's first spelling, so that results can be joined to the table.
     for name, rows in images.items():
         path = Path(files[name]) if name in files else (root or file.parent) / name
         record = _record(name, path, rows, columns, split_column, patient_column)
         unlabelled = (column for column in columns if column not in record.labels)
         placeholders = {column: cell for column in unlabelled if (cell := rows[0].written[positions[column]])}
         if group and (column := column_name(group)) in table.columns and _filled(rows, column):
-            record = replace(record, group=_agreed(name, rows, column, _patient))
+            spelling = _filled(rows, column)[0][column]
+            record = replace(record, group=groups.setdefault(_agreed(name, rows, column, _patient), spelling))
         records.append(replace(record, placeholders=placeholders, guessed_encoding=table.guessed_encoding))
     if patient_column and names_cases(patient_column):
         records = [replace(record, case=record.patient) for record in records]

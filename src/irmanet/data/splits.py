@@ -193,20 +193,17 @@ def find_leaks(records: Sequence[Record]) -> list[LeftOut]:
     leaks = []
     for at, held_out in _leaking(records, links):
         record, twin = records[at], twins.get(at, {}).get(held_out.split)
-        same_patient = record.patient and record.patient == held_out.patient
-        same_group = record.group and record.group == held_out.group
-        shared = (
-            "picture"
-            if twin
-            else "patient"
-            if same_patient
-            else "group"
-            if same_group
-            else "picture or patient"
-        )
+        shared = "picture" if twin else _shared_by(record, held_out)
         reason = f"in {record.split}, but the same {shared} as {(twin or held_out).id} in {held_out.split}"
         leaks.append(LeftOut(record, reason, leaks=True, keeps_place=at not in in_place))
     return leaks
+
+
+def _shared_by(one: Record, other: Record) -> str:
+    """Name what relates two images that are no copies. They may be related only through a third image."""
+    if one.patient and one.patient == other.patient:
+        return "patient"
+    return "group" if one.group and one.group == other.group else "picture or patient"
 
 
 def _leaking(records: Sequence[Record], links: Iterable[Link]) -> Iterator[tuple[int, Record]]:

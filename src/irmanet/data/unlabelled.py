@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 from irmanet.core.files import exclusive
+from irmanet.core.spelling import column_name
 from irmanet.core.terminal import log
 from irmanet.data.copies import find_copies
 from irmanet.data.dataset import DataSet, read_images
+from irmanet.data.groups import Grouping, group_of
 from irmanet.data.image_store import ImageStore
 from irmanet.data.patients import NO_COLUMN, lack_patients, with_dicom_patients
 from irmanet.data.records import Record, by_name, spread
@@ -34,7 +37,7 @@ def list_unlabelled(source: Source) -> list[Record]:
         elif isinstance(source, TableSource):
             listed = source.model_copy(update={"file": path, "split": "none", "code_column": None}).listed()
         else:
-            listed = TableSource(name="table", file=path, split="none").listed()
+            listed = TableSource(name="table", file=path, split="none", patient_pattern=pattern).listed()
     except IrmanetError as error:
         raise IrmanetError(f"data.unlabelled: {error}") from error
     if len(listed) < _LEAST_IMAGES:
@@ -60,13 +63,14 @@ def read_unlabelled(
         records = with_dicom_patients(records, unless_all_alike=True)
     held_out = {at for split in splits for at in (*split.val.tolist(), *split.test.tolist())}
     labelled = {r.content for r in dataset.records if scheme.label(r.labels) is not None}
-    related = _related([*dataset.records, *records], len(dataset.records), held_out, by_headers)
+    group = column_name(getattr(source, "group", None) or "")
+    related = _related([*dataset.records, *records], len(dataset.records), held_out, by_headers, group)
     apart = [record for at, record in enumerate(records, len(dataset.records)) if at not in related]
     # A blank image has no hash, and nothing to learn from.
     usable = list({r.content: r for r in apart if r.perceptual_hash and r.content not in labelled}.values())
     log(
         f"data.unlabelled: {len(usable)} of {len(listed)} images can be adapted to. "
-        f"{len(records) - len(apart)} share a picture or a patient with a test or validation image."
+        f"{len(records) - len(apart)} share a picture, patient or group with a test or validation image."
     )
     known = {record.content for record in dataset.records}
     nameless = sum(not (record.patient or record.content in known) for record in usable)
@@ -81,14 +85,20 @@ def read_unlabelled(
     return usable
 
 
-def _related(images: Sequence[Record], known: int, held_out: set[int], by_headers: bool) -> set[int]:
-    """The positions of the images that share a picture or a patient with a held-out image.
+def _related(
+    images: Sequence[Record], known: int, held_out: set[int], by_headers: bool, group: str
+) -> set[int]:
+    """The positions of the images that share a picture, a patient or a group with a held-out image.
 
     Args:
         images: The data set's ``known`` records, and then the unlabelled ones.
         by_headers: Whether to compare DICOM headers too, whose ids may differ from a table's.
+        group: The value of ``data.group``.
     """
     links = find_copies([image.signature for image in images], known)
     namings = [images, with_dicom_patients(images, unless_all_alike=True)] if by_headers else [images]
-    groups = (group for named in namings for group in linked_groups(named, links))
-    return {at for group in groups if not held_out.isdisjoint(group) for at in group}
+    for grouping in get_args(Grouping):
+        if grouping == group:  # No table need list the unlabelled images, so their files name the groups.
+            namings.append([replace(one, group=group_of(one.path.resolve(), grouping)) for one in images])
+    linked = (positions for named in namings for positions in linked_groups(named, links))
+    return {at for positions in linked if not held_out.isdisjoint(positions) for at in positions}

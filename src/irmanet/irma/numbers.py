@@ -44,3 +44,8 @@ def nearest(centres: np.ndarray, numbers: Sequence[float] | np.ndarray) -> np.nd
     """Return the position of each number's nearest centre. The centres may be in any order."""
     order = centres.argsort()
     return order[np.searchsorted((centres[order][:-1] + centres[order][1:]) / 2, numbers)]
+
+
+def rebinning(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    """``(old, new)``: each old bin's shares for the two sorted new centres around it, which keep its mean."""
+    return np.column_stack([np.interp(old, new, one_hot) for one_hot in np.eye(len(new))])

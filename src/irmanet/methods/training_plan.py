@@ -19,6 +19,7 @@ from irmanet.evaluation.metrics import as_macro_means, require_positive_class
 from irmanet.evaluation.out_of_fold import out_of_fold
 from irmanet.irma import Scheme
 from irmanet.irma.error import Decoding
+from irmanet.irma.numbers import rebinning
 from irmanet.irma.schemes import positive_class
 from irmanet.methods.method import Fitted, Method, TrainingTask
 from irmanet.models.annotator import Annotator
@@ -193,6 +194,9 @@ class TrainingPlan:
 
     def _widened(self, split: Split, fold: HeldOut, classes: list[str]) -> HeldOut:
         """Give a fold's outputs a probability for each of ``classes``: 0 if it was not trained on one."""
+        if self.scheme.is_regression:  # With split.train_fraction, each fold has other bins.
+            shares = rebinning(self.scheme.places(self.classes(split)), self.scheme.places(classes))
+            return fold._replace(probabilities=fold.probabilities @ torch.from_numpy(shares).float())
         probabilities = torch.zeros(len(fold.positions), len(classes))
         known = class_numbers(self.classes(split), classes, hidden=_NO_IMAGES)
         probabilities[:, known.tolist()] = fold.probabilities

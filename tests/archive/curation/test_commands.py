@@ -75,6 +75,13 @@ def test_an_audit_finds_each_kind_and_changes_no_file(irmanet, archive, images, 
     assert contents(work / "audit") == first
 
 
+def test_an_audit_takes_no_number_for_a_class(irmanet, archive, work):
+    filled(archive, lambda at, row: at + 0.5)
+    irmanet("audit", archive, "scheme=regression", "scheme.column=label", "--out", "audit")
+    assert not [row for row in read_csv(work / "audit/findings.csv") if row["kind"] == "label"]
+    assert "The labels are numbers" in (work / "audit/audit.html").read_text()
+
+
 def test_small_and_unlabelled_archives_get_a_result_or_a_clear_message(irmanet, images, work):
     (work / "few").mkdir()
     assert "holds no images" in irmanet("audit", "few", "--out", "audit", expect=1).err

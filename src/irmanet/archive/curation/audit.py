@@ -114,6 +114,8 @@ def audit(archive: Archive, scheme: Scheme | None) -> Audit:
         judged = [at for at, label in enumerate(labels) if label is not None and at not in blanks]
         if not scheme or not judged:
             unchecked["label"] = "No image has a label. To name a column, add scheme.column=NAME."
+        elif scheme.is_regression:
+            unchecked["label"] = "The labels are numbers, and this check compares classes."
         elif len({labels[at] for at in judged}) < 2:
             unchecked["label"] = "All labelled images have the same label, so no other label can be likelier."
         else:

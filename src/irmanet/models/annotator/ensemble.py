@@ -91,6 +91,11 @@ class Ensemble:
             )
         if scheme.is_regression and combine == "vote":
             raise IrmanetError("Numbers cannot be voted on. Combine them by their mean.")
+        if scheme.threshold and not scheme.is_multilabel and combine == "vote":
+            raise IrmanetError(
+                "A vote goes by each model's likelier class, and would ignore scheme.threshold. "
+                "Combine these models by their mean."
+            )
         self.ranking = members[0].ranking.model_copy(update={"distance": "cosine"})
         self.scheme, self.classes = scheme, classes
         self.resolutions = tuple(sorted({one for member in members for one in member.resolutions}))
