@@ -97,7 +97,7 @@ def test_a_fold_that_was_stored_with_macro_means_is_scored_again_on_resuming(hom
     fold = TrainingPlan._fold
     with monkeypatch.context() as without_findings:
         without_findings.setattr(TrainingPlan, "_fold", stopping)
-        for module in ("evaluation.scores", "methods.training_plan"):
+        for module in ("models.annotator.annotator", "methods.training_plan"):
             without_findings.setattr(f"irmanet.{module}.positive_class", lambda *_: None)
         irmanet("train", *TASK, *NAMED, "hydra.run.dir=stopped", expect=1)
     irmanet("resume", "stopped")

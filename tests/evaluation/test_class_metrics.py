@@ -10,11 +10,11 @@ from sklearn import metrics as sk
 
 from irmanet.core.files import read_csv
 from irmanet.data.records import Record
-from irmanet.evaluation.answers import Probabilities
+from irmanet.evaluation.answers import Probabilities, label_set
 from irmanet.evaluation.metrics import MACRO_MEANS
 from irmanet.evaluation.reporting import EvaluationReport
-from irmanet.evaluation.scores import RetrievalScorer
-from irmanet.irma import Scheme, Terms
+from irmanet.evaluation.retrieval import RetrievalScorer
+from irmanet.irma import LabelSet, Scheme, Terms
 from irmanet.models.annotator import Outputs
 from irmanet.models.retrieval import NO_CLASS, Entry, Index, Ranking
 from irmanet.runs.layout import uploads
@@ -131,7 +131,9 @@ def test_a_multilabel_match_is_right_if_it_shares_a_label_or_both_have_none(trut
         "",
     )
     scheme, query = Scheme(name="multilabel", columns=list("abc")), Record("query", "", Path(), {})
-    scorer = RetrievalScorer(index, scheme, [query], [truth], [frozenset(unknown)])
+    scorer = RetrievalScorer(
+        index, scheme, list("abc"), [query], [LabelSet(label_set(scheme, truth), frozenset(unknown))]
+    )
     scorer.search(Outputs(embeddings[:1], torch.ones(1, 3), torch.zeros(1)))
     assert "".join(str(int(match)) for match in scorer.right[0]) == right
     assert scorer.metrics()["accuracy"] == int(right[0])

@@ -31,7 +31,7 @@ def test_a_server_gets_pictures_and_names_only_as_allowed(tmp_path):
     EvaluationReport(scores_of(answers(codes(8)), tmp_path), IRMA, Terms()).write(run)
 
     def sent(names, pictures):
-        paths = [run / name for name in uploads(names, pictures)]
+        paths = [path for name in uploads(names, pictures) if (path := run / name).exists()]
         pages = [page for path in paths for page in (path, *path.rglob("*")) if page.suffix == ".html"]
         assert run / "classes.html" in pages
         text = "".join(page.read_text("utf-8") for page in pages)

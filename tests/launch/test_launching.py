@@ -27,7 +27,7 @@ def test_a_finished_run_holds_what_the_docs_say_and_no_more(trained):
         *("model/annotator.json", "model/weights.safetensors", "model/MLmodel", "index/index.safetensors"),
         *("metrics.json", "predictions.csv", "matches.csv", "classes.csv", "confusion.png"),
         *("validation.csv", "reliability.png", "splits.csv", "index/seen.json", "hydra.json"),
-        *("probabilities.csv", "roc_pr.png", "index/seen.bin"),
+        *("probabilities.csv", "roc_pr.png", "index/seen.bin", "environment.json"),
         *("pictures/batch.png", "pictures/matches.png", "pictures/mistakes.png"),
         *("pictures/unnamed/matches.png", "pictures/unnamed/mistakes.png"),
         *("classes.html", "pictures/classes.html", "pictures/unnamed/classes.html"),

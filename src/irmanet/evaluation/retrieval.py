@@ -12,7 +12,7 @@ from irmanet.evaluation.metrics import PRECISION_RANKS, match_error, ranking_met
 from irmanet.irma import LabelSet, Scheme
 from irmanet.irma.error import image_error
 from irmanet.irma.numbers import nearest
-from irmanet.models.annotator import Annotator, Outputs
+from irmanet.models.annotator import Outputs
 from irmanet.models.retrieval import Entry, Index
 
 _QUERIES_AT_ONCE, _DISTANCES_AT_ONCE = 128, 2**22
@@ -29,11 +29,12 @@ class RetrievalScorer:
     def __init__(
         self,
         index: Index,
-        annotator: Annotator,
+        scheme: Scheme,
+        classes: Sequence[str],
         records: Sequence[Record],
         labels: Sequence[LabelSet | None],
     ) -> None:
-        self._index, self._scheme = index, (scheme := annotator.scheme)
+        self._index, self._scheme = index, scheme
         truths = [truth and truth.joined for truth in labels]
         unknown = [truth.unknown if truth else frozenset() for truth in labels]
         self._by_code = any(record.code for record in records) and any(entry.code for entry in index.entries)
@@ -42,7 +43,9 @@ class RetrievalScorer:
         if scheme.is_multilabel and not self._by_code:
             self._relevant = _sharing_a_label(scheme, self.sought, unknown, self._held)
         elif scheme.is_regression and not self._by_code:
-            self._relevant = _having_the_label(*(_bins(annotator, one) for one in (self.sought, self._held)))
+            self._relevant = _having_the_label(
+                *(_bins(scheme, classes, one) for one in (self.sought, self._held))
+            )
         else:
             self._relevant = _having_the_label(self.sought, self._held)
         self._known = np.array([label is not None for label in self.sought])
@@ -99,9 +102,8 @@ class RetrievalScorer:
             yield queries, order, ranking_metrics(self._relevant(queries, order))
 
 
-def _bins(annotator: Annotator, numbers: Labels) -> Labels:
+def _bins(scheme: Scheme, classes: Sequence[str], numbers: Labels) -> Labels:
     """Return each number's nearest bin, since a match with the very same number is too much to ask."""
-    scheme, classes = annotator.scheme, annotator.classes
     bins = nearest(scheme.places(classes), scheme.places(number or "" for number in numbers))
     return [number and classes[at] for number, at in zip(numbers, bins, strict=True)]
 

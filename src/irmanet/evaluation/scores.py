@@ -204,7 +204,9 @@ class Scorer:
         self._positive, scheme = positive or annotator.positive, annotator.scheme
         self._truths = [scheme.label_set(record.labels) for record in records] if truths is None else truths
         self._group_truths = group_truths(records, self._truths, scheme, self._positive) if by_class else {}
-        self._retrieval = RetrievalScorer(index, annotator, records, self._truths) if index else None
+        self._retrieval = (
+            RetrievalScorer(index, scheme, annotator.classes, records, self._truths) if index else None
+        )
         self._probabilities = Probabilities(annotator.classes) if by_class else None
         self._images: list[ScoredImage] = []
         self._groups: dict[str, tuple[Record, Annotator, Pool]] = {}
