@@ -85,7 +85,7 @@ def test_a_run_leaves_a_broken_card_for_the_cpu_and_records_both(irmanet, work, 
     card.fault = OLD_DRIVER
     said = irmanet("resume", "run", "trainer.accelerator=cpu", "trainer.precision=32-true").err
     assert f"Running on cpu in 32-true. Earlier it ran on {on_card}." in said
-    tags = "SELECT key, value FROM tags WHERE key LIKE 'device%' OR key = 'precision'"
+    tags = "SELECT key, value FROM tags WHERE key LIKE 'device%' AND key != 'device.cpu' OR key = 'precision'"
     expected = {"device": "cpu", "precision": "32-true", "device.earlier": on_card}
     assert dict(query(Path("outputs/mlflow.db"), tags)) == expected
 

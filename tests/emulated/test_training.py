@@ -68,7 +68,8 @@ def test_no_step_of_another_recipe_waits(work, irmanet, changes):
 
 
 @pytest.mark.parametrize(
-    ("settings", "stages"), [(SHORT, {"head", "finetune"}), (METHODS["discriminant"][:-1], set())]
+    ("settings", "stages"),
+    [(SHORT, {"head", "finetune"}), ([one for one in METHODS["discriminant"] if "decode" not in one], set())],
 )
 def test_several_labels_are_learnt_and_predicted_on_the_card(work, irmanet, archive, settings, stages):
     rows = [(row["image"], at % 2, ("", 0, 1, 1)[at % 4]) for at, row in enumerate(read_csv(archive))]
