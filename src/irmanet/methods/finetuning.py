@@ -222,7 +222,7 @@ class FineTuning(Method):
             if recipe.lora_rank and not frozen:
                 task.seed_weights("lora")
                 add_lora(backbone, recipe.lora_rank, "recipe.lora_rank")
-            if task.scheme.is_regression and not frozen and self.model.is_trained:
+            if task.scheme.is_ordered and not frozen and self.model.is_trained:
                 fix_statistics(backbone, head)
             # The head alone can train on the frozen backbone's features, which are computed once.
             on_images = not (frozen and recipe.head.cached)

@@ -63,14 +63,10 @@ _NAME, _DATA = "attributes.`Run Name`", "attributes.`Dataset`"
 _CREATED, _DURATION = "runDateAndNestInfo", "duration"
 # From each tuple, the first metric that any run has. MLflow shows a column once a run has a value for it.
 _RESULTS = (
-    ("test/kappa", "test/accuracy", "test/f1", "test/r2", "out_of_fold/accuracy"),
+    ("test/accuracy", "test/f1", "test/r2", "out_of_fold/accuracy", "out_of_fold/r2"),
     (
-        "test/irma_error_mean",
-        "test/axis_error_mean",
-        "test/mae",
-        "test/auroc",
-        "out_of_fold/mae",
-        "out_of_fold/auroc",
+        *("test/irma_error_mean", "test/axis_error_mean", "test/kappa", "test/mae", "test/auroc"),
+        *("out_of_fold/kappa", "out_of_fold/mae", "out_of_fold/auroc"),
     ),
 )
 _FURTHER_RESULTS = (
