@@ -195,3 +195,16 @@ def pictures():
 def archive(work, demo_table):
     """The demo data as a user's own table, to be changed."""
     return shutil.copytree(demo_table.parent, work / "archive") / "labels.csv"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium, for one file's tests: while Playwright runs, no other event loop can start in this thread."""
+    from playwright.sync_api import expect, sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if program is None:
+        pytest.skip("needs Chromium on PATH")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])

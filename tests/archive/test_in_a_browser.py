@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from irmanet import Annotator
 from irmanet.archive.curation.findings import KINDS, Audit, Finding
@@ -41,15 +41,6 @@ def _tiny_backbone():
         mock.patch("irmanet.archive.curation.audit._MOST_ALTERED", 24),
     ):
         yield
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if program is None:
-        pytest.skip("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
 
 
 @pytest.fixture(params=SCREENS)

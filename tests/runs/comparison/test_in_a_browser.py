@@ -1,12 +1,11 @@
 """Our pages at a laptop's size and a phone's. Screenshots are left in pytest's temporary folder."""
 
-import shutil
 import subprocess
 from contextlib import chdir
 from urllib.parse import urljoin
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from irmanet.evaluation.class_page import ClassPage
 from irmanet.irma import Scheme, Terms
@@ -19,15 +18,6 @@ SCREENS = {
     "phone": {"viewport": {"width": 390, "height": 740}, "has_touch": True},
 }
 IRMA = Scheme(name="irma")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if program is None:
-        pytest.skip("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
 
 
 @pytest.fixture(params=SCREENS)

@@ -4,7 +4,6 @@ Screenshots are left in pytest's temporary folder.
 """
 
 import re
-import shutil
 import subprocess
 from contextlib import chdir, contextmanager
 from urllib.error import HTTPError
@@ -12,7 +11,7 @@ from urllib.request import Request, urlopen
 
 import pytest
 from mlflow.pyfunc import load_model
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from irmanet.core.signals import Interrupted
 from irmanet.launch import job
@@ -40,16 +39,6 @@ def served(tmp_path_factory):
             assert ui.wait(30) == 143
         finally:
             kill_tree(ui.pid)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if program is None:
-        pytest.skip("needs Chromium on PATH")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
 
 
 @pytest.fixture
