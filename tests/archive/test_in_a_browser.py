@@ -208,7 +208,8 @@ def test_two_rounds_are_labelled_in_the_browser_and_the_saved_table_trains(opene
 
 
 def test_a_reload_keeps_what_was_typed_and_the_table_keeps_its_other_columns(opened, irmanet, images, work):
-    write_csv(work / "old.csv", ("Patient", "image", "label", "Note"), [("7", images[0], "hand", '=a,\n"b"')])
+    header = ("Patient", "image", "label", "Note", "Edema", "Sum")
+    write_csv(work / "old.csv", header, [("7", images[0], "hand", '=a,\n"b"', "-1", "-1+2")])
     line = ("suggest", "disk", "--labels", "old.csv", "--count", 2, "--out", "new.csv")
     irmanet(*line)
     page, asked = opened("new.html"), []
@@ -223,6 +224,7 @@ def test_a_reload_keeps_what_was_typed_and_the_table_keeps_its_other_columns(ope
         page.get_by_role("button", name="Save the table").click()
     rows = [(row["Patient"], row["label"], row["Note"]) for row in read_csv(download.value.path())]
     assert rows == [("7", "hand", '=a,\n"b"'), ("", "", ""), ("8", "knee", "")]
+    assert ',"-1","\'-1+2"' in download.value.path().read_text()  # A number stays a number.
 
     irmanet(*line, "--count", 3)  # Other images must not get these labels.
     page.reload()

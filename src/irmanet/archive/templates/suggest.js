@@ -10,7 +10,8 @@ let saved = typed();
 
 // As irmanet writes a cell: an apostrophe keeps a spreadsheet from running it as a formula.
 function cell(text) {
-  const guarded = /^'*[=+\-@\t\r]/.test(text) ? `'${text}` : text;
+  const isNumber = /^-(0\.\d*[1-9]|[1-9]\d{0,14}(\.\d*[1-9])?)$/.test(text);
+  const guarded = !isNumber && /^'*[=+\-@\t\r]/.test(text) ? `'${text}` : text;
   return `"${guarded.replaceAll('"', '""')}"`;
 }
 
