@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 from pyarrow import parquet
 
+from irmanet.archive.curation.worklist import Worklist
 from irmanet.core.files import read_csv
 from irmanet.data.sources import TableSource
 from irmanet.errors import IrmanetError
@@ -160,6 +161,14 @@ def test_json_and_parquet_are_tables(tmp_path, name):
         listed(tmp_path / name, None, "data.image=file")
 
 
+@pytest.mark.parametrize("orient", ["columns", "index"])
+def test_json_that_pandas_saved_by_column_or_by_index_is_refused_with_the_way_out(tmp_path, orient):
+    touch(tmp_path, *FRAME["image"])
+    FRAME.to_json(tmp_path / "t.json", orient=orient)
+    with pytest.raises(IrmanetError, match='orient="records"'):
+        listed(tmp_path / "t.json", None)
+
+
 def test_hugging_faces_classes_get_their_names_and_its_embedded_images_are_named(tmp_path):
     def save(content):
         label = {"_type": "ClassLabel", "names": ["hand", "knee"]}
@@ -249,6 +258,12 @@ def test_two_uploads_of_one_name_are_one_image_or_refused(tmp_path):
         listed(tmp_path / "t.csv", text)
 
 
+def test_suggest_keeps_both_uploads_of_one_image(tmp_path):
+    touch(tmp_path, "a/1.png")
+    (tmp_path / "t.csv").write_text("image,label\nupload/00000000-1.png,hand\nupload/ffffffff-1.png,hand\n")
+    assert Worklist.read(tmp_path / "t.csv", tmp_path).cells([], tmp_path) == [["a/1.png", "hand"]] * 2
+
+
 SPLIT = "image,y,Set Id\nimg/01.png,0,train\nimg/my 2.png,1,Test\nimg/3.png,1,test\n"
 
 
@@ -298,6 +313,25 @@ def test_a_list_that_does_not_fit_is_refused_or_counted(table, capsys):
     table.write_text(SPLIT + "old/3.png,0,train\n")
     with pytest.raises(IrmanetError, match=r"line 1 could be img/3.png or old/3.png"):
         splits("3.png\n")
+
+
+def test_a_file_that_says_each_images_split_is_followed(table):
+    def splits(text):
+        (table.parent / "split.csv").write_text(text)
+        return [record.split for record in listed(table, None, "data.split=split.csv")]
+
+    assert splits("file,set\n01.png,Training\n3.png,test\n") == ["train", "train", "test"]
+    assert splits("val,01.png\ntest,my 2.png\ntrain,3.png\n") == ["val", "test", "train"]
+    with pytest.raises(IrmanetError, match=r"line 2: .*3.png is in train in line 1 too"):
+        splits("3.png,train\n3.png,test\n")
+    with pytest.raises(IrmanetError, match="line 2: the split 'excluded' is none of"):
+        splits("01.png,train\nmy 2.png,excluded\n3.png,test\n")
+
+
+def test_the_list_of_training_images_is_not_taken_for_the_test_images(table):
+    (table.parent / "train_val_list.txt").write_text("01.png\n")
+    with pytest.raises(IrmanetError, match="named like a list of training images"):
+        listed(table, None, "data.split=train_val_list.txt")
 
 
 def test_a_list_may_name_studies(tmp_path):

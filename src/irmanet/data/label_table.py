@@ -20,9 +20,9 @@ from irmanet.data.patients import (
 from irmanet.data.readers.image_lookup import Found
 from irmanet.data.readers.label_studio import one_row_for_each_choice, uploaded_name
 from irmanet.data.readers.tables import NoHeaderError, Row, Table, image_path, read_table
-from irmanet.data.records import Record, SplitName, code_in, split_named
+from irmanet.data.records import Record, code_in
 from irmanet.data.table_images import TableImages, images_of_studies
-from irmanet.data.table_splits import find_split, with_listed_test_images
+from irmanet.data.table_splits import find_split, split_in, with_listed_test_images
 from irmanet.errors import IrmanetError, first_few
 from irmanet.irma.schemes import CODE_COLUMN, ROW_SEPARATOR
 
@@ -227,7 +227,7 @@ def _record(
         path=path,
         labels=labels,
         ambiguities=ambiguities,
-        split=_agreed(name, rows, split, _split) if split else None,
+        split=_agreed(name, rows, split, split_in) if split else None,
         patient=_agreed(name, rows, patient, _patient) if patient else None,
     )
 
@@ -247,12 +247,6 @@ def _agreed(name: str, rows: Sequence[Row], column: str, read: Callable[[Row, st
                 f"'{column}'. Make them agree."
             )
     return value
-
-
-def _split(row: Row, column: str) -> SplitName:
-    if (split := split_named(row[column])) is None:
-        raise IrmanetError(f"{row.place}: the split {row[column]!r} is none of train, val and test.")
-    return split
 
 
 def _patient(row: Row, column: str) -> str:

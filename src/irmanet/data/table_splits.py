@@ -12,7 +12,7 @@ from irmanet.core.terminal import as_typed, log
 from irmanet.data.patients import NO_COLUMN
 from irmanet.data.readers.image_lookup import Ending, endings, loose_parts
 from irmanet.data.readers.tables import Row, Table, image_path, read_table
-from irmanet.data.records import Record, split_named
+from irmanet.data.records import Record, SplitName, split_named
 from irmanet.errors import IrmanetError, first_few
 
 _DEFAULT_COLUMN = "split"
@@ -34,7 +34,7 @@ def find_split(
         return column
     if column == NO_COLUMN:
         return None
-    if choice and (lists := [p for p in (file.parent / choice, Path(choice)) if p.is_file()]):
+    if choice and (lists := _lists(file, choice)):
         return lists[0]
     likely = {name: counts for name, values in cells.items() if (counts := _split_counts(values))}
     if choice:
@@ -54,6 +54,15 @@ def find_split(
     return None
 
 
+def may_name_a_list(file: Path, choice: str) -> bool:
+    """Whether the ``data.split`` of the table ``file`` looks like a path, or is one."""
+    return bool(re.search(r"[./\\]", choice) or _lists(file, choice))
+
+
+def _lists(file: Path, choice: str) -> list[Path]:
+    return [path for path in (file.parent / choice, Path(choice)) if path.is_file()]
+
+
 def _split_counts(cells: Sequence[str]) -> Counter[str]:
     """How many cells name each split. Empty unless nearly all do."""
     counts: Counter[str] = Counter()
@@ -64,7 +73,7 @@ def _split_counts(cells: Sequence[str]) -> Counter[str]:
 
 
 def with_listed_test_images(records: Sequence[Record], file: Path) -> list[Record]:
-    """Put the images and studies that a file names into the test split, and all others into train."""
+    """Put the images and studies that a file names into test, or the split it says, and others into train."""
     names = _Names(records)
     table = read_table(file, header=False)
     rows = list(table.rows)
@@ -82,13 +91,43 @@ def with_listed_test_images(records: Sequence[Record], file: Path) -> list[Recor
     for row, found in named[best]:
         if len(found) > 1:
             raise IrmanetError(f"{row.place} could be {found[0]} or {found[1]}. Write it as the table does.")
-    test = {record.id for record in records if not fits[best].isdisjoint((record.id, record.study))}
+    splits = _listed_splits([(found[0], row) for row, found in named[best] if found], file)
+    records = [
+        replace(record, split=splits.get(record.id) or splits.get(record.study or "", "train"))
+        for record in records
+    ]
+    test = [record for record in records if record.split == "test"]
     unknown = [row.line for row, found in named[best] if not (found or (row is rows[0] and _is_header(row)))]
     log(
         f"{as_typed(file)} lists {len(test)} of the {len(records)} images, which are the test split."
         + (f" {len(unknown)} of its lines, such as line {unknown[0]}, name no image here." if unknown else "")
     )
-    return [replace(record, split="test" if record.id in test else "train") for record in records]
+    return list(records)
+
+
+def _listed_splits(listed: Sequence[tuple[str, Row]], file: Path) -> dict[str, SplitName]:
+    """The split of each name in a list: what a column beside the names says, or else test."""
+    counts = Counter(column for _, row in listed for column, cell in row.cells.items() if split_named(cell))
+    column = next((column for column, count in counts.most_common(1) if count > len(listed) / 2), None)
+    if column is None and file.name.casefold().startswith("train"):
+        raise IrmanetError(
+            f"data.split={as_typed(file)} is named like a list of training images, but data.split takes the "
+            "test images. Name their list, or rename this file if it is that list."
+        )
+    firsts: dict[str, tuple[SplitName, int]] = {}
+    for name, row in listed:
+        split: SplitName = split_in(row, column) if column else "test"
+        first, line = firsts.setdefault(name, (split, row.line))
+        if first != split:
+            raise IrmanetError(f"{row.place}: {name} is in {first} in line {line} too. Keep one of them.")
+    return {name: split for name, (split, _) in firsts.items()}
+
+
+def split_in(row: Row, column: str) -> SplitName:
+    """The split that a row names, or an error that names the line."""
+    if (split := split_named(row[column])) is None:
+        raise IrmanetError(f"{row.place}: the split {row[column]!r} is none of train, val and test.")
+    return split
 
 
 def _is_header(row: Row) -> bool:

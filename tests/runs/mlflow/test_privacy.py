@@ -154,7 +154,9 @@ def test_parts_of_paths_in_the_settings_are_withheld(tmp_path):
     assert "DOE" not in str(Redaction(Run(tmp_path), job.config).settings())
 
 
-@pytest.mark.parametrize(("split", "is_shown"), [("lists/DOE.txt", False), ("Set Id", True)])
+@pytest.mark.parametrize(("split", "is_shown"), [("lists/DOE.txt", False), ("DOE", False), ("Set Id", True)])
 def test_a_list_of_test_images_is_withheld_and_a_column_is_not(tmp_path, split, is_shown):
-    (job,) = compose_launch(["data=table", "data.file=t.csv", f"data.split={split}"], multirun=False).jobs
+    (tmp_path / "DOE").touch()
+    overrides = ["data=table", f"data.file={tmp_path / 't.csv'}", f"data.split={split}"]
+    (job,) = compose_launch(overrides, multirun=False).jobs
     assert (split in str(Redaction(Run(tmp_path), job.config).settings())) == is_shown

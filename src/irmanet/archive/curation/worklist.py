@@ -14,6 +14,7 @@ from irmanet.data.folders import users_files, without_masks
 from irmanet.data.label_checks import ambiguities, log_how_labels_were_read
 from irmanet.data.label_table import read_label_table
 from irmanet.data.patients import names_patients
+from irmanet.data.readers.image_lookup import find_images
 from irmanet.data.readers.tables import Table, image_path, read_table
 from irmanet.data.records import Record
 from irmanet.errors import IrmanetError, first_few
@@ -54,6 +55,9 @@ class Worklist:
                 "These images do not exist. Correct or remove their rows:\n" + first_few(lost, "\n")
             )
         files = {record.id: record.path for record in found}
+        # Two uploads of one image share a record, but each keeps its row.
+        if merged := {image_path(row["image"]) for row in rows} - files.keys():
+            files |= {name: Path(file) for name, file in find_images(merged, archive).files.items()}
         return cls(
             headings,
             read.position("image"),

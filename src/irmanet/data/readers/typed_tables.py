@@ -24,6 +24,11 @@ def json_lines(path: Path, text: str) -> Lines:
     for line, value in objects:
         if not isinstance(value, dict):
             raise IrmanetError(f'{path}, line {line}: a row is an object, as in {{"image": "a.png"}}.')
+    if len(objects) == 1 and (cells := objects[0][1].values()) and all(isinstance(c, dict) for c in cells):
+        raise IrmanetError(
+            f"{path} is one object of objects, as pandas saves a table by default. Save it with "
+            'to_json(orient="records"), or as CSV.'
+        )
     header = list(dict.fromkeys(key for _, value in objects for key in value))
     yield 1, header
     yield from ((line, [_cell(value.get(key)) for key in header]) for line, value in objects)

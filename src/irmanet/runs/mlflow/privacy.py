@@ -1,6 +1,5 @@
 """Limits what is sent to an MLflow server, since paths and image ids often hold patients' names."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 from irmanet.core.fingerprints import fingerprint
 from irmanet.core.plugins.instantiate import TARGET
 from irmanet.core.settings import LOCATION_KEYS, flatten, within
+from irmanet.data.table_splits import may_name_a_list
 from irmanet.models.pretrained import LOCAL_DIR
 from irmanet.runs.config import RunConfig
 from irmanet.runs.folder import Run
@@ -52,7 +52,7 @@ class Redaction:
         values |= values.pop("method")
         paths = {key for key, value in flatten(values) if isinstance(value, Path)}
         parts_of_paths = {"data.exclude", "data.patient_pattern", "continues.name"}
-        if re.search(r"[./\\]", values["data"].get("split") or ""):  # A file, as opposed to a column.
+        if (split := values["data"].get("split")) and may_name_a_list(values["data"]["file"], split):
             parts_of_paths.add("data.split")
         return paths | _users_texts(values) | {*LOCATION_KEYS, "code_table", *parts_of_paths}
 
