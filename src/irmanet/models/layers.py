@@ -109,8 +109,8 @@ def _parts(module: nn.Module, prefix: str) -> list[tuple[str, nn.Module]]:
 def fix_statistics(*modules: nn.Module) -> None:
     """Make every batch normalisation in these modules use its stored statistics, also in training.
 
-    A batch's own statistics take its mean out of its images. For a grade or a number, that mean is a large part
-    of what is to be predicted.
+    A batch's own statistics take its mean out of its images. For a grade or a number, that mean is a
+    large part of what is to be predicted.
     """
     for layer in (layer for module in modules for layer in module.modules()):
         if isinstance(variance := getattr(layer, "running_var", None), Tensor):
