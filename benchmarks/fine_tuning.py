@@ -38,7 +38,6 @@ SETTINGS = (
     "trainer.monitor=val_auroc trainer.keep=best",
     "input.bits=16",
     "recipe.lr=auto",
-    "",  # Shows the noise.
 )
 
 
@@ -111,12 +110,13 @@ def settings():
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         for size, batch in BATCHES.items():
             print(f"ResNet-18 at {size} px, batch {batch}, one thread", flush=True)
-            usual = (f"input.size={size}", f"recipe.batch_size={batch}", f"data.images={max(24, 6 * batch)}")
-            off, off_pause = _time_epoch(*usual)
+            usual = (f"input.size={size}", f"recipe.batch_size={batch}", f"data.images={max(48, 6 * batch)}")
+            times = {setting: _time_epoch(*usual, *setting.split()) for setting in ("", *SETTINGS)}
+            # The first run also warms the process up.
+            off, off_pause = min(times.pop(""), _time_epoch(*usual))
             print(f"  all off: a step {off * 1000:.0f} ms, a pause {off_pause:.2f} s", flush=True)
-            for setting in SETTINGS:
-                step, pause = _time_epoch(*usual, *setting.split())
-                print(f"  {setting or 'all off again'}: {step / off:.2f}x, {pause:.2f} s", flush=True)
+            for setting, (step, pause) in times.items():
+                print(f"  {setting}: {step / off:.2f}x, {pause:.2f} s", flush=True)
 
 
 def _time_epoch(*overrides):
