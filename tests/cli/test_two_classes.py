@@ -8,10 +8,10 @@ import pytest
 
 from irmanet.core.files import read_csv, write_csv
 from irmanet.errors import IrmanetError
-from irmanet.launch.study import Tuning
 from irmanet.methods.training_plan import TrainingPlan
 from irmanet.models.annotator import Annotator
 from irmanet.runs.folder import Run
+from irmanet.runs.ranking import Ranking
 from tests.harness import AUTOENCODER, metrics_of, query, state_of
 
 TASK = (
@@ -141,5 +141,5 @@ def test_the_list_of_runs_gives_a_cross_validations_mean(home, irmanet):
 
 @pytest.mark.parametrize(("stored_format", "name"), [(1, "val/macro_f1"), (2, "val/f1")])
 def test_tuning_ranks_by_what_its_metric_meant_when_it_began(home, stored_format, name):
-    metrics = Tuning.model_construct(format=stored_format).metrics_of(Run(home / "named"))
+    metrics = Ranking(home, "val/f1", False, stored_format).metrics_of(Run(home / "named"))
     assert metrics["val/f1"] == metrics_of(home / "named")[name]

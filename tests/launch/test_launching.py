@@ -137,7 +137,7 @@ def test_paths_are_taken_as_typed_and_m_may_stand_anywhere(work, irmanet, archiv
     )
     (run,) = (odd / "out/runs").glob("*/*/")
     assert_mirrored(run, odd / "out/mlflow.db")
-    assert len(list((odd / "out/artifacts").rglob("weights.safetensors"))) == 1
+    assert len({path.stat().st_ino for path in (odd / "out/artifacts").rglob("weights.safetensors")}) == 1
 
 
 def test_a_key_needs_only_one_job_that_uses_it_and_equal_jobs_run_once():

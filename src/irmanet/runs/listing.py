@@ -187,7 +187,7 @@ def _run(run: Run, best_trial: _BestTrial) -> _Entry:
     result, remark = _main_result(run.metrics()), (state.error or "").partition("\n")[0]
     if run.finished and (ranking := Ranking.of_trial(run)):
         # Only the best trial shows its test result, so that nobody chooses by the test images.
-        tested = f", test {result}" if "test/images" in run.metrics() else ""
+        tested = f", test {result}" if run.metrics().keys() & {"test/accuracy", "test/mae"} else ""
         remark = f"BEST TRIAL{tested}" if best_trial(ranking) == Run(run.path.resolve()) else ""
         result = "" if (value := ranking.value_of(run)) is None else f"{ranking.metric} {value:.4f}"
     return _Entry(
