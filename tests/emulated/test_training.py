@@ -77,7 +77,8 @@ def test_several_labels_are_learnt_and_predicted_on_the_card(work, irmanet, arch
     data = "data=table", f"data.file={archive}", "scheme=multilabel", "scheme.columns=[odd,sparse]"
     with watching() as seen:
         irmanet("train", *data, *settings[1:], "hydra.run.dir=run")
-    assert seen.whole.ops["convolution"] > 3 * seen.whole.host_ops["convolution"]
+    # The checks try the network on the CPU, and the discriminant needs only one batch for each view.
+    assert seen.whole.ops["convolution"] > (3 if stages else 2) * seen.whole.host_ops["convolution"]
     assert_no_step_waits(seen, stages)
     assert "test/sample_f1" in metrics_of(work / "run")
     images = [archive.parent / image for image, *_ in rows[:4]]
