@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from irmanet import ops
 from irmanet.core.plugins.instantiate import TARGET, class_of, specs_in
 from irmanet.core.plugins.registry import Registry, shape_of
 from irmanet.errors import IrmanetError
+from irmanet.models.onednn import fast_linear_layers
 from irmanet.models.pretrained import TimmSpec, create_network, read_state_dict, transfer
 from irmanet.models.timm_arguments import for_inference
 
@@ -84,6 +86,7 @@ class Backbone(nn.Module):
         fixed = [name for name, weight in self.named_parameters() if not weight.requires_grad]
         self.frozen = set(fixed if self.is_custom else ())
         self._frozen_norms: list[str] = []
+        self._has_linear_layers = any(isinstance(part, nn.Linear) for part in self.modules())
 
     @property
     def inference_arguments(self) -> dict[str, Any]:
@@ -145,7 +148,8 @@ class Backbone(nn.Module):
         if not self.taps:
             return self._pooled_maps(normalised)
         taps = sorted(self.taps) if every_tap else [max(self.taps)]
-        last, maps = self.network.forward_intermediates(normalised, indices=taps, norm=True)
+        with self._fast_linear_layers(normalised):
+            last, maps = self.network.forward_intermediates(normalised, indices=taps, norm=True)
         final = self.network.forward_head(last, pre_logits=True)
         return torch.cat([*(pool_on_grid(one, self.grid) for one in maps), final], dim=1)
 
@@ -177,13 +181,21 @@ class Backbone(nn.Module):
             maps = [self.network(normalised)]
             if maps[0].ndim == 2:
                 return maps[0]
-        elif self.taps:
-            maps = self.network.forward_intermediates(
+        else:
+            with self._fast_linear_layers(normalised):
+                maps = self._timm_maps(normalised)
+        return torch.cat([pool_on_grid(one, self.grid) for one in maps], dim=1)
+
+    def _fast_linear_layers(self, images: Tensor) -> AbstractContextManager[object]:
+        # Looking at every op costs a convolutional network a millisecond or more.
+        return fast_linear_layers(images) if self._has_linear_layers else nullcontext()
+
+    def _timm_maps(self, normalised: Tensor) -> list[Tensor]:
+        if self.taps:
+            return self.network.forward_intermediates(
                 normalised, indices=self.taps, norm=True, stop_early=True, intermediates_only=True
             )
-        else:
-            maps = list(map(self._as_map, self._last_features(normalised)))
-        return torch.cat([pool_on_grid(one, self.grid) for one in maps], dim=1)
+        return list(map(self._as_map, self._last_features(normalised)))
 
     def _last_features(self, images: Tensor) -> list[Tensor]:
         features = self.network.forward_features(images)
