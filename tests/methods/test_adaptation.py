@@ -28,11 +28,11 @@ CLASSES = torch.arange(4)
 def test_self_training_learns_a_site_whose_features_are_shifted():
     torch.manual_seed(0)
     centres, labels = torch.randn(4, 32), CLASSES.repeat(40)
-    examples = Labelled(centres[labels[:40]] + 0.7 * torch.randn(40, 32), labels[:40])
+    examples = Labelled.of(centres[labels[:40]] + 0.7 * torch.randn(40, 32), labels[:40])
     archive = centres[labels] + 0.4 * (centres[0] - centres[1]) + 0.7 * torch.randn(160, 32)
 
     def fit(rows):
-        return NearestPrototype.fit(*rows, rank=16, shrinkage=0.3)
+        return NearestPrototype.fit(rows.features, rows.classes, rank=16, shrinkage=0.3)
 
     adapted = self_train(start := fit(examples), fit, examples, archive, CLASSES, CLASSES)
     before, after = (one.cosines(archive).argmax(1) for one in (start, adapted.classifier))

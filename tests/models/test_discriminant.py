@@ -23,6 +23,16 @@ def test_the_whitening_uses_the_shrunk_covariance_within_classes():
     )
 
 
+def test_a_row_of_weight_two_counts_like_two_rows():
+    torch.manual_seed(0)
+    features, classes, twice = torch.randn(30, 5), torch.arange(30) % 3, torch.arange(8)
+    rows, weights = torch.cat([torch.arange(30), twice]), torch.ones(30).index_fill(0, twice, 2)
+    # Without shrinkage a full whitening undoes the scaling of the features, which ignores weights.
+    weighted = NearestPrototype.fit(features, classes, 5, 1e-6, weights=weights)
+    repeated = NearestPrototype.fit(features[rows], classes[rows], 5, 1e-6)
+    torch.testing.assert_close(weighted.cosines(features), repeated.cosines(features), atol=1e-2, rtol=0)
+
+
 def test_classes_of_one_image_each_still_give_a_finite_whitening():
     features, whitening = torch.eye(3), Whitening(3, 3)
     assert whitening.fit(features, torch.arange(3), shrinkage=0.3).isfinite().all()

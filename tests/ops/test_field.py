@@ -38,6 +38,13 @@ def test_a_smooth_shaft_stays_inside():
     assert ops.exposed_field(image)[0, 0] == 0
 
 
+def test_the_input_keeps_faint_soft_tissue_beside_the_detail():
+    image = plate(130, 60, 100, 130, border=0.0)
+    image[..., 30:130, 60:190] = 0.5 + 0.012 * torch.sin(torch.arange(130) / 3)
+    assert 256 * ops.exposed_field(image)[0, 0] > 100
+    assert 256 * ops.exposed_field(image, SquareFields.field_search)[0, 0] == pytest.approx(25, abs=12)
+
+
 @given(places, places, lengths, lengths)
 def test_the_box_turns_with_the_image_and_is_that_of_its_negative(top, left, height, width):
     image = plate(top, left, height, width, border=0.1)

@@ -5,7 +5,7 @@ Everything is fitted in closed form. The model's parts are in ``irmanet.models.d
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 import numpy as np
@@ -23,7 +23,7 @@ from irmanet.methods.frozen_features import ImageFeatures, View
 from irmanet.methods.method import Fitted, Method, TrainingTask
 from irmanet.methods.network import BACKBONE_SEED, Network
 from irmanet.models.discriminant.adaptation import CHANGED, IMAGES, KEPT, MOST_CHANGED, Labelled, self_train
-from irmanet.models.discriminant.embedding import Prototypes, Summary, TwoWhitenings, WhitenedFeatures
+from irmanet.models.discriminant.embedding import Summary, WhitenedFeatures
 from irmanet.models.discriminant.prototypes import (
     COSINE_TO_LOGIT,
     COSINE_TO_SET_LOGIT,
@@ -42,9 +42,11 @@ from irmanet.ops import true_float32
 from irmanet.training.settings import Length
 from irmanet.training.stages import StageRunner
 
-_MOST_ALTERED = 128  # Images to learn rotation and inversion from. Each costs seven more passes.
+# Images to learn rotation and inversion from, at seven more passes each. Half as many leave most of IRMA's
+# codes a single image, and so the whitening nothing to learn from. More gain nothing.
+_MOST_ALTERED = 256
 # `WhitenedFeatures` explains these, and a model stores them.
-_TUNED = {"least_margin": 1.1, "coarse_weight": 0.5, "summary_weight": 0.1, "map_weight": 2.0}
+_TUNED = {"least_margin": 1.3, "summary_weight": 0.1, "map_weight": 2.0}
 _MAP_FOR_NEIGHBOURS = 0.4  # The final embedding tells body regions apart better than the mean map.
 # Other hospitals' radiographs lie a little further out than held-out ones, and photographs much further.
 _HEADROOM = 1.2
@@ -80,29 +82,36 @@ class _Fold:
         plain = features.in_stages(self.runner, self._views, "images")
         examples, upright = self._examples(plain), self._upright(plain)
         task.seed_weights("metric")
-        classifier, metrics = self._adapted(self._classifier(examples), examples)
-        embed = WhitenedFeatures(
-            backbone.arguments,
-            len(features.prepare.layers),
-            [len(classifier.metric.whole.basis), len(classifier.metric.coarse.basis)],
-            len(classifier.prototypes),
-            upright.arguments if upright else None,
-            features.padded,
-            **_TUNED,
-            pretrained=backbone,
-        )
-        embed.classifier, embed.upright = classifier, upright
+        embed, metrics = self._adapted(self._embed(self._classifier(examples), upright), examples)
         embeddings, summary = self._embeddings(embed, plain), torch.ones(Summary.of(backbone).width)
         annotator = task.annotator(
-            features.prepare, embed, self._head(F.pad(classifier.prototypes, (0, len(summary))))
+            features.prepare, embed, self._head(F.pad(embed.classifier.prototypes.cpu(), (0, len(summary))))
         )
         summary[: -backbone.final_width] = _MAP_FOR_NEIGHBOURS
         labels = task.targets, task.scheme, task.classes
         novelty = Neighbours.fitted(embeddings, self._train, *labels, len(summary), _HEADROOM, summary)
         return Fitted(annotator, embeddings, novelty=novelty, metrics=metrics)
 
+    def _embed(self, classifier: NearestPrototype, upright: Upright | None) -> WhitenedFeatures:
+        features = self.features
+        embed = WhitenedFeatures(
+            features.backbone.arguments,
+            len(features.prepare.layers),
+            len(classifier.metric.basis),
+            len(classifier.prototypes),
+            upright.arguments if upright else None,
+            features.padded,
+            **_TUNED,
+            pretrained=features.backbone,
+        )
+        embed.classifier, embed.upright = classifier, upright
+        return embed.eval()
+
     def _examples(self, plain: Tensor) -> Labelled:
-        """Return the training images, their mirror images, and variants of both."""
+        """Return the training images, their mirror images, and variants of both.
+
+        An image's variants together count as one image, or they would blur similar classes.
+        """
         task, train = self.task, self._train
         # The validation images are embedded too, so that all folds share one set of features.
         known = task.labelled(np.arange(len(task.targets)))
@@ -116,36 +125,39 @@ class _Fold:
                 np.flatnonzero(np.isin(positions, train))
             ]
 
-        rows = [plain[train], embedded(task.mirrorable, True, 0, "mirror images")]
-        classes = [self._classes, twins[np.flatnonzero(mirrored)]]
+        mirror_images = embedded(task.mirrorable, True, 0, "mirror images")
+        parts = [
+            Labelled.of(plain[train], self._classes),
+            Labelled.of(mirror_images, twins[np.flatnonzero(mirrored)]),
+        ]
         for number in range(1, self.model.variants + 1):
             mirror = number % 2 == 0
-            rows.append(embedded(known, mirror, number, f"variant {number}"))
-            classes.append(twins.where(torch.from_numpy(mirror & mirrored), self._classes))
-        return Labelled(torch.cat(rows), torch.cat(classes))
+            rows = embedded(known, mirror, number, f"variant {number}")
+            classes = twins.where(torch.from_numpy(mirror & mirrored), self._classes)
+            parts.append(Labelled.of(rows, classes, 1 / self.model.variants))
+        return Labelled.cat(*parts)
 
-    def _classifier(self, examples: Labelled) -> Prototypes:
-        """Fit both whitenings, and a prototype for each row of the head."""
-        model, (features, classes), device = self.model, examples, self.runner.device
-        summary = Summary.of(self.features.backbone)
-        whole, coarse = (
-            NearestPrototype.fit(rows, classes, model.rank, model.shrinkage, self._prototypes, device=device)
-            for rows in (features, summary(features))
+    def _classifier(self, examples: Labelled) -> NearestPrototype:
+        """Fit the whitening, and a prototype for each row of the head."""
+        model, (features, classes, weights), device = self.model, examples, self.runner.device
+        fitted = NearestPrototype.fit(
+            features, classes, model.rank, model.shrinkage, self._prototypes, device=device, weights=weights
         )
-        both = torch.cat([whole.prototypes, coarse.prototypes], dim=1)[self._answers]
-        return NearestPrototype(
-            TwoWhitenings(whole.metric, coarse.metric, summary, _TUNED["coarse_weight"]), both
-        )
+        return NearestPrototype(fitted.metric, fitted.prototypes[self._answers])
 
-    def _adapted(self, classifier: Prototypes, examples: Labelled) -> tuple[Prototypes, dict[str, float]]:
-        """Self-train on any unlabelled images. Return the classifier to keep, and metrics that say which."""
+    def _adapted(
+        self, embed: WhitenedFeatures, examples: Labelled
+    ) -> tuple[WhitenedFeatures, dict[str, float]]:
+        """Self-train on any unlabelled images. Return the model to keep, and metrics that say which."""
         task, features = self.task, self.features
         if not task.unlabelled:
-            return classifier, {}
+            return embed, {}
         contents = task.cache.store.contents_at(task.unlabelled, features.prepare.resolution)
         views = [View(content, features.backbone.size) for content in contents]
-        archive = features.in_stages(self.runner, views, "unlabelled images")
-        adapted = self_train(classifier, self._classifier, examples, archive, self._answers, self._groups)
+        archive = self._corrected(embed, features.in_stages(self.runner, views, "unlabelled images"), views)
+        adapted = self_train(
+            embed.classifier.cpu(), self._classifier, examples, archive, self._answers, self._groups
+        )
         if not self.runner.prefix or not adapted.is_sound:
             kind = "label" if len(self._groups.unique()) == len(self._groups) else "body region"
             doubt = f"stays unadapted, since more than {MOST_CHANGED:.0%} is a sign of harm"
@@ -155,7 +167,7 @@ class _Fold:
                 f"The model {'is adapted' if adapted.is_sound else doubt}."
             )
         metrics = {IMAGES: len(archive), CHANGED: adapted.changed, KEPT: float(adapted.is_sound)}
-        return adapted.classifier if adapted.is_sound else classifier, metrics
+        return self._embed(adapted.classifier, embed.upright) if adapted.is_sound else embed, metrics
 
     def _prototypes(self, means: Tensor) -> Tensor:
         task, model = self.task, self.model
@@ -195,20 +207,36 @@ class _Fold:
 
         Training images define upright, so they stay unchanged.
         """
-        device = self.runner.device
-        embed.to(device).eval()
-        embeddings = torch.cat(
-            [embed.of_features(rows.to(device)).cpu() for rows in plain.split(_ROWS_AT_ONCE)]
+        device, scored = self.runner.device, self.task.scored
+        embed.to(device)
+
+        def embedded(features: Tensor) -> Tensor:
+            parts = features.split(_ROWS_AT_ONCE)
+            return torch.cat([embed.of_features(rows.to(device)).cpu() for rows in parts])
+
+        embeddings = embedded(plain)
+        embeddings[scored] = embedded(
+            self._corrected(embed, plain[scored], [self._views[at] for at in scored])
         )
-        for positions in torch.from_numpy(self.task.scored).split(_ROWS_AT_ONCE):
-            alterations = embed.suspected(plain[positions].to(device)).cpu()
-            tried, alterations = positions[alterations > 0], alterations[alterations > 0]
-            if len(tried):
-                pairs = zip(tried.tolist(), corrections_of(alterations).tolist(), strict=True)
-                views = [self._views[at]._replace(alteration=number) for at, number in pairs]
-                arguments = plain[tried], self.features.of(views, "correcting rotations"), alterations
-                embeddings[tried] = embed.better_of(*(one.to(device) for one in arguments))[0].cpu()
         return embeddings
+
+    @torch.no_grad()
+    @true_float32()
+    def _corrected(self, embed: WhitenedFeatures, features: Tensor, views: Sequence[View]) -> Tensor:
+        """Correct the features of these views as ``predict`` would, with the second passes cached."""
+        device = self.runner.device
+        embed.to(device)
+
+        def second_pass(start: int, rows: Tensor, alterations: Tensor) -> Tensor:
+            pairs = zip(rows.tolist(), corrections_of(alterations).tolist(), strict=True)
+            corrected = [views[start + row]._replace(alteration=number) for row, number in pairs]
+            return self.features.of(corrected, "correcting rotations").to(device)
+
+        parts = [
+            embed.corrected_features(rows.to(device), partial(second_pass, number * _ROWS_AT_ONCE))[0].cpu()
+            for number, rows in enumerate(features.split(_ROWS_AT_ONCE))
+        ]
+        return torch.cat(parts)
 
     @cached_property
     def _views(self) -> list[View]:

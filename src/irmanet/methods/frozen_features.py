@@ -29,7 +29,7 @@ from irmanet.training.stages import Stage, StageRunner
 
 _IMAGES_A_STAGE = 1024  # A few minutes on a CPU, which is the most that a kill should lose.
 
-_VERSION = 2  # Part of the cached features' keys: raise it when they would come out differently.
+_VERSION = 3  # Part of the cached features' keys: raise it when they would come out differently.
 _CPU_BATCH, _GPU_BATCH = 5, 64  # On a CPU, a small batch's feature maps stay in the processor's cache.
 _REQUESTS_AT_ONCE = 320  # A multiple of both, so that few batches are padded.
 

@@ -48,6 +48,8 @@ FIELD_SEARCH = FieldSearch(
     blank=0.25,  # A line is blank if it varies less than this share of what the core's lines do.
     margin=0.02,  # The share of the image that is added on each side of the box.
 )
+# For a model that sees nothing but the field. The default cuts off smooth anatomy, such as a skull's vault.
+WIDE_SEARCH = FIELD_SEARCH.model_copy(update={"blank": 0.1, "margin": 0.04})
 
 
 def exposed_field(images: Tensor, search: FieldSearch = FIELD_SEARCH) -> Tensor:

@@ -59,9 +59,9 @@ _STEPS = {
     + "The network's mean and standard deviation are inside the file.",
     "square_fields": _READING
     + "- Compute each of `layers` at the image's own shape, as one channel each.\n"
-    + "- Crop all to the first one's `irmanet.ops.exposed_field`, and stretch each between its 1st and 99th\n"
-    + "  percentile. Make it square by its entry in `paddings`, scale it to `size`, round to {bits} bits,\n"
-    + "  and divide by {white}.\n"
+    + "- Crop all to the first one's `irmanet.ops.exposed_field`, with `irmanet.ops.field.WIDE_SEARCH`, and\n"
+    + "  stretch each between its 1st and 99th percentile. Make it square by its entry in `paddings`, scale\n"
+    + "  it to `size`, round to {bits} bits, and divide by {white}.\n"
     + "The network's mean and standard deviation are inside the file.",
     "views_and_field": _READING
     + "- Compute each of `layers` at the image's own shape, and make it square by its entry in `paddings`.\n"

@@ -62,7 +62,8 @@ This model was trained on 16 bits, and `transform` keeps only 8. To keep them al
 `irmanet.Annotator.load(run).inputs(paths)`, and only crop and normalise them as `model.pretrained_cfg` says.
 """
 _FIELD_STEP = (
-    "exposed_field: crop to its box, and stretch the contrast until {:.0%} is black and as much white"
+    "exposed_field(search=field.WIDE_SEARCH): crop to its box, and stretch the contrast until {:.0%} is "
+    "black and as much white"
 )
 _STEPS = "This model also needs these steps on that grey image, before `transform`:\n\n"
 

@@ -1,9 +1,10 @@
 """The embedding of ``experiment=best``: whitened features from one pass through a frozen backbone."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from irmanet import ops
@@ -46,28 +47,6 @@ class Summary(NamedTuple):
         cells = features[:, start - self.channels * self.cells : start].unflatten(1, (-1, self.cells))
         return [cells.mean(2), final]
 
-    def __call__(self, features: Tensor) -> Tensor:
-        return torch.cat(self.parts(features), dim=1)
-
-
-class TwoWhitenings(nn.Module):
-    """Joins a whitening of all features with one of their summary.
-
-    The pooled maps tell similar classes apart best. The summary depends less on how an image was made and
-    framed, and in one whitening with the maps it would hardly count.
-    """
-
-    def __init__(self, whole: Whitening, coarse: Whitening, summary: Summary, coarse_weight: float) -> None:
-        super().__init__()
-        self.whole, self.coarse, self._summary, self._coarse_weight = whole, coarse, summary, coarse_weight
-
-    def forward(self, features: Tensor) -> Tensor:
-        coarse = self._coarse_weight * self.coarse(self._summary(features))
-        return F.normalize(torch.cat([self.whole(features), coarse], dim=1))
-
-
-Prototypes = NearestPrototype[TwoWhitenings]
-
 
 class WhitenedFeatures(CorrectingEmbedder):
     """Maps inputs to embeddings of length one: the whitened features, and then the unwhitened ``Summary``.
@@ -75,16 +54,16 @@ class WhitenedFeatures(CorrectingEmbedder):
     The unwhitened summary serves the flags.
 
     ``upright`` reads the same features. Only an image that seems rotated or inverted is embedded again,
-    corrected, and the correction stays if it brings the image nearer to a prototype.
+    corrected, and the correction stays if both heads together clearly prefer it.
 
     Args:
         backbone: The arguments of the ``Backbone``.
         views: The number of channels, each of which the backbone sees by itself.
-        ranks: The ranks of the two whitenings.
+        rank: The rank of the whitening.
         upright: The arguments of ``Upright``, or None to correct no rotation or inversion.
         padded: Whether the inputs are padded with black.
-        least_margin: The margin of ``upright`` above which a correction is tried.
-        coarse_weight: The weight of the whitened summary, where all whitened features weigh 1.
+        least_margin: A correction stays if the margin of ``upright``, times the factor by which it raises
+            the cosine to the nearest class, exceeds this.
         summary_weight: The weight of the unwhitened summary, which should hardly move a search.
         map_weight: The weight of the mean map in the summary, where the final embedding weighs 1.
         pretrained: An existing backbone to use, in training.
@@ -94,12 +73,11 @@ class WhitenedFeatures(CorrectingEmbedder):
         self,
         backbone: dict[str, Any],
         views: int,
-        ranks: list[int],
+        rank: int,
         classes: int,
         upright: dict[str, int] | None,
         padded: bool,
         least_margin: float,
-        coarse_weight: float,
         summary_weight: float,
         map_weight: float,
         *,
@@ -109,55 +87,55 @@ class WhitenedFeatures(CorrectingEmbedder):
         self.arguments = {
             "backbone": backbone,
             "views": views,
-            "ranks": ranks,
+            "rank": rank,
             "classes": classes,
             "upright": upright,
             "padded": padded,
             "least_margin": least_margin,
-            "coarse_weight": coarse_weight,
             "summary_weight": summary_weight,
             "map_weight": map_weight,
         }
         architecture, size, grid, taps = (backbone[key] for key in ("architecture", "size", "grid", "taps"))
         self.backbone = pretrained or Backbone(architecture, size, grid, taps=taps, overviews=True)
         self._summary = Summary.of(self.backbone)
-        widths = views * width_of(self.backbone), self._summary.width
-        whole, coarse = map(Whitening, widths, ranks)
-        self.classifier = NearestPrototype(
-            TwoWhitenings(whole, coarse, self._summary, coarse_weight), torch.zeros(classes, sum(widths))
-        )
+        width = views * width_of(self.backbone)
+        self.classifier = NearestPrototype(Whitening(width, rank), torch.zeros(classes, width))
         self.upright = Upright(**upright) if upright else None
         self._padded, self._least_margin = padded, least_margin
         self._summary_weight, self._map_weight = summary_weight, map_weight
 
     def embed_and_correct(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        features = self._features(inputs)
-        alterations = self.suspected(features)
-        if self.upright is None:
-            return self.of_features(features), alterations
-        if torch.compiler.is_exporting():  # A graph cannot pick rows, so it computes them all.
-            return self.better_of(features, self._features(inputs, alterations), alterations)
-        others = features.clone()
-        if len(tried := alterations.nonzero()[:, 0]):
-            others[tried] = self._features(inputs[tried], alterations[tried])
-        return self.better_of(features, others, alterations)
+        def second_pass(rows: Tensor | slice, alterations: Tensor) -> Tensor:
+            return self._features(inputs[rows], alterations)
+
+        features, alterations = self.corrected_features(self._features(inputs), second_pass)
+        return self.of_features(features), alterations
 
     def embed_corrected(self, inputs: Tensor, alterations: Tensor) -> Tensor:
         """Embed the inputs after correcting the given alterations."""
         return self.of_features(self._features(inputs, alterations))
 
-    def suspected(self, features: Tensor) -> Tensor:
-        """Return the number of the alteration that is worth correcting in each image, or 0."""
-        if self.upright is None:
-            return features.new_zeros(features.shape[0], dtype=torch.long)
-        alterations, margins = self.upright(features[:, -self.backbone.field_width :])
-        return alterations * (margins > self._least_margin)
+    def corrected_features(
+        self, features: Tensor, second_pass: Callable[[Any, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Replace the features of altered images, and return the number of each image's alteration too.
 
-    def better_of(self, as_given: Tensor, others: Tensor, alterations: Tensor) -> tuple[Tensor, Tensor]:
-        """Embed the features as given or the corrected ``others``, and return the alterations that stay."""
-        before, after = (self.classifier.cosines(features).amax(1) for features in (as_given, others))
-        kept = (alterations > 0) & (after > before)
-        return self.of_features(others.where(kept[:, None], as_given)), alterations * kept
+        Args:
+            second_pass: From an index of rows, and their alterations, to their corrected features.
+        """
+        if self.upright is None:
+            return features, features.new_zeros(features.shape[0], dtype=torch.long)
+        alterations, margins = self.upright(features[:, -self.backbone.field_width :])
+        if torch.compiler.is_exporting():  # A graph cannot pick rows, so it computes them all.
+            others = second_pass(slice(None), alterations)
+        elif len(tried := alterations.nonzero()[:, 0]):
+            others = features.index_copy(0, tried, second_pass(tried, alterations[tried]))
+        else:
+            return features, alterations
+        floor = self.upright.cosine_floor.value
+        before, after = (self.classifier.cosines(one).amax(1).clamp(min=floor) for one in (features, others))
+        kept = (alterations > 0) & (margins * after > self._least_margin * before)
+        return others.where(kept[:, None], features), alterations * kept
 
     def of_features(self, features: Tensor) -> Tensor:
         *maps, final = map(F.normalize, self._summary.parts(features))

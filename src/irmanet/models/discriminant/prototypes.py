@@ -1,7 +1,6 @@
 """The nearest-prototype classifier: a whitening of features, and a prototype for each class or label set."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +17,6 @@ _MOST_SETS = 512
 # The number of images at which a set's mean weighs as much as the sum of its labels' vectors.
 _SET_NOISE_VARIANCE = 0.3
 _ROWS_AT_ONCE = 2048
-_Whitening = TypeVar("_Whitening", bound=nn.Module)
 
 
 class Whitening(nn.Module):
@@ -48,6 +46,7 @@ class Whitening(nn.Module):
         rank: int,
         shrinkage: float,
         device: torch.device | None = None,
+        weights: Tensor | None = None,
     ) -> tuple["Whitening", Tensor]:
         """Return a fitted whitening of at most this rank, and the class means that ``fit`` returns.
 
@@ -59,25 +58,30 @@ class Whitening(nn.Module):
             try:
                 whitening = cls(*shape).to(device)
                 with true_float32():
-                    means = whitening.fit(features.to(device), classes.to(device), shrinkage)
+                    means = whitening.fit(features.to(device), classes.to(device), shrinkage, weights)
                 return whitening.cpu(), means.cpu()
             except torch.OutOfMemoryError:
                 log("The features do not fit in the GPU's memory, so the CPU fits their whitening.")
         whitening = cls(*shape)
-        return whitening, whitening.fit(features, classes, shrinkage)
+        return whitening, whitening.fit(features, classes, shrinkage, weights)
 
-    def fit(self, features: Tensor, classes: Tensor, shrinkage: float) -> Tensor:
+    def fit(
+        self, features: Tensor, classes: Tensor, shrinkage: float, weights: Tensor | None = None
+    ) -> Tensor:
         """Fit the whitening, and return each class's whitened mean, not scaled to length one.
 
         Args:
             shrinkage: The variance added in every direction, as a share of the mean variance along ``basis``.
+            weights: How much each row counts. By default all count equally.
         """
+        weights = features.new_ones(len(features)) if weights is None else weights.to(features.device)
         self.scale.fit(features)
         scaled = self.scale(features)
-        means = _class_means(scaled, classes, torch.arange(len(classes), device=classes.device))
+        means = _class_means(scaled, classes, torch.arange(len(classes), device=classes.device), weights)
         self.centre = means.mean(0)
         if rank := len(self.basis):
-            _, spreads, directions = torch.svd_lowrank(scaled.sub_(means[classes]), rank, niter=1)
+            deviations = scaled.sub_(means[classes]).mul_(weights.sqrt()[:, None])
+            _, spreads, directions = torch.svd_lowrank(deviations, rank, niter=1)
             floor = (shrinkage * spreads.square().mean()).clamp(min=1e-12)
             self.basis, self.damping = directions.T.contiguous(), 1 - (1 + spreads.square() / floor).rsqrt()
         return self.whiten(means)
@@ -90,15 +94,16 @@ class Whitening(nn.Module):
         return centred - (centred @ self.basis.T * self.damping) @ self.basis
 
 
-def _class_means(features: Tensor, classes: Tensor, rows: Tensor) -> Tensor:
+def _class_means(features: Tensor, classes: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
     """Average these rows by class, a few at a time, in float32. A class without rows gets zeros."""
     sums = torch.zeros(int(classes.max()) + 1, features.shape[1], device=features.device)
     for batch in rows.split(_ROWS_AT_ONCE):
-        sums.index_add_(0, classes[batch], features[batch].float())
-    return sums / classes[rows].bincount(minlength=len(sums)).clamp(min=1)[:, None]
+        sums.index_add_(0, classes[batch], features[batch].float() * weights[batch, None])
+    totals = weights.new_zeros(len(sums)).index_add_(0, classes[rows], weights[rows])
+    return sums / totals.where(totals > 0, 1)[:, None]
 
 
-class NearestPrototype(nn.Module, Generic[_Whitening]):
+class NearestPrototype(nn.Module):
     """Classifies features by their cosine similarity, after whitening, to a prototype of each class.
 
     Attributes:
@@ -108,7 +113,7 @@ class NearestPrototype(nn.Module, Generic[_Whitening]):
 
     prototypes: Tensor
 
-    def __init__(self, whitening: _Whitening, prototypes: Tensor) -> None:
+    def __init__(self, whitening: Whitening, prototypes: Tensor) -> None:
         super().__init__()
         self.metric = whitening
         self.register_buffer("prototypes", prototypes)
@@ -122,7 +127,8 @@ class NearestPrototype(nn.Module, Generic[_Whitening]):
         to_prototypes: Callable[[Tensor], Tensor] = F.normalize,
         rows: tuple[Tensor, Tensor] | None = None,
         device: torch.device | None = None,
-    ) -> "NearestPrototype[Whitening]":
+        weights: Tensor | None = None,
+    ) -> "NearestPrototype":
         """Fit the whitening and the prototypes.
 
         Args:
@@ -131,14 +137,16 @@ class NearestPrototype(nn.Module, Generic[_Whitening]):
             rows: The rows to fit the whitening to, and the rows to average for the class means. By default
                 both are all rows. Only the first are copied, which bounds the memory for a large archive.
             device: Where the whitening is fitted. The result is on the CPU.
+            weights: How much each row counts. By default all count equally.
         """
+        weights = torch.ones(len(features)) if weights is None else weights
         if rows is None:
-            whitening, means = Whitening.of(features, classes, rank, shrinkage, device)
+            whitening, means = Whitening.of(features, classes, rank, shrinkage, device, weights)
         else:
             few, many = rows
             _, numbers = classes[few].unique(return_inverse=True)
-            whitening, _ = Whitening.of(features[few].float(), numbers, rank, shrinkage, device)
-            means = whitening.whiten(whitening.scale(_class_means(features, classes, many)))
+            whitening, _ = Whitening.of(features[few].float(), numbers, rank, shrinkage, device, weights[few])
+            means = whitening.whiten(whitening.scale(_class_means(features, classes, many, weights)))
             means *= classes[many].bincount(minlength=len(means))[:, None] > 0
         return NearestPrototype(whitening, to_prototypes(means))
 

@@ -62,7 +62,7 @@ def _inside(used: Tensor) -> Tensor:
     return 1 - F.max_pool1d((~inside).float(), 3, stride=1, padding=1)
 
 
-class Upright(NearestPrototype[Whitening]):
+class Upright(NearestPrototype):
     """Detects alterations by a prototype per class and alteration, as what is up depends on the body part.
 
     Attributes:

@@ -10,14 +10,15 @@ from torch.nn import functional as F
 from irmanet import ops
 from irmanet.models.inputs.prepare import InputSettings, Layer, Prepare, SquareImages, each_to_square
 from irmanet.ops.constants import Constants
-from irmanet.ops.field import FIELD_SEARCH
+from irmanet.ops.field import FIELD_SEARCH, WIDE_SEARCH
 from irmanet.ops.geometry import Padding, to_square, to_square_of_each
 from irmanet.ops.numerics import quantise
 
 _GAMMA_OCTAVES = 1.1
 _MOST_SHARPENING = 1.5
 _PAIRS, _NARROW = 0.4, 0.85  # How often a field is shown twice, if it is narrower than this.
-_MOST_ZOOM_OUT = 1.6
+_ZOOM_OUT = 0.75, 1.6  # Below 1, it zooms in.
+_ASPECT_OCTAVES = 0.5
 _ROTATION = 18  # A standard deviation, in degrees.
 _MOST_FOG = 0.2
 
@@ -66,6 +67,8 @@ class SquareFields(SquareImages, _FindsFields):
 
     The field is found in the first layer.
     """
+
+    field_search = WIDE_SEARCH
 
     def assemble(self, stacks: Sequence[Tensor]) -> Tensor:
         boxes, channels = self._boxes([stack[:1] for stack in stacks]), []
@@ -165,7 +168,7 @@ def variants(fields: Tensor, random: torch.Generator) -> Tensor:
     """Augment fields, given as ``(B, 1, S, S)`` floats that are padded with black.
 
     The random changes imitate another contrast curve, a detector's local contrast, both sides on one plate,
-    a wider border, a slanted limb and a grey background.
+    a wider or tighter border, a squashed image, a slanted limb and a grey background.
     """
     from kornia.geometry import get_rotation_matrix2d, warp_affine  # Slow to load.
 
@@ -180,7 +183,8 @@ def variants(fields: Tensor, random: torch.Generator) -> Tensor:
     paired = (between(0, 1) < _PAIRS).flatten().tolist()
     images = torch.stack([_pair(one) if both else one for one, both in zip(images, paired, strict=True)])
     angles = _ROTATION * torch.randn(len(fields), generator=random)
-    scales = (1 / between(1, _MOST_ZOOM_OUT)).view(-1, 1).expand(-1, 2)
+    zooms, aspects = between(*_ZOOM_OUT), 2 ** between(-_ASPECT_OCTAVES, _ASPECT_OCTAVES)
+    scales = (torch.cat([aspects, 1 / aspects], dim=1).sqrt() / zooms).flatten(1)
     moves = get_rotation_matrix2d(torch.full((len(fields), 2), (side - 1) / 2), angles, scales)
     moves[..., 2] += side * (1 - scales) * (torch.rand(len(fields), 2, generator=random) - 0.5) / 2
     fog = between(0, _MOST_FOG)
