@@ -13,6 +13,7 @@ import pytest
 
 from irmanet.core import nodes as nodes_module
 from irmanet.core.nodes import nodes
+from irmanet.core.nodes.work import read_work, written_work
 from irmanet.core.plugins.instantiate import importing_from
 from irmanet.errors import IrmanetError
 from tests.harness import (
@@ -94,16 +95,16 @@ def test_a_node_with_another_torch_is_refused_and_told_why(monkeypatch):
 
 
 def test_a_node_unpickles_only_work_that_its_user_wrote(tmp_path, monkeypatch):
-    with nodes_module._written(partial(int, "7"), tmp_path) as file:
-        assert nodes_module._read(Path(file))() == 7
+    with written_work(partial(int, "7"), tmp_path) as file:
+        assert read_work(Path(file))() == 7
         (tmp_path / ".work-for-nodes-link").symlink_to(file)
         (tmp_path / "download").write_bytes(pickle.dumps(int))
         for other in (".work-for-nodes-link", "download", "absent"):
             with pytest.raises(IrmanetError):
-                nodes_module._read(tmp_path / other)
+                read_work(tmp_path / other)
         monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
         with pytest.raises(IrmanetError, match="as one user"):
-            nodes_module._read(Path(file))
+            read_work(Path(file))
 
 
 @pytest.mark.slow
@@ -213,8 +214,6 @@ def test_work_on_another_node_finds_the_modules_that_node_0_finds(tmp_path):
     (tmp_path / "only_in_config_dir.py").write_text("")
     with ExitStack() as stack:
         with importing_from([tmp_path]):
-            file = stack.enter_context(
-                nodes_module._written(partial(find_spec, "only_in_config_dir"), tmp_path)
-            )
-        assert nodes_module._read(Path(file))()
+            file = stack.enter_context(written_work(partial(find_spec, "only_in_config_dir"), tmp_path))
+        assert read_work(Path(file))()
     assert not find_spec("only_in_config_dir")

@@ -28,7 +28,9 @@ from timm.layers import convert_sync_batchnorm
 from torch import nn
 
 from irmanet.core.hardware import Hardware
-from irmanet.core.nodes import Cause, Failure, listen, nodes
+from irmanet.core.nodes import nodes
+from irmanet.core.nodes.failures import Cause, Failure
+from irmanet.core.nodes.links import listen
 from irmanet.core.seeding import seed_generators
 from irmanet.core.signals import STOP_SIGNALS, stop_request
 from irmanet.training.lightning_internals import silence_known_messages
