@@ -16,7 +16,7 @@ from irmanet.data.dataset import read_source
 from irmanet.data.demo import draw_demo
 from irmanet.data.sources import FolderSource, TableSource
 from irmanet.data.splits import Split, SplitSettings
-from irmanet.data.unlabelled import read_unlabelled
+from irmanet.data.unlabelled import list_unlabelled, read_unlabelled
 from irmanet.irma import Scheme
 from irmanet.models.discriminant.adaptation import Labelled, most_confident, self_train
 from irmanet.models.discriminant.prototypes import NearestPrototype
@@ -108,6 +108,15 @@ def test_a_test_images_patient_or_study_is_recognised_by_its_folder(
     split = Split(np.array([1]), np.empty(0, int), np.array([0]))
     usable = read_unlabelled(source, dataset, scheme, [split], tmp_path / "cache", reduced=False)
     assert [record.id for record in usable] == ["all/b/p1/later.png"]
+
+
+@pytest.mark.parametrize("heading", ["", "Image\n"])
+def test_the_archive_may_be_a_plain_list_of_files(demo_table, tmp_path, monkeypatch, heading):
+    monkeypatch.setattr("irmanet.data.unlabelled._LEAST_IMAGES", 1)
+    images = sorted(demo_table.parent.rglob("*.png"))[:5]
+    (archive := tmp_path / "archive.csv").write_text(heading + "\n".join(map(str, images)))
+    listed = list_unlabelled(TableSource(name="table", file=demo_table, unlabelled=archive))
+    assert sorted(record.path for record in listed) == images
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from irmanet.data.dataset import DataSet, read_images
 from irmanet.data.groups import Grouping, group_of
 from irmanet.data.image_store import ImageStore
 from irmanet.data.patients import NO_COLUMN, lack_patients, with_dicom_patients
+from irmanet.data.readers.tables import NoHeaderError, read_table
 from irmanet.data.records import Record, by_name, spread
 from irmanet.data.sources import FolderSource, Source, TableSource
 from irmanet.data.splits import Split, linked_groups
@@ -35,9 +36,9 @@ def list_unlabelled(source: Source) -> list[Record]:
         if path.is_dir():
             listed = FolderSource(name="folder", root=path, patient_pattern=pattern).listed(need_labels=False)
         elif isinstance(source, TableSource):
-            listed = source.model_copy(update={"file": path, "split": "none", "code_column": None}).listed()
+            listed = _in_table(source.model_copy(update={"file": path, "split": "none", "code_column": None}))
         else:
-            listed = TableSource(name="table", file=path, split="none", patient_pattern=pattern).listed()
+            listed = _in_table(TableSource(name="table", file=path, split="none", patient_pattern=pattern))
     except IrmanetError as error:
         raise IrmanetError(f"data.unlabelled: {error}") from error
     if len(listed) < _LEAST_IMAGES:
@@ -45,6 +46,17 @@ def list_unlabelled(source: Source) -> list[Record]:
             f"data.unlabelled: {path} has {len(listed)} images, and adapting takes at least {_LEAST_IMAGES}."
         )
     return [replace(record, labels={}, split=None) for record in spread(by_name(listed), _MOST_IMAGES)]
+
+
+def _in_table(table: TableSource) -> list[Record]:
+    """List a table's images. It may be a single column, with or without a heading."""
+    try:
+        return table.listed()
+    except NoHeaderError:
+        if len(read_table(table.file, encoding=table.encoding, header=False).columns) > 1:
+            raise
+    names = table.model_copy(update={"header": False, "image": "1", "patient": None}).listed()
+    return [record for record in names if column_name(record.id) != column_name(table.image)]
 
 
 def read_unlabelled(
