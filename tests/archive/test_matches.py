@@ -3,6 +3,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -37,6 +38,7 @@ def test_a_search_says_which_labels_are_predicted_and_shows_the_flag(work, irman
         assert [line.rpartition("  ")[2] for line in matches] == [f"({origin})"] * 5
 
 
+@pytest.mark.slow
 def test_the_terminal_marks_the_query_itself_and_says_why_a_later_match_is_nearer(work, irmanet, trained):
     run = trained("best")
     image = Path(Index.load(run / "index").entries[0].path)

@@ -82,6 +82,7 @@ def test_a_lossless_copy_in_a_files_place_is_named_on_resuming(table, runs, tmp_
     assert recall(folder, stored, dataset, Scheme(name="irma")).read_differently == ["3.jpg"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sweeper", [(), ("-m", "hydra/sweeper=optuna", "model.grid=1,2", "hydra.sweeper.n_trials=1")]
 )

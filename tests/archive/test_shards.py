@@ -32,6 +32,7 @@ def failures(monkeypatch, passes):
     return stopping
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", [PREDICT, INDEX])
 def test_shards_are_retried_and_merge_to_what_one_process_writes(
     irmanet, run, images, passes, failures, line
@@ -92,6 +93,7 @@ def test_a_killed_shard_is_retried_under_slurm(irmanet, work, run, images):
         assert_shards_survive_a_kill(irmanet, work, run, "--shards", "4", launcher, **variables)
 
 
+@pytest.mark.slow
 def test_a_shard_that_does_not_see_the_archive_fails(irmanet, run, images, failures, monkeypatch):
     run_here = worker.Task.run
 

@@ -226,6 +226,7 @@ def test_a_jobs_log_goes_unless_it_was_edited(finished, irmanet, edited):
     assert RUN.exists() == edited
 
 
+@pytest.mark.slow
 def test_rm_frees_space_before_it_writes(failed, irmanet):
     ended = subprocess.run(
         [sys.executable, "-B", "-m", "irmanet", "rm", RUN, "--yes"],

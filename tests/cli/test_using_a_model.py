@@ -226,6 +226,7 @@ def test_preview_draws_a_sheet(work, irmanet, demo_table):
     assert np.ptp(sheet, axis=2).max() > 50  # The layered inputs are in colour.
 
 
+@pytest.mark.slow
 def test_a_model_trained_on_the_irma_sample_calls_a_dicom_chest_a_chest(work, irmanet, real_data):
     brief = ("model=autoencoder", "features=hog", "scheme=anatomical", "trainer.max_epochs=12")
     irmanet("train", "data=irma", f"data.root={real_data / 'irma-sample'}", *brief, "hydra.run.dir=run")

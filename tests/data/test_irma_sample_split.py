@@ -1,3 +1,5 @@
+import pytest
+
 from irmanet.core.fingerprints import fingerprint
 from irmanet.data.copies import copy_groups, find_copies
 from irmanet.data.dataset import read_dataset
@@ -6,6 +8,7 @@ from irmanet.data.sources import IrmaSource
 from irmanet.data.splits import SplitSettings
 
 
+@pytest.mark.slow
 def test_the_irma_sample_keeps_its_pixels_and_folds_but_for_a_test_images_copy(real_data):
     source = IrmaSource(name="irma", root=real_data / "irma-sample")
     whole = read_dataset(source, source.listed(), identify)

@@ -27,6 +27,7 @@ def test_a_stopped_run_and_its_longer_run_keep_reading_a_table_as_it_was_first_r
     assert read_csv(longer / "split.csv") == read_csv(first / "split.csv")
 
 
+@pytest.mark.slow
 def test_the_new_trials_of_a_stopped_tuning_get_the_data_of_its_first(irmanet, stored):
     home = Path("outputs/stopped/tuning")
     irmanet("resume", home, DATA["parts"][1], "--trust", "hydra")

@@ -30,6 +30,7 @@ def process_state():
     return handlers, hydras, Path.cwd(), dict(os.environ), list(sys.path)
 
 
+@pytest.mark.slow
 def test_training_from_python_gives_the_commands_result_and_leaves_nothing_behind(work, trained, monkeypatch):
     reference = trained("forest")
     monkeypatch.delenv("MLFLOW_HTTP_REQUEST_TIMEOUT")
@@ -73,6 +74,7 @@ def test_importing_irmanet_stays_light():
 QUICK = "experiment=quick recipe.dropout=0.5 data.images=48"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("before", "change", "same_as"),
     [

@@ -33,6 +33,7 @@ def test_a_finished_run_stays_as_it_is_and_one_new_run_starts_from_its_weights(
     assert mlflow_statuses("outputs/mlflow.db") == ["FINISHED"]
 
 
+@pytest.mark.slow
 def test_a_sweep_is_extended_only_in_jobs_with_epochs_and_in_their_chosen_fold(work, irmanet):
     grid = (
         "model=discriminant,autoencoder",

@@ -61,6 +61,7 @@ def submitted(work, monkeypatch):
     return work / "scripts"
 
 
+@pytest.mark.slow
 def test_a_tuning_submits_one_batch_and_stops_if_it_never_runs(irmanet, submitted, work):
     search = ("hydra/sweeper=optuna", "recipe.lr=interval(0.001,0.01)", "hydra.sweep.dir=search")
     ended = irmanet("train", "-m", *NETWORK, *search, "hydra/launcher=submitit_slurm", expect=1)

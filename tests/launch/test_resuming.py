@@ -136,6 +136,7 @@ def test_a_signal_that_a_library_turns_into_another_error_is_still_a_stop(
     assert (stop.value.code, mlflow_statuses(STORE)) == (130, statuses)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_in_the_right_fold_and_stops_early_at_the_same_epoch(work, irmanet):
     command = ("train", *MLP, "split.folds=2", "trainer.max_epochs=12", "model.mlp.lr=0.02")
     irmanet(*command, "model.mlp.patience=2", "hydra.run.dir=whole")
@@ -343,6 +344,7 @@ def test_a_run_is_not_extended_once_one_of_its_folds_has_finished(work, irmanet)
     assert "would undo the stages" in irmanet("resume", RUN, "trainer.max_epochs=20", expect=1).err
 
 
+@pytest.mark.slow
 def test_a_stage_that_was_resumed_on_other_hardware_is_not_shared(tmp_path, monkeypatch, irmanet):
     def save_and_fail(self, trainer, save=StageCheckpoint._save):
         save(self, trainer)

@@ -114,6 +114,7 @@ def test_the_best_trial_stands_for_its_tuning_in_a_report(irmanet, grown):
         assert "importance" in text
 
 
+@pytest.mark.slow
 def test_an_exhausted_space_ends_early_and_a_failed_trial_ends_nothing(home):
     result = package.train(*TUNING, "model.mlp.lr=1e30,1e-3", HERE, "hydra.sweeper.n_trials=50")
 
@@ -122,6 +123,7 @@ def test_an_exhausted_space_ends_early_and_a_failed_trial_ends_nothing(home):
     assert state_of(result.best.folder)["swept"] == {"model.mlp.lr": "0.001"}
 
 
+@pytest.mark.slow
 def test_a_trial_that_lost_its_metrics_is_named_and_not_trained_again(irmanet, home):
     irmanet("train", *TUNING, LR, HERE, "hydra.sweeper.n_trials=1")
     (home / "trial-000/metrics.json").unlink()
@@ -130,6 +132,7 @@ def test_a_trial_that_lost_its_metrics_is_named_and_not_trained_again(irmanet, h
     assert [(trial / "metrics.json").exists() for trial in trials_of(home)] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_key_that_an_option_does_not_read_makes_no_further_trials(irmanet, home):
     forest = ("model.height=56", "model.words=24", "model.descriptors=2000", "model.components=12")
     ended = irmanet("train", *TUNING, "model=forest,autoencoder", *forest, "model.trees=5,9", HERE)
@@ -144,6 +147,7 @@ def test_a_key_that_an_option_does_not_read_makes_no_further_trials(irmanet, hom
     assert "which settings mattered: that takes 5 finished or pruned trials, and there are 3" in ended.out
 
 
+@pytest.mark.slow
 def test_resuming_refuses_changed_configs_and_a_strangers_tuning(irmanet, work, home, monkeypatch):
     (work / "mine" / "experiment").mkdir(parents=True)
     file = work / "mine" / "experiment" / "tune.yaml"

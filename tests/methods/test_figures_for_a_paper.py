@@ -235,6 +235,7 @@ def test_models_with_an_operating_point_cannot_vote(work, irmanet, run_of):
     assert "scheme.threshold" in told
 
 
+@pytest.mark.slow
 def test_a_tuning_of_a_regression_seeks_the_least_error(work, irmanet, table):
     search = ("-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "model.shrinkage=interval(0.01,10)")
     data = ("data=table", f"data.file={table}", *RUNS["length-best"], "split.folds=1", "split.validation=0.3")

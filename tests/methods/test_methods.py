@@ -77,6 +77,7 @@ def test_test_images_and_their_labels_decide_nothing(work, irmanet, archive, tra
     assert (metrics["test/images"], metrics["test/accuracy"], metrics["test/retrieval_map"]) == (12, 0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "views", "stages"),
     [
@@ -109,6 +110,7 @@ def assert_chosen_on_validation(run):
     assert metrics["test/irma_error"] == pytest.approx(float(folds[accuracies.argmax()]["test/irma_error"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [
@@ -241,6 +243,7 @@ def test_the_radon_grid_is_exactly_the_papers_cells():
     }
 
 
+@pytest.mark.slow
 def test_the_annotation_grid_is_exactly_the_papers_cells():
     def cells(*fixed):
         jobs = compose_launch(["experiment=annotation_grid", *fixed], multirun=False).jobs
@@ -298,6 +301,7 @@ def test_a_model_from_a_gpu_predicts_alike_on_a_cpu(trained, demo_table, method)
     assert [p.confidence for p in on_gpu] == pytest.approx([p.confidence for p in on_cpu], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_official_protocol_on_edge_histograms(work, irmanet, real_data):
     folder = real_data / "irma-2009"
     given = ("model=autoencoder", "features=precomputed", f"features.file={folder / 'edge-histograms.csv'}")

@@ -104,6 +104,7 @@ def test_test_labels_shape_nothing(work, irmanet, command, run_of, home):
     assert metrics_of(work / "outputs/other")["test/accuracy"] < 0.2
 
 
+@pytest.mark.slow
 def test_a_stopped_run_ends_as_an_uninterrupted_one_and_can_be_extended(work, irmanet, command, run_of):
     interrupt(irmanet, *command("network", EVERY_STEP, "hydra.run.dir=outputs/runs/run"), at=40)
     irmanet("resume", "outputs/runs/run")

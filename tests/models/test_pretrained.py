@@ -8,6 +8,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
 import safetensors.torch
 import timm
 import torch
@@ -31,6 +32,7 @@ for name in ("test_resnet", "test_vit"):
 """
 
 
+@pytest.mark.slow
 def test_cached_weights_are_the_same_and_cost_no_request(tmp_path):
     pickled = io.BytesIO()
     torch.save(timm.create_model("test_vit").state_dict(), pickled)

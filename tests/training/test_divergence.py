@@ -49,6 +49,7 @@ def test_every_stage_fails_when_it_diverges(work, irmanet, method, key):
     assert f"{key} far below 30" in irmanet("train", *method, f"{key}=30", expect=1).out
 
 
+@pytest.mark.slow
 def test_a_diverged_trial_fails_and_tuning_goes_on(work, irmanet):
     tuning = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweep.dir=tuning")
     ended = irmanet("train", "-m", *AUTOENCODER, "model.mlp.lr=30,0.001", *tuning)

@@ -89,6 +89,7 @@ def test_a_vote_follows_the_majority_and_the_mean_settles_ties(work, irmanet, tr
         assert label == classes[max(votes, key=lambda at: (votes.count(at), row[:, at].mean()))]
 
 
+@pytest.mark.slow
 def test_four_axis_models_are_joined_into_whole_codes(work, irmanet):
     axes = SCHEMES.split(",")[:4]
     irmanet("train", "-m", *DISCRIMINANT, f"scheme={','.join(axes)}", "hydra.sweep.dir=sweep")

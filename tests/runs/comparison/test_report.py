@@ -182,6 +182,7 @@ def test_the_confusion_matrix_keeps_its_cells_legible_at_193_classes():
     )
 
 
+@pytest.mark.slow
 def test_a_report_pivots_on_what_was_swept_and_repeats_the_runs_figures(work, irmanet):
     irmanet("train", "-m", *QUICK, "features=hog,raw", "features.size=8,16", "hydra.sweep.dir=sweep")
     irmanet("train", *QUICK, "features=raw", "seed=1", "hydra.run.dir=sweep/again")
