@@ -3,6 +3,7 @@
 defaults:
   - override /model: discriminant
 
+prior: training
 decode: least_error
 
 split:
