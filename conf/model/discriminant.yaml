@@ -17,7 +17,7 @@ model:
   shrinkage: 0.1 # Higher values shrink them less.
   hierarchy: 0.25 # How much a class learns from each node that it shares with others; 0 is nothing.
   doubt: 4 # How many images a class needs before it trusts them as much as its relatives.
-  variants: 4 # How many augmented copies of each training image are learnt from.
+  variants: 4 # How many augmented copies of each training image are learnt from. Together they count as one image.
   upright: true # Whether to correct images that are rotated by quarter turns, or inverted.
 
 input:

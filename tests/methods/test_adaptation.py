@@ -19,7 +19,7 @@ from irmanet.data.splits import Split, SplitSettings
 from irmanet.data.unlabelled import list_unlabelled, read_unlabelled
 from irmanet.irma import Scheme
 from irmanet.models.discriminant.adaptation import Labelled, most_confident, self_train
-from irmanet.models.discriminant.prototypes import NearestPrototype
+from irmanet.models.discriminant.prototypes import NearestPrototype, Whitening
 from tests.harness import BEST, FOREST, metrics_of
 
 CLASSES = torch.arange(4)
@@ -38,6 +38,20 @@ def test_self_training_learns_a_site_whose_features_are_shifted():
     before, after = (one.cosines(archive).argmax(1) for one in (start, adapted.classifier))
     assert (before == labels).sum() < (after == labels).sum()
     assert adapted.changed == pytest.approx((before != after).float().mean().item())
+
+
+def test_an_image_near_the_boundary_is_labelled_like_its_neighbours():
+    # Alone in its class, the first image would be that class's most confident, and so be learnt from.
+    angles = torch.cat([torch.tensor([44.5]), torch.linspace(47, 60, 12)]).deg2rad()
+    archive, two = torch.stack([angles.cos(), angles.sin()], dim=1), CLASSES[:2]
+    start, examples, learnt = (
+        NearestPrototype(Whitening(2, 0), torch.eye(2)),
+        Labelled.of(torch.eye(2), two),
+        [],
+    )
+    self_train(start, lambda rows: learnt.append(rows.classes[2:]) or start, examples, archive, two, two)
+    assert start.cosines(archive[:1]).argmax() == 0
+    assert torch.cat(learnt).unique().tolist() == [1]
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.floats(0, 1, width=32)), min_size=1), st.floats(0.1, 1))
