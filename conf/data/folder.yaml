@@ -12,5 +12,5 @@ data:
   exclude: null # Files to leave out besides masks, as in [*_old.png,drafts]. [] keeps even the masks.
   class_folders: false # true takes the folders for classes even if they look like patients.
   skip_unreadable: false
-  unlabelled: null # A folder or a table of images without labels, which experiment=best adapts to.
+  unlabelled: null # A folder, table or list of images without labels, which experiment=best adapts to.
   group: null # The column of studies or patients, each of which also gets one prediction.

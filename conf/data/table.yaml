@@ -8,5 +8,5 @@ patient_pattern: null # A regular expression whose first group, in an image's pa
 encoding: null # The table's encoding, such as cp1250. null guesses it.
 header: true # false numbers the columns of a table without a header: 1, 2, ...
 skip_unreadable: false
-unlabelled: null # A folder or a table of images without labels, which experiment=best adapts to.
+unlabelled: null # A folder, table or list of images without labels, which experiment=best adapts to.
 group: null # The column of studies or patients, each of which also gets one prediction.

@@ -124,13 +124,26 @@ def test_a_test_images_patient_or_study_is_recognised_by_its_folder(
     assert [record.id for record in usable] == ["all/b/p1/later.png"]
 
 
-@pytest.mark.parametrize("heading", ["", "Image\n"])
+@pytest.mark.parametrize("heading", ["", "File name\n"])
 def test_the_archive_may_be_a_plain_list_of_files(demo_table, tmp_path, monkeypatch, heading):
     monkeypatch.setattr("irmanet.data.unlabelled._LEAST_IMAGES", 1)
     images = sorted(demo_table.parent.rglob("*.png"))[:5]
     (archive := tmp_path / "archive.csv").write_text(heading + "\n".join(map(str, images)))
-    listed = list_unlabelled(TableSource(name="table", file=demo_table, unlabelled=archive))
-    assert sorted(record.path for record in listed) == images
+    for settings in ({}, {"header": False, "image": "1", "patient": "2"}):
+        listed = list_unlabelled(TableSource(name="table", file=demo_table, unlabelled=archive, **settings))
+        assert sorted(record.path for record in listed) == images
+
+
+def test_an_archive_without_the_column_of_groups_is_pointed_out(demo_table, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("irmanet.data.unlabelled._LEAST_IMAGES", 1)
+    images = sorted(demo_table.parent.rglob("*.png"))
+    write_csv(tmp_path / "labels.csv", ("image", "site", "label"), zip(images, "xy", "ab", strict=False))
+    (archive := tmp_path / "archive.csv").write_text("\n".join(map(str, images[2:5])))
+    source = TableSource(name="table", file=tmp_path / "labels.csv", unlabelled=archive, group="site")
+    dataset, scheme = read_source(source, tmp_path / "cache"), Scheme(name="column", column="label")
+    split = Split(np.array([1]), np.empty(0, int), np.array([0]))
+    read_unlabelled(source, dataset, scheme, [split], tmp_path / "cache", reduced=False)
+    assert "3 unlabelled images have no 'site'" in capsys.readouterr().err
 
 
 @pytest.mark.slow

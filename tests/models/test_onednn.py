@@ -30,6 +30,18 @@ def test_inference_gives_the_same_features_through_onednn(backbone):
     torch.testing.assert_close(fast, usual, atol=1e-4, rtol=0)
 
 
-def test_autocast_keeps_its_own_kernels(backbone):
-    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+def test_windows_of_any_shape_and_layout_are_taken(backbone):
+    windows, layer = torch.rand(256, 2, 3, 4, 5, 2).permute(5, 1, 2, 3, 4, 0), torch.nn.Linear(256, 256)
+    with torch.no_grad(), onednn.fast_linear_layers(windows):
+        fast, used = run(layer, windows)
+    assert used
+    torch.testing.assert_close(fast, layer(windows), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [lambda: torch.autocast("cpu", torch.bfloat16), lambda: torch.backends.mkldnn.flags(enabled=False)],
+)
+def test_torchs_own_settings_come_first(backbone, setting):
+    with torch.no_grad(), setting():
         assert not run(backbone, torch.rand(1, 1, 128, 128))[1]

@@ -14,7 +14,7 @@ from irmanet.data.dataset import DataSet, read_images
 from irmanet.data.groups import Grouping, group_of
 from irmanet.data.image_store import ImageStore
 from irmanet.data.patients import NO_COLUMN, lack_patients, with_dicom_patients
-from irmanet.data.readers.tables import NoHeaderError, read_table
+from irmanet.data.readers.tables import read_table
 from irmanet.data.records import Record, by_name, spread
 from irmanet.data.sources import FolderSource, Source, TableSource
 from irmanet.data.splits import Split, linked_groups
@@ -52,11 +52,11 @@ def _in_table(table: TableSource) -> list[Record]:
     """List a table's images. It may be a single column, with or without a heading."""
     try:
         return table.listed()
-    except NoHeaderError:
+    except IrmanetError:
         if len(read_table(table.file, encoding=table.encoding, header=False).columns) > 1:
             raise
-    names = table.model_copy(update={"header": False, "image": "1", "patient": None}).listed()
-    return [record for record in names if column_name(record.id) != column_name(table.image)]
+    first, *others = table.model_copy(update={"header": False, "image": "1", "patient": None}).listed()
+    return [first, *others] if first.path.exists() else others
 
 
 def read_unlabelled(
@@ -90,6 +90,12 @@ def read_unlabelled(
         log(
             f"{nameless} unlabelled images name no patient, so they could be of a test or validation image's "
             "patient. If so, list them with their patients in a table, and give that as data.unlabelled."
+        )
+    ungrouped = sum(not (record.group or record.content in known) for record in usable)
+    if ungrouped and group and group not in get_args(Grouping):
+        log(
+            f"{ungrouped} unlabelled images have no '{group}', so they could be in a test or validation "
+            "image's group. If so, give data.unlabelled a table with that column."
         )
     if len(usable) < _LEAST_IMAGES:
         log(f"The model is not adapted, which takes at least {_LEAST_IMAGES} images.")

@@ -320,7 +320,7 @@ class Discriminant(Method):
         return ImageFeatures(store, square_input(self.input, self.size), backbone, device)
 
     def fit(self, task: TrainingTask, runner: StageRunner) -> Fitted:
-        # The head uses no class counts, but a common class's mean is less noisy, which acts like a prior.
+        # `prior_power` stays 1: a common class's mean is less noisy, which acts like the training prior.
         return _Fold(
             task, self.model, self.features(task.cache.store, task.seed, runner.device), runner
         ).fit()

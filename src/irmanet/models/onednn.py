@@ -20,9 +20,10 @@ _LEAST_FLOPS = 8e6  # Below this, copying the input and the output costs what on
 def fast_linear_layers(images: Tensor) -> AbstractContextManager[object]:
     """Run large linear layers through oneDNN, if that is faster and a network only infers on these images."""
     infers = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing())
-    if infers and images.is_cpu and not torch.is_autocast_enabled("cpu") and onednn_is_faster():
-        return _LinearInOneDnn()
-    return nullcontext()
+    is_allowed = bool(torch.backends.mkldnn.enabled) and not torch.is_autocast_enabled("cpu")
+    return (
+        _LinearInOneDnn() if infers and is_allowed and images.is_cpu and onednn_is_faster() else nullcontext()
+    )
 
 
 @cache
@@ -41,7 +42,8 @@ class _LinearInOneDnn(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         if function is F.linear and len(args) > 1 and _gains(*args[:2]):
-            return function(args[0].to_mkldnn(), *args[1:], **kwargs or {}).to_dense()
+            rows = args[0].flatten(0, -2).to_mkldnn()  # oneDNN takes at most five dimensions.
+            return function(rows, *args[1:], **kwargs or {}).to_dense().unflatten(0, args[0].shape[:-1])
         return function(*args, **kwargs or {})
 
 
