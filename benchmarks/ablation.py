@@ -18,10 +18,16 @@ from irmanet.irma import irma_error
 
 # Each row changes the first row of its group. Without variants, other features cost a quarter of the time.
 GROUPS = {
-    (): ("model.rank=0", "model.hierarchy=0", "model.upright=false", "prior=null", "decode=most_likely"),
+    (): (
+        "model.rank=0",
+        "model.hierarchy=0",
+        "model.upright=false",
+        "prior=null",
+        "decode=most_likely",
+        "input=padded",
+    ),
     ("model.variants=0", "model.upright=false"): (
         "model.mirror=false",
-        "input=padded",
         "model.grid=1",
         "model.taps=null",
     ),
