@@ -150,6 +150,24 @@ def test_evaluate_leaves_out_copies_and_training_patients_even_once_their_files_
     assert [metrics_of(work / name)["test/images"] for name in ("same", "elsewhere")] == [1, 2]
 
 
+def test_another_image_of_a_trained_group_is_never_scored_as_unseen(work, irmanet, archive):
+    rewrite(archive, ["image", "irma_code", "split", "exam"], lambda at, row: [*row.values(), f"0{at}"])
+    irmanet(*TRAIN, "data.group=exam")
+    rows = read_csv(archive)
+    lateral, new = (f"archive/{row['image']}" for row in rows[12:14])  # Test images, so never trained on.
+
+    def left_out(column, *arguments):
+        cells = [[lateral, "1123-110-500-000", 1], [new, "1123-110-500-000", 91]]
+        write_csv(work / "other.csv", ["image", "irma_code", column], cells)
+        irmanet("evaluate", "run", "other.csv", *arguments, "--out", "scored", "--force")
+        skipped = work / "scored/skipped.csv"
+        return {row["image_id"]: row["reason"] for row in read_csv(skipped)} if skipped.exists() else {}
+
+    known = {lateral: "the model was trained on this group"}
+    assert left_out("Exam") == left_out("visit", "data.group=visit") == known
+    assert left_out("exam", "--other-site") == left_out("visit") == {}
+
+
 def test_labels_that_are_one_number_are_refused_only_where_they_are_learnt(irmanet, archive):
     spellings = ("01", "1", "2")
     rewrite(

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from irmanet.core.spelling import column_name
+from irmanet.data.patients import patient_in
 from irmanet.data.readers.dicom.files import header_labels
 from irmanet.data.records import Record, columns_in
 from irmanet.errors import IrmanetError, first_few
@@ -50,6 +51,16 @@ def with_groups(records: Sequence[Record], group: str | None) -> list[Record]:
         f"data.group={group}: {len(without)} images are in no group, such as {without[0].id} "
         f"({without[0].place}). If an image stands alone, give it a group of its own."
     )
+
+
+def group_ids(record: Record, group: str) -> set[str]:
+    """Return the normalised ids that a record could have under ``data.group=GROUP``, however it was read.
+
+    Its own group is among them, since another table may call the column otherwise.
+    """
+    column = column_name(group)
+    named = record.labels.get(column) or (column in _BUILT_IN and _BUILT_IN[column](record))
+    return {patient_in(value) for value in (named, record.group) if value}
 
 
 def _require_one_patient_each(records: Sequence[Record], group: str) -> None:

@@ -54,10 +54,10 @@ def require_unseen(network: Network, data: RunData) -> None:
         counts = {"test": len(_ids(seen, test)), "validation": len(_ids(seen, val) - again)}
         if found := [f"{count} {split} images" for split, count in counts.items() if count]:
             raise IrmanetError(
-                f"model.init: {run.path} has seen {' and '.join(found)} of this run, or their patients, "
-                "so the metrics would be optimistic. Keep that run's data and split, or move those images to "
-                "the training split. If the metrics do not matter, or two sites' patients only happen to "
-                "have the same ids, add model.allow_overlap=true."
+                f"model.init: {run.path} has seen {' and '.join(found)} of this run, or their patients or "
+                "groups, so the metrics would be optimistic. Keep that run's data and split, or move those "
+                "images to the training split. If the metrics do not matter, or two sites' patients only "
+                "happen to have the same ids, add model.allow_overlap=true."
             )
 
 
@@ -112,7 +112,7 @@ def _validation_of(run: Run, seen: SeenImages) -> SeenImages:
     rows = read_csv(file) if (file := run.path / File.SPLIT).is_file() else []
     names = {row["image_id"] for row in rows if row["split"] == "val"}
     images = {name: hashes for name, hashes in seen.images.items() if name in names}
-    return replace(seen, images=images, patients=frozenset(), inherited=())
+    return replace(seen, images=images, patients=frozenset(), groups=frozenset(), inherited=())
 
 
 def _ids(seen: SeenImages, records: Sequence[Record]) -> set[str]:

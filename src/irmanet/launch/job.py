@@ -155,7 +155,7 @@ def _train(run: Run, config: RunConfig, data: RunData, tracker: Tracker) -> None
     stop_request.raise_if_stopped()  # Python drops an exception that is raised in a finaliser.
     write_split(run.path, dataset, scores.split)
     adapted_on = [SeenImages.of_unlabelled(unlabelled)] if fitted.metrics.get(KEPT) else []
-    write_seen(run.path, dataset, scores.split, [*seen_before(config.method.network), *adapted_on])
+    write_seen(run.path, config, dataset, scores.split, [*seen_before(config.method.network), *adapted_on])
     _write_results(run, config, fitted, scores)
 
 

@@ -132,7 +132,9 @@ def _score(
     scores, config = evaluator.scores(), runs[0].config
     write_split(out, evaluator.dataset, evaluator.split)
     seen = filter(None, (SeenImages.load(run.path / File.INDEX) for run in runs))
-    write_seen(out, evaluator.dataset, evaluator.split, (old for new in seen for old in new.inherited))
+    write_seen(
+        out, config, evaluator.dataset, evaluator.split, (old for new in seen for old in new.inherited)
+    )
     write_scores(out, scores, ensemble.scheme, Terms(config.code_table), ensemble.reads_images)
     write_json(out / File.METRICS, scores.metrics)
     data = runs[0].state.data.model_dump()

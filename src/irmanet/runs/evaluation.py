@@ -19,7 +19,7 @@ from irmanet.data.image_store import identify
 from irmanet.data.patients import lack_patients, with_dicom_patients
 from irmanet.data.readers.images import UnreadableImageError
 from irmanet.data.records import LeftOut, Record, by_name, columns_in
-from irmanet.data.seen import KNOWN_PATIENT, SeenImages
+from irmanet.data.seen import KNOWN_GROUP, KNOWN_PATIENT, SeenImages
 from irmanet.data.sources import FolderSource, UserSource
 from irmanet.errors import IrmanetError, first_few
 from irmanet.evaluation.estimates import EstimateTables, refuse_patient_column, require_subgroups
@@ -178,7 +178,7 @@ def _score(
     if not (records := [record for record in records if record.id not in names]):
         raise IrmanetError(
             "Nothing is left to score: each image is unreadable or its label is left out, or the model has "
-            "seen it or its patient."
+            "seen it, its patient or its group."
         )
     if seen and (adapted := seen.among(records, by_patient=not data.other_site, unlabelled=True)):
         log(
@@ -244,11 +244,12 @@ def _require_labels(records: Sequence[Record], scheme: Scheme) -> None:
 
 def _seen_among(records: Sequence[Record], seen: SeenImages, other_site: bool) -> list[LeftOut]:
     known = seen.among(records, by_patient=not other_site)
-    if by_patient := sum(item.reason == KNOWN_PATIENT for item in known):
-        log(
-            f"{by_patient} images are of patients that the model was trained on. "
-            "If this is another site, whose ids only happen to be the same, add --other-site."
-        )
+    for reason, kind in {KNOWN_PATIENT: "patients", KNOWN_GROUP: "groups"}.items():
+        if count := sum(item.reason == reason for item in known):
+            log(
+                f"{count} images are of {kind} that the model was trained on. "
+                "If this is another site, whose ids only happen to be the same, add --other-site."
+            )
     return known
 
 

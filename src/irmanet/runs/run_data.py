@@ -265,10 +265,12 @@ def write_split(folder: Path, dataset: DataSet, split: Split) -> None:
     _write_splits(folder / File.SPLIT, dataset, {"split": split})
 
 
-def write_seen(folder: Path, dataset: DataSet, split: Split, inherited: Iterable[SeenImages]) -> None:
+def write_seen(
+    folder: Path, config: RunConfig, dataset: DataSet, split: Split, inherited: Iterable[SeenImages]
+) -> None:
     """Record the images that a model has seen, with those that its initial weights or members had seen."""
     seen = [dataset.records[at] for at in (*split.train, *split.val)]
-    SeenImages.of(seen, inherited).save(folder / File.INDEX)
+    SeenImages.of(seen, inherited, getattr(config.data, "group", None)).save(folder / File.INDEX)
 
 
 def summarise(config: RunConfig, dataset: DataSet, split: Split) -> DataSummary:
