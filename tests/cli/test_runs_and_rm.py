@@ -83,6 +83,7 @@ def test_runs_with_other_settings_never_look_alike(runs):
     assert len(distinct[0]) == len(distinct[1])
 
 
+@pytest.mark.slow
 def test_commands_that_only_read_load_no_torch(work, trained, demo_table):
     code = """
 import sys

@@ -38,6 +38,7 @@ def imported(tmp_path_factory, trained, demo_table):
     return {method: set(json.loads((folder / method).read_text())) for method in UNUSED}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", UNUSED)
 def test_predict_imports_no_library_that_its_model_does_not_need(imported, method):
     assert "torch" in imported[method]

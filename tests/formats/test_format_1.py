@@ -85,6 +85,7 @@ def test_a_finished_stages_checkpoint_is_not_taken_for_the_next_ones(irmanet, st
     assert_ends_as_it_would_have(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("again", [False, True], ids=["resumed", "launched again"])
 def test_a_stopped_sweep_runs_to_its_end(irmanet, stored, steps, again):
     runs = sorted(Path("outputs/stopped/sweep").glob("seed*"))

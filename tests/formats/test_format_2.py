@@ -120,6 +120,7 @@ def test_a_killed_run_of_the_earlier_best_recipe_finishes_with_todays(irmanet, s
     assert metrics_of(run)["test/accuracy"] > metrics_of(run)["test/majority_accuracy"]
 
 
+@pytest.mark.slow
 def test_stopped_tuning_finishes_its_trial_and_starts_the_one_that_is_left(irmanet, stored, steps):
     home = Path("outputs/stopped/tuning")
     assert [state_of(trial)["status"] for trial in sorted(home.glob("trial-*"))][1:] == ["FINISHED", "KILLED"]

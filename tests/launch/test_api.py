@@ -119,6 +119,7 @@ def test_like_never_goes_into_the_old_folder(work, irmanet, trained):
     assert "is no run" in irmanet("train", "--like", work, expect=1).err
 
 
+@pytest.mark.slow
 def test_like_takes_every_run_of_format_1(tmp_path):
     with tarfile.open(Path(__file__).parents[1] / "formats/format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")

@@ -130,6 +130,7 @@ def test_a_split_that_leaks_is_refused(irmanet, archive):
     )
 
 
+@pytest.mark.slow
 def test_paths_are_taken_as_typed_and_m_may_stand_anywhere(work, irmanet, archive):
     odd = archive.parent.rename(work / "Röntgen (a=1), [it's] 100%?#")
     irmanet(
@@ -205,6 +206,7 @@ def test_training_that_diverges_fails_instead_of_saving_nonsense(work, irmanet):
     assert not (work / "run/model").exists()
 
 
+@pytest.mark.slow
 def test_a_named_folder_takes_a_wider_grid_but_no_other_config(work, irmanet):
     sweep = ("train", "-m", *FOREST, "hydra.sweep.dir=sweep")
     irmanet(*sweep, "scheme=technical")

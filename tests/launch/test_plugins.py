@@ -242,6 +242,7 @@ def test_a_refusal_is_one_message_before_any_run_is_made(lab, work, irmanet, ove
     assert not (work / "outputs/runs").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -265,6 +266,7 @@ def test_stopping_at_every_step_changes_no_weight_and_no_hook(lab, work, irmanet
     assert_same_result(work / "stopped", work / "whole")
 
 
+@pytest.mark.slow
 def test_an_edited_backbone_reuses_neither_a_sweep_nor_its_features(lab, work, irmanet):
     frozen = ("train", "-m", "data.images=48", "model=discriminant", BACKBONE, "input.size=48")
     features = "outputs/cache/stages*/features-*.safetensors"
@@ -395,6 +397,7 @@ def test_lightnings_flags_and_loggers_reach_the_trainer_and_stay_in_their_job(wo
     assert not torch.are_deterministic_algorithms_enabled()
 
 
+@pytest.mark.slow
 def test_patience_stops_fine_tuning_and_the_best_epoch_is_kept(work, irmanet):
     unsteady = ("train", *TIMM, "recipe.schedule=constant", "recipe.lr=0.01", "recipe.loss=weighted")
     unsteady += ("trainer.limit_train_batches=2",)
@@ -426,6 +429,7 @@ class Focal(nn.Module):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", [None, "script.py"], ids=["notebook", "script"])
 def test_a_class_of_the_caller_trains_and_its_changes_are_noticed(lab, work, irmanet, monkeypatch, file):
     monkeypatch.syspath_prepend(work)

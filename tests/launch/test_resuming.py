@@ -230,6 +230,7 @@ def test_resuming_works_after_all_outputs_were_moved(
     assert sorted(path.name for path in work.iterdir()) == ["moved", "other"]
 
 
+@pytest.mark.slow
 def test_resuming_works_after_the_run_was_moved_and_the_cache_cleared(work, irmanet, trained):
     # A network, since its augmentation is seeded by the keys of the cache.
     interrupt(irmanet, "train", *NETWORK, f"hydra.run.dir={RUN}", at=3)

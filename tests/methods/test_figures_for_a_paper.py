@@ -71,6 +71,7 @@ def assert_numbers_score_as_in_scikit_learn(rows, metrics, prefix):
     assert {name: metrics[prefix + name] for name in expected} == pytest.approx(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["length", "length-best"])
 def test_a_regression_is_scored_as_in_scikit_learn_and_its_model_repeats_it(
     work, irmanet, run_of, table, name

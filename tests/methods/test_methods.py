@@ -53,6 +53,7 @@ def test_a_method_without_epochs_learns(trained, method):
     assert_learnt(trained(method))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
     [(*NETWORK, "trainer.max_epochs=12", "recipe.lr=5e-3"), (*AUTOENCODER, "trainer.max_epochs=25")],
@@ -231,6 +232,7 @@ def test_precomputed_features_need_no_image_files(work, irmanet, archive, traine
     )
 
 
+@pytest.mark.slow
 def test_the_radon_grid_is_exactly_the_papers_cells():
     radon = compose_launch(["experiment=radon_grid"], multirun=False).jobs
     cells = {

@@ -75,6 +75,7 @@ def test_a_subclass_may_fix_a_required_argument_beside_its_kwargs():
     assert (type(built), built.embedding_width) == (Fixed, 5)
 
 
+@pytest.mark.slow
 def test_an_mlps_own_weights_and_metrics_go_through_its_stages_and_a_stop(work, irmanet):
     arguments = "train", *AUTOENCODER, "model.fine_tune=true", module("ProjectingMLP"), "trainer.max_epochs=1"
     irmanet(*arguments, "hydra.run.dir=whole")

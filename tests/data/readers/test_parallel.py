@@ -33,6 +33,7 @@ def test_results_keep_their_order_and_only_a_few_files_are_read_ahead(capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_costs_only_that_file(monkeypatch):
     monkeypatch.setenv("IRMANET_READ_SECONDS", "1")
     names = ["a", "crash", "b", "hang", "crash-once", "c"]

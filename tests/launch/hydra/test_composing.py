@@ -180,6 +180,7 @@ for typo in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 def test_check_and_every_typo_load_no_torch(tmp_path, demo_table):
     command = [sys.executable, "-c", REFUSING, demo_table, *TYPOS, *OTHER_MISTAKES]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

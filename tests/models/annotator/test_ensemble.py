@@ -103,6 +103,7 @@ def test_four_axis_models_are_joined_into_whole_codes(work, irmanet):
     assert "all four axes" in irmanet("ensemble", *runs[:3], "--out", "three", expect=1).err
 
 
+@pytest.mark.slow
 def test_a_run_with_folds_stands_for_all_of_them(work, irmanet):
     irmanet("train", *DISCRIMINANT, "split.folds=3", "hydra.run.dir=run")
     irmanet("ensemble", "run", "--out", "folds")

@@ -68,6 +68,7 @@ def test_an_older_run_says_that_it_lacks_them_and_borrows_the_patients(result):
     assert "| old | older run: no such measure |" in report.markdown(sections_of(old, new, measure="auroc"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("share", "side"), [(0.3, "test"), (0, "val")])
 def test_a_sweep_over_the_training_fraction_gives_a_learning_curve(work, irmanet, archive, share, side):
     data = ("data=table", f"data.file={archive}", "data.split=none", f"split.test={share}")
