@@ -49,6 +49,16 @@ def test_the_one_winner_is_the_best_on_validation_in_mlflow_and_in_the_list(tria
     assert sum("accuracy" in entry for entry in listed) == 1
 
 
+def test_the_table_holds_one_tuning_although_anothers_folder_has_its_name(work, trial, new_run, client):
+    shutil.copytree(work / "outputs/runs/lr", work / "outputs/runs/knees/lr")
+    publish(new_run("knees/lr/trial-0", sweep="lr", started=1))
+    newest = trial(0, 0.5)
+    newest.update(started=2)
+    shown = publish(newest)
+    selected = client.search_runs(["1"], newest_view(client).search["searchFilter"])
+    assert [run.info.run_id for run in selected] == [shown]
+
+
 def test_a_run_that_extends_a_trial_is_not_ranked(trial, client):
     publish(trial(0, 0.5))
     longer = trial(1, 0.1)

@@ -17,6 +17,7 @@ ID_TAG, FOLDER_TAG, DESCRIPTION_TAG = "irmanet.id", "irmanet.folder", "mlflow.no
 EXPERIMENT_TAG = "irmanet.experiment"
 # On a tuning's trials: the metric that ranks them, "minimize" or "maximize", and "true" on the winner.
 METRIC_TAG, DIRECTION_TAG, BEST_TAG = "tuning.metric", "tuning.direction", "tuning.best"
+TUNING_TAG = "tuning.id"  # Tells tunings apart, whose folders may have the same name.
 EXPERIMENT_KIND = ("mlflow.experimentKind", "custom_model_development")
 
 # MLflow's limits, in characters.

@@ -16,6 +16,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunT
 from mlflow.entities import Run as MlflowRun
 from mlflow.utils.mlflow_tags import MLFLOW_GIT_COMMIT, MLFLOW_GIT_DIRTY
 
+from irmanet.core.fingerprints import fingerprint
 from irmanet.core.settings import CIRCUMSTANCES, HARDWARE_KEYS, LENGTH_KEYS, LOCATION_KEYS
 from irmanet.core.terminal import log
 from irmanet.errors import IrmanetError, first_few, first_line
@@ -245,6 +246,7 @@ class Tracker:
             **{f"version.{name}": number for name, number in state.versions.items()},
         }
         if ranking := Ranking.of_trial(self._folder):
+            texts[tags.TUNING_TAG] = fingerprint(str(ranking.home))[:8]
             texts[tags.METRIC_TAG] = tags.accepted_name(ranking.metric)
             texts[tags.DIRECTION_TAG] = "minimize" if ranking.minimises else "maximize"
         return {key: value for key, value in texts.items() if value}

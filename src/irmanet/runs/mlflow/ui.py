@@ -31,7 +31,7 @@ from irmanet.errors import IrmanetError
 from irmanet.runs.listing import differences, varying
 from irmanet.runs.mlflow.mirror import experiment_batches
 from irmanet.runs.mlflow.store import configured_server, has_store, open_store
-from irmanet.runs.mlflow.tags import BEST_TAG, DIRECTION_TAG, ID_TAG, METRIC_TAG
+from irmanet.runs.mlflow.tags import BEST_TAG, DIRECTION_TAG, ID_TAG, METRIC_TAG, TUNING_TAG
 
 _HOST, _ENTRY = "127.0.0.1", "/irmanet"
 _PAGE = Template("""<!doctype html>
@@ -193,19 +193,14 @@ def newest_view(client: MlflowClient) -> View:
         return View(None, {}, {})
     experiment, newest = runs[0].info.experiment_id, runs[0].data.tags
     runs = [run for run in runs if run.info.experiment_id == experiment]
-    if METRIC_TAG not in newest:
+    if not {METRIC_TAG, TUNING_TAG} <= newest.keys():
         return View(experiment, _table(runs, *_results(runs)), _EVERY_RUN)
     # After a tuning, the table has no test metric, so that nobody chooses a trial by the test images.
-    metric, sweep = newest[METRIC_TAG], newest.get("sweep")
-    trials = [run for run in runs if run.data.tags.get("sweep") == sweep]
+    metric, tuning = newest[METRIC_TAG], newest[TUNING_TAG]
+    trials = [run for run in runs if run.data.tags.get(TUNING_TAG) == tuning]
     order = {"orderByKey": f"metrics.`{metric}`", "orderByAsc": newest.get(DIRECTION_TAG) == "minimize"}
-    search = _EVERY_RUN | order | {"searchFilter": _filter_for(sweep)}
+    search = _EVERY_RUN | order | {"searchFilter": f"tags.`{TUNING_TAG}` = '{tuning}'"}
     return View(experiment, _table(trials, _ranking(metric), {}), search)
-
-
-def _filter_for(sweep: str | None) -> str:
-    """Select a sweep's runs. MLflow's filters have no escapes, so an odd name selects all runs."""
-    return f"tags.sweep = '{sweep}'" if sweep and {"'", "\\"}.isdisjoint(sweep) else ""
 
 
 def _metrics(*names: str) -> _Columns:
