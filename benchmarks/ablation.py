@@ -31,6 +31,7 @@ GROUPS = {
         "model.grid=1",
         "model.taps=null",
     ),
+    ("split.train_fraction=0.25",): ("decode=most_likely",),
 }
 
 
