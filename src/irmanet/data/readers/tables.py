@@ -1,13 +1,11 @@
 """Tables as people save them: any usual separator or format, a title or no header, empty rows."""
 
 import codecs
-import csv
 import io
 import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -16,6 +14,12 @@ from typing import NamedTuple
 from irmanet.core.files import unguarded
 from irmanet.core.spelling import column_name
 from irmanet.core.terminal import log
+from irmanet.data.readers.delimited import (
+    delimited_lines,
+    first_lines,
+    likeliest_separator,
+    without_swallowed_rows,
+)
 from irmanet.data.readers.other_formats import other_format
 from irmanet.data.readers.typed_tables import Lines, json_lines, parquet_lines
 from irmanet.errors import IrmanetError
@@ -24,20 +28,13 @@ MAX_BYTES = 2**30
 _SEPARATORS = ",;\t|"
 # Fixed-width exports pad with NUL, and joined files and text pasted from the web bring the others.
 _INVISIBLE = "\0\ufeff\u200b\u200e\u200f"
-_HEADER_WITHIN = 50
-_END = "\uffff"
 # How databases, R, pandas and spreadsheets write that there is no value.
 _NO_VALUE = re.compile(r"|\\N|n/?a|nan|null|<na>|#n/a|#[a-z/0]+[!?]", re.IGNORECASE)
-_FILE_SUFFIX = re.compile(r"\.[a-z]\w{1,4}$", re.IGNORECASE)
 _WORKBOOK, _PARQUET, _JSON = (".xlsx",), (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
 
 
 class NoHeaderError(IrmanetError):
     """No line names the columns that were asked for."""
-
-
-class _OpenQuoteError(IrmanetError):
-    """A quote is never closed, which may only mean that the wrong separator was tried."""
 
 
 @dataclass(frozen=True)
@@ -165,8 +162,8 @@ def _readings(path: Path, text: Text | None, header: bool = True) -> list[tuple[
         return [(lines if header else islice(lines, 1, None), None)]
     if not text:
         return [(sheet, None) for sheet in _sheets(path)]
-    separators = _SEPARATORS if header else _likeliest_separator(path, text.content)
-    return [(_lines(path, text.content, separator), separator) for separator in separators]
+    separators = _SEPARATORS if header else likeliest_separator(path, text.content)
+    return [(delimited_lines(path, text.content, separator), separator) for separator in separators]
 
 
 def read_any_table(path: Path, encoding: str | None = None) -> Table | None:
@@ -175,7 +172,7 @@ def read_any_table(path: Path, encoding: str | None = None) -> Table | None:
         encoding = text.encoding
     lines: list[list[str]] = []
     for reading, _ in _readings(path, text):
-        lines += [[cell for cell in cells if cell.strip()] for _, cells in _first_lines(reading)]
+        lines += [[cell for cell in cells if cell.strip()] for _, cells in first_lines(reading)]
     # pandas leaves the name of its first column empty, which makes the header shorter than the rows.
     fullest = max(map(len, lines), default=0)
     header = next((cells for cells in lines if len(cells) >= max(2, fullest - 1)), None)
@@ -218,23 +215,6 @@ def _require_file(path: Path) -> None:
         raise IrmanetError(f"{path} is larger than the {MAX_BYTES >> 30} GiB that a table may have.")
 
 
-def _lines(path: Path, text: str, separator: str) -> Lines:
-    # An added last line shows whether an open quote has swallowed the rest of the file.
-    source = io.StringIO(f"{text}\n{_END}", newline="")
-    reader = csv.reader(source, delimiter=separator, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            if cells == [_END]:
-                return
-            if cells and cells[-1].endswith(_END):
-                raise csv.Error("the cell runs to the end of the file")
-            yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise _OpenQuoteError(f"{path}, line {line}: {error}. Is a quote left open?") from error
-
-
 def _sheets(path: Path) -> list[Lines]:
     from openpyxl import load_workbook
 
@@ -251,12 +231,6 @@ def _sheets(path: Path) -> list[Lines]:
     ]
 
 
-def _first_lines(lines: Lines) -> Lines:
-    """The lines that could be the header."""
-    with suppress(_OpenQuoteError):
-        yield from islice(lines, _HEADER_WITHIN)
-
-
 def _named(heading: str) -> str:
     # "Unnamed: 0" is what pandas calls the row numbers of a table that it saved before.
     return re.sub(r"^unnamed:_[\d.]+$", "", column_name(heading))
@@ -267,7 +241,7 @@ def _below_header(
 ) -> Table | None:
     """The table below the header, if there is one. Quotes are checked if a ``separator`` is given."""
     lines = iter(lines)
-    for line, cells in _first_lines(lines):
+    for line, cells in first_lines(lines):
         header = list(map(_named, cells))
         named = [name for name in header if name]
         if len(named) > 1 and (key := next((key for key in keys if key in named), None)):
@@ -276,7 +250,7 @@ def _below_header(
                 raise IrmanetError(f"{path}, line {line}: {count} columns are named '{name}'.")
             width = header.index(named[-1]) + 1
             if separator:
-                lines = _without_swallowed_rows(path, lines, separator, header.index(key), width)
+                lines = without_swallowed_rows(path, lines, separator, header.index(key), width)
             return Table(list(map(unguarded, cells[:width])), _rows(path, lines, header[:width]))
     return None
 
@@ -292,61 +266,8 @@ def _numbered(path: Path, lines: Lines, keys: Sequence[str], separator: str | No
     header = [str(number) for number in range(1, width + 1)]
     if not (key := next((key for key in keys or ["1"] if key in header), None)):
         return None
-    lines = (
-        _without_swallowed_rows(path, filled, separator, header.index(key), width) if separator else filled
-    )
+    lines = without_swallowed_rows(path, filled, separator, header.index(key), width) if separator else filled
     return Table(header, _rows(path, lines, header, numbered=True))
-
-
-def _likeliest_separator(path: Path, text: str) -> str:
-    """The separator that best sets a file's name apart, or else gives most lines as many cells."""
-
-    def fit(separator: str) -> tuple[int, int]:
-        lines = [cells for _, cells in _first_lines(_lines(path, text, separator))]
-        rows = [cells for cells in lines if len(cells) > 1]
-        # Spaces may also stand within the names of a plain list.
-        if separator == " " and (
-            len({*map(len, filter(None, lines))}) > 1 or any(_FILE_SUFFIX.search(cells[-1]) for cells in rows)
-        ):
-            rows = []
-        names = sum(any(_FILE_SUFFIX.search(c.strip()) or c.endswith("/") for c in cells) for cells in rows)
-        return names, max(Counter(map(len, rows)).values(), default=0)
-
-    # Of equals the first wins. A decimal comma is likelier than a semicolon in every line's label.
-    return max("\t;,| ", key=fit)
-
-
-def _without_swallowed_rows(path: Path, lines: Lines, separator: str, key: int, width: int) -> Lines:
-    """Refuse a cell that two stray quotes have made out of several rows.
-
-    Such a file is valid CSV, so only its content tells it from free text with line breaks: two lines of the
-    record then have something like an image's name in the column at ``key``.
-    """
-    examples: set[tuple[bool, ...]] = set()
-    for line, cells in lines:
-        if key < len(cells) and cells[key].strip():
-            examples.add(_outline(cells[key]))
-        if len(parts := re.split(r"\r\n?|\n", separator.join(cells))) > 1:
-            rows = [row for part in parts if len(row := part.split(separator)) > max(key, 1)]
-            like_rows = [
-                row
-                for row in rows
-                if _outline(row[key]) in examples
-                and (len(row) >= width or _FILE_SUFFIX.search(row[key].strip()))
-            ]
-            if len(like_rows) > 1:
-                raise IrmanetError(
-                    f"{path}, line {line}: the quoted cell that runs to line {line + len(parts) - 1} holds "
-                    "what look like the next rows. Remove the stray quotes, or the line breaks in the cell."
-                )
-        yield line, cells
-
-
-def _outline(cell: str) -> tuple[bool, ...]:
-    """The traits of a cell that differ between a file's name or an id, and a piece of a sentence."""
-    cell = cell.strip()
-    has_suffix, has_digit = bool(_FILE_SUFFIX.search(cell)), any(map(str.isdigit, cell))
-    return bool(cell), has_suffix, " " in cell, cell.isdigit(), has_digit
 
 
 def _rows(path: Path, lines: Lines, header: list[str], numbered: bool = False) -> Iterator[Row]:
