@@ -1,6 +1,7 @@
 """data.unlabelled: self-training, its check, and what it may see. All data is synthetic."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -17,6 +18,7 @@ from irmanet.data.demo import draw_demo
 from irmanet.data.sources import FolderSource, TableSource
 from irmanet.data.splits import Split, SplitSettings
 from irmanet.data.unlabelled import list_unlabelled, read_unlabelled
+from irmanet.errors import IrmanetError
 from irmanet.irma import Scheme
 from irmanet.models.discriminant.adaptation import Labelled, most_confident, self_train
 from irmanet.models.discriminant.prototypes import NearestPrototype, Whitening
@@ -132,6 +134,17 @@ def test_the_archive_may_be_a_plain_list_of_files(demo_table, tmp_path, monkeypa
     for settings in ({}, {"header": False, "image": "1", "patient": "2"}):
         listed = list_unlabelled(TableSource(name="table", file=demo_table, unlabelled=archive, **settings))
         assert sorted(record.path for record in listed) == images
+
+
+@pytest.mark.parametrize("text", ["Doe, J/1.png\nDoe, J/2.png", "file,site\n1.png,a\n2.png,b"])
+def test_advice_on_the_archives_table_leaves_the_training_table_alone(demo_table, tmp_path, text):
+    (tmp_path / "Doe, J").mkdir()
+    for name in ("1.png", "2.png", "Doe, J/1.png", "Doe, J/2.png"):
+        (tmp_path / name).touch()
+    (archive := tmp_path / "archive.csv").write_text(text)
+    with pytest.raises(IrmanetError, match=r"column of images 'image'.*comma") as refusal:
+        list_unlabelled(TableSource(name="table", file=demo_table, unlabelled=archive))
+    assert not re.search(r"data\.(header|image)", str(refusal.value))
 
 
 def test_an_archive_without_the_column_of_groups_is_pointed_out(demo_table, tmp_path, monkeypatch, capsys):

@@ -14,7 +14,7 @@ from irmanet.data.dataset import DataSet, read_images
 from irmanet.data.groups import Grouping, group_of
 from irmanet.data.image_store import ImageStore
 from irmanet.data.patients import NO_COLUMN, lack_patients, with_dicom_patients
-from irmanet.data.readers.tables import read_table
+from irmanet.data.readers.tables import NoHeaderError, read_table
 from irmanet.data.records import Record, by_name, spread
 from irmanet.data.sources import FolderSource, Source, TableSource
 from irmanet.data.splits import Split, linked_groups
@@ -52,9 +52,15 @@ def _in_table(table: TableSource) -> list[Record]:
     """List a table's images. It may be a single column, with or without a heading."""
     try:
         return table.listed()
-    except IrmanetError:
+    except IrmanetError as error:
         if len(read_table(table.file, encoding=table.encoding, header=False).columns) > 1:
-            raise
+            if not (table.header and isinstance(error, NoHeaderError)):
+                raise
+            # The usual advice is to change data.image or data.header, which the training table needs.
+            raise IrmanetError(
+                f"{table.file} has several columns. Head its column of images '{table.image}'. "
+                "If it is a plain list, put quotes around the names that hold a comma or a semicolon."
+            ) from error
     first, *others = table.model_copy(update={"header": False, "image": "1", "patient": None}).listed()
     return [first, *others] if first.path.exists() else others
 
